@@ -1,0 +1,1 @@
+"""Turn arguments into a call, and errors into messages."""

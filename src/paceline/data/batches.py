@@ -1,0 +1,63 @@
+"""Pack examples into the micro-batches of one rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.dealing import deal
+from paceline.data.shards import NO_TARGET, Example
+from paceline.planner.flops import FlopCounter
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Documents laid end to end, with every index worked out on the host."""
+
+    tokens: NDArray[np.int64]
+    lengths: list[int]
+    target_rows: NDArray[np.int64]
+    """The positions that predict a target."""
+    target_ids: NDArray[np.int64]
+    filler: int
+    """Tokens in a last document that is there only for its shape, and counts for nothing."""
+
+    @classmethod
+    def pack(cls, examples: Sequence[Example], multiple: int = 1) -> "MicroBatch":
+        """Even an empty micro-batch gets a token, to take it through every module."""
+        real = sum(len(example.tokens) for example in examples)
+        filler = -real % multiple if real else multiple
+        tokens = np.concatenate([*(e.tokens for e in examples), np.zeros(filler, np.int64)])
+        labels = np.concatenate([*(e.labels for e in examples), np.full(filler, NO_TARGET)])
+        lengths = [length for example in examples for length in example.lengths]
+        rows = np.flatnonzero(labels != NO_TARGET)
+        return cls(tokens, lengths + [filler] * bool(filler), rows, labels[rows], filler)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a step, with the totals over all ranks."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    targets: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Every rank deals the whole step in the same way, so they need not talk."""
+
+    flops: FlopCounter
+    token_budget: int
+    rank: int = 0
+    ranks: int = 1
+
+    def __call__(self, examples: Sequence[Example]) -> Batch:
+        sizes = [len(example.tokens) for example in examples]
+        targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
+        costs = [self.flops(e.lengths, count) for e, count in zip(examples, targets, strict=True)]
+        hand = deal(costs, sizes, self.ranks, self.token_budget)[self.rank]
+        micro_batches = [MicroBatch.pack([examples[i] for i in indices]) for indices in hand]
+        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs))

@@ -1,0 +1,59 @@
+"""Recognise what a row's columns mean from their names."""
+
+from collections.abc import Iterable, Mapping
+
+from paceline.spec.errors import UserError
+from paceline.spec.settings import Role
+
+# The usual names for each role, the likeliest first.
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
+    "completion": ("completion", "output", "response", "solution", "answer"),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools",),
+    "text": ("text", "content"),
+}
+# Each kind of row: the roles that it needs, and those that it may have.
+_KINDS: tuple[tuple[set[Role], set[Role]], ...] = (
+    ({"messages"}, {"system", "tools"}),
+    ({"prompt", "completion"}, {"input", "system", "tools"}),
+    ({"text"}, set()),
+)
+
+
+def recognise(columns: Iterable[str], named: Mapping[Role, str]) -> dict[Role, str] | None:
+    """The column for each role, or None if these make no row. The user's names come first."""
+    unused = {normalise(column): column for column in columns}
+    found: dict[Role, str] = {}
+    for role, name in named.items():
+        if normalise(name) in unused:
+            found[role] = unused.pop(normalise(name))
+    for role, names in _NAMES.items():
+        usual = next((name for name in names if name in unused), None)
+        if usual and role not in named:
+            found[role] = unused.pop(usual)
+    for needed, optional in _KINDS:
+        if needed <= found.keys() and named.keys() <= (needed | optional) & found.keys():
+            return {role: found[role] for role in found if role in needed | optional}
+    return None
+
+
+def unrecognised(columns: Iterable[str], named: Mapping[Role, str]) -> UserError:
+    listed = ", ".join(column[:40] for column in list(columns)[:20]) or "none"
+    if named:
+        asked = ", ".join(f"{role} = {name}" for role, name in named.items())
+        return UserError(
+            f"data.columns asks for {asked}, but that makes no row from the columns here: {listed}."
+        )
+    return UserError(
+        f"the columns here ({listed}) are not messages, conversations, prompt/completion, "
+        "instruction/output, question/answer or text. Name yours with "
+        "--set data.columns.prompt=NAME --set data.columns.completion=NAME, "
+        "or with data.columns.messages or data.columns.text."
+    )
+
+
+def normalise(name: str) -> str:
+    return "_".join(name.replace("\ufeff", "").casefold().split())

@@ -1,0 +1,52 @@
+"""Deal a step's examples to ranks and micro-batches, so that all ranks finish together."""
+
+import heapq
+from collections.abc import Sequence
+
+
+def deal(
+    costs: Sequence[float], sizes: Sequence[int], ranks: int, token_budget: int
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `costs` and `sizes`.
+
+    Every rank gets the same number of micro-batches, since ranks that share collectives would
+    hang otherwise; some may be empty. Only an example that is over the budget by itself makes a
+    micro-batch that is. Each rank's dearest micro-batch comes first, so that they line up.
+    """
+    hands = _balance(sorted(range(len(costs)), key=lambda i: -costs[i]), costs, ranks)
+    count = max(len(_pack(hand, sizes, token_budget, 1)) for hand in hands)
+    dealt = []
+    for hand in hands:
+        packed = _pack(hand, sizes, token_budget, count)
+        if len(packed) > count:  # more room can, rarely, make greedy packing worse
+            packed = _pack(hand, sizes, token_budget, 1)
+            packed += [[] for _ in range(count - len(packed))]
+        dealt.append(sorted(packed, key=lambda batch: -sum(costs[i] for i in batch)))
+    return dealt
+
+
+def _balance(dearest_first: list[int], costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Give each example to the rank with least so far: within 4/3 of the best (Graham, 1969)."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for index in dearest_first:
+        load, rank = loads[0]
+        hands[rank].append(index)
+        heapq.heapreplace(loads, (load + costs[index], rank))
+    return hands
+
+
+def _pack(hand: list[int], sizes: Sequence[int], budget: int, at_least: int) -> list[list[int]]:
+    """Put each example in the emptiest micro-batch, or in a new one if it does not fit there."""
+    fewest = -(-sum(min(sizes[index], budget) for index in hand) // budget)
+    batches: list[list[int]] = [[] for _ in range(max(fewest, at_least))]
+    loads = [(0, number) for number in range(len(batches))]
+    for index in sorted(hand, key=lambda i: -sizes[i]):
+        load, number = loads[0]
+        if load and load + sizes[index] > budget:
+            heapq.heappush(loads, (sizes[index], len(batches)))
+            batches.append([index])
+        else:
+            heapq.heapreplace(loads, (load + sizes[index], number))
+            batches[number].append(index)
+    return batches

@@ -1,0 +1,202 @@
+"""Turn sources into token ids, with the targets marked, a bounded batch at a time."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.files import DataFile
+from paceline.data.readers import Source, read_rows, read_text
+from paceline.data.replies import Span
+from paceline.data.samples import Chat, RawPair, to_sample
+from paceline.data.summary import Summary
+from paceline.data.tokenizer import Tokenizer
+from paceline.spec.errors import UserError
+from paceline.spec.settings import DataSettings
+
+_BLOCK_CHARS = 1 << 15
+_BATCH_CHARS = 1 << 19
+# Text this much longer than the limit is cut before it is tokenised; no token is so long.
+_MAX_CHARS_PER_TOKEN = 512
+# Where cutting text changes no token: after a lone line end, or else before a lone space.
+_SEAMS = (re.compile(r".*\S\n(?=\w)", re.DOTALL), re.compile(r".*\S(?= \w)", re.DOTALL))
+_THINK_TAGS = re.compile(r"</?think>")
+
+
+class EncodedChat(NamedTuple):
+    tokens: NDArray[np.int64]
+    is_target: NDArray[np.bool_]
+
+
+class EncodedText(NamedTuple):
+    """A document, or the next part of one. All its tokens but the first are targets."""
+
+    tokens: NDArray[np.int64]
+    ends_document: bool
+
+
+@dataclass
+class _Pending:
+    """Text that waits for the tokenizer: a chat if it has replies, else part of a document."""
+
+    place: str
+    text: str
+    replies: list[Span] | None = None
+    before: list[int] = field(default_factory=list)
+    after: list[int] = field(default_factory=list)
+    drop: int = 0
+    """Tokens at the start that only stand in for what came before."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, settings: DataSettings, seq_len: int, vocab_size: int):
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._seq_len = seq_len
+        self._vocab_size = vocab_size
+        # SentencePiece vocabularies start text with a space, which a continuation must not get.
+        self._line_end_tokens = len(tokenizer.backend.encode("\n", add_special_tokens=False))
+        self.summary = Summary()
+
+    def encode(self, sources: Iterable[Source]) -> Iterator[EncodedChat | EncodedText]:
+        for batch in _batches(item for source in sources for item in self._read(source)):
+            texts = [item.text for item in batch]
+            backend = self._tokenizer.backend
+            needs_offsets = any(item.replies for item in batch)
+            encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
+            for item, encoding in zip(batch, encode(texts, add_special_tokens=False), strict=True):
+                ids = [*item.before, *encoding.ids[item.drop :], *item.after]
+                tokens = np.array(ids, dtype=np.int64)
+                if ids and tokens.max() >= self._vocab_size:
+                    raise UserError(
+                        f"{item.place}: the token {backend.id_to_token(tokens.max())!r} has id "
+                        f"{tokens.max()}, but the model's vocab_size is {self._vocab_size}."
+                    )
+                if item.replies is None:
+                    yield EncodedText(tokens, ends_document=bool(item.after))
+                elif chat := self._fit(item.place, tokens, _target_mask(item, encoding)):
+                    yield chat
+
+    def _read(self, source: Source) -> Iterator[_Pending]:
+        if isinstance(source, DataFile) and source.format == "text":
+            self.summary.rows += 1
+            yield from self._document(str(source), read_text(source, self._settings))
+            return
+        raw = self._settings.raw_prompts or not self._tokenizer.has_template
+        for place, fields in read_rows(source, self._settings, self.summary):
+            self.summary.rows += 1
+            try:
+                sample = to_sample(fields, self._settings.columns, raw)
+                if sample is None:
+                    self.summary.count("empty", place)
+                elif isinstance(sample, str):
+                    yield from self._document(place, [_whole_characters(sample)])
+                else:
+                    yield self._conversation(place, sample)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+
+    def _document(self, place: str, texts: Iterable[str]) -> Iterator[_Pending]:
+        last = None
+        for block in _blocks(texts):
+            if last is None:
+                last = _Pending(place, block, before=self._tokenizer.start_ids)
+                continue
+            yield last
+            stand_in = not block[0].isspace()
+            last = _Pending(place, "\n" * stand_in + block, drop=self._line_end_tokens * stand_in)
+        if last is None or not (last.drop or last.text.strip()):
+            self.summary.count("empty", place)
+        else:
+            last.after = [self._tokenizer.eos_id]
+            yield last
+
+    def _conversation(self, place: str, sample: Chat | RawPair) -> _Pending:
+        if isinstance(sample, RawPair):
+            text = sample.prompt + sample.completion
+            item = _Pending(place, text, [(len(sample.prompt), len(text))])
+            item.before, item.after = self._tokenizer.start_ids, [self._tokenizer.eos_id]
+        else:
+            # The template writes any BOS itself.
+            rendered = self._tokenizer.reply_finder(bool(sample.tools)).render(sample)
+            item = _Pending(place, rendered.text, rendered.replies)
+            self.summary.plain_template = not self._tokenizer.has_template
+            if _loses_words(sample, rendered.text, rendered.replies):
+                self.summary.count("rewritten", place)
+        item.text = _whole_characters(item.text[: self._seq_len * _MAX_CHARS_PER_TOKEN])
+        return item
+
+    def _fit(
+        self, place: str, tokens: NDArray[np.int64], is_target: NDArray[np.bool_]
+    ) -> EncodedChat | None:
+        """The chat within the length limit, or None if that leaves nothing to learn."""
+        limit = self._seq_len
+        loses_targets = is_target[limit:].any()
+        if not is_target[:limit].any() or (loses_targets and self._settings.long_rows == "drop"):
+            self.summary.count("too_long" if len(tokens) > limit else "empty", place)
+            return None
+        if len(tokens) > limit:
+            self.summary.count("cut", place)
+        return EncodedChat(tokens[:limit], is_target[:limit])
+
+
+def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
+    """A token is a target if any of its characters is in a reply."""
+    starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
+    # Some tokenizers trim spaces from offsets, which leaves a token of spaces an empty range.
+    starts = np.minimum(starts, ends - 1)
+    mask = np.zeros(len(item.before) + len(starts) + len(item.after), dtype=np.bool_)
+    inner = mask[len(item.before) :]
+    for start, end in item.replies or ():
+        inner[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end, "left")] = True
+    inner[len(starts) :] = True
+    mask[:1] = False  # nothing comes before it
+    return mask
+
+
+def _loses_words(chat: Chat, text: str, replies: list[Span]) -> bool:
+    trained = (m for m, is_trained in zip(chat.messages, chat.trained, strict=True) if is_trained)
+    for message, (start, end) in zip(trained, replies, strict=True):
+        parts = [message.get("reasoning_content", ""), *_THINK_TAGS.split(message["content"])]
+        if any(text.find(part.strip(), start, end) < 0 for part in parts):
+            return True
+    return False
+
+
+def _blocks(texts: Iterable[str]) -> Iterator[str]:
+    """The same text in blocks of bounded size, cut where that changes no token."""
+    rest = ""
+    for text in texts:
+        text, at = rest + text, 0
+        while len(text) - at > _BLOCK_CHARS:
+            seams = (seam.match(text, at, at + _BLOCK_CHARS) for seam in _SEAMS)
+            end = next((seam.end() for seam in seams if seam), at + _BLOCK_CHARS)
+            yield text[at:end]
+            at = end
+        rest = text[at:]
+    if rest:
+        yield rest
+
+
+def _batches(items: Iterable[_Pending]) -> Iterator[list[_Pending]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item.text) + 64  # for the overhead of a short row
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise UserError(f"the text holds {half}, half of a character, as of a cut emoji.") from None
+    return text

@@ -1,0 +1,81 @@
+"""Which examples make up step n: a pure function of the data's size, the seed and n."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ROUNDS = 8
+_SPLIT, _EPOCH = 0, 1  # keep the two uses of one seed apart
+
+
+def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.int64]:
+    """Where a keyed shuffle of `range(size)` sends each position, without building the shuffle.
+
+    A Feistel network permutes the next power of four. Applying it again to any result that is too
+    large ("cycle walking") makes that a permutation of the smaller range.
+    """
+    half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.random.SeedSequence(key).generate_state(_ROUNDS, np.uint64)
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right ^ round_key) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finaliser of SplitMix64: every input bit affects every output bit."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class ExampleOrder:
+    """Shuffled epochs, laid end to end and cut into batches."""
+
+    size: int
+    """Examples in the corpus, the held-out ones included."""
+    held_out: int
+    batch_size: int
+    seed: int
+    max_steps: int | None = None
+    epochs: float | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return self.size - self.held_out
+
+    @property
+    def steps(self) -> int:
+        return -(-self._total // self.batch_size)
+
+    def examples(self, step: int) -> list[int]:
+        """The examples of a step, counted from 1. Only the last batch of a run can be short."""
+        positions = np.arange((step - 1) * self.batch_size, min(step * self.batch_size, self._total))
+        epochs, places = np.divmod(positions, self.per_epoch)
+        for epoch in np.unique(epochs).tolist():
+            now = epochs == epoch
+            places[now] = permute(places[now], self.per_epoch, self.seed, _EPOCH, epoch)
+        return self._split(places + self.held_out)
+
+    def held_out_examples(self) -> list[int]:
+        return self._split(np.arange(self.held_out))
+
+    def _split(self, places: NDArray[np.int64]) -> list[int]:
+        """The held-out examples are the first of one fixed shuffle, and the rest are trained on."""
+        indices: list[int] = permute(places, self.size, self.seed, _SPLIT).tolist()
+        return indices
+
+    @property
+    def _total(self) -> int:
+        limits = [] if self.max_steps is None else [self.max_steps * self.batch_size]
+        if self.epochs is not None or not limits:
+            limits.append(max(round((self.epochs or 1) * self.per_epoch), 1))
+        return min(limits)

@@ -1,0 +1,98 @@
+"""Read any source as a stream of rows, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from paceline.data.columns import recognise
+from paceline.data.files import DataFile, find_files
+from paceline.data.hub import HubDataset
+from paceline.data.json_reader import json_values
+from paceline.data.row import LineError, Row
+from paceline.data.summary import Summary
+from paceline.data.table_reader import Table
+from paceline.spec.errors import UserError
+from paceline.spec.settings import DataSettings
+
+Source = DataFile | HubDataset
+
+
+def find_sources(patterns: Iterable[str]) -> tuple[list[Source], list[DataFile]]:
+    """The sources that files, folders, globs and Hub names give, and the files passed over."""
+    sources: list[Source] = []
+    passed: list[DataFile] = []
+    for pattern in patterns:
+        if HubDataset.is_named_by(pattern):
+            sources.append(HubDataset(pattern))
+        else:
+            files, others = find_files(pattern)
+            sources += files
+            passed += others
+    return sources, passed
+
+
+def read_text(file: DataFile, settings: DataSettings) -> Iterator[str]:
+    """A text file, which is one document, in blocks."""
+    with file.open_text(settings.encoding) as text:
+        for block in iter(partial(text.read, 1 << 16), ""):
+            if "\0" in block:
+                raise UserError(
+                    f"{file} holds NUL bytes, so it is not text. "
+                    "If it is UTF-16, say so: --set data.encoding=utf-16-le."
+                )
+            yield block
+
+
+def read_rows(source: Source, settings: DataSettings, summary: Summary) -> Iterator[Row]:
+    name = str(source)
+    if isinstance(source, HubDataset) or source.format == "parquet":
+        records = source.records() if isinstance(source, HubDataset) else _parquet_records(source)
+        for number, record in enumerate(records, 1):
+            yield Row(f"{name}, row {number}", {k: _without_nulls(v) for k, v in record.items()})
+        return
+    with source.open_text(settings.encoding) as text:
+        try:
+            if source.format == "table":
+                table = Table(text, settings.columns)
+                if table.title_lines:
+                    summary.count("title", name, table.title_lines)
+                yield from (Row(f"{name}:{line}", fields) for line, fields in table)
+            else:
+                for line, value in json_values(text):
+                    yield from _json_rows(f"{name}:{line}", value, settings)
+        except LineError as error:
+            raise UserError(f"{name}:{error}") from None
+
+
+def _json_rows(place: str, value: Any, settings: DataSettings) -> Iterator[Row]:
+    """The value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
+    if not isinstance(value, dict):
+        raise UserError(f"{place}: a row must be a JSON object, and this is {value!r:.60}.")
+    lists = [key for key, field in value.items() if isinstance(field, list) and field]
+    if len(lists) == 1 and not recognise(value, settings.columns):
+        items = value[lists[0]]
+        if isinstance(items[0], dict) and recognise(items[0], settings.columns):
+            for number, item in enumerate(items, 1):
+                yield from _json_rows(f"{place}, item {number} of {lists[0]}", item, settings)
+            return
+    yield Row(place, value)
+
+
+def _parquet_records(file: DataFile) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with file.open_bytes() as stream:
+        try:
+            parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            for batch in parquet.iter_batches(batch_size=256):
+                yield from batch.to_pylist()
+        except pyarrow.ArrowException as error:
+            raise UserError(f"{file} cannot be read as Parquet: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls. Take those away again."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,224 @@
+"""Find the assistant's replies in a rendered chat, under a template that does not mark them.
+
+Comparing the renderings of successive turns fails on templates that rewrite earlier turns, and
+takes quadratic time. Instead the chat is rendered once more with a mark at both ends of every
+*other* message. That leaves each reply alone in a gap:
+
+    ...question | <|im_end|>\\n<|im_start|>assistant\\n  REPLY<|im_end|>  \\n<|im_start|>user\\n | ...
+                  what the generation prompt holds        the target
+
+The reply starts where the generation prompt stops agreeing with the gap, and ends with the last
+terminator in it. Which strings are terminators is learned by rendering a few short chats.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from paceline.data.samples import Chat, Message
+from paceline.data.template import ChatTemplate
+from paceline.spec.errors import UserError
+
+Span = tuple[int, int]
+
+# Letters and digits pass through `trim` and `tojson` unchanged.
+_MARK = "zq7pl4mk"
+_MARKS = re.compile(rf"{_MARK}(\d+)([ab])")
+# Space and an outer tag stay outside the marks, since templates trim or test for them.
+_LEAD = re.compile(r"\s*(?:<\w+>)?")
+_TRAIL_REVERSED = re.compile(r"\s*(?:>\w+/<)?")
+# Special tokens are compared whole, so that <think> and <tool_call> have nothing in common.
+_UNITS = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,60}\]|\w+|.", re.DOTALL)
+
+_QUESTION = {"role": "user", "content": "q"}
+_ANSWER = {"role": "assistant", "content": _MARK}
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    text: str
+    replies: list[Span]
+    """The characters of each reply to learn, with its terminator."""
+
+
+class ReplyFinder:
+    def __init__(self, template: ChatTemplate, eos: str, is_token: Callable[[str], bool]) -> None:
+        self._template = template
+        self._is_token = is_token
+        asked = template.render([_QUESTION], add_generation_prompt=True)
+        self._header = asked[len(_shared_start(asked, template.render([_QUESTION]))) :]
+
+        at_end = self._after_answer([_QUESTION, _ANSWER])
+        midway = self._after_answer([_QUESTION, _ANSWER, _QUESTION])
+        self._header = _shared_start(self._header, self._from_header(_ANSWER))
+        if shared := _shared_start(at_end, midway).rstrip():
+            self._terminators = [shared]
+        else:  # the last turn ends in its own way, or only the next role's token ends a turn
+            firsts = (_UNITS.match(after.lstrip()) for after in (at_end, midway))
+            self._terminators = [unit[0] for unit in firsts if unit and is_token(unit[0])]
+        self._stop = next(iter(self._terminators), eos)
+        self._terminators += self._after_tool_call()
+        self._prompt_after_user = lru_cache(maxsize=64)(self._prompt_after_user_ending)
+
+    def render(self, chat: Chat) -> RenderedChat:
+        try:
+            return self._render(chat, chat.messages)
+        except UserError as error:
+            if not any("tool_calls" in message for message in chat.messages):
+                raise
+            try:  # DeepSeek's templates want a call's arguments as JSON text
+                return self._render(chat, [_with_text_arguments(m) for m in chat.messages])
+            except UserError:
+                raise error from None
+
+    def _render(self, chat: Chat, messages: list[Message]) -> RenderedChat:
+        text = self._template.render(messages, chat.tools)
+        marked = [_marked(index, message) for index, message in enumerate(messages)]
+        places = _mark_places(self._template.render(marked, chat.tools), text, messages)
+
+        replies: list[Span] = []
+        for turns in _assistant_runs(messages):
+            before, after = turns[0] - 1, turns[-1] + 1
+            start = places[before, "b"] if before >= 0 else 0
+            end = places[after, "a"] if after < len(messages) else len(text)
+            start += self._prompt_length(text[start:end], marked, before, chat.tools)
+            parts = self._split_at_headers(text, start, end, len(turns))
+            for turn, (start, end) in zip(turns, parts, strict=True):
+                stop = self._reply_end(text, start, end)
+                if stop is None and after == len(messages) and turn == turns[-1]:
+                    text += self._stop  # without one, the model would never learn to stop
+                    stop = len(text)
+                span = (start, stop or self._content_end(text, start, end, messages[turn]))
+                _require_tool_calls(text[span[0] : span[1]], messages[turn])
+                if chat.trained[turn]:
+                    replies.append(span)
+        return RenderedChat(text, replies)
+
+    def _prompt_length(
+        self, gap: str, marked: list[Message], before: int, tools: Sequence[Any] | None
+    ) -> int:
+        """How much of the gap after message `before` would be given to the model as its prompt."""
+        role = marked[before]["role"] if before >= 0 else None
+        if role == "user":
+            prompt = self._prompt_after_user(_MARKS.split(marked[before]["content"])[-1])
+        elif role == "tool":
+            first = before
+            while first > 0 and marked[first]["role"] == "tool":
+                first -= 1
+            prompt = self._prompt_after([_QUESTION, *marked[first : before + 1]], tools)
+        else:  # the assistant opens the chat
+            if not self._header or self._header not in gap:
+                raise UserError("under this chat template, a reply must follow a user's message.")
+            return gap.index(self._header) + len(self._header)
+        return len(_shared_start(prompt, gap[: len(prompt) + 64]))
+
+    def _prompt_after_user_ending(self, ending: str) -> str:
+        return self._prompt_after([{"role": "user", "content": f"q{_MARK}0b{ending}"}], None)
+
+    def _prompt_after(self, marked: list[Message], tools: Sequence[Any] | None) -> str:
+        return _MARKS.split(self._template.render(marked, tools, add_generation_prompt=True))[-1]
+
+    def _split_at_headers(self, text: str, start: int, end: int, turns: int) -> list[Span]:
+        """The part of a gap for each of several replies in a row, which a template may join."""
+        if turns == 1 or not self._header or text.count(self._header, start, end) != turns - 1:
+            return [(start, end)] * turns
+        parts = []
+        for part in text[start:end].split(self._header):
+            parts.append((start, start + len(part)))
+            start += len(part) + len(self._header)
+        return parts
+
+    def _reply_end(self, text: str, start: int, end: int) -> int | None:
+        found = ((text.rfind(each, start, end), len(each)) for each in self._terminators)
+        return max((at + length for at, length in found if at >= 0), default=None)
+
+    @staticmethod
+    def _content_end(text: str, start: int, end: int, message: Message) -> int:
+        """Where a reply without a terminator ends: after its last words, or its last call."""
+        words = message["content"].strip()[-64:]
+        at = -1 if "tool_calls" in message else text.rfind(words, start, end)
+        return end if at < 0 else at + len(words)
+
+    def _after_answer(self, messages: list[Message]) -> str:
+        return self._template.render(messages).rpartition(_MARK)[2]
+
+    def _from_header(self, reply: Message) -> str:
+        asked = self._template.render([_QUESTION])
+        answered = self._template.render([_QUESTION, reply])
+        return answered[len(_shared_start(asked, answered)) :]
+
+    def _after_tool_call(self) -> list[str]:
+        """The token that ends a turn of tool calls, where that is not the usual terminator."""
+        function = {"name": _MARK, "arguments": {}}
+        call = {"id": "a" * 9, "type": "function", "function": function}
+        with suppress(UserError):  # a template without tools
+            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+            _, found, after = self._template.render([_QUESTION, reply]).rpartition(_MARK)
+            if found and not any(terminator in after for terminator in self._terminators):
+                return [unit for unit in _UNITS.findall(after.rstrip())[-1:] if self._is_token(unit)]
+        return []
+
+
+def _marked(index: int, message: Message) -> Message:
+    content = message["content"]
+    if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
+        return message
+    start = _match_length(_LEAD, content)
+    end = max(start, len(content) - _match_length(_TRAIL_REVERSED, content[::-1]))
+    inner = f"{_MARK}{index}a{content[start:end]}{_MARK}{index}b"
+    return message | {"content": content[:start] + inner + content[end:]}
+
+
+def _match_length(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.match(text)
+    return match.end() if match else 0
+
+
+class _Places(dict[tuple[int, str], int]):
+    def __missing__(self, key: tuple[int, str]) -> int:
+        raise UserError(f"message {key[0] + 1} is empty, so the reply beside it cannot be found.")
+
+
+def _mark_places(marked: str, text: str, messages: list[Message]) -> _Places:
+    """Where in `text` each marked message starts ("a") and ends ("b")."""
+    if _MARKS.sub("", marked) != text:
+        raise UserError("the chat template alters these messages, so the replies cannot be found.")
+    places, removed = _Places(), 0
+    for mark in _MARKS.finditer(marked):
+        places[int(mark[1]), mark[2]] = mark.start() - removed
+        removed += len(mark[0])
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role != "assistant" and message["content"].strip() and (index, "b") not in places:
+            raise UserError(f"the model's chat template leaves out message {index + 1} ({role}).")
+    return places
+
+
+def _assistant_runs(messages: list[Message]) -> Iterator[list[int]]:
+    runs = itertools.groupby(range(len(messages)), lambda i: messages[i]["role"] == "assistant")
+    return (list(indices) for is_assistant, indices in runs if is_assistant)
+
+
+def _require_tool_calls(reply: str, message: Message) -> None:
+    for call in message.get("tool_calls", ()):
+        if (name := call["function"]["name"]) not in reply:
+            raise UserError(f"the model's chat template leaves out the call of the tool {name}.")
+
+
+def _with_text_arguments(message: Message) -> Message:
+    calls = [
+        call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+        for call in message.get("tool_calls", ())
+        for function in [call["function"]]
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _shared_start(one: str, other: str) -> str:
+    pairs = zip(_UNITS.finditer(one), _UNITS.finditer(other), strict=False)
+    return "".join(a[0] for a, _ in itertools.takewhile(lambda p: p[0][0] == p[1][0], pairs))

@@ -1,0 +1,23 @@
+"""What every reader gives: a row's fields, and where it was found."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARS = 64 << 20
+
+
+class Row(NamedTuple):
+    place: str
+    """Such as `chat.jsonl:12`."""
+    fields: Mapping[str, Any]
+
+
+class LineError(Exception):
+    """A fault at a line of a stream, raised by a reader that does not know the file's name."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"{line}: {problem}")
+
+    @classmethod
+    def too_long(cls, line: int) -> "LineError":
+        return cls(line, f"this row is over the limit of {MAX_ROW_CHARS >> 20} million characters.")

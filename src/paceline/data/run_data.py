@@ -1,0 +1,62 @@
+"""A run's training and held-out examples."""
+
+from collections.abc import Iterator, Sequence
+
+from paceline.data.corpus import Corpus, load_corpus
+from paceline.data.order import ExampleOrder
+from paceline.data.shards import Example
+from paceline.data.tokenizer import Tokenizer
+from paceline.spec.errors import UserError
+from paceline.spec.settings import RunSettings
+from paceline.spec.source import ModelSource
+
+_DEFAULT_SEQ_LEN = 2048
+
+
+class RunData:
+    """Reads and checks all the data, so that any fault in it shows before step 1."""
+
+    def __init__(self, settings: RunSettings, model: ModelSource) -> None:
+        data, training, architecture = settings.data, settings.training, model.architecture
+        if data.eval and data.holdout:
+            raise UserError("Give --eval-data or data.holdout, not both.")
+        self.tokenizer = Tokenizer(model)
+        self.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, architecture.rope.max_positions)
+
+        def load(patterns: Sequence[str]) -> Corpus:
+            return load_corpus(
+                patterns, self.tokenizer, data, self.seq_len, architecture.vocab_size
+            )
+
+        self.train = load(data.train)
+        self.eval = load(data.eval) if data.eval else None
+        held_out = max(round(data.holdout * len(self.train)), 1) if data.holdout else 0
+        if held_out >= len(self.train):
+            raise UserError(
+                f"data.holdout = {data.holdout} leaves none of the {len(self.train)} examples "
+                "to train on."
+            )
+        self.order = ExampleOrder(
+            size=len(self.train),
+            held_out=held_out,
+            batch_size=training.batch_size,
+            seed=training.seed,
+            max_steps=training.steps,
+            epochs=training.epochs,
+        )
+        self.held_out_size = len(self.eval) if self.eval else held_out
+
+    @property
+    def notices(self) -> list[str]:
+        held_out = self.eval.notices if self.eval else []
+        return list(dict.fromkeys([*self.train.notices, *held_out]))
+
+    def step(self, step: int) -> list[Example]:
+        return [self.train[index] for index in self.order.examples(step)]
+
+    def held_out(self, at_a_time: int) -> Iterator[list[Example]]:
+        """Every held-out example once."""
+        corpus = self.eval or self.train
+        indices = range(len(corpus)) if self.eval else self.order.held_out_examples()
+        for start in range(0, len(indices), at_a_time):
+            yield [corpus[index] for index in indices[start : start + at_a_time]]

@@ -1,0 +1,142 @@
+"""Token shards on disk: written as a stream, read through memory maps.
+
+A shard is a few flat little-endian arrays:
+
+    NAME.tokens   uint16 or uint32, every document's ids, one after another
+    NAME.ends     int64, where each document ends
+    NAME.targets  uint8, 1 for each token that is a target; only in shards of chats
+
+In a shard of chats an example is one document. In a shard of text it is a window of `seq_len`
+tokens, so one shard serves every sequence length.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.encode import EncodedChat, EncodedText
+
+SHARD_TOKENS = 1 << 27
+NO_TARGET = -1
+
+Kind = Literal["chat", "text"]
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    """What each position must predict, or `NO_TARGET`."""
+    lengths: list[int]
+    """The documents that the tokens are cut into. None of them sees another."""
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    name: str
+    kind: Kind
+    dtype: str
+    tokens: int
+    targets: int
+    documents: int
+
+
+def write_shards(
+    items: Iterable[EncodedChat | EncodedText], folder: Path, vocab_size: int
+) -> list[ShardInfo]:
+    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    writers: dict[Kind, _Writer] = {}
+    written: list[ShardInfo] = []
+    with ExitStack() as cleanup:
+        for item in items:
+            kind: Kind = "chat" if isinstance(item, EncodedChat) else "text"
+            full = writers.get(kind)
+            if full is None or full.tokens >= SHARD_TOKENS:
+                name = f"{kind}-{len(written) + len(writers):05d}"
+                writers[kind] = _Writer(folder, name, kind, dtype)
+                cleanup.callback(writers[kind].files.close)
+                if full is not None:
+                    # A document that goes on repeats its last token, so that no target is lost.
+                    writers[kind].add(EncodedText(full.open_tail, ends_document=False))
+                    written.append(full.finish())
+            writers[kind].add(item)
+        written += [writer.finish() for writer in writers.values()]
+    return sorted(written, key=lambda shard: shard.name)
+
+
+class _Writer:
+    def __init__(self, folder: Path, name: str, kind: Kind, dtype: str) -> None:
+        self._name, self._kind, self._dtype = name, kind, dtype
+        self.files = ExitStack()
+        self._streams = {
+            part: self.files.enter_context((folder / f"{name}.{part}").open("wb"))
+            for part in ("tokens", "ends", *["targets"] * (kind == "chat"))
+        }
+        self.tokens = self._targets = self._documents = 0
+        self.open_tail: NDArray[np.int64] = np.empty(0, np.int64)
+        """The last token of a document that has not ended yet."""
+
+    def add(self, item: EncodedChat | EncodedText) -> None:
+        self._streams["tokens"].write(item.tokens.astype(self._dtype).tobytes())
+        self.tokens += len(item.tokens)
+        if isinstance(item, EncodedChat):
+            self._streams["targets"].write(item.is_target.tobytes())
+            self._targets += int(item.is_target.sum())
+        if isinstance(item, EncodedChat) or item.ends_document:
+            self._end_document()
+        elif len(item.tokens):
+            self.open_tail = item.tokens[-1:]
+
+    def finish(self) -> ShardInfo:
+        if len(self.open_tail):
+            self._end_document()
+        self.files.close()
+        targets = self._targets if self._kind == "chat" else self.tokens - self._documents
+        return ShardInfo(self._name, self._kind, self._dtype, self.tokens, targets, self._documents)
+
+    def _end_document(self) -> None:
+        self._streams["ends"].write(self.tokens.to_bytes(8, "little"))
+        self._documents += 1
+        self.open_tail = self.open_tail[:0]
+
+
+class Shard:
+    """The examples of one shard. Opening it raises OSError or ValueError if a file is short."""
+
+    def __init__(self, folder: Path, info: ShardInfo, seq_len: int) -> None:
+        def mapped(part: str, dtype: str, length: int) -> NDArray[np.integer]:
+            return np.memmap(folder / f"{info.name}.{part}", dtype, "r", shape=(length,))
+
+        self._info = info
+        self._seq_len = seq_len
+        self._tokens = mapped("tokens", info.dtype, info.tokens)
+        self._ends = mapped("ends", "<i8", info.documents)
+        self._is_target = mapped("targets", "u1", info.tokens) if info.kind == "chat" else None
+
+    def __len__(self) -> int:
+        if self._is_target is not None:
+            return self._info.documents
+        return -(-(self._info.tokens - 1) // self._seq_len)  # the last token predicts nothing
+
+    def example(self, index: int) -> Example:
+        if self._is_target is None:
+            start = index * self._seq_len
+            end = min(start + self._seq_len, self._info.tokens)
+        else:
+            start, end = int(self._ends[index - 1]) if index else 0, int(self._ends[index])
+        tokens = np.array(self._tokens[start : end + 1], dtype=np.int64)
+        labels = np.full(end - start, NO_TARGET, dtype=np.int64)
+        labels[: len(tokens) - 1] = tokens[1:]
+        if self._is_target is not None:
+            labels[:-1][self._is_target[start + 1 : end] == 0] = NO_TARGET
+
+        first, last = np.searchsorted(self._ends, [start, end], "right")
+        ends = np.array(self._ends[first:last]) - start
+        labels[ends - 1] = NO_TARGET  # no target crosses into the next document
+        lengths = np.diff(ends, prepend=0, append=end - start)
+        return Example(tokens[: end - start], labels, lengths[lengths > 0].tolist())

@@ -1,0 +1,1 @@
+"""Fused operations on flat runs of tokens."""

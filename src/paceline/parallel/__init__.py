@@ -1,0 +1,1 @@
+"""Spread a decoder over devices."""

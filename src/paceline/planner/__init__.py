@@ -1,0 +1,1 @@
+"""What a job costs and how it is scheduled, worked out without running it."""

@@ -1,0 +1,1 @@
+"""What a job is, as plain data: architecture, layout, settings and the run folder."""

@@ -1,0 +1,29 @@
+"""The errors that are shown without a traceback, and help with wording them."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the input. The message names the file, line or setting, and the way out."""
+
+
+class RunError(Exception):
+    """A run that started well and could not go on. The message holds the cause."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `name`, or else all of them."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(name.lower(), options, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"The choices are: {', '.join(options)}."
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Refuse with the install command unless the extra's package, of the same name, is there."""
+    if importlib.util.find_spec(extra) is None:
+        raise UserError(
+            f"{purpose} needs the {extra} package. Install it with `pip install {extra}`, "
+            f"or install Paceline with its [{extra}] extra."
+        )

@@ -1,0 +1,136 @@
+"""Every setting of a run. The descriptions are the source of docs/settings.md."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+Role = Literal["messages", "tools", "system", "prompt", "input", "completion", "text"]
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Precision = Literal["fp32", "bf16"]
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _comma_separated(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelSettings(Section):
+    name: str = ""
+    """A Hub name, a model folder, or the folder of a finished run."""
+    revision: str | None = None
+    """The Hub branch, tag or commit. By default the latest, which is then recorded."""
+    from_scratch: bool = False
+    """Take only the shape and the tokenizer, and start from random weights."""
+
+
+class DataSettings(Section):
+    train: Paths = ()
+    """Files, folders, globs or Hub data sets to train on."""
+    eval: Paths = ()
+    """The same, for the held-out loss."""
+    holdout: float = Field(0.0, ge=0, lt=1)
+    """The share of the training examples to set aside for the held-out loss instead."""
+    seq_len: int | None = Field(None, ge=2)
+    """The most tokens in one example. By default 2048, or the model's context if that is less."""
+    long_rows: Literal["cut", "drop"] = "cut"
+    """What happens to a chat that is longer than `seq_len`."""
+    columns: dict[Role, str] = {}
+    """Your own column names, such as `{prompt = "title", completion = "body"}`."""
+    raw_prompts: bool = False
+    """Join a plain prompt and completion as they are, without the chat template."""
+    encoding: str = "utf-8"
+    """The encoding of text files that have no byte-order mark."""
+    cache_dir: str | None = None
+    """Where tokenised data is kept. By default `paceline` in `$XDG_CACHE_HOME` or `~/.cache`."""
+
+
+class TrainingSettings(Section):
+    steps: int | None = Field(None, ge=1)
+    """Stop after this many optimiser steps."""
+    epochs: float | None = Field(None, gt=0)
+    """Stop after this many passes over the data. One, if `steps` is not given either."""
+    batch_size: int = Field(8, ge=1, le=1 << 20)
+    """Examples in one optimiser step, over all ranks."""
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    """Decides the order of the examples and any fresh weights."""
+    precision: Literal["auto"] | Precision = "auto"
+    """The type that the model computes in; `auto` is bf16 on devices that are fast at it."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass; changes only speed and memory. 512 on a CPU, 4096 on a GPU."""
+    eval_every: int | None = Field(None, ge=1)
+    """Steps between held-out losses. They are always taken at the start and the end."""
+
+
+class OptimizerSettings(Section):
+    lr: float | None = Field(None, ge=0)
+    """The peak learning rate. By default it follows the model's width and the way of training."""
+    schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """By default 5% of the run, and at most 2000."""
+    decay_fraction: float = Field(0.2, ge=0, le=1)
+    """The share of the run over which `constant_then_decay` decays."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """The last step's rate, as a share of the peak."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates for the two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(0.01, ge=0)
+    """Decoupled decay of matrices. Norms and biases have none."""
+    clip_norm: float = Field(1.0, ge=0)
+    """The limit on the global gradient norm; 0 turns clipping off."""
+
+
+class LoraSettings(Section):
+    rank: int = Field(0, ge=0)
+    """The adapters' rank; 0 trains all weights instead."""
+    alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
+    targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_comma_separated)] = ()
+    """The layers to adapt, such as `q_proj,v_proj`. By default all linear layers of the blocks."""
+    merge: bool = False
+    """Write a whole model with the adapters merged in, rather than a PEFT adapter."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class ParallelSettings(Section):
+    devices: int | None = Field(None, ge=1)
+    """Workers to start on this machine: one a GPU if it has any, else CPU processes."""
+
+
+class OutputSettings(Section):
+    dir: str = ""
+    """The run folder. It must be new or empty."""
+    dtype: Literal["auto"] | Precision = "auto"
+    """The type of the weights in `model/`; `auto` follows `training.precision`."""
+    tensorboard: bool = False
+    """Also log metrics to `tensorboard/` in the run folder."""
+    wandb_project: str | None = None
+    """Also log metrics to this Weights & Biases project."""
+
+
+class RunSettings(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    training: TrainingSettings = TrainingSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    lora: LoraSettings = LoraSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    output: OutputSettings = OutputSettings()

@@ -1,0 +1,106 @@
+"""Find a model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+# Nothing else is ever downloaded: no code, and no pickles.
+_DESCRIPTION_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's files on this machine."""
+
+    name: str
+    """The Hub name, or the absolute path of a folder."""
+    revision: str | None
+    """The Hub commit; None for a folder."""
+    folder: Path
+    config: dict[str, Any]
+    architecture: Architecture
+
+
+def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
+    """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        folder = folder.resolve()
+        if (folder / "run.toml").is_file() and (folder / "model").is_dir():
+            folder /= "model"
+        name, revision = str(folder), None
+    elif folder.exists():
+        raise UserError(f"--model {name} is a file. Give the folder that holds config.json.")
+    elif HUB_NAME.fullmatch(name):
+        folder = _download(name, revision, (*_DESCRIPTION_FILES, *TOKENIZER_FILES))
+        revision = folder.name
+    else:
+        raise UserError(f"--model {name} is neither a folder nor a Hub name such as owner/model.")
+
+    config, architecture = _read_config(name, folder)
+    if weights and revision:
+        _download(name, revision, _WEIGHT_FILES)
+    return ModelSource(name, revision, folder, config, architecture)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture]:
+    path = folder / "config.json"
+    if not path.is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise UserError(
+                f"{name} is a LoRA adapter, not a whole model. To train on from an adapter, "
+                "merge it into its base first; --set lora.merge=true makes a run do so."
+            )
+        raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
+    config = read_json_object(path)
+    try:
+        return config, Architecture.from_config(config)
+    except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"config.json of {name}: {error}") from None
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login`."
+        ) from None
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"--model {name} is not a folder here, and the Hub did not give it: {reason}"
+        ) from None
