@@ -16,6 +16,23 @@ RECORD_FORMAT = 1
 
 
 @dataclass(frozen=True)
+class TrainResult:
+    run_dir: Path
+    model_dir: Path
+    steps: int
+    skipped_steps: int
+    tokens: int
+    loss: float | None
+    """Of the last step that was not skipped."""
+    eval_loss: float | None
+    train_time_s: float
+    """In steps, without starting, evaluating and exporting."""
+    tokens_per_s: float
+    mfu: float | None
+    peak_memory_gib: float
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
@@ -63,6 +80,26 @@ class RunFolder:
 
     def events(self, event: str) -> list[dict[str, Any]]:
         return [record for record in self._records("events.jsonl") if record["event"] == event]
+
+    def result(self) -> TrainResult:
+        """The totals of a finished run."""
+        steps = self.metrics()
+        taken = [step for step in steps if "skipped" not in step]
+        tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "step_time_s"))
+        useful = [step["mfu"] * step["step_time_s"] for step in steps if step["mfu"] is not None]
+        return TrainResult(
+            run_dir=self.path,
+            model_dir=self.model_dir,
+            steps=len(steps),
+            skipped_steps=len(steps) - len(taken),
+            tokens=tokens,
+            loss=taken[-1]["loss"] if taken else None,
+            eval_loss=steps[-1].get("eval_loss"),
+            train_time_s=seconds,
+            tokens_per_s=tokens / seconds,
+            mfu=sum(useful) / seconds if useful else None,
+            peak_memory_gib=max(step["peak_memory_gib"] for step in steps),
+        )
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.

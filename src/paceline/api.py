@@ -1,0 +1,104 @@
+"""Paceline's public Python API. Every other module is private, and may change in any release.
+
+    from paceline import api
+
+    settings = api.load_settings("run.toml", {"optimizer.lr": 1e-4})
+    result = api.train(settings)
+"""
+
+import logging
+from pathlib import Path
+
+from paceline.data.preview import Passage, Preview, preview_data
+from paceline.data.run_data import RunData
+from paceline.spec.architecture import config_notices
+from paceline.spec.errors import RunError, UserError
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder, TrainResult
+from paceline.spec.settings import RunSettings
+from paceline.spec.source import ModelSource, locate_model
+
+__all__ = [
+    "Passage",
+    "Preview",
+    "RunError",
+    "RunSettings",
+    "TrainResult",
+    "UserError",
+    "load_settings",
+    "preview",
+    "train",
+]
+
+logger = logging.getLogger(__name__)
+
+
+def preview(settings: RunSettings, samples: int = 3) -> Preview:
+    """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
+    _require(settings, needs_output=False)
+    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    data = RunData(settings, source)
+    return preview_data(data, _notices(source, data), samples)
+
+
+def train(settings: RunSettings) -> TrainResult:
+    """Train, and leave the model and the run's records in `settings.output.dir`.
+
+    Under a launcher such as torchrun, every worker calls this, and they train together.
+    Raises `UserError` before step 1 for a mistake in the input, and `RunError` later.
+    """
+    _require(settings, needs_output=True)
+    folder = RunFolder(Path(settings.output.dir).expanduser())
+
+    from paceline.launch.local import launch_workers
+    from paceline.runtime.world import join_world, require_gpus
+    from paceline.train.job import Job, prepare_job
+    from paceline.train.loop import run
+
+    with join_world() as world:
+        is_first = world.rank == 0
+        workers = _worker_count(settings, world.size, world.node_size)
+
+        def prepare() -> Job:
+            require_gpus(workers if world.size == 1 else 1)
+            if is_first:
+                folder.require_unused()
+            return prepare_job(settings, workers)
+
+        job = world.agree(prepare)
+        world.agree(lambda: folder.create(job.settings) if is_first else None)
+        folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+        for notice in _notices(job.source, job.data) * is_first:
+            logger.warning("%s", notice)
+            folder.record_event("notice", text=notice)
+        if workers > world.size:
+            launch_workers("paceline.train.worker", job.folder, workers)
+        else:
+            run(job, world)
+        return world.first(job.folder.result)
+
+
+def _worker_count(settings: RunSettings, launched: int, on_this_node: int) -> int:
+    asked = settings.parallel.devices
+    if launched == 1:
+        return asked or 1
+    if asked not in (None, launched, on_this_node):
+        raise UserError(f"--devices is {asked}, but the launcher started {launched} workers.")
+    return launched
+
+
+def _require(settings: RunSettings, needs_output: bool) -> None:
+    needed = {
+        "--model": settings.model.name,
+        "--data": settings.data.train,
+        "--out": settings.output.dir or not needs_output,
+    }
+    if missing := [flag for flag, value in needed.items() if not value]:
+        raise UserError(f"Give {' and '.join(missing)}, as flags or in a run file.")
+
+
+def _notices(source: ModelSource, data: RunData) -> list[str]:
+    notices = [*config_notices(source.config), *data.notices]
+    if data.seq_len > (context := source.architecture.rope.max_positions):
+        notices.append(f"--seq-len {data.seq_len} is past the model's context of {context} tokens.")
+    return notices

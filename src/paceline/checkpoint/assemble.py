@@ -1,0 +1,47 @@
+"""Bring a sharded model's tensors together on rank 0, one at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.model.pieces import Held, Piece
+from paceline.runtime.world import World
+
+
+class Assembly:
+    """Every rank makes one from the pieces that it answers for, and iterates over it.
+
+    Rank 0 gets each whole tensor, in fp32 and in order of name. The others get nothing.
+    """
+
+    def __init__(self, held: Iterable[Held], world: World) -> None:
+        self._world = world
+        self._held = dict(sorted(held, key=lambda each: each[0].name))
+        holdings = [list(self._held)] * world.size
+        if world.size > 1:
+            into = holdings if world.rank == 0 else None
+            dist.gather_object(list(self._held), into, dst=0, group=world.control)
+        self._holders: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+        for rank, pieces in enumerate(holdings if world.rank == 0 else []):
+            for piece in pieces:
+                self._holders[piece.name].append((rank, piece))
+        self.shapes = {name: self._holders[name][0][1].full_shape for name in sorted(self._holders)}
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        if self._world.rank:
+            for values in self._held.values():
+                values = values.to("cpu", torch.float32).contiguous()
+                dist.send(values, dst=0, group=self._world.control)
+        for name, shape in self.shapes.items():
+            whole = torch.full(shape, torch.nan)
+            for rank, piece in self._holders[name]:
+                whole[piece.index] = self._receive(rank, piece) if rank else self._held[piece]
+            yield name, whole
+
+    def _receive(self, rank: int, piece: Piece) -> Tensor:
+        values = torch.empty(piece.shape)
+        dist.recv(values, src=rank, group=self._world.control)
+        return values

@@ -1,0 +1,56 @@
+"""Write safetensors files a tensor at a time. The library's writer wants them all in memory."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MAX_FILE_BYTES = 5_000_000_000
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def write_sharded(folder: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: torch.dtype) -> None:
+    """Write `model.safetensors`, or numbered files and their index, as transformers does."""
+    groups: list[dict[str, tuple[int, ...]]] = [{}]
+    held = total = 0
+    for name, shape in shapes.items():
+        size = math.prod(shape) * dtype.itemsize
+        if held and held + size > MAX_FILE_BYTES:
+            groups.append({})
+            held = 0
+        groups[-1][name] = shape
+        held, total = held + size, total + size
+    if len(groups) == 1:
+        write_file(folder / "model.safetensors", shapes, tensors, dtype)
+        return
+    files = {}
+    for number, group in enumerate(groups, 1):
+        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        write_file(folder / file, group, tensors, dtype)
+        files |= dict.fromkeys(group, file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_file(path: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: torch.dtype) -> None:
+    """Take one tensor for each of `shapes`. The format is a length, a JSON header and the data."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, shape in shapes.items():
+        end = offset + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # aligns the data
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _ in shapes:
+            file.write(next(tensors).to(dtype).contiguous().view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,63 @@
+"""The flags that stand for run settings. They mean the same in every command."""
+
+import argparse
+from typing import Any
+
+# Each flag's setting, and what else argparse needs. The settings themselves check the values.
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--model": ("model.name", {"metavar": "NAME_OR_DIR", "help": "a Hub name or a folder"}),
+    "--data": (
+        "data.train",
+        {
+            "metavar": "FILE",
+            "nargs": "+",
+            "action": "extend",
+            "help": "a file, folder, glob or Hub data set; may be repeated",
+        },
+    ),
+    "--out": ("output.dir", {"metavar": "DIR", "help": "the run folder: new or empty"}),
+    "--steps": ("training.steps", {"metavar": "N", "help": "stop after N optimiser steps"}),
+    "--epochs": ("training.epochs", {"metavar": "N", "help": "passes over the data (default 1)"}),
+    "--batch-size": (
+        "training.batch_size",
+        {"metavar": "N", "help": "examples in a step, over all ranks (default 8)"},
+    ),
+    "--seq-len": ("data.seq_len", {"metavar": "N", "help": "most tokens in an example"}),
+    "--lr": ("optimizer.lr", {"metavar": "RATE", "help": "the peak learning rate"}),
+    "--seed": ("training.seed", {"metavar": "N", "help": "for the order and fresh weights"}),
+    "--from-scratch": (
+        "model.from_scratch",
+        {"action": "store_const", "const": True, "help": "start from random weights"},
+    ),
+    "--lora-rank": ("lora.rank", {"metavar": "N", "help": "train adapters of this rank only"}),
+    "--eval-data": (
+        "data.eval",
+        {"metavar": "FILE", "nargs": "+", "action": "extend", "help": "for the held-out loss"},
+    ),
+    "--devices": (
+        "parallel.devices",
+        {"metavar": "N", "help": "workers on this machine: GPUs if it has any, else processes"},
+    ),
+    "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16 or fp32"}),
+}
+
+
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="settings; flags win")
+    for flag, (setting, options) in _FLAGS.items():
+        parser.add_argument(flag, dest=setting, **options)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="SECTION.KEY=VALUE",
+        help="any other setting; docs/settings.md lists them",
+    )
+
+
+def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    from paceline.spec.run_file import parse_assignment
+
+    given = {setting: getattr(arguments, setting) for setting, _ in _FLAGS.values()}
+    flags = {setting: value for setting, value in given.items() if value is not None}
+    return dict(map(parse_assignment, arguments.set)) | flags

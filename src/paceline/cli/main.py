@@ -1,0 +1,49 @@
+"""The `paceline` command. It imports the rest only after parsing, so that --help is quick."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import paceline
+from paceline.cli import train
+from paceline.cli.output import printable
+from paceline.spec.errors import RunError, UserError
+
+_COMMANDS = {"train": train}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    handler = logging.StreamHandler() if is_first_on_node else logging.NullHandler()
+    logger = logging.getLogger("paceline")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except (UserError, RunError) as error:
+        is_mistake = isinstance(error, UserError)
+        if is_first_on_node or not is_mistake:  # every worker raises the same mistake
+            print(f"paceline {arguments.command}: {printable(str(error))}", file=sys.stderr)
+        return 2 if is_mistake else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paceline", description="Train large language models.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=paceline.__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        options = commands.add_parser(name, help=command.HELP, allow_abbrev=False)
+        command.add_arguments(options)
+        options.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser

@@ -1,0 +1,85 @@
+"""`paceline train`."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from paceline.cli.arguments import add_setting_flags, overrides_from
+from paceline.cli.output import print_json, printable
+
+if TYPE_CHECKING:
+    from paceline.api import Preview, TrainResult
+
+HELP = "train a model on your data"
+_SHOWN_CHARS = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_setting_flags(parser)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="show what would be trained on, and stop"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline import api
+
+    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
+    result = api.preview(settings) if arguments.dry_run else api.train(settings)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if arguments.json:
+        print_json(result)
+    elif isinstance(result, api.Preview):
+        _print_preview(result)
+    else:
+        _print_result(result)
+
+
+def _print_result(result: "TrainResult") -> None:
+    mfu = "" if result.mfu is None else f", MFU {result.mfu:.0%}"
+    skipped = f" ({result.skipped_steps:,} skipped)" if result.skipped_steps else ""
+    print(
+        f"Trained {result.steps:,} steps{skipped} on {result.tokens:,} tokens in "
+        f"{result.train_time_s:,.0f} s: {result.tokens_per_s:,.0f} tokens/s{mfu}, "
+        f"peak memory {result.peak_memory_gib:.1f} GiB."
+    )
+    losses = {"Last loss": result.loss, "held-out loss": result.eval_loss}
+    print(", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None) + ".")
+    print(f"The result is in {result.model_dir}")
+
+
+def _print_preview(preview: "Preview") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    has_colour = console.color_system is not None and not console.no_color
+    console.print(f"The model learns what is {'green' if has_colour else 'in [[double brackets]]'}.")
+    for sample in preview.samples:
+        text = Text()
+        for passage in sample:
+            shown = printable(_shortened(passage.text))
+            if passage.is_target:
+                text.append(shown if has_colour else f"[[{shown}]]", "bold green")
+            else:
+                text.append(shown, "dim")
+        console.rule()
+        console.print(text)
+    console.rule()
+    console.print(
+        f"{preview.rows:,} rows give {preview.examples:,} examples to train on and "
+        f"{preview.held_out_examples:,} held out, for {preview.steps:,} steps.\n"
+        f"{preview.targets:,} of their {preview.tokens:,} tokens are targets.\n"
+        f"Left out: {preview.empty_rows:,} empty, {preview.too_long_rows:,} too long. "
+        f"Cut to {preview.seq_len:,} tokens: {preview.cut_rows:,}."
+    )
+    for notice in preview.notices:
+        console.print(printable(notice))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _SHOWN_CHARS:
+        return text
+    end = _SHOWN_CHARS // 3
+    return f"{text[:end]} ... ({len(text) - 2 * end:,} more characters) ... {text[-end:]}"

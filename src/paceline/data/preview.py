@@ -1,0 +1,67 @@
+"""What a run would train on, for a person to check before it starts."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.data.run_data import RunData
+from paceline.data.shards import NO_TARGET, Example
+from paceline.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    is_target: bool
+
+
+@dataclass(frozen=True)
+class Preview:
+    rows: int
+    examples: int
+    held_out_examples: int
+    tokens: int
+    targets: int
+    steps: int
+    seq_len: int
+    empty_rows: int
+    too_long_rows: int
+    """Left out for their length."""
+    cut_rows: int
+    notices: list[str]
+    samples: list[list[Passage]]
+    """A few examples, each as its text with and without targets in turn."""
+
+
+def preview_data(data: RunData, notices: list[str], samples: int) -> Preview:
+    corpus, counts = data.train, data.train.summary.counts
+    spread = np.linspace(0, len(corpus) - 1, min(samples, len(corpus))).round().astype(int)
+    return Preview(
+        rows=corpus.summary.rows,
+        examples=data.order.per_epoch,
+        held_out_examples=data.held_out_size,
+        tokens=corpus.tokens,
+        targets=corpus.targets,
+        steps=data.order.steps,
+        seq_len=data.seq_len,
+        empty_rows=counts.get("empty", 0),
+        too_long_rows=counts.get("too_long", 0),
+        cut_rows=counts.get("cut", 0),
+        notices=notices,
+        samples=[_passages(corpus[index], data.tokenizer) for index in spread.tolist()],
+    )
+
+
+def _passages(example: Example, tokenizer: Tokenizer) -> list[Passage]:
+    flags = [False, *(example.labels[:-1] != NO_TARGET).tolist()]
+    tokens, passages, end = example.tokens.tolist(), [], 0
+    for is_target, run in itertools.groupby(flags):
+        start, end = end, end + len(list(run))
+        # Decoding from a token earlier keeps the space that SentencePiece drops at a start.
+        lead, text = (
+            tokenizer.backend.decode(tokens[max(start - 1, 0) : stop], skip_special_tokens=False)
+            for stop in (start, end)
+        )
+        passages.append(Passage(text[len(lead) :], is_target))
+    return passages

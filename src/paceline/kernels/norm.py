@@ -1,0 +1,37 @@
+"""Root-mean-square normalisation over the last dimension."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.precision import wide
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if not x.is_cpu:  # PyTorch's is fused on a GPU, and a chain of small operations on a CPU
+        return torch.nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+    y: Tensor = _RmsNorm.apply(x, weight, eps)
+    return y
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
+        inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        normed = (x * inverse_rms).to(x.dtype)
+        ctx.save_for_backward(normed, inverse_rms, weight)
+        return normed * weight.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        normed, inverse_rms, weight = ctx.saved_tensors
+        grad, normed, weight = (each.to(inverse_rms.dtype) for each in (grad, normed, weight))
+        product = grad * normed
+        weight_grad = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        # Normalising ignores a change along x itself, so take that part out of the gradient.
+        along = (product @ weight).unsqueeze(-1)
+        x_grad = torch.mul(grad, weight, out=product)
+        x_grad.addcmul_(normed, along, value=-1 / len(weight))
+        return x_grad.mul_(inverse_rms), weight_grad, None

@@ -1,0 +1,48 @@
+"""All that the decoder is handed beside its input."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.rope import Rotation
+from paceline.spec.rope import Rope
+
+
+class Attend(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor: ...
+
+
+class Context:
+    """Not a dataclass, since FSDP would look inside one and copy it on every call."""
+
+    def __init__(
+        self,
+        rotation: Rotation,
+        attend: Attend,
+        read_out: Callable[[Tensor, Tensor], Tensor],
+        sink: GradientSink | None = None,
+    ) -> None:
+        self.rotation = rotation
+        self.attend = attend
+        self.read_out = read_out
+        """Makes the result, such as a loss, from the last hidden states and the head's weight."""
+        self.sink = sink
+
+
+def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Rotation:
+    """The angles of documents laid end to end, each of which counts its positions from 0."""
+    positions = np.concatenate([np.arange(length, dtype=np.float32) for length in lengths])
+    if rope.depends_on_length:
+        each = np.array([rope.frequencies(length) for length in lengths], dtype=np.float32)
+        frequencies = np.repeat(each, lengths, axis=0)
+    else:
+        frequencies = np.array([rope.frequencies(0)], dtype=np.float32)
+    position, frequency = (
+        torch.from_numpy(array).to(device, non_blocking=True) for array in (positions, frequencies)
+    )
+    angles = (position[:, None] * frequency)[:, None]
+    return Rotation(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)

@@ -1,0 +1,89 @@
+"""The one decoder. It takes a flat run of tokens, and knows nothing of how it is sharded."""
+
+import torch
+from torch import Tensor, nn
+
+from paceline.kernels.rope import rotate
+from paceline.kernels.swiglu import swiglu
+from paceline.model.context import Context
+from paceline.model.layers import Linear, RmsNorm, Vocabulary
+from paceline.spec.architecture import Architecture
+from paceline.spec.settings import LoraSettings
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+class Attention(nn.Module):
+    def __init__(self, prefix: str, shape: Architecture, window: int | None) -> None:
+        super().__init__()
+        self._head_dim, self._window = shape.head_dim, window
+        queries, keys = shape.n_heads * shape.head_dim, shape.n_kv_heads * shape.head_dim
+        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.qkv = Linear(prefix, outputs, shape.hidden_size, shape.qkv_bias)
+        self.q_norm, self.k_norm = (
+            RmsNorm(f"{prefix}.{name}", shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+            for name in ("q_norm", "k_norm")
+        )
+        self.out = Linear(prefix, {"o_proj": shape.hidden_size}, queries, shape.output_bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        heads = [(each.stop - each.start) // self._head_dim for each in self.qkv.outputs().values()]
+        q, k, v = self.qkv(x, context).unflatten(1, (-1, self._head_dim)).split(heads, 1)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        # As a view, v would keep the unrotated q and k alive until the backward pass.
+        mixed = context.attend(q, k, v.contiguous(), self._window)
+        y: Tensor = self.out(mixed.flatten(1), context)
+        return y
+
+
+class FeedForward(nn.Module):
+    def __init__(self, prefix: str, shape: Architecture) -> None:
+        super().__init__()
+        hidden, inner = shape.hidden_size, shape.intermediate_size
+        self.gate_up = Linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, shape.mlp_bias)
+        self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        y: Tensor = self.down(swiglu(self.gate_up(x, context)), context)
+        return y
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Architecture, layer: int) -> None:
+        super().__init__()
+        prefix, width, eps = f"model.layers.{layer}", shape.hidden_size, shape.norm_eps
+        self.attention_norm = RmsNorm(f"{prefix}.input_layernorm", width, eps)
+        self.attention = Attention(f"{prefix}.self_attn", shape, shape.windows[layer])
+        self.mlp_norm = RmsNorm(f"{prefix}.post_attention_layernorm", width, eps)
+        self.mlp = FeedForward(f"{prefix}.mlp", shape)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), context)
+        x = x + self.mlp(self.mlp_norm(x), context)
+        return x
+
+
+class Decoder(nn.Module):
+    """Computes in `dtype`, and keeps the weights that it trains in fp32."""
+
+    def __init__(self, shape: Architecture, dtype: torch.dtype, lora: LoraSettings) -> None:
+        super().__init__()
+        self._dtype = dtype
+        table = (shape.vocab_size, shape.hidden_size)
+        self.embedding = Vocabulary(EMBEDDING, table, shape.pad_token_id)
+        self.blocks = nn.ModuleList(Block(shape, layer) for layer in range(shape.n_layers))
+        self.norm = RmsNorm("model.norm", shape.hidden_size, shape.norm_eps)
+        self.head = None if shape.tied_embeddings else Vocabulary(HEAD, table)
+        if lora.rank:
+            self.requires_grad_(False).to(dtype)
+            for module in self.modules():
+                if isinstance(module, Linear):
+                    module.adapt(lora)
+
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        x = self.embedding(tokens, self._dtype, context)
+        for block in self.blocks:
+            x = block(x, context)
+        return context.read_out(self.norm(x), (self.head or self.embedding).weight)

@@ -1,0 +1,87 @@
+"""The layers that own weights."""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from paceline.kernels.embedding import embedding
+from paceline.kernels.linear import Adapters, linear
+from paceline.kernels.norm import rms_norm
+from paceline.model.context import Context
+from paceline.model.pieces import Piece, Weighted
+from paceline.spec.settings import LoraSettings
+
+
+class Linear(Weighted):
+    """One or more linear layers that share their input, merged into one matmul."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    lora_a: nn.Parameter
+    lora_b: nn.Parameter
+
+    def __init__(self, prefix: str, outputs: Mapping[str, int], inputs: int, bias: bool) -> None:
+        super().__init__()
+        self._prefix, self._sizes, self._inputs = prefix, dict(outputs), inputs
+        self._adapted: list[str] = []
+        self._scale = 0.0
+        weights = {f"{prefix}.{name}.weight": (size, inputs) for name, size in outputs.items()}
+        self.declare("weight", [Piece.whole(*each, "normal") for each in weights.items()])
+        self.register_parameter("bias", None)
+        if bias:
+            biases = {f"{prefix}.{name}.bias": (size,) for name, size in outputs.items()}
+            self.declare("bias", [Piece.whole(*each, "zeros") for each in biases.items()])
+
+    def adapt(self, lora: LoraSettings) -> None:
+        """Give each targeted layer an adapter of its own, under the name that PEFT gives it."""
+        self._adapted = [name for name in self._sizes if name in (lora.targets or self._sizes)]
+        self._scale = lora.scale
+        a, b = [], []
+        for name in self._adapted:
+            path = f"{self._prefix}.{name}"
+            a.append(Piece.whole(f"{path}.lora_A.weight", (lora.rank, self._inputs), "uniform"))
+            b.append(Piece.whole(f"{path}.lora_B.weight", (self._sizes[name], lora.rank), "zeros"))
+        if self._adapted:
+            self.declare("lora_a", a)
+            self.declare("lora_b", b)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        adapters = None
+        if self._adapted:
+            outputs = self.outputs()
+            adapted = [outputs[name] for name in self._adapted]
+            adapters = Adapters(self.lora_a, self.lora_b, adapted, self._scale)
+        return linear(x, self.weight, self.bias, adapters, context.sink)
+
+    def outputs(self) -> dict[str, slice]:
+        """The columns of the result that belong to each of the merged layers."""
+        ends = itertools.accumulate((piece.shape[0] for piece in self.pieces["weight"]), initial=0)
+        return dict(zip(self._sizes, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+
+
+class RmsNorm(Weighted):
+    weight: nn.Parameter
+
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        super().__init__()
+        self._eps = eps
+        self.declare("weight", [Piece.whole(f"{name}.weight", (width,), "ones")])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self._eps)
+
+
+class Vocabulary(Weighted):
+    """A row for each token: the embedding, the output layer, or both when they are tied."""
+
+    weight: nn.Parameter
+
+    def __init__(self, name: str, shape: tuple[int, int], pad_token_id: int | None = None) -> None:
+        super().__init__()
+        self._pad_token_id = pad_token_id
+        self.declare("weight", [Piece.whole(f"{name}.weight", shape, "normal")])
+
+    def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
+        return embedding(tokens, self.weight, self._pad_token_id, context.sink).to(dtype)

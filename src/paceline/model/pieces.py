@@ -1,0 +1,84 @@
+"""Say which part of which Hugging Face tensor each parameter holds.
+
+A parameter is a stack of pieces: the merged projection is `[q; k; v]`, and a shard of it is a few
+rows of those. Initialising, loading and exporting all go piece by piece, so none of them knows
+how the model is merged or sharded.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Start = Literal["normal", "uniform", "ones", "zeros"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    full_shape: tuple[int, ...]
+    region: tuple[range, ...]
+    start: Start
+    """How the tensor is initialised when it is not loaded."""
+
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...], start: Start) -> "Piece":
+        return cls(name, shape, tuple(range(size) for size in shape), start)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(span) for span in self.region)
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(span.start, span.stop) for span in self.region)
+
+    @property
+    def is_adapter(self) -> bool:
+        return ".lora_" in self.name
+
+    def narrow(self, dim: int, part: range) -> "Piece":
+        """A part of this piece, counted from the piece's own start."""
+        region = list(self.region)
+        region[dim] = region[dim][part.start : part.stop]
+        return dataclasses.replace(self, region=tuple(region))
+
+
+Held = tuple[Piece, Tensor]
+"""A piece, and a view of the memory that holds it or its gradient."""
+
+
+class Weighted(nn.Module):
+    """A module with parameters of its own. They are made without memory, on the meta device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: dict[str, Sequence[Piece]] = {}
+
+    def declare(self, name: str, pieces: Sequence[Piece]) -> None:
+        """Make a parameter that stacks these pieces. If it exists, only its shape changes."""
+        shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+        old = getattr(self, name, None)
+        empty = torch.empty(shape, device="meta", dtype=None if old is None else old.dtype)
+        self.register_parameter(name, nn.Parameter(empty, old is None or old.requires_grad))
+        self.pieces[name] = pieces
+
+
+def stacks(model: nn.Module) -> Iterator[tuple[nn.Parameter, Sequence[Piece]]]:
+    """Each parameter of the model, with its pieces."""
+    for module in model.modules():
+        if isinstance(module, Weighted):
+            yield from ((module.get_parameter(name), each) for name, each in module.pieces.items())
+
+
+def unstack(pieces: Sequence[Piece], rows: Tensor, first_row: int = 0) -> Iterator[Held]:
+    """What `rows` hold, if they are the rows of a stack from `first_row` on."""
+    top = -first_row
+    for piece in pieces:
+        start, stop = max(top, 0), min(top + piece.shape[0], len(rows))
+        if start < stop:
+            yield piece.narrow(0, range(start - top, stop - top)), rows[start:stop]
+        top += piece.shape[0]

@@ -1,0 +1,99 @@
+"""Read parts of tensors from a Hugging Face model's safetensors files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from paceline.model.decoder import EMBEDDING, HEAD
+from paceline.model.pieces import Piece
+from paceline.spec.errors import UserError
+from paceline.spec.source import ModelSource, read_json_object
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_ROWS_AT_ONCE_BYTES = 64 << 20
+
+
+class WeightFiles:
+    """The files of a model. Opening them reads only their headers."""
+
+    def __init__(self, model: ModelSource) -> None:
+        self._model = model
+        self._paths: dict[str, Path] = {}
+        self._kinds: dict[str, tuple[tuple[int, ...], str]] = {}
+        for path in _weight_paths(model):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    stored = file.get_slice(name)
+                    self._paths[name] = path
+                    self._kinds[name] = (tuple(stored.get_shape()), stored.get_dtype())
+
+    def require_exactly(self, pieces: Iterable[Piece]) -> None:
+        """Refuse files that are not those of a model with these whole tensors."""
+        wanted = {self._stored_name(piece.name): piece.full_shape for piece in pieces}
+        model = self._model.name
+        if missing := sorted(wanted.keys() - self._kinds.keys()):
+            raise UserError(f"The weights of {model} lack {_some(missing)}.")
+        extra = [name for name in self._kinds.keys() - wanted.keys() if "rotary_emb" not in name]
+        if f"{HEAD}.weight" in extra and self._is_copy(f"{HEAD}.weight", f"{EMBEDDING}.weight"):
+            extra.remove(f"{HEAD}.weight")
+        if extra:
+            raise UserError(
+                f"The weights of {model} hold {_some(sorted(extra))}, "
+                "for which its config.json has no place."
+            )
+        for name, shape in wanted.items():
+            stored_shape, dtype = self._kinds[name]
+            if stored_shape != shape:
+                raise UserError(
+                    f"{name} of {model} has shape {stored_shape}, but config.json makes it {shape}."
+                )
+            if dtype not in _FLOATS:
+                raise UserError(f"{name} of {model} is quantised ({dtype}). Use unquantised weights.")
+
+    def read(self, piece: Piece, into: Tensor) -> None:
+        """Copy a piece, a few rows at a time, so that little of the file is in memory at once."""
+        name, rows = self._stored_name(piece.name), len(into)
+        height = max(_ROWS_AT_ONCE_BYTES // (4 * piece.full_shape[-1]), 1)
+        for top in range(0, rows, height):
+            part = piece.narrow(0, range(top, min(top + height, rows)))
+            with _open(self._paths[name]) as file:
+                into[top : top + height].copy_(file.get_slice(name)[part.index])
+
+    def _stored_name(self, name: str) -> str:
+        """A tied table may be stored under the head's name."""
+        is_tied = self._model.architecture.tied_embeddings and name == f"{EMBEDDING}.weight"
+        head = f"{HEAD}.weight"
+        return head if is_tied and name not in self._paths and head in self._paths else name
+
+    def _is_copy(self, name: str, other: str) -> bool:
+        with _open(self._paths[name]) as one, _open(self._paths[other]) as two:
+            return bool(one.get_tensor(name).equal(two.get_tensor(other)))
+
+
+def _weight_paths(model: ModelSource) -> list[Path]:
+    single, index = model.folder / "model.safetensors", model.folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        raise UserError(
+            f"{model.name} has no model.safetensors. Paceline never unpickles weights, such as "
+            "pytorch_model.bin: save them again with transformers, or use --from-scratch."
+        )
+    listed = read_json_object(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(each, str) for each in listed.values()):
+        raise UserError(f"{index} has no weight_map from tensors to files.")
+    return [model.folder / Path(name).name for name in sorted(set(listed.values()))]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} cannot be read; is the download whole? {error}") from None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

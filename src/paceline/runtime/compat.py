@@ -1,0 +1,41 @@
+"""PyTorch's calls that differ between the supported versions."""
+
+import inspect
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def has_flash_attention(device: torch.device, head_dim: int) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and head_dim % 8 == 0
+        and head_dim <= 256
+    )
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None
+) -> Tensor:
+    """Causal flash attention within each segment of (tokens, heads, head_dim) inputs."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict[str, object] = {"window_size": (-1 if window is None else window - 1, 0)}
+    if _varlen_takes_grouped_queries():
+        options["enable_gqa"] = True
+    else:  # PyTorch 2.11
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type]
+    assert isinstance(output, Tensor)
+    return output
+
+
+@cache
+def _varlen_takes_grouped_queries() -> bool:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters

@@ -1,0 +1,57 @@
+"""What this CPU is good at, and how to share it between workers."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+
+import torch
+from torch import Tensor
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
+def is_fast_at_bf16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+
+
+@cache
+def prefers_onednn() -> bool:
+    """PyTorch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors.
+
+    This is a rule and not a timing, so that a machine always rounds the same way.
+    """
+    features = torch.cpu.get_capabilities()
+    is_amd = "AMD" in features.get("cpu_name", "")
+    return is_amd and bool(features.get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+
+def onednn_matmul(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
+    """`a @ b`, with `plus` added as each tile is written."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    b = b.T if b.is_contiguous() or b.T.is_contiguous() else b.T.contiguous()
+    if plus is None:
+        product: Tensor = linear(a, b, None, "none", [], "")
+    else:
+        product = linear.binary(a, plus, b, None, "add")
+    return product
+
+
+def share_cores(workers: int) -> None:
+    """Take this worker's share of the cores. More threads than cores slow everyone many times."""
+    # torchrun sets OMP_NUM_THREADS to 1 when the user has not, which would leave cores idle.
+    if workers > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        physical = torch.cpu.get_capabilities().get("num_physical_cores") or 1
+        torch.set_num_threads(max(min(usable or 1, physical) // workers, 1))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default each is mapped afresh, at a fault a page."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is not None and hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

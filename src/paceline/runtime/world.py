@@ -1,0 +1,100 @@
+"""This worker's place among all the workers of a job."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from paceline.runtime import cpu
+from paceline.runtime.devices import gpu_count
+from paceline.spec.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    node_size: int = 1
+    """Workers on this machine."""
+    control: dist.ProcessGroup | None = None
+    """A gloo group of all workers, for messages that must not queue behind the training's."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's value, on every worker."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def first(self, compute: Callable[[], T]) -> T:
+        """What rank 0 computes, on every worker."""
+        values: list[Any] = [compute() if self.rank == 0 else None]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0, self.control)
+        return cast(T, values[0])
+
+    def agree(self, action: Callable[[], T]) -> T:
+        """Run `action` on every worker. If any meets a user's mistake, all raise the first."""
+        try:
+            result = action()
+        except UserError as error:
+            raise UserError(next(filter(None, self.gather(str(error))))) from None
+        if mistake := next(filter(None, self.gather("")), None):
+            raise UserError(mistake)
+        return result
+
+
+def launched_size() -> int | None:
+    """The number of workers, if a launcher such as torchrun started this process."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if gpu_count() else "cpu")
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    """Take a device, and join the job that the environment describes, if there is one."""
+    size = launched_size() or 1
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = _take_device(int(os.environ.get("LOCAL_RANK", 0)), node_size)
+    if size == 1:
+        yield World(device)
+        return
+    if node_size == size:  # nothing needs the network, so listen on none of it
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    is_ours = not dist.is_initialized()
+    if is_ours and device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device)
+    elif is_ours:
+        dist.init_process_group("gloo")
+    yield World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
+    if is_ours:  # not after an error, when it could wait for peers that never come
+        dist.destroy_process_group()
+
+
+def _take_device(local_rank: int, node_size: int) -> torch.device:
+    cpu.share_cores(node_size)
+    if not gpu_count():
+        cpu.keep_freed_memory()
+        return torch.device("cpu")
+    require_gpus(max(node_size, local_rank + 1))
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def require_gpus(workers: int) -> None:
+    if 0 < gpu_count() < workers:
+        raise UserError(
+            f"{workers} workers need a GPU each, and this machine has {gpu_count()}. "
+            "Use fewer, or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU."
+        )

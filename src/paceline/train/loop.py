@@ -1,0 +1,133 @@
+"""One worker's run: build the model, take every step, write the result."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.export import export
+from paceline.data.batches import Batcher
+from paceline.kernels.matmul import cpu_matmul_rate
+from paceline.model.initialise import initialise
+from paceline.model.pieces import Piece
+from paceline.parallel.model import ParallelModel
+from paceline.planner.flops import FlopCounter
+from paceline.runtime import devices
+from paceline.runtime.world import World
+from paceline.spec.errors import RunError
+from paceline.train.job import Job
+from paceline.train.objectives import next_token
+from paceline.train.optimizer import Optimizer
+from paceline.train.reporting import open_reporter
+from paceline.train.schedule import learning_rate
+from paceline.train.step import train_step
+
+_MOST_FAILED_STEPS_IN_A_ROW = 20
+
+
+def run(job: Job, world: World) -> None:
+    job.folder.record_event(
+        "worker_started", rank=world.rank, pid=os.getpid(), host=socket.gethostname()
+    )
+    trainer = Trainer(job, world)
+    with open_reporter(job, world) as reporter:
+        if job.data.held_out_size:
+            reporter.held_out(0, trainer.held_out_loss())
+        for metrics in trainer.steps():
+            reporter.step(metrics)
+    trainer.export()
+    if world.rank == 0:
+        job.folder.record_event("finished", step=job.data.order.steps)
+
+
+class Trainer:
+    def __init__(self, job: Job, world: World) -> None:
+        self._job, self._world = job, world
+        settings, shape = job.settings, job.source.architecture
+        precision, budget = settings.training.precision, settings.training.micro_batch_tokens
+        assert precision != "auto" and budget is not None
+        if world.device.type == "cpu":
+            peak: float | None = cpu_matmul_rate(devices.DTYPES[precision])
+        else:
+            peak = devices.gpu_peak_flops(devices.device_name(world.device), precision)
+        peaks = world.gather(peak)
+        self._peak_flops = None if None in peaks else sum(filter(None, peaks))
+
+        self.model = ParallelModel(shape, devices.DTYPES[precision], settings.lora, world)
+        self.model.fill(self._first_values)
+        self.optimizer = Optimizer(self.model.trained, settings.optimizer)
+        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, world.rank, world.size)
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        """Take every step, and give its metrics."""
+        last, every = self._job.data.order.steps, self._job.settings.training.eval_every
+        failed = 0
+        for step in range(1, last + 1):
+            metrics = self._step(step)
+            if self._job.data.held_out_size and (step == last or (every and step % every == 0)):
+                metrics["eval_loss"] = self.held_out_loss()
+            yield metrics
+            failed = failed + 1 if "skipped" in metrics else 0
+            if failed == min(_MOST_FAILED_STEPS_IN_A_ROW, last):
+                raise RunError(
+                    f"Training stopped at step {step}: {failed} in a row were skipped, the last "
+                    f"because {metrics['skipped']}. If it diverged, try a lower --lr."
+                )
+
+    def held_out_loss(self) -> float:
+        total, targets = 0.0, 0
+        for examples in self._job.data.held_out(self._job.settings.training.batch_size):
+            batch = self._batcher(examples)
+            total += self.model.forward(batch.micro_batches, next_token(1)).item()
+            targets += batch.targets
+        return total / targets if targets else float("nan")
+
+    def export(self) -> None:
+        job, settings = self._job, self._job.settings
+        assert settings.output.dtype != "auto"
+        del self.optimizer  # its memory serves for assembling the tensors
+        is_plain = job.data.train.summary.plain_template
+        export(
+            self.model.weights(),
+            self._world,
+            job.folder.model_dir,
+            job.source,
+            settings.lora,
+            devices.DTYPES[settings.output.dtype],
+            job.data.tokenizer.template_source() if is_plain else None,
+        )
+
+    def _step(self, step: int) -> dict[str, Any]:
+        start, data, world = time.perf_counter(), self._job.data, self._world
+        batch = self._batcher(data.step(step))
+        lr = learning_rate(self._job.settings.optimizer, step, data.order.steps)
+        result = train_step(self.model, self.optimizer, batch, next_token(batch.targets), lr)
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()
+        memory = max(world.gather(devices.peak_memory_bytes(world.device)))
+        seconds = time.perf_counter() - start
+        peak = self._peak_flops if batch.targets else None
+        return {
+            "step": step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "tokens": batch.tokens,
+            "targets": batch.targets,
+            "step_time_s": seconds,
+            "tokens_per_s": batch.tokens / seconds,
+            "mfu": batch.flops / seconds / peak if peak else None,
+            "peak_memory_gib": memory / 2**30,
+            **({"skipped": result.skipped} if result.skipped else {}),
+        }
+
+    def _first_values(self, piece: Piece, into: Tensor) -> None:
+        job = self._job
+        if job.weights is None or piece.is_adapter:
+            initialise(piece, into, job.settings.training.seed, job.source.architecture.init_std)
+        else:
+            job.weights.read(piece, into)

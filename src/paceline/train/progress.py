@@ -1,0 +1,53 @@
+"""Show a run's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+class ProgressDisplay:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent_times: deque[float] = deque(maxlen=50)
+        self._last_line = float("-inf")
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = (MofNCompleteColumn(), BarColumn(None), TextColumn("{task.description}"))
+        self._bar = Progress(
+            *columns,
+            console=self._console,
+            disable=not self._console.is_interactive,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("starting", total=steps)
+        self._bar.start()
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def show(self, metrics: Mapping[str, Any]) -> None:
+        step, now = metrics["step"], time.monotonic()
+        self._recent_times.append(metrics["step_time_s"])
+        left = (self._steps - step) * sum(self._recent_times) / len(self._recent_times)
+        parts = [
+            "no loss" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}",
+            f"{metrics['tokens_per_s']:,.0f} tokens/s",
+            *([] if metrics["mfu"] is None else [f"MFU {metrics['mfu']:.0%}"]),
+            f"{datetime.timedelta(seconds=round(left))} left",
+        ]
+        self._bar.update(self._task, completed=step, description="  ".join(parts))
+        is_due = step == self._steps or now - self._last_line >= _SECONDS_BETWEEN_LINES
+        if self._bar.disable and is_due:
+            self.say("  ".join([f"step {step}/{self._steps}", *parts]))
+            self._last_line = now

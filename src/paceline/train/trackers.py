@@ -1,0 +1,47 @@
+"""Copy metrics to TensorBoard and Weights & Biases."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from paceline.spec.errors import RunError
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+
+Tracker = Callable[[int, Mapping[str, float]], None]
+
+
+def open_trackers(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> list[Tracker]:
+    trackers = []
+    if settings.output.tensorboard:
+        trackers.append(_tensorboard(folder, cleanup))
+    if settings.output.wandb_project:
+        trackers.append(_wandb(settings, folder, cleanup))
+    return trackers
+
+
+def _tensorboard(folder: RunFolder, cleanup: ExitStack) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = cleanup.enter_context(SummaryWriter(str(folder.path / "tensorboard"), flush_secs=10))
+
+    def track(step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return track
+
+
+def _wandb(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> Tracker:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=settings.output.wandb_project,
+            name=folder.path.name,
+            dir=folder.path,
+            config=settings.model_dump(),
+        )
+    except wandb.errors.Error as error:
+        raise RunError(f"Weights & Biases did not start: {error}") from None
+    cleanup.enter_context(run)
+    return lambda step, values: run.log(dict(values), step=step)

@@ -1,0 +1,35 @@
+"""`python -m paceline.train.worker RUN_FOLDER`: one of the workers that `--devices` starts."""
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from paceline.runtime.world import join_world
+from paceline.spec.errors import RunError, UserError
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder
+from paceline.train.job import prepare_job
+from paceline.train.loop import run
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(folder: RunFolder) -> None:
+    if sys.platform == "linux":  # end with the launcher, even if that is killed outright
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    try:
+        with join_world() as world:
+            run(prepare_job(load_settings(folder.settings_file), world.size), world)
+    except Exception as error:
+        # One failure makes its peers fail too. The launcher shows only the first.
+        is_worded = isinstance(error, UserError | RunError)
+        cause = str(error) if is_worded else traceback.format_exc()
+        folder.record_event("worker_failed", rank=int(os.environ["RANK"]), cause=cause)
+        os._exit(1)  # a normal exit could wait on a collective
+
+
+if __name__ == "__main__":
+    main(RunFolder(Path(sys.argv[1])))
