@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline.kernels.matmul import add_matmul
+from paceline.kernels.matmul import add_matmul, matmul
 
 
 class GradientSink:
@@ -17,7 +17,10 @@ class GradientSink:
 
     def add_product(self, weight: Tensor, output_grad: Tensor, x: Tensor) -> None:
         """Add the gradient of `weight` in `x @ weight.T`."""
-        weight.grad = add_matmul(weight.grad, output_grad.T, x).to(weight.dtype)
+        if weight.grad is None:
+            weight.grad = matmul(output_grad.T, x).to(weight.dtype)
+        else:
+            add_matmul(weight.grad, output_grad.T, x)
 
 
 def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -67,22 +67,15 @@ class _LinearLoss(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if needs_hidden else None
         # Chunks are summed in fp32. If the weight is fp32 too, its own gradient serves for that.
         in_place = needs_weight and sink is not None and weight.dtype == sum_type
-        weight_grad = None
-        if needs_weight and not (in_place and weight.grad is not None):
+        weight_grad = weight.grad if in_place else None
+        if needs_weight and weight_grad is None:
             weight_grad = torch.zeros_like(weight, dtype=sum_type)
-        elif needs_weight:
-            weight_grad, weight.grad = weight.grad, None
 
         for chunk in chunks:
             ids = targets[chunk, None]
-            logits = matmul(hidden[chunk], head.T).to(sum_type)
-            logits -= logits.amax(1, keepdim=True)
-            picked = logits.gather(1, ids)
-            odds = logits.exp_()
-            total = odds.sum(1, keepdim=True)
+            log_probs, odds, total = _softmax(matmul(hidden[chunk], head.T).to(sum_type), ids)
             with torch.enable_grad():
-                log_probs = (picked - total.log()).squeeze(1).requires_grad_()
-                chunk_loss = token_loss(log_probs, chunk).sum()
+                chunk_loss = token_loss(log_probs.requires_grad_(), chunk).sum()
             loss += chunk_loss.detach()
             if not (needs_hidden or needs_weight):
                 continue
@@ -95,7 +88,8 @@ class _LinearLoss(torch.autograd.Function):
                 hidden_grad[chunk] = matmul(odds, head) * factors
             if weight_grad is not None:
                 scaled = (hidden[chunk] * factors).to(hidden.dtype)
-                weight_grad = add_matmul(weight_grad, odds.T, scaled)
+                add_matmul(weight_grad, odds.T, scaled)
+            del odds  # before the next chunk's are made
 
         if in_place:
             weight.grad, weight_grad = weight_grad, None
@@ -106,6 +100,14 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if each is None else each * grad for each in ctx.saved_tensors]
         return *gradients, None, None, None, None, None
+
+
+def _softmax(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probabilities of `ids`; and all probabilities as `odds / total`, made in place."""
+    logits -= logits.amax(1, keepdim=True)
+    picked = logits.gather(1, ids)
+    total = logits.exp_().sum(1, keepdim=True)
+    return (picked - total.log()).squeeze(1), logits, total
 
 
 def _even_chunks(count: int, most: int) -> list[slice]:

@@ -1,5 +1,7 @@
 """Matrix products outside autograd, by the fastest routine that the device has."""
 
+import itertools
+import statistics
 import time
 
 import torch
@@ -7,32 +9,40 @@ from torch import Tensor
 
 from paceline.runtime import cpu
 
+# The largest product that is made only to be added to something, on a CPU (True) and elsewhere.
+_PRODUCT_ELEMENTS = {True: 1 << 21, False: 1 << 28}
+
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return cpu.onednn_matmul(a, b) if _suits_onednn(a, b) else a @ b
 
 
-def add_matmul(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """`total + a @ b` in the type of `total`, whose memory it may reuse."""
-    if total is None:
-        return matmul(a, b)
-    if total.dtype != a.dtype:
-        return total.add_(matmul(a, b))
-    return cpu.onednn_matmul(a, b, total) if _suits_onednn(a, b) else total.addmm_(a, b)
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total += a @ b`, where `total` may have a wider type."""
+    if total.dtype == a.dtype and not _suits_onednn(a, b):
+        return total.addmm_(a, b)
+    rows = max(_PRODUCT_ELEMENTS[a.is_cpu] // b.shape[1], 1)
+    for part, a_part in zip(total.split(rows), a.split(rows), strict=True):
+        part += matmul(a_part, b)
+    return total
 
 
 def cpu_matmul_rate(dtype: torch.dtype, seconds: float = 0.5) -> float:
-    """FLOP/s of the fastest of many large products, on this process's threads."""
+    """The median FLOP/s of a large product, on this process's threads."""
     size = 1024 if dtype == torch.float32 or cpu.is_fast_at_bf16() else 256
     a, b = torch.ones(2, size, size, dtype=dtype)
-    fastest, deadline = float("inf"), time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < seconds or len(times) < 4:
         matmul(a, b.T)
-        fastest = min(fastest, time.perf_counter() - start)
-    return 2 * size**3 / fastest
+        times.append(time.perf_counter())
+    return 2 * size**3 / statistics.median(end - start for start, end in itertools.pairwise(times))
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    # oneDNN compiles a kernel for each new shape, which a small product does not repay.
-    is_large = a.shape[0] * b.numel() >= 1 << 22
-    return is_large and a.is_cpu and a.dtype == torch.float32 and cpu.prefers_onednn()
+    return (
+        a.is_cpu
+        and a.dtype == torch.float32
+        and a.shape[0] * b.numel() >= 1 << 22  # enough to repay compiling a kernel for the shape
+        and (b.is_contiguous() or b.T.is_contiguous())
+        and cpu.prefers_onednn()
+    )

@@ -20,14 +20,13 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
         inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        normed = (x * inverse_rms).to(x.dtype)
-        ctx.save_for_backward(normed, inverse_rms, weight)
-        return normed * weight.to(x.dtype)
+        ctx.save_for_backward(x, inverse_rms, weight)
+        return (x * inverse_rms).to(x.dtype).mul_(weight.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        normed, inverse_rms, weight = ctx.saved_tensors
-        grad, normed, weight = (each.to(inverse_rms.dtype) for each in (grad, normed, weight))
+        x, inverse_rms, weight = ctx.saved_tensors
+        normed, weight = x * inverse_rms, weight.to(x.dtype).to(inverse_rms.dtype)
         product = grad * normed
         weight_grad = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         # Normalising ignores a change along x itself, so take that part out of the gradient.

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from paceline.kernels.rope import rotate
-from paceline.kernels.swiglu import swiglu
 from paceline.model.context import Context
 from paceline.model.layers import Linear, RmsNorm, Vocabulary
 from paceline.spec.architecture import Architecture
@@ -46,7 +45,7 @@ class FeedForward(nn.Module):
         self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        y: Tensor = self.down(swiglu(self.gate_up(x, context)), context)
+        y: Tensor = self.down(self.gate_up(x, context), context, gated=True)
         return y
 
 
@@ -60,8 +59,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(f"{prefix}.mlp", shape)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), context)
-        x = x + self.mlp(self.mlp_norm(x), context)
+        x = self.attention(self.attention_norm(x), context).add_(x)
+        x = self.mlp(self.mlp_norm(x), context).add_(x)
         return x
 
 

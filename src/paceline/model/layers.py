@@ -47,13 +47,13 @@ class Linear(Weighted):
             self.declare("lora_a", a)
             self.declare("lora_b", b)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, gated: bool = False) -> Tensor:
         adapters = None
         if self._adapted:
             outputs = self.outputs()
             adapted = [outputs[name] for name in self._adapted]
             adapters = Adapters(self.lora_a, self.lora_b, adapted, self._scale)
-        return linear(x, self.weight, self.bias, adapters, context.sink)
+        return linear(x, self.weight, self.bias, adapters, gated=gated, sink=context.sink)
 
     def outputs(self) -> dict[str, slice]:
         """The columns of the result that belong to each of the merged layers."""

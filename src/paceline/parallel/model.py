@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from paceline.data.batches import MicroBatch
 from paceline.kernels.attention import PackedAttention
@@ -70,6 +71,13 @@ class ParallelModel:
     def gradient_norm(self) -> Tensor:
         squares = sum_of_squares([values for _, values in self.gradients()], self._world.device)
         return self._sum_over_ranks(squares).sqrt()
+
+    def zero_grad(self) -> None:
+        for parameter in self.trained:
+            if parameter.grad is None or isinstance(parameter.grad, DTensor):
+                parameter.grad = None  # FSDP makes a new one in any case
+            else:
+                parameter.grad.zero_()  # freeing it each step would fragment the heap
 
     def _loss(self, micro_batch: MicroBatch, objective: Objective) -> Tensor:
         device, sink = self._world.device, GradientSink()

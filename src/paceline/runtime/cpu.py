@@ -29,14 +29,9 @@ def prefers_onednn() -> bool:
     return is_amd and bool(features.get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
-def onednn_matmul(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
-    """`a @ b`, with `plus` added as each tile is written."""
-    linear = torch.ops.mkldnn._linear_pointwise
-    b = b.T if b.is_contiguous() or b.T.is_contiguous() else b.T.contiguous()
-    if plus is None:
-        product: Tensor = linear(a, b, None, "none", [], "")
-    else:
-        product = linear.binary(a, plus, b, None, "add")
+def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. This is very slow unless `b` or its transpose is contiguous."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return product
 
 
@@ -49,8 +44,12 @@ def share_cores(workers: int) -> None:
         torch.set_num_threads(max(min(usable or 1, physical) // workers, 1))
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default each is mapped afresh, at a fault a page."""
+def tune_memory() -> None:
+    """Set the process up for large tensors whose sizes change with every micro-batch."""
+    # oneDNN and its wrapper would keep a kernel of 0.5 MB for each of 1,024 shapes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    # Have glibc reuse large blocks. By default each is mapped afresh, at a fault a page.
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is not None and hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -85,7 +85,7 @@ def join_world() -> Iterator[World]:
 def _take_device(local_rank: int, node_size: int) -> torch.device:
     cpu.share_cores(node_size)
     if not gpu_count():
-        cpu.keep_freed_memory()
+        cpu.tune_memory()
         return torch.device("cpu")
     require_gpus(max(node_size, local_rank + 1))
     torch.cuda.set_device(local_rank)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,9 +92,19 @@ def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture]
 
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc,unused-ignore]
+        """Shown only on a terminal, and only for a download that takes a while."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            quiet = {"disable": not sys.stderr.isatty(), "delay": 1, "leave": False}
+            super().__init__(*args, **options | quiet)
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*patterns], tqdm_class=Bar)
+        )
     except errors.GatedRepoError:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "

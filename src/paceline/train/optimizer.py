@@ -4,39 +4,55 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from paceline.parallel.sharding import local_rows
 from paceline.spec.settings import OptimizerSettings
 
 
 class Optimizer:
+    """AdamW works element by element, so it needs to know nothing of how rows are sharded.
+
+    The moments exist from the start, so the first step's memory is that of any other.
+    """
+
     def __init__(self, parameters: Sequence[nn.Parameter], settings: OptimizerSettings) -> None:
-        self._clip_norm = settings.clip_norm
-        # AdamW works element by element, so it needs to know nothing of how rows are sharded.
-        self._pairs = [(parameter, local_rows(parameter)[0]) for parameter in parameters]
-        rows = [local for _, local in self._pairs if local.numel()]
-        groups = [
-            {"params": [each for each in rows if each.ndim > 1]},
-            {"params": [each for each in rows if each.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.adamw = torch.optim.AdamW(
-            groups,
-            betas=settings.betas,
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._settings = settings
+        rows = {parameter: local_rows(parameter)[0] for parameter in parameters}
+        self.moments = {
+            parameter: (torch.zeros_like(local), torch.zeros_like(local))
+            for parameter, local in rows.items()
+            if local.numel()
+        }
+        self.steps = 0
 
     def step(self, lr: float, gradient_norm: Tensor) -> None:
-        for parameter, local in self._pairs:
-            local.grad = None if parameter.grad is None else local_rows(parameter.grad)[0]
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
-        if self._clip_norm:
-            # The fused kernel divides by this as it reads, so clipping costs no pass of its own.
-            self.adamw.grad_scale = (gradient_norm / self._clip_norm).clamp(min=1)  # type: ignore[attr-defined]
-        self.adamw.step()
+        settings = self._settings
+        # The fused kernel divides by this as it reads, so clipping costs no pass of its own.
+        excess = (gradient_norm / settings.clip_norm).clamp(min=1) if settings.clip_norm else None
+        for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):
+            group = [each for each in self.moments if (each.ndim > 1) == is_matrix]
+            steps = torch.full((len(group),), float(self.steps), device=gradient_norm.device)
+            adamw(
+                params=[local_rows(each)[0] for each in group],
+                grads=[_local_gradient(each) for each in group],
+                exp_avgs=[self.moments[each][0] for each in group],
+                exp_avg_sqs=[self.moments[each][1] for each in group],
+                max_exp_avg_sqs=[],
+                state_steps=list(steps),
+                fused=True,
+                grad_scale=excess,
+                amsgrad=False,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                lr=lr,
+                weight_decay=decay,
+                eps=settings.eps,
+                maximize=False,
+            )
+        self.steps += 1
 
-    def zero_grad(self) -> None:
-        for parameter, local in self._pairs:
-            parameter.grad = local.grad = None
+
+def _local_gradient(parameter: nn.Parameter) -> Tensor:
+    assert parameter.grad is not None, "every micro-batch passes through every module"
+    return local_rows(parameter.grad)[0]

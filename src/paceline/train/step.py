@@ -31,5 +31,5 @@ def train_step(
     is_finite = all(map(math.isfinite, values))
     if is_finite:
         optimizer.step(lr, norm)
-    optimizer.zero_grad()
+    model.zero_grad()
     return StepResult(*values, skipped=None if is_finite else "its loss or gradient is not finite")

@@ -1,0 +1,139 @@
+"""Fine-tuning beside TRL: the same model, rows and targets, 8 rows a step, in fp32.
+
+Every contender trains for two epochs, and the second is timed. Usage:
+
+    python -m benchmarks.fine_tune [--lora-rank 16] [--data CHATS.jsonl]
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import MODEL, SHARED, isolated, peak_rss_gib, print_table
+
+_TUNED = {"gradient_checkpointing": False}
+_ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "one row at a time": _TUNED | _ONE_AT_A_TIME,
+    "padding-free": _TUNED | {"padding_free": True, "max_length": None},
+    # Packing changes what a step is. Three rows of 512 tokens hold a little more than 8 chats.
+    "packed": _TUNED
+    | _ONE_AT_A_TIME
+    | {"packing": True, "max_length": 512, "gradient_accumulation_steps": 3},
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens_per_s: float
+    peak_rss_gib: float
+    flops_per_s: float = 0.0
+
+
+def run_paceline(data: Path, lora_rank: int) -> Timing:
+    from paceline import api
+    from paceline.data.batches import Batcher
+    from paceline.data.run_data import RunData
+    from paceline.planner.flops import FlopCounter
+    from paceline.spec.run_folder import RunFolder
+    from paceline.spec.source import locate_model
+
+    with tempfile.TemporaryDirectory() as out:
+        values = {"model.name": MODEL, "data.train": str(data), "output.dir": out}
+        values |= {"training.epochs": "2", "training.precision": "fp32", "lora.rank": str(lora_rank)}
+        settings = api.load_settings(None, values)
+        api.train(settings)
+        steps = RunFolder(Path(out)).metrics()
+    memory, timed = peak_rss_gib(), steps[len(steps) // 2 :]
+    source = locate_model(MODEL, weights=False)
+    examples = RunData(settings, source)
+    batcher = Batcher(FlopCounter(source.architecture, settings.lora), token_budget=512)
+    flops = sum(batcher(examples.step(step["step"])).flops for step in timed)
+    seconds = sum(step["step_time_s"] for step in timed)
+    return Timing(sum(step["tokens"] for step in timed) / seconds, memory, flops / seconds)
+
+
+def run_trl(data: Path, lora_rank: int, options: dict[str, Any]) -> Timing:
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    epoch_ends: list[float] = []
+
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_epoch_end(self, *_: Any, **__: Any) -> None:
+            epoch_ends.append(time.perf_counter())
+
+    chats = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
+    rows = Dataset.from_list([{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats])
+    lora = LoraConfig(r=lora_rank, target_modules="all-linear") if lora_rank else None
+    with tempfile.TemporaryDirectory() as out:
+        config = SFTConfig(
+            out,
+            num_train_epochs=2,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": torch.float32},
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **options,
+        )
+        trainer = SFTTrainer(MODEL, config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
+        trainer.train()
+    tokens = sum(len(ids) for ids in trainer.train_dataset["input_ids"])
+    return Timing(tokens / (epoch_ends[1] - epoch_ends[0]), peak_rss_gib())
+
+
+def matmul_rates() -> tuple[float, float]:
+    """FLOP/s of large fp32 products, by `torch.mm` and by the routine that Paceline picks."""
+    import torch
+
+    from paceline.kernels.matmul import cpu_matmul_rate
+    from paceline.runtime.cpu import tune_memory
+
+    tune_memory()
+    a, b = torch.ones(2, 1024, 1024)
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < 5:
+        torch.mm(a, b.T)
+        count += 1
+    return 2 * 1024**3 * count / seconds, cpu_matmul_rate(torch.float32, seconds=5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=SHARED / "data/text/chat_benchmark.jsonl")
+    parser.add_argument("--lora-rank", type=int, default=0)
+    arguments = parser.parse_args()
+    job = (arguments.data, arguments.lora_rank)
+
+    before = isolated(matmul_rates)
+    ours = isolated(run_paceline, *job)
+    rates = [(one + other) / 2 for one, other in zip(before, isolated(matmul_rates), strict=True)]
+    timings = {"Paceline": ours}
+    timings |= {f"TRL, {name}": isolated(run_trl, *job, each) for name, each in TRL_SETTINGS.items()}
+    rows = [
+        {
+            "Trainer": name,
+            "Tokens/s": f"{timing.tokens_per_s:.0f}",
+            "Paceline's lead": f"{ours.tokens_per_s / timing.tokens_per_s:.2f}x",
+            "Peak RSS, GiB": f"{timing.peak_rss_gib:.2f}",
+        }
+        for name, timing in timings.items()
+    ]
+    print_table(rows, "transformers", "trl", "peft")
+    print(f"\nPaceline does {ours.flops_per_s / 1e9:.0f} GFLOP/s of the model's operations:")
+    for name, rate in zip(("torch.mm", "its own matmul"), rates, strict=True):
+        print(f"{ours.flops_per_s / rate:.0%} of the {rate / 1e9:.0f} GFLOP/s of {name}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Run each contender in a fresh process, and print the results as one table."""
+
+import multiprocessing
+import os
+import platform
+import resource
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+SHARED = Path(os.environ.get("PACELINE_SHARED", Path(__file__).parents[2] / "shared"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """Call in a new interpreter, which has its own peak memory and inherits no tuning."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_rss_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def print_table(rows: Sequence[Mapping[str, object]], *packages: str) -> None:
+    import torch
+
+    features = torch.cpu.get_capabilities()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
+    print(
+        f"\n{os.cpu_count()} cores of {features.get('cpu_name', platform.machine())} "
+        f"({torch.backends.cpu.get_cpu_capability()}), {versions}\n"
+    )
+    for cells in (rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print(f"| {' | '.join(map(str, cells))} |")
