@@ -45,7 +45,11 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
 
     with tempfile.TemporaryDirectory() as out:
         values = {"model.name": MODEL, "data.train": str(data), "output.dir": out}
-        values |= {"training.epochs": "2", "training.precision": "fp32", "lora.rank": str(lora_rank)}
+        values |= {
+            "training.epochs": "2",
+            "training.precision": "fp32",
+            "lora.rank": str(lora_rank),
+        }
         settings = api.load_settings(None, values)
         api.train(settings)
         steps = RunFolder(Path(out)).metrics()
@@ -86,7 +90,9 @@ def run_trl(data: Path, lora_rank: int, options: dict[str, Any]) -> Timing:
             disable_tqdm=True,
             **options,
         )
-        trainer = SFTTrainer(MODEL, config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
+        trainer = SFTTrainer(
+            MODEL, config, train_dataset=rows, peft_config=lora, callbacks=[Clock()]
+        )
         trainer.train()
     tokens = sum(len(ids) for ids in trainer.train_dataset["input_ids"])
     return Timing(tokens / (epoch_ends[1] - epoch_ends[0]), peak_rss_gib())
@@ -119,7 +125,9 @@ def main() -> None:
     ours = isolated(run_paceline, *job)
     rates = [(one + other) / 2 for one, other in zip(before, isolated(matmul_rates), strict=True)]
     timings = {"Paceline": ours}
-    timings |= {f"TRL, {name}": isolated(run_trl, *job, each) for name, each in TRL_SETTINGS.items()}
+    timings |= {
+        f"TRL, {name}": isolated(run_trl, *job, each) for name, each in TRL_SETTINGS.items()
+    }
     rows = [
         {
             "Trainer": name,

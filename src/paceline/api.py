@@ -1,9 +1,9 @@
 """Paceline's public Python API. Every other module is private, and may change in any release.
 
-    from paceline import api
+from paceline import api
 
-    settings = api.load_settings("run.toml", {"optimizer.lr": 1e-4})
-    result = api.train(settings)
+settings = api.load_settings("run.toml", {"optimizer.lr": 1e-4})
+result = api.train(settings)
 """
 
 import logging
@@ -67,7 +67,9 @@ def train(settings: RunSettings) -> TrainResult:
 
         job = world.agree(prepare)
         world.agree(lambda: folder.create(job.settings) if is_first else None)
-        folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+        folder.path.mkdir(
+            parents=True, exist_ok=True
+        )  # on a node that does not share rank 0's disk
         for notice in _notices(job.source, job.data) * is_first:
             logger.warning("%s", notice)
             folder.record_event("notice", text=notice)

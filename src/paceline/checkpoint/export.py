@@ -68,7 +68,9 @@ def _merged(tensors: Iterable[tuple[str, Tensor]], lora: LoraSettings) -> Iterat
             yield tensor
 
 
-def _write_adapter(folder: Path, assembly: Assembly, source: ModelSource, lora: LoraSettings) -> None:
+def _write_adapter(
+    folder: Path, assembly: Assembly, source: ModelSource, lora: LoraSettings
+) -> None:
     shapes = {f"base_model.model.{name}": shape for name, shape in assembly.shapes.items()}
     tensors = (tensor for _, tensor in assembly)
     write_file(folder / "adapter_model.safetensors", shapes, tensors, torch.float32)

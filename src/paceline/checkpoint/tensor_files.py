@@ -15,7 +15,9 @@ _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def write_sharded(folder: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: torch.dtype) -> None:
+def write_sharded(
+    folder: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: torch.dtype
+) -> None:
     """Write `model.safetensors`, or numbered files and their index, as transformers does."""
     groups: list[dict[str, tuple[int, ...]]] = [{}]
     held = total = 0
@@ -29,7 +31,7 @@ def write_sharded(folder: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype
     if len(groups) == 1:
         write_file(folder / "model.safetensors", shapes, tensors, dtype)
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         write_file(folder / file, group, tensors, dtype)
@@ -44,7 +46,11 @@ def write_file(path: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: tor
     offset = 0
     for name, shape in shapes.items():
         end = offset + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        entries[name] = {
+            "dtype": _DTYPE_NAMES[dtype],
+            "shape": shape,
+            "data_offsets": [offset, end],
+        }
         offset = end
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)  # aligns the data

@@ -45,7 +45,9 @@ def _print_result(result: "TrainResult") -> None:
         f"peak memory {result.peak_memory_gib:.1f} GiB."
     )
     losses = {"Last loss": result.loss, "held-out loss": result.eval_loss}
-    print(", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None) + ".")
+    print(
+        ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None) + "."
+    )
     print(f"The result is in {result.model_dir}")
 
 
@@ -55,7 +57,9 @@ def _print_preview(preview: "Preview") -> None:
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     has_colour = console.color_system is not None and not console.no_color
-    console.print(f"The model learns what is {'green' if has_colour else 'in [[double brackets]]'}.")
+    console.print(
+        f"The model learns what is {'green' if has_colour else 'in [[double brackets]]'}."
+    )
     for sample in preview.samples:
         text = Text()
         for passage in sample:

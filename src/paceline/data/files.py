@@ -113,7 +113,8 @@ def find_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
     if path.exists() and not path.is_dir():
         raise UserError(f"{pattern} is not a regular file. Save its content to one first.")
     matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    taken, passed = [], []
+    taken: list[DataFile] = []
+    passed: list[DataFile] = []
     for file, found_in_folder in sorted(dict(_files_under(matches)).items()):
         describes = found_in_folder and _NOT_DATA.fullmatch(file.name)
         (taken if DataFile(file).format and not describes else passed).append(DataFile(file))

@@ -58,7 +58,9 @@ class ExampleOrder:
 
     def examples(self, step: int) -> list[int]:
         """The examples of a step, counted from 1. Only the last batch of a run can be short."""
-        positions = np.arange((step - 1) * self.batch_size, min(step * self.batch_size, self._total))
+        positions = np.arange(
+            (step - 1) * self.batch_size, min(step * self.batch_size, self._total)
+        )
         epochs, places = np.divmod(positions, self.per_epoch)
         for epoch in np.unique(epochs).tolist():
             now = epochs == epoch

@@ -4,8 +4,8 @@ Comparing the renderings of successive turns fails on templates that rewrite ear
 takes quadratic time. Instead the chat is rendered once more with a mark at both ends of every
 *other* message. That leaves each reply alone in a gap:
 
-    ...question | <|im_end|>\\n<|im_start|>assistant\\n  REPLY<|im_end|>  \\n<|im_start|>user\\n | ...
-                  what the generation prompt holds        the target
+    question | <|im_end|><|im_start|>assistant  REPLY<|im_end|>  <|im_start|>user | next question
+               the generation prompt            the target
 
 The reply starts where the generation prompt stops agreeing with the gap, and ends with the last
 terminator in it. Which strings are terminators is learned by rendering a few short chats.
@@ -57,10 +57,14 @@ class ReplyFinder:
         midway = self._after_answer([_QUESTION, _ANSWER, _QUESTION])
         self._header = _shared_start(self._header, self._from_header(_ANSWER))
         if shared := _shared_start(at_end, midway).rstrip():
-            self._terminators = [shared]
+            # Where more follows the last turn too, the shared text may run on into a header.
+            ends = (unit.end() for unit in _UNITS.finditer(shared) if is_token(unit[0]))
+            runs_on = at_end.rstrip() != shared
+            self._terminators = [shared[: next(ends, None)] if runs_on else shared]
         else:  # the last turn ends in its own way, or only the next role's token ends a turn
             firsts = (_UNITS.match(after.lstrip()) for after in (at_end, midway))
             self._terminators = [unit[0] for unit in firsts if unit and is_token(unit[0])]
+        self._ends_at_next_role = not at_end.strip()
         self._stop = next(iter(self._terminators), eos)
         self._terminators += self._after_tool_call()
         self._prompt_after_user = lru_cache(maxsize=64)(self._prompt_after_user_ending)
@@ -71,10 +75,11 @@ class ReplyFinder:
         except UserError as error:
             if not any("tool_calls" in message for message in chat.messages):
                 raise
-            try:  # DeepSeek's templates want a call's arguments as JSON text
-                return self._render(chat, [_with_text_arguments(m) for m in chat.messages])
-            except UserError:
-                raise error from None
+            # DeepSeek's templates want a call as OpenAI logs it, some of them with null content.
+            for empty in ("", None):
+                with suppress(UserError):
+                    return self._render(chat, [_as_logged(m, empty) for m in chat.messages])
+            raise error from None
 
     def _render(self, chat: Chat, messages: list[Message]) -> RenderedChat:
         text = self._template.render(messages, chat.tools)
@@ -115,7 +120,11 @@ class ReplyFinder:
             if not self._header or self._header not in gap:
                 raise UserError("under this chat template, a reply must follow a user's message.")
             return gap.index(self._header) + len(self._header)
-        return len(_shared_start(prompt, gap[: len(prompt) + 64]))
+        length = len(_shared_start(prompt, gap[: len(prompt) + 64]))
+        # After a tool's result, some templates write a header that their prompt leaves out.
+        return length + len(self._header) * (
+            role == "tool" and gap.startswith(self._header, length)
+        )
 
     def _prompt_after_user_ending(self, ending: str) -> str:
         return self._prompt_after([{"role": "user", "content": f"q{_MARK}0b{ending}"}], None)
@@ -140,8 +149,8 @@ class ReplyFinder:
     @staticmethod
     def _content_end(text: str, start: int, end: int, message: Message) -> int:
         """Where a reply without a terminator ends: after its last words, or its last call."""
-        words = message["content"].strip()[-64:]
-        at = -1 if "tool_calls" in message else text.rfind(words, start, end)
+        words = (message["content"] or "").strip()[-64:]
+        at = text.rfind(words, start, end) if words and "tool_calls" not in message else -1
         return end if at < 0 else at + len(words)
 
     def _after_answer(self, messages: list[Message]) -> str:
@@ -158,9 +167,16 @@ class ReplyFinder:
         call = {"id": "a" * 9, "type": "function", "function": function}
         with suppress(UserError):  # a template without tools
             reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-            _, found, after = self._template.render([_QUESTION, reply]).rpartition(_MARK)
-            if found and not any(terminator in after for terminator in self._terminators):
-                return [unit for unit in _UNITS.findall(after.rstrip())[-1:] if self._is_token(unit)]
+            result = {"role": "tool", "content": "r", "tool_call_id": call["id"], "name": "f"}
+            _, found, at_end = self._template.render([_QUESTION, reply]).rpartition(_MARK)
+            if found and not any(terminator in at_end for terminator in self._terminators):
+                midway = self._after_answer([_QUESTION, reply, result])
+                opens_result = _UNITS.findall(midway.removeprefix(at_end.rstrip()).lstrip())[:1]
+                # Where the next role's token ends a reply, it ends a call too.
+                closing = (
+                    opens_result if self._ends_at_next_role else _UNITS.findall(at_end.rstrip())
+                )
+                return [unit for unit in closing[-1:] if self._is_token(unit)]
         return []
 
 
@@ -210,13 +226,17 @@ def _require_tool_calls(reply: str, message: Message) -> None:
             raise UserError(f"the model's chat template leaves out the call of the tool {name}.")
 
 
-def _with_text_arguments(message: Message) -> Message:
+def _as_logged(message: Message, empty: str | None) -> Message:
     calls = [
         call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
         for call in message.get("tool_calls", ())
         for function in [call["function"]]
     ]
-    return message | {"tool_calls": calls} if calls else message
+    return (
+        message | {"tool_calls": calls, "content": message["content"] or empty}
+        if calls
+        else message
+    )
 
 
 def _shared_start(one: str, other: str) -> str:

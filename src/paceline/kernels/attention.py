@@ -27,7 +27,9 @@ class PackedAttention:
         runs = [(len(list(same)), length) for length, same in itertools.groupby(self._lengths)]
         sizes = [count * length for count, length in runs]
         parts = zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
-        outputs = [_attend(*(x.unflatten(0, run) for x in qkv), window=window) for run, *qkv in parts]
+        outputs = [
+            _attend(*(x.unflatten(0, run) for x in qkv), window=window) for run, *qkv in parts
+        ]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     @cached_property

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.precision import wide
 
 
 def embedding(
@@ -16,11 +16,10 @@ def embedding(
     # On a GPU, adding rows in place would use atomics, and no two runs would round alike.
     if sink is None or not table.is_cpu:
         return torch.nn.functional.embedding(ids, table, frozen_id)
-    rows: Tensor = _Embedding.apply(ids, table, frozen_id)
-    return rows
+    return _Embedding.run(ids, table, frozen_id)
 
 
-class _Embedding(torch.autograd.Function):
+class _Embedding(Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor, frozen_id: int | None) -> Tensor:
         ctx.save_for_backward(ids)

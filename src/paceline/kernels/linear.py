@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.kernels.function import Function
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.matmul import matmul
 from paceline.kernels.swiglu import swiglu, swiglu_backward
@@ -37,11 +38,10 @@ def linear(
     If `gated`, the layer's input is `swiglu(x)`, which is then not kept for the backward pass.
     """
     a, b, outputs, scale = adapters or (None, None, (), 0.0)
-    y: Tensor = _Linear.apply(x, weight, bias, a, b, outputs, scale, gated, sink)
-    return y
+    return _Linear.run(x, weight, bias, a, b, outputs, scale, gated, sink)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.matmul import add_matmul, matmul
-from paceline.kernels.precision import wide
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Each token's loss, from the log-probabilities of a chunk and its place among the targets."""
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
+_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0) -> TokenLoss:
@@ -43,13 +43,12 @@ def linear_loss(
     """
     at_once = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE["cuda"])
     chunks = _even_chunks(len(targets), chunk_tokens or max(at_once // len(weight), 1))
-    loss: Tensor = _LinearLoss.apply(
+    return _LinearLoss.run(
         hidden, weight, targets, token_loss, chunks, sink, torch.is_grad_enabled()
     )
-    return loss
 
 
-class _LinearLoss(torch.autograd.Function):
+class _LinearLoss(Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -5,20 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.precision import wide
+from paceline.kernels.function import Function, wide
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if not x.is_cpu:  # PyTorch's is fused on a GPU, and a chain of small operations on a CPU
         return torch.nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-    y: Tensor = _RmsNorm.apply(x, weight, eps)
-    return y
+    return _RmsNorm.run(x, weight, eps)
 
 
-class _RmsNorm(torch.autograd.Function):
+class _RmsNorm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
+        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
         inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, inverse_rms, weight)
         return (x * inverse_rms).to(x.dtype).mul_(weight.to(x.dtype))

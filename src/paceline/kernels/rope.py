@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from paceline.kernels.function import Function
 
 
 class Rotation(NamedTuple):
@@ -15,11 +16,10 @@ class Rotation(NamedTuple):
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn each pair of channels of (tokens, heads, head_dim) by its token's angle."""
-    y: Tensor = _Rotate.apply(x, *rotation)
-    return y
+    return _Rotate.run(x, *rotation)
 
 
-class _Rotate(torch.autograd.Function):
+class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -32,7 +32,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    pairs = x.unflatten(-1, (2, -1))
+    pairs: Tensor = x.unflatten(-1, (2, -1))
     turned = pairs * cos.unsqueeze(-2)
     turned[..., 0, :].addcmul_(pairs[..., 1, :], sin, value=-direction)
     turned[..., 1, :].addcmul_(pairs[..., 0, :], sin, value=direction)

@@ -41,7 +41,9 @@ class FeedForward(nn.Module):
     def __init__(self, prefix: str, shape: Architecture) -> None:
         super().__init__()
         hidden, inner = shape.hidden_size, shape.intermediate_size
-        self.gate_up = Linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, shape.mlp_bias)
+        self.gate_up = Linear(
+            prefix, {"gate_proj": inner, "up_proj": inner}, hidden, shape.mlp_bias
+        )
         self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -60,8 +62,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self.attention(self.attention_norm(x), context).add_(x)
-        x = self.mlp(self.mlp_norm(x), context).add_(x)
-        return x
+        y: Tensor = self.mlp(self.mlp_norm(x), context)
+        return y.add_(x)
 
 
 class Decoder(nn.Module):

@@ -58,7 +58,9 @@ class Linear(Weighted):
     def outputs(self) -> dict[str, slice]:
         """The columns of the result that belong to each of the merged layers."""
         ends = itertools.accumulate((piece.shape[0] for piece in self.pieces["weight"]), initial=0)
-        return dict(zip(self._sizes, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+        return dict(
+            zip(self._sizes, itertools.starmap(slice, itertools.pairwise(ends)), strict=True)
+        )
 
 
 class RmsNorm(Weighted):

@@ -51,7 +51,9 @@ class WeightFiles:
                     f"{name} of {model} has shape {stored_shape}, but config.json makes it {shape}."
                 )
             if dtype not in _FLOATS:
-                raise UserError(f"{name} of {model} is quantised ({dtype}). Use unquantised weights.")
+                raise UserError(
+                    f"{name} of {model} is quantised ({dtype}). Use unquantised weights."
+                )
 
     def read(self, piece: Piece, into: Tensor) -> None:
         """Copy a piece, a few rows at a time, so that little of the file is in memory at once."""
@@ -74,7 +76,10 @@ class WeightFiles:
 
 
 def _weight_paths(model: ModelSource) -> list[Path]:
-    single, index = model.folder / "model.safetensors", model.folder / "model.safetensors.index.json"
+    single, index = (
+        model.folder / "model.safetensors",
+        model.folder / "model.safetensors.index.json",
+    )
     if single.is_file():
         return [single]
     if not index.is_file():

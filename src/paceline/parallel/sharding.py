@@ -27,4 +27,4 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
         return tensor.detach(), 0
     mesh = tensor.device_mesh
     rows_each = -(-len(tensor) // mesh.size(-1))
-    return tensor.detach().to_local(), rows_each * mesh.get_local_rank(mesh.ndim - 1)
+    return tensor.to_local().detach(), rows_each * mesh.get_local_rank(mesh.ndim - 1)

@@ -87,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"not a valid TOML run file: {error}") from None
     if (version := content.pop("format", FORMAT)) != FORMAT:
         raise UserError(f"this has format {version!r}; this Paceline reads format {FORMAT}.")
-    values = {}
+    values: dict[str, Any] = {}
     for section, table in content.items():
         if isinstance(table, dict):
             values |= {f"{section}.{key}": value for key, value in table.items()}

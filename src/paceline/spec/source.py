@@ -94,12 +94,12 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc,unused-ignore]
+    class Bar(tqdm):
         """Shown only on a terminal, and only for a download that takes a while."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             quiet = {"disable": not sys.stderr.isatty(), "delay": 1, "leave": False}
-            super().__init__(*args, **options | quiet)
+            super().__init__(*args, **options | quiet)  # type: ignore[no-untyped-call]
 
     try:
         return Path(

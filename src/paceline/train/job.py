@@ -50,7 +50,9 @@ def prepare_job(settings: RunSettings, workers: int) -> Job:
         whole = Decoder(source.architecture, torch.float32, LoraSettings())
         weights.require_exactly(piece for _, pieces in stacks(whole) for piece in pieces)
     data = RunData(settings, source)
-    return Job(override(settings, _resolved(settings, source, data, workers)), source, data, weights)
+    return Job(
+        override(settings, _resolved(settings, source, data, workers)), source, data, weights
+    )
 
 
 def _check(settings: RunSettings) -> None:
@@ -88,7 +90,9 @@ def _resolved(
         "training.micro_batch_tokens": training.micro_batch_tokens
         or _MICRO_BATCH_TOKENS[device.type],
         "optimizer.lr": lr if optimizer.lr is None else optimizer.lr,
-        "optimizer.warmup_steps": warmup if optimizer.warmup_steps is None else optimizer.warmup_steps,
+        "optimizer.warmup_steps": warmup
+        if optimizer.warmup_steps is None
+        else optimizer.warmup_steps,
         "lora.alpha": lora.scale * lora.rank or None,
         "parallel.devices": workers,
         "output.dir": str(Path(settings.output.dir).expanduser().absolute()),
@@ -97,4 +101,6 @@ def _resolved(
 
 
 def _absolute(pattern: str) -> str:
-    return pattern if HubDataset.is_named_by(pattern) else str(Path(pattern).expanduser().absolute())
+    return (
+        pattern if HubDataset.is_named_by(pattern) else str(Path(pattern).expanduser().absolute())
+    )

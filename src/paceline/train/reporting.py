@@ -46,7 +46,9 @@ class _FirstRankReporter(Reporter):
 
     def held_out(self, step: int, loss: float) -> None:
         self._folder.record_event("evaluated", step=step, loss=loss)
-        self._display.say(f"Held-out loss {loss:.4f} " + (f"at step {step}" if step else "at the start"))
+        self._display.say(
+            f"Held-out loss {loss:.4f} " + (f"at step {step}" if step else "at the start")
+        )
         self._track(step, {"eval_loss": loss})
 
     def _track(self, step: int, values: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The one training step."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,9 +26,9 @@ def train_step(
         return StepResult(None, None, skipped="it has no target tokens")
     loss = model.forward_backward(batch.micro_batches, objective)
     norm = model.gradient_norm()
-    values = torch.stack([loss, norm]).tolist()
-    is_finite = all(map(math.isfinite, values))
+    result = StepResult(*torch.stack([loss, norm]).tolist())
+    is_finite = bool((loss + norm).isfinite())
     if is_finite:
         optimizer.step(lr, norm)
     model.zero_grad()
-    return StepResult(*values, skipped=None if is_finite else "its loss or gradient is not finite")
+    return result if is_finite else replace(result, skipped="its loss or gradient is not finite")

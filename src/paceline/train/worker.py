@@ -23,6 +23,8 @@ def main(folder: RunFolder) -> None:
     try:
         with join_world() as world:
             run(prepare_job(load_settings(folder.settings_file), world.size), world)
+    except KeyboardInterrupt:
+        os._exit(128 + signal.SIGINT)
     except Exception as error:
         # One failure makes its peers fail too. The launcher shows only the first.
         is_worded = isinstance(error, UserError | RunError)

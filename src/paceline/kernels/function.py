@@ -1,0 +1,21 @@
+"""What the hand-written backward passes have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Function(torch.autograd.Function):
+    """A backward never changes what it saved, so that it can be run twice."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Tensor:
+        """`apply`, with a type."""
+        result: Tensor = cls.apply(*arguments)  # type: ignore[no-untyped-call]
+        return result
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums are kept in: fp32, unless the inputs are wider still."""
+    return torch.promote_types(dtype, torch.float32)

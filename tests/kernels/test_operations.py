@@ -1,0 +1,132 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from paceline.kernels.attention import PackedAttention
+from paceline.kernels.gradients import GradientSink, sum_of_squares
+from paceline.kernels.linear import Adapters, linear
+from paceline.kernels.matmul import add_matmul, matmul
+from paceline.kernels.norm import rms_norm
+from paceline.kernels.rope import Rotation, rotate
+from paceline.runtime import compat, cpu
+from tests.support.oracle import error
+
+
+def assert_same_function(fused, plain, *shapes):
+    """Against float64 autograd, on strided inputs. A second backward must find nothing changed."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, 2)[..., 0].requires_grad_() for shape in shapes]
+    wide = [each.detach().double().requires_grad_() for each in inputs]
+    actual, expected = fused(*inputs), plain(*wide)
+    upstream = torch.randn(actual.shape[1:]).expand_as(actual)
+    assert error(actual, expected) < 1e-5
+    expected_gradients = torch.autograd.grad(expected, wide, upstream.double())
+    for _ in range(2):
+        gradients = torch.autograd.grad(actual, inputs, upstream, retain_graph=True)
+        assert max(map(error, gradients, expected_gradients)) < 1e-5
+    assert all(each.equal(copy.float()) for each, copy in zip(inputs, wide, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(7, 63), (5, 3, 65)])
+def test_rms_norm(shape):
+    def plain(x, weight):
+        return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+
+    assert_same_function(lambda x, weight: rms_norm(x, weight, 0.1), plain, shape, shape[-1:])
+
+
+def test_rotation():
+    angles = torch.linspace(0, 9, 5 * 7).view(5, 1, 7)
+
+    def plain(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles.double())
+        return torch.cat([turned.real, turned.imag], -1)
+
+    assert_same_function(
+        lambda x: rotate(x, Rotation(angles.cos(), angles.sin())), plain, (5, 3, 14)
+    )
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_with_adapters_on_some_outputs(gated):
+    def fused(x, weight, bias, a, b):
+        adapters = Adapters(a, b, [slice(0, 5), slice(8, 12)], scale=1.5)
+        return linear(x, weight, bias, adapters, gated=gated)
+
+    def plain(x, weight, bias, a, b):
+        x = F.silu(x[:, :63]) * x[:, 63:] if gated else x
+        change = torch.cat([b[:5] @ a[:2], torch.zeros(3, 63), b[5:] @ a[2:]])
+        return F.linear(x, weight + 1.5 * change, bias)
+
+    assert_same_function(fused, plain, (7, 126 if gated else 63), (12, 63), (12,), (4, 63), (9, 2))
+
+
+def test_a_sink_sums_bf16_products_in_the_fp32_gradient():
+    x, weight = torch.ones(1, 4, dtype=torch.bfloat16), torch.ones(3, 4, requires_grad=True)
+    for _ in range(300):  # a bf16 sum of ones stops at 256
+        linear(x, weight, sink=GradientSink()).sum().backward()
+    assert weight.grad.unique().tolist() == [300]
+
+
+def plain_attention(q, k, v, lengths, window):
+    place = torch.arange(len(q))
+    owner = torch.repeat_interleave(torch.tensor(lengths))
+    behind = place[:, None] - place
+    visible = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or len(q)))
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_packed_attention(window):
+    lengths = [5, 3, 3, 8, 1]
+    assert_same_function(
+        lambda *qkv: PackedAttention(lengths, torch.device("cpu"))(*qkv, window),
+        lambda *qkv: plain_attention(*qkv, lengths, window),
+        *[(20, heads, 8) for heads in (4, 2, 2)],
+    )
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_is_asked_for_the_same_mask(monkeypatch, window):
+    """A stand-in takes the place of the GPU kernel, under PyTorch's real signature."""
+    import inspect
+
+    from torch.nn.attention import varlen
+
+    signature = inspect.signature(varlen.varlen_attn)
+
+    def stand_in(*arguments, **options):
+        given = signature.bind(*arguments, **options).arguments
+        left, right = given["window_size"]
+        lengths = given["cu_seq_q"].diff().tolist()
+        assert right == 0 and given["cu_seq_k"].dtype == torch.int32 and given["max_q"] == 8
+        assert given.get("enable_gqa") or given["key"].shape == given["query"].shape
+        return plain_attention(*arguments[:3], lengths, None if left < 0 else left + 1)
+
+    stand_in.__signature__ = signature
+    qkv = [torch.randn(16, heads, 8).half() for heads in (4, 2, 2)]
+    attention = PackedAttention([5, 3, 8], torch.device("cpu"))
+    expected = attention(*qkv, window)
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
+    monkeypatch.setattr(compat, "has_flash_attention", lambda *_: True)
+    assert 0 < error(attention(*qkv, window), expected) < 2e-3
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_matmul_routine_takes_any_strides(monkeypatch, onednn):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: onednn)
+    for a in (torch.randn(9000, 70), torch.randn(70, 9000).T):
+        for b in (torch.randn(70, 300), torch.randn(300, 70).T, torch.randn(70, 400)[:, :300]):
+            exact = a.double() @ b.double()
+            assert error(matmul(a, b), exact) < 1e-6
+            assert error(add_matmul(torch.ones(9000, 300), a, b), exact + 1) < 1e-6
+
+
+def test_the_sum_of_many_squares_is_accurate():
+    tensors = [torch.rand(20000, 1000), torch.rand(7)]
+    exact = sum(each.double().square().sum() for each in tensors)
+    assert error(sum_of_squares(tensors, torch.device("cpu")), exact) < 1e-6

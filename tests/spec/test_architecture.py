@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+from paceline.spec.architecture import config_notices
+from paceline.spec.errors import UserError
+from paceline.spec.source import locate_model
+from tests.support.models import SHAPE, edit_config, save_description
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gemma2"}, "model_type 'gemma2' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
+        ({"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 9}, "sliding_window = 9"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"hidden_size": ...}, "hidden_size must be"),
+    ],
+)
+def test_what_the_decoder_cannot_do_is_refused_by_name(tmp_path, change, words):
+    edit_config(save_description(tmp_path), **change)
+    with pytest.raises(UserError, match=re.escape(words)):
+        locate_model(str(tmp_path), weights=False)
+
+
+def test_dropout_and_unread_keys_get_a_notice():
+    assert not config_notices(SHAPE | {"model_type": "llama", "attention_dropout": 0.0})
+    dropout, unread = config_notices(
+        SHAPE | {"model_type": "llama", "attention_dropout": 0.1, "x": 1}
+    )
+    assert "attention_dropout = 0.1" in dropout and unread.endswith(": x.")

@@ -1,0 +1,36 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from paceline import api
+
+ROOT = Path(__file__).parents[1]
+
+
+def output_of(*command):
+    options = {"cwd": ROOT, "text": True, "timeout": 600}
+    return subprocess.check_output([sys.executable, *command], **options)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
+def test_each_run_file_trains_a_tiny_model(path, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    values = {"model.name": str(tiny()), "output.dir": str(tmp_path / "run"), "training.steps": 2}
+    assert api.train(api.load_settings(path, values | {"training.precision": "fp32"})).steps == 2
+
+
+def test_the_settings_page_is_up_to_date():
+    assert output_of("docs/write_settings.py") == (ROOT / "docs/settings.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(700)
+def test_the_demo_teaches_the_real_model_its_answer(smollm, tmp_path):
+    smollm(weights=True)
+    before, after = (
+        output_of("examples/demo.py", tmp_path / "run").split("Before:")[1].split("After:")
+    )
+    assert "training large language models" in after
+    assert "training large language models" not in before
