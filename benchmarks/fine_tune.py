@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.harness import MODEL, SHARED, isolated, peak_rss_gib, print_table
 
-_TUNED = {"gradient_checkpointing": False}
+_TUNED = {"activation_checkpointing": False}
 _ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from paceline.data.preview import Passage, Preview, preview_data
 from paceline.data.run_data import RunData
+from paceline.data.tokenizer import Tokenizer
 from paceline.spec.architecture import config_notices
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.run_file import load_settings
@@ -38,7 +39,7 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     _require(settings, needs_output=False)
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     data = RunData(settings, source)
-    return preview_data(data, _notices(source, data), samples)
+    return preview_data(data, Tokenizer(source), _notices(source, data), samples)
 
 
 def train(settings: RunSettings) -> TrainResult:

@@ -43,7 +43,7 @@ def test_loss_and_gradients_equal_float64(token_loss, chunk_tokens):
 
 
 def test_a_sink_adds_to_the_gradient_that_is_there():
-    hidden, head, targets = inputs(700, vocabulary=3000)
+    hidden, head, targets = inputs(700, vocabulary=9001)
     for _ in range(2):
         linear_loss(
             hidden, head, targets, negative_log_likelihood(), sink=GradientSink()

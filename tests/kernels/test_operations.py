@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.attention import PackedAttention
+from paceline.kernels.attention import PackedAttention, portable_attention
 from paceline.kernels.gradients import GradientSink, sum_of_squares
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.matmul import add_matmul, matmul
@@ -79,10 +79,15 @@ def plain_attention(q, k, v, lengths, window):
 
 
 @pytest.mark.parametrize("window", [None, 4])
-def test_packed_attention(window):
+@pytest.mark.parametrize("portable", [False, True])
+def test_packed_attention(window, portable):
     lengths = [5, 3, 3, 8, 1]
+    attend = PackedAttention(lengths, torch.device("cpu"))
+    if portable:
+        runs = [(1, 5), (2, 3), (1, 8), (1, 1)]
+        attend = lambda q, k, v, window: portable_attention(q, k, v, runs, window)  # noqa: E731
     assert_same_function(
-        lambda *qkv: PackedAttention(lengths, torch.device("cpu"))(*qkv, window),
+        lambda *qkv: attend(*qkv, window),
         lambda *qkv: plain_attention(*qkv, lengths, window),
         *[(20, heads, 8) for heads in (4, 2, 2)],
     )

@@ -34,7 +34,7 @@ class Preview:
     """A few examples, each as its text with and without targets in turn."""
 
 
-def preview_data(data: RunData, notices: list[str], samples: int) -> Preview:
+def preview_data(data: RunData, tokenizer: Tokenizer, notices: list[str], samples: int) -> Preview:
     corpus, counts = data.train, data.train.summary.counts
     spread = np.linspace(0, len(corpus) - 1, min(samples, len(corpus))).round().astype(int)
     return Preview(
@@ -49,7 +49,7 @@ def preview_data(data: RunData, notices: list[str], samples: int) -> Preview:
         too_long_rows=counts.get("too_long", 0),
         cut_rows=counts.get("cut", 0),
         notices=notices,
-        samples=[_passages(corpus[index], data.tokenizer) for index in spread.tolist()],
+        samples=[_passages(corpus[index], tokenizer) for index in spread.tolist()],
     )
 
 

@@ -20,15 +20,17 @@ class RunData:
         data, training, architecture = settings.data, settings.training, model.architecture
         if data.eval and data.holdout:
             raise UserError("Give --eval-data or data.holdout, not both.")
-        self.tokenizer = Tokenizer(model)
+        tokenizer = Tokenizer(model)
         self.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, architecture.rope.max_positions)
 
         def load(patterns: Sequence[str]) -> Corpus:
-            return load_corpus(
-                patterns, self.tokenizer, data, self.seq_len, architecture.vocab_size
-            )
+            return load_corpus(patterns, tokenizer, data, self.seq_len, architecture.vocab_size)
 
         self.train = load(data.train)
+        self.new_template = (
+            tokenizer.template_source() if self.train.summary.plain_template else None
+        )
+        """The chat template that a model without one is taught."""
         self.eval = load(data.eval) if data.eval else None
         held_out = max(round(data.holdout * len(self.train)), 1) if data.holdout else 0
         if held_out >= len(self.train):

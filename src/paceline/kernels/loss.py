@@ -17,7 +17,8 @@ from paceline.kernels.matmul import add_matmul, matmul
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Each token's loss, from the log-probabilities of a chunk and its place among the targets."""
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}
+# Logits in a chunk, and entries of the vocabulary in a tile of it. A CPU's tiles fit its cache.
+_CPU_SIZES, _GPU_SIZES = (1 << 24, 4096), (1 << 28, 1 << 30)
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0) -> TokenLoss:
@@ -41,11 +42,11 @@ def linear_loss(
     With a `sink`, the gradient of `weight` may be added to `weight.grad` in this call, so the
     result must go into the backward pass unscaled.
     """
-    at_once = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE["cuda"])
-    chunks = _even_chunks(len(targets), chunk_tokens or max(at_once // len(weight), 1))
-    return _LinearLoss.run(
-        hidden, weight, targets, token_loss, chunks, sink, torch.is_grad_enabled()
-    )
+    at_once, tile_size = _CPU_SIZES if hidden.is_cpu else _GPU_SIZES
+    chunks = _even_parts(len(targets), chunk_tokens or max(at_once // len(weight), 1))
+    tiling = chunks, _even_parts(len(weight), tile_size)
+    training = torch.is_grad_enabled()
+    return _LinearLoss.run(hidden, weight, targets, token_loss, tiling, sink, training)
 
 
 class _LinearLoss(Function):
@@ -56,14 +57,14 @@ class _LinearLoss(Function):
         weight: Tensor,
         targets: Tensor,
         token_loss: TokenLoss,
-        chunks: list[slice],
+        tiling: tuple[list[slice], list[slice]],
         sink: GradientSink | None,
         training: bool,
     ) -> Tensor:
         needs_hidden, needs_weight = (training and needed for needed in ctx.needs_input_grad[:2])
-        sum_type, head = wide(hidden.dtype), weight.to(hidden.dtype)
+        sum_type, head, (chunks, entries) = wide(hidden.dtype), weight.to(hidden.dtype), tiling
         loss = hidden.new_zeros((), dtype=sum_type)
-        hidden_grad = torch.empty_like(hidden) if needs_hidden else None
+        hidden_grad = torch.zeros_like(hidden, dtype=sum_type) if needs_hidden else None
         # Chunks are summed in fp32. If the weight is fp32 too, its own gradient serves for that.
         in_place = needs_weight and sink is not None and weight.dtype == sum_type
         weight_grad = weight.grad if in_place else None
@@ -71,28 +72,26 @@ class _LinearLoss(Function):
             weight_grad = torch.zeros_like(weight, dtype=sum_type)
 
         for chunk in chunks:
-            ids = targets[chunk, None]
-            log_probs, odds, total = _softmax(matmul(hidden[chunk], head.T).to(sum_type), ids)
+            tiles = [_Tile(hidden[chunk], head[at], targets[chunk] - at.start) for at in entries]
+            log_total = torch.cat([tile.log_total for tile in tiles], 1).logsumexp(1, keepdim=True)
+            picked = torch.cat([tile.picked for tile in tiles], 1).sum(1, keepdim=True)
             with torch.enable_grad():
-                chunk_loss = token_loss(log_probs.requires_grad_(), chunk).sum()
+                log_probs = (picked - log_total).squeeze(1).requires_grad_()
+                chunk_loss = token_loss(log_probs, chunk).sum()
             loss += chunk_loss.detach()
-            if not (needs_hidden or needs_weight):
-                continue
-            # A log-probability's gradient in the logits is one_hot - odds / total. Each token's
-            # factor goes on the narrow side of the matmuls, which saves a pass over the logits.
-            (slopes,) = torch.autograd.grad(chunk_loss, log_probs)
-            factors = -slopes[:, None] / total
-            odds = odds.scatter_add_(1, ids, -total).to(hidden.dtype)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = matmul(odds, head) * factors
-            if weight_grad is not None:
-                scaled = (hidden[chunk] * factors).to(hidden.dtype)
-                add_matmul(weight_grad, odds.T, scaled)
-            del odds  # before the next chunk's are made
+            slopes = torch.autograd.grad(chunk_loss, log_probs)[0][:, None]
+            for at in entries if needs_hidden or needs_weight else ():
+                logits_grad = tiles.pop(0).gradient(log_total, slopes).to(hidden.dtype)
+                if hidden_grad is not None:
+                    hidden_grad[chunk] += matmul(logits_grad, head[at])
+                if weight_grad is not None:
+                    add_matmul(weight_grad[at], logits_grad.T, hidden[chunk])
+            tiles.clear()
 
         if in_place:
             weight.grad, weight_grad = weight_grad, None
-        ctx.save_for_backward(hidden_grad, None if weight_grad is None else weight_grad.to(weight))
+        pairs = ((hidden_grad, hidden), (weight_grad, weight))
+        ctx.save_for_backward(*(None if grad is None else grad.to(of.dtype) for grad, of in pairs))
         return loss
 
     @staticmethod
@@ -101,14 +100,24 @@ class _LinearLoss(Function):
         return *gradients, None, None, None, None, None
 
 
-def _softmax(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-probabilities of `ids`; and all probabilities as `odds / total`, made in place."""
-    logits -= logits.amax(1, keepdim=True)
-    picked = logits.gather(1, ids)
-    total = logits.exp_().sum(1, keepdim=True)
-    return (picked - total.log()).squeeze(1), logits, total
+class _Tile:
+    """Some tokens' logits over a part of the vocabulary, kept as `exp(logit - peak)`."""
+
+    def __init__(self, hidden: Tensor, head: Tensor, ids: Tensor) -> None:
+        logits = matmul(hidden, head.T).to(wide(hidden.dtype))
+        self._ids = ids.clamp(0, len(head) - 1)[:, None]
+        self._is_here = self._ids == ids[:, None]
+        self.picked = logits.gather(1, self._ids).where(self._is_here, 0)
+        self._peak = logits.amax(1, keepdim=True)
+        self._odds = logits.sub_(self._peak).exp_()
+        self.log_total = self._odds.sum(1, keepdim=True).log_().add_(self._peak)
+
+    def gradient(self, log_total: Tensor, slopes: Tensor) -> Tensor:
+        """`slopes * (one_hot - probabilities)`, which uses the tile up."""
+        self._odds *= -slopes * (self._peak - log_total).exp()
+        return self._odds.scatter_add_(1, self._ids, slopes * self._is_here)
 
 
-def _even_chunks(count: int, most: int) -> list[slice]:
+def _even_parts(count: int, most: int) -> list[slice]:
     size = -(-count // -(-count // most)) if count else 1
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]

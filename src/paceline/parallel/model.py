@@ -36,6 +36,7 @@ class ParallelModel:
         self._decoder.to_empty(device=world.device)
         self._stacks = list(stacks(self._decoder))
         self.trained = [parameter for parameter, _ in self._stacks if parameter.requires_grad]
+        self.zero_grad()
 
     def fill(self, write: Callable[[Piece, Tensor], None]) -> None:
         for piece, values in self.weights():
@@ -73,11 +74,14 @@ class ParallelModel:
         return self._sum_over_ranks(squares).sqrt()
 
     def zero_grad(self) -> None:
+        """Gradients keep their memory. Made amid the activations, they would fragment the heap."""
         for parameter in self.trained:
-            if parameter.grad is None or isinstance(parameter.grad, DTensor):
+            if isinstance(parameter, DTensor):
                 parameter.grad = None  # FSDP makes a new one in any case
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             else:
-                parameter.grad.zero_()  # freeing it each step would fragment the heap
+                parameter.grad.zero_()
 
     def _loss(self, micro_batch: MicroBatch, objective: Objective) -> Tensor:
         device, sink = self._world.device, GradientSink()

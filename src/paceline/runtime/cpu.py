@@ -11,6 +11,10 @@ from torch import Tensor
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
+# What scaled_dot_product_attention runs on a CPU.
+attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
 
 @cache
 def is_fast_at_bf16() -> bool:
@@ -47,8 +51,8 @@ def share_cores(workers: int) -> None:
 def tune_memory() -> None:
     """Set the process up for large tensors whose sizes change with every micro-batch."""
     # oneDNN and its wrapper would keep a kernel of 0.5 MB for each of 1,024 shapes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Have glibc reuse large blocks. By default each is mapped afresh, at a fault a page.
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is not None and hasattr(libc, "mallopt"):

@@ -90,7 +90,6 @@ class Trainer:
         job, settings = self._job, self._job.settings
         assert settings.output.dtype != "auto"
         del self.optimizer  # its memory serves for assembling the tensors
-        is_plain = job.data.train.summary.plain_template
         export(
             self.model.weights(),
             self._world,
@@ -98,7 +97,7 @@ class Trainer:
             job.source,
             settings.lora,
             devices.DTYPES[settings.output.dtype],
-            job.data.tokenizer.template_source() if is_plain else None,
+            job.data.new_template,
         )
 
     def _step(self, step: int) -> dict[str, Any]:
