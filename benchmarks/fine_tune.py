@@ -40,6 +40,7 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
     from paceline.data.batches import Batcher
     from paceline.data.run_data import RunData
     from paceline.planner.flops import FlopCounter
+    from paceline.spec.layout import Layout
     from paceline.spec.run_folder import RunFolder
     from paceline.spec.source import locate_model
 
@@ -56,7 +57,7 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
     memory, timed = peak_rss_gib(), steps[len(steps) // 2 :]
     source = locate_model(MODEL, weights=False)
     examples = RunData(settings, source)
-    batcher = Batcher(FlopCounter(source.architecture, settings.lora), token_budget=512)
+    batcher = Batcher(FlopCounter(source.architecture, settings.lora), 512, Layout(), 0)
     flops = sum(batcher(examples.step(step["step"])).flops for step in timed)
     seconds = sum(step["step_time_s"] for step in timed)
     return Timing(sum(step["tokens"] for step in timed) / seconds, memory, flops / seconds)

@@ -12,8 +12,10 @@ from pathlib import Path
 from paceline.data.preview import Passage, Preview, preview_data
 from paceline.data.run_data import RunData
 from paceline.data.tokenizer import Tokenizer
+from paceline.planner.layouts import choose_layout
 from paceline.spec.architecture import config_notices
 from paceline.spec.errors import RunError, UserError
+from paceline.spec.layout import Layout
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder, TrainResult
 from paceline.spec.settings import RunSettings
@@ -38,6 +40,7 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
     _require(settings, needs_output=False)
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    choose_layout(settings.parallel, _worker_count(settings, 1, 1), source.architecture)
     data = RunData(settings, source)
     return preview_data(data, Tokenizer(source), _notices(source, data), samples)
 
@@ -84,7 +87,8 @@ def train(settings: RunSettings) -> TrainResult:
 def _worker_count(settings: RunSettings, launched: int, on_this_node: int) -> int:
     asked = settings.parallel.devices
     if launched == 1:
-        return asked or 1
+        layout = settings.parallel.layout
+        return asked or (1 if layout == "auto" else Layout.parse(layout).devices)
     if asked not in (None, launched, on_this_node):
         raise UserError(f"--devices is {asked}, but the launcher started {launched} workers.")
     return launched

@@ -26,10 +26,18 @@ def train_and_export(world, setup, folder, steps):
     return rank.gradients(unequal_documents(9))
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_transformers_loads_what_two_ranks_trained(tiny, tmp_path, tied):
-    source = tiny(tie_word_embeddings=tied)
-    (loss, _, gradients), _ = on_ranks(2, train_and_export, Setup(source), tmp_path / "model", 3)
+@pytest.mark.parametrize(
+    ("layout", "family", "tied"),
+    [
+        ("fsdp=2", "llama", False),
+        *((f"{name}=2", "llama", True) for name in ("fsdp", "tp", "pp")),
+        ("dp=2,ep=2", "mixtral", False),
+    ],
+)
+def test_transformers_loads_what_two_ranks_trained(tiny, tmp_path, layout, family, tied):
+    source = tiny(family, tie_word_embeddings=tied)
+    setup = Setup(source, parallel={"layout": layout})
+    (loss, _, gradients), _ = on_ranks(2, train_and_export, setup, tmp_path / "model", 3)
     model = oracle.load(tmp_path / "model")
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     expected_loss, expected = oracle.gradients(model, unequal_documents(9))
@@ -53,11 +61,16 @@ def test_the_live_model_the_merged_export_and_peft_agree(tiny, tmp_path, targets
     assert oracle.error(oracle.logits(peft, examples), live) < 1e-5
     assert oracle.error(oracle.logits(oracle.load(tmp_path / "merged"), examples), live) < 1e-5
     assert oracle.error(logits(source, examples), live) > 0.1
-    expected = {
-        name.removeprefix("base_model.model.").replace(".default", ""): each
-        for name, each in oracle.gradients(peft, examples)[1].items()
-    }
-    oracle.assert_equal(gradients, expected)
+    oracle.assert_equal(gradients, oracle.gradients(peft, examples)[1])
+
+
+def test_peft_loads_the_adapter_of_a_model_with_experts(tiny, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    source, lora, examples = tiny("mixtral"), LoraSettings(rank=4), unequal_documents()
+    train_and_export(ALONE, Setup(source, lora), tmp_path / "adapter", 0)
+    peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert oracle.error(oracle.logits(peft, examples), logits(source, examples, lora=lora)) < 1e-5
 
 
 def test_the_config_keeps_its_keys_and_gains_both_spellings_of_rope(tiny, tmp_path):

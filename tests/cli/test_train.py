@@ -48,6 +48,13 @@ def test_json_goes_to_standard_output_and_progress_does_not(flags, tmp_path, cap
         (["--from-scratch", "--lora-rank", "4"], "--lora-rank"),
         (["--set", "lora.alpha=4"], "without --lora-rank"),
         (["--set", "data.holdout=0.99"], "leaves none"),
+        (
+            ["--layout", "tp=3"],
+            "tp must divide the model's 4 attention heads. The nearest that can: ",
+        ),
+        (["--layout", "tp=2", "--devices", "4"], "takes 2 devices, and the job has 4"),
+        (["--layout", "tp=2,zp=2"], "no dimension 'zp'"),
+        (["--set", "parallel.schedule=zero_bubble"], "needs pp above 1"),
         (["missing.toml"], "missing.toml: cannot read"),
     ],
 )
@@ -101,6 +108,23 @@ def test_a_terminal_gets_a_bar_and_workers_equal_one_process(flags, tmp_path):
     assert "━" in shown and "tokens/s" in shown and "step 1/2" not in shown
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
     assert len(RunFolder(tmp_path / "two").events("worker_started")) == 2
+
+
+@pytest.mark.slow
+def test_an_error_on_one_rank_ends_all_and_is_shown_once(flags, tmp_path):
+    """Python imports sitecustomize as it starts, so that is where rank 1 gets its fault."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    import paceline.model.decoder\n"
+        "    paceline.model.decoder.FeedForward.forward = lambda *_: 1 / 0\n"
+    )
+    command = [*PACELINE, *flags, "--out", str(tmp_path / "run"), "--layout", "pp=2,tp=2"]
+    result = finish(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 1 and "Rank 1 failed" in result.stderr
+    assert result.stderr.count("ZeroDivisionError") == 1 and "Connection" not in result.stderr
+    for started in RunFolder(tmp_path / "run").events("worker_started"):
+        assert not psutil.pid_exists(started["pid"])
 
 
 @pytest.mark.slow

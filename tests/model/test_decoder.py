@@ -25,6 +25,21 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 7}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3 moe": (
+        "qwen3_moe",
+        {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    ),
+    "qwen3 moe, some dense layers": (
+        "qwen3_moe",
+        {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "norm_topk_prob": True,
+        }
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3 | TRAINED | {"rope_theta": 5e5}}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "yarn rope": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | TRAINED}),

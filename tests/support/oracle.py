@@ -28,11 +28,45 @@ def loss(model, examples):
     )
 
 
-def gradients(model, examples):
+def balance_loss(model, examples):
+    """transformers' own loss, for one document and layer at a time, weighted by length."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    top_k, total, count = model.config.num_experts_per_tok, 0, 0
+    for tokens, _ in documents(examples):
+        for layer in model(tokens[None], output_router_logits=True).router_logits:
+            total += len(tokens) * load_balancing_loss_func((layer,), layer.shape[1], top_k)
+            count += len(tokens)
+    return total / count
+
+
+def gradients(model, examples, balance_weight=0):
     model.zero_grad()
     value = loss(model, examples)
-    value.backward()
-    return value.item(), {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
+    (value + (balance_weight and balance_weight * balance_loss(model, examples))).backward()
+    trained = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    return value.item(), as_stored(model, trained)
+
+
+def as_stored(model, tensors):
+    """By the names in the files. transformers merges the experts, and PEFT adds to names."""
+    is_mixtral, stored = model.config.model_type == "mixtral", {}
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    for name, tensor in tensors.items():
+        name = name.removeprefix("base_model.model.").replace(".default", "")
+        name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
+        path, _, last = name.rpartition(".")
+        if not path.endswith("experts"):
+            stored[name] = tensor
+            continue
+        parts = (
+            {down: tensor}
+            if last == "down_proj"
+            else dict(zip((gate, up), tensor.chunk(2, 1), strict=True))
+        )
+        for part, stack in parts.items():
+            stored |= {f"{path}.{expert}.{part}.weight": each for expert, each in enumerate(stack)}
+    return stored
 
 
 def error(actual, expected):

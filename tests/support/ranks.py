@@ -15,7 +15,9 @@ import torch.distributed as dist
 from paceline.runtime.world import join_world
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "torch._refs", "paceline.train.loop"])
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch._refs", "paceline.train.loop", "tests.support.training"]
+)
 
 
 def on_ranks(size, function, *arguments, node_size=None, timeout_s=240):

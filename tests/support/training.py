@@ -15,9 +15,11 @@ from paceline.model.pieces import Piece, stacks, unstack
 from paceline.model.weight_files import WeightFiles
 from paceline.parallel.model import ParallelModel
 from paceline.planner.flops import FlopCounter
+from paceline.planner.layouts import choose_layout
+from paceline.planner.stages import cut_stages
 from paceline.runtime.world import World
 from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import LoraSettings, OptimizerSettings
+from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.spec.source import locate_model
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
@@ -34,22 +36,29 @@ class Setup:
     dtype: torch.dtype = torch.float32
     from_scratch: bool = False
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    parallel: dict = field(default_factory=dict)
+    balance_weight: float = 0.0
 
 
 class Rank:
     def __init__(self, world, setup):
         self.world, self.source = world, locate_model(str(setup.folder), weights=True)
         shape = self.source.architecture
-        self.model = ParallelModel(shape, setup.dtype, setup.lora, world)
+        parallel = ParallelSettings(**setup.parallel)
+        layout, self.setup = choose_layout(parallel, world.size, shape), setup
+        parallel = parallel.model_copy(update={"layout": str(layout)})
+        stages = cut_stages([1] * shape.n_layers, 1, layout.pp * parallel.chunks)
+        self.model = ParallelModel(shape, setup.dtype, setup.lora, world, parallel, stages)
         self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded
         self.model.fill(_first_values(self.source, setup.from_scratch))
-        self.batcher = Batcher(FlopCounter(shape, setup.lora), setup.budget, world.rank, world.size)
+        self.batcher = Batcher(FlopCounter(shape, setup.lora), setup.budget, layout, world.rank)
         self.optimizer = Optimizer(self.model.trained, setup.optimizer)
 
     def gradients(self, examples):
         """The loss, the gradient's norm and, on rank 0, every gradient by its name."""
         batch = self.batcher(examples)
-        loss = self.model.forward_backward(batch.micro_batches, next_token(batch.targets))
+        objective = next_token(batch, self.setup.balance_weight)
+        loss = self.model.forward_backward(batch.micro_batches, objective).loss
         norm = self.model.gradient_norm()
         gradients = dict(Assembly(self.model.gradients(), self.world))
         self.model.zero_grad()
@@ -57,7 +66,7 @@ class Rank:
 
     def step(self, examples, lr=1e-3, objective=None):
         batch = self.batcher(examples)
-        objective = objective or next_token(batch.targets)
+        objective = objective or next_token(batch, self.setup.balance_weight)
         return train_step(self.model, self.optimizer, batch, objective, lr)
 
     def weights(self):

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from paceline.data.batches import MicroBatch
+from paceline.data.batches import Batch, MicroBatch
+from paceline.parallel.inputs import Objective
 from paceline.spec.settings import LoraSettings, OptimizerSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
@@ -34,7 +35,9 @@ def test_steps_equal_transformers_with_torch_adamw_and_clipping(tiny):
 
 def test_every_target_weighs_the_same_whatever_its_micro_batch():
     batches = [torch.tensor([-4.0]), torch.full((9,), -1.0)]
-    token_loss = next_token(10)(MicroBatch.pack([]))
+    token_loss = next_token(Batch([], tokens=12, targets=10, flops=0)).token_loss(
+        MicroBatch.pack([])
+    )
     assert sum(token_loss(each, slice(None)).sum() for each in batches) == pytest.approx(1.3)
 
 
@@ -45,7 +48,10 @@ def skipped_steps(world, setup):
     scale = math.inf if world.rank == world.size - 1 else 1.0
     results = [
         rank.step([document(9, prompt=9), document(4, prompt=4)]),
-        rank.step(unequal_documents(), objective=lambda _: lambda log_probs, _: scale * log_probs),
+        rank.step(
+            unequal_documents(),
+            objective=Objective(lambda _: lambda log_probs, _: scale * log_probs),
+        ),
     ]
     assert all(map(torch.equal, before, rank.state())) and rank.optimizer.steps == 1
     return [result.skipped for result in results], rank.step(unequal_documents(1))

@@ -38,6 +38,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "parallel.devices",
         {"metavar": "N", "help": "workers on this machine: GPUs if it has any, else processes"},
     ),
+    "--layout": (
+        "parallel.layout",
+        {
+            "metavar": "SIZES",
+            "help": "sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
+        },
+    ),
     "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16 or fp32"}),
 }
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from paceline.data.dealing import deal
 from paceline.data.shards import NO_TARGET, Example
 from paceline.planner.flops import FlopCounter
+from paceline.spec.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,16 @@ class Batcher:
 
     flops: FlopCounter
     token_budget: int
-    rank: int = 0
-    ranks: int = 1
+    layout: Layout
+    rank: int
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         sizes = [len(example.tokens) for example in examples]
         targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
         costs = [self.flops(e.lengths, count) for e, count in zip(examples, targets, strict=True)]
-        hand = deal(costs, sizes, self.ranks, self.token_budget)[self.rank]
-        micro_batches = [MicroBatch.pack([examples[i] for i in indices]) for indices in hand]
+        hands = deal(costs, sizes, self.layout.data_ranks, self.token_budget)
+        micro_batches = [
+            MicroBatch.pack([examples[index] for index in indices], self.layout.token_ranks)
+            for indices in hands[self.layout.data_rank(self.rank)]
+        ]
         return Batch(micro_batches, sum(sizes), sum(targets), sum(costs))

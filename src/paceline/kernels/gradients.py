@@ -1,6 +1,6 @@
 """Add up weights' gradients, and measure them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +17,45 @@ class GradientSink:
 
     def add_product(self, weight: Tensor, output_grad: Tensor, x: Tensor) -> None:
         """Add the gradient of `weight` in `x @ weight.T`."""
-        if weight.grad is None:
-            weight.grad = matmul(output_grad.T, x).to(weight.dtype)
-        else:
-            add_matmul(weight.grad, output_grad.T, x)
+
+        def work() -> None:
+            if weight.grad is None:
+                weight.grad = matmul(output_grad.T, x).to(weight.dtype)
+            else:
+                add_matmul(weight.grad, output_grad.T, x)
+
+        self._do(work)
+
+    def add(self, weight: Tensor, gradient: Callable[[], Tensor]) -> None:
+        def work() -> None:
+            more = gradient()
+            weight.grad = more.to(weight.dtype) if weight.grad is None else weight.grad.add_(more)
+
+        self._do(work)
+
+    def _do(self, work: Callable[[], None]) -> None:
+        work()
+
+
+class DeferringSink(GradientSink):
+    """Puts the work off, so that a pipeline can do it while it would otherwise wait."""
+
+    def __init__(self) -> None:
+        self._pending: list[Callable[[], None]] = []
+
+    def take(self) -> Callable[[], None]:
+        """A call that does all that was put off since the last one was taken."""
+        pending, self._pending = self._pending, []
+
+        @torch.no_grad()
+        def finish() -> None:
+            while pending:
+                pending.pop()()
+
+        return finish
+
+    def _do(self, work: Callable[[], None]) -> None:
+        self._pending.append(work)
 
 
 def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

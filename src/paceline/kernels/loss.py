@@ -5,20 +5,30 @@ log-probability alone, so the chunk's gradients can be formed at once and its lo
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.matmul import add_matmul, matmul
+from paceline.runtime import compat
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Each token's loss, from the log-probabilities of a chunk and its place among the targets."""
 
 # Logits in a chunk, and entries of the vocabulary in a tile of it. A CPU's tiles fit its cache.
 _CPU_SIZES, _GPU_SIZES = (1 << 24, 4096), (1 << 28, 1 << 30)
+
+
+class VocabularyShard(NamedTuple):
+    """This rank's rows of the output layer start at `first`, and the group has the others."""
+
+    first: int
+    most_rows: int
+    group: dist.ProcessGroup
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0) -> TokenLoss:
@@ -34,19 +44,23 @@ def linear_loss(
     targets: Tensor,
     token_loss: TokenLoss,
     *,
+    shard: VocabularyShard | None = None,
     sink: GradientSink | None = None,
     chunk_tokens: int | None = None,
 ) -> Tensor:
     """The sum of `token_loss` over the log-probabilities that `hidden @ weight.T` gives `targets`.
 
     With a `sink`, the gradient of `weight` may be added to `weight.grad` in this call, so the
-    result must go into the backward pass unscaled.
+    result must go into the backward pass unscaled. With a `shard`, every rank gets the whole loss
+    and its own part of the gradient of `hidden`.
     """
     at_once, tile_size = _CPU_SIZES if hidden.is_cpu else _GPU_SIZES
-    chunks = _even_parts(len(targets), chunk_tokens or max(at_once // len(weight), 1))
+    rows = shard.most_rows if shard else len(weight)  # all ranks must make the same chunks
+    chunks = _even_parts(len(targets), chunk_tokens or max(at_once // rows, 1))
+    targets = targets - shard.first if shard else targets
     tiling = chunks, _even_parts(len(weight), tile_size)
     training = torch.is_grad_enabled()
-    return _LinearLoss.run(hidden, weight, targets, token_loss, tiling, sink, training)
+    return _LinearLoss.run(hidden, weight, targets, token_loss, tiling, shard, sink, training)
 
 
 class _LinearLoss(Function):
@@ -58,6 +72,7 @@ class _LinearLoss(Function):
         targets: Tensor,
         token_loss: TokenLoss,
         tiling: tuple[list[slice], list[slice]],
+        shard: VocabularyShard | None,
         sink: GradientSink | None,
         training: bool,
     ) -> Tensor:
@@ -73,8 +88,7 @@ class _LinearLoss(Function):
 
         for chunk in chunks:
             tiles = [_Tile(hidden[chunk], head[at], targets[chunk] - at.start) for at in entries]
-            log_total = torch.cat([tile.log_total for tile in tiles], 1).logsumexp(1, keepdim=True)
-            picked = torch.cat([tile.picked for tile in tiles], 1).sum(1, keepdim=True)
+            log_total, picked = _combined([(tile.log_total, tile.picked) for tile in tiles], shard)
             with torch.enable_grad():
                 log_probs = (picked - log_total).squeeze(1).requires_grad_()
                 chunk_loss = token_loss(log_probs, chunk).sum()
@@ -97,7 +111,7 @@ class _LinearLoss(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if each is None else each * grad for each in ctx.saved_tensors]
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 class _Tile:
@@ -116,6 +130,20 @@ class _Tile:
         """`slopes * (one_hot - probabilities)`, which uses the tile up."""
         self._odds *= -slopes * (self._peak - log_total).exp()
         return self._odds.scatter_add_(1, self._ids, slopes * self._is_here)
+
+
+def _combined(parts: list[tuple[Tensor, Tensor]], shard: VocabularyShard | None) -> Tensor:
+    """Each token's log of the sum of exp(logit), and its target's logit, over the vocabulary."""
+
+    def over_first(both: Tensor) -> Tensor:
+        return torch.stack([both[:, 0].logsumexp(0), both[:, 1].sum(0)])
+
+    here = over_first(torch.stack([torch.stack(part) for part in parts]))
+    if shard is None:
+        return here
+    everywhere = here.new_empty(shard.group.size(), *here.shape)
+    compat.all_gather(everywhere, here[None], group=shard.group)
+    return over_first(everywhere)
 
 
 def _even_parts(count: int, most: int) -> list[slice]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.rope import Rotation
+from paceline.model.balance import Balance
 from paceline.spec.rope import Rope
 
 
@@ -25,12 +26,14 @@ class Context:
         attend: Attend,
         read_out: Callable[[Tensor, Tensor], Tensor],
         sink: GradientSink | None = None,
+        balance: Balance | None = None,
     ) -> None:
         self.rotation = rotation
         self.attend = attend
         self.read_out = read_out
         """Makes the result, such as a loss, from the last hidden states and the head's weight."""
         self.sink = sink
+        self.balance = balance
 
 
 def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Rotation:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from paceline.kernels.rope import rotate
 from paceline.model.context import Context
+from paceline.model.experts import Mixture
 from paceline.model.layers import Linear, RmsNorm, Vocabulary
 from paceline.spec.architecture import Architecture
 from paceline.spec.settings import LoraSettings
@@ -58,7 +59,10 @@ class Block(nn.Module):
         self.attention_norm = RmsNorm(f"{prefix}.input_layernorm", width, eps)
         self.attention = Attention(f"{prefix}.self_attn", shape, shape.windows[layer])
         self.mlp_norm = RmsNorm(f"{prefix}.post_attention_layernorm", width, eps)
-        self.mlp = FeedForward(f"{prefix}.mlp", shape)
+        is_mixture = shape.has_experts(layer)
+        self.mlp = (
+            Mixture(prefix, shape, layer) if is_mixture else FeedForward(f"{prefix}.mlp", shape)
+        )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self.attention(self.attention_norm(x), context).add_(x)
@@ -67,24 +71,41 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Computes in `dtype`, and keeps the weights that it trains in fp32."""
+    """The whole model, or a run of its layers. It keeps the weights that it trains in fp32."""
 
-    def __init__(self, shape: Architecture, dtype: torch.dtype, lora: LoraSettings) -> None:
+    def __init__(
+        self,
+        shape: Architecture,
+        dtype: torch.dtype,
+        lora: LoraSettings,
+        layers: range | None = None,
+        is_last: bool = True,
+    ) -> None:
         super().__init__()
-        self._dtype = dtype
-        table = (shape.vocab_size, shape.hidden_size)
-        self.embedding = Vocabulary(EMBEDDING, table, shape.pad_token_id)
-        self.blocks = nn.ModuleList(Block(shape, layer) for layer in range(shape.n_layers))
-        self.norm = RmsNorm("model.norm", shape.hidden_size, shape.norm_eps)
-        self.head = None if shape.tied_embeddings else Vocabulary(HEAD, table)
+        layers = range(shape.n_layers) if layers is None else layers
+        self.dtype, self.width = dtype, shape.hidden_size
+        is_first, table = layers.start == 0, (shape.vocab_size, shape.hidden_size)
+        self.shares_embedding = shape.tied_embeddings and is_first and is_last
+        self.embedding = Vocabulary(EMBEDDING, table, shape.pad_token_id) if is_first else None
+        self.blocks = nn.ModuleList(Block(shape, layer) for layer in layers)
+        self.norm = RmsNorm("model.norm", shape.hidden_size, shape.norm_eps) if is_last else None
+        self.head = None
+        if is_last and not self.shares_embedding:
+            self.head = Vocabulary(EMBEDDING if shape.tied_embeddings else HEAD, table)
         if lora.rank:
             self.requires_grad_(False).to(dtype)
             for module in self.modules():
                 if isinstance(module, Linear):
-                    module.adapt(lora)
+                    module.adapt(lora, lora.targets or shape.adaptable)
 
-    def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        x = self.embedding(tokens, self._dtype, context)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """From tokens to what `context` reads out; between parts, hidden states."""
+        if self.embedding is not None:
+            x = self.embedding(x, self.dtype, context)
         for block in self.blocks:
             x = block(x, context)
-        return context.read_out(self.norm(x), (self.head or self.embedding).weight)
+        if self.norm is None:
+            return x
+        head = self.head or self.embedding
+        assert head is not None
+        return context.read_out(self.norm(x), head.weight)

@@ -1,7 +1,7 @@
 """The layers that own weights."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +34,9 @@ class Linear(Weighted):
             biases = {f"{prefix}.{name}.bias": (size,) for name, size in outputs.items()}
             self.declare("bias", [Piece.whole(*each, "zeros") for each in biases.items()])
 
-    def adapt(self, lora: LoraSettings) -> None:
+    def adapt(self, lora: LoraSettings, targets: Collection[str]) -> None:
         """Give each targeted layer an adapter of its own, under the name that PEFT gives it."""
-        self._adapted = [name for name in self._sizes if name in (lora.targets or self._sizes)]
+        self._adapted = [name for name in self._sizes if name in targets]
         self._scale = lora.scale
         a, b = [], []
         for name in self._adapted:
@@ -82,8 +82,8 @@ class Vocabulary(Weighted):
 
     def __init__(self, name: str, shape: tuple[int, int], pad_token_id: int | None = None) -> None:
         super().__init__()
-        self._pad_token_id = pad_token_id
+        self.pad_token_id = pad_token_id
         self.declare("weight", [Piece.whole(f"{name}.weight", shape, "normal")])
 
     def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
-        return embedding(tokens, self.weight, self._pad_token_id, context.sink).to(dtype)
+        return embedding(tokens, self.weight, self.pad_token_id, context.sink).to(dtype)

@@ -23,6 +23,8 @@ class Piece:
     region: tuple[range, ...]
     start: Start
     """How the tensor is initialised when it is not loaded."""
+    copies: int = 1
+    """How many neighbouring tensor-parallel ranks hold this same piece."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...], start: Start) -> "Piece":

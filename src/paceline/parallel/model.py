@@ -1,73 +1,120 @@
-"""This rank's part of a model, behind calls that are the same on any number of ranks."""
+"""This rank's part of a model, behind calls that are the same in every layout."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from paceline.data.batches import MicroBatch
-from paceline.kernels.attention import PackedAttention
 from paceline.kernels.gradients import GradientSink, sum_of_squares
-from paceline.kernels.loss import TokenLoss, linear_loss
-from paceline.model.context import Context, rotation_for
+from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import Held, Piece, stacks, unstack
-from paceline.parallel.sharding import local_rows, shard
+from paceline.parallel.experts import spread_experts
+from paceline.parallel.inputs import Inputs, Objective
+from paceline.parallel.mesh import Mesh
+from paceline.parallel.pipeline import Pipeline
+from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
+from paceline.parallel.tensor import TensorParallel
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.settings import LoraSettings
+from paceline.spec.layout import Layout
+from paceline.spec.settings import LoraSettings, ParallelSettings
 
-Objective = Callable[[MicroBatch], TokenLoss]
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over the micro-batches of all ranks."""
+
+    loss: Tensor
+    balance_loss: Tensor
+    """Unweighted, and summed over tokens and layers."""
+    expert_load: Tensor
+    """(layers with experts, experts): the tokens sent to each."""
 
 
 class ParallelModel:
     def __init__(
-        self, shape: Architecture, dtype: torch.dtype, lora: LoraSettings, world: World
+        self,
+        shape: Architecture,
+        dtype: torch.dtype,
+        lora: LoraSettings,
+        world: World,
+        settings: ParallelSettings,
+        stages: Sequence[range],
     ) -> None:
-        """Only this rank's part gets memory. `fill` gives it values."""
-        self._shape, self._world = shape, world
-        self._decoder = Decoder(shape, dtype, lora)
-        if world.size > 1:
-            shard(self._decoder, init_device_mesh(world.device.type, (world.size,)), dtype)
-        self._decoder.to_empty(device=world.device)
-        self._stacks = list(stacks(self._decoder))
+        """`stages` gives each pipeline stage's layers. `fill` gives the weights their values."""
+        layout = Layout.parse(settings.layout)
+        self._shape, self._world, self._mesh = shape, world, Mesh(layout, world)
+        mesh = self._mesh
+        self._parts = [
+            Decoder(shape, dtype, lora, stages[stage], is_last=stage == len(stages) - 1)
+            for stage in range(mesh.pp_rank, len(stages), layout.pp)
+        ]
+        self._tensor = (
+            TensorParallel(mesh, shape, settings.sequence_parallel) if layout.tp > 1 else None
+        )
+        self._pipeline = Pipeline(self._parts, mesh, settings) if layout.pp > 1 else None
+        self._sharding = Sharding(mesh, settings, dtype, has_experts=shape.experts is not None)
+        expert_group = mesh.neighbours(layout.ep) if layout.ep > 1 else None
+        for part in self._parts:
+            if self._tensor:
+                self._tensor.apply(part)
+            if expert_group is not None:
+                spread_experts(part, expert_group)
+            self._sharding.apply(part)
+            part.to_empty(device=world.device)  # only now does anything take memory
+        sink = (self._pipeline and self._pipeline.sink) or GradientSink()
+        self._inputs = Inputs(shape, mesh, self._tensor, sink)
+        self._stacks = [stack for part in self._parts for stack in stacks(part)]
         self.trained = [parameter for parameter, _ in self._stacks if parameter.requires_grad]
         self.zero_grad()
 
+        first, last = self._parts[0], self._parts[-1]
+        is_split = shape.tied_embeddings and layout.pp > 1
+        table = (first.embedding or last.head) if is_split else None
+        self._tied_table = None if table is None else table.weight
+
     def fill(self, write: Callable[[Piece, Tensor], None]) -> None:
-        for piece, values in self.weights():
+        for piece, values in self.weights(copies=True):
             write(piece, values)
 
-    def weights(self) -> Iterator[Held]:
-        """The pieces that this rank answers for. All ranks' make up each tensor exactly once."""
-        for parameter, pieces in self._stacks:
-            yield from unstack(pieces, *local_rows(parameter))
+    def weights(self, copies: bool = False) -> Iterator[Held]:
+        """The pieces on this rank. Without `copies`, all ranks' make up each tensor once."""
+        return self._held(lambda parameter: parameter, copies)
 
-    def gradients(self) -> Iterator[Held]:
-        for parameter, pieces in self._stacks:
-            if parameter.grad is not None:
-                yield from unstack(pieces, *local_rows(parameter.grad))
+    def gradients(self, copies: bool = False) -> Iterator[Held]:
+        return self._held(lambda parameter: parameter.grad, copies)
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Tensor:
-        """Leave the gradients of all ranks' micro-batches, and return their loss."""
-        total = torch.zeros((), device=self._world.device)
-        for micro_batch in micro_batches:
-            loss = self._loss(micro_batch, objective)
-            loss.backward()
-            total += loss.detach()
-        return self._sum_over_ranks(total)
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
+        """Leave the gradients of all ranks' micro-batches together."""
+        inputs = [self._inputs(each, objective) for each in micro_batches]
+        if self._pipeline:
+            losses = self._pipeline.run(inputs, backward=True)
+        else:
+            losses = []
+            for each in inputs:
+                losses.append(self._parts[0](*each))
+                self._sharding.before_backward(is_last=len(losses) == len(inputs))
+                losses[-1].backward()
+        if self._tensor:
+            self._tensor.sum_shared_gradients(self.gradients(copies=True))
+        if self._pipeline and self._tied_table is not None and self._tied_table.grad is not None:
+            self._pipeline.sum_tied_gradients(local_rows(self._tied_table.grad)[0])
+        return self._totals(losses, [context for _, context in inputs])
 
     @torch.no_grad()
-    def forward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Tensor:
-        """The loss of all ranks' micro-batches."""
-        total = torch.stack([self._loss(each, objective) for each in micro_batches]).sum()
-        if isinstance(self._decoder, FSDPModule):
-            self._decoder.reshard()  # or the root would keep these weights past the next update
-        return self._sum_over_ranks(total)
+    def forward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
+        inputs = [self._inputs(each, objective) for each in micro_batches]
+        if self._pipeline:
+            losses = self._pipeline.run(inputs, backward=False)
+        else:
+            losses = [self._parts[0](*each) for each in inputs]
+        self._sharding.release()
+        return self._totals(losses, [context for _, context in inputs])
 
     def gradient_norm(self) -> Tensor:
         squares = sum_of_squares([values for _, values in self.gradients()], self._world.device)
@@ -83,21 +130,28 @@ class ParallelModel:
             else:
                 parameter.grad.zero_()
 
-    def _loss(self, micro_batch: MicroBatch, objective: Objective) -> Tensor:
-        device, sink = self._world.device, GradientSink()
-        tokens, rows, targets = (
-            torch.from_numpy(array).to(device, non_blocking=True)
-            for array in (micro_batch.tokens, micro_batch.target_rows, micro_batch.target_ids)
-        )
+    def _held(self, pick: Callable[[nn.Parameter], Tensor | None], copies: bool) -> Iterator[Held]:
+        for parameter, pieces in self._stacks:
+            is_tied_copy = parameter is self._tied_table and self._mesh.pp_rank > 0
+            tensor = pick(parameter)
+            if tensor is not None and (copies or (is_first_replica(tensor) and not is_tied_copy)):
+                for held in unstack(pieces, *local_rows(tensor)):
+                    if copies or self._mesh.tp_rank % held[0].copies == 0:
+                        yield held
 
-        def read_out(hidden: Tensor, head: Tensor) -> Tensor:
-            token_loss = objective(micro_batch)
-            return linear_loss(hidden.index_select(0, rows), head, targets, token_loss, sink=sink)
-
-        rotation = rotation_for(self._shape.rope, micro_batch.lengths, device)
-        context = Context(rotation, PackedAttention(micro_batch.lengths, device), read_out, sink)
-        loss: Tensor = self._decoder(tokens, context)
-        return loss
+    def _totals(self, losses: Sequence[Tensor], contexts: Sequence[Context]) -> Totals:
+        experts = self._shape.experts
+        layers, count = (experts.layers, experts.count) if experts else ((), 0)
+        sums = torch.zeros(2 + len(layers) * count, device=self._world.device)
+        totals = Totals(sums[0], sums[1], sums[2:].view(len(layers), count))
+        if losses and self._mesh.tp_rank == 0:  # its peers have the same loss
+            totals.loss.add_(torch.stack([loss.detach() for loss in losses]).sum())
+        for balance in filter(None, (context.balance for context in contexts)):
+            for layer, (loss, load) in balance.layers.items():
+                totals.balance_loss.add_(loss)
+                totals.expert_load[layers.index(layer)] += load
+        self._sum_over_ranks(sums)
+        return totals
 
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self._world.size > 1:

@@ -1,24 +1,123 @@
-"""Shard parameters over data-parallel ranks with FSDP2."""
+"""Data parallelism by FSDP2: weights are replicated over `dp` and sharded over `fsdp` and `cp`."""
+
+import math
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from paceline.model.decoder import Decoder
+from paceline.model.experts import Experts
+from paceline.parallel.compression import QuantizedGather, QuantizedReduce
+from paceline.parallel.mesh import Mesh
+from paceline.runtime.fsdp import gather_in_background, resharding_over
+from paceline.spec.settings import ParallelSettings
 
 
-def shard(decoder: Decoder, mesh: DeviceMesh, dtype: torch.dtype) -> None:
-    """Each block is gathered by itself. What the loss needs stays with the root."""
-    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    units = [decoder.embedding] if decoder.head else []
-    for unit in [*units, *decoder.blocks, decoder]:
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-        assert isinstance(unit, FSDPModule)
+class Sharding:
+    def __init__(
+        self, mesh: Mesh, settings: ParallelSettings, dtype: torch.dtype, has_experts: bool
+    ) -> None:
+        layout = mesh.layout
+        self._settings, self._on_cpu = settings, mesh.world.device.type == "cpu"
+        self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        # A pipeline stage would otherwise gather its weights twice for every micro-batch.
+        self._reshards = settings.reshard_after_forward and layout.pp == 1
+        self._units: list[FSDPModule] = []
+        self._kept: list[FSDPModule] = []
+        self._dense = self._experts = None
+        if layout.stage_ranks > (min(layout.tp, layout.ep) if has_experts else layout.tp):
+            self._dense = _Shards(mesh, settings, layout.shards, stride=layout.tp)
+            if has_experts:
+                self._experts = _Shards(mesh, settings, layout.expert_shards, stride=layout.ep)
+
+    def apply(self, decoder: Decoder) -> None:
+        """Each block is gathered by itself. What the loss needs stays with the root."""
+        if self._dense is None:  # no weight is on a second rank for data parallelism's sake
+            return
+        steps = []
+        if decoder.embedding is not None and not decoder.shares_embedding:
+            steps.append([self._shard(decoder.embedding, self._dense, self._reshards)])
+        for block in decoder.blocks:
+            experts = [
+                self._shard(each, self._experts, self._reshards)
+                for each in list(block.modules())
+                if isinstance(each, Experts) and self._experts
+            ]
+            steps.append([self._shard(block, self._dense, self._reshards), *experts])
+        root = self._shard(decoder, self._dense, reshards=False)
+        if self._on_cpu:
+            gather_in_background(root)
+        self._prefetch([[root], *steps])
+
+    def before_backward(self, is_last: bool) -> None:
+        """Leave to a step's last micro-batch whatever costs no memory to put off."""
+        for unit in self._units:
+            unit.set_requires_all_reduce(is_last, recurse=False)
+        for unit in self._kept:
+            unit.set_reshard_after_backward(is_last, recurse=False)
+
+    def release(self) -> None:
+        """Drop gathered weights, which would outlive the next update."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _shard(self, module: nn.Module, shards: "_Shards", reshards: bool) -> FSDPModule:
+        reshards = reshards and shards.are_worth_freeing
+        with resharding_over(shards.secondary) if reshards and shards.secondary else nullcontext():
+            unit = fully_shard(
+                module, mesh=shards.mesh, mp_policy=self._policy, reshard_after_forward=reshards
+            )
         # The objective has divided by the global count already, so gradients are only summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        if shards.gather:
+            unit.set_custom_all_gather(shards.gather)
+        if shards.reduce:
+            unit.set_custom_reduce_scatter(shards.reduce)
+        self._units.append(unit)
+        if shards.mesh.size(-1) == 1 or not self._reshards:
+            self._kept.append(unit)
+        return unit
+
+    def _prefetch(self, steps: list[list[FSDPModule]]) -> None:
+        """As each layer starts, gather the next few in the order that the pass will need them."""
+        depth = self._settings.prefetch
+        forward, backward = steps, [steps[0], *steps[:0:-1]]
+        for place in range(len(steps)):
+            ahead, behind = (
+                [unit for step in order[place + 1 : place + 1 + depth] for unit in step]
+                for order in (forward, backward)
+            )
+            forward[place][0].set_modules_to_forward_prefetch(ahead)
+            backward[place][0].set_modules_to_backward_prefetch(behind)
+
+
+class _Shards:
+    """`count` ranks that lie `stride` apart and shard some weights. Other such groups replicate."""
+
+    def __init__(self, mesh: Mesh, settings: ParallelSettings, count: int, stride: int) -> None:
+        self.mesh = mesh.view(mesh.layout.stage_ranks // (count * stride), count, stride)
+        node_size = mesh.world.node_size
+        within = 1 if node_size % stride else math.gcd(count, node_size // stride)
+
+        # hpZ. With one of these ranks on a node, that node's shard is the whole.
+        self.are_worth_freeing = (within if settings.secondary_shards else count) > 1
+        is_secondary = settings.secondary_shards and 1 < within < count
+        self.secondary = mesh.view(count // within, within, stride) if is_secondary else None
+
+        self.gather = self.reduce = None
+        if count > 1 and (settings.quantize_weights or settings.gradient_bits):
+            hops = (
+                mesh.neighbours(within, stride),
+                mesh.neighbours(count // within, stride * within),
+            )
+            if settings.quantize_weights:
+                self.gather = QuantizedGather(*hops)
+            if settings.gradient_bits:
+                self.reduce = QuantizedReduce(*hops, settings.gradient_bits)
 
 
 def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -28,3 +127,8 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     mesh = tensor.device_mesh
     rows_each = -(-len(tensor) // mesh.size(-1))
     return tensor.to_local().detach(), rows_each * mesh.get_local_rank(mesh.ndim - 1)
+
+
+def is_first_replica(tensor: Tensor) -> bool:
+    mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
+    return mesh is None or mesh.ndim == 1 or mesh.get_local_rank(0) == 0

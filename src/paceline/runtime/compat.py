@@ -4,7 +4,12 @@ import inspect
 from functools import cache
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+# PyTorch 2.13 renamed these two.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @cache

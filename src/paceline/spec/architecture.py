@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.spec.errors import UserError
+from paceline.spec.experts import ExpertShape
 from paceline.spec.rope import Rope
 
 _REQUIRED = (
@@ -35,6 +36,7 @@ _QWEN = _SHARED | {
     "sliding_window": 4096,
     "use_sliding_window": False,
 }
+_ROUTER = {"num_experts": None, "num_local_experts": None, "router_aux_loss_coef": 0.001}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": _SHARED
     | {
@@ -45,8 +47,33 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
     "mistral": _SHARED
     | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": _SHARED
+    | _ROUTER
+    | {
+        "max_position_embeddings": 131072,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+    },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"attention_bias": False, "head_dim": 128},
+    "qwen3_moe": _SHARED
+    | _ROUTER
+    | {
+        "attention_bias": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+        "use_sliding_window": False,
+    },
 }
 
 # Settings that the decoder does not implement, unless the family reads them, with the values
@@ -65,7 +92,7 @@ _OFF_WHEN: dict[str, tuple[Any, ...]] = {
     "sliding_window": (),
     "use_mrope": (False,),
 }
-_NOISE = ("attention_dropout",)
+_NOISE = ("attention_dropout", "router_jitter_noise")
 _NO_BEARING_ON_THE_MATHS = {
     "architectures",
     "auto_map",
@@ -73,7 +100,9 @@ _NO_BEARING_ON_THE_MATHS = {
     "dtype",
     "eos_token_id",
     "is_llama_config",
+    "max_window_layers",
     "model_type",
+    "output_router_logits",
     "pretraining_tp",
     "torch_dtype",
     "transformers.js_config",
@@ -104,6 +133,16 @@ class Architecture:
     """For each layer, how many tokens a token sees, itself included; None for all before it."""
     pad_token_id: int | None
     """As in transformers, looking this token up sends no gradient to its embedding."""
+    experts: ExpertShape | None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    @property
+    def adaptable(self) -> tuple[str, ...]:
+        """The layers that can take LoRA. PEFT has no adapter of that kind for an expert."""
+        attention = ("q_proj", "k_proj", "v_proj", "o_proj")
+        return attention if self.experts else (*attention, "gate_proj", "up_proj", "down_proj")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -140,6 +179,7 @@ class Architecture:
             qk_norm=family.startswith("qwen3"),
             windows=_windows(given, n_layers),
             pad_token_id=None if pad is None else pad % vocab_size,
+            experts=_experts(given, config, n_layers) if "num_experts" in given else None,
         )
 
 
@@ -182,6 +222,32 @@ def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> in
     if type(value) is not int or value < 1:
         raise UserError(f"{key} must be a positive whole number, and is {value!r}.")
     return value
+
+
+def _experts(
+    given: Mapping[str, Any], config: Mapping[str, Any], n_layers: int
+) -> ExpertShape | None:
+    names = ("num_local_experts", "num_experts")  # transformers takes either
+    name = next((n for n in names if n in config), None) or next(n for n in names if given[n])
+    count, top_k = _size(given, name), _size(given, "num_experts_per_tok")
+    if top_k > count:
+        raise UserError(f"num_experts_per_tok ({top_k}) is more than {name} ({count}).")
+    step, dense = _size(given, "decoder_sparse_step", 1), given.get("mlp_only_layers") or ()
+    layers = tuple(layer for layer in range(step - 1, n_layers, step) if layer not in dense)
+    is_mixtral = config["model_type"] == "mixtral"
+    shape = ExpertShape(
+        count=count,
+        top_k=top_k,
+        width=_size(given, "intermediate_size" if is_mixtral else "moe_intermediate_size"),
+        renormalize=is_mixtral or bool(given["norm_topk_prob"]),
+        layers=layers,
+        balance_weight=float(given["router_aux_loss_coef"]),
+        module_name="block_sparse_moe" if is_mixtral else "mlp",
+        projection_names=("w1", "w3", "w2")
+        if is_mixtral
+        else ("gate_proj", "up_proj", "down_proj"),
+    )
+    return shape if layers else None
 
 
 def _windows(config: Mapping[str, Any], n_layers: int) -> tuple[int | None, ...]:

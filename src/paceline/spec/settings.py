@@ -69,7 +69,9 @@ class TrainingSettings(Section):
     precision: Literal["auto"] | Precision = "auto"
     """The type that the model computes in; `auto` is bf16 on devices that are fast at it."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass; changes only speed and memory. 512 on a CPU, 4096 on a GPU."""
+    """Tokens in one forward pass; changes only speed and memory. The default suits the layout."""
+    balance_weight: float | None = Field(None, ge=0)
+    """The weight of the experts' balancing loss. By default the config's `router_aux_loss_coef`."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between held-out losses. They are always taken at the start and the end."""
 
@@ -101,7 +103,7 @@ class LoraSettings(Section):
     alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_comma_separated)] = ()
-    """The layers to adapt, such as `q_proj,v_proj`. By default all linear layers of the blocks."""
+    """The layers to adapt, such as `q_proj,v_proj`. By default all that can be."""
     merge: bool = False
     """Write a whole model with the adapters merged in, rather than a PEFT adapter."""
 
@@ -113,6 +115,28 @@ class LoraSettings(Section):
 class ParallelSettings(Section):
     devices: int | None = Field(None, ge=1)
     """Workers to start on this machine: one a GPU if it has any, else CPU processes."""
+    layout: str = "auto"
+    """Such as `dp=2,fsdp=4,tp=2`. `auto` shards over all the devices with `fsdp`."""
+    reshard_after_forward: bool = True
+    """Free gathered weights after each layer. Off, they stay for the step: faster, and larger."""
+    prefetch: int = Field(1, ge=0)
+    """How many layers ahead sharded weights are gathered."""
+    sequence_parallel: bool = True
+    """Under `tp`, split the tokens between the layers that are split by heads or channels."""
+    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    """The pipeline's schedule."""
+    stages_per_rank: int | None = Field(None, ge=1, le=1024)
+    """Pipeline stages on each rank. By default 2 for `interleaved`, and otherwise 1."""
+    quantize_weights: bool = False
+    """Gather weights as int8 (ZeRO++'s qwZ). Lossy."""
+    secondary_shards: bool = False
+    """Keep a copy of the shards within each node for the backward pass (hpZ). Exact."""
+    gradient_bits: Literal[4, 8] | None = None
+    """Send gradients between nodes as integers of 4 or 8 bits (qgZ). Lossy."""
+
+    @property
+    def chunks(self) -> int:
+        return self.stages_per_rank or (2 if self.schedule == "interleaved" else 1)
 
 
 class OutputSettings(Section):

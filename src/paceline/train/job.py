@@ -1,5 +1,6 @@
 """Check a run's inputs and settle its defaults, before anything is written or any worker starts."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,22 @@ from paceline.data.run_data import RunData
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import stacks
 from paceline.model.weight_files import WeightFiles
+from paceline.planner.flops import FlopCounter
+from paceline.planner.layouts import choose_layout
+from paceline.planner.stages import cut_stages
 from paceline.runtime.devices import fastest_precision
 from paceline.runtime.world import default_device
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, require_extra
+from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings, RunSettings
 from paceline.spec.source import ModelSource, locate_model
 
-_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+# A CPU is fastest on few tokens, unless every micro-batch has to gather the weights.
+_MICRO_BATCH_TOKENS = {"cpu": 512, "cpu, sharded": 2048, "cuda": 4096}
+_MICRO_BATCHES_FOR_EACH_STAGE = 4
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
 # goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.
@@ -39,20 +47,34 @@ class Job:
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.settings.output.dir))
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.settings.parallel.layout)
+
+    @property
+    def stages(self) -> list[range]:
+        """The layers of each pipeline stage, cut for the data's mean example."""
+        flops, corpus = FlopCounter(self.source.architecture, self.settings.lora), self.data.train
+        head = flops.per_target * corpus.targets // len(corpus)
+        count = self.layout.pp * self.settings.parallel.chunks
+        return cut_stages(flops.by_layer(corpus.tokens // len(corpus)), head, count)
+
 
 def prepare_job(settings: RunSettings, workers: int) -> Job:
     """Preparing a job's own settings again gives the same job."""
     _check(settings)
     from_scratch = settings.model.from_scratch
-    source = locate_model(settings.model.name, settings.model.revision, weights=not from_scratch)
+    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    layout = choose_layout(settings.parallel, workers, source.architecture)
+    _check_against_model(settings, source.architecture)
+    if source.revision and not from_scratch:
+        locate_model(source.name, source.revision, weights=True)
     weights = None if from_scratch else WeightFiles(source)
     if weights:
         whole = Decoder(source.architecture, torch.float32, LoraSettings())
         weights.require_exactly(piece for _, pieces in stacks(whole) for piece in pieces)
     data = RunData(settings, source)
-    return Job(
-        override(settings, _resolved(settings, source, data, workers)), source, data, weights
-    )
+    return Job(override(settings, _resolved(settings, source, data, layout)), source, data, weights)
 
 
 def _check(settings: RunSettings) -> None:
@@ -69,11 +91,32 @@ def _check(settings: RunSettings) -> None:
         require_extra("wandb", "output.wandb_project")
 
 
+def _check_against_model(settings: RunSettings, shape: Architecture) -> None:
+    if refused := [name for name in settings.lora.targets if name not in shape.adaptable]:
+        raise UserError(
+            f"lora.targets names {refused[0]}, but in a model with experts only "
+            f"{', '.join(shape.adaptable)} take adapters."
+        )
+    if settings.training.balance_weight is not None and shape.experts is None:
+        raise UserError("training.balance_weight needs a model with experts.")
+
+
+def _micro_batch_tokens(device: torch.device, layout: Layout, data: RunData) -> int:
+    is_gathering = device.type == "cpu" and layout.shards > 1 and layout.pp == 1
+    tokens = (
+        _MICRO_BATCH_TOKENS["cpu, sharded" if is_gathering else device.type] * layout.token_ranks
+    )
+    if layout.pp == 1:
+        return tokens
+    dealt = data.order.batch_size * data.train.tokens / len(data.train) / layout.data_ranks
+    return min(tokens, math.ceil(dealt / (_MICRO_BATCHES_FOR_EACH_STAGE * layout.pp)))
+
+
 def _resolved(
-    settings: RunSettings, source: ModelSource, data: RunData, workers: int
+    settings: RunSettings, source: ModelSource, data: RunData, layout: Layout
 ) -> dict[str, Any]:
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
-    device = default_device()
+    device, experts = default_device(), source.architecture.experts
     precision = fastest_precision(device) if training.precision == "auto" else training.precision
     way = "scratch" if settings.model.from_scratch else "lora" if lora.rank else "full"
     usual, most = _RATES[way]
@@ -88,13 +131,17 @@ def _resolved(
         "training.epochs": training.epochs or (None if training.steps else 1),
         "training.precision": precision,
         "training.micro_batch_tokens": training.micro_batch_tokens
-        or _MICRO_BATCH_TOKENS[device.type],
+        or _micro_batch_tokens(device, layout, data),
+        "training.balance_weight": experts.balance_weight
+        if experts and training.balance_weight is None
+        else training.balance_weight,
         "optimizer.lr": lr if optimizer.lr is None else optimizer.lr,
         "optimizer.warmup_steps": warmup
         if optimizer.warmup_steps is None
         else optimizer.warmup_steps,
         "lora.alpha": lora.scale * lora.rank or None,
-        "parallel.devices": workers,
+        "parallel.devices": layout.devices,
+        "parallel.layout": str(layout),
         "output.dir": str(Path(settings.output.dir).expanduser().absolute()),
         "output.dtype": precision if settings.output.dtype == "auto" else settings.output.dtype,
     }

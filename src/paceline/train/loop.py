@@ -57,10 +57,12 @@ class Trainer:
         peaks = world.gather(peak)
         self._peak_flops = None if None in peaks else sum(filter(None, peaks))
 
-        self.model = ParallelModel(shape, devices.DTYPES[precision], settings.lora, world)
+        self.model = ParallelModel(
+            shape, devices.DTYPES[precision], settings.lora, world, settings.parallel, job.stages
+        )
         self.model.fill(self._first_values)
         self.optimizer = Optimizer(self.model.trained, settings.optimizer)
-        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, world.rank, world.size)
+        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, job.layout, world.rank)
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take every step, and give its metrics."""
@@ -82,7 +84,8 @@ class Trainer:
         total, targets = 0.0, 0
         for examples in self._job.data.held_out(self._job.settings.training.batch_size):
             batch = self._batcher(examples)
-            total += self.model.forward(batch.micro_batches, next_token(1)).item()
+            mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
+            total += mean.item() * batch.targets
             targets += batch.targets
         return total / targets if targets else float("nan")
 
@@ -104,7 +107,8 @@ class Trainer:
         start, data, world = time.perf_counter(), self._job.data, self._world
         batch = self._batcher(data.step(step))
         lr = learning_rate(self._job.settings.optimizer, step, data.order.steps)
-        result = train_step(self.model, self.optimizer, batch, next_token(batch.targets), lr)
+        objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
+        result = train_step(self.model, self.optimizer, batch, objective, lr)
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         memory = max(world.gather(devices.peak_memory_bytes(world.device)))
@@ -121,6 +125,7 @@ class Trainer:
             "tokens_per_s": batch.tokens / seconds,
             "mfu": batch.flops / seconds / peak if peak else None,
             "peak_memory_gib": memory / 2**30,
+            **result.routing,
             **({"skipped": result.skipped} if result.skipped else {}),
         }
 

@@ -59,11 +59,12 @@ class _FirstRankReporter(Reporter):
 
 def _describe(job: Job, world: World) -> str:
     settings, order = job.settings, job.data.order
+    layout = f"({job.layout}) " if world.size > 1 else ""
     way = "from scratch" if settings.model.from_scratch else "all weights"
     if settings.lora.rank:
         way = f"LoRA of rank {settings.lora.rank}"
     return (
         f"Training {job.source.name} ({way}) on {world.size} x {device_name(world.device)} "
-        f"in {settings.training.precision}: {order.per_epoch:,} examples, {order.steps:,} steps "
-        f"of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
+        f"{layout}in {settings.training.precision}: {order.per_epoch:,} examples, "
+        f"{order.steps:,} steps of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
     )

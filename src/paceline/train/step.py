@@ -1,11 +1,11 @@
 """The one training step."""
 
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass, field
+from typing import Any
 
 from paceline.data.batches import Batch
-from paceline.parallel.model import Objective, ParallelModel
+from paceline.parallel.inputs import Objective
+from paceline.parallel.model import ParallelModel, Totals
 from paceline.train.optimizer import Optimizer
 
 
@@ -16,6 +16,8 @@ class StepResult:
     """Before clipping."""
     skipped: str | None = None
     """Why no weight changed, if none did."""
+    routing: dict[str, Any] = field(default_factory=dict)
+    """The metrics of a model with experts."""
 
 
 def train_step(
@@ -24,11 +26,23 @@ def train_step(
     """Each test here is of a total over all ranks, so they all take the same branch."""
     if not batch.targets:
         return StepResult(None, None, skipped="it has no target tokens")
-    loss = model.forward_backward(batch.micro_batches, objective)
+    totals = model.forward_backward(batch.micro_batches, objective)
     norm = model.gradient_norm()
-    result = StepResult(*torch.stack([loss, norm]).tolist())
-    is_finite = bool((loss + norm).isfinite())
+    is_finite = bool((totals.loss + norm).isfinite())
     if is_finite:
         optimizer.step(lr, norm)
     model.zero_grad()
-    return result if is_finite else replace(result, skipped="its loss or gradient is not finite")
+    skipped = None if is_finite else "its loss or gradient is not finite"
+    return StepResult(totals.loss.item(), norm.item(), skipped, _routing(totals, batch.tokens))
+
+
+def _routing(totals: Totals, tokens: int) -> dict[str, Any]:
+    load = totals.expert_load.double().cpu()
+    if not load.numel():
+        return {}
+    return {
+        "balance_loss": totals.balance_loss.item() / (tokens * len(load)),
+        "expert_load": load.sum(0).long().tolist(),
+        "max_expert_load": (load.max() / load.mean()).item(),
+        "idle_experts": int((load == 0).sum()),
+    }

@@ -1,11 +1,17 @@
 """Whatever the ranks and micro-batches, the numbers are those of transformers in one process."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
+from paceline.data.batches import Batcher
 from paceline.data.shards import NO_TARGET, Example
+from paceline.planner.flops import FlopCounter
+from paceline.spec.layout import Layout
 from paceline.spec.settings import LoraSettings
+from paceline.spec.source import locate_model
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
 from tests.support.ranks import on_ranks
@@ -57,16 +63,43 @@ def test_two_ranks_train_to_the_weights_of_one_and_each_holds_half(tiny, lora_ra
     assert first[2] + second[2] == size and first[2] < 0.52 * size
 
 
-def test_fresh_weights_do_not_depend_on_the_ranks(tiny):
-    setup = Setup(tiny(), from_scratch=True)
+def results_of_each(world, function, setups, *arguments):
+    return [function(world, setup, *arguments) for setup in setups]
+
+
+def test_fresh_weights_do_not_depend_on_the_layout_and_never_repeat(tiny):
+    setup = Setup(tiny("mixtral", num_local_experts=4), from_scratch=True)
     _, alone, _ = weights_after_steps(ALONE, setup, 0)
-    oracle.assert_equal(on_ranks(3, weights_after_steps, setup, 0)[0][1], alone, tolerance=0)
+    layouts = ("fsdp=4", "tp=4", "pp=4", "fsdp=2,tp=2,ep=2")
+    setups = [dataclasses.replace(setup, parallel={"layout": each}) for each in layouts]
+    for _, weights, _ in on_ranks(4, results_of_each, weights_after_steps, setups, 0)[0]:
+        oracle.assert_equal(weights, alone, tolerance=0)
     matrices = [each for each in alone.values() if each.ndim == 2]
     assert len({each[0, 0].item() for each in matrices}) == len(matrices)
 
 
-def test_sharded_bf16_with_frozen_weights_follows_one_process(tiny):
-    setup = Setup(tiny(), LoraSettings(rank=4), dtype=torch.bfloat16)
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_bf16_follows_one_process_in_any_layout(tiny, lora_rank):
+    setup = Setup(
+        tiny(tie_word_embeddings=True), LoraSettings(rank=lora_rank), dtype=torch.bfloat16
+    )
     alone = gradients_of_each_batch(ALONE, setup)["unequal targets"]
-    sharded = on_ranks(2, gradients_of_each_batch, setup)[0]["unequal targets"]
-    oracle.assert_equal(sharded[2], alone[2], tolerance=0.03)
+    options = [{"layout": each} for each in ("dp=2,cp=2", "tp=2,pp=2")]
+    options.append({"layout": "fsdp=2,pp=2", "schedule": "zero_bubble"})
+    setups = [dataclasses.replace(setup, parallel=each) for each in options]
+    for result in on_ranks(4, results_of_each, gradients_of_each_batch, setups)[0]:
+        oracle.assert_equal(result["unequal targets"][2], alone[2], tolerance=0.05)
+
+
+def test_ranks_that_share_tokens_get_the_same_ones_and_each_example_goes_once(tiny):
+    shape = locate_model(str(tiny()), weights=False).architecture
+    examples = [Example(np.array([n, n]), np.array([n, NO_TARGET]), [2]) for n in range(96)]
+    hands = [
+        Batcher(FlopCounter(shape, LoraSettings()), 10, Layout(dp=2, tp=2, pp=2), rank)(examples)
+        for rank in range(8)
+    ]
+    seen = [
+        [n for batch in hand.micro_batches for n in batch.target_ids.tolist()] for hand in hands
+    ]
+    assert seen == [seen[0], seen[0], seen[2], seen[2]] * 2
+    assert sorted(seen[0] + seen[2]) == list(range(96))

@@ -1,0 +1,60 @@
+"""A linear layer for each of several experts, as one grouped matmul."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+from paceline.kernels.function import Function
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.swiglu import swiglu, swiglu_backward
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    ends: Tensor,
+    *,
+    gated: bool = False,
+    sink: GradientSink | None = None,
+) -> Tensor:
+    """Like `linear`, with `weight` a stack of (experts * outputs, inputs).
+
+    The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end.
+    """
+    return _GroupedLinear.run(x, weight, ends, gated, sink)
+
+
+class _GroupedLinear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, gated: bool, sink: GradientSink | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, ends)
+        ctx.weight, ctx.gated, ctx.sink = weight, gated, sink
+        each = weight.to(x.dtype).unflatten(0, (len(ends), -1))
+        return _product(swiglu(x) if gated else x, each.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
+        x_grad = _product(grad, weight.to(grad.dtype).unflatten(0, (len(ends), -1)), ends)
+        if ctx.gated:
+            x_grad, x = swiglu_backward(x_grad, x)
+
+        def weight_grad() -> Tensor:
+            if not len(x):
+                return torch.zeros_like(weight)
+            return grouped_mm(grad.T, x, offs=ends).flatten(0, 1)
+
+        if weight.requires_grad and ctx.sink is None:
+            return x_grad, weight_grad(), None, None, None
+        if weight.requires_grad:
+            ctx.sink.add(weight, weight_grad)
+        return x_grad, None, None, None, None
+
+
+def _product(x: Tensor, each: Tensor, ends: Tensor) -> Tensor:
+    # A rank may be sent no token at all, and the kernel refuses the strides of an empty matrix.
+    return grouped_mm(x, each, offs=ends) if len(x) else x.new_empty(0, each.shape[2])

@@ -1,0 +1,62 @@
+"""A mixture of experts in place of the feed-forward layer. No token is ever dropped."""
+
+import torch
+from torch import Tensor, nn
+
+from paceline.kernels.grouped import grouped_linear
+from paceline.model.context import Context
+from paceline.model.layers import Linear
+from paceline.model.pieces import Piece, Weighted
+from paceline.spec.architecture import Architecture
+from paceline.spec.experts import ExpertShape
+
+
+class Experts(Weighted):
+    gate_up: nn.Parameter
+    down: nn.Parameter
+
+    def __init__(self, prefix: str, shape: ExpertShape, hidden_size: int) -> None:
+        super().__init__()
+        gate, up, down = shape.projection_names
+        paths = [f"{prefix}.experts.{expert}" for expert in range(shape.count)]
+        inward, outward = (shape.width, hidden_size), (hidden_size, shape.width)
+        names = [f"{path}.{name}.weight" for path in paths for name in (gate, up)]
+        self.declare("gate_up", [Piece.whole(name, inward, "normal") for name in names])
+        self.declare("down", [Piece.whole(f"{p}.{down}.weight", outward, "normal") for p in paths])
+
+    def forward(self, x: Tensor, counts: Tensor, context: Context) -> Tensor:
+        """The rows of `x` are in order of expert, and `counts` says how many each has."""
+        ends = counts.cumsum(0, dtype=torch.int32)
+        gate_up = grouped_linear(x, self.gate_up, ends, sink=context.sink)
+        return grouped_linear(gate_up, self.down, ends, gated=True, sink=context.sink)
+
+
+class Mixture(nn.Module):
+    def __init__(self, prefix: str, shape: Architecture, layer: int) -> None:
+        super().__init__()
+        assert shape.experts is not None
+        self._shape, self._layer = shape.experts, layer
+        prefix = f"{prefix}.{shape.experts.module_name}"
+        self.router = Linear(prefix, {"gate": shape.experts.count}, shape.hidden_size, bias=False)
+        self.experts: nn.Module = Experts(prefix, shape.experts, shape.hidden_size)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        top_k = self._shape.top_k
+        probabilities = self.router(x, context).softmax(1, dtype=torch.float32)
+        chosen = probabilities.detach().topk(top_k, 1).indices
+        if context.balance is not None:
+            probabilities = context.balance(self._layer, probabilities, chosen)
+        shares = probabilities.gather(1, chosen)
+        if self._shape.renormalize:
+            shares = shares / shares.sum(1, keepdim=True)
+
+        choices = chosen.flatten()
+        counts = choices.new_zeros(self._shape.count).index_add_(
+            0, choices, torch.ones_like(choices)
+        )
+        order = choices.argsort(stable=True)
+        # Copy, then permute: a gather with repeats would sum its gradients in no fixed order.
+        routed = x.unsqueeze(1).expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)
+        results = self.experts(routed, counts, context).index_select(0, order.argsort())
+        y: Tensor = (results.unflatten(0, (-1, top_k)) * shares.to(x.dtype).unsqueeze(2)).sum(1)
+        return y

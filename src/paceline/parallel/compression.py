@@ -1,0 +1,77 @@
+"""ZeRO++'s quantised collectives (arXiv 2306.10209), in the form that FSDP takes them.
+
+Each is two hops, one within nodes and one between the ranks that have the same place in their
+nodes. So a shard crosses the network to another node once, however many ranks that node has.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from paceline.kernels.quantize import dequantize, quantize
+from paceline.parallel.collectives import plain_all_gather, plain_all_to_all
+from paceline.runtime import compat
+from paceline.runtime.fsdp import AllGather, ReduceScatter
+
+
+@dataclass(frozen=True)
+class _TwoHops:
+    within: ProcessGroup
+    across: ProcessGroup
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class QuantizedGather(_TwoHops, AllGather):
+    """qwZ: weights travel as int8. Their owners use the rounded values too, so all ranks agree."""
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: ProcessGroup,
+        async_op: bool = False,
+    ) -> Any:
+        if group.size() != self.within.size() * self.across.size():
+            # This is the gather of the secondary shards, which were rounded on the way forward.
+            return compat.all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
+        from_nodes = plain_all_gather(quantize(input_tensor, 8)[None], self.across)
+        by_place = plain_all_gather(from_nodes[None], self.within)
+        values = dequantize(by_place, 8, len(input_tensor)).transpose(0, 1)
+        output_tensor.view(values.shape).copy_(values)
+        return None
+
+
+@dataclass(frozen=True)
+class QuantizedReduce(_TwoHops, ReduceScatter):
+    """qgZ: sums are taken in fp32, so a gradient is rounded twice and not once for each rank."""
+
+    bits: int
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        by_place = input_tensor.view(self.across.size(), self.within.size(), -1).transpose(0, 1)
+        # Links within a node are fast, so that hop keeps 8 bits.
+        output_tensor.copy_(
+            _sum_parts(_sum_parts(by_place, self.within, 8), self.across, self.bits)
+        )
+
+
+def _sum_parts(parts: Tensor, group: ProcessGroup, bits: int) -> Tensor:
+    """Send rank r `parts[r]`, and sum what arrives. This rank's own part is not rounded."""
+    if group.size() == 1:
+        return parts[0]
+    arrived = dequantize(plain_all_to_all(quantize(parts, bits), group), bits, parts.shape[-1])
+    arrived[group.rank()] = parts[group.rank()]
+    return arrived.sum(0)

@@ -1,0 +1,30 @@
+"""Context parallelism, as in DeepSpeed-Ulysses (arXiv 2309.14509).
+
+Each rank has a part of the tokens. For attention they trade that for a part of the heads, so that
+each sees whole documents, and attention itself needs no change.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from paceline.model.context import Attend
+from paceline.parallel.collectives import all_to_all
+
+
+class AttentionOverRanks:
+    def __init__(self, attend: Attend, group: ProcessGroup) -> None:
+        self._attend, self._group = attend, group
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        ranks = self._group.size()
+        if (repeats := ranks // math.gcd(ranks, k.shape[1])) > 1:
+            k, v = (x.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2) for x in (k, v))
+        # Each is (ranks, tokens here, heads there, head_dim), and all three travel together.
+        parts = [x.unflatten(1, (ranks, -1)).transpose(0, 1) for x in (q, k, v)]
+        received = all_to_all(torch.cat(parts, 2), self._group).flatten(0, 1)
+        q, k, v = received.split([part.shape[2] for part in parts], 1)
+        mixed = all_to_all(self._attend(q, k, v, window), self._group)
+        return mixed.view(ranks, -1, *mixed.shape[1:]).transpose(0, 1).flatten(1, 2)

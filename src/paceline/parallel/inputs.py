@@ -1,0 +1,88 @@
+"""Turn a micro-batch into what this rank's part of the decoder is called with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paceline.data.batches import MicroBatch
+from paceline.kernels.attention import PackedAttention
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.loss import TokenLoss, linear_loss
+from paceline.kernels.rope import Rotation
+from paceline.model.balance import Balance
+from paceline.model.context import Attend, Context, rotation_for
+from paceline.parallel.collectives import plain_all_reduce
+from paceline.parallel.context import AttentionOverRanks
+from paceline.parallel.mesh import Mesh
+from paceline.parallel.tensor import TensorParallel
+from paceline.spec.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Objective:
+    token_loss: Callable[[MicroBatch], TokenLoss]
+    balance_weight: float = 0.0
+    """What each token counts for in the experts' balancing loss."""
+
+
+class Inputs:
+    def __init__(
+        self, shape: Architecture, mesh: Mesh, tensor: TensorParallel | None, sink: GradientSink
+    ) -> None:
+        self._shape, self._mesh, self._tensor, self._sink = shape, mesh, tensor, sink
+        layout, self._device = mesh.layout, mesh.world.device
+        self._context_group = mesh.neighbours(layout.cp, layout.tp) if layout.cp > 1 else None
+        self._sum_counts: Callable[[Tensor], Tensor] = lambda counts: counts
+        if shape.experts and layout.token_ranks > 1:
+            self._sum_counts = partial(plain_all_reduce, group=mesh.neighbours(layout.token_ranks))
+
+    def __call__(self, batch: MicroBatch, objective: Objective) -> tuple[Tensor, Context]:
+        length = len(batch.tokens) // self._mesh.layout.cp
+        mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
+        rotation = rotation_for(self._shape.rope, batch.lengths, self._device)
+        attend: Attend = PackedAttention(batch.lengths, self._device)
+        if self._context_group is not None:
+            attend = AttentionOverRanks(attend, self._context_group)
+        context = Context(
+            Rotation(rotation.cos[mine], rotation.sin[mine]),
+            attend,
+            partial(self._loss, batch, mine, objective.token_loss(batch)),
+            self._sink,
+            self._balance(batch, objective.balance_weight),
+        )
+        return self._on_device(batch.tokens[mine]), context
+
+    def _loss(
+        self, batch: MicroBatch, mine: slice, token_loss: TokenLoss, hidden: Tensor, head: Tensor
+    ) -> Tensor:
+        first, last = np.searchsorted(batch.target_rows, [mine.start, mine.stop]).tolist()
+        rows = self._on_device(batch.target_rows[first:last] - mine.start)
+        return linear_loss(
+            (self._tensor.enter(hidden) if self._tensor else hidden).index_select(0, rows),
+            head,
+            self._on_device(batch.target_ids[first:last]),
+            lambda log_probs, at: token_loss(log_probs, slice(first + at.start, first + at.stop)),
+            shard=self._tensor.vocabulary if self._tensor else None,
+            sink=self._sink,
+        )
+
+    def _balance(self, batch: MicroBatch, weight: float) -> Balance | None:
+        if self._shape.experts is None:
+            return None
+        lengths, parts = np.array(batch.lengths), self._mesh.layout.token_ranks
+        owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)
+        if batch.filler:
+            lengths[-1] = 0
+        mine, weight = (
+            owners[self._mesh.world.rank % parts],
+            weight / len(self._shape.experts.layers),
+        )
+        return Balance(self._on_device(mine), self._on_device(lengths), weight, self._sum_counts)
+
+    def _on_device(self, array: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)

@@ -1,0 +1,80 @@
+"""Pipeline parallelism: this rank's stages, run to a schedule from the planner."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
+
+from paceline.kernels.gradients import DeferringSink
+from paceline.model.context import Context
+from paceline.model.decoder import Decoder
+from paceline.parallel.mesh import Mesh
+from paceline.planner.schedules import make_schedule
+from paceline.runtime.pipelining import ScheduleRunner
+from paceline.spec.settings import ParallelSettings
+
+
+class Pipeline:
+    """PyTorch sends one shape for all of a step's micro-batches.
+
+    So what passes between stages is padded to the step's longest, and nothing else is: a stage
+    computes on its real tokens only.
+    """
+
+    def __init__(self, parts: Sequence[Decoder], mesh: Mesh, settings: ParallelSettings) -> None:
+        self._parts, self._mesh, self._settings = parts, mesh, settings
+        self._group = mesh.neighbours(mesh.layout.pp, mesh.layout.stage_ranks)
+        self._token_ranks = mesh.layout.tp if settings.sequence_parallel else 1
+        self._is_split = settings.schedule == "zero_bubble"
+        self.sink = DeferringSink() if self._is_split else None
+        self._rows = 0
+        for part in parts:
+            if part.embedding is None:
+                part.register_forward_pre_hook(self._trim, with_kwargs=True)
+            if part.norm is None:
+                part.register_forward_hook(self._pad)
+
+    def run(self, inputs: Sequence[tuple[Tensor, Context]], backward: bool) -> list[Tensor]:
+        """The micro-batches' losses, on the rank of the last stage."""
+        self._rows = max(len(tokens) for tokens, _ in inputs) // self._token_ranks
+        ranks, chunks = self._mesh.layout.pp, len(self._parts)
+        stages = [self._stage(chunk, inputs[0][0], backward) for chunk in range(chunks)]
+        schedule = make_schedule(ranks, len(inputs), chunks, self._is_split)
+        runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
+        return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)
+
+    def sum_tied_gradients(self, gradient: Tensor) -> None:
+        """The first and last stage each have the tied table, and trade their gradients of it."""
+        peer, theirs = self._mesh.layout.pp - 1 - self._mesh.pp_rank, torch.empty_like(gradient)
+        operation = partial(dist.P2POp, group=self._group, group_peer=peer)
+        trade = [operation(dist.isend, gradient), operation(dist.irecv, theirs)]
+        for work in dist.batch_isend_irecv(trade):
+            work.wait()
+        gradient += theirs
+
+    def _stage(self, chunk: int, tokens: Tensor, backward: bool) -> PipelineStage:
+        part, ranks = self._parts[chunk], self._mesh.layout.pp
+        hidden = torch.empty(self._rows, part.width, dtype=part.dtype, device="meta")
+        hidden.requires_grad_(backward)
+        loss = torch.empty((), device="meta", requires_grad=backward)
+        return PipelineStage(
+            part,
+            chunk * ranks + self._mesh.pp_rank,
+            len(self._parts) * ranks,
+            self._mesh.world.device,
+            input_args=(hidden if part.embedding is None else tokens,),
+            output_args=(hidden if part.norm is None else loss,),
+            group=self._group,
+            dw_builder=self.sink.take if self.sink else None,
+        )
+
+    def _trim(self, _: Decoder, given: tuple[Tensor], named: dict[str, Any]) -> Any:
+        rows = len(named["context"].rotation.cos) // self._token_ranks
+        return (given[0][:rows],), named
+
+    def _pad(self, _: Decoder, __: Any, hidden: Tensor) -> Tensor:
+        return torch.nn.functional.pad(hidden, (0, 0, 0, self._rows - len(hidden)))

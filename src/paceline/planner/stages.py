@@ -1,0 +1,32 @@
+"""Cut a model into pipeline stages of about equal cost."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+
+def cut_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
+    """Each stage's layers, such that the dearest stage is as cheap as it can be.
+
+    The output layer is in the last stage, which may have no other.
+    """
+    sums = [0, *itertools.accumulate([*layer_costs, head_cost])]
+
+    def reach(start: int, limit: int) -> int:
+        return bisect.bisect_right(sums, sums[start] + limit) - 1
+
+    def fits(start: int, count: int, limit: int) -> bool:
+        for _ in range(count):
+            start = reach(start, limit)
+        return start == len(sums) - 1
+
+    limit = bisect.bisect_left(range(sums[-1] + 1), True, key=lambda each: fits(0, stages, each))
+    starts = [0]
+    for later in range(stages - 1, 0, -1):
+        # Of the cuts that keep to the limit, take the nearest to an even share of what is left.
+        start = starts[-1]
+        even = sums[start] + (sums[-1] - sums[start]) / (later + 1)
+        ends = range(start + 1, min(reach(start, limit), len(sums) - 1 - later) + 1)
+        cuts = ((abs(sums[end] - even), end) for end in ends if fits(end, later, limit))
+        starts.append(min(cuts)[1])
+    return list(map(range, starts, [*starts[1:], len(layer_costs)]))

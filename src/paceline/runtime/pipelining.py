@@ -1,0 +1,38 @@
+"""Run a list of actions on each rank with torch.distributed.pipelining, whose way in is private."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ScheduleRunner(_PipelineScheduleRuntime):
+    """The last stage returns the loss. Actions are in PyTorch's notation, such as `1F0`."""
+
+    def __init__(
+        self, stages: Sequence[PipelineStage], actions: Sequence[Sequence[str]], micro_batches: int
+    ) -> None:
+        # The objective divides by a global count, so gradients must not be scaled again.
+        super().__init__(list(stages), micro_batches, lambda loss, _: loss, scale_grads=False)  # type: ignore[no-untyped-call]
+        self.pipeline_order = {
+            rank: [_Action.from_str(action) for action in each] for rank, each in enumerate(actions)
+        }
+        self._prepare_schedule_with_comms(self.pipeline_order)
+        self._calls: Sequence[Call] = ()
+
+    def run(self, calls: Sequence[Call], backward: bool) -> list[Tensor]:
+        """The first stage gets a call's arguments, and all its keywords. The last gives losses."""
+        losses: list[Tensor] = []
+        self._calls = calls
+        step = self.step if backward else self.eval
+        step(target=calls[0][0][0].new_empty(len(calls)), losses=losses, return_outputs=False)
+        self._calls = ()
+        return losses
+
+    def _split_inputs(self, *_: Any, **__: Any) -> Any:
+        """PyTorch would cut one batch into equal parts."""
+        return [arguments for arguments, _ in self._calls], [named for _, named in self._calls]

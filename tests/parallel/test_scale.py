@@ -1,0 +1,104 @@
+"""Real shapes. The large ones use tensors without data and collectives that do nothing."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.pipelining import PipelineStage
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from paceline.data.batches import Batcher
+from paceline.data.shards import Example
+from paceline.parallel import experts
+from paceline.parallel.model import ParallelModel
+from paceline.planner.flops import FlopCounter
+from paceline.planner.layouts import choose_layout
+from paceline.planner.stages import cut_stages
+from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
+from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
+from paceline.train.objectives import next_token
+from paceline.train.optimizer import Optimizer
+from tests.support.ranks import on_ranks
+from tests.support.training import train
+
+LLAMA_3_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+
+def fake_step(_, config, settings, rank):
+    """Returns how many weights this rank has, and how many gradients. Two calls read data."""
+    experts.rows_for_each_rank = lambda *_: [[2048] * 8] * 2
+    PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=512)
+    shape, lora = Architecture.from_config(config), LoraSettings()
+    layout, flops = choose_layout(settings, 512, shape), FlopCounter(shape, lora)
+    stages = cut_stages(flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks)
+    tokens = np.arange(8192)
+    batch = Batcher(flops, 8192, layout, rank)(
+        [Example(tokens, tokens, [8192])] * 2 * layout.data_ranks
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        world = World(torch.device("cpu"), rank, 512, node_size=8)
+        model = ParallelModel(shape, torch.bfloat16, lora, world, settings, stages)
+        optimizer = Optimizer(model.trained, OptimizerSettings())
+        model.forward_backward(batch.micro_batches, next_token(batch, 0.001))
+        optimizer.step(1e-4, model.gradient_norm())
+        return [
+            sum(math.prod(piece.shape) for piece, _ in held)
+            for held in (model.weights(copies=True), model.gradients(copies=True))
+        ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "parameters", "settings", "rank"),
+    [
+        (LLAMA_3_70B, 70.6e9, {"layout": "fsdp=64,tp=8"}, 0),
+        (LLAMA_3_70B, 70.6e9, {"layout": "fsdp=8,tp=8,pp=4,cp=2", "schedule": "interleaved"}, 511),
+        (QWEN3_235B, 235e9, {"layout": "fsdp=16,tp=4,pp=8,ep=8", "schedule": "zero_bubble"}, 0),
+    ],
+    ids=["Llama 3 70B", "Llama 3 70B, last stage", "Qwen3-235B-A22B"],
+)
+def test_a_large_model_takes_a_step_on_512_fake_ranks(config, parameters, settings, rank):
+    ((weights, gradients),) = on_ranks(1, fake_step, config, ParallelSettings(**settings), rank)
+    assert weights == gradients == pytest.approx(parameters / 512, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_smollm2_fine_tunes_in_each_layout_with_the_losses_of_one_process(smollm, tmp_path):
+    model, data = smollm(weights=True).folder, "examples/about_paceline.jsonl"
+
+    def losses(layout):
+        values = {"parallel__layout": layout, "training__steps": 3, "training__batch_size": 4}
+        return [step["loss"] for step in train(model, data, tmp_path / layout, **values).metrics()]
+
+    expected = losses("dp=1")
+    assert expected[-1] < 0.9 * expected[0]
+    for layout in ("pp=2", "tp=3", "cp=3", "fsdp=2"):
+        assert losses(layout) == pytest.approx(expected, rel=1e-4), layout
