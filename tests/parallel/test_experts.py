@@ -52,10 +52,10 @@ def test_ranks_that_use_different_experts_and_leave_others_idle(tiny, tmp_path, 
     source = tiny("qwen3_moe", num_experts=4, num_experts_per_tok=1, moe_intermediate_size=24)
     folder = shutil.copytree(source, tmp_path / "model")
     weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    weights["model.embed_tokens.weight"][:, 0] = torch.where(torch.arange(257) < 128, 9.0, -9.0)
+    weights["model.embed_tokens.weight"][:, 0] = torch.where(torch.arange(257) < 128, 2.0, -2.0)
     for layer in range(4):
         weights[f"model.layers.{layer}.post_attention_layernorm.weight"][0] = 1
-        weights[f"model.layers.{layer}.mlp.gate.weight"][:, 0] = torch.tensor([0.3, -0.3, 0, 0])
+        weights[f"model.layers.{layer}.mlp.gate.weight"][:, 0] = torch.tensor([0.8, -0.8, 0, 0])
     save_file(weights, folder / "model.safetensors")
     examples = [Example(np.arange(8) + start, np.arange(8), [8]) for start in (0, 200)]
 

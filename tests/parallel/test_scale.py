@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.pipelining import PipelineStage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paceline.data.batches import Batcher
 from paceline.data.shards import Example
 from paceline.parallel import experts
+from paceline.parallel.mesh import Mesh
 from paceline.parallel.model import ParallelModel
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import choose_layout
@@ -50,9 +51,10 @@ QWEN3_235B = {
 
 
 def fake_step(_, config, settings, rank):
-    """Returns how many weights this rank has, and how many gradients. Two calls read data."""
+    """Returns how many weights this rank has, and how many gradients. Three calls read data."""
     experts.rows_for_each_rank = lambda *_: [[2048] * 8] * 2
     PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
+    Mesh._view = unset_fake_temporarily()(Mesh._view)
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=512)
     shape, lora = Architecture.from_config(config), LoraSettings()

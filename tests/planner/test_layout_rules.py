@@ -22,7 +22,7 @@ SPARSE = Architecture.from_config(SHAPE | HEADS | {"model_type": "mixtral"})
     [
         (DENSE, 8, "tp=8", "tp must divide the model's 12 attention heads", "fsdp=2,tp=4"),
         (DENSE, 6, "tp=6", "4 KV heads", "fsdp=3,tp=2"),
-        (DENSE, 8, "tp=4,cp=2", "tp x cp must divide", "fsdp=2,tp=4"),
+        (DENSE, 8, "tp=4,cp=2", "tp x cp must divide", "fsdp=2,tp=2,cp=2"),
         (DENSE, 8, "pp=8", "cannot fill 8 stages", "fsdp=2,pp=4"),
         (DENSE, 8, "tp=2", "takes 2 devices", "fsdp=4,tp=2"),
         (DENSE, 2, "fsdp=2,ep=2", "needs a model with experts", "fsdp=2"),

@@ -27,15 +27,13 @@ class _Embedding(Function):
         return table.index_select(0, ids)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
         (ids,), table = ctx.saved_tensors, ctx.table
         if ctx.frozen_id is not None:
             grad = grad.masked_fill((ids == ctx.frozen_id)[:, None], 0)
-        # Sum each token's rows in fp32 first, or a common token's would be lost to rounding.
-        distinct, places = ids.unique(return_inverse=True)
-        sums = torch.zeros(len(distinct), grad.shape[1], dtype=wide(grad.dtype))
-        sums.index_add_(0, places, grad.to(sums.dtype))
-        if table.grad is None:
-            table.grad = torch.zeros_like(table)
-        table.grad.index_add_(0, distinct, sums.to(table.dtype))
-        return None, None, None
+        sum_type = wide(table.dtype)  # in 16 bits, a common token's rows would be lost to rounding
+        if table.grad is not None and table.grad.dtype == sum_type:
+            table.grad.index_add_(0, ids, grad)
+            return None, None, None
+        sums = torch.zeros_like(table, dtype=sum_type)
+        return None, sums.index_add_(0, ids, grad.to(sum_type)), None

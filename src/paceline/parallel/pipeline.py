@@ -1,6 +1,6 @@
 """Pipeline parallelism: this rank's stages, run to a schedule from the planner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.parallel.mesh import Mesh
 from paceline.planner.schedules import make_schedule
+from paceline.runtime.fsdp import accumulate_gradients
 from paceline.runtime.pipelining import ScheduleRunner
 from paceline.spec.settings import ParallelSettings
 
@@ -69,7 +70,7 @@ class Pipeline:
             input_args=(hidden if part.embedding is None else tokens,),
             output_args=(hidden if part.norm is None else loss,),
             group=self._group,
-            dw_builder=self.sink.take if self.sink else None,
+            dw_builder=partial(_weight_pass, self.sink, part) if self.sink else None,
         )
 
     def _trim(self, _: Decoder, given: tuple[Tensor], named: dict[str, Any]) -> Any:
@@ -78,3 +79,14 @@ class Pipeline:
 
     def _pad(self, _: Decoder, __: Any, hidden: Tensor) -> Tensor:
         return torch.nn.functional.pad(hidden, (0, 0, 0, self._rows - len(hidden)))
+
+
+def _weight_pass(sink: DeferringSink, part: Decoder) -> Callable[[], None]:
+    """What is left of the backward pass that has just given its input's gradient."""
+    finish = sink.take()
+
+    def run() -> None:
+        finish()
+        accumulate_gradients(part)
+
+    return run
