@@ -62,6 +62,7 @@ def test_a_mistake_exits_2_in_one_line_and_writes_nothing(flags, tmp_path, capsy
     assert main([*flags, "--out", str(tmp_path / "run"), *extra]) == 2
     assert words in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
+    assert main([*flags, "--dry-run", *extra]) == 2
 
 
 def test_an_out_folder_that_holds_something_is_left_alone(flags, tmp_path, capsys):

@@ -54,6 +54,10 @@ SAME_DATA = {
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "array.json": json.dumps(CHATS, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": CHATS}).encode(),
+    "bare.jsonl": jsonl(row["messages"] for row in CHATS),
+    "dialog.jsonl": jsonl({"dialog": row["messages"]} for row in CHATS),
+    "nulls.jsonl": jsonl({"messages": None} | row for row in rows("prompt", "completion")),
+    "misleading-title.csv": ("Support export, text\nConversations\n" + table()).encode(),
     "sharegpt.jsonl": share_gpt("human", "gpt"),
     "sharegpt-case.jsonl": share_gpt("Human", "GPT"),
     "pairs.jsonl": jsonl(rows("prompt", "completion")),
@@ -102,7 +106,8 @@ def test_folders_and_globs_give_their_files_in_order(read, tmp_path, clean):
     write_jsonl(folder / "part/b.jsonl", CHATS[1:])
     (folder / "README.md").write_text("About this data")
     assert ids(read(folder)) == ids(read(folder / "**/*.jsonl")) == clean
-    assert "README.md" in read(folder).notices[0]
+    listed, passed = read(folder).notices
+    assert "gives 2 files" in listed and "README.md" in passed
 
 
 def test_a_data_set_is_read_through_datasets(read, tmp_path, clean, monkeypatch):
@@ -136,6 +141,9 @@ def test_a_data_set_is_read_through_datasets(read, tmp_path, clean, monkeypatch)
         ("a.csv", table().encode() + b'"open,two\nx,y\n', "a.csv:6: this row's quotes"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
+        ("a.csv", b"title,body\nOn prose,Long\nOn form,content\nx,y", "a.csv:1: the columns here"),
+        ("a.csv", b"\n", "a.csv:1: this table is empty"),
+        ("a.jsonl", jsonl(CHATS[0]["messages"]), "a.jsonl:1: this row is one message"),
         ("a.xlsx", b"PK", "names no format"),
         ("a.txt", b" \n\n", "leaves nothing to train on"),
         ("a.jsonl", b"", "leaves nothing to train on"),
@@ -146,6 +154,36 @@ def test_a_broken_file_is_named_with_its_line(read, tmp_path, name, content, wor
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=re.escape(words)):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("content", "pair"),
+    [
+        ('prompt,output\n"a ",    b\n', ("a ", "    b")),
+        ('prompt, output\na , "say ""b"""\n', ("a", 'say "b"')),
+        ('prompt\toutput\n"Hamlet" is by?\tb\n', ('"Hamlet" is by?', "b")),
+    ],
+)
+def test_a_cell_is_what_its_writer_meant(content, pair):
+    assert [tuple(row.values()) for _, row in Table(io.StringIO(content), {})] == [pair]
+
+
+def test_what_a_row_holds_beside_its_sample_gets_a_notice(read, tmp_path):
+    records = [CHATS[0] | {"id": 7, "tools": [{"name": "add"}]}, {"ouput": "a", "text": "b"}]
+    tools, mixed, columns = read(write_jsonl(tmp_path / "a.jsonl", records)).notices
+    assert "tools" in tools and "plain text" in mixed and "a.jsonl:2" in mixed
+    assert columns.endswith(": id, ouput.")
+
+
+def test_a_folder_gives_linked_folders_once_and_no_records_of_a_run(read, tmp_path, clean):
+    for name in ("set/run", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+    write_jsonl(tmp_path / "elsewhere/a.jsonl", CHATS)
+    (tmp_path / "set/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/loop").symlink_to(tmp_path / "set")
+    (tmp_path / "set/run/run.toml").touch()
+    write_jsonl(tmp_path / "set/run/events.jsonl", [{"event": "finished"}])
+    assert ids(read(tmp_path / "set")) == clean
 
 
 def test_a_row_past_the_limit_is_refused(read, tmp_path, monkeypatch):

@@ -33,6 +33,11 @@ def test_each_reply_and_its_terminator_are_the_only_targets(read, tmp_path):
     assert before == [*b":B:D"]
 
 
+def test_a_reply_that_is_the_number_zero_is_learned(read, tmp_path):
+    (example,) = read(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("1-1", 0)}]))
+    assert targets(example) == [*b"0", EOS]
+
+
 def test_filler_is_never_a_target(read, tmp_path):
     (example,) = read(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}]))
     batch = MicroBatch.pack([example], multiple=16)

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 import pytest
 
+from paceline.data.columns import columns_of
 from paceline.data.replies import ReplyFinder
 from paceline.data.samples import to_sample
 from paceline.data.template import ChatTemplate
@@ -52,7 +53,8 @@ def source(name):
 
 def render(name, messages, tools=None):
     finder = ReplyFinder(ChatTemplate(source(name), SPECIAL), "<eos>", TOKEN.fullmatch)
-    rendered = finder.render(to_sample({"messages": messages, "tools": tools}, {}, raw=False))
+    row = {"messages": messages, "tools": tools}
+    rendered = finder.render(to_sample(row, columns_of(row, {}), raw=False))
     return rendered.text, [rendered.text[start:end] for start, end in rendered.replies]
 
 

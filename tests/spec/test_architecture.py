@@ -15,6 +15,8 @@ from tests.support.models import SHAPE, edit_config, save_description
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
         ({"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor above 0"),
+        ({"rms_norm_eps": None}, "rms_norm_eps must be"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"sliding_window": 9}, "sliding_window = 9"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

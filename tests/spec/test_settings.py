@@ -38,6 +38,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("[training]\nprecision = 'fp16'", "should be 'auto' or 'fp32' or 'bf16'"),
         ("[optimizer]\nlr = nan", "optimizer.lr = nan"),
         ("[lora]\ntargets = 'qproj'", "lora.targets = 'qproj'"),
+        ("[training]\nsteps = true", "training.steps is not a switch"),
         ("format = 2", "format 2"),
         ("[model\n", "line 1"),
     ],

@@ -1,6 +1,7 @@
 """Whole runs through the Python API."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from paceline.spec.run_folder import RunFolder
 from paceline.spec.source import locate_model
 from tests.support import oracle
 from tests.support.examples import chat, write_chats, write_jsonl
-from tests.support.models import EOS
+from tests.support.models import EOS, TEMPLATE, save_tokenizer
 from tests.support.ranks import on_ranks
 from tests.support.training import settings, train
 
@@ -95,23 +96,27 @@ def test_from_scratch_the_loss_follows_a_plain_transformers_loop(tiny, shared, t
     assert column(run, "loss") == pytest.approx(losses, rel=1e-3)
 
 
-def test_a_model_that_learned_one_chat_answers_it_and_stops(tiny, tmp_path):
+@pytest.mark.parametrize(("terminator", "stop"), [("<eos>", EOS), ("<end>", EOS + 1)])
+def test_a_model_that_learned_one_chat_answers_it_and_stops(tiny, tmp_path, terminator, stop):
     from transformers import AutoTokenizer
 
+    model = shutil.copytree(tiny(vocab_size=258), tmp_path / "model")
+    save_tokenizer(model, TEMPLATE.replace("<eos>", terminator), ("<eos>", "<end>"))
     data = write_jsonl(tmp_path / "one.jsonl", [{"messages": chat("Hi", "Hello!")}])
     values = {"training__steps": 40, "training__batch_size": 1, "optimizer__lr": 5e-3}
-    result = train(tiny(), data, tmp_path / "run", **values).model_dir
+    result = train(model, data, tmp_path / "run", **values).model_dir
     tokenizer = AutoTokenizer.from_pretrained(result)
     prompt = tokenizer.apply_chat_template(
         chat("Hi"), add_generation_prompt=True, return_tensors="pt"
     )
     output = oracle.load(result).generate(**prompt, max_new_tokens=30, do_sample=False)
-    assert output[0, prompt["input_ids"].shape[1] :].tolist() == [*b"Hello!", EOS]
+    assert output[0, prompt["input_ids"].shape[1] :].tolist() == [*b"Hello!", stop]
 
 
-def test_a_run_that_diverges_stops_with_valid_records_and_no_model(tiny, chats, tmp_path):
-    with pytest.raises(api.RunError, match="20 in a row were skipped"):
-        train(tiny(), chats, tmp_path / "run", training__steps=50, optimizer__lr=1e30)
+@pytest.mark.parametrize("steps", [50, 5])
+def test_a_run_that_diverges_stops_with_valid_records_and_no_model(tiny, chats, tmp_path, steps):
+    with pytest.raises(api.RunError, match="in a row were skipped"):
+        train(tiny(), chats, tmp_path / "run", training__steps=steps, optimizer__lr=1e30)
     lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert json.loads(lines[-1], parse_constant=pytest.fail)["grad_norm"] is None
     assert not (tmp_path / "run/model").exists()

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from paceline.model.pieces import Held
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import TOKENIZER_FILES, ModelSource
+from paceline.spec.source import TOKENIZER_FILES, ModelSource, read_json_object
 
 
 def export(
@@ -26,6 +26,7 @@ def export(
     lora: LoraSettings,
     dtype: torch.dtype,
     chat_template: str | None = None,
+    stop_ids: Collection[int] = (),
 ) -> None:
     """All ranks call this, and rank 0 writes. The folder appears whole or not at all."""
     adapter_only = lora.rank and not lora.merge
@@ -41,6 +42,7 @@ def export(
         else:
             _write_model(partial, assembly, source, lora, dtype)
         _copy_tokenizer(partial, source, chat_template)
+        _add_stop_tokens(partial, source, stop_ids)
         partial.rename(folder)
     except OSError as error:
         raise RunError(f"The model could not be written to {folder}: {error.strerror}.") from None
@@ -97,6 +99,19 @@ def _copy_tokenizer(folder: Path, source: ModelSource, chat_template: str | None
             shutil.copyfile(path, copy)
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+
+
+def _add_stop_tokens(folder: Path, source: ModelSource, stop_ids: Collection[int]) -> None:
+    """A base model may stop only at the end of a text, and not at the end of a turn."""
+    path = folder / "generation_config.json"
+    special = {
+        key: source.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
+    config = read_json_object(path) if path.is_file() else special
+    known = config.get("eos_token_id")
+    known = [known] if isinstance(known, int) else known or []
+    if new := [each for each in stop_ids if each not in known]:
+        _write_json(path, config | {"eos_token_id": known + new, "_from_model_config": False})
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

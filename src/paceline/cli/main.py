@@ -1,6 +1,7 @@
 """The `paceline` command. It imports the rest only after parsing, so that --help is quick."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ _COMMANDS = {"train": train}
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     handler = logging.StreamHandler() if is_first_on_node else logging.NullHandler()
     logger = logging.getLogger("paceline")

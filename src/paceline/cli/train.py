@@ -72,9 +72,9 @@ def _print_preview(preview: "Preview") -> None:
         console.print(text)
     console.rule()
     console.print(
-        f"{preview.rows:,} rows give {preview.examples:,} examples to train on and "
-        f"{preview.held_out_examples:,} held out, for {preview.steps:,} steps.\n"
-        f"{preview.targets:,} of their {preview.tokens:,} tokens are targets.\n"
+        f"Rows: {preview.rows:,}. Examples: {preview.examples:,} to train on, "
+        f"{preview.held_out_examples:,} held out. Steps: {preview.steps:,}.\n"
+        f"Tokens: {preview.tokens:,}, of which {preview.targets:,} are targets.\n"
         f"Left out: {preview.empty_rows:,} empty, {preview.too_long_rows:,} too long. "
         f"Cut to {preview.seq_len:,} tokens: {preview.cut_rows:,}."
     )

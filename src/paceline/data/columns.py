@@ -1,6 +1,7 @@
 """Recognise what a row's columns mean from their names."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from paceline.spec.errors import UserError
 from paceline.spec.settings import Role
@@ -38,6 +39,26 @@ def recognise(columns: Iterable[str], named: Mapping[Role, str]) -> dict[Role, s
         if needed <= found.keys() and named.keys() <= (needed | optional) & found.keys():
             return {role: found[role] for role in found if role in needed | optional}
     return None
+
+
+def columns_of(fields: Mapping[str, Any], named: Mapping[Role, str]) -> dict[Role, str]:
+    """The column for each role of a row; none for a blank one. A null hides no other column."""
+    given = [column for column, value in fields.items() if value is not None]
+    columns = recognise(given, named) or recognise(fields, named) or {}
+    if not columns and filled(fields):
+        raise unrecognised(fields, named)
+    if "text" in columns and not named and is_message(fields):
+        raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
+    return columns
+
+
+def filled(fields: Mapping[str, Any]) -> list[str]:
+    return [column for column, value in fields.items() if value not in (None, "", [])]
+
+
+def is_message(value: Any) -> bool:
+    keys = set(map(normalise, value)) if isinstance(value, dict) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def unrecognised(columns: Iterable[str], named: Mapping[Role, str]) -> UserError:

@@ -39,6 +39,7 @@ class Corpus:
         self.summary = Summary(**manifest["summary"])
         self.tokens = sum(info.tokens for info in infos)
         self.targets = sum(info.targets for info in infos)
+        self.sources: list[str] = manifest["sources"]
         self.notices = self.summary.notices(seq_len)
 
     def __len__(self) -> int:
@@ -88,6 +89,9 @@ def load_corpus(
             "Move it with --set data.cache_dir=DIR."
         ) from None
 
+    if len(sources) > len(patterns):
+        shown = ", ".join(map(str, sources[:10])) + ", ..." * (len(sources) > 10)
+        corpus.notices.append(f"{', '.join(patterns)} gives {len(sources):,} files: {shown}")
     if passed:
         corpus.notices.append(f"Files passed over: {len(passed):,} (the first is {passed[0]}).")
     if not len(corpus):

@@ -1,13 +1,14 @@
 """Turn sources into token ids, with the targets marked, a bounded batch at a time."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.columns import columns_of, filled, normalise
 from paceline.data.files import DataFile
 from paceline.data.readers import Source, read_rows, read_text
 from paceline.data.replies import Span
@@ -15,7 +16,7 @@ from paceline.data.samples import Chat, RawPair, to_sample
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings
+from paceline.spec.settings import DataSettings, Role
 
 _BLOCK_CHARS = 1 << 15
 _BATCH_CHARS = 1 << 19
@@ -59,6 +60,8 @@ class Encoder:
         self._vocab_size = vocab_size
         # SentencePiece vocabularies start text with a space, which a continuation must not get.
         self._line_end_tokens = len(tokenizer.backend.encode("\n", add_special_tokens=False))
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._special_ids = {number for number, token in added.items() if token.special}
         self.summary = Summary()
 
     def encode(self, sources: Iterable[Source]) -> Iterator[EncodedChat | EncodedText]:
@@ -86,18 +89,26 @@ class Encoder:
             yield from self._document(str(source), read_text(source, self._settings))
             return
         raw = self._settings.raw_prompts or not self._tokenizer.has_template
+        named = self._settings.columns
+        first_text, texts, has_chats = "", 0, False
         for place, fields in read_rows(source, self._settings, self.summary):
             self.summary.rows += 1
             try:
-                sample = to_sample(fields, self._settings.columns, raw)
+                columns = columns_of(fields, named)
+                self.summary.ignore(key for key in filled(fields) if key not in columns.values())
+                sample = to_sample(fields, columns, raw and _is_completion(columns, named))
                 if sample is None:
                     self.summary.count("empty", place)
                 elif isinstance(sample, str):
+                    first_text, texts = first_text or place, texts + 1
                     yield from self._document(place, [_whole_characters(sample)])
                 else:
+                    has_chats = True
                     yield self._conversation(place, sample)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
+        if texts and has_chats:
+            self.summary.count("mixed", first_text, texts)
 
     def _document(self, place: str, texts: Iterable[str]) -> Iterator[_Pending]:
         last = None
@@ -126,6 +137,8 @@ class Encoder:
             self.summary.plain_template = not self._tokenizer.has_template
             if _loses_words(sample, rendered.text, rendered.replies):
                 self.summary.count("rewritten", place)
+            if sample.tools and _tool_name(sample.tools[0]) not in rendered.text:
+                self.summary.count("tools", place)
         item.text = _whole_characters(item.text[: self._seq_len * _MAX_CHARS_PER_TOKEN])
         return item
 
@@ -133,6 +146,10 @@ class Encoder:
         self, place: str, tokens: NDArray[np.int64], is_target: NDArray[np.bool_]
     ) -> EncodedChat | None:
         """The chat within the length limit, or None if that leaves nothing to learn."""
+        closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
+        self.summary.stop_ids = sorted(
+            {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
+        )
         limit = self._seq_len
         loses_targets = is_target[limit:].any()
         if not is_target[:limit].any() or (loses_targets and self._settings.long_rows == "drop"):
@@ -141,6 +158,11 @@ class Encoder:
         if len(tokens) > limit:
             self.summary.count("cut", place)
         return EncodedChat(tokens[:limit], is_target[:limit])
+
+
+def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bool:
+    """A completion may go on from its prompt. An answer or an output needs a template."""
+    return bool(named) or normalise(columns.get("completion", "")) == "completion"
 
 
 def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
@@ -164,6 +186,11 @@ def _loses_words(chat: Chat, text: str, replies: list[Span]) -> bool:
         if any(text.find(part.strip(), start, end) < 0 for part in parts):
             return True
     return False
+
+
+def _tool_name(tool: Any) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return str(function.get("name", "")) if isinstance(function, dict) else ""
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import glob
 import gzip
 import hashlib
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -112,7 +113,8 @@ def find_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
         return [DataFile(path)], []
     if path.exists() and not path.is_dir():
         raise UserError(f"{pattern} is not a regular file. Save its content to one first.")
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+    matches = [path] if path.is_dir() else [Path(each).absolute() for each in found]
     taken: list[DataFile] = []
     passed: list[DataFile] = []
     for file, found_in_folder in sorted(dict(_files_under(matches)).items()):
@@ -129,10 +131,21 @@ def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
         if not path.is_dir():
             yield path, False
             continue
-        for file in path.rglob("*"):
-            hidden = any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
-            if file.is_file() and not hidden:
-                yield file, True
+        seen = set()
+        for name, inner, files in os.walk(path, followlinks=True):
+            folder = Path(name)
+            if folder.resolve() in seen or {"run.toml", "events.jsonl"} <= set(files):
+                inner.clear()  # a loop of links, or a run's own records
+                continue
+            seen.add(folder.resolve())
+            inner[:] = sorted(filter(_is_shown, inner))
+            yield from (
+                (folder / f, True) for f in filter(_is_shown, files) if (folder / f).is_file()
+            )
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith((".", "__"))
 
 
 def _undecodable_line(stream: IO[bytes], encoding: str) -> int:

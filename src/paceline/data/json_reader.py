@@ -8,15 +8,16 @@ from typing import IO, Any
 from paceline.data.row import MAX_ROW_CHARS, LineError
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joined Windows files leave behind
+_CHAT = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
 _BLOCK_CHARS = 1 << 20
 _LONGEST_WORD = 12  # a failure this near the end may be a literal or an escape that was cut
 
 
 def json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
-    """Each value with the line that it starts on. A top-level array gives its elements."""
+    """Each value with the line that it starts on. A top-level list of rows gives each row."""
     cursor = _Cursor(text)
     while cursor.peek():
-        if cursor.take("["):
+        if not cursor.is_at_chat() and cursor.take("["):
             while not cursor.take("]"):
                 if not cursor.peek():
                     raise LineError(cursor.line, "the file ends inside a list; is it cut short?")
@@ -44,6 +45,11 @@ class _Cursor:
             self._advance(space.end() if space else self._at)
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
+
+    def is_at_chat(self) -> bool:
+        while len(self._buffer) - self._at < 100 and self._read_more():
+            pass
+        return bool(_CHAT.match(self._buffer, self._at))
 
     def take(self, character: str) -> bool:
         found = self.peek() == character

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from paceline.data.columns import recognise
+from paceline.data.columns import is_message, recognise
 from paceline.data.files import DataFile, find_files
 from paceline.data.hub import HubDataset
 from paceline.data.json_reader import json_values
@@ -66,14 +66,18 @@ def read_rows(source: Source, settings: DataSettings, summary: Summary) -> Itera
 
 def _json_rows(place: str, value: Any, settings: DataSettings) -> Iterator[Row]:
     """The value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
+    if isinstance(value, list) and value and is_message(value[0]):
+        value = {"messages": value}
     if not isinstance(value, dict):
         raise UserError(f"{place}: a row must be a JSON object, and this is {value!r:.60}.")
     lists = [key for key, field in value.items() if isinstance(field, list) and field]
     if len(lists) == 1 and not recognise(value, settings.columns):
-        items = value[lists[0]]
-        if isinstance(items[0], dict) and recognise(items[0], settings.columns):
+        name, items = lists[0], value[lists[0]]
+        if is_message(items[0]):
+            value["messages"] = value.pop(name)
+        elif isinstance(items[0], dict) and recognise(items[0], settings.columns):
             for number, item in enumerate(items, 1):
-                yield from _json_rows(f"{place}, item {number} of {lists[0]}", item, settings)
+                yield from _json_rows(f"{place}, item {number} of {name}", item, settings)
             return
     yield Row(place, value)
 

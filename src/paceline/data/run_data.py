@@ -51,7 +51,10 @@ class RunData:
     @property
     def notices(self) -> list[str]:
         held_out = self.eval.notices if self.eval else []
-        return list(dict.fromkeys([*self.train.notices, *held_out]))
+        notices = list(dict.fromkeys([*self.train.notices, *held_out]))
+        if both := sorted(set(self.train.sources) & set(self.eval.sources if self.eval else ())):
+            notices.append(f"{both[0]} is trained on too, so its loss is not a held-out one.")
+        return notices
 
     def step(self, step: int) -> list[Example]:
         return [self.train[index] for index in self.order.examples(step)]

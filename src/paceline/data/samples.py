@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.data.columns import normalise, recognise, unrecognised
+from paceline.data.columns import normalise
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.settings import Role
 
@@ -39,15 +39,12 @@ class RawPair:
 Sample = Chat | RawPair | str
 
 
-def to_sample(fields: Mapping[str, Any], named: Mapping[Role, str], raw: bool) -> Sample | None:
+def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool) -> Sample | None:
     """The row's sample, or None if it holds nothing to learn.
 
     With `raw`, a plain prompt and completion are kept as they are, and not made into a chat.
     """
-    columns = recognise(fields, named)
-    if columns is None:
-        if any(value not in (None, "") for value in fields.values()):
-            raise unrecognised(fields, named)
+    if not columns:
         return None
     row = {role: fields[column] for role, column in columns.items()}
     if "text" in row:
@@ -57,6 +54,8 @@ def to_sample(fields: Mapping[str, Any], named: Mapping[Role, str], raw: bool) -
     if "messages" in row:
         context, turns = [], _list(row["messages"], columns["messages"])
     elif isinstance(row["prompt"], list) or isinstance(row["completion"], list):
+        if row.get("input"):
+            raise UserError(f"{columns['input']} has no place in a prompt that is a chat.")
         context, turns = _turns(row["prompt"], "user"), _turns(row["completion"], "assistant")
     else:
         prompt, completion = (_text(row[role], columns[role]) for role in ("prompt", "completion"))
@@ -65,7 +64,7 @@ def to_sample(fields: Mapping[str, Any], named: Mapping[Role, str], raw: bool) -
         system = _text(row.get("system"), "system")
         if not prompt.strip() or not completion.strip():
             return None
-        if raw and (normalise(columns["completion"]) == "completion" or named):
+        if raw:
             return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, completion)
         context, turns = _turns(prompt, "user"), _turns(completion, "assistant")
     return _chat(context, turns, row)
@@ -87,6 +86,8 @@ def _chat(context: list[Any], turns: list[Any], row: Mapping[Role, Any]) -> Chat
     system = _text(row.get("system"), "system")
     if system.strip() and messages[0]["role"] != "system":
         messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
+    elif system.strip() not in ("", messages[0]["content"].strip()):
+        raise UserError("the system column and the chat's own system message differ.")
     return Chat(messages, trained, _list(row.get("tools"), "tools") or None)
 
 
@@ -101,7 +102,7 @@ def _message(given: Any) -> tuple[Message, bool]:
         raise UserError(f"{problem}. {suggest(alias, _ROLES)}")
     role = _ROLE_OF[alias]
     has_content = {"content", "value"} & {normalise(key) for key in given}
-    content = fields.pop("content", None) or fields.pop("value", None)
+    content = fields.pop("content", fields.pop("value", None))
     if alias == "function_call":
         fields["tool_calls"], content = _parse(content, "function_call"), ""
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)

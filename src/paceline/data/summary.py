@@ -1,17 +1,21 @@
 """Count what happened to the rows, so that none is dropped or cut in silence."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Outcome = Literal["empty", "too_long", "cut", "rewritten", "title"]
+Outcome = Literal["empty", "too_long", "cut", "rewritten", "tools", "mixed", "title"]
 
 _DESCRIPTIONS: dict[Outcome, str] = {
     "empty": "Rows left out because they are empty or have no reply",
     "too_long": "Rows left out because they are longer than --seq-len {seq_len}",
-    "cut": "Rows cut to --seq-len {seq_len}, which lose the end of a reply",
+    "cut": "Rows cut to --seq-len {seq_len}",
     "rewritten": "Rows whose reasoning the chat template leaves out in part",
+    "tools": "Rows whose list of tools the chat template leaves out",
+    "mixed": "Rows read as plain text in a file that holds chats too",
     "title": "Lines passed over above a table's header",
 }
+_MOST_COLUMNS = 20
 
 
 @dataclass
@@ -21,6 +25,17 @@ class Summary:
     first_places: dict[Outcome, str] = field(default_factory=dict)
     plain_template: bool = False
     """Whether chats were laid out with the plain template, for want of the model's own."""
+    ignored_columns: list[str] = field(default_factory=list)
+    stop_ids: list[int] = field(default_factory=list)
+    """The special tokens that replies end with."""
+
+    def ignore(self, columns: Iterable[str]) -> None:
+        for column in columns:
+            if (
+                column[:40] not in self.ignored_columns
+                and len(self.ignored_columns) < _MOST_COLUMNS
+            ):
+                self.ignored_columns.append(column[:40])
 
     def count(self, outcome: Outcome, place: str, times: int = 1) -> None:
         self.counts[outcome] = self.counts.get(outcome, 0) + times
@@ -33,6 +48,8 @@ class Summary:
             for outcome, description in _DESCRIPTIONS.items()
             if outcome in self.counts
         ]
+        if self.ignored_columns:
+            notices.append(f"Columns that are not trained on: {', '.join(self.ignored_columns)}.")
         if self.plain_template:
             notices.append(
                 "The model has no chat template, so chats are laid out as "

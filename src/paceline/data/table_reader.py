@@ -2,8 +2,9 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from paceline.data.columns import normalise, recognise, unrecognised
 from paceline.data.row import MAX_ROW_CHARS, LineError
@@ -11,6 +12,18 @@ from paceline.spec.settings import Role
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_OPENS_WITH_QUOTATION = re.compile(r'"(?:[^"]|"")*+".')
+
+
+class _Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+    cells: list[str]
+    roles: dict[Role, str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 class Table:
@@ -20,35 +33,52 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         lines = _lines(text)
         top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-        above, self._delimiter, self._header = _find_header(top, named)
-        self._roles = recognise(self._header, named) or {}
-        self._lines = itertools.chain(top[above + 1 :], lines)
-        self._header_line = above + 1
-        self.title_lines = sum(bool(line.strip(_DELIMITERS + " \n")) for line in top[:above])
+        self._header = header = _find_header(top, named)
+        self._lines = itertools.chain(top[header.lines_above + 1 :], lines)
+        self.title_lines = sum(
+            bool(x.strip(_DELIMITERS + " \n")) for x in top[: header.lines_above]
+        )
+        # Spaces beside a delimiter are content, unless the header shows them to be layout.
+        names = top[header.lines_above].rstrip("\n").split(header.delimiter)
+        self._is_padded = any(name != name.strip(" ") for name in names)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
-        reader = csv.reader(self._lines, delimiter=self._delimiter, strict=True)
-        header = [normalise(name) for name in self._header]
-        needed = 1 + max(self._header.index(name) for name in self._roles.values())
-        while True:
-            line = self._header_line + reader.line_num + 1
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                problem = f"this row's quotes do not pair up ({error})."
-                raise LineError(line, f'{problem} Inside a quoted cell, write "" for ".') from None
-            if cells is None:
-                return
-            if not any(cell.strip() for cell in cells) or _repeats(cells, header):
+        header, next_line = self._header, self._header.lines_above + 2
+        names = [normalise(name) for name in header.cells]
+        needed = 1 + max(header.cells.index(name) for name in header.roles.values())
+        for text in self._lines:
+            line = next_line
+            cells, lines_read = self._row(text, line)
+            next_line += lines_read
+            if not any(cell.strip() for cell in cells) or _repeats(cells, names):
                 continue
-            if len(cells) < needed or any(cell.strip() for cell in cells[len(header) :]):
+            if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
                 raise LineError(
                     line,
-                    f"this row has {len(cells)} cells and the header has {len(header)}. "
-                    f"A cell that holds {self._delimiter!r} or a line break needs quotes.",
+                    f"this row has {len(cells)} cells and the header has {len(names)}. "
+                    f"A cell that holds {header.delimiter!r} or a line break needs quotes.",
                 )
-            # Spaces around a delimiter are layout. Indentation after a line break is content.
-            yield line, dict(zip(self._header, (cell.strip(" ") for cell in cells), strict=False))
+            yield line, dict(zip(header.cells, cells, strict=False))
+
+    def _row(self, text: str, line: int) -> tuple[list[str], int]:
+        """The cells of the row that starts with this line, and how many lines it takes."""
+        delimiter = self._header.delimiter
+        if delimiter == "\t":  # many programs write TSV without any quoting
+            cells = text.rstrip("\n").split(delimiter)
+            if len(cells) == len(self._header.cells) and any(
+                map(_OPENS_WITH_QUOTATION.match, cells)
+            ):
+                return cells, 1
+        lines = itertools.chain([text], self._lines)
+        reader = csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=self._is_padded, strict=True
+        )
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            problem = f"this row's quotes do not pair up ({error})."
+            raise LineError(line, f'{problem} Inside a quoted cell, write "" for ".') from None
+        return [cell.rstrip(" ") for cell in cells] if self._is_padded else cells, reader.line_num
 
 
 def _lines(text: IO[str]) -> Iterator[str]:
@@ -58,25 +88,27 @@ def _lines(text: IO[str]) -> Iterator[str]:
         yield line.removesuffix("\x1a")  # the end-of-file mark of old Windows programs
 
 
-def _find_header(top: Sequence[str], named: Mapping[Role, str]) -> tuple[int, str, list[str]]:
-    """How many lines lie above the header, its delimiter, and its cells."""
-    widest: tuple[int, list[str]] = (0, [])
-    for above, line in enumerate(top):
-        splits = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
-        for delimiter, cells in sorted(splits, key=lambda split: -len(split[1])):
-            if roles := recognise(cells, named):
-                names = [normalise(cell) for cell in cells]
-                if twice := [name for name in roles.values() if names.count(normalise(name)) > 1]:
-                    raise LineError(above + 1, f"two columns are named {twice[0]}.")
-                return above, delimiter, cells
-            filled = [cell for cell in cells if cell.strip()]
-            if len(widest[1]) < min(len(filled), 2):
-                widest = above, filled
-    raise LineError(widest[0] + 1, str(unrecognised(widest[1], named)))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _find_header(top: Sequence[str], named: Mapping[Role, str]) -> _Header:
+    """A title or a row may hold a word such as "text", so take the line that makes most sense."""
+    lines = [
+        _Header(above, delimiter, cells, recognise(cells, named) or {})
+        for above, line in enumerate(top)
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    if not any(line.width for line in lines):
+        raise LineError(1, "this table is empty.")
+    header = max(lines, key=lambda line: (len(line.roles), line.width * bool(line.roles)))
+    first_row = max(lines, key=lambda line: min(line.width, 2))
+    is_below_rows = (
+        first_row.lines_above < header.lines_above and first_row.width >= header.width > 1
+    )
+    if not header.roles or (is_below_rows and "text" in header.roles):
+        raise LineError(first_row.lines_above + 1, str(unrecognised(first_row.cells, named)))
+    names = [normalise(cell) for cell in header.cells]
+    if twice := [name for name in header.roles.values() if names.count(normalise(name)) > 1]:
+        raise LineError(header.lines_above + 1, f"two columns are named {twice[0]}.")
+    return header
 
 
 def _repeats(cells: Sequence[str], header: Sequence[str]) -> bool:

@@ -170,8 +170,8 @@ class Architecture:
             n_kv_heads=n_kv_heads,
             head_dim=head_dim,
             rope=Rope.from_config({k: v for k, v in given.items() if v is not None}, head_dim),
-            norm_eps=float(given["rms_norm_eps"]),
-            init_std=float(given["initializer_range"]),
+            norm_eps=_number(given, "rms_norm_eps"),
+            init_std=_number(given, "initializer_range"),
             tied_embeddings=bool(given["tie_word_embeddings"]),
             qkv_bias=family == "qwen2" or bool(given.get("attention_bias")),
             output_bias=bool(given.get("attention_bias")),
@@ -224,6 +224,12 @@ def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> in
     return value
 
 
+def _number(config: Mapping[str, Any], key: str) -> float:
+    if not isinstance(value := config[key], int | float) or not value >= 0:
+        raise UserError(f"{key} must be a number from 0 up, and is {value!r}.")
+    return float(value)
+
+
 def _experts(
     given: Mapping[str, Any], config: Mapping[str, Any], n_layers: int
 ) -> ExpertShape | None:
@@ -241,7 +247,7 @@ def _experts(
         width=_size(given, "intermediate_size" if is_mixtral else "moe_intermediate_size"),
         renormalize=is_mixtral or bool(given["norm_topk_prob"]),
         layers=layers,
-        balance_weight=float(given["router_aux_loss_coef"]),
+        balance_weight=_number(given, "router_aux_loss_coef"),
         module_name="block_sparse_moe" if is_mixtral else "mlp",
         projection_names=("w1", "w3", "w2")
         if is_mixtral

@@ -47,6 +47,13 @@ class Rope:
             raise UserError(f"RoPE scaling {kind!r} needs {', '.join(missing)}.")
         if unknown := sorted(scaling.keys() - {*required, *optional, _TRAINED_LENGTH}):
             raise UserError(f"RoPE scaling {kind!r} does not support {', '.join(unknown)}.")
+        for key in ("factor", "low_freq_factor", "high_freq_factor", _TRAINED_LENGTH):
+            if not isinstance(value := scaling.get(key, 1), int | float) or value <= 0:
+                raise UserError(f"RoPE scaling needs a {key} above 0, and has {value!r}.")
+        if any(len(scaling[key]) != head_dim // 2 for key in required if kind == "longrope"):
+            raise UserError(f"RoPE scaling {kind!r} needs {head_dim // 2} factors of each kind.")
+        if theta <= 1:
+            raise UserError(f"rope_theta must be above 1, and is {theta}.")
         if kind != "default" and _TRAINED_LENGTH in config:
             scaling[_TRAINED_LENGTH] = config[_TRAINED_LENGTH]
         return cls(kind, theta, head_dim, config["max_position_embeddings"], scaling)

@@ -38,6 +38,10 @@ def load_settings(
     overrides = dict(overrides or {})
     if overrides.keys() & {"training.steps", "training.epochs"}:  # replaces the file's length
         overrides = {"training.steps": None, "training.epochs": None} | overrides
+    if "model.name" in overrides:  # the file's revision is of the file's model
+        overrides = {"model.revision": None} | overrides
+    if overrides.keys() & {"parallel.devices", "parallel.layout"}:  # either replaces both
+        overrides = {"parallel.devices": None, "parallel.layout": "auto"} | overrides
     return override(settings, overrides)
 
 
@@ -46,6 +50,8 @@ def override(settings: RunSettings, values: Mapping[str, Any]) -> RunSettings:
     sections = settings.model_dump()
     for name, value in values.items():
         section, key, *entry = _known(name).split(".", 2)
+        if isinstance(value, bool) and not (name in FIELDS and FIELDS[name].annotation is bool):
+            raise UserError(f"{name} is not a switch, so it cannot be {str(value).lower()}.")
         if entry:
             sections[section][key][entry[0]] = value
         else:

@@ -143,7 +143,7 @@ class OutputSettings(Section):
     dir: str = ""
     """The run folder. It must be new or empty."""
     dtype: Literal["auto"] | Precision = "auto"
-    """The type of the weights in `model/`; `auto` follows `training.precision`."""
+    """The type of a whole model; `auto` follows the precision, or is fp32 if merged."""
     tensorboard: bool = False
     """Also log metrics to `tensorboard/` in the run folder."""
     wandb_project: str | None = None

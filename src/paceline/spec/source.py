@@ -46,10 +46,12 @@ def locate_model(name: str, revision: str | None = None, *, weights: bool) -> Mo
     """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
     folder = Path(name).expanduser()
     if folder.is_dir():
+        if revision:
+            raise UserError(f"model.revision is for a Hub name, and {name} is a folder.")
         folder = folder.resolve()
         if (folder / "run.toml").is_file() and (folder / "model").is_dir():
             folder /= "model"
-        name, revision = str(folder), None
+        name = str(folder)
     elif folder.exists():
         raise UserError(f"--model {name} is a file. Give the folder that holds config.json.")
     elif HUB_NAME.fullmatch(name):

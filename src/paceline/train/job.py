@@ -1,5 +1,6 @@
 """Check a run's inputs and settle its defaults, before anything is written or any worker starts."""
 
+import glob
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,7 @@ from paceline.planner.layouts import choose_layout
 from paceline.planner.stages import cut_stages
 from paceline.runtime.devices import fastest_precision
 from paceline.runtime.world import default_device
-from paceline.spec.architecture import Architecture
-from paceline.spec.errors import UserError, require_extra
+from paceline.spec.consistency import require_consistent
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
@@ -62,11 +62,10 @@ class Job:
 
 def prepare_job(settings: RunSettings, workers: int) -> Job:
     """Preparing a job's own settings again gives the same job."""
-    _check(settings)
     from_scratch = settings.model.from_scratch
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     layout = choose_layout(settings.parallel, workers, source.architecture)
-    _check_against_model(settings, source.architecture)
+    require_consistent(settings, source.architecture)
     if source.revision and not from_scratch:
         locate_model(source.name, source.revision, weights=True)
     weights = None if from_scratch else WeightFiles(source)
@@ -75,30 +74,6 @@ def prepare_job(settings: RunSettings, workers: int) -> Job:
         weights.require_exactly(piece for _, pieces in stacks(whole) for piece in pieces)
     data = RunData(settings, source)
     return Job(override(settings, _resolved(settings, source, data, layout)), source, data, weights)
-
-
-def _check(settings: RunSettings) -> None:
-    lora = settings.lora
-    if lora.rank and settings.model.from_scratch:
-        raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
-    if not lora.rank and lora != LoraSettings():
-        raise UserError("The lora settings have no effect without --lora-rank.")
-    if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
-        raise UserError("training.eval_every needs --eval-data or data.holdout.")
-    if settings.output.tensorboard:
-        require_extra("tensorboard", "output.tensorboard")
-    if settings.output.wandb_project:
-        require_extra("wandb", "output.wandb_project")
-
-
-def _check_against_model(settings: RunSettings, shape: Architecture) -> None:
-    if refused := [name for name in settings.lora.targets if name not in shape.adaptable]:
-        raise UserError(
-            f"lora.targets names {refused[0]}, but in a model with experts only "
-            f"{', '.join(shape.adaptable)} take adapters."
-        )
-    if settings.training.balance_weight is not None and shape.experts is None:
-        raise UserError("training.balance_weight needs a model with experts.")
 
 
 def _micro_batch_tokens(device: torch.device, layout: Layout, data: RunData) -> int:
@@ -118,6 +93,7 @@ def _resolved(
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
     device, experts = default_device(), source.architecture.experts
     precision = fastest_precision(device) if training.precision == "auto" else training.precision
+    exported = "fp32" if lora.merge else precision  # bf16 would round much of an adapter away
     way = "scratch" if settings.model.from_scratch else "lora" if lora.rank else "full"
     usual, most = _RATES[way]
     lr = float(f"{min(usual * 4096 / source.architecture.hidden_size, most):.2g}")
@@ -143,11 +119,12 @@ def _resolved(
         "parallel.devices": layout.devices,
         "parallel.layout": str(layout),
         "output.dir": str(Path(settings.output.dir).expanduser().absolute()),
-        "output.dtype": precision if settings.output.dtype == "auto" else settings.output.dtype,
+        "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
     }
 
 
 def _absolute(pattern: str) -> str:
-    return (
-        pattern if HubDataset.is_named_by(pattern) else str(Path(pattern).expanduser().absolute())
-    )
+    path = Path(pattern).expanduser()
+    if HubDataset.is_named_by(pattern):
+        return pattern
+    return str(path.absolute() if path.exists() else Path(glob.escape(str(Path.cwd()))) / path)

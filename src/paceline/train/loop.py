@@ -33,12 +33,18 @@ def run(job: Job, world: World) -> None:
     job.folder.record_event(
         "worker_started", rank=world.rank, pid=os.getpid(), host=socket.gethostname()
     )
-    trainer = Trainer(job, world)
-    with open_reporter(job, world) as reporter:
-        if job.data.held_out_size:
-            reporter.held_out(0, trainer.held_out_loss())
-        for metrics in trainer.steps():
-            reporter.step(metrics)
+    try:
+        trainer = Trainer(job, world)
+        with open_reporter(job, world) as reporter:
+            if job.data.held_out_size:
+                reporter.held_out(0, trainer.held_out_loss())
+            for metrics in trainer.steps():
+                reporter.step(metrics)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The device ran out of memory. Lower training.micro_batch_tokens or --seq-len, "
+            f"train adapters with --lora-rank, or shard over more --devices. {error}"
+        ) from None
     trainer.export()
     if world.rank == 0:
         job.folder.record_event("finished", step=job.data.order.steps)
@@ -74,7 +80,8 @@ class Trainer:
                 metrics["eval_loss"] = self.held_out_loss()
             yield metrics
             failed = failed + 1 if "skipped" in metrics else 0
-            if failed == min(_MOST_FAILED_STEPS_IN_A_ROW, last):
+            # One bad batch at the very end costs no model, but two are a sign of bad weights.
+            if failed >= (min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW):
                 raise RunError(
                     f"Training stopped at step {step}: {failed} in a row were skipped, the last "
                     f"because {metrics['skipped']}. If it diverged, try a lower --lr."
@@ -101,6 +108,7 @@ class Trainer:
             settings.lora,
             devices.DTYPES[settings.output.dtype],
             job.data.new_template,
+            job.data.train.summary.stop_ids,
         )
 
     def _step(self, step: int) -> dict[str, Any]:

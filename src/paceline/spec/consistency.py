@@ -1,0 +1,26 @@
+"""Refuse settings that are valid one by one, but together would be ignored or make no sense."""
+
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError, require_extra
+from paceline.spec.settings import LoraSettings, RunSettings
+
+
+def require_consistent(settings: RunSettings, shape: Architecture) -> None:
+    lora = settings.lora
+    if lora.rank and settings.model.from_scratch:
+        raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
+    if not lora.rank and lora != LoraSettings():
+        raise UserError("The lora settings have no effect without --lora-rank.")
+    if refused := [name for name in lora.targets if name not in shape.adaptable]:
+        raise UserError(
+            f"lora.targets names {refused[0]}, but in a model with experts only "
+            f"{', '.join(shape.adaptable)} take adapters."
+        )
+    if settings.training.balance_weight is not None and shape.experts is None:
+        raise UserError("training.balance_weight needs a model with experts.")
+    if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
+        raise UserError("training.eval_every needs --eval-data or data.holdout.")
+    if settings.output.tensorboard:
+        require_extra("tensorboard", "output.tensorboard")
+    if settings.output.wandb_project:
+        require_extra("wandb", "output.wandb_project")
