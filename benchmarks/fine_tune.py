@@ -103,7 +103,7 @@ def matmul_rates() -> tuple[float, float]:
     """FLOP/s of large fp32 products, by `torch.mm` and by the routine that Paceline picks."""
     import torch
 
-    from paceline.kernels.matmul import cpu_matmul_rate
+    from paceline.measure.rates import matmul_rate
     from paceline.runtime.cpu import tune_memory
 
     tune_memory()
@@ -112,7 +112,7 @@ def matmul_rates() -> tuple[float, float]:
     while (seconds := time.perf_counter() - start) < 5:
         torch.mm(a, b.T)
         count += 1
-    return 2 * 1024**3 * count / seconds, cpu_matmul_rate(torch.float32, seconds=5)
+    return 2 * 1024**3 * count / seconds, matmul_rate(torch.device("cpu"), torch.float32, seconds=5)
 
 
 def main() -> None:

@@ -33,7 +33,12 @@ def print_table(rows: Sequence[Mapping[str, object]], *packages: str) -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
     print(
         f"\n{os.cpu_count()} cores of {features.get('cpu_name', platform.machine())} "
-        f"({torch.backends.cpu.get_cpu_capability()}), {versions}\n"
+        f"({torch.backends.cpu.get_cpu_capability()}), {versions}"
     )
+    print_rows(rows)
+
+
+def print_rows(rows: Sequence[Mapping[str, object]]) -> None:
+    print()
     for cells in (rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print(f"| {' | '.join(map(str, cells))} |")

@@ -25,7 +25,10 @@ DEEPSPEED_SETTINGS = {"4 rows packed": 4, "one row at a time": 1}
 def run_paceline(data: Path) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         command = [*TORCHRUN, "-m", "paceline", "train", f"--model={MODEL}", f"--data={data}"]
-        subprocess.run([*command, f"--out={out}", "--epochs=2", "--precision=fp32"], check=True)
+        subprocess.run(
+            [*command, f"--out={out}", "--epochs=2", "--precision=fp32", "--layout=fsdp=2"],
+            check=True,
+        )
         steps = RunFolder(Path(out)).metrics()
     tokens, seconds = (
         sum(s[key] for s in steps[len(steps) // 2 :]) for key in ("tokens", "step_time_s")

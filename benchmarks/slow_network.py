@@ -52,7 +52,7 @@ def train(model: Path, data: Path, switches: tuple[str, ...], rate: str | None) 
     out = Path(tempfile.mkdtemp(dir=model))
     flags = ["-m", "paceline", "train", f"--model={model}", f"--data={data}", f"--out={out}"]
     flags += ["--from-scratch", "--precision=bf16", "--seq-len=128", "--batch-size=8", "--lr=1e-3"]
-    flags += [f"--steps={SHORT if rate else LONG}", "--set=data.holdout=0.02"]
+    flags += [f"--steps={SHORT if rate else LONG}", "--set=data.holdout=0.02", "--layout=fsdp=4"]
     with two_hosts() as hosts:
         if rate:
             hosts.limit_rate(rate)

@@ -2,7 +2,17 @@
 
 import json
 
+from paceline.spec.cluster import Cluster, Device, Link
 from paceline.spec.settings import RunSettings
+
+
+def print_keys(heading, model):
+    print(f"\n## {heading}\n\n| Key | Default | Meaning |\n|---|---|---|")
+    for key, field in model.model_fields.items():
+        is_blank = field.is_required() or field.default in (None, "", (), {})
+        default = "" if is_blank else f"`{json.dumps(field.default)}`"
+        print(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
+
 
 print("""# Settings
 
@@ -11,7 +21,13 @@ the flags; any other setting is `--set section.key=value`. Relative paths count 
 directory. A run's `run.toml` holds every setting as resolved.""")
 
 for section, defaults in RunSettings():
-    print(f"\n## [{section}]\n\n| Key | Default | Meaning |\n|---|---|---|")
-    for key, field in type(defaults).model_fields.items():
-        default = "" if field.default in (None, "", (), {}) else f"`{json.dumps(field.default)}`"
-        print(f"| `{key}` | {default} | {' '.join(str(field.description).split())} |")
+    print_keys(f"[{section}]", type(defaults))
+
+print("""
+# Cluster files
+
+A cluster file has `format = 1` and these keys. [Planning](planning.md#clusters) has an example.""")
+
+print_keys("Top level", Cluster)
+print_keys("[device]", Device)
+print_keys("[node_link] and [network]", Link)

@@ -16,7 +16,7 @@ from paceline.parallel import experts
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.model import ParallelModel
 from paceline.planner.flops import FlopCounter
-from paceline.planner.layouts import choose_layout
+from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
@@ -58,7 +58,7 @@ def fake_step(_, config, settings, rank):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=512)
     shape, lora = Architecture.from_config(config), LoraSettings()
-    layout, flops = choose_layout(settings, 512, shape), FlopCounter(shape, lora)
+    layout, flops = given_layout(settings, 512, shape), FlopCounter(shape, lora)
     stages = cut_stages(flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks)
     tokens = np.arange(8192)
     batch = Batcher(flops, 8192, layout, rank)(

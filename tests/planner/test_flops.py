@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from paceline.planner.clusters import datasheet_flops
 from paceline.planner.flops import FlopCounter
 from paceline.runtime import cpu
-from paceline.runtime.devices import gpu_peak_flops
 from paceline.spec.settings import LoraSettings
 from paceline.spec.source import locate_model
 from tests.support.examples import document
@@ -46,9 +46,9 @@ def test_only_the_chosen_experts_are_counted(tiny):
 
 
 def test_mfu_uses_the_dense_peak_of_the_very_device_or_none():
-    assert gpu_peak_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
-    assert gpu_peak_flops("NVIDIA H100 PCIe", "bf16") == 756e12
-    assert gpu_peak_flops("NVIDIA A100-SXM4-80GB", "bf16") == 312e12
+    assert datasheet_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
+    assert datasheet_flops("NVIDIA H100 PCIe", "bf16") == 756e12
+    assert datasheet_flops("NVIDIA A100-SXM4-80GB", "bf16") == 312e12
     for unknown in ("NVIDIA RTX A1000", "NVIDIA L40", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"):
-        assert gpu_peak_flops(unknown, "bf16") is None
-    assert gpu_peak_flops("NVIDIA H100 80GB HBM3", "fp32") is None
+        assert datasheet_flops(unknown, "bf16") is None
+    assert datasheet_flops("NVIDIA H100 80GB HBM3", "fp32") == 67e12

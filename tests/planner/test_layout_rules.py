@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.planner.layouts import choose_layout, obstacle, workable
+from paceline.planner.layouts import given_layout, obstacle, workable
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
@@ -33,10 +33,10 @@ SPARSE = Architecture.from_config(SHAPE | HEADS | {"model_type": "mixtral"})
 )
 def test_a_refusal_gives_the_reason_and_layouts_that_work(shape, devices, layout, reason, nearest):
     with pytest.raises(UserError, match=re.escape(reason)) as caught:
-        choose_layout(ParallelSettings(layout=layout), devices, shape)
+        given_layout(ParallelSettings(layout=layout), devices, shape)
     offered = str(caught.value).rpartition(": ")[2].split()
     assert offered[0] == nearest
-    assert all(choose_layout(ParallelSettings(layout=each), devices, shape) for each in offered)
+    assert all(given_layout(ParallelSettings(layout=each), devices, shape) for each in offered)
 
 
 @pytest.mark.parametrize("shape", [DENSE, SPARSE])

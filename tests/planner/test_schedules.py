@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.planner.schedules import Action, Pass, make_schedule
+from paceline.planner.schedules import Action, Pass, make_schedule, peak_in_flight
 from paceline.planner.simulator import StageTimes, simulate
 from paceline.planner.stages import cut_stages
 
@@ -30,22 +30,24 @@ def test_a_schedule_does_everything_once_and_never_waits_for_ever(ranks, count, 
         for stage, each in itertools.product(stages, range(count)):
             places = [actions.index((stage, kind, each)) for kind in kinds]
             assert places == sorted(places)
-    assert timed(ranks, count, chunks, split).step_time_s >= 3 * count * chunks
+        held = itertools.accumulate((a.kind == "F") - (a.kind == kinds[-1]) for a in actions)
+        assert max(held) == peak_in_flight(rank, ranks, count, chunks, split)
+    assert timed(ranks, count, chunks, split) >= 3 * count * chunks
 
 
 @given(st.integers(2, 8), st.integers(1, 5), st.integers(2, 4))
 def test_bubbles_and_memory_are_those_of_the_papers(ranks, rounds, chunks):
     count = ranks * rounds
     plain, split = timed(ranks, count), timed(ranks, count, split=True)
-    assert plain.step_time_s == 3 * count + 3 * (ranks - 1)
-    assert timed(ranks, count, chunks).step_time_s == 3 * count * chunks + 3 * (ranks - 1)
-    assert split.step_time_s == 3 * count + (ranks - 1)
-    assert plain.peak_in_flight == list(range(ranks, 0, -1))
-    assert max(split.peak_in_flight) == ranks
+    assert plain == 3 * count + 3 * (ranks - 1)
+    assert timed(ranks, count, chunks) == 3 * count * chunks + 3 * (ranks - 1)
+    assert split == 3 * count + (ranks - 1)
+    held = [[peak_in_flight(r, ranks, count, 1, s) for r in range(ranks)] for s in (False, True)]
+    assert held == [list(range(ranks, 0, -1)), [ranks] * ranks]
 
 
 def test_a_transfer_delays_the_way_there_and_back():
-    assert timed(4, 1, transfer_s=0.5).step_time_s == 4 * 3 + 6 * 0.5
+    assert timed(4, 1, transfer_s=0.5) == 4 * 3 + 6 * 0.5
 
 
 def test_a_schedule_that_would_hang_is_refused():

@@ -15,7 +15,7 @@ from paceline.model.pieces import Piece, stacks, unstack
 from paceline.model.weight_files import WeightFiles
 from paceline.parallel.model import ParallelModel
 from paceline.planner.flops import FlopCounter
-from paceline.planner.layouts import choose_layout
+from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
 from paceline.runtime.world import World
 from paceline.spec.run_folder import RunFolder
@@ -44,9 +44,8 @@ class Rank:
     def __init__(self, world, setup):
         self.world, self.source = world, locate_model(str(setup.folder), weights=True)
         shape = self.source.architecture
-        parallel = ParallelSettings(**setup.parallel)
-        layout, self.setup = choose_layout(parallel, world.size, shape), setup
-        parallel = parallel.model_copy(update={"layout": str(layout)})
+        parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
+        layout, self.setup = given_layout(parallel, world.size, shape), setup
         stages = cut_stages([1] * shape.n_layers, 1, layout.pp * parallel.chunks)
         self.model = ParallelModel(shape, setup.dtype, setup.lora, world, parallel, stages)
         self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded

@@ -42,17 +42,27 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "parallel.layout",
         {
             "metavar": "SIZES",
-            "help": "sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
+            "help": "auto, or sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
         },
     ),
-    "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16 or fp32"}),
+    "--cluster": (
+        "parallel.cluster",
+        {"metavar": "NAME_OR_FILE", "help": "what to plan for, such as 64xh100 or CLUSTER.toml"},
+    ),
+    "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16, fp32 or fp8"}),
+    "--recompute": (
+        "training.recompute",
+        {"metavar": "WHAT", "help": "auto, none, selective or full"},
+    ),
 }
 
 
-def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+def add_setting_flags(parser: argparse.ArgumentParser, *only: str) -> None:
+    """All of them, or `only` some."""
     parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="settings; flags win")
     for flag, (setting, options) in _FLAGS.items():
-        parser.add_argument(flag, dest=setting, **options)
+        if not only or flag in only:
+            parser.add_argument(flag, dest=setting, **options)
     parser.add_argument(
         "--set",
         action="append",
@@ -65,6 +75,6 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
 def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
     from paceline.spec.run_file import parse_assignment
 
-    given = {setting: getattr(arguments, setting) for setting, _ in _FLAGS.values()}
+    given = {setting: getattr(arguments, setting, None) for setting, _ in _FLAGS.values()}
     flags = {setting: value for setting, value in given.items() if value is not None}
     return dict(map(parse_assignment, arguments.set)) | flags

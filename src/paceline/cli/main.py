@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli import train
+from paceline.cli import plan, probe, profile, train
 from paceline.cli.output import printable
 from paceline.spec.errors import RunError, UserError
 
-_COMMANDS = {"train": train}
+_COMMANDS = {"train": train, "plan": plan, "probe": probe, "profile": profile}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -10,6 +11,33 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def print_json(result: Any) -> None:
     print(json.dumps(dataclasses.asdict(result), indent=2, default=str))
+
+
+def print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """The first column is set left and the others right. One that is all empty is left out."""
+    columns = [[name, *(printable(row[name]) for row in rows)] for name in rows[0]]
+    columns = [column for column in columns if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    for first, *others in zip(*columns, strict=True):
+        cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
+
+
+def duration(seconds: float) -> str:
+    units = {"days": 86400, "hours": 3600, "s": 1, "ms": 1e-3, "us": 1e-6}
+    name = next((name for name, size in units.items() if seconds >= size), "us")
+    return f"{_figures(seconds / units[name])} {name}"
+
+
+def scaled(value: float, unit: str = "") -> str:
+    """Such as `1.5 GB`, or `8.03B` if it is a plain count."""
+    prefixes = ("", "k", "M", "G", "T", "P") if unit else ("", "k", "M", "B", "T")
+    power = max(n for n in range(len(prefixes)) if n == 0 or value >= 1000**n)
+    return f"{_figures(value / 1000**power)}{' ' * bool(unit)}{prefixes[power]}{unit}"
+
+
+def _figures(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import print_json, printable
+from paceline.cli.output import duration, print_json, printable
 
 if TYPE_CHECKING:
     from paceline.api import Preview, TrainResult
@@ -47,6 +47,13 @@ def _print_result(result: "TrainResult") -> None:
     losses = {"Last loss": result.loss, "held-out loss": result.eval_loss}
     print(
         ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None) + "."
+    )
+    print(
+        f"Predicted {duration(result.predicted_step_time_s)} a step and "
+        f"{result.predicted_memory_gib:.1f} GiB; the run took {duration(result.step_time_s)} "
+        f"({result.step_time_s / result.predicted_step_time_s - 1:+.0%}) and "
+        f"{result.peak_memory_gib:.1f} GiB "
+        f"({result.peak_memory_gib / result.predicted_memory_gib - 1:+.0%})."
     )
     print(f"The result is in {result.model_dir}")
 

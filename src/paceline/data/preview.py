@@ -1,37 +1,13 @@
 """What a run would train on, for a person to check before it starts."""
 
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.data.run_data import RunData
 from paceline.data.shards import NO_TARGET, Example
 from paceline.data.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Passage:
-    text: str
-    is_target: bool
-
-
-@dataclass(frozen=True)
-class Preview:
-    rows: int
-    examples: int
-    held_out_examples: int
-    tokens: int
-    targets: int
-    steps: int
-    seq_len: int
-    empty_rows: int
-    too_long_rows: int
-    """Left out for their length."""
-    cut_rows: int
-    notices: list[str]
-    samples: list[list[Passage]]
-    """A few examples, each as its text with and without targets in turn."""
+from paceline.spec.preview import Passage, Preview
 
 
 def preview_data(data: RunData, tokenizer: Tokenizer, notices: list[str], samples: int) -> Preview:

@@ -1,16 +1,18 @@
 """A run's training and held-out examples."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from paceline.data.corpus import Corpus, load_corpus
 from paceline.data.order import ExampleOrder
 from paceline.data.shards import Example
 from paceline.data.tokenizer import Tokenizer
+from paceline.planner.workload import Examples
 from paceline.spec.errors import UserError
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
 from paceline.spec.source import ModelSource
 
-_DEFAULT_SEQ_LEN = 2048
+_SAMPLE_SIZE = 1024
 
 
 class RunData:
@@ -21,7 +23,7 @@ class RunData:
         if data.eval and data.holdout:
             raise UserError("Give --eval-data or data.holdout, not both.")
         tokenizer = Tokenizer(model)
-        self.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, architecture.rope.max_positions)
+        self.seq_len = data.seq_len or min(DEFAULT_SEQ_LEN, architecture.rope.max_positions)
 
         def load(patterns: Sequence[str]) -> Corpus:
             return load_corpus(patterns, tokenizer, data, self.seq_len, architecture.vocab_size)
@@ -41,7 +43,7 @@ class RunData:
         self.order = ExampleOrder(
             size=len(self.train),
             held_out=held_out,
-            batch_size=training.batch_size,
+            batch_size=training.batch_size or DEFAULT_BATCH_SIZE,
             seed=training.seed,
             max_steps=training.steps,
             epochs=training.epochs,
@@ -55,6 +57,16 @@ class RunData:
         if both := sorted(set(self.train.sources) & set(self.eval.sources if self.eval else ())):
             notices.append(f"{both[0]} is trained on too, so its loss is not a held-out one.")
         return notices
+
+    def describe(self) -> Examples:
+        """What the examples are like, judged by an evenly spaced sample."""
+        stride = -(-len(self.train) // _SAMPLE_SIZE)
+        sample = [self.train[index] for index in range(0, len(self.train), stride)]
+        share = self.train.targets / self.train.tokens
+        batch_size = min(self.order.batch_size, len(self.order.examples(1)))
+        examples = Examples.like(batch_size, [each.lengths for each in sample], share)
+        longest = min(examples.longest * min(stride, 2), self.seq_len)  # the sample may miss it
+        return dataclasses.replace(examples, longest=longest)
 
     def step(self, step: int) -> list[Example]:
         return [self.train[index] for index in self.order.examples(step)]

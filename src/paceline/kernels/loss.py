@@ -14,13 +14,14 @@ from torch import Tensor
 from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.matmul import add_matmul, matmul
+from paceline.planner.memory import LOGITS_AT_ONCE
 from paceline.runtime import compat
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
 """Each token's loss, from the log-probabilities of a chunk and its place among the targets."""
 
 # Logits in a chunk, and entries of the vocabulary in a tile of it. A CPU's tiles fit its cache.
-_CPU_SIZES, _GPU_SIZES = (1 << 24, 4096), (1 << 28, 1 << 30)
+_CPU_SIZES, _GPU_SIZES = (LOGITS_AT_ONCE["cpu"], 4096), (LOGITS_AT_ONCE["gpu"], 1 << 30)
 
 
 class VocabularyShard(NamedTuple):

@@ -1,9 +1,5 @@
 """Matrix products outside autograd, by the fastest routine that the device has."""
 
-import itertools
-import statistics
-import time
-
 import torch
 from torch import Tensor
 
@@ -14,12 +10,14 @@ _PRODUCT_ELEMENTS = {True: 1 << 21, False: 1 << 28}
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if _is_emulated(a):
+        return matmul(a.float(), b.float()).to(a.dtype)
     return cpu.onednn_matmul(a, b) if _suits_onednn(a, b) else a @ b
 
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total += a @ b`, where `total` may have a wider type."""
-    if total.dtype == a.dtype and not _suits_onednn(a, b):
+    if total.dtype == a.dtype and not (_suits_onednn(a, b) or _is_emulated(a)):
         return total.addmm_(a, b)
     rows = max(_PRODUCT_ELEMENTS[a.is_cpu] // b.shape[1], 1)
     for part, a_part in zip(total.split(rows), a.split(rows), strict=True):
@@ -27,15 +25,9 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def cpu_matmul_rate(dtype: torch.dtype, seconds: float = 0.5) -> float:
-    """The median FLOP/s of a large product, on this process's threads."""
-    size = 1024 if dtype == torch.float32 or cpu.is_fast_at_bf16() else 256
-    a, b = torch.ones(2, size, size, dtype=dtype)
-    times = [time.perf_counter()]
-    while times[-1] - times[0] < seconds or len(times) < 4:
-        matmul(a, b.T)
-        times.append(time.perf_counter())
-    return 2 * size**3 / statistics.median(end - start for start, end in itertools.pairwise(times))
+def _is_emulated(a: Tensor) -> bool:
+    """Such a product is ten times faster in fp32, which is what its sums are taken in anyway."""
+    return a.is_cpu and a.dtype == torch.bfloat16 and not cpu.is_fast_at_bf16()
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -5,21 +5,26 @@ import signal
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from paceline.runtime.world import World, require_gpus
 from paceline.spec.errors import RunError
 from paceline.spec.run_folder import RunFolder
 
 _HANDLED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def launch_workers(module: str, folder: RunFolder, workers: int) -> None:
-    """Run `python -m module folder` so many times. If one fails, all are stopped."""
+def launch_workers(
+    work: Callable[[RunFolder, World], None], folder: RunFolder, workers: int
+) -> None:
+    """Call `work` in so many new processes. If one fails, all are stopped."""
+    require_gpus(workers)
+    arguments = (work.__module__, work.__name__, str(folder.path))
     with tempfile.TemporaryDirectory(prefix="paceline-") as logs, _contained():
         config = LaunchConfig(
             min_nodes=1,
@@ -35,7 +40,7 @@ def launch_workers(module: str, folder: RunFolder, workers: int) -> None:
         )
         try:
             # -P keeps the user's own files, such as a tokenizers.py, off the workers' import path.
-            elastic_launch(config, sys.executable)("-P", "-m", module, str(folder.path))
+            elastic_launch(config, sys.executable)("-P", "-m", "paceline.launch.worker", *arguments)
         except ChildFailedError as error:
             raise RunError(_first_cause(folder, error.failures)) from None
         except SignalException as stop:

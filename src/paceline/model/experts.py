@@ -8,7 +8,7 @@ from paceline.model.context import Context
 from paceline.model.layers import Linear
 from paceline.model.pieces import Piece, Weighted
 from paceline.spec.architecture import Architecture
-from paceline.spec.experts import ExpertShape
+from paceline.spec.shape import ExpertShape
 
 
 class Experts(Weighted):

@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from paceline.runtime.compat import idle_backend
 from paceline.runtime.world import World
 from paceline.spec.layout import Layout
 
@@ -32,7 +33,7 @@ class Mesh:
         names = ("rest", "outer", "inner", "stride")
         # Dimensions that no collective uses get no communicator.
         unused: dict[Any, Any] = dict.fromkeys(
-            ["rest", "stride", *["outer"] * (outer == 1)], "fake"
+            ["rest", "stride", *["outer"] * (outer == 1)], idle_backend()
         )
         whole = init_device_mesh(
             self.world.device.type, shape, mesh_dim_names=names, backend_override=unused

@@ -1,4 +1,4 @@
-"""Count parameters, and the floating-point operations of a training step.
+"""Count the floating-point operations of a training step.
 
 A matmul with `n` weights takes `2n` operations a token. The backward pass repeats it once for
 the input's gradient and, if the weights train, once more for theirs. Only work that the maths
@@ -8,51 +8,30 @@ needs is counted: the causal half of attention, and the output layer at target t
 from collections import Counter
 from collections.abc import Iterable
 
-from paceline.spec.architecture import Architecture
+from paceline.planner.matrices import block_matrices, table_weights
 from paceline.spec.settings import LoraSettings
-
-
-def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs) of each linear layer in a block without experts."""
-    hidden, inner = architecture.hidden_size, architecture.intermediate_size
-    queries = architecture.n_heads * architecture.head_dim
-    keys = architecture.n_kv_heads * architecture.head_dim
-    return {
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "o_proj": (hidden, queries),
-        "gate_proj": (inner, hidden),
-        "up_proj": (inner, hidden),
-        "down_proj": (hidden, inner),
-    }
-
-
-def active_weights(architecture: Architecture, layer: int) -> int:
-    """The weights of a block that one token is multiplied by."""
-    weights = sum(outputs * inputs for outputs, inputs in linear_shapes(architecture).values())
-    if (experts := architecture.experts) and architecture.has_experts(layer):
-        widths = 3 * (experts.top_k * experts.width - architecture.intermediate_size)
-        weights += (widths + experts.count) * architecture.hidden_size
-    return weights
+from paceline.spec.shape import Shape
 
 
 class FlopCounter:
     """The operations that one forward and backward pass spends on a document."""
 
-    def __init__(self, architecture: Architecture, lora: LoraSettings) -> None:
-        passes, shapes = 2 if lora.rank else 3, linear_shapes(architecture)
-        adapters = sum(lora.rank * sum(shapes[n]) for n in lora.targets or architecture.adaptable)
-        self._windows = architecture.windows
-        self._layers = [
-            2 * (passes * active_weights(architecture, layer) + 3 * adapters)
-            for layer in range(architecture.n_layers)
+    def __init__(self, shape: Shape, lora: LoraSettings) -> None:
+        passes = 2 if lora.rank else 3
+        blocks = [
+            sum(
+                2 * (passes * each.size * each.uses + 3 * each.adapter_size(shape, lora))
+                for each in block_matrices(shape, has_experts).values()
+            )
+            for has_experts in (False, True)
         ]
+        self._windows = shape.windows
+        self._layers = [blocks[shape.has_experts(layer)] for layer in range(shape.n_layers)]
         self._per_token = sum(self._layers)
-        self.per_target = 2 * passes * architecture.vocab_size * architecture.hidden_size
+        self.per_target = 2 * passes * table_weights(shape)
         # Scores and values are two matmuls forward, and four backward.
-        self._per_pair = 2 * 6 * architecture.n_heads * architecture.head_dim
-        self._layers_by_window = Counter(architecture.windows)
+        self._per_pair = 2 * 3 * shape.n_heads * score_channels(shape)
+        self._layers_by_window = Counter(shape.windows)
 
     def __call__(self, lengths: Iterable[int], targets: int) -> int:
         """For documents of these lengths, which hold so many targets in all."""
@@ -64,14 +43,21 @@ class FlopCounter:
     def by_layer(self, length: int) -> list[int]:
         """For one document, without the output layer."""
         return [
-            length * per_token + _pairs(length, window) * self._per_pair
+            length * per_token + visible_pairs(length, window) * self._per_pair
             for per_token, window in zip(self._layers, self._windows, strict=True)
         ]
 
     def _attended_pairs(self, length: int) -> int:
-        return sum(_pairs(length, window) * n for window, n in self._layers_by_window.items())
+        return sum(
+            visible_pairs(length, window) * n for window, n in self._layers_by_window.items()
+        )
 
 
-def _pairs(length: int, window: int | None) -> int:
+def score_channels(shape: Shape) -> int:
+    """The channels of a head's keys and of its values, together."""
+    return 2 * shape.head_dim + (shape.latent.rope_dim if shape.latent else 0)
+
+
+def visible_pairs(length: int, window: int | None) -> int:
     reach = min(length, window or length)
     return reach * (reach + 1) // 2 + (length - reach) * reach

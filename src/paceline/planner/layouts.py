@@ -3,36 +3,42 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from functools import lru_cache, partial
 
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
 from paceline.spec.settings import ParallelSettings
+from paceline.spec.shape import Shape
+
+_DEFAULTS = ParallelSettings()
 
 
-def choose_layout(settings: ParallelSettings, devices: int, shape: Architecture) -> Layout:
-    """The layout that was asked for, if it can work, or else the default."""
-    layout = Layout(fsdp=devices) if settings.layout == "auto" else Layout.parse(settings.layout)
-    _require_useful(settings, layout, shape)
-    _require_workable(layout, devices, shape, settings.chunks)
-    return layout
-
-
-def _require_workable(layout: Layout, devices: int, shape: Architecture, chunks: int) -> None:
+def given_layout(settings: ParallelSettings, devices: int, shape: Shape) -> Layout | None:
+    """The layout that was asked for, or None for `auto`. Settings that cannot work are refused."""
+    if settings.layout == "auto":
+        options = splits(devices, shape, settings.chunks)
+        if all(unused_setting(settings, each, shape) for each in options):
+            reason = unused_setting(settings, Layout(fsdp=devices), shape)
+            raise UserError(f"No layout of {devices} devices suits the settings. {reason}")
+        return None
+    layout = Layout.parse(settings.layout)
+    if unused := unused_setting(settings, layout, shape):
+        raise UserError(unused)
     if layout.devices != devices:
-        reason: str | None = f"it takes {layout.devices} devices, and the job has {devices}"
+        reason = f"it takes {layout.devices} devices, and the job has {devices}"
     else:
-        reason = obstacle(layout, shape, chunks)
+        reason = obstacle(layout, shape, settings.chunks)
     if reason:
-        others = sorted(workable(devices, shape, chunks), key=lambda each: _distance(each, layout))
+        others = sorted(workable(devices, shape, settings.chunks), key=partial(_distance, layout))
         raise UserError(
             f"--layout {layout} cannot work: {reason}. "
             f"The nearest that can: {'  '.join(map(str, others[:3]))}"
         )
+    return layout
 
 
-def _require_useful(settings: ParallelSettings, layout: Layout, shape: Architecture) -> None:
-    """Refuse a setting that this layout would ignore."""
+def unused_setting(settings: ParallelSettings, layout: Layout, shape: Shape) -> str | None:
+    """Names a setting that this layout would ignore."""
     is_sharded = max(layout.shards, layout.expert_shards if shape.experts else 1) > 1
     needs = {
         "sequence_parallel": (layout.tp > 1, "tp"),
@@ -43,18 +49,19 @@ def _require_useful(settings: ParallelSettings, layout: Layout, shape: Architect
         "gradient_bits": (is_sharded, "fsdp"),
     }
     for name, (is_used, dimension) in needs.items():
-        if not is_used and getattr(settings, name) != getattr(ParallelSettings(), name):
-            raise UserError(f"parallel.{name} needs {dimension} above 1; the layout is {layout}.")
+        if not is_used and getattr(settings, name) != getattr(_DEFAULTS, name):
+            return f"parallel.{name} needs {dimension} above 1; the layout is {layout}."
     if settings.schedule == "1f1b" and settings.chunks > 1:
-        raise UserError("parallel.stages_per_rank needs the interleaved or zero_bubble schedule.")
+        return "parallel.stages_per_rank needs the interleaved or zero_bubble schedule."
     if settings.secondary_shards and (layout.pp > 1 or not settings.reshard_after_forward):
-        raise UserError(
+        return (
             "parallel.secondary_shards would gain nothing: under a pipeline, or without "
             "reshard_after_forward, the backward pass gathers no weights."
         )
+    return None
 
 
-def obstacle(layout: Layout, shape: Architecture, chunks: int = 1) -> str | None:
+def obstacle(layout: Layout, shape: Shape, chunks: int = 1) -> str | None:
     """Why the model cannot be split this way, with `chunks` stages on each pipeline rank."""
     heads, kv_heads, tp = shape.n_heads, shape.n_kv_heads, layout.tp
     if heads % layout.token_ranks:
@@ -75,15 +82,26 @@ def obstacle(layout: Layout, shape: Architecture, chunks: int = 1) -> str | None
     return None
 
 
-def workable(devices: int, shape: Architecture, chunks: int = 1) -> Iterator[Layout]:
+def splits(devices: int, shape: Shape, chunks: int = 1) -> Iterator[Layout]:
+    """The workable layouts without replicas."""
     for tp in _divisors(math.gcd(devices, shape.n_heads)):
         for cp in _divisors(math.gcd(devices, shape.n_heads) // tp):
             for pp in _divisors(devices // (tp * cp)):
                 for ep in _divisors(shape.experts.count if shape.experts else 1):
-                    data_ranks = devices // (tp * cp * pp)
-                    if not obstacle(Layout(data_ranks, 1, tp, pp, cp, ep), shape, chunks):
-                        for dp in _divisors(data_ranks):
-                            yield Layout(dp, data_ranks // dp, tp, pp, cp, ep)
+                    layout = Layout(1, devices // (tp * cp * pp), tp, pp, cp, ep)
+                    if not obstacle(layout, shape, chunks):
+                        yield layout
+
+
+@lru_cache(maxsize=4096)
+def with_replicas(layout: Layout) -> list[Layout]:
+    """Each way to share its data ranks between `dp` and `fsdp`, the most sharded first."""
+    ranks, others = layout.data_ranks, (layout.tp, layout.pp, layout.cp, layout.ep)
+    return [Layout(dp, ranks // dp, *others) for dp in _divisors(ranks)]
+
+
+def workable(devices: int, shape: Shape, chunks: int = 1) -> Iterator[Layout]:
+    return (each for split in splits(devices, shape, chunks) for each in with_replicas(split))
 
 
 def _divisors(number: int) -> list[int]:
@@ -91,7 +109,7 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _distance(one: Layout, other: Layout) -> tuple[float, int]:
+def _distance(other: Layout, one: Layout) -> tuple[float, int]:
     """How far the sizes are apart. Of equals, the one that shards more needs less memory."""
     sizes = zip(dataclasses.astuple(one), dataclasses.astuple(other), strict=True)
     return round(sum(abs(math.log(a / b)) for a, b in sizes), 6), -one.fsdp

@@ -4,8 +4,9 @@ Stage s is on rank s % ranks. A backward pass is one action, or two: the gradien
 input, which the stage before waits for, and later those of its weights, which nobody does.
 """
 
-from collections import deque
 from enum import StrEnum
+from functools import lru_cache
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 
@@ -28,6 +29,7 @@ class Action(NamedTuple):
 Schedule = list[list[Action]]
 
 
+@lru_cache(maxsize=16)
 def make_schedule(ranks: int, micro_batches: int, chunks: int = 1, split: bool = False) -> Schedule:
     """1F1B; interleaved with `chunks` stages on a rank; and zero-bubble if the backward is `split`.
 
@@ -37,24 +39,27 @@ def make_schedule(ranks: int, micro_batches: int, chunks: int = 1, split: bool =
     """
     groups = _groups(micro_batches, ranks) if chunks > 1 else [range(micro_batches)]
     order = [(chunk, each) for group in groups for chunk in range(chunks) for each in group]
-    schedule = []
+    backward, schedule = Pass.INPUT_GRADIENT if split else Pass.BACKWARD, []
     for rank in range(ranks):
-        later_ranks = ranks - 1 - rank
-        warm_up = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * len(groups[0])
-        forwards = deque(Action(c * ranks + rank, Pass.FORWARD, each) for c, each in order)
-        actions = [forwards.popleft() for _ in range(min(warm_up, len(order)))]
-        held_back: deque[Action] = deque()
-        for chunk, each in order:
-            stage = (chunks - 1 - chunk) * ranks + rank
-            if forwards:
-                actions.append(forwards.popleft())
-            actions.append(Action(stage, Pass.INPUT_GRADIENT if split else Pass.BACKWARD, each))
-            if split:
-                held_back.append(Action(stage, Pass.WEIGHT_GRADIENT, each))
-            if len(held_back) > rank:
-                actions.append(held_back.popleft())
-        schedule.append([*actions, *held_back])
+        stages = range(rank, ranks * chunks, ranks)
+        forwards = [Action(stages[chunk], Pass.FORWARD, each) for chunk, each in order]
+        backwards = [Action(stages[-1 - chunk], backward, each) for chunk, each in order]
+        weights = [Action(s, Pass.WEIGHT_GRADIENT, each) for s, _, each in backwards if split]
+        warm_up = _warm_up(rank, ranks, micro_batches, chunks)
+        turns = zip_longest(forwards[warm_up:], backwards, [*[None] * rank, *weights])
+        schedule.append([*forwards[:warm_up], *filter(None, chain.from_iterable(turns))])
     return schedule
+
+
+def peak_in_flight(rank: int, ranks: int, micro_batches: int, chunks: int, split: bool) -> int:
+    """The most forward passes, each through one stage, whose activations a rank holds at once."""
+    held = _warm_up(rank, ranks, micro_batches, chunks) + 1 + rank * split
+    return min(held, micro_batches * chunks)
+
+
+def _warm_up(rank: int, ranks: int, micro_batches: int, chunks: int) -> int:
+    later_ranks, first_group = ranks - 1 - rank, -(-micro_batches // max(micro_batches // ranks, 1))
+    return later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * first_group
 
 
 def _groups(micro_batches: int, ranks: int) -> list[range]:

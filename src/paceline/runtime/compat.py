@@ -1,5 +1,6 @@
 """PyTorch's calls that differ between the supported versions."""
 
+import importlib
 import inspect
 from functools import cache
 
@@ -10,6 +11,12 @@ from torch import Tensor
 # PyTorch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def idle_backend() -> str:
+    """The name of a backend that opens no connections, for groups that are never used."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
+    return "fake"
 
 
 @cache

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -39,13 +41,28 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
-def share_cores(workers: int) -> None:
-    """Take this worker's share of the cores. More threads than cores slow everyone many times."""
+def threads_for_each(workers: int) -> int:
+    """A worker's share of the cores. More threads than cores slow everyone many times."""
     # torchrun sets OMP_NUM_THREADS to 1 when the user has not, which would leave cores idle.
-    if workers > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        physical = torch.cpu.get_capabilities().get("num_physical_cores") or 1
-        torch.set_num_threads(max(min(usable or 1, physical) // workers, 1))
+    if workers == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
+        return torch.get_num_threads()
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    physical = torch.cpu.get_capabilities().get("num_physical_cores") or 1
+    return int(max(min(usable or 1, physical) // workers, 1))
+
+
+def share_cores(workers: int) -> None:
+    if workers > 1:
+        torch.set_num_threads(threads_for_each(workers))
+
+
+def memory_bytes() -> int:
+    """The machine's, or the container's limit if that is less."""
+    most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            most = min(most, int(Path("/sys/fs/cgroup", name).read_text()))
+    return most
 
 
 def tune_memory() -> None:

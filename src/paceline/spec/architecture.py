@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.spec.errors import UserError
-from paceline.spec.experts import ExpertShape
 from paceline.spec.rope import Rope
+from paceline.spec.shape import MAX_LAYERS, ExpertShape, Shape
 
 _REQUIRED = (
     "vocab_size",
@@ -111,38 +111,16 @@ _NO_BEARING_ON_THE_MATHS = {
 }
 
 
-@dataclass(frozen=True)
-class Architecture:
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Shape):
+    """A shape that the decoder implements, with the rest of its maths."""
+
     family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
     rope: Rope
     norm_eps: float
     init_std: float
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    windows: tuple[int | None, ...]
-    """For each layer, how many tokens a token sees, itself included; None for all before it."""
     pad_token_id: int | None
     """As in transformers, looking this token up sends no gradient to its embedding."""
-    experts: ExpertShape | None
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
-
-    @property
-    def adaptable(self) -> tuple[str, ...]:
-        """The layers that can take LoRA. PEFT has no adapter of that kind for an expert."""
-        attention = ("q_proj", "k_proj", "v_proj", "o_proj")
-        return attention if self.experts else (*attention, "gate_proj", "up_proj", "down_proj")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -154,6 +132,8 @@ class Architecture:
         n_kv_heads = _size(given, "num_key_value_heads", n_heads)
         head_dim = _size(given, "head_dim", _size(given, "hidden_size") // n_heads)
         vocab_size, pad = _size(given, "vocab_size"), given["pad_token_id"]
+        if n_layers > MAX_LAYERS:
+            raise UserError(f"{n_layers:,} layers are past the limit of {MAX_LAYERS:,}.")
         if n_heads % n_kv_heads:
             raise UserError(
                 f"num_key_value_heads ({n_kv_heads}) must divide num_attention_heads ({n_heads})."

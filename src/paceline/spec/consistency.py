@@ -7,6 +7,10 @@ from paceline.spec.settings import LoraSettings, RunSettings
 
 def require_consistent(settings: RunSettings, shape: Architecture) -> None:
     lora = settings.lora
+    if settings.training.precision == "fp8":
+        raise UserError("--precision fp8 can be planned, but not trained. Use bf16.")
+    if settings.training.recompute not in ("auto", "none"):
+        raise UserError("--recompute can be planned, but not trained. Use none.")
     if lora.rank and settings.model.from_scratch:
         raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
     if not lora.rank and lora != LoraSettings():

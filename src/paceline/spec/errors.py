@@ -13,11 +13,11 @@ class RunError(Exception):
     """A run that started well and could not go on. The message holds the cause."""
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `name`, or else all of them."""
+def suggest(name: str, choices: Iterable[str], most: int = 1) -> str:
+    """A sentence that offers the choices nearest to `name`, or else all of them."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(name.lower(), options, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"The choices are: {', '.join(options)}."
+    nearest = " or ".join(difflib.get_close_matches(name[:200].lower(), options, n=most))
+    return f"Did you mean {nearest}?" if nearest else f"The choices are: {', '.join(options)}."
 
 
 def require_extra(extra: str, purpose: str) -> None:

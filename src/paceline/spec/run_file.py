@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.settings import RunSettings
+from paceline.spec.toml_files import explain, read_toml, write_new
 
 FORMAT = 1
-_MAX_FILE_BYTES = 16 << 20
 
 # Each setting's dotted name, with its pydantic field.
 FIELDS = {
@@ -59,7 +59,7 @@ def override(settings: RunSettings, values: Mapping[str, Any]) -> RunSettings:
     try:
         return RunSettings.model_validate(sections)
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(explain(error)) from None
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -78,23 +78,16 @@ def dump_settings(settings: RunSettings) -> str:
     return tomli_w.dumps({"format": FORMAT} | settings.model_dump(exclude_none=True))
 
 
+def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> None:
+    """Write those that are not at their defaults to a new run file."""
+    changed = settings.model_dump(exclude_defaults=True, exclude_none=True)
+    write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | changed))
+
+
 def _read(path: Path) -> dict[str, Any]:
     """The file's values by dotted name."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-        if len(raw) > _MAX_FILE_BYTES:
-            raise UserError(f"a run file may hold at most {_MAX_FILE_BYTES >> 20} MiB.")
-        encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        content = tomllib.loads(raw.decode(encoding))
-    except OSError as error:
-        raise UserError(f"cannot read this run file: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"not a valid TOML run file: {error}") from None
-    if (version := content.pop("format", FORMAT)) != FORMAT:
-        raise UserError(f"this has format {version!r}; this Paceline reads format {FORMAT}.")
     values: dict[str, Any] = {}
-    for section, table in content.items():
+    for section, table in read_toml(path, "run file", FORMAT).items():
         if isinstance(table, dict):
             values |= {f"{section}.{key}": value for key, value in table.items()}
         else:
@@ -117,17 +110,3 @@ def _takes_text(name: str) -> bool:
         return True
     kind = FIELDS[name].annotation
     return kind is str or (isinstance(kind, types.UnionType) and str in typing.get_args(kind))
-
-
-def _explain(error: ValidationError) -> str:
-    first = error.errors()[0]
-    place = first["loc"][:2]
-    # A union of literals fails once for each of its arms.
-    needs = dict.fromkeys(
-        problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
-        for problem in error.errors()
-        if problem["loc"][:2] == place and problem["input"] == first["input"]
-    )
-    lead = "should be " if first["msg"].startswith("Input should be ") else "is not valid: "
-    name = ".".join(map(str, place))
-    return f"{name} = {first['input']!r} {lead}{' or '.join(needs).rstrip('.')}."

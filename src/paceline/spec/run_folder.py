@@ -11,6 +11,7 @@ from typing import Any
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import dump_settings
 from paceline.spec.settings import RunSettings
+from paceline.spec.source import read_json_object
 
 RECORD_FORMAT = 1
 
@@ -30,6 +31,10 @@ class TrainResult:
     tokens_per_s: float
     mfu: float | None
     peak_memory_gib: float
+    step_time_s: float
+    """Of a step of the planned size, leaving the first out."""
+    predicted_step_time_s: float
+    predicted_memory_gib: float
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,13 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"--out {self.path} cannot be written: {error.strerror}.") from None
 
+    def record_plan(self, plan: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": RECORD_FORMAT, **plan}, indent=2)
+        (self.path / "plan.json").write_text(text + "\n", encoding="utf-8")
+
+    def plan(self) -> dict[str, Any]:
+        return read_json_object(self.path / "plan.json")
+
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append("metrics.jsonl", metrics)
 
@@ -87,6 +99,8 @@ class RunFolder:
         taken = [step for step in steps if "skipped" not in step]
         tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "step_time_s"))
         useful = [step["mfu"] * step["step_time_s"] for step in steps if step["mfu"] is not None]
+        plan, warm = self.plan(), taken[1:] or steps
+        warm_tokens, warm_s = (sum(s[key] for s in warm) for key in ("tokens", "step_time_s"))
         return TrainResult(
             run_dir=self.path,
             model_dir=self.model_dir,
@@ -99,6 +113,9 @@ class RunFolder:
             tokens_per_s=tokens / seconds,
             mfu=sum(useful) / seconds if useful else None,
             peak_memory_gib=max(step["peak_memory_gib"] for step in steps),
+            step_time_s=warm_s / warm_tokens * plan["tokens_per_s"] * plan["step_time_s"],
+            predicted_step_time_s=plan["step_time_s"],
+            predicted_memory_gib=plan["peak_memory_gib"],
         )
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:

@@ -7,6 +7,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 Role = Literal["messages", "tools", "system", "prompt", "input", "completion", "text"]
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Precision = Literal["fp32", "bf16"]
+Recompute = Literal["none", "selective", "full"]
+ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
+
+DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
 
 
 def _one_or_many(value: Any) -> Any:
@@ -43,7 +47,7 @@ class DataSettings(Section):
     """The same, for the held-out loss."""
     holdout: float = Field(0.0, ge=0, lt=1)
     """The share of the training examples to set aside for the held-out loss instead."""
-    seq_len: int | None = Field(None, ge=2)
+    seq_len: int | None = Field(None, ge=2, le=1 << 30)
     """The most tokens in one example. By default 2048, or the model's context if that is less."""
     long_rows: Literal["cut", "drop"] = "cut"
     """What happens to a chat that is longer than `seq_len`."""
@@ -62,14 +66,16 @@ class TrainingSettings(Section):
     """Stop after this many optimiser steps."""
     epochs: float | None = Field(None, gt=0)
     """Stop after this many passes over the data. One, if `steps` is not given either."""
-    batch_size: int = Field(8, ge=1, le=1 << 20)
-    """Examples in one optimiser step, over all ranks."""
+    batch_size: int | None = Field(None, ge=1, le=1 << 20)
+    """Examples in one optimiser step, over all ranks. By default 8."""
     seed: int = Field(0, ge=0, lt=1 << 63)
     """Decides the order of the examples and any fresh weights."""
-    precision: Literal["auto"] | Precision = "auto"
-    """The type that the model computes in; `auto` is bf16 on devices that are fast at it."""
+    precision: Literal["auto"] | Precision | Literal["fp8"] = "auto"
+    """What the model computes in; `auto` is bf16 where that is fast. `fp8` can only be planned."""
+    recompute: Literal["auto"] | Recompute = "auto"
+    """What the backward pass computes again. `selective` and `full` can only be planned."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass; changes only speed and memory. The default suits the layout."""
+    """Tokens in one forward pass; changes only speed and memory. By default, as planned."""
     balance_weight: float | None = Field(None, ge=0)
     """The weight of the experts' balancing loss. By default the config's `router_aux_loss_coef`."""
     eval_every: int | None = Field(None, ge=1)
@@ -116,17 +122,19 @@ class ParallelSettings(Section):
     devices: int | None = Field(None, ge=1)
     """Workers to start on this machine: one a GPU if it has any, else CPU processes."""
     layout: str = "auto"
-    """Such as `dp=2,fsdp=4,tp=2`. `auto` shards over all the devices with `fsdp`."""
+    """Such as `dp=2,fsdp=4,tp=2`. `auto` takes the fastest that is predicted to fit."""
+    cluster: str | None = None
+    """What to plan for: a cluster file, or such as `64xh100`. By default, the devices at hand."""
     reshard_after_forward: bool = True
     """Free gathered weights after each layer. Off, they stay for the step: faster, and larger."""
     prefetch: int = Field(1, ge=0)
     """How many layers ahead sharded weights are gathered."""
     sequence_parallel: bool = True
     """Under `tp`, split the tokens between the layers that are split by heads or channels."""
-    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
-    """The pipeline's schedule."""
+    schedule: Literal["auto"] | ScheduleName = "auto"
+    """The pipeline's schedule; `auto` leaves it to the planner."""
     stages_per_rank: int | None = Field(None, ge=1, le=1024)
-    """Pipeline stages on each rank. By default 2 for `interleaved`, and otherwise 1."""
+    """Pipeline stages on each rank. By default, as planned."""
     quantize_weights: bool = False
     """Gather weights as int8 (ZeRO++'s qwZ). Lossy."""
     secondary_shards: bool = False

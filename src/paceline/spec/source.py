@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
 # Nothing else is ever downloaded: no code, and no pickles.
 _DESCRIPTION_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_MAX_JSON_BYTES = 256 << 20
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -66,10 +67,25 @@ def locate_model(name: str, revision: str | None = None, *, weights: bool) -> Mo
     return ModelSource(name, revision, folder, config, architecture)
 
 
+def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
+    """The `config.json` of a folder, a run folder or a Hub name, or that file itself."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(name, revision, ("config.json",))
+    places = (path, path / "config.json", path / "model" / "config.json")
+    if (found := next(filter(Path.is_file, places), None)) is None:
+        raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
+    return read_json_object(found)
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_JSON_BYTES + 1)
+        if len(raw) > _MAX_JSON_BYTES:
+            raise UserError(f"{path} is past the limit of {_MAX_JSON_BYTES >> 20} MiB.")
+        content = json.loads(raw)
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object.")

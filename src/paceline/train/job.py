@@ -1,8 +1,7 @@
 """Check a run's inputs and settle its defaults, before anything is written or any worker starts."""
 
 import glob
-import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,21 @@ from paceline.data.run_data import RunData
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import stacks
 from paceline.model.weight_files import WeightFiles
-from paceline.planner.flops import FlopCounter
-from paceline.planner.layouts import choose_layout
-from paceline.planner.stages import cut_stages
+from paceline.planner.cost_model import CostModel
+from paceline.planner.layouts import given_layout
+from paceline.planner.placement import stage_ranges
+from paceline.planner.plans import Plan, make_plan
+from paceline.planner.search import Space, best_strategies
+from paceline.planner.workload import own_workload
 from paceline.runtime.devices import fastest_precision
 from paceline.runtime.world import default_device
+from paceline.spec.cluster import Cluster
 from paceline.spec.consistency import require_consistent
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings, RunSettings
 from paceline.spec.source import ModelSource, locate_model
-
-# A CPU is fastest on few tokens, unless every micro-batch has to gather the weights.
-_MICRO_BATCH_TOKENS = {"cpu": 512, "cpu, sharded": 2048, "cuda": 4096}
-_MICRO_BATCHES_FOR_EACH_STAGE = 4
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
 # goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.
@@ -42,6 +41,8 @@ class Job:
     data: RunData
     weights: WeightFiles | None
     """None when training from scratch."""
+    costs: CostModel
+    plan: Plan
 
     @property
     def folder(self) -> RunFolder:
@@ -54,17 +55,21 @@ class Job:
     @property
     def stages(self) -> list[range]:
         """The layers of each pipeline stage, cut for the data's mean example."""
-        flops, corpus = FlopCounter(self.source.architecture, self.settings.lora), self.data.train
-        head = flops.per_target * corpus.targets // len(corpus)
-        count = self.layout.pp * self.settings.parallel.chunks
-        return cut_stages(flops.by_layer(corpus.tokens // len(corpus)), head, count)
+        return stage_ranges(self.costs.workload, self.layout.pp * self.settings.parallel.chunks)
+
+    @property
+    def plan_record(self) -> dict[str, Any]:
+        """The prediction, and what it was made from."""
+        cluster = self.costs.cluster.model_dump(exclude_none=True)
+        examples = asdict(self.costs.workload.examples)
+        return asdict(self.plan) | {"cluster": cluster, "examples": examples}
 
 
-def prepare_job(settings: RunSettings, workers: int) -> Job:
+def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
     """Preparing a job's own settings again gives the same job."""
     from_scratch = settings.model.from_scratch
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
-    layout = choose_layout(settings.parallel, workers, source.architecture)
+    given_layout(settings.parallel, cluster.devices, source.architecture)
     require_consistent(settings, source.architecture)
     if source.revision and not from_scratch:
         locate_model(source.name, source.revision, weights=True)
@@ -73,23 +78,14 @@ def prepare_job(settings: RunSettings, workers: int) -> Job:
         whole = Decoder(source.architecture, torch.float32, LoraSettings())
         weights.require_exactly(piece for _, pieces in stacks(whole) for piece in pieces)
     data = RunData(settings, source)
-    return Job(override(settings, _resolved(settings, source, data, layout)), source, data, weights)
+    settings = override(settings, _resolved(settings, source, data))
+    costs = CostModel(own_workload(settings, source.architecture, data.describe()), cluster)
+    (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
+    plan = make_plan(costs, strategy)
+    return Job(override(settings, plan.settings), source, data, weights, costs, plan)
 
 
-def _micro_batch_tokens(device: torch.device, layout: Layout, data: RunData) -> int:
-    is_gathering = device.type == "cpu" and layout.shards > 1 and layout.pp == 1
-    tokens = (
-        _MICRO_BATCH_TOKENS["cpu, sharded" if is_gathering else device.type] * layout.token_ranks
-    )
-    if layout.pp == 1:
-        return tokens
-    dealt = data.order.batch_size * data.train.tokens / len(data.train) / layout.data_ranks
-    return min(tokens, math.ceil(dealt / (_MICRO_BATCHES_FOR_EACH_STAGE * layout.pp)))
-
-
-def _resolved(
-    settings: RunSettings, source: ModelSource, data: RunData, layout: Layout
-) -> dict[str, Any]:
+def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
     device, experts = default_device(), source.architecture.experts
     precision = fastest_precision(device) if training.precision == "auto" else training.precision
@@ -106,8 +102,8 @@ def _resolved(
         "data.seq_len": data.seq_len,
         "training.epochs": training.epochs or (None if training.steps else 1),
         "training.precision": precision,
-        "training.micro_batch_tokens": training.micro_batch_tokens
-        or _micro_batch_tokens(device, layout, data),
+        "training.batch_size": data.order.batch_size,
+        "training.recompute": "none",
         "training.balance_weight": experts.balance_weight
         if experts and training.balance_weight is None
         else training.balance_weight,
@@ -116,8 +112,6 @@ def _resolved(
         if optimizer.warmup_steps is None
         else optimizer.warmup_steps,
         "lora.alpha": lora.scale * lora.rank or None,
-        "parallel.devices": layout.devices,
-        "parallel.layout": str(layout),
         "output.dir": str(Path(settings.output.dir).expanduser().absolute()),
         "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
     }

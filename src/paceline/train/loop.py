@@ -11,15 +11,19 @@ from torch import Tensor
 
 from paceline.checkpoint.export import export
 from paceline.data.batches import Batcher
-from paceline.kernels.matmul import cpu_matmul_rate
+from paceline.measure.rates import matmul_rate
 from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
+from paceline.planner.clusters import datasheet_flops
 from paceline.planner.flops import FlopCounter
 from paceline.runtime import devices
 from paceline.runtime.world import World
+from paceline.spec.cluster import Cluster
 from paceline.spec.errors import RunError
-from paceline.train.job import Job
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder
+from paceline.train.job import Job, prepare_job
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from paceline.train.reporting import open_reporter
@@ -27,6 +31,12 @@ from paceline.train.schedule import learning_rate
 from paceline.train.step import train_step
 
 _MOST_FAILED_STEPS_IN_A_ROW = 20
+
+
+def work(folder: RunFolder, world: World) -> None:
+    """One of the workers that `--devices` starts."""
+    cluster = Cluster.model_validate(folder.plan()["cluster"])
+    run(prepare_job(load_settings(folder.settings_file), cluster), world)
 
 
 def run(job: Job, world: World) -> None:
@@ -55,11 +65,11 @@ class Trainer:
         self._job, self._world = job, world
         settings, shape = job.settings, job.source.architecture
         precision, budget = settings.training.precision, settings.training.micro_batch_tokens
-        assert precision != "auto" and budget is not None
+        assert precision != "auto" and precision != "fp8" and budget is not None
         if world.device.type == "cpu":
-            peak: float | None = cpu_matmul_rate(devices.DTYPES[precision])
+            peak: float | None = matmul_rate(world.device, devices.DTYPES[precision])
         else:
-            peak = devices.gpu_peak_flops(devices.device_name(world.device), precision)
+            peak = datasheet_flops(devices.device_name(world.device), precision)
         peaks = world.gather(peak)
         self._peak_flops = None if None in peaks else sum(filter(None, peaks))
 
@@ -89,7 +99,7 @@ class Trainer:
 
     def held_out_loss(self) -> float:
         total, targets = 0.0, 0
-        for examples in self._job.data.held_out(self._job.settings.training.batch_size):
+        for examples in self._job.data.held_out(self._job.data.order.batch_size):
             batch = self._batcher(examples)
             mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
             total += mean.item() * batch.targets
@@ -117,8 +127,7 @@ class Trainer:
         lr = learning_rate(self._job.settings.optimizer, step, data.order.steps)
         objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
         result = train_step(self.model, self.optimizer, batch, objective, lr)
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
+        devices.synchronize(world.device)
         memory = max(world.gather(devices.peak_memory_bytes(world.device)))
         seconds = time.perf_counter() - start
         peak = self._peak_flops if batch.targets else None

@@ -1,6 +1,7 @@
-"""`python -m paceline.train.worker RUN_FOLDER`: one of the workers that `--devices` starts."""
+"""`python -m paceline.launch.worker MODULE FUNCTION FOLDER`: one of the launcher's workers."""
 
 import ctypes
+import importlib
 import os
 import signal
 import sys
@@ -9,20 +10,17 @@ from pathlib import Path
 
 from paceline.runtime.world import join_world
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
-from paceline.train.job import prepare_job
-from paceline.train.loop import run
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(folder: RunFolder) -> None:
+def main(module: str, function: str, folder: RunFolder) -> None:
     if sys.platform == "linux":  # end with the launcher, even if that is killed outright
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         with join_world() as world:
-            run(prepare_job(load_settings(folder.settings_file), world.size), world)
+            getattr(importlib.import_module(module), function)(folder, world)
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except Exception as error:
@@ -34,4 +32,4 @@ def main(folder: RunFolder) -> None:
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])))
+    main(sys.argv[1], sys.argv[2], RunFolder(Path(sys.argv[3])))

@@ -1,53 +1,39 @@
-"""Paceline's public Python API. Every other module is private, and may change in any release.
-
-from paceline import api
-
-settings = api.load_settings("run.toml", {"optimizer.lr": 1e-4})
-result = api.train(settings)
-"""
+"""Train, and preview what would be trained on."""
 
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.data.preview import Passage, Preview, preview_data
-from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
-from paceline.planner.layouts import choose_layout
+from paceline.planner.clusters import load_cluster
+from paceline.planner.layouts import given_layout
 from paceline.spec.architecture import config_notices
+from paceline.spec.cluster import Cluster
 from paceline.spec.consistency import require_consistent
-from paceline.spec.errors import RunError, UserError
+from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
-from paceline.spec.run_file import load_settings
+from paceline.spec.preview import Preview
 from paceline.spec.run_folder import RunFolder, TrainResult
 from paceline.spec.settings import RunSettings
 from paceline.spec.source import ModelSource, locate_model
 
 if TYPE_CHECKING:
+    from paceline.data.run_data import RunData
     from paceline.runtime.world import World
     from paceline.train.job import Job
-
-__all__ = [
-    "Passage",
-    "Preview",
-    "RunError",
-    "RunSettings",
-    "TrainResult",
-    "UserError",
-    "load_settings",
-    "preview",
-    "train",
-]
 
 logger = logging.getLogger(__name__)
 
 
 def preview(settings: RunSettings, samples: int = 3) -> Preview:
     """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
+    from paceline.data.preview import preview_data
+    from paceline.data.run_data import RunData
+    from paceline.data.tokenizer import Tokenizer
+
     _require(settings, needs_output=False)
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     require_consistent(settings, source.architecture)
-    choose_layout(settings.parallel, _worker_count(settings, 1, 1), source.architecture)
+    given_layout(settings.parallel, _worker_count(settings, 1, 1), source.architecture)
     data = RunData(settings, source)
     return preview_data(data, Tokenizer(source), _notices(settings, source, data), samples)
 
@@ -68,12 +54,12 @@ def train(settings: RunSettings) -> TrainResult:
         launched_size,
         require_gpus,
     )
-    from paceline.train.loop import run
+    from paceline.train.loop import run, work
 
     if (launched_size() or 1) == 1 and (workers := _worker_count(settings, 1, 1)) > 1:
         require_gpus(workers)
-        folder = _start(settings, workers, World(default_device())).folder
-        launch_workers("paceline.train.worker", folder, workers)
+        folder = _start(settings, workers, World(default_device(), node_size=workers)).folder
+        launch_workers(work, folder, workers)
         return folder.result()
     with join_world() as world:
         job = _start(settings, _worker_count(settings, world.size, world.node_size), world)
@@ -87,13 +73,37 @@ def _start(settings: RunSettings, workers: int, world: "World") -> "Job":
 
     folder, is_first = RunFolder(Path(settings.output.dir).expanduser()), world.rank == 0
     world.agree(lambda: folder.require_unused() if is_first else None)
-    job = world.agree(lambda: prepare_job(settings, workers))
+    found = world.agree(lambda: _cluster(settings, workers, world.node_size))
+    cluster = world.first(lambda: found)  # so that all ranks make the same plan
+    job = world.agree(lambda: prepare_job(settings, cluster))
     world.agree(lambda: folder.create(job.settings) if is_first else None)
     folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
-    for notice in _notices(settings, job.source, job.data) if is_first else ():
+    if not is_first:
+        return job
+    folder.record_plan(job.plan_record)
+    notices = _notices(settings, job.source, job.data)
+    if not job.plan.fits:
+        notices.append(
+            f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
+            f"{cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
+        )
+    for notice in notices:
         logger.warning("%s", notice)
         folder.record_event("notice", text=notice)
     return job
+
+
+def _cluster(settings: RunSettings, workers: int, node_size: int) -> Cluster:
+    from paceline.measure.at_hand import cluster_at_hand
+
+    here = cluster_at_hand(workers, node_size)
+    if settings.parallel.cluster is None:
+        return here
+    named = load_cluster(settings.parallel.cluster)
+    if named.device.kind == here.device.kind:
+        return named.with_devices(workers)
+    logger.warning("--cluster describes other devices than these, so the plan is for these.")
+    return here
 
 
 def _worker_count(settings: RunSettings, launched: int, on_this_node: int) -> int:
@@ -116,7 +126,7 @@ def _require(settings: RunSettings, needs_output: bool) -> None:
         raise UserError(f"Give {' and '.join(missing)}, as flags or in a run file.")
 
 
-def _notices(settings: RunSettings, source: ModelSource, data: RunData) -> list[str]:
+def _notices(settings: RunSettings, source: ModelSource, data: "RunData") -> list[str]:
     notices = [*config_notices(source.config), *data.notices]
     if data.seq_len > (context := source.architecture.rope.max_positions):
         notices.append(f"--seq-len {data.seq_len} is past the model's context of {context} tokens.")

@@ -1,0 +1,118 @@
+"""Measure devices, links and modules."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.measure.finished_runs import cluster_of, with_measured_factors
+from paceline.measure.nccl_tests import with_measured_link
+from paceline.measure.records import Profile
+from paceline.planner.clusters import load_cluster
+from paceline.planner.matrices import count_parameters
+from paceline.planner.memory import GIB
+from paceline.planner.models import find_shape
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Cluster
+from paceline.spec.consistency import require_consistent
+from paceline.spec.errors import UserError
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_PROFILED_TOKENS = 512
+
+
+def probe(
+    devices: int | None = None,
+    *,
+    cluster: str | os.PathLike[str] | None = None,
+    recordings: Sequence[str | os.PathLike[str]] = (),
+) -> Cluster:
+    """Measure so many workers here, or those of the launcher that started this process.
+
+    Given `recordings`, which are nccl-tests output and run folders, calibrate `cluster` from them
+    instead. Its default is the cluster of the first run.
+    """
+    if not recordings:
+        if cluster:
+            raise UserError("--cluster names what --from calibrates. Without it, drop --cluster.")
+        return _measure(devices)
+    if devices:
+        raise UserError("--from measures nothing here, so it takes no --devices.")
+    paths = [Path(each).expanduser() for each in recordings]
+    runs = [RunFolder(path) for path in paths if path.is_dir()]
+    if not (cluster or runs):
+        raise UserError("Say where the test ran, as in --cluster 16xh100.")
+    result = load_cluster(cluster) if cluster else cluster_of(runs[0])
+    for path in paths:
+        result = result if path.is_dir() else with_measured_link(result, path)
+    return with_measured_factors(result, runs) if runs else result
+
+
+def _measure(devices: int | None) -> Cluster:
+    from paceline.launch.local import launch_workers
+    from paceline.measure.probe import measure_cluster, work
+    from paceline.runtime.devices import gpu_count
+    from paceline.runtime.world import join_world, launched_size
+
+    if devices is not None and devices < 1:
+        raise UserError("--devices must be from 1 up.")
+    if launched_size() or (workers := devices or gpu_count() or 1) == 1:
+        with join_world() as world:
+            return measure_cluster(world)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
+        launch_workers(work, folder := RunFolder(Path(name)), workers)
+        return Cluster.model_validate(folder.events("probed")[0]["cluster"])
+
+
+def profile(module: "nn.Module", /, *inputs: Any, **named_inputs: Any) -> Profile:
+    """Run `module(*inputs, **named_inputs)` and its backward pass a few times, and measure them.
+
+    The module is left as it was. If it is sharded, all its ranks must call this.
+    """
+    from paceline.measure.profile import profile_module
+
+    return profile_module(module, lambda: module(*inputs, **named_inputs))
+
+
+def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profile:
+    """Profile Paceline's decoder, or its first few `layers`, on one example of `data.seq_len`.
+
+    The weights are made up, so none are downloaded.
+    """
+    name, shape = find_shape(settings.model)
+    if not isinstance(shape, Architecture):
+        raise UserError(
+            f"Paceline's decoder does not implement {name}. api.profile takes any module."
+        )
+    require_consistent(settings, shape)
+    if layers is not None:
+        if not 1 <= layers <= shape.n_layers:
+            raise UserError(f"--layers must be from 1 to {shape.n_layers}.")
+        shape = dataclasses.replace(shape, n_layers=layers, windows=shape.windows[:layers])
+
+    from paceline.measure.at_hand import cluster_at_hand
+    from paceline.measure.profile import profile_module
+    from paceline.measure.specimen import specimen
+    from paceline.runtime.devices import DTYPES, fastest_precision
+    from paceline.runtime.world import join_world
+
+    needed = count_parameters(shape) * (4 if settings.lora.rank else 12) / GIB
+    if needed > 0.8 * (memory := cluster_at_hand(1, 1).device.memory_gib):
+        raise UserError(
+            f"The model needs {needed:,.0f} GiB here, and the device has {memory:,.0f}. "
+            "Its blocks are alike, so try --layers 1, or --lora-rank 16."
+        )
+    with join_world() as world:
+        asked = settings.training.precision
+        dtype = DTYPES[
+            asked if asked == "fp32" or asked == "bf16" else fastest_precision(world.device)
+        ]
+        tokens = settings.data.seq_len or _PROFILED_TOKENS
+        decoder, inputs = specimen(shape, dtype, settings.lora, tokens, world.device)
+        return profile_module(decoder, lambda: decoder(*inputs), dtype)

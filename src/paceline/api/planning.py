@@ -1,0 +1,185 @@
+"""Predict a job's speed, memory and cost without running it."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.planner import catalogue
+from paceline.planner.clusters import load_cluster
+from paceline.planner.cost_model import CostModel
+from paceline.planner.framework import Framework
+from paceline.planner.matrices import count_parameters
+from paceline.planner.models import find_shape
+from paceline.planner.plans import Plan, PlanReport, make_plan
+from paceline.planner.search import Space, best_strategies
+from paceline.planner.serving import ServingReport, serving_plan
+from paceline.planner.sizing import fewest_devices, has_room, remedies
+from paceline.planner.table import RowPrediction, read_runs
+from paceline.planner.workload import Examples, own_workload
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Cluster
+from paceline.spec.errors import UserError, suggest
+from paceline.spec.layout import MAX_DEVICES, Layout
+from paceline.spec.run_file import override
+from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
+from paceline.spec.source import locate_model
+
+if TYPE_CHECKING:
+    from paceline.data.run_data import RunData
+
+_MOST_ASSUMED_BATCH_TOKENS = 1 << 24  # Llama 3's largest
+
+
+def plan(
+    settings: RunSettings,
+    *,
+    framework: str = "paceline",
+    tokens: float | None = None,
+    price_per_hour: float | None = None,
+    top: int = 5,
+    scale: bool = False,
+) -> PlanReport:
+    """Search whatever the settings leave open, on `parallel.cluster`.
+
+    If nothing gives a number of devices, it is the fewest that fit. `tokens` is the length of
+    the run, and `scale` adds the best plans for other numbers of devices.
+    """
+    if top < 1 or not 0 < (tokens or 1) < 1e30 or not 0 <= (price_per_hour or 0) < math.inf:
+        raise UserError("--top and --tokens must be above 0, and --price at least 0.")
+    question = _Question(settings, framework, price_per_hour)
+    settings, devices, notices = question.settings, question.devices, question.notices
+    if devices is None:
+        devices = fewest_devices(question.costs, settings)
+        if devices is None:
+            devices = question.cluster.per_node
+            notices.append(f"It fits on no number of devices up to {MAX_DEVICES:,}.")
+        else:
+            notices.append(f"The fewest devices that it fits on: {devices:,}.")
+    model = question.costs(devices)
+    examples = model.workload.examples
+    tokens = tokens or question.run_tokens(examples)
+
+    def best(count: int, top: int = 1, within: RunSettings = settings) -> list[Plan]:
+        strategies = best_strategies(Space(model, count, within), top)
+        return [make_plan(model, each, tokens) for each in strategies]
+
+    plans, scaling = best(devices, top), []
+    if scale:
+        free = override(settings, {"parallel.layout": "auto"})
+        counts = {min(max((devices << power) // 8, 1), MAX_DEVICES) for power in range(7)}
+        scaling = [best(n, 1, free)[0] for n in sorted(counts) if has_room(model, n, free)]
+    if not (settings.training.batch_size or question.data):
+        notices.append(f"No --batch-size was given, so this assumes {examples.batch_size:,}.")
+    return PlanReport(
+        model=settings.model.name,
+        parameters=count_parameters(question.shape),
+        framework=model.workload.framework.name,
+        precision=model.workload.precision,
+        batch_size=examples.batch_size,
+        seq_len=question.seq_len,
+        tokens=tokens,
+        device=model.cluster.device.name,
+        device_memory_gib=model.cluster.device.memory_gib,
+        plans=plans,
+        scaling=scaling,
+        advice=[] if plans[0].fits else list(remedies(model, devices, settings)),
+        notices=notices,
+    )
+
+
+def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
+    """The settings of a run that follows the report's best plan that Paceline can train."""
+    chosen = next((each for each in report.plans if each.fits and not each.plan_only), None)
+    if chosen is None:
+        reason = report.plans[0].plan_only if report.plans[0].fits else "nothing fits"
+        raise UserError(f"There is no plan here for Paceline to train: {reason}.")
+    values = {
+        "model.name": report.model,
+        "data.seq_len": report.seq_len,
+        "training.batch_size": settings.training.batch_size or report.batch_size,
+        "training.precision": report.precision,
+    }
+    if report.tokens and not (settings.training.steps or settings.training.epochs):
+        step_tokens = chosen.tokens_per_s * chosen.step_time_s
+        values["training.steps"] = math.ceil(report.tokens / step_tokens - 1e-6)
+    return override(settings, values | chosen.settings)
+
+
+def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingReport:
+    """For prompts of `data.seq_len` tokens, with each width of weights and each size of `tp`."""
+    if not 1 <= new_tokens <= 1 << 30:
+        raise UserError("--new-tokens must be from 1 up.")
+    question = _Question(override(settings, {"data.train": (), "lora.rank": 0}), "megatron", None)
+    model, most = question.costs(1), question.devices or question.cluster.domain
+    sizes = [tp for tp in range(1, min(most, 64) + 1) if question.shape.n_heads % tp == 0]
+    widths = dict.fromkeys((8 * model.workload.value_bytes, 8, 4))
+    plans = [serving_plan(model, tp, bits, new_tokens) for bits in widths for tp in sizes]
+    name = question.settings.model.name
+    return ServingReport(name, model.cluster.device.name, question.seq_len, new_tokens, plans)
+
+
+def plan_table(path: str | os.PathLike[str]) -> list[RowPrediction]:
+    """Predict each run in a CSV file."""
+    return [run.predict() for run in read_runs(Path(path).expanduser())]
+
+
+class _Question:
+    """The settings, with what they name looked up and what they leave out assumed."""
+
+    def __init__(self, settings: RunSettings, framework: str, price: float | None) -> None:
+        self.notices: list[str] = []
+        name, self.shape = find_shape(settings.model)
+        self.cluster, self.devices = _cluster(settings)
+        if price is not None:
+            self.cluster = self.cluster.model_copy(update={"price_per_hour": price})
+        device, precision = self.cluster.device, settings.training.precision
+        if precision == "auto":
+            is_faster = (device.bf16_tflops or 0) > (device.fp32_tflops or 0)
+            precision = "bf16" if is_faster else "fp32"
+        self.settings = override(settings, {"model.name": name, "training.precision": precision})
+        self._traits = catalogue.framework(framework) or Framework(framework)
+        if catalogue.framework(framework) is None:
+            hint = suggest(framework, catalogue.names("frameworks"))
+            self.notices.append(f"{framework} is not known, so it has default traits. {hint}")
+        context = self.shape.rope.max_positions if isinstance(self.shape, Architecture) else 1 << 30
+        self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
+        self.data = self._read_data() if settings.data.train else None
+        self._examples = self.data.describe() if self.data else None
+
+    def costs(self, devices: int) -> CostModel:
+        most = max(_MOST_ASSUMED_BATCH_TOKENS // self.seq_len, 1)
+        assumed = min(DEFAULT_BATCH_SIZE * devices, most)
+        batch_size = self.settings.training.batch_size or assumed
+        examples = self._examples or Examples.uniform(batch_size, self.seq_len)
+        workload = own_workload(self.settings, self.shape, examples)
+        return CostModel(dataclasses.replace(workload, framework=self._traits), self.cluster)
+
+    def run_tokens(self, examples: Examples) -> float | None:
+        steps = self.data.order.steps if self.data else self.settings.training.steps
+        return steps * examples.tokens if steps else None
+
+    def _read_data(self) -> "RunData | None":
+        from paceline.data.run_data import RunData
+
+        model = self.settings.model
+        try:
+            return RunData(self.settings, locate_model(model.name, model.revision, weights=False))
+        except UserError as error:
+            self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
+            return None
+
+
+def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:
+    """With the number of devices, if anything gives it."""
+    asked = settings.parallel
+    of_layout = None if asked.layout == "auto" else Layout.parse(asked.layout).devices
+    if asked.cluster is None:
+        from paceline.measure.at_hand import cluster_at_hand
+
+        devices = asked.devices or of_layout or 1
+        return cluster_at_hand(devices, devices), devices
+    cluster = load_cluster(asked.cluster)
+    of_cluster = cluster.devices if "devices" in cluster.model_fields_set else None
+    return cluster, asked.devices or of_cluster or of_layout

@@ -1,0 +1,176 @@
+"""`paceline plan`."""
+
+import argparse
+import csv
+import dataclasses
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from paceline.cli.arguments import add_setting_flags, overrides_from
+from paceline.cli.output import duration, print_json, print_table, printable, scaled
+from paceline.spec.errors import UserError
+
+if TYPE_CHECKING:
+    from paceline.api import Plan, PlanReport, RowPrediction, ServingReport
+
+HELP = "predict a job's speed, memory and cost, and find its best layout"
+
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_LEVERS = {
+    "matmuls": "the device's arithmetic",
+    "attention": "attention, which shorter examples would cut",
+    "elementwise": "memory bandwidth",
+    "weight copies": "memory bandwidth; larger micro-batches would help",
+    "optimiser": "the optimiser; a larger batch would help",
+    "host": "starting operators; larger micro-batches would help",
+    "recomputation": "recomputation; more devices would spare it",
+    "pipeline bubble": "the pipeline's bubble; a larger batch would help",
+    "data traffic": "the traffic in weights and gradients; a larger batch would help",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_setting_flags(parser)
+    add = parser.add_argument
+    add("--tokens", type=_count, metavar="N", help="the run's length, such as 15T, for its cost")
+    add("--price", type=float, metavar="COST", help="of one device for an hour")
+    add("--framework", default="paceline", metavar="NAME", help="plan for another trainer")
+    add("--top", type=int, default=5, metavar="N", help="how many layouts to show (default 5)")
+    add("--scale", action="store_true", help="set numbers of devices against time and cost")
+    add("--new-tokens", type=int, default=256, metavar="N", help="in a reply, for --serve")
+    one_of = parser.add_mutually_exclusive_group().add_argument
+    one_of("--write", metavar="RUN.toml", help="write a run file for the best plan")
+    one_of("--serve", action="store_true", help="estimate serving prompts of --seq-len instead")
+    one_of("--table", metavar="RUNS.csv", help="predict each run in this table instead")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline import api
+
+    overrides = overrides_from(arguments)
+    if arguments.table:
+        if overrides or arguments.run_file:
+            raise UserError("--table takes every setting from the table. Drop the others.")
+        _print_rows(api.plan_table(arguments.table), arguments.json)
+        return
+    settings = api.load_settings(arguments.run_file, overrides)
+    if arguments.serve:
+        serving = api.plan_serving(settings, new_tokens=arguments.new_tokens)
+        (print_json if arguments.json else _print_serving)(serving)
+        return
+    report = api.plan(
+        settings,
+        framework=arguments.framework,
+        tokens=arguments.tokens,
+        price_per_hour=arguments.price,
+        top=arguments.top,
+        scale=arguments.scale,
+    )
+    (print_json if arguments.json else _print_report)(report)
+    if arguments.write:
+        planned = api.planned_settings(settings, report)
+        api.save_settings(planned, arguments.write)
+        print(f"Wrote {arguments.write}, for {planned.parallel.layout}.", file=sys.stderr)
+
+
+def _count(text: str) -> float:
+    digits = text.lower().replace(",", "")
+    factor = _SUFFIXES.get(digits[-1:])
+    try:
+        return float(digits[:-1]) * factor if factor else float(digits)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 2e9 or 15T") from None
+
+
+def _print_report(report: "PlanReport") -> None:
+    best = report.plans[0]
+    length = f", {scaled(report.tokens)} tokens in all" if report.tokens else ""
+    print(
+        printable(
+            f"{report.model} ({scaled(report.parameters)} parameters) on {best.devices:,} x "
+            f"{report.device} with {report.framework}, in {report.precision}\n"
+            f"{report.batch_size:,} examples of up to {report.seq_len:,} tokens a step{length}"
+        )
+    )
+    print(*map(printable, report.notices), "", sep="\n")
+    print_table([_row(each, report) for each in report.plans])
+    for reason in dict.fromkeys(each.plan_only for each in report.plans if each.plan_only):
+        print(f"* Paceline can plan this but not train it: {printable(reason)}.")
+    low, high = map(duration, best.step_time_range_s)
+    needed = sum(best.memory_parts_gib.values())
+    print(f"\n{best.layout}: a step takes {duration(best.step_time_s)}, likely {low} to {high}.")
+    print(f"It is bound by {_LEVERS.get(best.bound, f'its {best.bound}')}.\n")
+    _print_parts(best.time_parts_s, best.memory_parts_gib)
+    if not best.fits:
+        print(
+            f"\nNothing fits. The closest needs {needed:,.1f} GiB, which is "
+            f"{needed - report.device_memory_gib:,.1f} more than a device has."
+        )
+        ways = "; or with ".join(report.advice)
+        print(f"It would fit with {ways}." if ways else "No single change would make it fit.")
+    if report.scaling:
+        print()
+        rows = [{"Devices": f"{each.devices:,}"} | _row(each, report) for each in report.scaling]
+        print_table(rows)
+
+
+def _row(plan: "Plan", report: "PlanReport") -> dict[str, str]:
+    chunks = f" x{plan.stages_per_rank}" if (plan.stages_per_rank or 1) > 1 else ""
+    return {
+        "Layout": plan.layout + " *" * bool(plan.plan_only),
+        "Micro-batches": f"{plan.micro_batches:,} x {plan.micro_batch_tokens:,}",
+        "Schedule": (plan.schedule or "") + chunks,
+        "Recompute": "" if plan.recompute == "none" else plan.recompute,
+        "ZeRO": "" if report.framework == "paceline" else str(plan.zero_stage),
+        "Step": duration(plan.step_time_s),
+        "MFU": f"{plan.mfu:.1%}",
+        "GiB": f"{plan.peak_memory_gib:,.1f}",
+        "Fits": "" if plan.fits else "no",
+        "Run": "" if plan.days is None else duration(plan.days * 86400),
+        "Cost": "" if plan.cost is None else f"{plan.cost:,.{2 if plan.cost < 100 else 0}f}",
+    }
+
+
+def _print_parts(times: Mapping[str, float], sizes: Mapping[str, float]) -> None:
+    total = sum(times.values())
+    left = [f"{name:<18}{t / total:>6.1%}" for name, t in times.items() if t / total >= 0.0005]
+    right = [f"{name:<13}{gib:>9,.1f}" for name, gib in sizes.items() if gib]
+    print(f"{'Time':<30}{'Memory':<13}{'GiB':>9}")
+    for line in range(max(len(left), len(right))):
+        print(f"{''.join(left[line : line + 1]):<30}{''.join(right[line : line + 1])}".rstrip())
+
+
+def _print_serving(report: "ServingReport") -> None:
+    print(
+        printable(f"Serving {report.model} on {report.device}, with prompts of ")
+        + f"{report.prompt_tokens:,} tokens and replies of {report.new_tokens:,}\n"
+    )
+    print_table(
+        [
+            {
+                "Weights": f"{each.weight_bits}-bit",
+                "tp": str(each.tp),
+                "GiB each": f"{each.weights_gib:,.1f}",
+                "Prefill": duration(each.prefill_s) if each.fits else "",
+                "A token": duration(each.decode_s) if each.fits else "",
+                "Largest batch": f"{each.largest_batch:,}" if each.fits else "does not fit",
+                "A token then": duration(each.batch_decode_s) if each.batch_decode_s else "",
+                "Tokens/s": f"{each.tokens_per_s:,.0f}" if each.tokens_per_s else "",
+            }
+            for each in report.plans
+        ]
+    )
+
+
+def _print_rows(rows: Sequence["RowPrediction"], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+        return
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["id", "step_time_s", "peak_memory_gib", "fits"])
+    for row in rows:
+        name = printable("'" * row.id.startswith(tuple("=+-@")) + row.id)  # never a formula
+        figures = (f"{row.step_time_s:.6g}", f"{row.peak_memory_gib:.5g}")
+        writer.writerow([name, *figures, str(row.fits).lower()])

@@ -1,0 +1,1 @@
+"""Time real modules, devices and links."""

@@ -1,0 +1,52 @@
+"""Describe this machine's devices without timing them, so that it always gets the same plan."""
+
+import torch
+
+from paceline.planner import catalogue
+from paceline.planner.clusters import make_cluster
+from paceline.planner.memory import GIB
+from paceline.runtime import cpu
+from paceline.runtime.devices import gpu_count
+from paceline.spec.cluster import Cluster, Device, Link
+
+# Round figures for one core at about 3 GHz. `paceline probe` measures the real ones.
+_CORE_TFLOPS = {"AVX512": 0.14, "AVX2": 0.08, "other": 0.05}
+_CORE_GB_PER_S, _MACHINE_GB_PER_S = 20, 150
+
+
+def cluster_at_hand(devices: int, per_node: int) -> Cluster:
+    cluster = _gpus() if gpu_count() else _cpus(per_node)
+    return cluster.model_copy(update={"devices": devices, "per_node": per_node})
+
+
+def _gpus() -> Cluster:
+    found = torch.cuda.get_device_properties(0)
+    device = {"name": found.name, "memory_gib": found.total_memory / GIB}
+    if catalogue.device_entry(found.name):
+        return make_cluster({"device": device})
+    share = found.multi_processor_count / 108  # of an A100, on PCIe
+    device |= {"bf16_tflops": 312 * share, "fp32_tflops": 19.5 * share}
+    links = {"node_link": {"gb_per_s": 16}, "network": {"gb_per_s": 3}}
+    return make_cluster({"device": device | {"memory_gb_per_s": 1555 * share}} | links)
+
+
+def _cpus(workers: int) -> Cluster:
+    threads = cpu.threads_for_each(workers)
+    tflops = threads * _CORE_TFLOPS.get(
+        torch.backends.cpu.get_cpu_capability(), _CORE_TFLOPS["other"]
+    )
+    device = Device(
+        name="CPU",
+        kind="cpu",
+        fp32_tflops=tflops,
+        bf16_tflops=tflops * (2 if cpu.is_fast_at_bf16() else 0.7),
+        sustained=1,
+        attention_share=0.6,
+        processors=1,
+        memory_gib=round(cpu.memory_bytes() / workers / GIB, 2),
+        memory_gb_per_s=min(threads * _CORE_GB_PER_S, _MACHINE_GB_PER_S / workers),
+        taken_gib=0.38,
+        launch_us=40,
+    )
+    loopback = Link(gb_per_s=0.7, latency_us=300, measured=True)
+    return Cluster(device=device, node_link=loopback, network=Link(gb_per_s=0.125, latency_us=500))

@@ -1,0 +1,84 @@
+"""Count the FLOPs and bytes of each operator as it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.flop_counter import flop_registry
+
+from paceline.planner.flops import visible_pairs
+from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
+
+_MOVE_NOTHING = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "wait_tensor"}
+_READ_SOME_ROWS = {"embedding", "index_select", "gather", "index"}
+_ADD_TO_SOME_ROWS = {"index_add_", "scatter_add_"}
+
+
+class Counting(TorchDispatchMode):
+    """Reports what this rank does. Only matmuls, convolutions and attention count as FLOPs."""
+
+    def __init__(self, report: Callable[[int, int], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._report = report
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back here as operators on the local shards
+        result = func(*args, **(kwargs or {}))
+        outputs = list(tensors_in(result))
+        # DTensor works out an operator's global shapes by running it on fake tensors.
+        is_fake = any(each.untyped_storage().device.type == "meta" for each in outputs[:1])
+        name = func.overloadpacket.__name__
+        if not (is_fake or func.is_view or name in _MOVE_NOTHING):
+            inputs = outputs if name in _READ_SOME_ROWS else tensors_in(args, kwargs)
+            moved = sum(map(_bytes, (*inputs, *outputs)))
+            if name in _ADD_TO_SOME_ROWS:
+                moved = 3 * _bytes(args[3])
+            self._report(_flops(func, name, args, kwargs or {}, result), moved)
+        return result
+
+
+def _bytes(tensor: Tensor) -> int:
+    """An expanded tensor is read only once."""
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
+def _flops(
+    func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> int:
+    if "attention" in name and any(each.name == "query" for each in func._schema.arguments):
+        names = (each.name for each in func._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | dict(kwargs)
+        return _attention_flops(given) * (2 if "backward" in name else 1)
+    if name == "addmm_":
+        return int(2 * args[1].numel() * args[2].shape[1])
+    if name == "_linear_pointwise":
+        return int(2 * args[0].numel() * args[1].shape[0])
+    if name == "_grouped_mm":
+        return int(2 * args[0].numel() * args[1].shape[-1])
+    formula = flop_registry.get(func.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def _attention_flops(given: Mapping[str, Any]) -> int:
+    """Of the forward pass, for the pairs of tokens that can see each other."""
+    query, key, value = given["query"], given["key"], given["value"]
+    channels = query.shape[-1] + value.shape[-1]
+    is_causal = bool(given.get("is_causal"))
+    if (bounds := given.get("cum_seq_q")) is not None and query.ndim == 3:  # packed documents
+        left = given.get("window_size_left")
+        window = None if left is None or left < 0 else left + 1
+        lengths = bounds.diff().tolist()
+        pairs = sum(visible_pairs(n, window) if is_causal else n * n for n in lengths)
+        return int(2 * channels * query.shape[1] * pairs)
+    queries, keys = query.shape[-2], key.shape[-2]
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    if mask is not None:
+        visible = mask > torch.finfo(mask.dtype).min
+        return int(2 * channels * visible.expand(*query.shape[:-1], keys).sum())
+    pairs = visible_pairs(queries, keys) if is_causal else queries * keys
+    return int(2 * channels * query.shape[:-2].numel() * pairs)

@@ -1,0 +1,44 @@
+"""Calibrate a cluster from runs that were made on it."""
+
+import statistics
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+
+from paceline.planner.cost_model import CostModel
+from paceline.planner.models import find_shape
+from paceline.planner.plans import make_plan
+from paceline.planner.search import Space, best_strategies
+from paceline.planner.workload import Examples, own_workload
+from paceline.spec.cluster import Cluster
+from paceline.spec.errors import UserError
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder
+
+
+def cluster_of(folder: RunFolder) -> Cluster:
+    try:
+        return Cluster.model_validate(folder.plan()["cluster"])
+    except (KeyError, ValidationError):
+        raise UserError(f"plan.json in {folder.path} describes no cluster.") from None
+
+
+def with_measured_factors(cluster: Cluster, folders: Sequence[RunFolder]) -> Cluster:
+    plain = cluster.model_copy(update={"time_factor": 1, "memory_factor": 1})
+    times, memories = zip(*(_factors(plain, folder) for folder in folders), strict=True)
+    factors = {"time_factor": times, "memory_factor": memories}
+    return cluster.model_copy(
+        update={key: float(f"{statistics.median(each):.4g}") for key, each in factors.items()}
+    )
+
+
+def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:
+    """The run's step time and memory, over what this cluster predicts for it."""
+    devices, settings = cluster_of(folder).devices, load_settings(folder.settings_file)
+    if len(folder.metrics()) < 2:
+        raise UserError(f"{folder.path} has fewer than two steps, which is too few to go by.")
+    examples = Examples(**folder.plan()["examples"])
+    model = CostModel(own_workload(settings, find_shape(settings.model)[1], examples), cluster)
+    plan = make_plan(model, best_strategies(Space(model, devices, settings), 1)[0])
+    result = folder.result()
+    return result.step_time_s / plan.step_time_s, result.peak_memory_gib / plan.peak_memory_gib

@@ -1,0 +1,117 @@
+"""Measure the devices of a job and the links between them. All ranks work at once, as in a run."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline.measure import rates
+from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.specimen import specimen
+from paceline.parallel.mesh import Mesh
+from paceline.planner import catalogue
+from paceline.planner.clusters import datasheet_flops
+from paceline.planner.cost_model import CostModel
+from paceline.planner.operators import operators
+from paceline.planner.placement import place
+from paceline.planner.workload import Examples, Slice, own_workload
+from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
+from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Cluster, Link
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder
+
+_SECONDS = 1.5
+_TINY = {
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 2,
+}
+
+
+def work(folder: RunFolder, world: World) -> None:
+    """One of the workers that `probe --devices` starts."""
+    cluster = measure_cluster(world)
+    if world.rank == 0:
+        folder.record_event("probed", cluster=cluster.model_dump())
+
+
+def measure_cluster(world: World) -> Cluster:
+    cluster = world.first(lambda: cluster_at_hand(world.size, world.node_size))
+    measured: dict[str, Any] = {"device": cluster.device.model_copy(update=_device(world, cluster))}
+    mesh, nodes = Mesh(Layout(dp=world.size), world), world.size // world.node_size
+    if world.node_size > 1:
+        measured["node_link"] = _link(world, mesh.neighbours(world.node_size))
+    if nodes > 1:
+        measured["network"] = _link(world, mesh.neighbours(nodes, world.node_size))
+    return cluster.model_copy(update=measured)
+
+
+def _device(world: World, cluster: Cluster) -> dict[str, float]:
+    def typical(measure: Callable[[], float]) -> float:
+        world.gather(None)  # start together
+        return statistics.median(world.gather(measure()))
+
+    device, constants = world.device, catalogue.fitted().time
+    precision = fastest_precision(device)
+    matmuls = {
+        "fp32": typical(lambda: rates.matmul_rate(device, torch.float32, 2 * _SECONDS)),
+        "bf16": typical(lambda: rates.matmul_rate(device, torch.bfloat16, _SECONDS)),
+    }
+    attention = typical(
+        lambda: rates.attention_rate(device, DTYPES[precision], constants.softmax_flops, _SECONDS)
+    )
+    memory = typical(lambda: rates.memory_rate(device, _SECONDS / 2))
+    values = {
+        "attention_share": attention / matmuls[precision],
+        "memory_gb_per_s": memory / 1e9 / constants.bandwidth_share,
+        "launch_us": typical(lambda: _launch_s(device, cluster)) * 1e6,
+    }
+    if device.type == "cpu" and precision == "fp32":  # so that noise never makes `auto` choose bf16
+        matmuls["bf16"] = min(matmuls["bf16"], 0.95 * matmuls["fp32"])
+    if peak := datasheet_flops(cluster.device.name, precision):
+        values["sustained"] = matmuls[precision] / peak
+    else:
+        values |= {"sustained": 1} | {f"{name}_tflops": r / 1e12 for name, r in matmuls.items()}
+    return {name: float(f"{value:.4g}") for name, value in values.items()}
+
+
+def _launch_s(device: torch.device, cluster: Cluster) -> float:
+    """A model this small does nothing but start operators."""
+    shape, settings = (
+        Architecture.from_config(_TINY),
+        load_settings(None, {"training.precision": "fp32"}),
+    )
+    decoder, inputs = specimen(shape, torch.float32, settings.lora, 4, device)
+    model = CostModel(own_workload(settings, shape, Examples.uniform(1, 4)), cluster)
+    launches = sum(
+        count * model.roofline.launches(kernel)
+        for layer, count in place(model.workload, 1, 1).ranks[0]
+        for operator in operators(model.workload, layer, Slice(4))
+        for kernel in operator.kernels
+    )
+    return rates.time_s(lambda: decoder(*inputs).backward(), device, _SECONDS / 2) / launches
+
+
+def _link(world: World, group: dist.ProcessGroup) -> Link:
+    def all_reduce_s(values: int) -> float:
+        tensor, times = torch.zeros(values, device=world.device), []
+        for _ in range(9):  # a fixed count, since all ranks must make the same calls
+            start = time.perf_counter()
+            dist.all_reduce(tensor, group=group)
+            synchronize(world.device)
+            times.append(time.perf_counter() - start)
+        return statistics.median(world.gather(statistics.median(times[1:])))
+
+    hops, values = 2 * (group.size() - 1), 1 << (22 if world.device.type == "cpu" else 27)
+    small, large = all_reduce_s(1), all_reduce_s(values)
+    gb_per_s = 4 * values * hops / group.size() / max(large - small, large / 2) / 1e9
+    return Link(gb_per_s=round(gb_per_s, 4), latency_us=round(small / hops * 1e6, 2), measured=True)

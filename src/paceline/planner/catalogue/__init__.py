@@ -1,0 +1,93 @@
+"""Look devices, models, frameworks and fitted constants up in the data files beside this."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from paceline.planner.constants import Accuracy, Constants, MemoryConstants, TimeConstants
+from paceline.planner.framework import Framework
+
+
+def names(catalogue: str) -> list[str]:
+    """Of the `devices`, `models` or `frameworks`."""
+    return list(_read(catalogue))
+
+
+def device_entry(name: str) -> dict[str, Any] | None:
+    """A cluster's keys, for a short name such as `h100` or the name that a driver gives."""
+    words = _words(name)
+    key = _best_match("devices", words)
+    if key is None or "mig" in words:  # a slice of a device has an unknown share of it
+        return None
+    entry = merged(_inherited("devices", key), {"device": {"name": key}})
+    sizes = [int(word[:-2]) for word in words if re.fullmatch(r"[1-9]\d{0,3}gb", word)]
+    if sizes and abs(sizes[0] / entry["device"]["memory_gib"] - 1) > 0.1:
+        entry["device"]["memory_gib"] = 0.99 * sizes[0]
+    return entry
+
+
+def model_entry(name: str) -> dict[str, Any] | None:
+    """A config, for a short name or the Hub name. Its `hub` is the latter."""
+    short = re.sub(r"^llama-?3(\.\d)?-", "llama3-", name.lower())
+    entries = _read("models")
+    by_hub = (each for each in entries.values() if each["hub"].lower() == name.lower())
+    return entries.get(short) or next(by_hub, None)
+
+
+def framework(name: str) -> Framework | None:
+    if (key := _best_match("frameworks", _words(name))) is None:
+        return None
+    traits: dict[str, Any] = {
+        trait: tuple(value) if isinstance(value, list) else value
+        for trait, value in _inherited("frameworks", key).items()
+    }
+    return Framework(key, **traits)
+
+
+@cache
+def fitted() -> Constants:
+    values = _read("fitted")
+    return Constants(
+        TimeConstants(**values["time"]),
+        MemoryConstants(**values["memory"]),
+        Accuracy(**values["accuracy"]),
+    )
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key."""
+    return dict(base) | {
+        key: merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in changes.items()
+    }
+
+
+@cache
+def _read(catalogue: str) -> dict[str, dict[str, Any]]:
+    return tomllib.loads((resources.files(__name__) / f"{catalogue}.toml").read_text("utf-8"))
+
+
+def _inherited(catalogue: str, key: str) -> dict[str, Any]:
+    entry = _read(catalogue)[key]
+    own = {name: value for name, value in entry.items() if name not in ("like", "also", "source")}
+    return merged(_inherited(catalogue, entry["like"]) if "like" in entry else {}, own)
+
+
+def _best_match(catalogue: str, words: set[str]) -> str | None:
+    matches = [
+        (len(_words(alias)), place, key)
+        for place, (key, entry) in enumerate(_read(catalogue).items())
+        for alias in (key, *entry.get("also", ()))
+        if _words(alias) <= words
+    ]
+    return max(matches)[2] if matches else None
+
+
+def _words(name: str) -> set[str]:
+    joined = re.sub(r"(?<=trainium)[ -](?=\d\b)|(?<=\d) (?=gb\b)", "", name.lower())
+    return set(re.findall(r"[a-z0-9]+", joined))

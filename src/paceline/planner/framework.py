@@ -1,0 +1,42 @@
+"""The traits in which trainers differ. The defaults stand for one that is not known."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Traffic = Literal["data", "tensor", "pipeline", "context", "expert"]
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    fused: bool = True
+    """Norms, rotations and activations are one kernel each, even when not compiled."""
+    attention: Literal["early", "flash2", "own"] = "flash2"
+    """Its flash attention kernel: from before FlashAttention-2, that, or the device's own."""
+    graphs: bool = False
+    """Layers are replayed from captured graphs, so the host seldom holds the device up."""
+    overlaps: tuple[Traffic, ...] = ("data", "pipeline")
+    """The traffic that runs beside compute. Overlapped context traffic is a ring of keys and
+    values; otherwise tokens are traded for heads."""
+    zero_stages: tuple[int, ...] = (1, 3)
+    """Those that a search may choose from."""
+    has_zero_bubble: bool = False
+    gradient_bytes: int = 4
+    """2 for 16-bit gradients, 4 for fp32, and 6 for both. Training in fp16 always takes 2."""
+    master_is_weight: bool = False
+    """Only fp32 weights are stored. They are cast as they are gathered or used."""
+    logit_bytes: int = 6
+    """Held for each logit at the peak of the loss; 0 if it works in chunks."""
+    regathers: bool = True
+    """Under sequence parallelism a layer keeps its part of the tokens, and gathers them again."""
+    own_backward: bool = False
+    """Hand-written backward passes keep only inputs, and make the activation again."""
+    dispatches_by_node: bool = False
+    """A token goes to a node once, however many of its experts are there, as in DeepEP."""
+    selective_keeps: float = 0.5
+    """The share of a block's activations that outlast selective recomputation. At 1, or without
+    flash attention, only attention is computed again."""
+    balances_stages: bool = False
+    """The output layer counts when pipeline stages are cut."""
+    waits_for_peers: bool = False
+    """In a pipeline, the host spends time in every layer on each tensor-parallel peer."""

@@ -1,0 +1,181 @@
+"""The peak memory of a step, on the rank that needs most."""
+
+import dataclasses
+from functools import lru_cache
+from typing import NamedTuple
+
+from paceline.planner.cost_model import CostModel
+from paceline.planner.matrices import part
+from paceline.planner.operators import operators
+from paceline.planner.placement import HEAD, Layer, Layers, place, rank_weights
+from paceline.planner.schedules import peak_in_flight
+from paceline.planner.shards import shards_of
+from paceline.planner.workload import Slice, Strategy, Workload, micro_batches
+
+GIB = 1 << 30
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}
+"""What Paceline's loss holds of the logits."""
+_LONE_DRIVER_GIB = 1.0
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    """Gathered weights, logits and the working space of the backward pass."""
+    slack: float
+    """What the allocator holds and does not use, as parts of blocks that are in use."""
+    cache: float
+    """What else it holds. It gives this back when memory runs short."""
+    driver: float
+
+    @property
+    def allocated(self) -> float:
+        return self.reserved - self.slack - self.cache
+
+    @property
+    def reserved(self) -> float:
+        return self.total - self.driver
+
+    @property
+    def needed(self) -> float:
+        return self.total - self.cache
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class _Activations(NamedTuple):
+    blocks: float
+    """What a micro-batch leaves in all of a rank's blocks."""
+    head: float
+    working: float
+
+
+def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
+    workload, pp = model.workload, strategy.layout.pp
+    batches, is_split = (
+        micro_batches(workload.examples, strategy),
+        strategy.schedule == "zero_bubble",
+    )
+    cut = Slice.of(strategy, batches.most_tokens)
+    most: dict[Layers, int] = {}
+    for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
+        in_flight = peak_in_flight(rank, pp, batches.number, strategy.chunks, is_split)
+        most[layers] = max(most.get(layers, 0), in_flight)
+    memory = max((_rank_memory(model, strategy, cut, *each) for each in most.items()), key=sum)
+    excess = max(memory.total - model.cluster.device.memory_gib * GIB, 0)
+    return memory._replace(cache=max(memory.cache - excess, 0))
+
+
+def fits(model: CostModel, memory: Memory) -> bool:
+    return memory.needed <= model.cluster.device.memory_gib * GIB
+
+
+def taken_bytes(model: CostModel, devices: int) -> float:
+    """By the driver and the libraries. Most of that is for communication."""
+    given = model.cluster.device.taken_gib
+    usual = model.constants.memory.driver_gib if devices > 1 else _LONE_DRIVER_GIB
+    return GIB * (usual if given is None else given)
+
+
+def saved_activations(workload: Workload, cut: Slice) -> float:
+    """The bytes that the whole model keeps of one micro-batch for its backward pass."""
+    (layers,) = place(workload, 1, 1).ranks
+    return sum(_activations(workload, layers, cut, is_cpu=False)[:2])
+
+
+def _rank_memory(
+    model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int
+) -> Memory:
+    constants = model.constants.memory
+    weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
+    saved = _activations(model.workload, layers, cut, model.is_cpu)
+    activations = saved.blocks * in_flight / strategy.chunks + saved.head
+    buffers = gathered + max(saved.working, reduced)
+    hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
+    slack = constants.slack * (activations + buffers)
+    slack += constants.gathered_copies * hidden * (cut.tp > 1)
+    if model.is_cpu and strategy.layout.shards > 1:
+        # gloo copies what it reduces, and FSDP makes new gradients amid the activations on a heap
+        # that never shrinks.
+        buffers = gathered + saved.working + 1.5 * reduced
+        slack += gradients * (strategy.layout.pp == 1)
+    driver = taken_bytes(model, strategy.layout.devices)
+    if model.is_cpu:  # a resident set includes the libraries
+        buffers, driver = buffers + driver, 0
+    else:
+        buffers += constants.workspace_gib * GIB
+    stuck = slack * (1 if model.is_cpu else constants.stuck_share)
+    parts = (weights, gradients, optimizer, activations, buffers, stuck, slack - stuck)
+    return Memory._make((*(model.cluster.memory_factor * each for each in parts), driver))
+
+
+def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float, ...]:
+    """Weights, gradients and the optimiser's state, gathered weights, and a reduction's buffer."""
+    workload, layout, stage = model.workload, strategy.layout, strategy.zero_stage
+    traits, size = workload.framework, workload.value_bytes
+    held = rank_weights(workload, layers, layout.tp, layout.ep)
+    gradient_bytes = max(traits.gradient_bytes, size)
+    weights = gradients = optimizer = buffers = reduced = 0.0
+    for group in shards_of(workload, strategy, held.all):
+        share = [1 / group.ranks if stage >= each else 1 for each in (1, 2, 3)]
+        has_copy = size < 4 and not traits.master_is_weight
+        stored = size if has_copy else 4
+        weights += share[2] * (stored * group.trained + size * (group.weights - group.trained))
+        gradients += share[1] * gradient_bytes * group.trained
+        optimizer += share[0] * (8 + 4 * has_copy) * group.trained
+        if stage == 3 and group.ranks * group.replicas > 1:
+            if not strategy.regathers_weights:
+                buffers += size * group.weights
+            elif strategy.secondary_shards:
+                buffers += size * group.weights / model.network.within(group.ranks, group.stride)
+            if layout.pp > 1 and group.ranks > 1:  # a stage sums whole gradients
+                gradients += gradient_bytes * group.trained
+    if stage == 3 and layout.stage_ranks > layout.tp:
+        block, table, is_frozen = sum(held.largest_block), held.table, bool(workload.lora.rank)
+        if strategy.regathers_weights:  # the output layer stays gathered
+            buffers += size * ((strategy.prefetch + 2) * block + table)
+        reduced = (size + gradient_bytes) * max(block, table) * (not is_frozen)
+    return weights, gradients, optimizer, buffers, reduced
+
+
+@lru_cache(maxsize=16384)
+def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -> _Activations:
+    blocks = head = working = 0.0
+    residual = workload.value_bytes * cut.residual_rows * workload.shape.hidden_size
+    for layer, count in layers:
+        saved = {each.name: each.saved_bytes for each in operators(workload, layer, cut)}
+        whole = kept = sum(saved.values())
+        if layer == HEAD:
+            head, working = whole, max(working, _logits(workload, cut, is_cpu))
+            continue
+        if layer.role == "block" and cut.recompute == "full":
+            kept = residual
+        elif layer.role == "block" and cut.recompute == "selective":
+            kept = _selected(workload, layer, cut)
+        blocks += count * kept
+        # A gradient as large as the largest activation, and another that is made from it.
+        working = max(working, whole - kept + 2 * max(saved.values()))
+    return _Activations(blocks, head, working)
+
+
+def _selected(workload: Workload, layer: Layer, cut: Slice) -> float:
+    share = workload.selective_keeps
+    if share < 1:  # of the tensors between operators; the steps within one are all made again
+        workload = dataclasses.replace(workload, compiled=True)
+    kept = operators(workload, layer, cut)
+    return share * sum(each.saved_bytes for each in kept if each.name != "scores")
+
+
+def _logits(workload: Workload, cut: Slice, is_cpu: bool) -> float:
+    count = cut.rows * part(workload.shape.vocab_size, cut.tp)
+    if kept := workload.framework.logit_bytes:
+        return count * (min(kept, 6) if workload.compiled else kept)
+    most = LOGITS_AT_ONCE["cpu" if is_cpu else "gpu"]
+    return min(count * workload.examples.target_share, most) * (4 if is_cpu else 6)

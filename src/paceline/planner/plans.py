@@ -1,0 +1,121 @@
+"""A strategy with its predictions, as users see it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.planner.cost_model import CostModel
+from paceline.planner.memory import GIB, fits, peak_memory
+from paceline.planner.roofline import peak_flops
+from paceline.planner.step_time import step_parts, step_time
+from paceline.planner.workload import Strategy, micro_batches
+from paceline.spec.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: str
+    devices: int
+    micro_batch_tokens: int
+    micro_batches: int
+    """For each data rank, in one step."""
+    schedule: str | None
+    stages_per_rank: int | None
+    recompute: str
+    zero_stage: int
+    step_time_s: float
+    step_time_range_s: tuple[float, float]
+    """Nine in ten measured runs were as close to their predictions as this."""
+    tokens_per_s: float
+    mfu: float
+    peak_memory_gib: float
+    """As a run reports it: reserved by the allocator on a GPU, and resident on a CPU."""
+    fits: bool
+    days: float | None
+    cost: float | None
+    bound: str
+    """The part that takes longest."""
+    time_parts_s: dict[str, float]
+    """On the busiest rank."""
+    memory_parts_gib: dict[str, float]
+    """On the fullest rank. All but `driver` add up to the peak."""
+    plan_only: str | None
+    """Why Paceline cannot train this, if it cannot."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The overrides that make a run follow this plan."""
+        return {
+            "parallel.devices": self.devices,
+            "parallel.layout": self.layout,
+            "parallel.schedule": self.schedule or "auto",
+            "parallel.stages_per_rank": self.stages_per_rank,
+            "training.micro_batch_tokens": self.micro_batch_tokens,
+            "training.recompute": self.recompute,
+        }
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    model: str
+    parameters: int
+    framework: str
+    precision: str
+    batch_size: int
+    seq_len: int
+    tokens: float | None
+    """What `days` and `cost` are for."""
+    device: str
+    device_memory_gib: float
+    plans: list[Plan]
+    """Best first. If none fits, those that come closest."""
+    scaling: list[Plan]
+    """The best plan for each of several numbers of devices."""
+    advice: list[str]
+    """What would make the job fit, if it does not."""
+    notices: list[str]
+
+
+def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None) -> Plan:
+    workload, cluster, layout = model.workload, model.cluster, strategy.layout
+    seconds, parts = step_time(model, strategy), step_parts(model, strategy)
+    memory = peak_memory(model, strategy)
+    rate, error = workload.examples.tokens / seconds, model.constants.accuracy.time_p90
+    hours = None if tokens is None else tokens / rate / 3600
+    price = cluster.price_per_hour
+    return Plan(
+        layout=str(layout),
+        devices=layout.devices,
+        micro_batch_tokens=strategy.micro_batch_tokens,
+        micro_batches=micro_batches(workload.examples, strategy).number,
+        schedule=strategy.schedule if layout.pp > 1 else None,
+        stages_per_rank=strategy.chunks if layout.pp > 1 else None,
+        recompute=strategy.recompute,
+        zero_stage=strategy.zero_stage,
+        step_time_s=seconds,
+        step_time_range_s=(seconds / (1 + error), seconds / (1 - error)),
+        tokens_per_s=rate,
+        mfu=workload.flops
+        / seconds
+        / layout.devices
+        / peak_flops(cluster.device, workload.precision),
+        peak_memory_gib=memory.reserved / GIB,
+        fits=fits(model, memory),
+        days=None if hours is None else hours / 24,
+        cost=None if hours is None or price is None else hours * price * layout.devices,
+        bound=next(iter(parts)),
+        time_parts_s=parts,
+        memory_parts_gib={name: size / GIB for name, size in memory._asdict().items()},
+        plan_only=_plan_only(model, strategy),
+    )
+
+
+def _plan_only(model: CostModel, strategy: Strategy) -> str | None:
+    workload, device = model.workload, model.cluster.device
+    reasons = {
+        f"it is for {workload.framework.name}": workload.framework.name != "paceline",
+        "it does not implement this model": not isinstance(workload.shape, Architecture),
+        f"it does not run on {device.name}": device.kind == "other",
+        "it has no FP8": workload.precision == "fp8",
+        "it has no recomputation": strategy.recompute != "none",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

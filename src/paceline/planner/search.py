@@ -1,0 +1,192 @@
+"""Find the fastest strategies that fit, without timing them all.
+
+Strategies form a tree, and each branch has a lower bound on the step time of all beneath it. The
+branch with the least bound is always opened next, so finished strategies come out fastest first.
+"""
+
+import gc
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import get_args
+
+from paceline.planner.cost_model import CostModel
+from paceline.planner.layouts import given_layout, obstacle, splits, unused_setting, with_replicas
+from paceline.planner.memory import GIB, peak_memory
+from paceline.planner.pipeline_time import balanced_time, pipeline_time
+from paceline.planner.step_time import pipeline_of, step_time
+from paceline.planner.workload import Strategy, micro_batches
+from paceline.spec.layout import Layout
+from paceline.spec.settings import Recompute, RunSettings, ScheduleName
+
+HEADROOM = 0.95
+"""The share of a device's memory that a chosen strategy may be predicted to use."""
+
+# The most tokens that a rank is given at once. Past these, a CPU's activations leave its caches,
+# which pays only if each micro-batch has weights to gather.
+_MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
+_CHUNKS = (1, 2, 4, 8)
+
+
+class Space:
+    """The strategies that the settings leave open, as a sequence of choices."""
+
+    def __init__(self, model: CostModel, devices: int, settings: RunSettings) -> None:
+        self.model, self.devices = model, devices
+        self._training, self._parallel = settings.training, settings.parallel
+        self._given = given_layout(settings.parallel, devices, model.workload.shape)
+        asked = settings.training.recompute
+        self._recomputes: tuple[Recompute, ...] = (
+            get_args(Recompute) if asked == "auto" else (asked,)
+        )
+
+    def roots(self) -> Iterator[Strategy]:
+        """Choose how to split the model and the batch."""
+        for layout in (each.layout for each in self.lean() if self.has_room(each)):
+            for budget in self._budgets(layout):
+                yield self._strategy(layout, budget, self._recomputes[0])
+
+    def with_recomputation(self, strategy: Strategy) -> list[Strategy]:
+        return [strategy._replace(recompute=each) for each in self._recomputes]
+
+    def with_schedules(self, strategy: Strategy) -> Iterator[Strategy]:
+        """The one that needs least memory comes first."""
+        asked, workload = self._parallel, self.model.workload
+        if strategy.layout.pp == 1:
+            yield strategy
+            return
+        for chunks in (asked.stages_per_rank,) if asked.stages_per_rank else _CHUNKS:
+            names: list[ScheduleName] = ["interleaved" if chunks > 1 else "1f1b"]
+            if asked.schedule != "auto":
+                is_open = asked.stages_per_rank or asked.schedule in (*names, "zero_bubble")
+                names = [asked.schedule] if is_open else []
+            elif workload.framework.has_zero_bubble:
+                names.append("zero_bubble")
+            if not obstacle(strategy.layout, workload.shape, chunks):
+                yield from (strategy._replace(schedule=name, chunks=chunks) for name in names)
+
+    def with_sharding(self, strategy: Strategy) -> list[list[Strategy]]:
+        """For each ZeRO stage, from the most sharded to the least."""
+        workload = self.model.workload
+        layouts = [self._given] if self._given else with_replicas(strategy.layout)
+        if unused_setting(self._parallel, layouts[-1], workload.shape):  # it shards nothing
+            layouts = layouts[:-1]
+        return [
+            [strategy._replace(layout=layout, zero_stage=stage) for layout in layouts]
+            for stage in reversed(workload.framework.zero_stages)
+        ]
+
+    def with_room(self, strategy: Strategy) -> Iterator[Strategy]:
+        """Those shardings that have room. Fewer shards need more, but one needs no buffers."""
+        for *sharded, least in self.with_sharding(strategy):
+            yield from itertools.takewhile(self.has_room, sharded)
+            yield from filter(self.has_room, [least])
+
+    def lean(self) -> Iterator[Strategy]:
+        """For each split, the strategy that needs least memory."""
+        for layout in self._splits():
+            root = self._strategy(layout, self._budgets(layout)[0], self._recomputes[-1])
+            yield self.leanest(root)
+
+    def leanest(self, strategy: Strategy) -> Strategy:
+        return self.with_sharding(next(self.with_schedules(strategy)))[0][0]
+
+    def has_room(self, strategy: Strategy) -> bool:
+        most = HEADROOM * self.model.cluster.device.memory_gib * GIB
+        return peak_memory(self.model, strategy).needed <= most
+
+    def _splits(self) -> list[Layout]:
+        if self._given:
+            return [self._given]
+        shape, asked = self.model.workload.shape, self._parallel
+        options = splits(self.devices, shape, asked.chunks)
+        return [each for each in options if not unused_setting(asked, each, shape)]
+
+    def _budgets(self, layout: Layout) -> list[int]:
+        if self._training.micro_batch_tokens:
+            return [self._training.micro_batch_tokens]
+        examples, is_gathering = self.model.workload.examples, layout.stage_ranks > layout.tp
+        kind = "cpu, gathering" if is_gathering and layout.pp == 1 else "cpu"
+        most = _MOST_TOKENS[kind if self.model.is_cpu else "gpu"] * layout.token_ranks
+        least = 1 << int(math.log2(examples.mean_tokens))
+        budgets = [examples.longest if examples.are_alike else least]
+        while 2 * budgets[-1] <= most:
+            if micro_batches(examples, Strategy(layout, budgets[-1])).number == 1:
+                break
+            budgets.append(2 * budgets[-1])
+        return budgets
+
+    def _strategy(self, layout: Layout, budget: int, recompute: Recompute) -> Strategy:
+        asked = self._parallel
+        return Strategy(
+            layout,
+            budget,
+            recompute=recompute,
+            sequence_parallel=asked.sequence_parallel,
+            reshard_after_forward=asked.reshard_after_forward,
+            prefetch=asked.prefetch,
+            quantize_weights=asked.quantize_weights,
+            secondary_shards=asked.secondary_shards,
+            gradient_bits=asked.gradient_bits,
+        )
+
+
+def best_strategies(space: Space, count: int) -> list[Strategy]:
+    """The fastest of each of so many kinds of layout; or if none has room, the smallest."""
+    if not any(map(space.has_room, space.lean())):
+        return sorted(space.lean(), key=lambda each: peak_memory(space.model, each).needed)[:count]
+    with _without_collections():
+        return list(itertools.islice(_fastest_first(space), count))
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A search makes many tuples and no cycles, and looking for those would be a third of it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def kind_of(strategy: Strategy) -> tuple[int, ...]:
+    """Layouts that differ only in how far they shard are one kind."""
+    layout = strategy.layout
+    return layout.tp, layout.cp, layout.pp, layout.ep, layout.fsdp > 1
+
+
+def _fastest_first(space: Space) -> Iterator[Strategy]:
+    model, order, found = space.model, itertools.count(), set()
+    slowdown = model.slowdown(space.devices)
+    heap: list[tuple[float, int, str, Strategy]] = []
+
+    def push(seconds: float, level: str, strategy: Strategy) -> None:
+        heapq.heappush(heap, (seconds, next(order), level, strategy))
+
+    for root in space.roots():
+        push(slowdown * balanced_time(model, pipeline_of(model, root)), "root", root)
+    while heap:
+        *_, level, strategy = heapq.heappop(heap)
+        if level == "root":
+            for each in space.with_recomputation(strategy):
+                push(slowdown * balanced_time(model, pipeline_of(model, each)), "recomputed", each)
+        elif level == "recomputed":
+            has_room = space.has_room(space.leanest(strategy))
+            for each in space.with_schedules(strategy) if has_room else ():
+                bound = pipeline_time(model, pipeline_of(model, each), False).seconds
+                push(slowdown * bound, "scheduled", each)
+        elif level == "scheduled":
+            for each in space.with_room(strategy):
+                if kind_of(each) not in found:
+                    push(step_time(model, each, simulated=False), "sharded", each)
+        elif kind_of(strategy) in found:
+            continue
+        elif level == "sharded":
+            push(step_time(model, strategy), "simulated", strategy)
+        else:
+            found.add(kind_of(strategy))
+            yield strategy

@@ -1,0 +1,121 @@
+"""Estimate generation: the latency of a prompt and of each token, and the largest batch.
+
+This is the roofline of an engine that replays captured graphs, so the host is never in the way.
+"""
+
+from dataclasses import dataclass
+
+from paceline.planner.cost_model import CostModel
+from paceline.planner.flops import score_channels, visible_pairs
+from paceline.planner.matrices import Matrix, block_matrices, part, table_weights
+from paceline.planner.memory import GIB, taken_bytes
+from paceline.planner.operators import Kernel, matmul
+from paceline.planner.placement import Layer, place, rank_weights
+from paceline.planner.search import HEADROOM
+
+_SMALL_KERNELS_IN_A_BLOCK = 5
+
+
+@dataclass(frozen=True)
+class ServingPlan:
+    tp: int
+    weight_bits: int
+    weights_gib: float
+    """On each device."""
+    largest_batch: int
+    """Requests of full length whose keys and values fit beside the weights."""
+    fits: bool
+    prefill_s: float
+    """For one prompt alone."""
+    decode_s: float
+    """For each new token of one request alone."""
+    batch_decode_s: float | None
+    """For each new token, at the largest batch."""
+    tokens_per_s: float | None
+    """New tokens at the largest batch, counting the time that its prompts take."""
+
+
+@dataclass(frozen=True)
+class ServingReport:
+    model: str
+    device: str
+    prompt_tokens: int
+    new_tokens: int
+    plans: list[ServingPlan]
+
+
+def serving_plan(model: CostModel, tp: int, bits: int, new_tokens: int) -> ServingPlan:
+    replica, prompt = _Replica(model, tp, bits), model.workload.examples.longest
+    device, memory = model.cluster.device, model.constants.memory
+    taken = taken_bytes(model, tp) + replica.weights
+    free = (HEADROOM * device.memory_gib - memory.workspace_gib) * GIB - taken
+    largest = max(int(free / replica.cache(prompt + new_tokens)), 0)
+    context, prefill = prompt + new_tokens // 2, replica.seconds(1, prompt, prompt)
+    batched = replica.seconds(largest, 1, context) if largest else None
+    return ServingPlan(
+        tp=tp,
+        weight_bits=bits,
+        weights_gib=replica.weights / GIB,
+        largest_batch=largest,
+        fits=largest > 0,
+        prefill_s=prefill,
+        decode_s=replica.seconds(1, 1, context),
+        batch_decode_s=batched,
+        tokens_per_s=batched and largest * new_tokens / (largest * prefill + new_tokens * batched),
+    )
+
+
+class _Replica:
+    """One of the `tp` devices that together hold a copy of the model."""
+
+    def __init__(self, model: CostModel, tp: int, bits: int) -> None:
+        self._model, self._tp, workload = model, tp, model.workload
+        self._shape, self._size = workload.shape, workload.value_bytes
+        self._weight_bytes = (bits + 0.25 * (bits < 16)) / 8  # with a 16-bit scale for 64 values
+        (layers,) = place(workload, 1, 1).ranks
+        self._blocks = [(layer, count) for layer, count in layers if layer.role == "block"]
+        blocks = rank_weights(workload, tuple(self._blocks), tp, 1).all
+        tables = (2 - self._shape.tied_embeddings) * table_weights(self._shape, tp)
+        self.weights = (
+            blocks.dense + blocks.routed / tp
+        ) * self._weight_bytes + tables * self._size
+
+    def cache(self, tokens: int) -> float:
+        return sum(self._layer_cache(layer, tokens) * count for layer, count in self._blocks)
+
+    def seconds(self, requests: int, tokens: int, context: int) -> float:
+        """To take so many more tokens of each request, which then has `context` in all."""
+        model, shape, rows = self._model, self._shape, requests * tokens
+        head = matmul(requests, part(shape.vocab_size, self._tp), shape.hidden_size, self._size)
+        residual = self._size * rows * shape.hidden_size
+        total = model.roofline.seconds(head)
+        for layer, count in self._blocks:
+            pairs = visible_pairs(context, layer.window) - visible_pairs(
+                context - tokens, layer.window
+            )
+            scores = requests * pairs * part(shape.n_heads, self._tp)
+            cached = requests * self._layer_cache(layer, context)
+            matrices = block_matrices(shape, layer.has_experts, self._tp).values()
+            kernels = [
+                Kernel("attention", 2 * scores * score_channels(shape), cached, scores),
+                *(self._product(matrix, rows) for matrix in matrices),
+                *[Kernel("stream", 0, 3 * residual)] * _SMALL_KERNELS_IN_A_BLOCK,
+            ]
+            sums = 2 * model.network.all_reduce(residual, self._tp, 1)
+            total += count * (sum(map(model.roofline.seconds, kernels)) + sums)
+        return total * model.cluster.time_factor
+
+    def _layer_cache(self, layer: Layer, tokens: int) -> float:
+        shape, latent = self._shape, self._shape.latent
+        plain = 2 * part(shape.n_kv_heads, self._tp) * shape.head_dim
+        channels = latent.kv_rank + latent.rope_dim if latent else plain
+        return self._size * channels * min(tokens, layer.window or tokens)
+
+    def _product(self, matrix: Matrix, rows: int) -> Kernel:
+        read, ways = 1.0, 1
+        if matrix.experts:  # only those that some token chose are read
+            read, ways = matrix.experts * (1 - (1 - matrix.uses / matrix.experts) ** rows), self._tp
+        outputs = matrix.outputs / ways
+        kernel = matmul(rows * matrix.uses / read, outputs, matrix.inputs, self._size, read)
+        spared = (self._size - self._weight_bytes) * outputs * matrix.inputs * read
+        return kernel._replace(unit="matmul", bytes=kernel.bytes - spared)

@@ -1,0 +1,241 @@
+"""Predict each row of a table of runs. docs/planning.md lists its columns."""
+
+import csv
+import dataclasses
+import io
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from paceline.planner import catalogue
+from paceline.planner.clusters import make_cluster
+from paceline.planner.constants import Constants
+from paceline.planner.cost_model import CostModel
+from paceline.planner.framework import Framework
+from paceline.planner.memory import GIB, Memory, fits, peak_memory
+from paceline.planner.step_time import step_time
+from paceline.planner.workload import Examples, Strategy, Workload
+from paceline.spec.cluster import Cluster
+from paceline.spec.errors import UserError, suggest
+from paceline.spec.layout import MAX_DEVICES, Layout
+from paceline.spec.settings import Recompute
+from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
+from paceline.spec.toml_files import decode
+
+_MAX_FILE_BYTES = 64 << 20
+_MOST_STAGES = 4096
+
+
+@dataclass(frozen=True)
+class RowPrediction:
+    id: str
+    step_time_s: float
+    peak_memory_gib: float
+    """Of the row's `memory_kind`."""
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    workload: Workload
+    cluster: Cluster
+    strategies: tuple[Strategy, ...]
+    """One for each recomputation that the row leaves open, the least first."""
+    memory_kind: str
+    cells: Mapping[str, str]
+
+    def predict(self, constants: Constants | None = None, simulated: bool = True) -> RowPrediction:
+        model = CostModel(self.workload, self.cluster, constants)
+        strategy, memory = self.settle(model)
+        seconds = step_time(model, strategy, simulated)
+        return RowPrediction(self.id, seconds, self.gib(memory), fits(model, memory))
+
+    def gib(self, memory: Memory) -> float:
+        kinds = {"allocated": memory.allocated, "unknown": memory.total}
+        return kinds.get(self.memory_kind, memory.reserved) / GIB
+
+    def settle(self, model: CostModel) -> tuple[Strategy, Memory]:
+        for strategy in self.strategies:
+            if fits(model, memory := peak_memory(model, strategy)):
+                break
+        return strategy, memory
+
+
+def read_runs(path: Path) -> list[Run]:
+    runs: list[Run] = []
+    for line, cells in _rows(path):
+        try:
+            runs.append(_Row(cells).run(str(len(runs) + 1)))
+        except UserError as error:
+            raise UserError(f"{path}, line {line}, {error}") from None
+    return runs
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(raw) > _MAX_FILE_BYTES:
+        raise UserError(f"{path} is past the limit of {_MAX_FILE_BYTES >> 20} MiB for a table.")
+    text = decode(raw, errors="replace")
+    header = re.search(
+        r"(?im)(?:^|(?<=\r))[^\r\n]{0,9999}?n[_ ]accelerators[^\r\n]*", text[: 1 << 16]
+    )
+    if header is None:
+        raise UserError(f"{path} has no header with the column n_accelerators.")
+    above = len(text[: header.start()].splitlines())
+    delimiter = max(",;\t|", key=header[0].count)
+    reader = csv.reader(io.StringIO(text[header.start() :], newline=""), delimiter=delimiter)
+    try:
+        names = ["_".join(name.strip(' "').lower().split()) for name in next(reader)]
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise UserError(f"{path}, line {above + 1}: the column {twice[0]} is there twice.")
+        for cells in reader:
+            line, cells = above + reader.line_num, [cell.strip() for cell in cells]
+            if any(cells[len(names) :]):
+                raise UserError(f"{path}, line {line}: there are more cells than columns.")
+            if any(cells):
+                yield line, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise UserError(f"{path}, line {above + reader.line_num}: {error}.") from None
+
+
+class _Row:
+    def __init__(self, cells: Mapping[str, str]) -> None:
+        self._cells = cells
+
+    def run(self, number: str) -> Run:
+        name = self._cells.get("framework", "")
+        cluster, length = self._cluster(), self._count("seq_len")
+        precision = self._choice("precision", ("bf16", "fp16", "fp8", "fp32"))
+        if precision == "fp8" and cluster.device.fp8_tflops is None:
+            raise UserError(f"column precision: {cluster.device.name} has no FP8.")
+        precisions: dict[str, Literal["fp32", "fp8"]] = {"fp32": "fp32", "fp8": "fp8"}
+        traits = catalogue.framework(name) or Framework(name)
+        workload = Workload(
+            self._shape(),
+            Examples.uniform(self._count("global_batch"), length),
+            dataclasses.replace(traits, gradient_bytes=2) if precision == "fp16" else traits,
+            precisions.get(precision, "bf16"),
+            flash_attention=self._switch("flash_attention", True),
+            compiled=self._switch("compiled", False),
+        )
+        layout, stage = self._layout(cluster.devices, workload.shape)
+        chunks = self._count("vpp", 1, _MOST_STAGES // layout.pp) if layout.pp > 1 else 1
+        strategy = Strategy(
+            layout,
+            self._count("micro_batch", 1) * length,
+            "interleaved" if chunks > 1 else "1f1b",
+            chunks,
+            zero_stage=stage,
+            sequence_parallel=self._switch("sequence_parallel", True),
+        )
+        recompute = self._choice("recompute", ("", *get_args(Recompute)))
+        strategies = [
+            strategy._replace(recompute=each)
+            for each in get_args(Recompute)
+            if recompute in ("", each)
+        ]
+        kind = self._choice("memory_kind", ("reserved", "allocated", "unknown"))
+        id = self._cells.get("id") or number
+        return Run(id, workload, cluster, tuple(strategies), kind, self._cells)
+
+    def _shape(self) -> Shape:
+        layers, hidden = self._count("layers", most=MAX_LAYERS), self._count("hidden")
+        heads, experts, latent = self._count("heads"), None, None
+        if (count := self._count("experts", 0)) > 1:
+            experts = ExpertShape(
+                count,
+                self._count("experts_per_token", most=count),
+                self._count("expert_ffn_hidden", 0) or self._count("ffn_hidden"),
+                tuple(range(self._count("dense_layers", 0, layers - 1), layers)),
+                self._count("shared_expert_ffn_hidden", 0),
+            )
+        if self._choice("attention", ("gqa", "mha", "mqa", "mla")) == "mla":
+            ranks = (self._count("mla_q_rank", 0), self._count("mla_kv_rank", 512))
+            latent = LatentShape(*ranks, self._count("mla_rope_dim", 64))
+        return Shape(
+            vocab_size=self._count("vocab"),
+            hidden_size=hidden,
+            intermediate_size=self._count("ffn_hidden", 4 * hidden),
+            n_layers=layers,
+            n_heads=heads,
+            n_kv_heads=heads if latent else self._count("kv_heads", heads),
+            head_dim=self._count("head_dim", max(hidden // heads, 1)),
+            windows=(None,) * layers,
+            tied_embeddings=self._switch("tied_embeddings", False),
+            gated=self._switch("gated_mlp", True),
+            experts=experts,
+            latent=latent,
+        )
+
+    def _cluster(self) -> Cluster:
+        values: dict[str, Any] = {"devices": self._count("n_accelerators", most=MAX_DEVICES)}
+        for key, column in (("per_node", "per_node"), ("per_domain", "nvlink_domain")):
+            if count := self._count(column, 0, MAX_DEVICES):
+                values[key] = count
+        try:
+            cluster = make_cluster(values | {"device": self._cells.get("accelerator", "")})
+        except UserError as error:
+            raise UserError(f"column accelerator: {error}") from None
+        if gbps := self._number("internode_gbps_per_node"):
+            link = cluster.network.model_copy(update={"gb_per_s": gbps / 8 / cluster.per_node})
+            cluster = cluster.model_copy(update={"network": link})
+        return cluster
+
+    def _layout(self, devices: int, shape: Shape) -> tuple[Layout, int]:
+        tp, cp, ep = (self._count(name, 1) for name in ("tp", "cp", "ep"))
+        pp = self._count("pp", 1, min(_MOST_STAGES, shape.n_layers + 2))
+        dp = self._count("dp", max(devices // (tp * pp * cp), 1))
+        if dp * tp * pp * cp != devices:
+            raise UserError(
+                f"column dp: dp x tp x pp x cp is {dp * tp * pp * cp}, "
+                f"and n_accelerators is {devices}."
+            )
+        if ep > (shape.experts.count if shape.experts else 1) or (dp * tp * cp) % ep:
+            raise UserError(f"column ep: {ep} must divide dp x tp x cp, and needs as many experts.")
+        stage = int(self._choice("zero_stage", ("1", "0", "2", "3")))
+        shards = math.gcd(self._count("zero_group", 0), dp * cp)
+        fsdp = math.gcd(max(shards // cp, 1), dp) if stage else 1
+        # Other trainers split experts by `tp` when they are not spread otherwise.
+        spread = math.gcd(tp, shape.experts.count) if shape.experts and ep == 1 else ep
+        return Layout(dp // fsdp, fsdp, tp, pp, cp, spread), stage
+
+    def _number(self, column: str) -> float:
+        text = self._cells.get(column, "")
+        if re.fullmatch(r"\d{1,3}([,\s']\d{3})+", text):
+            text = re.sub(r"\D", "", text)
+        try:
+            value = float(text.replace(",", ".") or 0)
+        except ValueError:
+            value = math.nan
+        if not (value == 0 or 1e-3 <= value < 1 << 31):
+            raise UserError(f"column {column}: {text[:40]!r} is not a number from 0 to 2^31.")
+        return value
+
+    def _count(self, column: str, default: int | None = None, most: int = 1 << 31) -> int:
+        """An empty cell, or a 0, is `default`."""
+        value = self._number(column) or default
+        if value is None:
+            raise UserError(f"column {column}: a value from 1 up is needed.")
+        if value != int(value) or value > most:
+            raise UserError(f"column {column}: {value:g} is not a whole number up to {most:,}.")
+        return int(value)
+
+    def _switch(self, column: str, default: bool) -> bool:
+        choice = self._choice(column, ("", "true", "yes", "1", "false", "no", "0"))
+        return choice in ("true", "yes", "1") if choice else default
+
+    def _choice(self, column: str, choices: tuple[str, ...]) -> str:
+        """An empty cell is the first."""
+        text = self._cells.get(column, "").lower().removesuffix(".0") or choices[0]
+        if text not in choices:
+            hint = suggest(text, filter(None, choices))
+            raise UserError(f"column {column}: {text[:40]!r} is not known. {hint}")
+        return text

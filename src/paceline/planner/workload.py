@@ -1,0 +1,157 @@
+"""What is to be trained, and one way to do it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from paceline.planner import catalogue
+from paceline.planner.flops import FlopCounter
+from paceline.planner.framework import Framework
+from paceline.spec.layout import Layout
+from paceline.spec.settings import LoraSettings, Recompute, RunSettings, ScheduleName
+from paceline.spec.shape import Shape
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What the examples of a step are like."""
+
+    batch_size: int
+    mean_tokens: float
+    longest: int
+    document_tokens: int
+    """The length of the document that the mean token is in, which sets attention's cost."""
+    target_share: float = 1.0
+
+    @classmethod
+    def uniform(cls, batch_size: int, seq_len: int) -> "Examples":
+        return cls(batch_size, seq_len, seq_len, seq_len)
+
+    @classmethod
+    def like(cls, batch_size: int, sample: Sequence[Sequence[int]], targets: float) -> "Examples":
+        """`sample` gives the lengths of the documents in each of some examples."""
+        tokens = sum(map(sum, sample))
+        squares = sum(length * length for lengths in sample for length in lengths)
+        longest, document = max(map(sum, sample)), round(squares / tokens)
+        return cls(batch_size, tokens / len(sample), longest, document, targets)
+
+    @property
+    def are_alike(self) -> bool:
+        return self.mean_tokens > 0.95 * self.longest
+
+    @property
+    def tokens(self) -> float:
+        return self.batch_size * self.mean_tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """It is equal only to itself, which makes it a cheap key for caches."""
+
+    shape: Shape
+    examples: Examples
+    framework: Framework
+    precision: Literal["fp32", "bf16", "fp8"] = "bf16"
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    flash_attention: bool = True
+    compiled: bool = False
+
+    @property
+    def value_bytes(self) -> int:
+        """Of an activation, or of a weight as it is computed with."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def is_fused(self) -> bool:
+        return self.framework.fused or self.compiled or not self.shape.gated
+
+    @property
+    def selective_keeps(self) -> float:
+        return self.framework.selective_keeps if self.flash_attention else 1
+
+    @property
+    def flops(self) -> float:
+        """What the maths of one step needs, as MFU counts it."""
+        count, length = FlopCounter(self.shape, self.lora), self.examples.document_tokens
+        per_token = count([length], 0) / length + count.per_target * self.examples.target_share
+        return per_token * self.examples.tokens
+
+
+def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Workload:
+    """As Paceline trains it. The settings' precision must not be `auto`."""
+    precision, traits = settings.training.precision, catalogue.framework("paceline")
+    assert precision != "auto" and traits is not None
+    return Workload(shape, examples, traits, precision, settings.lora)
+
+
+class Strategy(NamedTuple):
+    layout: Layout
+    micro_batch_tokens: int
+    """A budget: examples are never split to meet it."""
+    schedule: ScheduleName = "1f1b"
+    chunks: int = 1
+    recompute: Recompute = "none"
+    zero_stage: int = 3
+    """What `fsdp` shards: from 1 the optimiser's state, from 2 gradients, and at 3 weights."""
+    sequence_parallel: bool = True
+    reshard_after_forward: bool = True
+    prefetch: int = 1
+    quantize_weights: bool = False
+    secondary_shards: bool = False
+    gradient_bits: int | None = None
+
+    @property
+    def regathers_weights(self) -> bool:
+        """Whether each pass gathers weights anew. A pipeline stage keeps them for the step."""
+        layout = self.layout
+        is_sharded = self.zero_stage == 3 and layout.shards > 1
+        return is_sharded and self.reshard_after_forward and layout.pp == 1
+
+
+class MicroBatches(NamedTuple):
+    """Those of the data rank that is dealt most."""
+
+    number: int
+    mean_tokens: float
+    most_tokens: float
+
+
+def micro_batches(examples: Examples, strategy: Strategy) -> MicroBatches:
+    budget, length = strategy.micro_batch_tokens, examples.mean_tokens
+    hand = math.ceil(examples.batch_size / strategy.layout.data_ranks)
+    if examples.are_alike:  # they do not fill a budget that they do not divide
+        number = math.ceil(hand / max(budget // examples.longest, 1))
+        most = math.ceil(hand / number) * examples.longest
+    else:
+        number = min(math.ceil(hand * length / budget + 0.4), hand)  # rounded up, on average
+        most = max(min(budget, hand * examples.longest), examples.longest)
+    return MicroBatches(number, hand * length / number, most)
+
+
+class Slice(NamedTuple):
+    """All that one rank's work on one layer depends on."""
+
+    tokens: float
+    """In the whole micro-batch."""
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = True
+    recompute: Recompute = "none"
+
+    @classmethod
+    def of(cls, strategy: Strategy, tokens: float) -> "Slice":
+        layout = strategy.layout
+        splits = strategy.sequence_parallel
+        return cls(tokens, layout.tp, layout.cp, layout.ep, splits, strategy.recompute)
+
+    @property
+    def rows(self) -> float:
+        """The tokens in a layer that `tp` splits."""
+        return self.tokens / self.cp
+
+    @property
+    def residual_rows(self) -> float:
+        """The tokens between such layers."""
+        return self.rows / self.tp if self.sequence_parallel else self.rows

@@ -1,0 +1,90 @@
+"""Read the shape from the `config.json` of any transformer, so that it can at least be planned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError
+from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
+
+# What the families in transformers call each size. The first name that is there counts.
+_NAMES = {
+    "hidden": "hidden_size d_model n_embd n_embed",
+    "layers": "num_hidden_layers n_layers n_layer num_layers",
+    "heads": "num_attention_heads n_heads n_head",
+    "kv_heads": "num_key_value_heads kv_n_heads num_kv_heads multi_query_group_num",
+    "head_dim": "v_head_dim head_dim kv_channels",
+    "inner": "intermediate_size ffn_hidden_size ffn_dim n_inner",
+    "vocabulary": "vocab_size padded_vocab_size",
+    "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
+    "top_k": "num_experts_per_tok moe_top_k moe_topk experts_per_token",
+    "expert_width": "moe_intermediate_size",
+    "shared_experts": "n_shared_experts num_shared_experts",
+    "shared_width": "shared_expert_intermediate_size shared_intermediate_size",
+    "dense_layers": "first_k_dense_replace",
+    "expert_step": "decoder_sparse_step interleave_moe_layer_step",
+    "q_rank": "q_lora_rank",
+    "kv_rank": "kv_lora_rank",
+    "rope_dim": "qk_rope_head_dim",
+    "window": "sliding_window",
+}
+_SECTIONS = ("text_config", "attn_config", "ffn_config")
+_UNGATED = "bloom codegen falcon gpt2 gpt_bigcode gpt_neox gptj mpt nemotron opt phi starcoder2"
+_TIED_BY_DEFAULT = "bloom falcon gemma gemma2 gemma3 gemma3_text gpt2 gpt_bigcode mpt opt"
+
+
+def read_shape(config: Mapping[str, Any]) -> Shape:
+    """An `Architecture` if Paceline can train the model, and otherwise a plain `Shape`."""
+    try:
+        return Architecture.from_config(config)
+    except (UserError, TypeError, ValueError, KeyError, AttributeError):
+        flat = dict(config)
+        for section in _SECTIONS:
+            flat |= config[section] if isinstance(config.get(section), dict) else {}
+        return _plain_shape(flat, str(config.get("model_type")))
+
+
+def _plain_shape(config: Mapping[str, Any], family: str) -> Shape:
+    def size(name: str, default: int | None = None) -> int:
+        keys = _NAMES[name].split()
+        key = next((each for each in keys if config.get(each) not in (None, 0)), keys[0])
+        value = config.get(key) or default
+        if type(value) is not int or not 0 <= value < 1 << 31:
+            raise UserError(f"{key} must be a positive whole number, and is {config.get(key)!r}.")
+        return value
+
+    hidden, layers, heads = size("hidden"), size("layers"), size("heads")
+    if layers > MAX_LAYERS:
+        raise UserError(f"{layers:,} layers are past the limit of {MAX_LAYERS:,}.")
+    inner, step = size("inner", 4 * hidden), size("expert_step", 1)
+    width = size("expert_width", inner)
+    experts = None
+    if size("experts", 0) > 1:
+        experts = ExpertShape(
+            count=size("experts"),
+            top_k=min(size("top_k"), size("experts")),
+            width=width,
+            layers=tuple(range(size("dense_layers", 0) + step - 1, layers, step)),
+            shared_width=size("shared_width", size("shared_experts", 0) * width),
+        )
+    latent = LatentShape(size("q_rank", 0), size("kv_rank", 0), size("rope_dim", 0))
+    kinds = config.get("layer_types")
+    if not (isinstance(kinds, list) and len(kinds) == layers):
+        kinds = [None] * layers
+    is_multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
+    return Shape(
+        vocab_size=size("vocabulary"),
+        hidden_size=hidden,
+        intermediate_size=inner,
+        n_layers=layers,
+        n_heads=heads,
+        n_kv_heads=1 if is_multi_query else size("kv_heads", heads),
+        head_dim=size("head_dim", max(hidden // heads, 1)),
+        windows=tuple(
+            size("window", 0) or None if kind == "sliding_attention" else None for kind in kinds
+        ),
+        tied_embeddings=bool(config.get("tie_word_embeddings", family in _TIED_BY_DEFAULT.split())),
+        gated=family not in _UNGATED.split(),
+        experts=experts if experts and experts.layers else None,
+        latent=latent if latent.kv_rank else None,
+    )

@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from paceline import api
+from paceline.planner import catalogue
+from paceline.planner.clusters import load_cluster
+from paceline.planner.network import Network
+from tests.support.planning import asking
+from tests.support.training import train
+
+
+@pytest.mark.parametrize(
+    "name", ["allgather", "allreduce", "alltoall", "broadcast", "reduce", "reducescatter"]
+)
+def test_each_nccl_test_in_a_node_gives_its_link(shared, name):
+    log = shared / f"recordings/nccl/superbench_8xa100/nccl_{name}.log"
+    cluster = api.probe(cluster="8xa100", recordings=[log])
+    assert cluster.node_link.measured and 220 < cluster.node_link.gb_per_s < 240
+    assert cluster.network == load_cluster("a100").network
+
+
+@pytest.mark.parametrize(
+    ("log", "cluster", "size", "seconds"),
+    [
+        ("superbench_8xa100/nccl_allreduce.log", "8xa100", 1 << 32, 32070e-6),
+        ("aws_2xp5_h100/all_reduce_excerpt.log", "16xh100", 1 << 31, 9197.5e-6),
+    ],
+)
+def test_the_calibrated_network_gives_the_logs_time_back(shared, log, cluster, size, seconds):
+    found = api.probe(cluster=cluster, recordings=[shared / "recordings/nccl" / log])
+    predicted = Network(found, catalogue.fitted().time).all_reduce(size, found.devices, 1)
+    assert predicted == pytest.approx(seconds, rel=0.03)
+
+
+def test_other_text_is_refused(tmp_path):
+    (tmp_path / "notes.log").write_text("step 1 loss 2.30 3.14\n")
+    with pytest.raises(api.UserError, match=r"notes\.log is neither"):
+        api.probe(cluster="h100", recordings=[tmp_path / "notes.log"])
+    with pytest.raises(api.UserError, match=r"plan\.json cannot be read"):
+        api.probe(recordings=[tmp_path])
+
+
+def test_a_run_records_its_plan_and_calibrates_the_next(tiny, tmp_path):
+    (tmp_path / "text.txt").write_text("To be, or not to be. " * 99)
+    folder = train(tiny(), tmp_path / "text.txt", tmp_path / "run", data__seq_len=64)
+    result, plan = folder.result(), folder.plan()
+    assert (plan["format"], plan["layout"], plan["micro_batch_tokens"]) == (1, "dp=1", 512)
+    assert result.predicted_step_time_s == plan["step_time_s"] != result.step_time_s
+
+    (tmp_path / "here.toml").write_text(api.probe(recordings=[folder.path]).to_toml())
+    again = api.load_settings(
+        folder.settings_file, {"parallel.cluster": str(tmp_path / "here.toml")}
+    )
+    (calibrated,) = api.plan(again).plans
+    assert calibrated.step_time_s == pytest.approx(result.step_time_s, rel=1e-3)
+    assert calibrated.peak_memory_gib == pytest.approx(result.peak_memory_gib, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_two_workers_are_measured_and_planned_for(tiny, tmp_path):
+    command = [sys.executable, "-m", "paceline", "probe", "--devices=2", "--json"]
+    printed = subprocess.check_output([*command, f"--out={tmp_path}/here.toml"], timeout=200)
+    cluster = load_cluster(tmp_path / "here.toml")
+    assert cluster.model_dump(exclude_none=True) == json.loads(printed)
+    assert cluster.devices == 2 and cluster.node_link.measured
+    assert api.plan(asking(tiny(), tmp_path / "here.toml")).plans[0].devices == 2
