@@ -10,7 +10,7 @@ demo: .venv/installed-demo
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -m "not slow"
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev .venv/minio
 	$(BIN)/python -m pytest -m slow
 
 lint: .venv/installed-dev
@@ -21,6 +21,10 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python docs/write_settings.py > docs/settings.md
+
+# A real S3 server. Without micromamba, its test uses a `minio` on the PATH, or is skipped.
+.venv/minio: | $(BIN)/python
+	if command -v micromamba; then micromamba create -q -y -p $(abspath $@) -c conda-forge minio-server; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """Run each contender in a fresh process, and print the results as one table."""
 
+import json
 import multiprocessing
 import os
 import platform
@@ -14,6 +15,25 @@ T = TypeVar("T")
 
 SHARED = Path(os.environ.get("PACELINE_SHARED", Path(__file__).parents[2] / "shared"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "eos_token_id": 0,
+}
+
+
+def write_small_model(folder: Path, data: Path) -> None:
+    """The config of a model of 4M parameters, and a tokenizer that is made for the data."""
+    import tokenizers
+
+    tokenizer, size = tokenizers.ByteLevelBPETokenizer(), SMALL_CONFIG["vocab_size"]
+    tokenizer.train([str(data)], size, show_progress=False, special_tokens=["<eos>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(SMALL_CONFIG))
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:

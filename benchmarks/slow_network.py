@@ -7,45 +7,26 @@ one on the limited link gives the step time. The difference in their traffic giv
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import tokenizers
 from safetensors.torch import load_file
 
-from benchmarks.harness import SHARED, print_table
+from benchmarks.harness import SHARED, print_table, write_small_model
 from benchmarks.hosts import two_hosts
 from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_result import result_of
 
 LONG, SHORT = 200, 10
 SWITCHES = ("quantize_weights=true", "secondary_shards=true", "gradient_bits=4")
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 1024,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "eos_token_id": 0,
-}
 
 
 @dataclass(frozen=True)
 class Outcome:
     sent_bytes: int
     folder: RunFolder
-
-
-def write_model(folder: Path, data: Path) -> None:
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train(
-        [str(data)], CONFIG["vocab_size"], show_progress=False, special_tokens=["<eos>"]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
 
 
 def train(model: Path, data: Path, switches: tuple[str, ...], rate: str | None) -> Outcome:
@@ -67,7 +48,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=SHARED / "data/text/shakespeare.txt")
     data, rows = parser.parse_args().data, []
     with tempfile.TemporaryDirectory() as name:
-        write_model(Path(name), data)
+        write_small_model(Path(name), data)
         for label, switches in (("Exact", ()), ("ZeRO++", SWITCHES)):
             long, short = (train(Path(name), data, switches, rate) for rate in (None, "100mbit"))
             weights = load_file(long.folder.model_dir / "model.safetensors").values()
@@ -80,7 +61,7 @@ def main() -> None:
                     "16-bit model sizes a step, each way": f"{sizes:.3f}",
                     "Fewer bytes than 1.5": f"{1.5 / sizes:.2f}x",
                     "Step at 100 Mbit/s, s": f"{seconds:.2f}",
-                    f"Held-out loss after {LONG} steps": f"{long.folder.result().eval_loss:.4f}",
+                    f"Held-out loss after {LONG} steps": f"{result_of(long.folder).eval_loss:.4f}",
                 }
             )
     print_table(rows)

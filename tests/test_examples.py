@@ -34,3 +34,15 @@ def test_the_demo_teaches_the_real_model_its_answer(smollm, tmp_path):
     )
     assert "training large language models" in after
     assert "training large language models" not in before
+
+
+@pytest.mark.slow
+def test_the_own_loop_goes_on_sharded_from_where_one_process_left_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    whole = output_of("examples/own_loop.py", tmp_path / "whole", "100").splitlines()
+    output_of("examples/own_loop.py", tmp_path / "run", "70")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    assert (
+        output_of(*torchrun, "examples/own_loop.py", tmp_path / "run", "100").splitlines()
+        == whole[1:]
+    )

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from paceline.checkpoint import tensor_files
-from paceline.checkpoint.export import export
+from paceline.checkpoint.export import Description, export
 from paceline.spec.settings import LoraSettings
 from tests.support import oracle
 from tests.support.examples import chat, document, unequal_documents, write_chats
@@ -22,7 +22,9 @@ def train_and_export(world, setup, folder, steps):
     rank = Rank(world, setup)
     for seed in range(steps):
         rank.step(unequal_documents(seed), lr=1e-2)
-    export(rank.model.weights(), world, folder, rank.source, setup.lora, torch.float32)
+    export(
+        rank.model.weights(), world, folder, Description.of(rank.source), setup.lora, torch.float32
+    )
     return rank.gradients(unequal_documents(9))
 
 

@@ -29,6 +29,8 @@ def test_the_largest_search_loads_no_torch_and_lists_the_best_first():
     ("line", "shown"),
     [
         ("--model qwen3-8b --cluster 8xh100 --tokens 1.5B --price 2 --scale", "1.5B tokens in all"),
+        ("--model llama3-8b --cluster 8xh100 --seq-len 4194304", "Nothing fits"),
+        ("--model llama3-70b --cluster 32xh100", "zero_bubble"),  # the best that it can train
         ("--model llama3-70b --cluster 2x4090", "It would fit with"),
         ("--model Qwen/Qwen3-8B --cluster h100 --layout fsdp=4,tp=2", "fsdp=4,tp=2: a step takes"),
         ("--model llama3-70b --cluster 2xh100 --serve", "does not fit"),
@@ -43,6 +45,9 @@ def test_it_answers_in_words(capsys, line, shown):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("--model qwen3-8b --cluster 8xa100-40", "'40' is no part of a device's name"),
+        ("--model qwen3-8b --cluster clusters/h100.tml", "is not a file"),
+        ("--model qwen3-8b --cluster h100 --serve --layout tp=2", "Drop --layout"),
         ("--model llama3-7b --cluster h100", "Did you mean llama3-70b or llama3-8b"),
         ("--model qwen3-8b --cluster 8xh10", "Did you mean h100"),
         ("--model qwen3-8b --cluster 8xa100 --precision fp8", "a100 has no fp8 rate"),

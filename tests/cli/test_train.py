@@ -1,16 +1,14 @@
 import json
 import os
 import pty
-import signal
 import socket
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
 from paceline.cli.main import main
+from paceline.measure.at_hand import cluster_at_hand
 from paceline.spec.run_folder import RunFolder
 from tests.support.examples import chat, write_chats, write_jsonl
 
@@ -112,23 +110,6 @@ def test_a_terminal_gets_a_bar_and_workers_equal_one_process(flags, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_error_on_one_rank_ends_all_and_is_shown_once(flags, tmp_path):
-    """Python imports sitecustomize as it starts, so that is where rank 1 gets its fault."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\n"
-        "if os.environ.get('RANK') == '1':\n"
-        "    import paceline.model.decoder\n"
-        "    paceline.model.decoder.FeedForward.forward = lambda *_: 1 / 0\n"
-    )
-    command = [*PACELINE, *flags, "--out", str(tmp_path / "run"), "--layout", "pp=2,tp=2"]
-    result = finish(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert result.returncode == 1 and "Rank 1 failed" in result.stderr
-    assert result.stderr.count("ZeroDivisionError") == 1 and "Connection" not in result.stderr
-    for started in RunFolder(tmp_path / "run").events("worker_started"):
-        assert not psutil.pid_exists(started["pid"])
-
-
-@pytest.mark.slow
 def test_the_same_command_runs_under_torchrun(flags, tmp_path):
     assert main([*flags, "--out", str(tmp_path / "one")]) == 0
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -141,27 +122,7 @@ def test_the_same_command_runs_under_torchrun(flags, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("victim", "how", "status", "words"),
-    [
-        ("worker", signal.SIGKILL, 1, "Rank 1 was killed by SIGKILL"),
-        ("launcher", signal.SIGINT, 130, "Interrupted"),
-        ("launcher", signal.SIGKILL, -9, ""),
-    ],
-)
-def test_a_stopped_process_ends_all_the_others(flags, tmp_path, victim, how, status, words):
-    folder = RunFolder(tmp_path / "run")
-    command = [*PACELINE, *flags, "--out", str(folder.path), "--devices", "2", "--steps", "99999"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
-        try:
-            while not folder.metrics() and launcher.poll() is None:
-                time.sleep(0.1)
-            started = {event["rank"]: event["pid"] for event in folder.events("worker_started")}
-            workers = [psutil.Process(pid) for pid in started.values()]
-            os.kill(started[1] if victim == "worker" else launcher.pid, how)
-            shown = launcher.communicate(timeout=15)[1]
-        finally:
-            launcher.kill()
-    assert launcher.returncode == status and words in shown and "Traceback" not in shown
-    _, left = psutil.wait_procs(workers, timeout=5)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+def test_a_probed_cluster_gives_the_number_of_devices(flags, tmp_path):
+    (tmp_path / "here.toml").write_text(cluster_at_hand(2, 2).to_toml())
+    assert main([*flags, f"--cluster={tmp_path / 'here.toml'}", f"--out={tmp_path / 'run'}"]) == 0
+    assert len(RunFolder(tmp_path / "run").events("worker_started")) == 2

@@ -123,7 +123,7 @@ def test_flash_attention_is_asked_for_the_same_mask(monkeypatch, window):
 def test_either_matmul_routine_takes_any_strides(monkeypatch, onednn):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda _: onednn)
     for a in (torch.randn(9000, 70), torch.randn(70, 9000).T):
         for b in (torch.randn(70, 300), torch.randn(300, 70).T, torch.randn(70, 400)[:, :300]):
             exact = a.double() @ b.double()

@@ -8,6 +8,7 @@ from paceline import api
 from paceline.planner import catalogue
 from paceline.planner.clusters import load_cluster
 from paceline.planner.network import Network
+from paceline.spec.run_result import result_of
 from tests.support.planning import asking
 from tests.support.training import train
 
@@ -46,7 +47,7 @@ def test_other_text_is_refused(tmp_path):
 def test_a_run_records_its_plan_and_calibrates_the_next(tiny, tmp_path):
     (tmp_path / "text.txt").write_text("To be, or not to be. " * 99)
     folder = train(tiny(), tmp_path / "text.txt", tmp_path / "run", data__seq_len=64)
-    result, plan = folder.result(), folder.plan()
+    result, plan = result_of(folder), folder.plan()
     assert (plan["format"], plan["layout"], plan["micro_batch_tokens"]) == (1, "dp=1", 512)
     assert result.predicted_step_time_s == plan["step_time_s"] != result.step_time_s
 

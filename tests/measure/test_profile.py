@@ -82,3 +82,16 @@ def test_sharded_tensors_count_as_this_ranks_part():
     for found in on_ranks(2, _profile_a_sharded_model):
         assert found["0"].parameters == 32 * 32
         assert found[""].forward_flops * 2 == found[""].backward_flops == 8 * 10 * 32 * 32
+
+
+def test_fused_layers_are_counted_and_inputs_keep_their_graphs():
+    x = nn.Linear(8, 8)(torch.ones(5, 3, 8))
+    lstm = api.profile(nn.LSTM(8, 16), x).modules[0]
+    assert lstm.forward_flops == 2 * 5 * 3 * 4 * 16 * (8 + 16)
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    trained = api.profile(attention, x, x, x).modules[0]
+    with torch.no_grad():
+        assert (
+            api.profile(attention.eval(), x, x, x).modules[0].forward_flops == trained.forward_flops
+        )
+    x.sum().backward()

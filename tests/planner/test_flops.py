@@ -20,7 +20,7 @@ def in_place_addmm(_, a, b, **options):
 )
 @pytest.mark.parametrize("window", [None, 6])
 def test_the_formula_equals_a_counter(tiny, monkeypatch, lora, window):
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: False)  # which the counter does not know
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda _: False)  # which the counter does not know
     rank = Rank(ALONE, Setup(tiny("mistral", sliding_window=window), lora))
     lengths = [30, 25, 4]
     examples = [document(length, prompt=3) for length in lengths]

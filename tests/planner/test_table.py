@@ -88,3 +88,9 @@ def test_any_cell_gives_a_prediction_or_a_worded_mistake(tmp_path, column, text)
         assert 0 < row.step_time_s < float("inf") and row.peak_memory_gib > 0
     except api.UserError as error:
         assert "line" in str(error)
+
+
+@pytest.mark.parametrize(("column", "value"), [("global_batch", "1"), ("tp", "4096")])
+def test_a_layout_that_the_row_cannot_fill_is_refused(tmp_path, column, value):
+    with pytest.raises(api.UserError, match=f"line 2, column {column}"):
+        predict(tmp_path, {"n_accelerators": "8192", "dp": "", column: value})

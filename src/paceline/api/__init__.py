@@ -8,6 +8,9 @@ result = api.train(settings)
 Importing this is quick: each function loads what it needs, such as torch, when it is called.
 """
 
+from typing import TYPE_CHECKING, Any
+
+from paceline.api.exporting import ExportResult, export
 from paceline.api.measuring import probe, profile, profile_model
 from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
 from paceline.api.training import preview, train
@@ -16,14 +19,29 @@ from paceline.planner.plans import Plan, PlanReport
 from paceline.planner.serving import ServingPlan, ServingReport
 from paceline.planner.table import RowPrediction
 from paceline.spec.cluster import Cluster
-from paceline.spec.errors import RunError, UserError
+from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
 from paceline.spec.preview import Passage, Preview
 from paceline.spec.run_file import load_settings, save_settings
-from paceline.spec.run_folder import TrainResult
+from paceline.spec.run_result import TrainResult
 from paceline.spec.settings import RunSettings
 
+if TYPE_CHECKING:
+    from paceline.checkpoint.checkpointer import Checkpointer, Saved
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("Checkpointer", "Saved"):  # they load torch
+            from paceline.checkpoint import checkpointer
+
+            return getattr(checkpointer, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
+    "CheckpointError",
+    "Checkpointer",
     "Cluster",
+    "ExportResult",
     "ModuleProfile",
     "Passage",
     "Plan",
@@ -33,10 +51,13 @@ __all__ = [
     "RowPrediction",
     "RunError",
     "RunSettings",
+    "Saved",
     "ServingPlan",
     "ServingReport",
+    "Stopped",
     "TrainResult",
     "UserError",
+    "export",
     "load_settings",
     "plan",
     "plan_serving",

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,7 @@ def probe(
 
 
 def _measure(devices: int | None) -> Cluster:
-    from paceline.launch.local import launch_workers
+    from paceline.launch.launcher import launch_workers
     from paceline.measure.probe import measure_cluster, work
     from paceline.runtime.devices import gpu_count
     from paceline.runtime.world import join_world, launched_size
@@ -66,17 +67,20 @@ def _measure(devices: int | None) -> Cluster:
         with join_world() as world:
             return measure_cluster(world)
     with tempfile.TemporaryDirectory(prefix="paceline-") as name:
-        launch_workers(work, folder := RunFolder(Path(name)), workers)
+        folder = RunFolder(Path(name))
+        launch_workers(partial(work, folder), work.__module__, folder, workers)
         return Cluster.model_validate(folder.events("probed")[0]["cluster"])
 
 
 def profile(module: "nn.Module", /, *inputs: Any, **named_inputs: Any) -> Profile:
     """Run `module(*inputs, **named_inputs)` and its backward pass a few times, and measure them.
 
-    The module is left as it was. If it is sharded, all its ranks must call this.
+    The module and the inputs are left as they were. All ranks of a sharded one must call this.
     """
     from paceline.measure.profile import profile_module
+    from paceline.runtime.dispatch import detached
 
+    inputs, named_inputs = detached((inputs, named_inputs))
     return profile_module(module, lambda: module(*inputs, **named_inputs))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,10 @@ def plan(
         return [make_plan(model, each, tokens) for each in strategies]
 
     plans, scaling = best(devices, top), []
+    may_differ = framework == "paceline" and settings.training.recompute == "auto"
+    if may_differ and all(each.fits and each.plan_only for each in plans):
+        (kept,) = best(devices, 1, override(settings, {"training.recompute": "none"}))
+        plans += [kept] if kept.fits and not kept.plan_only else []  # the best that it can train
     if scale:
         free = override(settings, {"parallel.layout": "auto"})
         counts = {min(max((devices << power) // 8, 1), MAX_DEVICES) for power in range(7)}
@@ -96,7 +101,7 @@ def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
         reason = report.plans[0].plan_only if report.plans[0].fits else "nothing fits"
         raise UserError(f"There is no plan here for Paceline to train: {reason}.")
     values = {
-        "model.name": report.model,
+        "model.name": re.sub(r"(^|/)config\.json$", r"\1.", report.model),
         "data.seq_len": report.seq_len,
         "training.batch_size": settings.training.batch_size or report.batch_size,
         "training.precision": report.precision,
@@ -111,6 +116,8 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
     """For prompts of `data.seq_len` tokens, with each width of weights and each size of `tp`."""
     if not 1 <= new_tokens <= 1 << 30:
         raise UserError("--new-tokens must be from 1 up.")
+    if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
+        raise UserError("--serve lists each tp and width of weights. Drop --layout and fp8.")
     question = _Question(override(settings, {"data.train": (), "lora.rank": 0}), "megatron", None)
     model, most = question.costs(1), question.devices or question.cluster.domain
     sizes = [tp for tp in range(1, min(most, 64) + 1) if question.shape.n_heads % tp == 0]
@@ -131,6 +138,11 @@ class _Question:
     def __init__(self, settings: RunSettings, framework: str, price: float | None) -> None:
         self.notices: list[str] = []
         name, self.shape = find_shape(settings.model)
+        if not isinstance(self.shape, Architecture) and not catalogue.model_entry(name):
+            self.notices.append(
+                "Paceline does not know this architecture, so it takes every layer for attention "
+                "and a feed-forward layer or experts. Check the number of parameters."
+            )
         self.cluster, self.devices = _cluster(settings)
         if price is not None:
             self.cluster = self.cluster.model_copy(update={"price_per_hour": price})
@@ -175,11 +187,12 @@ def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:
     """With the number of devices, if anything gives it."""
     asked = settings.parallel
     of_layout = None if asked.layout == "auto" else Layout.parse(asked.layout).devices
+    given = asked.devices and asked.devices * asked.node_range[1]
     if asked.cluster is None:
         from paceline.measure.at_hand import cluster_at_hand
 
-        devices = asked.devices or of_layout or 1
-        return cluster_at_hand(devices, devices), devices
+        devices = given or of_layout or asked.node_range[1]
+        return cluster_at_hand(devices, max(devices // asked.node_range[1], 1)), devices
     cluster = load_cluster(asked.cluster)
     of_cluster = cluster.devices if "devices" in cluster.model_fields_set else None
-    return cluster, asked.devices or of_cluster or of_layout
+    return cluster, given or of_cluster or of_layout

@@ -1,25 +1,31 @@
 """Train, and preview what would be trained on."""
 
+import gc
 import logging
-from pathlib import Path
+import os
+import socket
+import sys
+import time
+import uuid
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from paceline.planner.clusters import load_cluster
 from paceline.planner.layouts import given_layout
-from paceline.spec.architecture import config_notices
-from paceline.spec.cluster import Cluster
 from paceline.spec.consistency import require_consistent
-from paceline.spec.errors import UserError
+from paceline.spec.errors import TryAgain, UserError
 from paceline.spec.layout import Layout
 from paceline.spec.preview import Preview
-from paceline.spec.run_folder import RunFolder, TrainResult
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_lock import claim
+from paceline.spec.run_result import TrainResult, result_of
 from paceline.spec.settings import RunSettings
-from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.source import locate_model
 
 if TYPE_CHECKING:
-    from paceline.data.run_data import RunData
-    from paceline.runtime.world import World
-    from paceline.train.job import Job
+    from paceline.runtime.heartbeat import Pulse
+    from paceline.train.start import Request, Start
 
 logger = logging.getLogger(__name__)
 
@@ -33,87 +39,126 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     _require(settings, needs_output=False)
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     require_consistent(settings, source.architecture)
-    given_layout(settings.parallel, _worker_count(settings, 1, 1), source.architecture)
+    workers = _workers_here(settings, 1) * settings.parallel.node_range[1]
+    given_layout(settings.parallel, workers, source.architecture)
     data = RunData(settings, source)
-    return preview_data(data, Tokenizer(source), _notices(settings, source, data), samples)
+    return preview_data(data, Tokenizer(source), data.notices, samples)
 
 
-def train(settings: RunSettings) -> TrainResult:
+def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
     """Train, and leave the model and the run's records in `settings.output.dir`.
 
-    Under a launcher such as torchrun, every worker calls this, and they train together.
-    Raises `UserError` before step 1 for a mistake in the input, and `RunError` later.
+    If that folder holds a run, it is resumed. Settings that would alter its maths are refused,
+    unless `accept_changes`. Under a launcher such as torchrun, every worker calls this.
+
+    Raises `UserError` before step 1 for a mistake in the input, `RunError` later, and `Stopped`
+    once it has saved after SIGTERM or Ctrl-C.
     """
     _require(settings, needs_output=True)
+    began = time.time()
 
-    from paceline.launch.local import launch_workers
-    from paceline.runtime.world import (
-        World,
-        default_device,
-        join_world,
-        launched_size,
-        require_gpus,
-    )
-    from paceline.train.loop import run, work
+    from paceline.runtime.devices import gpu_count
+    from paceline.runtime.world import launched_size
+    from paceline.train.start import Request
 
-    if (launched_size() or 1) == 1 and (workers := _worker_count(settings, 1, 1)) > 1:
-        require_gpus(workers)
-        folder = _start(settings, workers, World(default_device(), node_size=workers)).folder
-        launch_workers(work, folder, workers)
-        return folder.result()
-    with join_world() as world:
-        job = _start(settings, _worker_count(settings, world.size, world.node_size), world)
-        run(job, world)
-        return world.first(job.folder.result)
+    request, parallel = Request(settings, accept_changes), settings.parallel
+    if launched_size() and parallel.nodes:
+        raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
+    workers = _workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
+    if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
+        return _launch(request, workers, began)
+    return _train_here(request, began)
 
 
-def _start(settings: RunSettings, workers: int, world: "World") -> "Job":
-    """Check everything on every rank, and only then make the run folder."""
-    from paceline.train.job import prepare_job
+def _launch(request: "Request", workers: int, began: float) -> TrainResult:
+    from paceline.launch.launcher import Launcher
+    from paceline.runtime.world import World, default_device
+    from paceline.train.loop import work
+    from paceline.train.start import settle
 
-    folder, is_first = RunFolder(Path(settings.output.dir).expanduser()), world.rank == 0
-    world.agree(lambda: folder.require_unused() if is_first else None)
-    found = world.agree(lambda: _cluster(settings, workers, world.node_size))
-    cluster = world.first(lambda: found)  # so that all ranks make the same plan
-    job = world.agree(lambda: prepare_job(settings, cluster))
-    world.agree(lambda: folder.create(job.settings) if is_first else None)
-    folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
-    if not is_first:
-        return job
-    folder.record_plan(job.plan_record)
-    notices = _notices(settings, job.source, job.data)
-    if not job.plan.fits:
-        notices.append(
-            f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
-            f"{cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
-        )
-    for notice in notices:
-        logger.warning("%s", notice)
-        folder.record_event("notice", text=notice)
-    return job
+    folder, parallel = request.folder, request.settings.parallel
+    with (
+        claim(folder, parallel.rendezvous or uuid.uuid4().hex) as is_first,
+        closing(Launcher(work.__module__, workers, request.settings)) as launcher,
+    ):
+        alone = World(default_device(), node_size=workers)
+        if _begin(settle(request, alone, workers * parallel.node_range[1]), began, is_first):
+            launcher.run(partial(work, request), folder)
+    return result_of(folder)
 
 
-def _cluster(settings: RunSettings, workers: int, node_size: int) -> Cluster:
-    from paceline.measure.at_hand import cluster_at_hand
+def _train_here(request: "Request", began: float) -> TrainResult:
+    from paceline.runtime.heartbeat import Heartbeat
+    from paceline.runtime.world import join_world
+    from paceline.train.loop import run
+    from paceline.train.start import settle
 
-    here = cluster_at_hand(workers, node_size)
+    folder, asked = request.folder, request.settings.parallel.devices
+    with ExitStack() as held:
+        world = held.enter_context(join_world())
+        if world.size > 1 and asked not in (None, world.size, world.node_size):
+            raise UserError(f"--devices is {asked}, but the launcher started {world.size} workers.")
+        world.agree_on_first(lambda: held.enter_context(claim(folder, uuid.uuid4().hex)))
+        watchdog = partial(_leave_if_hung, folder, world.rank) if world.size > 1 else None
+        heart = held.enter_context(Heartbeat(watchdog))
+        start = settle(request, world, world.size)
+        is_new_job = world.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+        has_work = _begin(start, began, is_new_job)
+        while has_work:
+            try:
+                run(start, request, world, heart)
+                break
+            except TryAgain as error:
+                if world.size > 1:  # the peers are in a collective, so all must be started again
+                    raise
+                logger.warning("%s", str(error))
+            gc.collect()
+            start = settle(request, world, world.size)
+        return world.first(lambda: result_of(folder))
+
+
+def _begin(start: "Start", began: float, is_first: bool) -> bool:
+    """Whether there is anything left to do."""
+    folder = start.job.folder
+    if start.is_finished:
+        logger.info("The run in %s is already finished.", folder.path)
+    elif is_first:
+        idle_s = max(began - (folder.last_written() or began), 0)
+        folder.end_cut_line()
+        folder.record_event("started", time=began, idle_s=idle_s)
+    return not start.is_finished
+
+
+def _leave_if_hung(folder: RunFolder, rank: int, pulse: "Pulse") -> None:
+    """Another launcher notices only a process that has ended."""
+    from paceline.launch.faults import Fault
+
+    if pulse.time > pulse.deadline:
+        fault = Fault("hung", "hung", rank, pulse.step, socket.gethostname(), pulse.stack)
+        facts = {"rank": rank, "step": fault.step, "host": fault.host, "stack": fault.stack}
+        try:
+            print(fault.headline + fault.details, file=sys.stderr, flush=True)
+            folder.record_event("worker_lost", cause=fault.cause, **facts)
+        finally:
+            os._exit(1)
+
+
+def _workers_here(settings: RunSettings, default: int) -> int:
+    parallel = settings.parallel
+    if parallel.devices or parallel.layout == "auto":
+        return parallel.devices or default
+    return max(Layout.parse(parallel.layout).devices // parallel.node_range[1], 1)
+
+
+def _named(settings: RunSettings) -> int:
+    """The devices of `--cluster`, if it is this one machine, as `probe` describes it."""
+    from paceline.runtime.devices import gpu_count
+
     if settings.parallel.cluster is None:
-        return here
-    named = load_cluster(settings.parallel.cluster)
-    if named.device.kind == here.device.kind:
-        return named.with_devices(workers)
-    logger.warning("--cluster describes other devices than these, so the plan is for these.")
-    return here
-
-
-def _worker_count(settings: RunSettings, launched: int, on_this_node: int) -> int:
-    asked = settings.parallel.devices
-    if launched == 1:
-        layout = settings.parallel.layout
-        return asked or (1 if layout == "auto" else Layout.parse(layout).devices)
-    if asked not in (None, launched, on_this_node):
-        raise UserError(f"--devices is {asked}, but the launcher started {launched} workers.")
-    return launched
+        return 1
+    cluster = load_cluster(settings.parallel.cluster)
+    most = {"gpu": gpu_count(), "cpu": 0 if gpu_count() else cluster.per_node}
+    return cluster.devices if cluster.devices <= most.get(cluster.device.kind, 0) else 1
 
 
 def _require(settings: RunSettings, needs_output: bool) -> None:
@@ -124,12 +169,3 @@ def _require(settings: RunSettings, needs_output: bool) -> None:
     }
     if missing := [flag for flag, value in needed.items() if not value]:
         raise UserError(f"Give {' and '.join(missing)}, as flags or in a run file.")
-
-
-def _notices(settings: RunSettings, source: ModelSource, data: "RunData") -> list[str]:
-    notices = [*config_notices(source.config), *data.notices]
-    if data.seq_len > (context := source.architecture.rope.max_positions):
-        notices.append(f"--seq-len {data.seq_len} is past the model's context of {context} tokens.")
-    if (settings.optimizer.warmup_steps or 0) > data.order.steps:
-        notices.append(f"The run ends at step {data.order.steps}, before its warm-up does.")
-    return notices

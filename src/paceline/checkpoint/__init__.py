@@ -1,1 +1,1 @@
-"""Write what a run has learned."""
+"""Save a run's state, load it on any layout, and export its model."""

@@ -20,12 +20,8 @@ class Assembly:
     def __init__(self, held: Iterable[Held], world: World) -> None:
         self._world = world
         self._held = dict(sorted(held, key=lambda each: each[0].name))
-        holdings = [list(self._held)] * world.size
-        if world.size > 1:
-            into = holdings if world.rank == 0 else None
-            dist.gather_object(list(self._held), into, dst=0, group=world.control)
         self._holders: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-        for rank, pieces in enumerate(holdings if world.rank == 0 else []):
+        for rank, pieces in enumerate(world.collect(list(self._held))):
             for piece in pieces:
                 self._holders[piece.name].append((rank, piece))
         self.shapes = {name: self._holders[name][0][1].full_shape for name in sorted(self._holders)}

@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,47 +19,95 @@ from paceline.spec.settings import LoraSettings
 from paceline.spec.source import TOKENIZER_FILES, ModelSource, read_json_object
 
 
+class Tensors(Protocol):
+    """Whole fp32 tensors, one at a time and in order of name."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a model's folder needs but the weights."""
+
+    base: str
+    revision: str | None
+    files: Mapping[str, bytes]
+    """The config, the tokenizer and the like, by their paths in the folder."""
+
+    @classmethod
+    def of(
+        cls, source: ModelSource, chat_template: str | None = None, stop_ids: Collection[int] = ()
+    ) -> "Description":
+        files = {
+            path.relative_to(source.folder).as_posix(): path.read_bytes()
+            for pattern in (*TOKENIZER_FILES, "generation_config.json")
+            for path in source.folder.glob(pattern)
+            if not path.name.startswith(".")
+        }
+        files["config.json"] = _json(source.config | source.architecture.rope.to_config())
+        if chat_template is not None:
+            files["chat_template.jinja"] = chat_template.encode()
+        return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids))
+
+
 def export(
     weights: Iterable[Held],
     world: World,
     folder: Path,
-    source: ModelSource,
+    description: Description,
     lora: LoraSettings,
     dtype: torch.dtype,
-    chat_template: str | None = None,
-    stop_ids: Collection[int] = (),
 ) -> None:
-    """All ranks call this, and rank 0 writes. The folder appears whole or not at all."""
+    """All ranks call this, and rank 0 writes."""
     adapter_only = lora.rank and not lora.merge
     assembly = Assembly((w for w in weights if w[0].is_adapter or not adapter_only), world)
     if world.rank:
         list(assembly)
-        return
-    partial = folder.with_name(f"{folder.name}.partial")
+    else:
+        write_folder(folder, assembly, description, lora, dtype)
+
+
+def write_folder(
+    folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, dtype: torch.dtype
+) -> None:
+    """The folder appears whole or not at all, in the place of any that was there."""
+    partial, old = (folder.with_name(f".{folder.name}.{each}") for each in ("partial", "old"))
+    files = dict(description.files)
+    config = json.loads(files.pop("config.json"))
     try:
-        partial.mkdir()
-        if adapter_only:
-            _write_adapter(partial, assembly, source, lora)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+        if lora.rank and not lora.merge:
+            files["adapter_config.json"] = _write_adapter(partial, tensors, description, lora)
         else:
-            _write_model(partial, assembly, source, lora, dtype)
-        _copy_tokenizer(partial, source, chat_template)
-        _add_stop_tokens(partial, source, stop_ids)
+            files["config.json"] = _write_model(partial, tensors, config, lora, dtype)
+        for name, content in files.items():
+            (partial / name).parent.mkdir(exist_ok=True)
+            (partial / name).write_bytes(content)
+        if folder.exists():
+            folder.rename(old)
         partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
         raise RunError(f"The model could not be written to {folder}: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_model(
-    folder: Path, assembly: Assembly, source: ModelSource, lora: LoraSettings, dtype: torch.dtype
-) -> None:
-    shapes = {name: shape for name, shape in assembly.shapes.items() if ".lora_" not in name}
-    write_sharded(folder, shapes, _merged(assembly, lora), dtype)
+    folder: Path, tensors: Tensors, config: dict[str, Any], lora: LoraSettings, dtype: torch.dtype
+) -> bytes:
+    """Gives the config."""
+    shapes = {name: shape for name, shape in tensors.shapes.items() if ".lora_" not in name}
+    write_sharded(folder, shapes, _merged(tensors, lora), dtype)
     name = str(dtype).removeprefix("torch.")
-    config = source.config | source.architecture.rope.to_config()
-    _write_json(folder / "config.json", config | {"dtype": name, "torch_dtype": name})
+    return _json(config | {"dtype": name, "torch_dtype": name})
 
 
-def _merged(tensors: Iterable[tuple[str, Tensor]], lora: LoraSettings) -> Iterator[Tensor]:
+def _merged(tensors: Tensors, lora: LoraSettings) -> Iterator[Tensor]:
     """In order of name, a layer's lora_A and lora_B come just before its weight."""
     adapter: list[Tensor] = []
     for name, tensor in tensors:
@@ -71,39 +120,31 @@ def _merged(tensors: Iterable[tuple[str, Tensor]], lora: LoraSettings) -> Iterat
 
 
 def _write_adapter(
-    folder: Path, assembly: Assembly, source: ModelSource, lora: LoraSettings
-) -> None:
-    shapes = {f"base_model.model.{name}": shape for name, shape in assembly.shapes.items()}
-    tensors = (tensor for _, tensor in assembly)
-    write_file(folder / "adapter_model.safetensors", shapes, tensors, torch.float32)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": source.name,
-        "revision": source.revision,
-        "r": lora.rank,
-        "lora_alpha": lora.scale * lora.rank,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": sorted({name.split(".")[-3] for name in shapes}),
-        "inference_mode": True,
-    }
-    _write_json(folder / "adapter_config.json", config)
+    folder: Path, tensors: Tensors, description: Description, lora: LoraSettings
+) -> bytes:
+    """Gives the config."""
+    shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
+    values = (tensor for _, tensor in tensors)
+    write_file(folder / "adapter_model.safetensors", shapes, values, torch.float32)
+    return _json(
+        {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": description.base,
+            "revision": description.revision,
+            "r": lora.rank,
+            "lora_alpha": lora.scale * lora.rank,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": sorted({name.split(".")[-3] for name in shapes}),
+            "inference_mode": True,
+        }
+    )
 
 
-def _copy_tokenizer(folder: Path, source: ModelSource, chat_template: str | None) -> None:
-    for pattern in (*TOKENIZER_FILES, "generation_config.json"):
-        for path in source.folder.glob(pattern):
-            copy = folder / path.relative_to(source.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-    if chat_template is not None:
-        (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
-
-
-def _add_stop_tokens(folder: Path, source: ModelSource, stop_ids: Collection[int]) -> None:
+def _with_stop_tokens(source: ModelSource, stop_ids: Collection[int]) -> dict[str, bytes]:
     """A base model may stop only at the end of a text, and not at the end of a turn."""
-    path = folder / "generation_config.json"
+    path = source.folder / "generation_config.json"
     special = {
         key: source.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
     }
@@ -111,8 +152,10 @@ def _add_stop_tokens(folder: Path, source: ModelSource, stop_ids: Collection[int
     known = config.get("eos_token_id")
     known = [known] if isinstance(known, int) else known or []
     if new := [each for each in stop_ids if each not in known]:
-        _write_json(path, config | {"eos_token_id": known + new, "_from_model_config": False})
+        config |= {"eos_token_id": known + new, "_from_model_config": False}
+        return {path.name: _json(config)}
+    return {}
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+def _json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

@@ -15,7 +15,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
             "help": "a file, folder, glob or Hub data set; may be repeated",
         },
     ),
-    "--out": ("output.dir", {"metavar": "DIR", "help": "the run folder: new or empty"}),
+    "--out": ("output.dir", {"metavar": "DIR", "help": "the run folder; a run in it is resumed"}),
     "--steps": ("training.steps", {"metavar": "N", "help": "stop after N optimiser steps"}),
     "--epochs": ("training.epochs", {"metavar": "N", "help": "passes over the data (default 1)"}),
     "--batch-size": (
@@ -44,6 +44,18 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
             "metavar": "SIZES",
             "help": "auto, or sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
         },
+    ),
+    "--nodes": (
+        "parallel.nodes",
+        {"metavar": "N|MIN:MAX", "help": "machines that run this command; more are spares"},
+    ),
+    "--rendezvous": (
+        "parallel.rendezvous",
+        {"metavar": "HOST[:PORT]", "help": "the machine at which the nodes meet"},
+    ),
+    "--save-every": (
+        "checkpoint.every",
+        {"metavar": "N", "help": "steps between checkpoints; auto (the default), or 0 for never"},
     ),
     "--cluster": (
         "parallel.cluster",

@@ -4,15 +4,16 @@ import argparse
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli import plan, probe, profile, train
+from paceline.cli import export, plan, probe, profile, train
 from paceline.cli.output import printable
-from paceline.spec.errors import RunError, UserError
+from paceline.spec.errors import RunError, Stopped, UserError
 
-_COMMANDS = {"train": train, "plan": plan, "probe": probe, "profile": profile}
+_COMMANDS = {"train": train, "plan": plan, "probe": probe, "profile": profile, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,9 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_first_on_node or not is_mistake:  # every worker raises the same mistake
             print(f"paceline {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 2 if is_mistake else 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    except BrokenPipeError:  # as into `head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt as stop:
+        cause = (stop.cause or signal.SIGTERM) if isinstance(stop, Stopped) else signal.SIGINT
+        how = "Interrupted." if cause == signal.SIGINT else f"Stopped by {cause.name}."
+        if is_first_on_node:
+            print(f"{how} {stop}".strip(), file=sys.stderr)
+        return 128 + cause
     finally:
         logger.removeHandler(handler)
     return 0

@@ -4,6 +4,7 @@ import argparse
 import csv
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -51,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     overrides = overrides_from(arguments)
     if arguments.table:
-        if overrides or arguments.run_file:
+        others = (arguments.run_file, arguments.tokens, arguments.price, arguments.scale)
+        if overrides or any(others) or arguments.framework != "paceline":
             raise UserError("--table takes every setting from the table. Drop the others.")
         _print_rows(api.plan_table(arguments.table), arguments.json)
         return
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _count(text: str) -> float:
-    digits = text.lower().replace(",", "")
+    digits = re.sub(r",(?=\d{3}(\D|$))", "", text.lower())
     factor = _SUFFIXES.get(digits[-1:])
     try:
         return float(digits[:-1]) * factor if factor else float(digits)

@@ -19,13 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="show what would be trained on, and stop"
     )
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="resume even if the maths is not as it was"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
     settings = api.load_settings(arguments.run_file, overrides_from(arguments))
-    result = api.preview(settings) if arguments.dry_run else api.train(settings)
+    result = (
+        api.preview(settings)
+        if arguments.dry_run
+        else api.train(settings, accept_changes=arguments.accept_changes)
+    )
     if os.environ.get("RANK", "0") != "0":
         return
     if arguments.json:
@@ -33,7 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
     elif isinstance(result, api.Preview):
         _print_preview(result)
     else:
-        _print_result(result)
+        if result.tokens:  # a run that was resumed in a new folder may have had no step left
+            _print_result(result)
+        print(printable(f"The result is in {result.model_dir}"))
 
 
 def _print_result(result: "TrainResult") -> None:
@@ -55,7 +64,8 @@ def _print_result(result: "TrainResult") -> None:
         f"{result.peak_memory_gib:.1f} GiB "
         f"({result.peak_memory_gib / result.predicted_memory_gib - 1:+.0%})."
     )
-    print(f"The result is in {result.model_dir}")
+    resumes = f" Resumes: {result.resumes:,}. Steps taken again: {result.lost_steps:,}."
+    print(f"Goodput {result.goodput:.0%}.{resumes * bool(result.resumes)}")
 
 
 def _print_preview(preview: "Preview") -> None:

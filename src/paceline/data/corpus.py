@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 import paceline
@@ -40,6 +41,8 @@ class Corpus:
         self.tokens = sum(info.tokens for info in infos)
         self.targets = sum(info.targets for info in infos)
         self.sources: list[str] = manifest["sources"]
+        self.digest: str = manifest["digest"]
+        """Of the tokens and targets, wherever they came from."""
         self.notices = self.summary.notices(seq_len)
 
     def __len__(self) -> int:
@@ -123,6 +126,7 @@ def _write(
         shards = write_shards(encoder.encode(sources), folder, wanted["vocab_size"])
         manifest = wanted | {
             "shards": [dataclasses.asdict(shard) for shard in shards],
+            "digest": _digest(folder),
             "summary": dataclasses.asdict(encoder.summary),
         }
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
@@ -130,6 +134,15 @@ def _write(
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return manifest
+
+
+def _digest(folder: Path) -> str:
+    digest = xxhash.xxh3_64()
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def _cache_root(settings: DataSettings) -> Path:

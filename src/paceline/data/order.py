@@ -47,6 +47,9 @@ class ExampleOrder:
     seed: int
     max_steps: int | None = None
     epochs: float | None = None
+    steps_done: int = 0
+    examples_done: int = 0
+    """Where a resumed run goes on. The batches until then may have had another size."""
 
     @property
     def per_epoch(self) -> int:
@@ -54,13 +57,11 @@ class ExampleOrder:
 
     @property
     def steps(self) -> int:
-        return -(-self._total // self.batch_size)
+        return self.steps_done + -(-max(self._total - self.examples_done, 0) // self.batch_size)
 
     def examples(self, step: int) -> list[int]:
         """The examples of a step, counted from 1. Only the last batch of a run can be short."""
-        positions = np.arange(
-            (step - 1) * self.batch_size, min(step * self.batch_size, self._total)
-        )
+        positions = np.arange(self._after(step - 1), min(self._after(step), self._total))
         epochs, places = np.divmod(positions, self.per_epoch)
         for epoch in np.unique(epochs).tolist():
             now = epochs == epoch
@@ -75,9 +76,12 @@ class ExampleOrder:
         indices: list[int] = permute(places, self.size, self.seed, _SPLIT).tolist()
         return indices
 
+    def _after(self, step: int) -> int:
+        return self.examples_done + (step - self.steps_done) * self.batch_size
+
     @property
     def _total(self) -> int:
-        limits = [] if self.max_steps is None else [self.max_steps * self.batch_size]
+        limits = [] if self.max_steps is None else [self._after(self.max_steps)]
         if self.epochs is not None or not limits:
             limits.append(max(round((self.epochs or 1) * self.per_epoch), 1))
         return min(limits)

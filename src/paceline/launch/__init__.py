@@ -1,1 +1,1 @@
-"""Start workers."""
+"""Start workers, watch them, and start them again."""

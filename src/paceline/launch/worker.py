@@ -1,35 +1,72 @@
-"""`python -m paceline.launch.worker MODULE FUNCTION FOLDER`: one of the launcher's workers."""
+"""The life of one worker process."""
 
-import ctypes
-import importlib
+import atexit
+import faulthandler
 import os
+import pickle
 import signal
 import sys
+import time
 import traceback
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
 
-from paceline.runtime.world import join_world
-from paceline.spec.errors import RunError, UserError
-from paceline.spec.run_folder import RunFolder
+import torch.distributed as dist
 
-_PR_SET_PDEATHSIG = 1
+from paceline.launch.mailbox import Mailbox
+from paceline.runtime.heartbeat import Heartbeat
+from paceline.runtime.world import World, join_world
+from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
+
+Work = Callable[[World, Heartbeat], None]
+
+_KINDS = {UserError: "mistake", TryAgain: "retry", RunError: "fatal"}
 
 
-def main(module: str, function: str, folder: RunFolder) -> None:
-    if sys.platform == "linux":  # end with the launcher, even if that is killed outright
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+@dataclass(frozen=True)
+class Assignment:
+    work: bytes
+    """A pickled `Work`, from this worker's own launcher."""
+    environment: dict[str, str]
+    mailbox: Mailbox
+
+
+def main(assignment: Assignment) -> NoReturn:
+    os.environ.update(assignment.environment)
+    faulthandler.enable()
+    mailbox = assignment.mailbox
+    # It beats until the process is gone, since even an exit can hang.
+    heart = Heartbeat(partial(mailbox.post_pulse, mailbox.open())).__enter__()
     try:
         with join_world() as world:
-            getattr(importlib.import_module(module), function)(folder, world)
-    except KeyboardInterrupt:
-        os._exit(128 + signal.SIGINT)
+            pickle.loads(assignment.work)(world, heart)
+    except KeyboardInterrupt as stop:
+        cause = stop.cause if isinstance(stop, Stopped) else signal.SIGINT
+        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause)
     except Exception as error:
-        # One failure makes its peers fail too. The launcher shows only the first.
-        is_worded = isinstance(error, UserError | RunError)
-        cause = str(error) if is_worded else traceback.format_exc()
-        folder.record_event("worker_failed", rank=int(os.environ["RANK"]), cause=cause)
-        os._exit(1)  # a normal exit could wait on a collective
+        if kind := next((name for each, name in _KINDS.items() if isinstance(error, each)), None):
+            _leave(mailbox, kind=kind, cause=str(error))
+        _leave(mailbox, kind="error", cause=traceback.format_exc(), is_echo=_is_lost_contact(error))
+    # As multiprocessing does. gloo's threads may abort while an interpreter is torn down.
+    atexit._run_exitfuncs()
+    _exit(0)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], RunFolder(Path(sys.argv[3])))
+def _leave(mailbox: Mailbox, **words: object) -> NoReturn:
+    mailbox.post_last_words(time=time.monotonic(), **words)
+    _exit(1)  # a normal exit could wait on a collective
+
+
+def _exit(status: int) -> NoReturn:
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return is_gloo or isinstance(error, dist.DistError)

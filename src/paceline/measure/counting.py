@@ -31,7 +31,10 @@ class Counting(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         outputs = list(tensors_in(result))
         # DTensor works out an operator's global shapes by running it on fake tensors.
-        is_fake = any(each.untyped_storage().device.type == "meta" for each in outputs[:1])
+        is_fake = any(
+            not each.is_sparse and each.untyped_storage().device.type == "meta"
+            for each in outputs[:1]
+        )
         name = func.overloadpacket.__name__
         if not (is_fake or func.is_view or name in _MOVE_NOTHING):
             inputs = outputs if name in _READ_SOME_ROWS else tensors_in(args, kwargs)
@@ -44,6 +47,8 @@ class Counting(TorchDispatchMode):
 
 def _bytes(tensor: Tensor) -> int:
     """An expanded tensor is read only once."""
+    if tensor.is_sparse:
+        return tensor._values().nbytes
     return min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
 
@@ -58,6 +63,9 @@ def _flops(
         return int(2 * args[1].numel() * args[2].shape[1])
     if name == "_linear_pointwise":
         return int(2 * args[0].numel() * args[1].shape[0])
+    if name.startswith("mkldnn_rnn_layer"):  # an LSTM's two matrices meet every position
+        weights = args[1].numel() + args[2].numel()
+        return int(2 * args[0].shape[:-1].numel() * weights * (2 if "backward" in name else 1))
     if name == "_grouped_mm":
         return int(2 * args[0].numel() * args[1].shape[-1])
     formula = flop_registry.get(func.overloadpacket)

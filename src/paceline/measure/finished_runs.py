@@ -14,6 +14,7 @@ from paceline.spec.cluster import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_result import result_of
 
 
 def cluster_of(folder: RunFolder) -> Cluster:
@@ -35,10 +36,14 @@ def with_measured_factors(cluster: Cluster, folders: Sequence[RunFolder]) -> Clu
 def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:
     """The run's step time and memory, over what this cluster predicts for it."""
     devices, settings = cluster_of(folder).devices, load_settings(folder.settings_file)
+    if (used := cluster_of(folder).device.name) != cluster.device.name:
+        raise UserError(
+            f"{folder.path} ran on {used}, so it says nothing of {cluster.device.name}."
+        )
     if len(folder.metrics()) < 2:
         raise UserError(f"{folder.path} has fewer than two steps, which is too few to go by.")
     examples = Examples(**folder.plan()["examples"])
     model = CostModel(own_workload(settings, find_shape(settings.model)[1], examples), cluster)
     plan = make_plan(model, best_strategies(Space(model, devices, settings), 1)[0])
-    result = folder.result()
+    result = result_of(folder)
     return result.step_time_s / plan.step_time_s, result.peak_memory_gib / plan.peak_memory_gib

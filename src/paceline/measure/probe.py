@@ -19,6 +19,7 @@ from paceline.planner.operators import operators
 from paceline.planner.placement import place
 from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
+from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster, Link
@@ -37,7 +38,7 @@ _TINY = {
 }
 
 
-def work(folder: RunFolder, world: World) -> None:
+def work(folder: RunFolder, world: World, heart: Heartbeat) -> None:
     """One of the workers that `probe --devices` starts."""
     cluster = measure_cluster(world)
     if world.rank == 0:

@@ -5,12 +5,13 @@ backward hooks on modules, which forbid changing their outputs in place.
 """
 
 import bisect
+import dataclasses
 import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from paceline.measure.counting import Counting
 from paceline.measure.records import ModuleProfile, Profile
 from paceline.runtime.devices import device_name, synchronize
 from paceline.runtime.dispatch import next_node_number, node_number, running_node, tensors_in
+from paceline.spec.errors import UserError
 
 _TIMED_PASSES = 3
 
@@ -33,6 +35,12 @@ def profile_module(
     module: nn.Module, call: Callable[[], Any], dtype: torch.dtype | None = None
 ) -> Profile:
     """`dtype` is what it computes in, if that is not the type of its weights."""
+    if torch.is_inference_mode_enabled():
+        raise UserError("Operators cannot be counted under inference_mode. Use torch.no_grad.")
+    if any(nn.parameter.is_lazy(each) or each.is_meta for each in module.parameters()):
+        raise UserError("The module has lazy or meta parameters. Give them their memory first.")
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise UserError("A scripted module takes no hooks. Profile it before scripting it.")
     first = next(module.parameters(), torch.empty(0))
     device = first.device
     with _restored(module), _Owners(module) as owners:
@@ -101,13 +109,25 @@ def _count(module: nn.Module, call: Callable[[], Any], owners: _Owners) -> Figur
 
     weights = {_local(each).untyped_storage().data_ptr() for each in module.parameters()}
     phase = "forward"
-    with Counting(report), torch.autograd.graph.saved_tensors_hooks(save, lambda each: each):
+    saving = torch.autograd.graph.saved_tensors_hooks(save, lambda each: each)
+    with Counting(report), saving, _without_fused_layers():
         result = call()
     phase, loss = "backward", _loss(result)
     if loss is not None:
         with Counting(report):
             loss.backward()
     return figures
+
+
+@contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """PyTorch can run a whole transformer layer as one operator, whose parts would go unseen."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _time(call: Callable[[], Any], owners: _Owners, device: torch.device) -> Figures:
@@ -137,9 +157,12 @@ def _time(call: Callable[[], Any], owners: _Owners, device: torch.device) -> Fig
 
 
 def _loss(result: Any) -> Tensor | None:
-    """The first output that has a gradient. That of a transformers model is its loss."""
-    output = next((each for each in tensors_in(result) if each.requires_grad), None)
-    return output if output is None or output.ndim == 0 else output.sum()
+    """The sum of all outputs, unless the first is a scalar, such as a transformers model's loss."""
+    is_record = dataclasses.is_dataclass(result) and not isinstance(result, dict)
+    outputs = [e for e in tensors_in(vars(result) if is_record else result) if e.requires_grad]
+    if not outputs or outputs[0].ndim == 0:
+        return next(iter(outputs), None)
+    return reduce(torch.add, (each.sum() for each in outputs))
 
 
 def _graph(loss: Tensor) -> set[Any]:

@@ -25,9 +25,9 @@ def time_s(action: Callable[[], object], device: torch.device, seconds: float) -
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:
     """FLOP/s of a large product. Its values are random, since zeros draw less power."""
-    size = 1024 if device.type == "cpu" else 8192
+    size: int = 1024 if device.type == "cpu" else 8192
     a, b = _random(device, dtype, 2, size, size)
-    return 2 * a.numel() * size / time_s(lambda: matmul(a, b.T), device, seconds)
+    return 2 * size * size * size / time_s(lambda: matmul(a, b.T), device, seconds)
 
 
 def memory_rate(device: torch.device, seconds: float = 0.5) -> float:

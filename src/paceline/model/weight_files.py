@@ -4,23 +4,33 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paceline.model.decoder import EMBEDDING, HEAD
-from paceline.model.pieces import Piece
+from paceline.model.decoder import EMBEDDING, HEAD, Decoder
+from paceline.model.pieces import Piece, stacks
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.settings import LoraSettings
 from paceline.spec.source import ModelSource, read_json_object
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE_BYTES = 64 << 20
 
 
+def whole_pieces(shape: Architecture) -> list[Piece]:
+    """Each tensor of such a model."""
+    decoder = Decoder(shape, torch.float32, LoraSettings())
+    return [piece for _, pieces in stacks(decoder) for piece in pieces]
+
+
 class WeightFiles:
     """The files of a model. Opening them reads only their headers."""
 
     def __init__(self, model: ModelSource) -> None:
-        self._model = model
+        self.model = model
         self._paths: dict[str, Path] = {}
         self._kinds: dict[str, tuple[tuple[int, ...], str]] = {}
         for path in _weight_paths(model):
@@ -33,7 +43,7 @@ class WeightFiles:
     def require_exactly(self, pieces: Iterable[Piece]) -> None:
         """Refuse files that are not those of a model with these whole tensors."""
         wanted = {self._stored_name(piece.name): piece.full_shape for piece in pieces}
-        model = self._model.name
+        model = self.model.name
         if missing := sorted(wanted.keys() - self._kinds.keys()):
             raise UserError(f"The weights of {model} lack {_some(missing)}.")
         extra = [name for name in self._kinds.keys() - wanted.keys() if "rotary_emb" not in name]
@@ -55,6 +65,16 @@ class WeightFiles:
                     f"{name} of {model} is quantised ({dtype}). Use unquantised weights."
                 )
 
+    def digest(self) -> str:
+        """Of the first row of each tensor, which is quick and tells one fine-tune from another."""
+        digest = xxhash.xxh3_64()
+        for path in sorted(set(self._paths.values())):
+            with _open(path) as file:
+                for name in sorted(file.keys()):
+                    if self._kinds[name][0]:
+                        digest.update(file.get_slice(name)[:1].float().numpy().tobytes())
+        return digest.hexdigest()
+
     def read(self, piece: Piece, into: Tensor) -> None:
         """Copy a piece, a few rows at a time, so that little of the file is in memory at once."""
         name, rows = self._stored_name(piece.name), len(into)
@@ -66,7 +86,7 @@ class WeightFiles:
 
     def _stored_name(self, name: str) -> str:
         """A tied table may be stored under the head's name."""
-        is_tied = self._model.architecture.tied_embeddings and name == f"{EMBEDDING}.weight"
+        is_tied = self.model.architecture.tied_embeddings and name == f"{EMBEDDING}.weight"
         head = f"{HEAD}.weight"
         return head if is_tied and name not in self._paths and head in self._paths else name
 

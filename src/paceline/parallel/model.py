@@ -1,6 +1,6 @@
 """This rank's part of a model, behind calls that are the same in every layout."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -88,6 +88,16 @@ class ParallelModel:
 
     def gradients(self, copies: bool = False) -> Iterator[Held]:
         return self._held(lambda parameter: parameter.grad, copies)
+
+    def trained_weights(self) -> Iterator[Held]:
+        """With copies."""
+        return self._held(lambda parameter: parameter if parameter.requires_grad else None, True)
+
+    def like_weights(self, rows: Mapping[nn.Parameter, Tensor]) -> Iterator[Held]:
+        """The pieces of tensors that are shaped as this rank's rows of some parameters."""
+        for parameter, pieces in self._stacks:
+            if parameter in rows:
+                yield from unstack(pieces, rows[parameter], local_rows(parameter)[1])
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
         """Leave the gradients of all ranks' micro-batches together."""

@@ -26,6 +26,11 @@ def load_cluster(name: str | os.PathLike[str]) -> Cluster:
             raise UserError(f"{text}: {error}") from None
     match = re.fullmatch(r"\s*(?:(\d[\d,_]{0,12})\s*[x*\u00d7]\s*)?(.*)", text, re.I | re.S)
     assert match is not None
+    if stray := catalogue.stray_words(match[2]):
+        raise UserError(
+            f"--cluster {text} is not a file, and {stray[0]!r} is no part of a device's name. "
+            "Write a count and a device as in 8xa100-40gb."
+        )
     count = {"devices": int(re.sub(r"\D", "", match[1]))} if match[1] else {}
     return make_cluster({"device": {"name": match[2]}} | count)
 

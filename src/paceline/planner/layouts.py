@@ -29,7 +29,8 @@ def given_layout(settings: ParallelSettings, devices: int, shape: Shape) -> Layo
     else:
         reason = obstacle(layout, shape, settings.chunks)
     if reason:
-        others = sorted(workable(devices, shape, settings.chunks), key=partial(_distance, layout))
+        size = max(devices, layout.ep) if layout.devices == devices and shape.experts else devices
+        others = sorted(workable(size, shape, settings.chunks), key=partial(_distance, layout))
         raise UserError(
             f"--layout {layout} cannot work: {reason}. "
             f"The nearest that can: {'  '.join(map(str, others[:3]))}"

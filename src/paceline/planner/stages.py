@@ -20,7 +20,10 @@ def cut_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[
             start = reach(start, limit)
         return start == len(sums) - 1
 
-    limit = bisect.bisect_left(range(sums[-1] + 1), True, key=lambda each: fits(0, stages, each))
+    too_low, limit = -1, sums[-1]  # `bisect` cannot take a range of this size
+    while limit - too_low > 1:
+        middle = (too_low + limit) // 2
+        too_low, limit = (too_low, middle) if fits(0, stages, middle) else (middle, limit)
     starts = [0]
     for later in range(stages - 1, 0, -1):
         # Of the cuts that keep to the limit, take the nearest to an even share of what is left.

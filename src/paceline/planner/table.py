@@ -183,7 +183,9 @@ class _Row:
         try:
             cluster = make_cluster(values | {"device": self._cells.get("accelerator", "")})
         except UserError as error:
-            raise UserError(f"column accelerator: {error}") from None
+            raise UserError(
+                f"column accelerator: {error}".partition(" A cluster file")[0]
+            ) from None
         if gbps := self._number("internode_gbps_per_node"):
             link = cluster.network.model_copy(update={"gb_per_s": gbps / 8 / cluster.per_node})
             cluster = cluster.model_copy(update={"network": link})
@@ -198,6 +200,10 @@ class _Row:
                 f"column dp: dp x tp x pp x cp is {dp * tp * pp * cp}, "
                 f"and n_accelerators is {devices}."
             )
+        if tp > shape.n_heads:
+            raise UserError(f"column tp: {tp} ranks cannot share {shape.n_heads} heads.")
+        if (at_once := dp * self._count("micro_batch", 1)) > self._count("global_batch"):
+            raise UserError(f"column global_batch: it is less than dp x micro_batch, {at_once}.")
         if ep > (shape.experts.count if shape.experts else 1) or (dp * tp * cp) % ep:
             raise UserError(f"column ep: {ep} must divide dp x tp x cp, and needs as many experts.")
         stage = int(self._choice("zero_stage", ("1", "0", "2", "3")))

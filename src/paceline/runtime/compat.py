@@ -1,8 +1,10 @@
-"""PyTorch's calls that differ between the supported versions."""
+"""PyTorch's calls that are private, or differ between the supported versions."""
 
 import importlib
 import inspect
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,39 @@ def idle_backend() -> str:
     """The name of a backend that opens no connections, for groups that are never used."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
     return "fake"
+
+
+def version(tensor: Tensor) -> int:
+    """A count that each change in place adds to."""
+    return tensor._version
+
+
+def shard_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a DTensor starts."""
+    key = (tensor.shape, tensor.device_mesh, tensor.placements)
+    if key not in _offsets:
+        _offsets[key] = tuple(tensor.__create_chunk_list__()[0].offsets)
+    return _offsets[key]
+
+
+_offsets: dict[object, tuple[int, ...]] = {}
+
+
+def dcp_location(file: str, start: int, length: int) -> object:
+    """Where an entry lies, as torch.distributed.checkpoint's reader wants it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, start, length)
+
+
+def dump_allocator(path: Path) -> None:
+    """Write a GPU's memory blocks, for pytorch.org/memory_viz."""
+    torch.cuda.memory._dump_snapshot(str(path))
+
+
+def leave_rendezvous(handler: Any) -> None:
+    """Stop a node's keep-alives. `shutdown` would close the rendezvous for all nodes."""
+    handler._stop_heartbeats()
 
 
 @cache

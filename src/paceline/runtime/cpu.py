@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -25,14 +26,17 @@ def is_fast_at_bf16() -> bool:
 
 
 @cache
-def prefers_onednn() -> bool:
+def prefers_onednn(by_rows: bool) -> bool:
     """PyTorch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors.
 
-    This is a rule and not a timing, so that a machine always rounds the same way.
+    On those without it, oneDNN is still a third faster `by_rows`: when it reads both matrices along
+    their rows, as in a forward pass. This is a rule and not a timing, so that a machine always
+    rounds the same way.
     """
     features = torch.cpu.get_capabilities()
     is_amd = "AMD" in features.get("cpu_name", "")
-    return is_amd and bool(features.get("avx512_f")) and torch.backends.mkldnn.is_available()
+    is_faster = features.get("avx512_f") or (by_rows and features.get("avx2"))
+    return is_amd and bool(is_faster) and torch.backends.mkldnn.is_available()
 
 
 def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -63,6 +67,20 @@ def memory_bytes() -> int:
         with suppress(OSError, ValueError):
             most = min(most, int(Path("/sys/fs/cgroup", name).read_text()))
     return most
+
+
+def free_memory_bytes(workers: int) -> int:
+    """If the machine has so many workers of this one's size."""
+    under_limit = memory_bytes() - workers * psutil.Process().memory_info().rss
+    return int(min(psutil.virtual_memory().available, under_limit))
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for want of memory, in this container if it says."""
+    for name in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError, KeyError, ValueError):
+            return int(dict(map(str.split, Path(name).read_text().splitlines()))["oom_kill"])
+    return 0
 
 
 def tune_memory() -> None:

@@ -2,7 +2,10 @@
 
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import psutil
 import torch
 
 from paceline.runtime import cpu
@@ -26,8 +29,37 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+class SideStream:
+    """Lets another thread copy from a GPU beside the training's work. On a CPU it does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def follow_current(self) -> None:
+        """Order what it does next after all that this thread has queued so far."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        torch.cuda.set_device(self._stream.device)  # a new thread starts on device 0
+        with torch.cuda.stream(self._stream):
+            yield
+
+
 def device_name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+
+
+def memory_bytes_now(device: torch.device) -> tuple[int, int]:
+    """In use, and reserved. On a CPU both are the resident set."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+    resident = psutil.Process().memory_info().rss
+    return resident, resident
 
 
 def peak_memory_bytes(device: torch.device) -> int:

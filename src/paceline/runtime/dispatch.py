@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "next_node_number", "node_number", "running_node", "tensors_in"]
 
@@ -27,3 +27,8 @@ def node_number(node: Any) -> int:
 def running_node() -> Any:
     """The node whose backward is running, if one is."""
     return torch._C._current_autograd_node()
+
+
+def detached(values: Any) -> Any:
+    """The same nest of values, with its tensors cut off from the graphs that made them."""
+    return tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), values)

@@ -1,10 +1,12 @@
 """This worker's place among all the workers of a job."""
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,9 +14,11 @@ import torch.distributed as dist
 
 from paceline.runtime import cpu
 from paceline.runtime.devices import gpu_count
-from paceline.spec.errors import UserError
+from paceline.spec.errors import RunError, UserError
 
 T = TypeVar("T")
+
+_joins = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Every worker's value on rank 0, and nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, dst=0, group=self.control)
+        return values or []
+
+    def deal(self, values: list[T]) -> T:
+        """This worker's entry of rank 0's list."""
+        own: list[Any] = values[:1] or [None]
+        if self.size > 1:
+            dist.scatter_object_list(own, values if self.rank == 0 else None, 0, self.control)
+        return cast(T, own[0])
+
     def first(self, compute: Callable[[], T]) -> T:
         """What rank 0 computes, on every worker."""
         values: list[Any] = [compute() if self.rank == 0 else None]
@@ -42,14 +60,33 @@ class World:
         return cast(T, values[0])
 
     def agree(self, action: Callable[[], T]) -> T:
-        """Run `action` on every worker. If any meets a user's mistake, all raise the first."""
+        """Run `action` on every worker. If any meets a worded error, all raise the first."""
         try:
             result = action()
-        except UserError as error:
-            raise UserError(next(filter(None, self.gather(str(error))))) from None
-        if mistake := next(filter(None, self.gather("")), None):
-            raise UserError(mistake)
+        except (UserError, RunError) as error:
+            raise next(filter(None, self.gather(error))) from None
+        if theirs := next(filter(None, self.gather(cast(Exception | None, None))), None):
+            raise theirs
         return result
+
+    def agree_on_first(self, compute: Callable[[], T]) -> T:
+        """What rank 0 computes, or the worded error that it meets, on every worker."""
+        result = self.agree(lambda: compute() if self.rank == 0 else None)
+        return cast(T, self.first(lambda: result))
+
+    def with_own_group(self) -> "World":
+        """The same workers, for another thread to talk to. Its ranks may be far out of step."""
+        if self.size == 1:
+            return self
+        return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
+
+
+def current_world(device: torch.device) -> World:
+    """The workers of a process group that someone else has started, without a control group."""
+    if not dist.is_initialized():
+        return World(device)
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return World(device, dist.get_rank(), dist.get_world_size(), node_size)
 
 
 def launched_size() -> int | None:
@@ -73,13 +110,20 @@ def join_world() -> Iterator[World]:
     if node_size == size:  # nothing needs the network, so listen on none of it
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     is_ours = not dist.is_initialized()
-    if is_ours and device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
-    elif is_ours:
-        dist.init_process_group("gloo")
+    if is_ours:
+        _start_process_group(device)
     yield World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
     if is_ours:  # not after an error, when it could wait for peers that never come
         dist.destroy_process_group()
+
+
+def _start_process_group(device: torch.device) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and still has the dead workers' addresses.
+    attempt = f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    store = dist.PrefixStore(attempt, store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
 
 
 def _take_device(local_rank: int, node_size: int) -> torch.device:

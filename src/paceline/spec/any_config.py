@@ -11,26 +11,29 @@ from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 _NAMES = {
     "hidden": "hidden_size d_model n_embd n_embed",
     "layers": "num_hidden_layers n_layers n_layer num_layers",
-    "heads": "num_attention_heads n_heads n_head",
+    "heads": "num_attention_heads n_heads n_head num_heads",
     "kv_heads": "num_key_value_heads kv_n_heads num_kv_heads multi_query_group_num",
     "head_dim": "v_head_dim head_dim kv_channels",
     "inner": "intermediate_size ffn_hidden_size ffn_dim n_inner",
     "vocabulary": "vocab_size padded_vocab_size",
     "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
-    "top_k": "num_experts_per_tok moe_top_k moe_topk experts_per_token",
+    "top_k": "num_experts_per_tok moe_top_k moe_topk moe_k experts_per_token",
     "expert_width": "moe_intermediate_size",
     "shared_experts": "n_shared_experts num_shared_experts",
     "shared_width": "shared_expert_intermediate_size shared_intermediate_size",
     "dense_layers": "first_k_dense_replace",
-    "expert_step": "decoder_sparse_step interleave_moe_layer_step",
+    "expert_step": "decoder_sparse_step interleave_moe_layer_step expert_layer_period",
     "q_rank": "q_lora_rank",
     "kv_rank": "kv_lora_rank",
     "rope_dim": "qk_rope_head_dim",
     "window": "sliding_window",
 }
 _SECTIONS = ("text_config", "attn_config", "ffn_config")
-_UNGATED = "bloom codegen falcon gpt2 gpt_bigcode gpt_neox gptj mpt nemotron opt phi starcoder2"
-_TIED_BY_DEFAULT = "bloom falcon gemma gemma2 gemma3 gemma3_text gpt2 gpt_bigcode mpt opt"
+_UNGATED = (
+    "apertus arcee bloom codegen falcon gpt2 gpt_bigcode gpt_neo gpt_neox gptj mpt nemotron opt "
+    "persimmon phi starcoder2"
+)
+_TIED_BY_DEFAULT = "bloom falcon gemma gemma2 gemma3 gemma3_text gpt2 gpt_bigcode gpt_neo mpt opt"
 
 
 def read_shape(config: Mapping[str, Any]) -> Shape:

@@ -80,4 +80,7 @@ class Cluster(Section):
         return self.model_copy(update={"devices": devices})
 
     def to_toml(self) -> str:
-        return tomli_w.dumps({"format": FORMAT} | self.model_dump(exclude_none=True))
+        left_open = {"devices"} - self.model_fields_set
+        return tomli_w.dumps(
+            {"format": FORMAT} | self.model_dump(exclude_none=True, exclude=left_open)
+        )

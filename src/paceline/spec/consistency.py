@@ -24,6 +24,17 @@ def require_consistent(settings: RunSettings, shape: Architecture) -> None:
         raise UserError("training.balance_weight needs a model with experts.")
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
         raise UserError("training.eval_every needs --eval-data or data.holdout.")
+    parallel, saving = settings.parallel, settings.checkpoint
+    if parallel.node_range[1] > 1 and not parallel.rendezvous:
+        raise UserError("--nodes needs --rendezvous HOST, the node at which they meet.")
+    if parallel.rendezvous and not parallel.nodes:
+        raise UserError("--rendezvous needs --nodes, as in --nodes 2:4.")
+    if saving.every == 0 and (saving.keep_every or saving.fast_dir):
+        raise UserError("--save-every 0 saves nothing, so drop checkpoint.keep_every and fast_dir.")
+    if "://" in settings.output.dir + (saving.fast_dir or ""):
+        raise UserError(
+            "--out and checkpoint.fast_dir are folders. Only checkpoint.dir takes a URL."
+        )
     if settings.output.tensorboard:
         require_extra("tensorboard", "output.tensorboard")
     if settings.output.wandb_project:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import signal
 from collections.abc import Iterable
 
 
@@ -11,6 +12,23 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that started well and could not go on. The message holds the cause."""
+
+
+class CheckpointError(RunError):
+    """A checkpoint could not be written or read."""
+
+
+class TryAgain(RunError):
+    """The workers must start anew, and have left in the run folder what to do differently."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or a signal ended the run. Like Ctrl-C itself, `except Exception` lets it pass."""
+
+    def __init__(self, cause: signal.Signals | None, message: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+        """None if it was another worker that got the signal."""
 
 
 def suggest(name: str, choices: Iterable[str], most: int = 1) -> str:

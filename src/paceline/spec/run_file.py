@@ -4,7 +4,7 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,22 +25,32 @@ FIELDS = {
 }
 
 
+PLANNED = (
+    "parallel.layout",
+    "parallel.schedule",
+    "parallel.stages_per_rank",
+    "training.micro_batch_tokens",
+    "training.recompute",
+)
+"""The settings that the planner chooses if they are left open."""
+
+
 def load_settings(
     run_file: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> RunSettings:
     """Settings from an optional TOML file, then from overrides such as `{"optimizer.lr": 1e-4}`."""
-    settings = RunSettings()
+    settings, overrides = RunSettings(), dict(overrides or {})
+    is_other_layout = bool(overrides.keys() & {"parallel.devices", "parallel.layout"})
     if run_file is not None:
         try:
-            settings = override(settings, _read(Path(run_file)))
+            settings = override(settings, _read(Path(run_file), not is_other_layout))
         except UserError as error:
             raise UserError(f"{run_file}: {error}") from None
-    overrides = dict(overrides or {})
     if overrides.keys() & {"training.steps", "training.epochs"}:  # replaces the file's length
         overrides = {"training.steps": None, "training.epochs": None} | overrides
     if "model.name" in overrides:  # the file's revision is of the file's model
         overrides = {"model.revision": None} | overrides
-    if overrides.keys() & {"parallel.devices", "parallel.layout"}:  # either replaces both
+    if is_other_layout:  # either replaces both
         overrides = {"parallel.devices": None, "parallel.layout": "auto"} | overrides
     return override(settings, overrides)
 
@@ -74,8 +84,15 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     return name, text if _takes_text(name) and not isinstance(value, str) else value
 
 
-def dump_settings(settings: RunSettings) -> str:
-    return tomli_w.dumps({"format": FORMAT} | settings.model_dump(exclude_none=True))
+def values_of(settings: RunSettings) -> dict[str, Any]:
+    """Every setting, by its dotted name."""
+    return {f"{name}.{key}": value for name, section in settings for key, value in section}
+
+
+def dump_settings(settings: RunSettings, planned: Sequence[str] = ()) -> str:
+    """`planned` names the values that hold only for this layout, as the planner chose them."""
+    head = {"format": FORMAT, "planned": list(planned)}
+    return tomli_w.dumps(head | settings.model_dump(exclude_none=True))
 
 
 def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> None:
@@ -84,15 +101,18 @@ def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> No
     write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | changed))
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, with_plan: bool) -> dict[str, Any]:
     """The file's values by dotted name."""
     values: dict[str, Any] = {}
-    for section, table in read_toml(path, "run file", FORMAT).items():
+    content = read_toml(path, "run file", FORMAT)
+    if not isinstance(planned := content.pop("planned", []), list):
+        raise UserError("planned must be a list of settings.")
+    for section, table in content.items():
         if isinstance(table, dict):
             values |= {f"{section}.{key}": value for key, value in table.items()}
         else:
             values[section] = table
-    return values
+    return {name: value for name, value in values.items() if with_plan or name not in planned}
 
 
 def _known(name: str) -> str:

@@ -1,122 +1,114 @@
 """The run folder, which is all that passes between commands."""
 
+import errno
 import json
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.spec.errors import UserError
-from paceline.spec.run_file import dump_settings
+from paceline.spec.errors import RunError, UserError
 from paceline.spec.settings import RunSettings
 from paceline.spec.source import read_json_object
 
 RECORD_FORMAT = 1
 
-
-@dataclass(frozen=True)
-class TrainResult:
-    run_dir: Path
-    model_dir: Path
-    steps: int
-    skipped_steps: int
-    tokens: int
-    loss: float | None
-    """Of the last step that was not skipped."""
-    eval_loss: float | None
-    train_time_s: float
-    """In steps, without starting, evaluating and exporting."""
-    tokens_per_s: float
-    mfu: float | None
-    peak_memory_gib: float
-    step_time_s: float
-    """Of a step of the planned size, leaving the first out."""
-    predicted_step_time_s: float
-    predicted_memory_gib: float
+_METRICS, _EVENTS = "metrics.jsonl", "events.jsonl"
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    _unwritten: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
+    """Lines that a full disk has not yet taken."""
 
     @property
     def settings_file(self) -> Path:
         return self.path / "run.toml"
 
     @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".paceline.lock"
+
+    @property
     def model_dir(self) -> Path:
         return self.path / "model"
 
-    def require_unused(self) -> None:
-        """Refuse a path that holds anything."""
-        try:
-            if self.settings_file.exists():
-                held = "already holds a run"
-            elif self.path.is_dir() and (entry := next(self.path.iterdir(), None)):
-                held = f"is not empty (it holds {entry.name})"
-            elif self.path.exists() and not self.path.is_dir():
-                held = "is a file"
-            else:
-                return
-        except OSError as error:
-            held = f"cannot be read ({error.strerror})"
-        raise UserError(f"--out {self.path} {held}. Choose a new folder; nothing was changed.")
+    @property
+    def holds_run(self) -> bool:
+        return self.settings_file.exists() and self.plan_file.exists()
 
-    def create(self, settings: RunSettings) -> None:
-        """Claim the folder for a run. Of two jobs that try at once, one is refused."""
-        self.require_unused()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with self.settings_file.open("x", encoding="utf-8") as file:
-                file.write(dump_settings(settings))
-        except OSError as error:
-            raise UserError(f"--out {self.path} cannot be written: {error.strerror}.") from None
+    @property
+    def is_finished(self) -> bool:
+        turns = self.events("started", "finished")
+        return bool(turns) and turns[-1]["event"] == "finished" and self.model_dir.is_dir()
 
-    def record_plan(self, plan: Mapping[str, Any]) -> None:
-        text = json.dumps({"format": RECORD_FORMAT, **plan}, indent=2)
-        (self.path / "plan.json").write_text(text + "\n", encoding="utf-8")
+    def checkpoint_place(self, settings: RunSettings) -> str:
+        return settings.checkpoint.dir or str(self.path / "checkpoints")
+
+    def record_start(self, settings_text: str, plan: Mapping[str, Any]) -> None:
+        self._replace(
+            self.plan_file, json.dumps({"format": RECORD_FORMAT, **plan}, indent=2) + "\n"
+        )
+        self._replace(self.settings_file, settings_text)
 
     def plan(self) -> dict[str, Any]:
-        return read_json_object(self.path / "plan.json")
+        return read_json_object(self.plan_file)
 
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
-        self._append("metrics.jsonl", metrics)
+        self._append(_METRICS, metrics)
 
     def record_event(self, event: str, **facts: Any) -> None:
-        self._append("events.jsonl", {"time": time.time(), "event": event, **facts})
+        self._append(_EVENTS, {"time": time.time(), "event": event, **facts})
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(self._records("metrics.jsonl"))
+        return list(self._records(_METRICS))
 
-    def events(self, event: str) -> list[dict[str, Any]]:
-        return [record for record in self._records("events.jsonl") if record["event"] == event]
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        """Of these kinds, or else all."""
+        return [each for each in self._records(_EVENTS) if not kinds or each["event"] in kinds]
 
-    def result(self) -> TrainResult:
-        """The totals of a finished run."""
-        steps = self.metrics()
-        taken = [step for step in steps if "skipped" not in step]
-        tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "step_time_s"))
-        useful = [step["mfu"] * step["step_time_s"] for step in steps if step["mfu"] is not None]
-        plan, warm = self.plan(), taken[1:] or steps
-        warm_tokens, warm_s = (sum(s[key] for s in warm) for key in ("tokens", "step_time_s"))
-        return TrainResult(
-            run_dir=self.path,
-            model_dir=self.model_dir,
-            steps=len(steps),
-            skipped_steps=len(steps) - len(taken),
-            tokens=tokens,
-            loss=taken[-1]["loss"] if taken else None,
-            eval_loss=steps[-1].get("eval_loss"),
-            train_time_s=seconds,
-            tokens_per_s=tokens / seconds,
-            mfu=sum(useful) / seconds if useful else None,
-            peak_memory_gib=max(step["peak_memory_gib"] for step in steps),
-            step_time_s=warm_s / warm_tokens * plan["tokens_per_s"] * plan["step_time_s"],
-            predicted_step_time_s=plan["step_time_s"],
-            predicted_memory_gib=plan["peak_memory_gib"],
-        )
+    def rewind(self, step: int) -> int:
+        """Drop the metrics of later steps, which are to be taken again, and count them."""
+        kept = dropped = 0
+        with suppress(FileNotFoundError), (self.path / _METRICS).open("r+b") as file:
+            for line in file:
+                record = _parse(line)
+                dropped += bool(record and record["step"] > step)
+                kept += len(line) if line.endswith(b"\n") and not dropped else 0
+            file.truncate(kept)
+        return dropped
+
+    def last_written(self) -> float | None:
+        """When the last job here gave its last sign of life."""
+        paths = filter(Path.exists, (self.path / _METRICS, self.path / _EVENTS))
+        return max((path.stat().st_mtime for path in paths), default=None)
+
+    def end_cut_line(self) -> None:
+        """A machine that lost power may have left half an event, which would spoil the next."""
+        with suppress(OSError), (self.path / _EVENTS).open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
+
+    def _replace(self, path: Path, text: str) -> None:
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise RunError(f"{path} cannot be written: {error.strerror}.") from None
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.
@@ -125,13 +117,39 @@ class RunFolder:
             for key, value in record.items()
         }
         line = json.dumps(values | {"format": RECORD_FORMAT}) + "\n"
-        # One write to a file opened for appending, so that workers' lines never interleave.
-        with (self.path / name).open("ab") as file:
-            file.write(line.encode())
+        lines = self._unwritten.pop(name, b"") + line.encode()
+        try:
+            # One write to a file opened for appending, so that workers' lines never interleave.
+            with (self.path / name).open("ab", buffering=0) as file:
+                lines = lines[file.write(lines) :]
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        if lines:
+            self._unwritten[name] = lines
 
     def _records(self, name: str) -> Iterator[dict[str, Any]]:
-        path = self.path / name
-        if path.exists():
-            with path.open(encoding="utf-8") as file:
-                # A last line without its end is still being written, or its writer was killed.
-                yield from (json.loads(line) for line in file if line.endswith("\n"))
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            yield from filter(None, map(_parse, file))
+
+
+def require_empty(path: Path) -> None:
+    """Refuse an `--out` that holds anything."""
+    try:
+        if path.is_dir() and (entry := next(path.iterdir(), None)):
+            held = f"is not empty (it holds {entry.name})"
+        elif path.exists() and not path.is_dir():
+            held = "is a file"
+        else:
+            return
+    except OSError as error:
+        held = f"cannot be read ({error.strerror})"
+    raise UserError(f"--out {path} {held}. Choose a new folder; nothing was changed.")
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    """None for a line that is still being written, or whose writer was killed."""
+    try:
+        return dict(json.loads(line)) if line.endswith(b"\n") else None
+    except (ValueError, TypeError):
+        return None

@@ -1,8 +1,9 @@
 """Every setting of a run. The descriptions are the source of docs/settings.md."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 Role = Literal["messages", "tools", "system", "prompt", "input", "completion", "text"]
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -11,6 +12,11 @@ Recompute = Literal["none", "selective", "full"]
 ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
 
 DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
+LEAST_HANG_TIMEOUT_S = 300.0
+DEFAULT_PORT = 29400
+
+_NODES = re.compile(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?")
+_ADDRESS = re.compile(r"(?:\[([\da-fA-F:.]+)]|([\w.-]{1,253}))(?::([1-9]\d{0,4}))?")
 
 
 def _one_or_many(value: Any) -> Any:
@@ -19,6 +25,24 @@ def _one_or_many(value: Any) -> Any:
 
 def _comma_separated(value: Any) -> Any:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int) else value
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    match = _NODES.fullmatch(text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise ValueError("give a count, or the fewest and the most, as in 2:4")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _address(text: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(text)
+    if not match or int(match[3] or 0) > 65535:
+        raise ValueError("give HOST or HOST:PORT")
+    return match[1] or match[2], int(match[3] or DEFAULT_PORT)
 
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
@@ -125,6 +149,10 @@ class ParallelSettings(Section):
     """Such as `dp=2,fsdp=4,tp=2`. `auto` takes the fastest that is predicted to fit."""
     cluster: str | None = None
     """What to plan for: a cluster file, or such as `64xh100`. By default, the devices at hand."""
+    nodes: Annotated[str | None, BeforeValidator(_text)] = None
+    """Machines that run this command, with `devices` workers each: `4`, or a range like `2:4`."""
+    rendezvous: str | None = None
+    """`HOST[:PORT]` of the one among them at which they meet. The port is 29400 by default."""
     reshard_after_forward: bool = True
     """Free gathered weights after each layer. Off, they stay for the step: faster, and larger."""
     prefetch: int = Field(1, ge=0)
@@ -146,10 +174,52 @@ class ParallelSettings(Section):
     def chunks(self) -> int:
         return self.stages_per_rank or (2 if self.schedule == "interleaved" else 1)
 
+    @property
+    def node_range(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        return _node_range(self.nodes or "1")
+
+    @property
+    def rendezvous_address(self) -> tuple[str, int] | None:
+        return None if self.rendezvous is None else _address(self.rendezvous)
+
+    @field_validator("nodes", "rendezvous")
+    @classmethod
+    def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
+        if text is not None:
+            (_node_range if about.field_name == "nodes" else _address)(text)
+        return text
+
+
+class CheckpointSettings(Section):
+    every: Literal["auto"] | Annotated[int, Field(ge=0)] = "auto"
+    """Steps between checkpoints. `auto` weighs a save's cost against the faults; 0 never saves."""
+    keep: int = Field(2, ge=1)
+    """How many of the newest are kept."""
+    keep_every: int | None = Field(None, ge=1)
+    """Also save each step that is a multiple of this, and keep it for good."""
+    dir: str | None = None
+    """A folder that all nodes share, or such as `s3://bucket/run`. By default in the run folder."""
+    fast_dir: str | None = None
+    """A folder on each node, such as `/dev/shm`, for a copy of the newest that is read first."""
+    snapshot: bool = True
+    """Write from a copy in host memory. Off, the next update waits for the write."""
+
+
+class RecoverySettings(Section):
+    hang_timeout_s: float | None = Field(None, ge=1, le=1e7)
+    """A worker that takes longer over a step is hung. By default ten steps, and at least 300 s."""
+    max_restarts: int | None = Field(None, ge=0)
+    """By default there is no limit, and only a fault that repeats stops the run."""
+    node_timeout_s: float = Field(30.0, ge=5, le=1e7)
+    """A node that is silent for this long is lost."""
+    wait_s: float = Field(3600.0, ge=1, le=1e7)
+    """How long a node waits for enough others."""
+
 
 class OutputSettings(Section):
     dir: str = ""
-    """The run folder. It must be new or empty."""
+    """The run folder: new, empty, or that of the run to resume."""
     dtype: Literal["auto"] | Precision = "auto"
     """The type of a whole model; `auto` follows the precision, or is fp32 if merged."""
     tensorboard: bool = False
@@ -165,4 +235,6 @@ class RunSettings(Section):
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings = LoraSettings()
     parallel: ParallelSettings = ParallelSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    recovery: RecoverySettings = RecoverySettings()
     output: OutputSettings = OutputSettings()

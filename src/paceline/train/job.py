@@ -2,16 +2,15 @@
 
 import glob
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from paceline.checkpoint.export import Description
+from paceline.checkpoint.storage import is_url
 from paceline.data.hub import HubDataset
 from paceline.data.run_data import RunData
-from paceline.model.decoder import Decoder
-from paceline.model.pieces import stacks
-from paceline.model.weight_files import WeightFiles
+from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layouts import given_layout
 from paceline.planner.placement import stage_ranges
@@ -25,7 +24,7 @@ from paceline.spec.consistency import require_consistent
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.settings import RunSettings
 from paceline.spec.source import ModelSource, locate_model
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
@@ -44,9 +43,21 @@ class Job:
     costs: CostModel
     plan: Plan
 
-    @property
+    @cached_property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.settings.output.dir))
+
+    @cached_property
+    def description(self) -> Description:
+        return Description.of(self.source, self.data.new_template, self.data.train.summary.stop_ids)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the inputs that a resumed run reads again."""
+        frozen = (
+            {"weights": self.weights.digest()} if self.weights and self.settings.lora.rank else {}
+        )
+        return {"data": self.data.train.digest, **frozen}
 
     @property
     def layout(self) -> Layout:
@@ -62,7 +73,11 @@ class Job:
         """The prediction, and what it was made from."""
         cluster = self.costs.cluster.model_dump(exclude_none=True)
         examples = asdict(self.costs.workload.examples)
-        return asdict(self.plan) | {"cluster": cluster, "examples": examples}
+        return asdict(self.plan) | {
+            "cluster": cluster,
+            "examples": examples,
+            "digests": self.digests,
+        }
 
 
 def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
@@ -75,8 +90,7 @@ def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
         locate_model(source.name, source.revision, weights=True)
     weights = None if from_scratch else WeightFiles(source)
     if weights:
-        whole = Decoder(source.architecture, torch.float32, LoraSettings())
-        weights.require_exactly(piece for _, pieces in stacks(whole) for piece in pieces)
+        weights.require_exactly(whole_pieces(source.architecture))
     data = RunData(settings, source)
     settings = override(settings, _resolved(settings, source, data))
     costs = CostModel(own_workload(settings, source.architecture, data.describe()), cluster)
@@ -112,9 +126,15 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         if optimizer.warmup_steps is None
         else optimizer.warmup_steps,
         "lora.alpha": lora.scale * lora.rank or None,
-        "output.dir": str(Path(settings.output.dir).expanduser().absolute()),
+        "checkpoint.dir": _place(settings.checkpoint.dir),
+        "checkpoint.fast_dir": _place(settings.checkpoint.fast_dir),
+        "output.dir": _place(settings.output.dir),
         "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
     }
+
+
+def _place(name: str | None) -> str | None:
+    return name if not name or is_url(name) else str(Path(name).expanduser().absolute())
 
 
 def _absolute(pattern: str) -> str:

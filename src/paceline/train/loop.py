@@ -1,154 +1,132 @@
-"""One worker's run: build the model, take every step, write the result."""
+"""One worker's run: start or resume, take the steps that are left, write the result."""
 
 import os
 import socket
-import time
-from collections.abc import Iterator
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from paceline.checkpoint.export import export
-from paceline.data.batches import Batcher
-from paceline.measure.rates import matmul_rate
-from paceline.model.initialise import initialise
-from paceline.model.pieces import Piece
-from paceline.parallel.model import ParallelModel
-from paceline.planner.clusters import datasheet_flops
-from paceline.planner.flops import FlopCounter
-from paceline.runtime import devices
+from paceline.runtime import signals
+from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
-from paceline.spec.cluster import Cluster
-from paceline.spec.errors import RunError
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
-from paceline.train.job import Job, prepare_job
-from paceline.train.objectives import next_token
-from paceline.train.optimizer import Optimizer
-from paceline.train.reporting import open_reporter
-from paceline.train.schedule import learning_rate
-from paceline.train.step import train_step
+from paceline.spec.errors import RunError, Stopped
+from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
+from paceline.train import out_of_memory
+from paceline.train.reporting import Reporter, open_reporter
+from paceline.train.start import Request, Start, record_start, settle
+from paceline.train.trainer import Trainer
 
 _MOST_FAILED_STEPS_IN_A_ROW = 20
 
 
-def work(folder: RunFolder, world: World) -> None:
-    """One of the workers that `--devices` starts."""
-    cluster = Cluster.model_validate(folder.plan()["cluster"])
-    run(prepare_job(load_settings(folder.settings_file), cluster), world)
+def work(request: Request, world: World, heart: Heartbeat) -> None:
+    """One of the workers that the launcher starts."""
+    run(settle(request, world, world.size), request, world, heart)
 
 
-def run(job: Job, world: World) -> None:
-    job.folder.record_event(
-        "worker_started", rank=world.rank, pid=os.getpid(), host=socket.gethostname()
-    )
+def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
+    if start.is_finished:
+        return
+    folder = start.job.folder
+    world.agree_on_first(lambda: record_start(start, request.settings))
+    folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+    facts = {"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()}
+    folder.record_event("worker_started", **facts)
     try:
-        trainer = Trainer(job, world)
-        with open_reporter(job, world) as reporter:
-            if job.data.held_out_size:
-                reporter.held_out(0, trainer.held_out_loss())
-            for metrics in trainer.steps():
-                reporter.step(metrics)
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            "The device ran out of memory. Lower training.micro_batch_tokens or --seq-len, "
-            f"train adapters with --lora-rank, or shard over more --devices. {error}"
-        ) from None
-    trainer.export()
-    if world.rank == 0:
-        job.folder.record_event("finished", step=job.data.order.steps)
+        _Loop(start, world, heart).run()
+    except Exception as error:
+        if out_of_memory.is_out_of_memory(error):
+            raise RunError(
+                f"The device ran out of memory. {out_of_memory.ADVICE} {error}"
+            ) from None
+        raise
 
 
-class Trainer:
-    def __init__(self, job: Job, world: World) -> None:
-        self._job, self._world = job, world
-        settings, shape = job.settings, job.source.architecture
-        precision, budget = settings.training.precision, settings.training.micro_batch_tokens
-        assert precision != "auto" and precision != "fp8" and budget is not None
-        if world.device.type == "cpu":
-            peak: float | None = matmul_rate(world.device, devices.DTYPES[precision])
-        else:
-            peak = datasheet_flops(devices.device_name(world.device), precision)
-        peaks = world.gather(peak)
-        self._peak_flops = None if None in peaks else sum(filter(None, peaks))
+class _Loop:
+    def __init__(self, start: Start, world: World, heart: Heartbeat) -> None:
+        self._start, self._job, self._world, self._heart = start, start.job, world, heart
+        self._trainer = Trainer(start.job, world)
+        self._stop = signals.StopRequest()
+        self._longest_step_s: float | None = None
 
-        self.model = ParallelModel(
-            shape, devices.DTYPES[precision], settings.lora, world, settings.parallel, job.stages
-        )
-        self.model.fill(self._first_values)
-        self.optimizer = Optimizer(self.model.trained, settings.optimizer)
-        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, job.layout, world.rank)
+    def run(self) -> None:
+        with signals.handling(self._stop, *signals.STOP, signals.PAUSE):
+            try:
+                self._take_steps()
+            except Exception:
+                if self._world.size == 1:  # peers might never join the commit
+                    self._trainer.saver.settle()
+                raise
+            self._finish()
 
-    def steps(self) -> Iterator[dict[str, Any]]:
-        """Take every step, and give its metrics."""
-        last, every = self._job.data.order.steps, self._job.settings.training.eval_every
-        failed = 0
-        for step in range(1, last + 1):
-            metrics = self._step(step)
-            if self._job.data.held_out_size and (step == last or (every and step % every == 0)):
-                metrics["eval_loss"] = self.held_out_loss()
-            yield metrics
-            failed = failed + 1 if "skipped" in metrics else 0
-            # One bad batch at the very end costs no model, but two are a sign of bad weights.
-            if failed >= (min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW):
-                raise RunError(
-                    f"Training stopped at step {step}: {failed} in a row were skipped, the last "
-                    f"because {metrics['skipped']}. If it diverged, try a lower --lr."
-                )
+    def _take_steps(self) -> None:
+        data, trainer = self._job.data, self._trainer
+        with open_reporter(self._start, self._world, trainer.progress.step) as reporter:
+            if data.held_out_size and trainer.progress.step == 0:
+                reporter.held_out(0, self._held_out_loss())
+            while trainer.progress.step < data.order.steps:
+                self._step(reporter)
+                self._save_or_leave()
 
-    def held_out_loss(self) -> float:
-        total, targets = 0.0, 0
-        for examples in self._job.data.held_out(self._job.data.order.batch_size):
-            batch = self._batcher(examples)
-            mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
-            total += mean.item() * batch.targets
-            targets += batch.targets
-        return total / targets if targets else float("nan")
+    def _finish(self) -> None:
+        self._be_patient()
+        self._trainer.saver.save_now(self._trainer.progress)
+        self._trainer.export()
+        if self._world.rank == 0:
+            self._job.folder.record_event("finished", step=self._trainer.progress.step)
+        self._world.gather(None)  # no node may take the job for done before it is
 
-    def export(self) -> None:
-        job, settings = self._job, self._job.settings
-        assert settings.output.dtype != "auto"
-        del self.optimizer  # its memory serves for assembling the tensors
-        export(
-            self.model.weights(),
-            self._world,
-            job.folder.model_dir,
-            job.source,
-            settings.lora,
-            devices.DTYPES[settings.output.dtype],
-            job.data.new_template,
-            job.data.train.summary.stop_ids,
-        )
+    def _step(self, reporter: Reporter) -> None:
+        job, trainer = self._job, self._trainer
+        step, last = trainer.progress.step + 1, job.data.order.steps
+        self._heart.expect(step, self._timeout_s())
+        metrics = trainer.step()
+        self._longest_step_s = max(self._longest_step_s or 0, metrics["step_time_s"])
+        every = job.settings.training.eval_every
+        if job.data.held_out_size and (step == last or (every and step % every == 0)):
+            metrics["eval_loss"] = self._held_out_loss()
+        reporter.step(metrics)
 
-    def _step(self, step: int) -> dict[str, Any]:
-        start, data, world = time.perf_counter(), self._job.data, self._world
-        batch = self._batcher(data.step(step))
-        lr = learning_rate(self._job.settings.optimizer, step, data.order.steps)
-        objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
-        result = train_step(self.model, self.optimizer, batch, objective, lr)
-        devices.synchronize(world.device)
-        memory = max(world.gather(devices.peak_memory_bytes(world.device)))
-        seconds = time.perf_counter() - start
-        peak = self._peak_flops if batch.targets else None
-        return {
-            "step": step,
-            "loss": result.loss,
-            "grad_norm": result.grad_norm,
-            "lr": lr,
-            "tokens": batch.tokens,
-            "targets": batch.targets,
-            "step_time_s": seconds,
-            "tokens_per_s": batch.tokens / seconds,
-            "mfu": batch.flops / seconds / peak if peak else None,
-            "peak_memory_gib": memory / 2**30,
-            **result.routing,
-            **({"skipped": result.skipped} if result.skipped else {}),
-        }
+        failed = trainer.progress.skipped_in_a_row
+        # One bad batch at the very end costs no model, but two are a sign of bad weights.
+        if failed >= (min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW):
+            trainer.saver.settle()
+            raise RunError(
+                f"Training stopped at step {step}: {failed} in a row were skipped, the last "
+                f"because {metrics['skipped']}. If it diverged, try a lower --lr."
+            )
 
-    def _first_values(self, piece: Piece, into: Tensor) -> None:
-        job = self._job
-        if job.weights is None or piece.is_adapter:
-            initialise(piece, into, job.settings.training.seed, job.source.architecture.init_std)
-        else:
-            job.weights.read(piece, into)
+    def _save_or_leave(self) -> None:
+        saver, progress = self._trainer.saver, self._trainer.progress
+        if progress.step == self._job.data.order.steps:
+            return
+        wishes = self._world.gather((saver.is_due(progress.step), self._stop.cause))
+        if any(cause for _, cause in wishes):
+            self._leave()
+        # Weights that keep failing must not push out the last checkpoints from before they did.
+        if wishes[0][0] and progress.skipped_in_a_row < 2:
+            self._be_patient()
+            saver.save(progress)
+
+    def _leave(self) -> None:
+        trainer, step = self._trainer, self._trainer.progress.step
+        self._be_patient()
+        trainer.saver.save_now(trainer.progress)
+        saved = trainer.saver.saved_step
+        if self._world.rank == 0:
+            self._job.folder.record_event("stopped", step=step, saved_step=saved)
+        self._world.gather(None)
+        state = "is saved" if saved == step else "is not saved"
+        where = f"from step {saved:,}" if saved else "from the start"
+        cause = None if self._stop.cause == signals.PAUSE else self._stop.cause
+        raise Stopped(cause, f"Step {step:,} {state}. The same command goes on {where}.")
+
+    def _held_out_loss(self) -> float:
+        step = self._trainer.progress.step
+        return self._trainer.held_out_loss(lambda: self._heart.expect(step, self._timeout_s()))
+
+    def _timeout_s(self) -> float:
+        if given := self._job.settings.recovery.hang_timeout_s:
+            return given
+        longest = self._longest_step_s
+        return PATIENCE_S if longest is None else max(10 * longest, LEAST_HANG_TIMEOUT_S)
+
+    def _be_patient(self) -> None:
+        self._heart.expect(self._trainer.progress.step, max(PATIENCE_S, self._timeout_s()))

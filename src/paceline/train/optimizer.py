@@ -1,6 +1,6 @@
 """AdamW on this rank's rows of the fp32 master weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,11 @@ class Optimizer:
             if local.numel()
         }
         self.steps = 0
+        self.before_step: Callable[[], None] = lambda: None
+        """Returns once the weights and moments may change."""
 
     def step(self, lr: float, gradient_norm: Tensor) -> None:
+        self.before_step()
         settings = self._settings
         # The fused kernel divides by this as it reads, so clipping costs no pass of its own.
         excess = (gradient_norm / settings.clip_norm).clamp(min=1) if settings.clip_norm else None

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, done: int = 0) -> None:
         self._steps = steps
         self._recent_times: deque[float] = deque(maxlen=50)
         self._last_line = float("-inf")
@@ -26,7 +26,7 @@ class ProgressDisplay:
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task("starting", total=steps)
+        self._task = self._bar.add_task("starting", total=steps, completed=done)
         self._bar.start()
 
     def close(self) -> None:

@@ -6,8 +6,11 @@ from typing import Any
 
 from paceline.runtime.devices import device_name
 from paceline.runtime.world import World
+from paceline.spec.run_file import PLANNED, values_of
 from paceline.train.job import Job
+from paceline.train.past import Past
 from paceline.train.progress import ProgressDisplay
+from paceline.train.start import Start
 from paceline.train.trackers import open_trackers
 
 
@@ -20,17 +23,20 @@ class Reporter:
 
 
 @contextmanager
-def open_reporter(job: Job, world: World) -> Iterator[Reporter]:
+def open_reporter(start: Start, world: World, steps_done: int) -> Iterator[Reporter]:
     with ExitStack() as cleanup:
-        yield Reporter() if world.rank else _FirstRankReporter(job, world, cleanup)
+        yield Reporter() if world.rank else _FirstRankReporter(start, world, steps_done, cleanup)
 
 
 class _FirstRankReporter(Reporter):
-    def __init__(self, job: Job, world: World, cleanup: ExitStack) -> None:
+    def __init__(self, start: Start, world: World, steps_done: int, cleanup: ExitStack) -> None:
+        job = start.job
         self._folder = job.folder
-        self._trackers = open_trackers(job.settings, job.folder, cleanup)
-        self._display = ProgressDisplay(job.data.order.steps)
+        self._trackers = open_trackers(job.settings, job.folder, steps_done, cleanup)
+        self._display = ProgressDisplay(job.data.order.steps, steps_done)
         cleanup.callback(self._display.close)
+        if start.past:
+            self._resumed(start.past, job, steps_done)
         self._display.say(_describe(job, world))
 
     def step(self, metrics: Mapping[str, Any]) -> None:
@@ -50,6 +56,17 @@ class _FirstRankReporter(Reporter):
             f"Held-out loss {loss:.4f} " + (f"at step {step}" if step else "at the start")
         )
         self._track(step, {"eval_loss": loss})
+
+    def _resumed(self, past: Past, job: Job, step: int) -> None:
+        lost = self._folder.rewind(step)
+        self._folder.record_event("resumed", step=step, lost_steps=lost)
+        self._display.say(
+            f"Resuming after step {step:,}." if step else "Starting from step 1 again."
+        )
+        before, now = values_of(past.settings), values_of(job.settings)
+        if any(before[name] != now[name] for name in PLANNED):
+            plan = {name.partition(".")[2]: now[name] for name in PLANNED}
+            self._folder.record_event("replanned", step=step, devices=job.layout.devices, **plan)
 
     def _track(self, step: int, values: Mapping[str, Any]) -> None:
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}

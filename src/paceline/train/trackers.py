@@ -10,19 +10,23 @@ from paceline.spec.settings import RunSettings
 Tracker = Callable[[int, Mapping[str, float]], None]
 
 
-def open_trackers(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> list[Tracker]:
+def open_trackers(
+    settings: RunSettings, folder: RunFolder, steps_done: int, cleanup: ExitStack
+) -> list[Tracker]:
     trackers = []
     if settings.output.tensorboard:
-        trackers.append(_tensorboard(folder, cleanup))
+        trackers.append(_tensorboard(folder, steps_done, cleanup))
     if settings.output.wandb_project:
         trackers.append(_wandb(settings, folder, cleanup))
     return trackers
 
 
-def _tensorboard(folder: RunFolder, cleanup: ExitStack) -> Tracker:
+def _tensorboard(folder: RunFolder, steps_done: int, cleanup: ExitStack) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = cleanup.enter_context(SummaryWriter(str(folder.path / "tensorboard"), flush_secs=10))
+    path = folder.path / "tensorboard"
+    first_lost = steps_done + 1 if path.exists() else None
+    writer = cleanup.enter_context(SummaryWriter(str(path), purge_step=first_lost, flush_secs=10))
 
     def track(step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -38,6 +42,8 @@ def _wandb(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> Trac
         run = wandb.init(
             project=settings.output.wandb_project,
             name=folder.path.name,
+            id=f"paceline-{round(folder.events()[0]['time'] * 1e6):x}",  # the same in each job
+            resume="allow",
             dir=folder.path,
             config=settings.model_dump(),
         )

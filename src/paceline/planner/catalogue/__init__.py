@@ -10,6 +10,8 @@ from typing import Any
 from paceline.planner.constants import Accuracy, Constants, MemoryConstants, TimeConstants
 from paceline.planner.framework import Framework
 
+_HARMLESS = re.compile(r"nvidia|amd|aws|geforce|instinct|sxm\d?|hbm\d?e?|oam|nvl72|[1-9]\d{0,3}gb")
+
 
 def names(catalogue: str) -> list[str]:
     """Of the `devices`, `models` or `frameworks`."""
@@ -27,6 +29,13 @@ def device_entry(name: str) -> dict[str, Any] | None:
     if sizes and abs(sizes[0] / entry["device"]["memory_gib"] - 1) > 0.1:
         entry["device"]["memory_gib"] = 0.99 * sizes[0]
     return entry
+
+
+def stray_words(name: str) -> list[str]:
+    """Those in a device's name that `device_entry` would pass over, though they might matter."""
+    key = _best_match("devices", words := _words(name))
+    known = _words(" ".join([key, *_read("devices")[key].get("also", ())])) if key else words
+    return sorted(word for word in words - known if not _HARMLESS.fullmatch(word))
 
 
 def model_entry(name: str) -> dict[str, Any] | None:
@@ -90,4 +99,4 @@ def _best_match(catalogue: str, words: set[str]) -> str | None:
 
 def _words(name: str) -> set[str]:
     joined = re.sub(r"(?<=trainium)[ -](?=\d\b)|(?<=\d) (?=gb\b)", "", name.lower())
-    return set(re.findall(r"[a-z0-9]+", joined))
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=\d)gi?b?\b", "gb", joined)))

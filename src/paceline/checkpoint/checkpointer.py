@@ -1,0 +1,223 @@
+"""Checkpoints for any PyTorch training loop."""
+
+import os
+import pickle
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from paceline.checkpoint import format
+from paceline.checkpoint.chunks import DTYPES, Part
+from paceline.checkpoint.reader import Checkpoint
+from paceline.checkpoint.series import Saved, Series
+from paceline.runtime import compat
+from paceline.runtime.world import current_world
+from paceline.spec.errors import UserError
+
+__all__ = ["Checkpointer", "Saved"]
+
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
+
+
+class Checkpointer:
+    """Saves a model, its optimiser and any `others` to a folder or a URL, and loads them back.
+
+    All ranks make one and call it together. A DTensor is saved from its shards, and loads under
+    any other sharding. A plain tensor is taken to be the same on all ranks that have it, and
+    `others`, such as a learning-rate schedule, are stored as rank 0 has them.
+
+    It keeps the last `keep` checkpoints, and those whose step is a multiple of `keep_every`.
+    `fast_dir` is a folder on each node for a copy of the newest, which `load` reads first.
+    """
+
+    def __init__(
+        self,
+        place: str | os.PathLike[str],
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        others: Mapping[str, Stateful] | None = None,
+        *,
+        keep: int = 2,
+        keep_every: int | None = None,
+        fast_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if keep < 1 or (keep_every is not None and keep_every < 1):
+            raise UserError("keep and keep_every must be from 1 up.")
+        self._model = (
+            model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        )
+        self._optimizer, self._others = optimizer, dict(others or {})
+        device = next((each.device for each in model.parameters()), torch.device("cpu"))
+        self._series = Series(place, current_world(device), keep, keep_every, fast_dir)
+        self._hook = optimizer and optimizer.register_step_pre_hook(
+            lambda *_: self.wait_for_snapshot()
+        )
+        self._is_checked = False
+
+    def load(self) -> int:
+        """Load the newest sound checkpoint and give its step, or 0 if none was ever saved."""
+        self.wait()
+        held = {*chain(*self._series.world.gather([*map(format.weight_name, self._entries())]))}
+        return self._series.load(lambda checkpoint: self._load(checkpoint, held)) or 0
+
+    def save(self, step: int) -> Future[Saved]:
+        """Start to save, once the save before has ended. If that failed, this raises its error.
+
+        Parameters and moments are copied while the next step computes, and `optimizer.step` waits
+        for that. Without an optimiser, this waits itself.
+        """
+        start, entries = time.perf_counter(), self._entries()
+        tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
+        state: dict[str, Any] = {
+            "step": step,
+            "model": {name: each for name, each in entries.items() if name not in tensors},
+            "others": {name: each.state_dict() for name, each in self._others.items()},
+        }
+        with torch.no_grad():
+            parts = []
+            for name, each in tensors.items():
+                may_change = self._optimizer and not isinstance(each, nn.Parameter)  # in `forward`
+                parts.append(_part(format.weight_name(name), each.clone() if may_change else each))
+            if self._optimizer:
+                state["optimizer"] = self._optimizer_state(self._optimizer, parts)
+        self._require_plain(state)
+        outcome = self._series.save(step, parts, state, since=start)
+        if not self._optimizer:
+            self.wait_for_snapshot()
+        return outcome
+
+    def wait_for_snapshot(self) -> None:
+        """Call this before changing a parameter by other means than the optimiser."""
+        self._series.wait_for_snapshot()
+
+    def wait(self) -> Saved | None:
+        """Until the last save is committed. A failure on any rank raises on all."""
+        return self._series.wait()
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:  # after an error, peers may never join the commit
+            self.close()
+
+    def _entries(self) -> dict[str, Any]:
+        return {_plain(name): each for name, each in self._model.state_dict(keep_vars=True).items()}
+
+    def _optimised(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+        names = {each: _plain(name) for name, each in self._model.named_parameters()}
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter not in names:
+                    raise UserError("The optimiser has a parameter that is not the model's.")
+                yield names[parameter], parameter
+
+    def _optimizer_state(self, optimizer: Optimizer, parts: list[Part]) -> dict[str, Any]:
+        """Add its tensors to `parts`, and give the rest."""
+        values: dict[str, dict[str, Any]] = {}
+        for name, parameter in self._optimised(optimizer):
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    parts.append(_part(format.moment_name(name, key), value))
+                else:
+                    values.setdefault(name, {})[key] = value
+        groups = [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in optimizer.param_groups
+        ]
+        return {"values": values, "groups": groups}
+
+    def _require_plain(self, state: dict[str, Any]) -> None:
+        """Find out at the first save, and not when it is needed, that a state cannot be loaded."""
+        try:
+            if not self._is_checked:
+                format.parse_state(format.dump_state(state))
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise UserError(
+                "A checkpoint runs no code, so a state may hold only tensors and plain values."
+            ) from error
+        self._is_checked = True
+
+    @torch.no_grad()
+    def _load(self, checkpoint: Checkpoint, held: set[str]) -> int:
+        """`held` names the weights of all ranks."""
+        state, entries, optimizer = checkpoint.state, self._entries(), self._optimizer
+        tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
+        missing = [name for name in self._others if name not in state.get("others", {})]
+        missing += ["optimizer"] * (optimizer is not None and "optimizer" not in state)
+        if missing:
+            raise UserError(f"The checkpoint {checkpoint.name} has no {missing[0]}.")
+        for name in checkpoint.tensors:
+            if name.startswith(format.WEIGHTS) and name not in held:
+                raise UserError(
+                    f"The checkpoint {checkpoint.name} has {name}, and the model has not."
+                )
+        parts = [_part(format.weight_name(name), each) for name, each in tensors.items()]
+        restored = optimizer and self._empty_optimizer_state(optimizer, checkpoint, parts)
+        checkpoint.read(parts, self._series.fast_tier)
+        if extra := state.get("model"):
+            stored_as = {_plain(name): name for name in self._model.state_dict()}
+            own = {stored_as[name]: each for name, each in extra.items() if name in stored_as}
+            self._model.load_state_dict(own, strict=False)
+        if optimizer and restored:
+            optimizer.load_state_dict(restored)
+        for name, other in self._others.items():
+            other.load_state_dict(state["others"][name])
+        return checkpoint.step
+
+    def _empty_optimizer_state(
+        self, optimizer: Optimizer, checkpoint: Checkpoint, parts: list[Part]
+    ) -> dict[str, Any]:
+        """A state dict with room for what the checkpoint holds, which is added to `parts`.
+
+        It goes by the checkpoint, and takes no dummy step to make the optimiser's state. So live
+        gradients, and parameters that have no state, make no difference.
+        """
+        stored, named = checkpoint.state["optimizer"], dict(self._optimised(optimizer))
+        if len(stored["groups"]) != len(optimizer.param_groups):
+            raise UserError(f"The optimiser in {checkpoint.name} has other parameter groups.")
+        state = {name: dict(stored["values"].get(name, {})) for name in named}
+        for stored_name, chunk in checkpoint.tensors.items():
+            name, _, key = stored_name.removeprefix(format.MOMENTS).rpartition(".")
+            if stored_name.startswith(format.MOMENTS) and name in named:
+                parameter, dtype = named[name], DTYPES[chunk.dtype]
+                values = optimizer.state.get(parameter, {}).get(key)
+                if values is None and chunk.full_shape == parameter.shape:
+                    values = torch.empty_like(parameter, dtype=dtype)
+                elif values is None:
+                    values = torch.empty(chunk.full_shape, dtype=dtype)
+                state[name][key] = values
+                parts.append(_part(stored_name, values))
+        groups = zip(optimizer.state_dict()["param_groups"], stored["groups"], strict=True)
+        return {
+            "state": {number: each for number, each in enumerate(state.values()) if each},
+            "param_groups": [ours | theirs for ours, theirs in groups],
+        }
+
+
+def _plain(name: str) -> str:
+    """Without what `torch.compile` and activation checkpointing add to it."""
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def _part(name: str, tensor: Tensor) -> Part:
+    if not isinstance(tensor, DTensor):
+        return Part.whole(name, tensor.detach())
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise UserError(f"{name} is a sum that is still spread over ranks, so it cannot be saved.")
+    return Part(name, (*tensor.shape,), compat.shard_offsets(tensor), tensor.to_local().detach())

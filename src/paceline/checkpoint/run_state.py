@@ -1,0 +1,48 @@
+"""What a run's checkpoint holds beside its tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from paceline.checkpoint.export import Description
+from paceline.checkpoint.reader import Checkpoint
+from paceline.spec.settings import RunSettings
+
+_MODEL_FILES = "model/"
+
+
+class Progress(BaseModel, frozen=True):
+    """The schedule and the order of the examples are functions of these."""
+
+    step: int = 0
+    examples: int = 0
+    optimizer_steps: int = 0
+    """Skipped steps do not count."""
+    skipped_in_a_row: int = 0
+
+
+class RunState(BaseModel, frozen=True):
+    progress: Progress
+    settings: RunSettings
+    digests: dict[str, str]
+    """Of the inputs that are not stored: the `data`, and the frozen `weights` under LoRA."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "RunState | None":
+        """None for a checkpoint of someone's own training loop."""
+        stored = checkpoint.state.get("run")
+        return None if stored is None else cls.model_validate(stored)
+
+    def dump(self) -> dict[str, Any]:
+        return {"step": self.progress.step, "run": self.model_dump(mode="json")}
+
+
+def attached(description: Description) -> dict[str, bytes]:
+    """The files that let a checkpoint be exported with nothing else at hand."""
+    return {_MODEL_FILES + name: content for name, content in description.files.items()}
+
+
+def model_files(checkpoint: Checkpoint) -> Mapping[str, bytes]:
+    names = (name for name in checkpoint.files if name.startswith(_MODEL_FILES))
+    return {name.removeprefix(_MODEL_FILES): checkpoint.file(name) for name in names}

@@ -1,0 +1,91 @@
+"""Name the cause when workers fail, and decide whether to try again. Pure functions."""
+
+import signal
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["mistake", "fatal", "retry", "error", "killed", "hung", "unreachable"]
+"""`mistake`, `fatal` and `retry` are a worker's `UserError`, `RunError` and `TryAgain`."""
+
+_WAITING_PLACES = ("torch/distributed/", "paceline/parallel/", "paceline/runtime/")
+_SHOWN_FRAMES = 6
+
+# How many times in a row a fault may strike one step. Code that raises twice will raise again.
+# Starting takes as long as many steps, so chance alone brings more faults to it.
+_STRIKES_FOR_AN_ERROR, _STRIKES, _STRIKES_WHILE_STARTING = 2, 3, 8
+_MOST_FAULTS_WITHOUT_PROGRESS = 25
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    cause: str
+    """For an error, its traceback. Otherwise what happened to the rank, as in "was killed"."""
+    rank: int
+    step: int = 0
+    host: str = ""
+    stack: list[str] = field(default_factory=list)
+    time: float = 0.0
+    is_echo: bool = False
+    """It looks like what another worker's fault does to its peers."""
+
+    @property
+    def headline(self) -> str:
+        if self.kind in ("mistake", "fatal", "retry"):
+            return self.cause
+        who = f"Rank {self.rank}" + (f" on {self.host}" if self.host else "")
+        when = f"at step {self.step:,}" if self.step else "while starting"
+        return f"{who} {'failed' if self.kind == 'error' else self.cause} {when}."
+
+    @property
+    def details(self) -> str:
+        if self.kind == "error":
+            return f"\n{self.cause.strip()}"
+        frames = "".join(f"\n    {frame}" for frame in self.stack[-_SHOWN_FRAMES:])
+        return f" It was last seen in:{frames}" if frames else ""
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"ended with exit status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def is_waiting(stack: Sequence[str]) -> bool:
+    return bool(stack) and any(place in stack[-1] for place in _WAITING_PLACES)
+
+
+def first_cause(faults: Sequence[Fault]) -> Fault:
+    """One fault brings on others. Of ranks that all hang, the odd one out holds up the rest."""
+    places = Counter(tuple(fault.stack) for fault in faults)
+
+    def rank(fault: Fault) -> tuple[bool, bool, int, float]:
+        company = places[tuple(fault.stack)] if fault.kind == "hung" else 0
+        return fault.is_echo, fault.kind != "killed", company, fault.time
+
+    return min(faults, key=rank)
+
+
+def reason_to_stop(faults: Sequence[Fault], max_restarts: int | None) -> str | None:
+    """Why the last of these faults ends the job, if it does."""
+    last = faults[-1]
+    if last.kind in ("mistake", "fatal"):
+        return ""
+    if max_restarts is not None and len(faults) > max_restarts:
+        return f"recovery.max_restarts is {max_restarts}." if max_restarts else ""
+    if last.kind == "retry":  # each try differs from the last, and the worker knows when to stop
+        return None
+    is_own_error = last.kind == "error" and not last.is_echo
+    usual = _STRIKES if last.step else _STRIKES_WHILE_STARTING
+    strikes = _STRIKES_FOR_AN_ERROR if is_own_error else usual
+    if [(each.kind, each.step) for each in faults[-strikes:]] == [(last.kind, last.step)] * strikes:
+        return f"The same fault came {strikes} times in a row, so the run stops."
+    furthest = max(range(len(faults)), key=lambda number: faults[number].step)
+    if len(faults) - furthest > _MOST_FAULTS_WITHOUT_PROGRESS:
+        return (
+            f"The run has not got past step {faults[furthest].step:,} in many tries, so it stops."
+        )
+    return None

@@ -1,0 +1,131 @@
+"""Run work on this node's workers, and see it through."""
+
+import logging
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousError,
+    RendezvousHandler,
+    RendezvousTimeoutError,
+)
+
+from paceline.launch.agent import Agent, Post
+from paceline.launch.nursery import Nursery
+from paceline.launch.rendezvous import Rendezvous
+from paceline.launch.worker import Work
+from paceline.runtime import compat, signals
+from paceline.runtime.world import require_gpus
+from paceline.spec.errors import RunError, Stopped, UserError
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+
+logger = logging.getLogger(__name__)
+
+_LINGER_S = 3.0  # for the other nodes to read how the job ended
+
+
+class Launcher:
+    """Make it early: its workers' imports run while the caller checks its inputs."""
+
+    def __init__(self, module: str, workers: int, settings: RunSettings) -> None:
+        """`module` is where the work is defined."""
+        require_gpus(workers)
+        self._workers, self._settings = workers, settings
+        self._rendezvous = Rendezvous(settings)
+        self._nursery = Nursery(module)
+
+    def close(self) -> None:
+        self._nursery.close()
+
+    def run(self, work: Work, folder: RunFolder) -> None:
+        """Until all workers have done `work`. After a fault, they are all started again."""
+        rendezvous, recovery = self._rendezvous, self._settings.recovery
+        post = Post(pickle.dumps(work), self._workers, self._nursery, rendezvous, folder, recovery)
+        finishes = len(folder.events("finished"))
+
+        def is_over() -> bool:
+            return len(folder.events("finished")) > finishes
+
+        def on_signal(cause: signal.Signals) -> None:
+            is_first = post.stop.cause is None
+            post.stop(cause)
+            if post.crew is None:
+                raise Stopped(cause)
+            if is_first and cause == signal.SIGINT:
+                logger.warning("Saving after this step. Press Ctrl-C again to leave at once.")
+
+        with _contained(), signals.handling(on_signal, *signals.STOP):
+            while not (_serve(post, is_over) or is_over()):
+                if post.stop.cause:
+                    raise Stopped(post.stop.cause)
+                logger.warning("This node has lost touch with the job, and tries to join it again.")
+
+
+def launch_workers(work: Work, module: str, folder: RunFolder, workers: int) -> None:
+    """On this machine alone, and only once."""
+    settings = RunSettings.model_validate({"recovery": {"max_restarts": 0}})
+    with closing(Launcher(module, workers, settings)) as launcher:
+        launcher.run(work, folder)
+
+
+def _serve(post: Post, is_over: Callable[[], bool]) -> bool:
+    """Take part in the job for as long as its store answers. True if the work is done."""
+    rendezvous, handler = post.rendezvous, None
+    try:
+        if (handler := rendezvous.join(is_over)) is None:
+            return True
+        if not rendezvous.is_local:
+            logger.info("Waiting for a place in the job, as %s.", rendezvous.address)
+        if Agent(post, handler).run() is None:  # a spare, when the job has ended
+            raise RendezvousClosedError
+        _close(handler, rendezvous)
+        return True
+    except RendezvousClosedError:
+        if is_over():
+            return True
+        raise RunError("The job has ended without finishing. Its other nodes say why.") from None
+    except RendezvousTimeoutError:
+        raise RunError(
+            f"Fewer than {rendezvous.least} nodes came within {post.recovery.wait_s:g} s."
+        ) from None
+    except (RendezvousError, dist.DistError):
+        return False
+    except (UserError, RunError):
+        if handler:
+            _close(handler, rendezvous)
+        raise
+    finally:
+        if handler:
+            compat.leave_rendezvous(handler)
+
+
+def _close(handler: RendezvousHandler, rendezvous: Rendezvous) -> None:
+    with suppress(RendezvousError, dist.DistError):
+        handler.shutdown()
+    if rendezvous.is_host and not rendezvous.is_local:
+        time.sleep(_LINGER_S)
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keep PyTorch from logging each fault again, and from giving each round the same store."""
+    torch_logger, switch = (
+        logging.getLogger("torch.distributed"),
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE",
+    )
+    level, before = torch_logger.level, os.environ.get(switch)
+    torch_logger.setLevel(logging.CRITICAL)
+    os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        torch_logger.setLevel(level)
+        os.environ.pop(switch)
+        os.environ.update({} if before is None else {switch: before})

@@ -1,0 +1,58 @@
+"""What the launchers of one round tell each other: that they are alive, and the first fault."""
+
+import dataclasses
+import json
+import time
+
+import torch.distributed as dist
+
+from paceline.launch.faults import Fault
+
+_INTERVAL_S = 0.5
+_FAULT = "paceline/fault"
+
+
+class Peers:
+    """Each node watches the next, so that the store's load grows only as the nodes do."""
+
+    def __init__(
+        self, store: dist.Store, node: int, nodes: int, node_size: int, host: str, timeout_s: float
+    ) -> None:
+        self._store, self._node, self._next = store, node, (node + 1) % nodes
+        self._node_size, self._timeout_s = node_size, timeout_s
+        self._beats, self._heard, self._polled = 0, time.monotonic(), float("-inf")
+        store.set(f"paceline/host/{node}", host)
+
+    def poll(self, step: int) -> Fault | None:
+        """The next node's silence, which is for this one to `announce`."""
+        now = time.monotonic()
+        if self._next == self._node or now - self._polled < _INTERVAL_S:
+            return None
+        self._polled = now
+        self._store.add(f"paceline/beats/{self._node}", 1)
+        if (beats := self._store.add(f"paceline/beats/{self._next}", 0)) != self._beats:
+            self._beats, self._heard = beats, now
+        if now - self._heard < self._timeout_s or self._store.check(
+            [f"paceline/done/{self._next}"]
+        ):
+            return None
+        key = f"paceline/host/{self._next}"
+        host = self._store.get(key).decode() if self._store.check([key]) else ""
+        return Fault(
+            "unreachable", "was lost with its node", self._next * self._node_size, step, host
+        )
+
+    def say_done(self) -> None:
+        """This node's silence from now on is no fault."""
+        self._store.set(f"paceline/done/{self._node}", "")
+
+    def announce(self, fault: Fault, stop: str | None) -> bool:
+        """With the reason to stop, if there is one. True if this is the round's first."""
+        text = json.dumps({"node": self._node, "stop": stop, "fault": dataclasses.asdict(fault)})
+        return self._store.compare_set(_FAULT, "", text).decode() == text
+
+    def announced(self) -> tuple[Fault, str | None] | None:
+        if not self._store.check([_FAULT]):
+            return None
+        content = json.loads(self._store.get(_FAULT))
+        return Fault(**content["fault"]), content["stop"]

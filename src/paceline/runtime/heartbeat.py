@@ -1,0 +1,69 @@
+"""A worker's signs of life.
+
+A thread reports a few times a second, so reports cease if the process is frozen. Each holds the
+time by which the main thread has promised to get further, so one that is stuck shows too. And each
+holds the main thread's stack, so even a worker that is killed outright leaves one.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+PATIENCE_S = 3600.0
+"""For work that has no steps to go by: starting, waiting for a save, and exporting."""
+
+_INTERVAL_S = 0.25
+_MOST_FRAMES = 24
+
+
+@dataclass(frozen=True)
+class Pulse:
+    time: float
+    """On this machine's monotonic clock, as is `deadline`."""
+    deadline: float
+    step: int
+    """The one in progress, or 0 while starting."""
+    stack: list[str]
+    """The innermost frame is last."""
+
+
+class Heartbeat:
+    def __init__(self, report: Callable[[Pulse], None] | None = None) -> None:
+        """The thread that makes this is the one that is watched."""
+        self._report, self._thread = report, threading.get_ident()
+        self._step, self._deadline = 0, time.monotonic() + PATIENCE_S
+        self._ended, self._lock = threading.Event(), threading.Lock()
+
+    def expect(self, step: int, within_s: float) -> None:
+        """Promise to call again within so many seconds."""
+        self._step, self._deadline = step, time.monotonic() + within_s
+        self._beat()
+
+    def __enter__(self) -> Self:
+        if self._report:
+            threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    def _run(self) -> None:
+        self._beat()
+        while not self._ended.wait(_INTERVAL_S):
+            self._beat()
+
+    def _beat(self) -> None:
+        if self._report:
+            with self._lock:
+                self._report(Pulse(time.monotonic(), self._deadline, self._step, self._stack()))
+
+    def _stack(self) -> list[str]:
+        frame, lines = sys._current_frames().get(self._thread), list[str]()
+        while frame and len(lines) < _MOST_FRAMES:
+            if (code := frame.f_code).co_filename != __file__:
+                lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
+            frame = frame.f_back
+        return lines[::-1]

@@ -1,0 +1,40 @@
+"""Turn the signals that ask a job to leave into requests that it can answer when it is ready."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+PAUSE = signal.SIGUSR1
+"""Save and leave, so that the launcher can start the workers anew."""
+
+
+@contextmanager
+def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
+    """Only the main thread can handle signals. One that nohup has turned off stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {each: signal.getsignal(each) for each in signals if is_main}
+    if before.get(signal.SIGHUP) == signal.SIG_IGN:
+        del before[signal.SIGHUP]
+    for each in before:
+        signal.signal(each, lambda number, _: handler(signal.Signals(number)))
+    try:
+        yield
+    finally:
+        for each, previous in before.items():
+            signal.signal(each, previous)
+
+
+class StopRequest:
+    """A handler that notes the signal. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.cause: signal.Signals | None = None
+
+    def __call__(self, cause: signal.Signals) -> None:
+        if cause == self.cause == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.cause in (None, PAUSE):
+            self.cause = cause

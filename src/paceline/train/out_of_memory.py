@@ -1,0 +1,58 @@
+"""Say what held the memory when it ran out, and whether smaller micro-batches can help."""
+
+from contextlib import suppress
+
+import torch
+
+from paceline.data.batches import Batch
+from paceline.parallel.model import ParallelModel
+from paceline.runtime import compat, devices
+from paceline.runtime.world import World
+from paceline.spec.errors import RunError, TryAgain
+from paceline.train.job import Job
+from paceline.train.optimizer import Optimizer
+
+ADVICE = "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def explain(
+    job: Job, world: World, model: ParallelModel, optimizer: Optimizer, step: int, batch: Batch
+) -> RunError:
+    """Call this while the error is being handled, since its frames still hold the activations."""
+    held = _holders_gib(world.device, model, optimizer)
+    shown = ", ".join(f"{name} {gib:.2f}" for name, gib in held.items())
+    text = f"Rank {world.rank} ran out of memory at step {step}. It held, in GiB: {shown}."
+    if world.device.type == "cuda":
+        with suppress(OSError):
+            compat.dump_allocator(path := job.folder.path / f"memory-rank-{world.rank}.pickle")
+            text += f" pytorch.org/memory_viz opens {path}."
+    largest = max(len(each.tokens) for each in batch.micro_batches)
+    unsplittable = max(len(each.tokens) for each in job.data.step(step)) + job.layout.token_ranks
+    # Half of a budget that no micro-batch came near would change nothing.
+    tokens = min(largest, job.settings.training.micro_batch_tokens or largest)
+    if largest < unsplittable or tokens == 1:
+        return RunError(f"{text} Its micro-batches cannot be made smaller. {ADVICE}")
+    job.folder.record_event(
+        "out_of_memory", rank=world.rank, step=step, micro_batch_tokens=tokens, held_gib=held
+    )
+    return TryAgain(f"{text} Trying micro-batches of {tokens // 2:,} tokens.")
+
+
+def _holders_gib(
+    device: torch.device, model: ParallelModel, optimizer: Optimizer
+) -> dict[str, float]:
+    held = {
+        "weights": sum(values.nbytes for _, values in model.weights(copies=True)),
+        "gradients": sum(values.nbytes for _, values in model.gradients(copies=True)),
+        "optimiser": sum(each.nbytes for pair in optimizer.moments.values() for each in pair),
+    }
+    used, reserved = devices.memory_bytes_now(device)
+    held["activations and buffers"] = max(used - sum(held.values()), 0)
+    if reserved > used:
+        held["free but reserved"] = reserved - used
+    return {name: size / 2**30 for name, size in held.items()}

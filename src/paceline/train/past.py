@@ -1,0 +1,125 @@
+"""What an earlier job left of this run, and whether the new one is the same run."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
+from paceline.checkpoint.run_state import RunState, model_files
+from paceline.checkpoint.storage import open_storage
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import CheckpointError, UserError
+from paceline.spec.run_file import FIELDS, load_settings, values_of
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+from paceline.train.job import Job
+
+# Every other setting changes only the time, the rounding or what is reported.
+_MATHS = (
+    *(name for name in FIELDS if name.startswith(("model.", "optimizer."))),
+    *(f"data.{key}" for key in ("holdout", "seq_len")),
+    *(f"training.{key}" for key in ("steps", "epochs", "batch_size", "seed", "precision")),
+    "training.balance_weight",
+    *(f"lora.{key}" for key in ("rank", "alpha", "targets")),
+    *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
+)
+_READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
+_EXPORTING = ("lora.merge", "output.dtype")
+
+
+@dataclass(frozen=True)
+class Past:
+    settings: RunSettings
+    """As last resolved, with the plan that was followed."""
+    device: str | None
+    """What that plan was for."""
+    trained_with: RunSettings | None
+    """The settings behind the work that there is to lose, if there is any."""
+    digests: dict[str, str]
+    architecture: Architecture | None
+    """Of the checkpoint, if there is one."""
+    is_finished: bool
+
+
+def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
+    """A checkpoint speaks for the weights in it, since `run.toml` may have been edited or lost."""
+    last = load_settings(folder.settings_file) if folder.holds_run else None
+    place = folder.checkpoint_place(settings)
+    checkpoint = _newest(place)
+    if checkpoint is None and last and folder.checkpoint_place(last) != place and _saved(folder):
+        raise UserError(
+            f"This run's checkpoints are in {folder.checkpoint_place(last)}, and {place} has none. "
+            "Move them there, or set checkpoint.dir as it was."
+        )
+    plan = folder.plan() if last else {}
+    device = plan.get("cluster", {}).get("device", {}).get("name")
+    if checkpoint is None:
+        if last is None:
+            return None
+        trained_with = last if folder.metrics() else None
+        return Past(last, device, trained_with, plan["digests"], None, folder.is_finished)
+    if (state := RunState.of(checkpoint)) is None:
+        raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
+    shape = Architecture.from_config(json.loads(model_files(checkpoint)["config.json"]))
+    if folder.is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
+        return Past(last, device, last, plan["digests"], shape, True)
+    return Past(
+        last or state.settings, device, state.settings, state.digests, shape, folder.is_finished
+    )
+
+
+def changes(past: Past, job: Job) -> list[str]:
+    """Each difference that would alter the result, in words."""
+    if past.trained_with is None:
+        return []
+    before, now = values_of(past.trained_with), values_of(job.settings)
+    if past.architecture is not None:
+        _require_same_tensors(past.architecture, before, job)
+    before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
+    other = [name for name, digest in job.digests.items() if past.digests.get(name) != digest]
+    names = [*_MATHS, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
+    changed = [name for name in names if before[name] != now[name]]
+    found = [f"{name} was {_shown(before[name])} and is {_shown(now[name])}" for name in changed]
+    if "data" in other and not {*changed} & {*_READING, "data.seq_len", "model.name"}:
+        found.append("the data, or its tokenizer or template, is not as it was")
+    if "weights" in other and not {*changed} & {"model.name", "model.revision", "lora.rank"}:
+        found.append(f"the weights of {job.source.name} are not as they were")
+    return found
+
+
+def _require_same_tensors(shape: Architecture, before: dict[str, Any], job: Job) -> None:
+    lora = job.settings.lora
+    if shape != job.source.architecture:
+        other = "a model with another config.json"
+    elif before["lora.rank"] != lora.rank:
+        other = f"lora.rank = {before['lora.rank']}"
+    elif {*(before["lora.targets"] or shape.adaptable)} != {*(lora.targets or shape.adaptable)}:
+        other = f"lora.targets = {_shown(before['lora.targets'])}"
+    else:
+        return
+    raise UserError(
+        f"The run in {job.folder.path} has {other}, so its checkpoints cannot serve this one. "
+        "Choose a new --out; nothing was changed."
+    )
+
+
+def _newest(place: str) -> Checkpoint | None:
+    """Damage is passed over in silence here. Loading names it."""
+    storage = open_storage(place)
+    try:
+        for step in newest_first(storage):
+            try:
+                return Checkpoint(storage, step)
+            except Damaged:
+                continue
+    except CheckpointError as error:
+        raise UserError(str(error)) from None
+    return None
+
+
+def _saved(folder: RunFolder) -> bool:
+    return bool(folder.events("checkpoint_saved"))
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

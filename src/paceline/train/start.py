@@ -1,0 +1,158 @@
+"""Settle what the workers are to do, each time that they start: a new run, or the rest of one."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.measure.at_hand import cluster_at_hand
+from paceline.planner.clusters import load_cluster
+from paceline.runtime.world import World
+from paceline.spec.cluster import Cluster
+from paceline.spec.errors import UserError
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+from paceline.train.job import Job, prepare_job
+from paceline.train.past import Past, changes, find_past
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    settings: RunSettings
+    accept_changes: bool = False
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.settings.output.dir).expanduser().absolute())
+
+
+@dataclass(frozen=True)
+class Start:
+    job: Job
+    past: Past | None
+    changes: list[str]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.past is not None and self.past.is_finished and not self.changes
+
+
+def settle(request: Request, world: World, workers: int) -> Start:
+    """Check everything on every rank, and write nothing.
+
+    The launcher calls this alone, for the `workers` that it is about to start.
+    """
+    folder, asked = request.folder, request.settings
+    if len(set(sizes := world.gather(world.node_size))) > 1:
+        raise UserError(f"All nodes need as many workers, and they have {sorted(set(sizes))}.")
+    past = world.agree_on_first(lambda: find_past(folder, asked))
+    cluster = world.agree_on_first(lambda: _cluster(asked, workers, world.node_size))
+    settings = world.first(lambda: _continued(asked, past, cluster, folder))
+    job = world.agree(lambda: prepare_job(settings, cluster))
+    if len({str(digests) for digests in world.gather(job.digests)}) > 1:
+        raise UserError("The nodes do not all have the same data and weights at these paths.")
+    changed = changes(past, job) if past else []
+    if changed and not request.accept_changes:
+        raise UserError(
+            f"This differs from the run in {folder.path}: {'; '.join(changed)}. "
+            "Add --accept-changes to go on from its last checkpoint all the same, or choose a new "
+            "--out. Nothing was changed."
+        )
+    return Start(job, past, changed)
+
+
+def record_start(start: Start, asked: RunSettings) -> None:
+    job, folder = start.job, start.job.folder
+    settings, given, defaults = job.settings, values_of(asked), values_of(RunSettings())
+    if asked.parallel.nodes:
+        settings = override(settings, {"parallel.devices": job.costs.cluster.per_node})
+    planned = [name for name in PLANNED if given[name] == defaults[name]]
+    folder.record_start(dump_settings(settings, planned), job.plan_record)
+    accepted = [event["changes"] for event in folder.events("changes_accepted")]
+    if start.changes and [start.changes] != accepted[-1:]:
+        folder.record_event("changes_accepted", changes=start.changes)
+
+    found = job.data.notices
+    if not job.plan.fits:
+        found.append(
+            f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
+            f"{job.costs.cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
+        )
+    if asked.parallel.cluster and not _suits(asked.parallel.cluster, job.costs.cluster):
+        found.append("--cluster describes other devices than these, so the plan is for these.")
+    elif asked.parallel.cluster and not asked.parallel.devices:
+        named, used = load_cluster(asked.parallel.cluster).devices, job.layout.devices
+        found += [f"--cluster has {named:,} devices, and this run has {used:,}."] * (named > used)
+    given_before = {event["text"] for event in folder.events("notice")}
+    for notice in found:
+        if notice not in given_before:
+            logger.warning("%s", notice)
+            folder.record_event("notice", text=notice)
+
+
+def _cluster(settings: RunSettings, workers: int, node_size: int) -> Cluster:
+    here, named = cluster_at_hand(workers, node_size), settings.parallel.cluster
+    return load_cluster(named).with_devices(workers) if named and _suits(named, here) else here
+
+
+def _suits(name: str, here: Cluster) -> bool:
+    return load_cluster(name).device.kind == here.device.kind
+
+
+def _continued(
+    asked: RunSettings, past: Past | None, cluster: Cluster, folder: RunFolder
+) -> RunSettings:
+    """The settings, with what they leave open taken from the run so far."""
+    layout = asked.parallel.layout
+    if (
+        asked.parallel.nodes
+        and layout != "auto"
+        and Layout.parse(layout).devices != cluster.devices
+    ):
+        defaults = values_of(RunSettings())  # nodes are missing, so the planner takes over
+        asked = override(asked, {name: defaults[name] for name in PLANNED if "parallel." in name})
+    if past is None or not _is_same_model(asked, past.settings):
+        return asked
+    given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))
+    names = ["model.revision", "training.precision"]
+    if keeps_plan := _can_keep_plan(asked, past, cluster):
+        names += PLANNED
+    kept = {name: before[name] for name in names if given[name] == defaults[name]}
+    return override(asked, kept | (_after_out_of_memory(folder, past) if keeps_plan else {}))
+
+
+def _is_same_model(asked: RunSettings, before: RunSettings) -> bool:
+    name = asked.model.name
+    return before.model.name in (name, str(Path(name).expanduser().resolve()))
+
+
+def _can_keep_plan(asked: RunSettings, past: Past, cluster: Cluster) -> bool:
+    given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))
+    if given["parallel.layout"] != "auto":
+        given["parallel.layout"] = str(Layout.parse(given["parallel.layout"]))
+    elsewhere = ("parallel.devices", "parallel.nodes", "parallel.rendezvous", "parallel.cluster")
+    return (
+        past.settings.parallel.layout != "auto"
+        and Layout.parse(past.settings.parallel.layout).devices == cluster.devices
+        and past.device in (None, cluster.device.name)
+        and all(
+            value == before[name] or (name in PLANNED and value == defaults[name])
+            for name, value in given.items()
+            if name.startswith("parallel.") and name not in elsewhere
+        )
+    )
+
+
+def _after_out_of_memory(folder: RunFolder, past: Past) -> dict[str, Any]:
+    """Halve the micro-batches, if memory has run out since they were last planned."""
+    turns = folder.events("out_of_memory", "replanned")
+    if not turns or turns[-1]["event"] == "replanned":
+        return {}
+    tokens = turns[-1].get("micro_batch_tokens") or past.settings.training.micro_batch_tokens or 1
+    return {"training.micro_batch_tokens": max(tokens // 2, 1)}

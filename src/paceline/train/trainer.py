@@ -1,0 +1,124 @@
+"""One worker's model, optimiser and place in the run."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from paceline.checkpoint.export import export
+from paceline.checkpoint.run_state import Progress
+from paceline.data.batches import Batch, Batcher
+from paceline.measure.rates import matmul_rate
+from paceline.model.initialise import initialise
+from paceline.model.pieces import Piece
+from paceline.parallel.model import ParallelModel
+from paceline.planner.clusters import datasheet_flops
+from paceline.planner.flops import FlopCounter
+from paceline.runtime import devices
+from paceline.runtime.world import World
+from paceline.train import out_of_memory
+from paceline.train.job import Job
+from paceline.train.objectives import next_token
+from paceline.train.optimizer import Optimizer
+from paceline.train.saving import Saver
+from paceline.train.schedule import learning_rate
+from paceline.train.step import StepResult, train_step
+
+
+class Trainer:
+    def __init__(self, job: Job, world: World) -> None:
+        """Starts from the newest sound checkpoint, if there is one."""
+        self._job, self._world = job, world
+        settings, shape = job.settings, job.source.architecture
+        precision, budget = settings.training.precision, settings.training.micro_batch_tokens
+        assert precision != "auto" and precision != "fp8" and budget is not None
+        if world.device.type == "cpu":
+            peak: float | None = matmul_rate(world.device, devices.DTYPES[precision])
+        else:
+            peak = datasheet_flops(devices.device_name(world.device), precision)
+        peaks = world.gather(peak)
+        self._peak_flops = None if None in peaks else sum(filter(None, peaks))
+
+        self.model = ParallelModel(
+            shape, devices.DTYPES[precision], settings.lora, world, settings.parallel, job.stages
+        )
+        self.optimizer = Optimizer(self.model.trained, settings.optimizer)
+        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, job.layout, world.rank)
+        self.saver = Saver(job, world, self.model, self.optimizer)
+        self.progress = self.saver.restore() or Progress()
+        self.model.fill(self._first_values)
+        job.data.continue_from(self.progress.step, self.progress.examples)
+
+    def step(self) -> dict[str, Any]:
+        """Take the next step, and give its metrics."""
+        before, job, world = self.progress, self._job, self._world
+        step, start = before.step + 1, time.perf_counter() - self.saver.waited_s
+        batch = self._batcher(examples := job.data.step(step))
+        lr = learning_rate(job.settings.optimizer, step, job.data.order.steps)
+        result = self._train_on(batch, lr)
+        devices.synchronize(world.device)
+        memory = max(world.gather(devices.peak_memory_bytes(world.device)))
+        seconds = time.perf_counter() - self.saver.waited_s - start
+        self.progress = Progress(
+            step=step,
+            examples=before.examples + len(examples),
+            optimizer_steps=self.optimizer.steps,
+            skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
+        )
+        peak = self._peak_flops if batch.targets else None
+        return {
+            "step": step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "tokens": batch.tokens,
+            "targets": batch.targets,
+            "step_time_s": seconds,
+            "tokens_per_s": batch.tokens / seconds,
+            "mfu": batch.flops / seconds / peak if peak else None,
+            "peak_memory_gib": memory / 2**30,
+            **result.routing,
+            **({"skipped": result.skipped} if result.skipped else {}),
+        }
+
+    def held_out_loss(self, after_each_batch: Callable[[], None]) -> float:
+        total, targets = 0.0, 0
+        for examples in self._job.data.held_out(self._job.data.order.batch_size):
+            batch = self._batcher(examples)
+            mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
+            total += mean.item() * batch.targets
+            targets += batch.targets
+            after_each_batch()
+        return total / targets if targets else float("nan")
+
+    def export(self) -> None:
+        job, settings = self._job, self._job.settings
+        assert settings.output.dtype != "auto"
+        self.saver.close()
+        self.optimizer.moments.clear()  # their memory serves for assembling the tensors
+        dtype, folder = devices.DTYPES[settings.output.dtype], job.folder.model_dir
+        export(self.model.weights(), self._world, folder, job.description, settings.lora, dtype)
+
+    def _train_on(self, batch: Batch, lr: float) -> StepResult:
+        job, world = self._job, self._world
+        objective = next_token(batch, job.settings.training.balance_weight or 0.0)
+        try:
+            return train_step(self.model, self.optimizer, batch, objective, lr)
+        except Exception as error:
+            if not out_of_memory.is_out_of_memory(error):
+                raise
+            step = self.progress.step + 1
+            failure = out_of_memory.explain(job, world, self.model, self.optimizer, step, batch)
+        if world.size == 1:  # no weight has changed, and no peer is left waiting in a collective
+            self.saver.save_now(self.progress)
+        raise failure
+
+    def _first_values(self, piece: Piece, into: Tensor) -> None:
+        job = self._job
+        if self.progress.step and (piece.is_adapter or not job.settings.lora.rank):
+            return  # it came from the checkpoint
+        if job.weights is None or piece.is_adapter:
+            initialise(piece, into, job.settings.training.seed, job.source.architecture.init_std)
+        else:
+            job.weights.read(piece, into)

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from paceline.spec.run_folder import RunFolder
+from tests.support.examples import write_chats
+
+# Python imports sitecustomize as it starts, so that is where workers get their faults.
+_SITE = """
+import os, pathlib, time
+import paceline.train.trainer as module
+real = module.Trainer._train_on
+def once():
+    mark = pathlib.Path({folder!r}, "struck")
+    return not mark.exists() and not mark.touch()
+def patched(trainer, batch, lr):
+    step, rank = trainer.progress.step + 1, int(os.environ.get("RANK", 0))
+    {fault}
+    return real(trainer, batch, lr)
+module.Trainer._train_on = patched
+"""
+
+
+class Commands:
+    """Starts `paceline train` for one run folder, and leaves no process behind."""
+
+    def __init__(self, model, folder):
+        self.folder, self._scratch, self._started = RunFolder(folder / "run"), folder, []
+        self.flags = ["train", f"--model={model}", f"--data={write_chats(folder / 'chats.jsonl')}"]
+        self.flags.append("--precision=fp32")
+
+    def start(self, *flags, fault="pass", launcher=(), popen=subprocess.Popen, out=None):
+        """`fault` is a line that each worker runs before each step."""
+        (site := self._scratch / f"site-{len(self._started)}").mkdir()
+        (site / "sitecustomize.py").write_text(_SITE.format(folder=str(self._scratch), fault=fault))
+        command = [sys.executable, *launcher, "-m", "paceline", *self.flags, *flags]
+        paths = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+        with (site / "log").open("w") as log:
+            process = popen(
+                [*command, f"--out={out or self.folder.path}"],
+                env=os.environ | {"PYTHONPATH": paths},
+                stdout=log,
+                stderr=log,
+            )
+        process.shown = (site / "log").read_text
+        self._started.append(process)
+        return process
+
+    def unbroken(self, *flags):
+        process = self.start(*flags, out=self._scratch / "unbroken")
+        assert process.wait(120) == 0, process.shown()
+        return RunFolder(self._scratch / "unbroken")
+
+    def wait_until(self, condition, timeout_s=90):
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            assert time.monotonic() < deadline, "\n".join(each.shown() for each in self._started)
+            time.sleep(0.05)
+
+    def wait_for_steps(self, count):
+        goal = len(self.folder.metrics()) + count
+        self.wait_until(lambda: len(self.folder.metrics()) >= goal)
+
+    def pids(self):
+        return {event["rank"]: event["pid"] for event in self.folder.events("worker_started")}
+
+    def assert_no_worker_is_left(self):
+        def is_gone(pid):
+            with suppress(psutil.NoSuchProcess):
+                return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+            return True
+
+        started = self.folder.events("worker_started")
+        self.wait_until(lambda: all(is_gone(event["pid"]) for event in started), 5)
+
+    def close(self):
+        for process in self._started:
+            with suppress(psutil.Error):
+                for each in psutil.Process(process.pid).children(recursive=True):
+                    each.kill()
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture
+def commands(tiny, tmp_path):
+    yield (commands := Commands(tiny(), tmp_path))
+    commands.close()
