@@ -3,7 +3,7 @@
 A model under FSDP2 trains with AdamW in a plain loop, and its weights and moments are saved. The
 contenders take turns, and each figure is the median over the rounds of the slower rank's time.
 
-    python -m benchmarks.checkpoints [--rounds 7] [--dir FOLDER]
+    python -m benchmarks.checkpoints [--rounds 5] [--dir FOLDER]
 """
 
 import argparse
@@ -17,13 +17,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
@@ -31,7 +33,7 @@ from benchmarks.harness import print_table
 from paceline import api
 
 WIDTH, LAYERS, ROWS = 1024, 86, 64  # 90M weights, and two moments of each
-STEPS_AFTER_A_SAVE = 4
+STEPS_AFTER_A_SAVE = 2
 
 
 class Loop:
@@ -56,26 +58,38 @@ class Loop:
 
 
 class Theirs:
-    """The fastest settings that were found: a cached plan, and for `async_save` its own group."""
+    """`staged` is `async_save` with a stager that copies in the background."""
 
-    def __init__(self, loop: Loop, folder: Path, is_async: bool) -> None:
-        self._loop, self._folder, self._is_async = loop, folder, is_async
-        self._group = dist.new_group(backend="gloo")
-        self._planner = dcp.DefaultSavePlanner(enable_plan_caching=not is_async)
-        self._writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=is_async)
+    def __init__(self, loop: Loop, folder: Path, way: Literal["save", "async", "staged"]) -> None:
+        self._loop, self._folder = loop, folder / way
+        self._call: Callable[..., Any] = partial(dcp.async_save, process_group=dist.new_group())
+        if way == "save":
+            self._call = partial(dcp.save, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
+        elif way == "staged":
+            options = StagingOptions(
+                False, False, use_async_staging=True, use_non_blocking_copy=False
+            )
+            self._call = partial(self._call, async_stager=DefaultStager(options))
 
     def save(self, number: int) -> Callable[[], float]:
         """Gives a function that waits for the end, and gives the stall."""
         start, self._last = time.perf_counter(), self._folder / str(number)
-        options: dict[str, Any] = {"checkpoint_id": self._last, "storage_writer": self._writer}
-        options |= {"planner": self._planner, "process_group": self._group}
-        pending = (dcp.async_save if self._is_async else dcp.save)(self._loop.state(), **options)
-        stall = time.perf_counter() - start
+        pending = self._call(self._loop.state(), checkpoint_id=self._last)
+        stalls = [time.perf_counter() - start]
+
+        def wait_for_staging(*_: object) -> None:
+            start = time.perf_counter()
+            if staging := getattr(pending, "staging_completion", None):
+                staging.result()
+            stalls.append(time.perf_counter() - start)
+
+        hook = self._loop.optimizer.register_step_pre_hook(wait_for_staging)
 
         def finish() -> float:
-            if isinstance(pending, Future):
-                pending.result()
-            return stall
+            if isinstance(upload := getattr(pending, "upload_completion", pending), Future):
+                upload.result()
+            hook.remove()
+            return sum(stalls)
 
         return finish
 
@@ -84,23 +98,15 @@ class Theirs:
         loaded = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
         set_state_dict(self._loop.model, self._loop.optimizer, **loaded)
 
-    def tidy(self) -> None:
-        if dist.get_rank() == 0:
-            for folder in self._folder.iterdir():
-                shutil.rmtree(folder)
-
 
 class Ours:
     def __init__(self, loop: Loop, folder: Path) -> None:
-        self._checkpoints = api.Checkpointer(folder, loop.model, loop.optimizer, keep=1)
+        self._checkpoints = api.Checkpointer(folder, loop.model, loop.optimizer, keep=1000)
         self.load = self._checkpoints.load
 
     def save(self, number: int) -> Callable[[], float]:
         pending = self._checkpoints.save(number)
         return lambda: pending.result().stall_s
-
-    def tidy(self) -> None:
-        """It removes the checkpoint before as part of each save, which is in its times."""
 
 
 def timed(*actions: Callable[[], object]) -> float:
@@ -126,14 +132,16 @@ def one_round(loop: Loop, saver: Theirs | Ours, number: int) -> dict[str, float]
             step()
         stalls.append(finish())
 
-    before = timed(*steps)
-    beside = timed(train_while_saving)
-    alone = (before + timed(*steps)) / 2
+    alone, beside = timed(*steps), timed(train_while_saving)
     figures = {"Stall": slowest(stalls[0]), "Cost to the run": beside - alone}
     figures["Save"] = timed(lambda: saver.save(2 * number + 2)())
     figures["Load"] = timed(saver.load)
-    timed(saver.tidy)
     return figures | {"A step": alone / len(steps)}
+
+
+def tidy(folder: Path) -> None:
+    for checkpoint in folder.glob("*/*") if dist.get_rank() == 0 else ():
+        shutil.rmtree(checkpoint)
 
 
 def work(folder: Path, rounds: int) -> None:
@@ -141,13 +149,15 @@ def work(folder: Path, rounds: int) -> None:
     (loop := Loop()).step()
     savers: dict[str, Theirs | Ours] = {
         "Paceline": Ours(loop, folder / "ours"),
-        "`async_save`": Theirs(loop, folder / "async", is_async=True),
-        "`save`": Theirs(loop, folder / "sync", is_async=False),
+        "`save`": Theirs(loop, folder, "save"),
+        "`async_save`": Theirs(loop, folder, "async"),
+        "`async_save`, staging in the background": Theirs(loop, folder, "staged"),
     }
     results: dict[str, list[dict[str, float]]] = defaultdict(list)
     for number in range(rounds + 1):
         for name, saver in savers.items():
             results[name].append(one_round(loop, saver, number))
+            timed(partial(tidy, folder))
     if dist.get_rank() == 0:
         rows = [
             {"Seconds": name, "First stall": f"{first['Stall']:.3f}"}
@@ -160,7 +170,7 @@ def work(folder: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dir", type=Path, help="on the disk to measure")
     arguments = parser.parse_args()
     if "RANK" in os.environ:

@@ -2,7 +2,7 @@
 
 Every contender trains for two epochs, and the second is timed. Usage:
 
-    python -m benchmarks.fine_tune [--lora-rank 16] [--data CHATS.jsonl]
+    python -m benchmarks.fine_tune [--lora-rank 16] [--trl packed ...] [--data CHATS.jsonl]
 """
 
 import argparse
@@ -119,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=SHARED / "data/text/chat_benchmark.jsonl")
     parser.add_argument("--lora-rank", type=int, default=0)
+    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     arguments = parser.parse_args()
     job = (arguments.data, arguments.lora_rank)
 
@@ -127,7 +128,7 @@ def main() -> None:
     rates = [(one + other) / 2 for one, other in zip(before, isolated(matmul_rates), strict=True)]
     timings = {"Paceline": ours}
     timings |= {
-        f"TRL, {name}": isolated(run_trl, *job, each) for name, each in TRL_SETTINGS.items()
+        f"TRL, {name}": isolated(run_trl, *job, TRL_SETTINGS[name]) for name in arguments.trl
     }
     rows = [
         {

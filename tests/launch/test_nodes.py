@@ -16,6 +16,11 @@ RUN = ("--steps=60", "--save-every=4")
 NODES = ("--set=recovery.node_timeout_s=6", "--devices=1")
 
 
+@pytest.fixture(autouse=True)
+def _share_the_cores(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 def paced(commands):
     """The job is slow until the test has done all that it wants to."""
     return f"os.path.exists({str(commands.folder.path.with_name('hurry'))!r}) or time.sleep(1)"

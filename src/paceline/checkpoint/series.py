@@ -148,7 +148,7 @@ class Series:
         return self._save is not None and not self._save.outcome.done()
 
     def _prepare(self) -> None:
-        with worded(f"Checkpoints cannot be written to {self._storage.place}"):
+        with worded(f"Checkpoints cannot be written to {self._storage.place}", UserError):
             self._storage.prepare()
 
     def _run(self, save: "_Save", files: Mapping[str, bytes], snapshot: bool) -> None:

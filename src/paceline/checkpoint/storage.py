@@ -1,8 +1,10 @@
 """The places that hold a series of checkpoints. In each, a checkpoint is whole or is not there."""
 
+import ctypes
 import os
 import re
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,8 @@ from paceline.checkpoint.format import MANIFEST
 from paceline.spec.errors import CheckpointError, RunError, UserError
 
 STEP_FOLDER = re.compile(r"step-(\d{8,})")
+_LARGE_BLOCK_BYTES = 1 << 20
+_SYNC_FILE_RANGE_WRITE = 2  # from Linux's fcntl.h
 
 Blocks = Iterable[bytes | memoryview]
 
@@ -30,15 +34,15 @@ def open_storage(place: str | os.PathLike[str]) -> "Storage":
 
 
 @contextmanager
-def worded(message: str) -> Iterator[None]:
-    """Raise a `CheckpointError` for any failure, as S3's clients have errors of their own."""
+def worded(message: str, kind: type[Exception] = CheckpointError) -> Iterator[None]:
+    """Raise this `kind` of error for any failure, as S3's clients have errors of their own."""
     try:
         yield
     except (UserError, RunError):
         raise
     except Exception as error:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise CheckpointError(f"{message}: {reason.rstrip('.')}.") from error
+        raise kind(f"{message}: {reason.rstrip('.')}.") from error
 
 
 class Storage(ABC):
@@ -99,7 +103,10 @@ class Folder(Storage):
         path = self._partial(step) / file
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as stream:
-            stream.writelines(blocks)
+            for block in blocks:
+                stream.write(block)
+                if len(block) >= _LARGE_BLOCK_BYTES:
+                    _start_writeback(stream.fileno())
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -172,7 +179,8 @@ class ObjectStore(Storage):
 
     def read(self, step: int, file: str, start: int, into: Sequence[memoryview]) -> None:
         if length := sum(map(len, into)):
-            raw = memoryview(self._files.cat_file(self._key(step, file), start, start + length))
+            key = self._key(step, file)
+            raw = memoryview(self._files.cat_file(key, start=start, end=start + length))
             for buffer in into:
                 block, raw = raw[: len(buffer)], raw[len(buffer) :]
                 buffer[: len(block)] = block
@@ -208,6 +216,13 @@ def sync_folder(path: str | Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Have the disk work while the rest is still being copied, and not only at the sync."""
+    if sys.platform == "linux":
+        whole_file = (ctypes.c_int64(0), ctypes.c_int64(0))
+        ctypes.CDLL(None).sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 def _steps(names: Iterable[str]) -> list[int]:
