@@ -68,7 +68,7 @@ def on_s3(model, scratch):
     assert (exported / "model.safetensors").read_bytes() == weights(sharded)
 
     values["checkpoint__dir"] = "s3://no-such-bucket/run"
-    with pytest.raises(api.UserError, match="s3://no-such-bucket.*does not exist"):
+    with pytest.raises(api.UserError, match=r"s3://no-such-bucket.*does not exist"):
         train(model, chats, scratch / "other", **values)
 
 
