@@ -9,6 +9,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -216,6 +217,7 @@ def die_at_each_phase(world, root):
         status = os.waitpid(pid, 0)[1]
         step, state = loaded(folder)
         assert_same(state, states[step])
+        save_steps(folder, 3)
         assert all(name.startswith("step-") for name in names(folder))
         results.append(step)
         if status == 0:
@@ -317,3 +319,27 @@ def test_the_fast_tier_is_read_first_and_never_trusted(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     save_steps(folder, 4, fast_dir=tmp_path / "file")
     assert Checkpoint(storage.open_storage(folder), 4).step == loaded(folder)[0] == 4
+
+
+def test_a_reader_sees_later_saves_and_an_error_does_not_drop_one(tmp_path):
+    loop, reader = Loop(), Loop(seed=1)
+    evaluator = api.Checkpointer(tmp_path, reader.model)
+    with pytest.raises(ZeroDivisionError), loop.checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1).result()
+        loop.optimizer.param_groups[0]["lr"] = np.float64(0.25)
+        checkpoints.save(2)
+        raise ZeroDivisionError
+    assert evaluator.load() == 2 and loaded(tmp_path)[1]["group"]["lr"] == 0.25
+    with pytest.raises(api.UserError, match="is AdamW"):
+        api.Checkpointer(tmp_path, loop.model, torch.optim.SGD(loop.model.parameters())).load()
+
+
+def save_wrapped(world, folder):
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(Loop().model), backend="eager")
+    api.Checkpointer(folder, model).save(1).result()
+
+
+def test_wrappers_leave_no_trace_in_the_names(tmp_path):
+    on_ranks(2, save_wrapped, tmp_path)
+    api.Checkpointer(tmp_path, (loop := Loop(seed=1)).model).load()
+    assert_same(loop.state()["model"], Loop().state()["model"])

@@ -316,3 +316,23 @@ def test_a_checkpoint_of_format_1_exports_and_resumes(tmp_path):
         "model.name"
     ]
     assert sum(log(run, "loss"), ()) == pytest.approx(expected["losses"][2:], rel=1e-5)
+
+
+def test_no_model_is_replaced_but_the_runs_own_from_its_checkpoint(job, run, tmp_path):
+    api.train(job())
+    (run.model_dir / "README.md").write_text("mine")
+    model, copied = weights(run), RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
+    api.train(api.load_settings(copied.settings_file, {"training.steps": 13}), accept_changes=True)
+    assert weights(copied) != model and (copied.model_dir / "README.md").read_text() == "mine"
+
+    best = (run.path / "checkpoints/step-00000012").rename(tmp_path / "best")
+    assert api.export(best, tmp_path / "exported").step == 12
+    for values, words in [
+        ({"optimizer__lr": 0.5}, "has no checkpoint to go on from"),
+        ({"model": run.model_dir}, "would replace"),
+        ({"checkpoint__dir": str(run.model_dir / "saved")}, "would replace"),
+    ]:
+        with pytest.raises(api.UserError, match=words):
+            api.train(job(**values), accept_changes=True)
+    (run.path / "metrics.jsonl").unlink()
+    assert api.train(job()).steps == 12 and weights(run) == model

@@ -77,8 +77,11 @@ def _launch(request: "Request", workers: int, began: float) -> TrainResult:
     from paceline.train.start import settle
 
     folder, parallel = request.folder, request.settings.parallel
+    # Nodes are of one job if they were given the same command.
+    same = request.settings.model_dump_json(exclude={"output": {"dir"}})
+    job = same if parallel.rendezvous else uuid.uuid4().hex
     with (
-        claim(folder, parallel.rendezvous or uuid.uuid4().hex) as is_first,
+        claim(folder, job) as is_first,
         closing(Launcher(work.__module__, workers, request.settings)) as launcher,
     ):
         alone = World(default_device(), node_size=workers)

@@ -5,9 +5,11 @@ import pickle
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
@@ -20,7 +22,7 @@ from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.series import Saved, Series
 from paceline.runtime import compat
 from paceline.runtime.world import current_world
-from paceline.spec.errors import UserError
+from paceline.spec.errors import CheckpointError, UserError
 
 __all__ = ["Checkpointer", "Saved"]
 
@@ -51,16 +53,13 @@ class Checkpointer:
     ) -> None:
         if keep < 1 or (keep_every is not None and keep_every < 1):
             raise UserError("keep and keep_every must be from 1 up.")
-        self._model = (
-            model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        )
+        self._model = _unwrapped(model)
         self._optimizer, self._others = optimizer, dict(others or {})
         device = next((each.device for each in model.parameters()), torch.device("cpu"))
         self._series = Series(place, current_world(device), keep, keep_every, fast_dir)
         self._hook = optimizer and optimizer.register_step_pre_hook(
             lambda *_: self.wait_for_snapshot()
         )
-        self._is_checked = False
 
     def load(self) -> int:
         """Load the newest sound checkpoint and give its step, or 0 if none was ever saved."""
@@ -88,8 +87,7 @@ class Checkpointer:
                 parts.append(_part(format.weight_name(name), each.clone() if may_change else each))
             if self._optimizer:
                 state["optimizer"] = self._optimizer_state(self._optimizer, parts)
-        self._require_plain(state)
-        outcome = self._series.save(step, parts, state, since=start)
+        outcome = self._series.save(step, parts, _loadable(state), since=start)
         if not self._optimizer:
             self.wait_for_snapshot()
         return outcome
@@ -113,6 +111,9 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:  # after an error, peers may never join the commit
             self.close()
+        elif self._series.world.size == 1:
+            with suppress(CheckpointError):
+                self.close()
 
     def _entries(self) -> dict[str, Any]:
         return {_plain(name): each for name, each in self._model.state_dict(keep_vars=True).items()}
@@ -138,18 +139,7 @@ class Checkpointer:
             {key: value for key, value in group.items() if key not in ("params", "param_names")}
             for group in optimizer.param_groups
         ]
-        return {"values": values, "groups": groups}
-
-    def _require_plain(self, state: dict[str, Any]) -> None:
-        """Find out at the first save, and not when it is needed, that a state cannot be loaded."""
-        try:
-            if not self._is_checked:
-                format.parse_state(format.dump_state(state))
-        except (pickle.PickleError, AttributeError, TypeError) as error:
-            raise UserError(
-                "A checkpoint runs no code, so a state may hold only tensors and plain values."
-            ) from error
-        self._is_checked = True
+        return {"kind": type(optimizer).__name__, "values": values, "groups": groups}
 
     @torch.no_grad()
     def _load(self, checkpoint: Checkpoint, held: set[str]) -> int:
@@ -187,6 +177,8 @@ class Checkpointer:
         gradients, and parameters that have no state, make no difference.
         """
         stored, named = checkpoint.state["optimizer"], dict(self._optimised(optimizer))
+        if stored["kind"] != type(optimizer).__name__:
+            raise UserError(f"The optimiser in {checkpoint.name} is {stored['kind']}.")
         if len(stored["groups"]) != len(optimizer.param_groups):
             raise UserError(f"The optimiser in {checkpoint.name} has other parameter groups.")
         state = {name: dict(stored["values"].get(name, {})) for name in named}
@@ -206,6 +198,31 @@ class Checkpointer:
             "state": {number: each for number, each in enumerate(state.values()) if each},
             "param_groups": [ours | theirs for ours, theirs in groups],
         }
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _loadable(state: dict[str, Any]) -> dict[str, Any]:
+    """Find out now, and not when it is needed, that a state cannot be loaded."""
+
+    def plain(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: plain(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(plain, value))
+        return value.item() if isinstance(value, np.generic) else value  # as schedules often give
+
+    try:
+        return format.parse_state(format.dump_state(plain(state)))
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise UserError(
+            "A checkpoint runs no code, so a state may hold only tensors and plain values."
+        ) from error
 
 
 def _plain(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -72,7 +72,10 @@ def export(
 def write_folder(
     folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, dtype: torch.dtype
 ) -> None:
-    """The folder appears whole or not at all, in the place of any that was there."""
+    """The folder appears whole or not at all, in the place of any that was there.
+
+    Files that the user has added to that one, such as a model card, are kept.
+    """
     partial, old = (folder.with_name(f".{folder.name}.{each}") for each in ("partial", "old"))
     files = dict(description.files)
     config = json.loads(files.pop("config.json"))
@@ -88,6 +91,7 @@ def write_folder(
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
         if folder.exists():
+            shutil.copytree(folder, partial, ignore=_ours(folder, files), dirs_exist_ok=True)
             folder.rename(old)
         partial.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
@@ -95,6 +99,13 @@ def write_folder(
         raise RunError(f"The model could not be written to {folder}: {error.strerror}.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], list[str]]:
+    weights = ("model*.safetensors*", "adapter_model.safetensors")
+    patterns = (*files, *weights, "config.json", "adapter_config.json")
+    written = {path for pattern in patterns for path in folder.glob(pattern)}
+    return lambda parent, names: [name for name in names if Path(parent, name) in written]
 
 
 def _write_model(

@@ -28,14 +28,14 @@ class Checkpoint:
     """Opening one checks all but the content of its data files."""
 
     def __init__(self, storage: Storage, step: int) -> None:
-        self.step, self.name, self._storage = step, storage.name(step), storage
+        self._number, self.name, self._storage = step, storage.name(step), storage
         with self._reading():
             self._sizes = storage.sizes(step)
         try:
             self._manifest = Manifest.parse(self._whole(format.MANIFEST), self.name)
         except (ValueError, RecursionError):
             raise self._damaged(f"{format.MANIFEST} does not match its checksum") from None
-        self.files = list(self._manifest.files)
+        self.step, self.files = self._manifest.step, list(self._manifest.files)
         content = {name: self.file(name) for name in self.files}
         try:
             self.state: dict[str, Any] = format.parse_state(content[format.STATE])
@@ -92,7 +92,7 @@ class Checkpoint:
         values = first if is_direct else torch.empty(chunk.shape, dtype=DTYPES[chunk.dtype])
         frame = memoryview(bytearray(record.length - chunk.nbytes))
         into = (frame[: record.header], raw_bytes(values), frame[record.header :])
-        place = (self.step, record.file, record.start, into)
+        place = (self._number, record.file, record.start, into)
         if not (fast_tier and fast_tier.read(*place) and checksum(into) == expected):
             self._storage.read(*place)
             if checksum(into) != expected:
@@ -103,7 +103,7 @@ class Checkpoint:
     def _whole(self, file: str) -> bytes:
         content = bytearray(self._size(file))
         with self._reading():
-            self._storage.read(self.step, file, 0, [memoryview(content)])
+            self._storage.read(self._number, file, 0, [memoryview(content)])
         return bytes(content)
 
     def _size(self, file: str) -> int:

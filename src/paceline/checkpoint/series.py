@@ -70,6 +70,7 @@ class Series:
         self._stream = SideStream(world.device)
         self._snapshot: Snapshot | None = None
         self._save: _Save | None = None
+        self._is_swept = False
         self.world.agree_on_first(self._prepare)
         self._steps = self.world.agree_on_first(lambda: newest_first(self._storage))
 
@@ -80,6 +81,7 @@ class Series:
     ) -> T | None:
         """`read` the newest checkpoint, and the one before it for as long as they are damaged."""
         self.wait()
+        self._steps = self.world.agree_on_first(lambda: newest_first(self._storage))
         world, storage, had_any = self.world, self._storage, bool(self._steps)
         while self._steps:
             try:
@@ -118,6 +120,7 @@ class Series:
                 f"Step {step} is not past step {newest}, which {self._storage.place} holds. "
                 "Load that first, or save somewhere else."
             )
+        self.sweep()
         files = {**(files or {}), format.STATE: format.dump_state(state)}
         self._stream.follow_current()
         self._save, save.stall_s = save, time.perf_counter() - save.start
@@ -139,6 +142,12 @@ class Series:
         self._thread.join()
         return save.outcome.result()
 
+    def sweep(self) -> None:
+        """Once, and only in a writer, since a reader would remove a live writer's files."""
+        if not self._is_swept:
+            self.world.agree_on_first(self._sweep)
+        self._is_swept = True
+
     def drop_snapshot(self) -> None:
         self.wait()
         self._snapshot = None
@@ -150,6 +159,10 @@ class Series:
     def _prepare(self) -> None:
         with worded(f"Checkpoints cannot be written to {self._storage.place}", UserError):
             self._storage.prepare()
+
+    def _sweep(self) -> None:
+        with worded(f"{self._storage.place} cannot be cleared of unfinished checkpoints"):
+            self._storage.sweep()
 
     def _run(self, save: "_Save", files: Mapping[str, bytes], snapshot: bool) -> None:
         try:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,7 +54,11 @@ class Storage(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Make sure that it can be written, and clear away what killed writers left."""
+        """Make sure that it can be written."""
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Clear away what killed writers left."""
 
     @abstractmethod
     def steps(self) -> list[int]:
@@ -90,10 +95,11 @@ class Folder(Storage):
 
     def prepare(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self._path).close()
+
+    def sweep(self) -> None:
         for partial in self._path.glob(".step-*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
-        self._partial(0).mkdir()
-        self._partial(0).rmdir()
 
     def steps(self) -> list[int]:
         entries = self._path.iterdir() if self._path.exists() else ()
@@ -101,6 +107,7 @@ class Folder(Storage):
 
     def write(self, step: int, file: str, blocks: Blocks) -> None:
         path = self._partial(step) / file
+        self._partial(step).mkdir(exist_ok=True)  # but not the series, if that has been moved away
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as stream:
             for block in blocks:
@@ -142,6 +149,19 @@ class Folder(Storage):
         return self._path / f".{step_folder(step)}.partial"
 
 
+class LoneFolder(Folder):
+    """One checkpoint under any name, to be read."""
+
+    def name(self, step: int) -> str:
+        return self.place
+
+    def steps(self) -> list[int]:
+        return [0]
+
+    def _whole(self, step: int) -> Path:
+        return self._path
+
+
 class ObjectStore(Storage):
     """S3 and its kin cannot rename, but an object appears whole. So the manifest is the commit."""
 
@@ -159,6 +179,8 @@ class ObjectStore(Storage):
     def prepare(self) -> None:
         self._files.pipe_file(f"{self._root}/.writable", b"")
         self._files.rm_file(f"{self._root}/.writable")
+
+    def sweep(self) -> None:
         for step in _steps(file.partition("/")[0] for file in self._listing(self._root)):
             if not {MANIFEST, self._SET_ASIDE} & self.sizes(step).keys():
                 self.remove(step)

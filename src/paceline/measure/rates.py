@@ -25,15 +25,15 @@ def time_s(action: Callable[[], object], device: torch.device, seconds: float) -
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:
     """FLOP/s of a large product. Its values are random, since zeros draw less power."""
-    size: int = 1024 if device.type == "cpu" else 8192
+    size = 1024 if device.type == "cpu" else 8192
     a, b = _random(device, dtype, 2, size, size)
-    return 2 * size * size * size / time_s(lambda: matmul(a, b.T), device, seconds)
+    return 2 * a.numel() * size / time_s(lambda: matmul(a, b.T), device, seconds)
 
 
 def memory_rate(device: torch.device, seconds: float = 0.5) -> float:
     """Bytes read and written each second, in a copy that is too large for the caches."""
     a, b = torch.ones(2, 1 << (24 if device.type == "cpu" else 27), device=device)
-    return 2 * a.nbytes / time_s(lambda: a.copy_(b), device, seconds)
+    return 2 * int(a.nbytes) / time_s(lambda: a.copy_(b), device, seconds)
 
 
 def attention_rate(

@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from paceline.spec.errors import UserError, suggest
+from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 from paceline.spec.toml_files import explain, read_toml, write_new
 
@@ -46,6 +47,9 @@ def load_settings(
             settings = override(settings, _read(Path(run_file), not is_other_layout))
         except UserError as error:
             raise UserError(f"{run_file}: {error}") from None
+        folder = RunFolder((path := Path(run_file).absolute()).parent)
+        if path == folder.settings_file and folder.holds_run:  # which may have been moved or copied
+            settings = override(settings, {"output.dir": str(folder.path)})
     if overrides.keys() & {"training.steps", "training.epochs"}:  # replaces the file's length
         overrides = {"training.steps": None, "training.epochs": None} | overrides
     if "model.name" in overrides:  # the file's revision is of the file's model

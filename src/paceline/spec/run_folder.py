@@ -61,7 +61,12 @@ class RunFolder:
         self._replace(self.settings_file, settings_text)
 
     def plan(self) -> dict[str, Any]:
-        return read_json_object(self.plan_file)
+        plan = read_json_object(self.plan_file)
+        if (found := plan.get("format")) != RECORD_FORMAT:
+            raise UserError(
+                f"{self.plan_file} has format {found!r}, and Paceline reads {RECORD_FORMAT}."
+            )
+        return plan
 
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append(_METRICS, metrics)
@@ -124,7 +129,7 @@ class RunFolder:
                 lines = lines[file.write(lines) :]
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
+                raise RunError(f"{self.path / name} cannot be written: {error.strerror}.") from None
         if lines:
             self._unwritten[name] = lines
 

@@ -48,7 +48,9 @@ def result_of(folder: RunFolder) -> TrainResult:
     return TrainResult(
         run_dir=folder.path,
         model_dir=folder.model_dir,
-        steps=steps[-1]["step"] if steps else resumes[-1]["step"],
+        steps=max(
+            (each["step"] for each in (*steps[-1:], *folder.events("finished")[-1:])), default=0
+        ),
         skipped_steps=len(steps) - len(taken),
         tokens=tokens,
         loss=taken[-1]["loss"] if taken else None,

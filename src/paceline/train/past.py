@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
@@ -45,6 +46,7 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
     """A checkpoint speaks for the weights in it, since `run.toml` may have been edited or lost."""
     last = load_settings(folder.settings_file) if folder.holds_run else None
     place = folder.checkpoint_place(settings)
+    _require_model_dir_free(folder, settings)
     checkpoint = _newest(place)
     if checkpoint is None and last and folder.checkpoint_place(last) != place and _saved(folder):
         raise UserError(
@@ -56,7 +58,7 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
     if checkpoint is None:
         if last is None:
             return None
-        trained_with = last if folder.metrics() else None
+        trained_with = last if folder.metrics() or folder.is_finished else None
         return Past(last, device, trained_with, plan["digests"], None, folder.is_finished)
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
@@ -101,6 +103,19 @@ def _require_same_tensors(shape: Architecture, before: dict[str, Any], job: Job)
         f"The run in {job.folder.path} has {other}, so its checkpoints cannot serve this one. "
         "Choose a new --out; nothing was changed."
     )
+
+
+def _require_model_dir_free(folder: RunFolder, settings: RunSettings) -> None:
+    """The run will replace it."""
+    model_dir = folder.model_dir.resolve()
+    for name in (settings.model.name, *settings.data.train, settings.checkpoint.dir):
+        path = Path(name or "/").expanduser().resolve()
+        if path.is_relative_to(model_dir) or (
+            name == settings.model.name and path == model_dir.parent
+        ):
+            raise UserError(f"The run's result would replace {name}. Choose another --out.")
+    if model_dir.exists() and not folder.events("worker_started"):
+        raise UserError(f"{folder.model_dir} is not this run's result. Choose another --out.")
 
 
 def _newest(place: str) -> Checkpoint | None:

@@ -30,6 +30,7 @@ class Saver:
         self._settings = each = job.settings.checkpoint
         place = job.folder.checkpoint_place(job.settings)
         self._series = Series(place, world, each.keep, each.keep_every, each.fast_dir)
+        self._series.sweep()
         optimizer.before_step = self._wait_for_snapshot
         self.waited_s = 0.0
         """By the optimiser, so far."""

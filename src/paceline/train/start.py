@@ -58,13 +58,23 @@ def settle(request: Request, world: World, workers: int) -> Start:
     if len({str(digests) for digests in world.gather(job.digests)}) > 1:
         raise UserError("The nodes do not all have the same data and weights at these paths.")
     changed = changes(past, job) if past else []
-    if changed and not request.accept_changes:
-        raise UserError(
-            f"This differs from the run in {folder.path}: {'; '.join(changed)}. "
-            "Add --accept-changes to go on from its last checkpoint all the same, or choose a new "
-            "--out. Nothing was changed."
-        )
+    if past and changed:
+        _require_consent(request, past, changed)
     return Start(job, past, changed)
+
+
+def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
+    if past.architecture is not None:
+        way_out = "Add --accept-changes to go on from its last checkpoint, or choose"
+    elif past.is_finished:
+        way_out = "It is finished, and has no checkpoint to go on from. Choose"
+    else:
+        way_out = "It has no checkpoint. Add --accept-changes to start it again, or choose"
+    if not request.accept_changes or (past.is_finished and past.architecture is None):
+        raise UserError(
+            f"This differs from the run in {request.folder.path}: {'; '.join(changed)}. "
+            f"{way_out} a new --out. Nothing was changed."
+        )
 
 
 def record_start(start: Start, asked: RunSettings) -> None:
