@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.chunks import raw_bytes
+
 MAX_FILE_BYTES = 5_000_000_000
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
@@ -57,6 +59,6 @@ def write_file(path: Path, shapes: Shapes, tensors: Iterator[Tensor], dtype: tor
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for _ in shapes:
-            file.write(next(tensors).to(dtype).contiguous().view(torch.uint8).numpy().data)
+            file.write(raw_bytes(next(tensors).to(dtype).contiguous()))
         file.flush()
         os.fsync(file.fileno())

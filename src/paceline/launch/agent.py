@@ -104,9 +104,8 @@ class Agent(SimpleElasticAgent):
         if worker_group.state == WorkerState.HEALTHY and self._post.crew:
             logger.info("A node is waiting to join. The workers save, and start again with it.")
             while self._poll() is None:
-                self._post.crew.send(
-                    signals.PAUSE
-                )  # again and again, as they may still be starting
+                # Again and again, as they may still be starting.
+                self._post.crew.send(signals.PAUSE)
                 time.sleep(_POLL_S)
         self._shutdown()
 

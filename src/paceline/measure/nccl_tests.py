@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from paceline.spec.cluster import Cluster, Link
 from paceline.spec.errors import UserError
-from paceline.spec.toml_files import decode
+from paceline.spec.text_files import read_text
 
-_MAX_FILE_BYTES = 64 << 20
 _LARGE_BYTES = 1 << 26
 
 # Launchers put a label before each line. After the size, count and type come an operation and a
@@ -30,7 +29,7 @@ class _Row(NamedTuple):
 
 def with_measured_link(cluster: Cluster, path: Path) -> Cluster:
     """A test within one NVLink domain sets `node_link`, and a wider one sets `network`."""
-    text = _read(path)
+    text = read_text(path)
     lines = [" ".join(line[:2000].split()) for line in text.splitlines()]
     try:
         rows = [_Row(*map(float, match.groups())) for match in map(_ROW.search, lines) if match]
@@ -69,14 +68,3 @@ def with_measured_link(cluster: Cluster, path: Path) -> Cluster:
     latency = round(floor_us / passes / math.log2(nodes), 4)
     links["network"] = Link(gb_per_s=round(each, 4), latency_us=latency, measured=True)
     return cluster.model_copy(update=links)
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(raw) > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is past the limit of {_MAX_FILE_BYTES >> 20} MiB.")
-    return decode(raw, errors="replace")

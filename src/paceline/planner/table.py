@@ -23,9 +23,8 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.layout import MAX_DEVICES, Layout
 from paceline.spec.settings import Recompute
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
-from paceline.spec.toml_files import decode
+from paceline.spec.text_files import read_text
 
-_MAX_FILE_BYTES = 64 << 20
 _MOST_STAGES = 4096
 
 
@@ -76,14 +75,7 @@ def read_runs(path: Path) -> list[Run]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(raw) > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is past the limit of {_MAX_FILE_BYTES >> 20} MiB for a table.")
-    text = decode(raw, errors="replace")
+    text = read_text(path)
     header = re.search(
         r"(?im)(?:^|(?<=\r))[^\r\n]{0,9999}?n[_ ]accelerators[^\r\n]*", text[: 1 << 16]
     )

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from paceline.spec.errors import UserError
+from paceline.spec.text_files import decode
 
 _MAX_FILE_BYTES = 16 << 20
 
@@ -36,12 +37,6 @@ def write_new(path: Path, text: str) -> None:
         raise UserError(f"{path} exists. Choose a new name; nothing was changed.") from None
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}.") from None
-
-
-def decode(raw: bytes, errors: str = "strict") -> str:
-    """As UTF-8, unless a byte-order mark says otherwise."""
-    is_wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return raw.decode("utf-16" if is_wide else "utf-8-sig", errors)
 
 
 def explain(error: ValidationError) -> str:

@@ -53,21 +53,19 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
             f"This run's checkpoints are in {folder.checkpoint_place(last)}, and {place} has none. "
             "Move them there, or set checkpoint.dir as it was."
         )
-    plan = folder.plan() if last else {}
+    plan, is_finished = folder.plan() if last else {}, folder.is_finished
     device = plan.get("cluster", {}).get("device", {}).get("name")
     if checkpoint is None:
         if last is None:
             return None
-        trained_with = last if folder.metrics() or folder.is_finished else None
-        return Past(last, device, trained_with, plan["digests"], None, folder.is_finished)
+        trained_with = last if folder.metrics() or is_finished else None
+        return Past(last, device, trained_with, plan["digests"], None, is_finished)
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
     shape = Architecture.from_config(json.loads(model_files(checkpoint)["config.json"]))
-    if folder.is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
+    if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True)
-    return Past(
-        last or state.settings, device, state.settings, state.digests, shape, folder.is_finished
-    )
+    return Past(last or state.settings, device, state.settings, state.digests, shape, is_finished)
 
 
 def changes(past: Past, job: Job) -> list[str]:
