@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-slow lint docs
+.PHONY: demo test test-slow gpu-check lint docs
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev .venv/minio
 	$(BIN)/python -m pytest -m slow
+
+# It installs nothing, so it needs no network: PYTHON must have Paceline's needs, pytest and transformers.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

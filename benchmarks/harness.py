@@ -49,16 +49,14 @@ def peak_rss_gib() -> float:
 def print_table(rows: Sequence[Mapping[str, object]], *packages: str) -> None:
     import torch
 
-    features = torch.cpu.get_capabilities()
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    machine = f"{os.cpu_count()} cores of {name} ({torch.backends.cpu.get_cpu_capability()})"
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
-    print(
-        f"\n{os.cpu_count()} cores of {features.get('cpu_name', platform.machine())} "
-        f"({torch.backends.cpu.get_cpu_capability()}), {versions}"
-    )
+    print(f"\n{torch.cuda.get_device_name() if torch.cuda.is_available() else machine}, {versions}")
     print_rows(rows)
 
 
 def print_rows(rows: Sequence[Mapping[str, object]]) -> None:
     print()
     for cells in (rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(f"| {' | '.join(map(str, cells))} |")
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -17,6 +17,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests use the GPU")
+
+
+def pytest_configure(config):
+    """Both are read once, before any test module has imported torch or Triton."""
+    if not config.getoption("--gpu"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+@pytest.fixture
+def device(request):
+    import torch
+
+    return torch.device("cuda" if request.config.getoption("--gpu") else "cpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Tokens go to a new cache, while downloaded models stay where they are."""

@@ -3,7 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.loss import linear_loss, negative_log_likelihood
+from paceline.kernels.logits import Scores
+from paceline.kernels.loss import Head, linear_loss, negative_log_likelihood
 from tests.support.oracle import error
 
 
@@ -20,7 +21,7 @@ def inputs(tokens, vocabulary=257, width=64, dtype=torch.float32):
 def exact(hidden, head, targets, token_loss):
     hidden, head = (each.detach().double().requires_grad_() for each in (hidden, head))
     log_probs = (hidden @ head.T).log_softmax(1).gather(1, targets[:, None]).squeeze(1)
-    loss = token_loss(log_probs, slice(None)).sum()
+    loss = token_loss(Scores(log_probs, None), slice(None)).sum()
     return loss, *torch.autograd.grad(loss, (hidden, head))
 
 
@@ -29,13 +30,13 @@ def exact(hidden, head, targets, token_loss):
     "token_loss",
     [
         negative_log_likelihood(torch.tensor([0, 2, -1, 0.5])),
-        lambda log_probs, _: (log_probs + 6).exp().clamp(max=1.2),
+        lambda scores, _: (scores.log_probs + 6).exp().clamp(max=1.2),
     ],
     ids=["a weight for each token", "not linear"],
 )
 def test_loss_and_gradients_equal_float64(token_loss, chunk_tokens):
     hidden, head, targets = inputs(4)
-    loss = linear_loss(hidden, head, targets, token_loss, chunk_tokens=chunk_tokens)
+    loss = linear_loss(hidden, Head(head), targets, token_loss, chunk_tokens=chunk_tokens)
     (3 * loss).backward()
     actual = (loss, hidden.grad / 3, head.grad / 3)
     for one, expected in zip(actual, exact(hidden, head, targets, token_loss), strict=True):
@@ -46,7 +47,7 @@ def test_a_sink_adds_to_the_gradient_that_is_there():
     hidden, head, targets = inputs(700, vocabulary=9001)
     for _ in range(2):
         linear_loss(
-            hidden, head, targets, negative_log_likelihood(), sink=GradientSink()
+            hidden, Head(head), targets, negative_log_likelihood(), sink=GradientSink()
         ).backward()
     assert error(head.grad, 2 * exact(hidden, head, targets, negative_log_likelihood())[2]) < 1e-5
 
@@ -54,20 +55,20 @@ def test_a_sink_adds_to_the_gradient_that_is_there():
 def test_evaluating_leaves_no_gradient():
     hidden, head, targets = inputs(4)
     with torch.no_grad():
-        linear_loss(hidden, head, targets, negative_log_likelihood(), sink=GradientSink())
+        linear_loss(hidden, Head(head), targets, negative_log_likelihood(), sink=GradientSink())
     assert head.grad is None
 
 
 def test_no_targets_give_zero_loss_and_zero_gradients():
     hidden, head, targets = inputs(0)
-    loss = linear_loss(hidden, head, targets, negative_log_likelihood())
+    loss = linear_loss(hidden, Head(head), targets, negative_log_likelihood())
     loss.backward()
     assert loss == 0 and head.grad.equal(torch.zeros_like(head))
 
 
 def test_large_logits_do_not_overflow():
     hidden, head, targets = inputs(4)
-    loss = linear_loss(hidden * 1e3, head, targets, negative_log_likelihood())
+    loss = linear_loss(hidden * 1e3, Head(head), targets, negative_log_likelihood())
     assert error(loss, exact(hidden * 1e3, head, targets, negative_log_likelihood())[0]) < 1e-5
 
 
@@ -78,7 +79,7 @@ def test_many_chunks_round_the_head_gradient_no_worse_than_one(head_type):
         head = head.detach().bfloat16().to(head_type).requires_grad_()
         token_loss, sink = negative_log_likelihood(), GradientSink()
         linear_loss(
-            hidden, head, targets, token_loss, sink=sink, chunk_tokens=chunk_tokens
+            hidden, Head(head), targets, token_loss, sink=sink, chunk_tokens=chunk_tokens
         ).backward()
         return error(head.grad, exact(hidden, head, targets, token_loss)[2])
 
@@ -96,5 +97,5 @@ def test_the_whole_logits_never_exist():
 
     hidden, head, targets = inputs(2000, vocabulary=30000, width=8)
     with Watch():
-        linear_loss(hidden, head, targets, negative_log_likelihood()).backward()
+        linear_loss(hidden, Head(head), targets, negative_log_likelihood()).backward()
     assert 30000 < max(sizes) <= 2000 * 30000 / 3

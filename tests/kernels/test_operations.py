@@ -6,9 +6,8 @@ from paceline.kernels.attention import PackedAttention, portable_attention
 from paceline.kernels.gradients import GradientSink, sum_of_squares
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.matmul import add_matmul, matmul
-from paceline.kernels.norm import rms_norm
-from paceline.kernels.rope import Rotation, rotate
-from paceline.runtime import compat, cpu
+from paceline.runtime import cpu
+from tests.support.kernels import assert_close_to_float64, random
 from tests.support.oracle import error
 
 
@@ -25,26 +24,6 @@ def assert_same_function(fused, plain, *shapes):
         gradients = torch.autograd.grad(actual, inputs, upstream, retain_graph=True)
         assert max(map(error, gradients, expected_gradients)) < 1e-5
     assert all(each.equal(copy.float()) for each, copy in zip(inputs, wide, strict=True))
-
-
-@pytest.mark.parametrize("shape", [(7, 63), (5, 3, 65)])
-def test_rms_norm(shape):
-    def plain(x, weight):
-        return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
-
-    assert_same_function(lambda x, weight: rms_norm(x, weight, 0.1), plain, shape, shape[-1:])
-
-
-def test_rotation():
-    angles = torch.linspace(0, 9, 5 * 7).view(5, 1, 7)
-
-    def plain(x):
-        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles.double())
-        return torch.cat([turned.real, turned.imag], -1)
-
-    assert_same_function(
-        lambda x: rotate(x, Rotation(angles.cos(), angles.sin())), plain, (5, 3, 14)
-    )
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -69,8 +48,8 @@ def test_a_sink_sums_bf16_products_in_the_fp32_gradient():
 
 
 def plain_attention(q, k, v, lengths, window):
-    place = torch.arange(len(q))
-    owner = torch.repeat_interleave(torch.tensor(lengths))
+    place = torch.arange(len(q), device=q.device)
+    owner = torch.repeat_interleave(torch.tensor(lengths)).to(q.device)
     behind = place[:, None] - place
     visible = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or len(q)))
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
@@ -93,30 +72,18 @@ def test_packed_attention(window, portable):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("window", [None, 4])
-def test_flash_attention_is_asked_for_the_same_mask(monkeypatch, window):
-    """A stand-in takes the place of the GPU kernel, under PyTorch's real signature."""
-    import inspect
-
-    from torch.nn.attention import varlen
-
-    signature = inspect.signature(varlen.varlen_attn)
-
-    def stand_in(*arguments, **options):
-        given = signature.bind(*arguments, **options).arguments
-        left, right = given["window_size"]
-        lengths = given["cu_seq_q"].diff().tolist()
-        assert right == 0 and given["cu_seq_k"].dtype == torch.int32 and given["max_q"] == 8
-        assert given.get("enable_gqa") or given["key"].shape == given["query"].shape
-        return plain_attention(*arguments[:3], lengths, None if left < 0 else left + 1)
-
-    stand_in.__signature__ = signature
-    qkv = [torch.randn(16, heads, 8).half() for heads in (4, 2, 2)]
-    attention = PackedAttention([5, 3, 8], torch.device("cpu"))
-    expected = attention(*qkv, window)
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
-    monkeypatch.setattr(compat, "has_flash_attention", lambda *_: True)
-    assert 0 < error(attention(*qkv, window), expected) < 2e-3
+@pytest.mark.parametrize("lengths", [[5, 3, 3, 80, 1], [512, 512]], ids=["uneven", "a batch"])
+def test_the_devices_attention_sees_the_same_tokens(device, lengths, window, dtype):
+    attend = PackedAttention(lengths, device)
+    inputs = [random(device, dtype, sum(lengths), heads, 16) for heads in (4, 2, 2)]
+    assert_close_to_float64(
+        lambda *qkv: attend(*qkv, window),
+        lambda *qkv: plain_attention(*qkv, lengths, window),
+        *inputs,
+    )
 
 
 @pytest.mark.parametrize("onednn", [False, True])

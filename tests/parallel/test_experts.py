@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.utils.checkpoint import checkpoint
 
 from paceline.data.batches import Batch, MicroBatch
 from paceline.data.shards import Example
-from paceline.model.decoder import Block
+from paceline.parallel.model import Tuning
 from paceline.train.objectives import next_token
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
@@ -16,7 +15,8 @@ from tests.support.ranks import on_ranks
 from tests.support.training import ALONE, Rank, Setup, train
 
 
-def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, monkeypatch):
+@pytest.mark.parametrize("level", ["feed_forward", "block"])
+def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, level):
     examples, folder = unequal_documents(), tiny("mixtral")
     rank = Rank(ALONE, Setup(folder))
     whole = rank.batcher(examples)
@@ -28,10 +28,7 @@ def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, 
         return totals, {piece.name: values.clone() for piece, values in rank.model.gradients()}
 
     plain, gradients = outcome(multiple=1)
-    forward = Block.forward
-    monkeypatch.setattr(
-        Block, "forward", lambda *all: checkpoint(forward, *all, use_reentrant=False)
-    )
+    rank = Rank(ALONE, Setup(folder, tuning=Tuning([level] * 4)))
     padded, recomputed = outcome(multiple=64)
 
     expected = oracle.balance_loss(oracle.load(folder), examples).item()
@@ -43,7 +40,7 @@ def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, 
 
 def gradients_and_load(world, setup, examples):
     rank = Rank(world, setup)
-    return rank.gradients(examples)[2], rank.step(examples).routing
+    return rank.gradients(examples)[2], rank.step(examples).metrics
 
 
 @pytest.mark.parametrize("layout", ["fsdp=2", "fsdp=2,ep=2"])

@@ -98,7 +98,7 @@ def exercise(world, setup):
     batch = rank.batcher(BATCHES[2])
     seen["held out"] = rank.model.forward(batch.micro_batches, next_token(batch)).loss.item()
     steps.append(rank.step(BATCHES[2]))
-    seen |= {"routing": [step.routing for step in steps], "later": rank.gradients(BATCHES[0])}
+    seen |= {"routing": [step.metrics for step in steps], "later": rank.gradients(BATCHES[0])}
     copies = rank.model.weights(copies=True)
     return seen | {"copies": {(p.name, p.region): hash(v.numpy().tobytes()) for p, v in copies}}
 

@@ -14,7 +14,7 @@ from paceline.data.batches import Batcher
 from paceline.data.shards import Example
 from paceline.parallel import experts
 from paceline.parallel.mesh import Mesh
-from paceline.parallel.model import ParallelModel
+from paceline.parallel.model import ParallelModel, Tuning
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
@@ -66,7 +66,7 @@ def fake_step(_, config, settings, rank):
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
         world = World(torch.device("cpu"), rank, 512, node_size=8)
-        model = ParallelModel(shape, torch.bfloat16, lora, world, settings, stages)
+        model = ParallelModel(shape, torch.bfloat16, lora, world, settings, stages, Tuning())
         optimizer = Optimizer(model.trained, OptimizerSettings())
         model.forward_backward(batch.micro_batches, next_token(batch, 0.001))
         optimizer.step(1e-4, model.gradient_norm())

@@ -71,7 +71,7 @@ def as_stored(model, tensors):
 
 def error(actual, expected):
     """The relative L2 error. Only zero is close to zero."""
-    actual, expected = actual.detach().double(), expected.detach().double()
+    actual, expected = (each.detach().double().cpu() for each in (actual, expected))
     assert actual.shape == expected.shape
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 

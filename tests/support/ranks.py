@@ -20,11 +20,11 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def on_ranks(size, function, *arguments, node_size=None, timeout_s=240):
-    """Each rank's result of `function(world, *arguments)`."""
+def on_ranks(size, function, *arguments, node_size=None, timeout_s=240, device="cpu"):
+    """Each rank's result of `function(world, *arguments)`. They share the one `device`."""
     with tempfile.TemporaryDirectory() as name:
         folder, environment = Path(name), dict(os.environ)
-        job = (size, node_size or size, folder, environment, function, arguments)
+        job = (size, node_size or size, folder, environment, function, arguments, device)
         processes = [_CONTEXT.Process(target=_rank, args=(rank, *job)) for rank in range(size)]
         try:
             for process in processes:
@@ -48,13 +48,17 @@ def _wait(processes, folder, deadline):
         pytest.fail(errors[0].read_text() if errors else "a rank died", pytrace=False)
 
 
-def _rank(rank, size, node_size, folder, environment, function, arguments):
+def _rank(rank, size, node_size, folder, environment, function, arguments, device):
     places = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % node_size}
     places |= {
         "LOCAL_WORLD_SIZE": node_size,
         "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "",
     }
+    places |= (
+        {"CUDA_VISIBLE_DEVICES": ""}
+        if str(device) == "cpu"
+        else {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    )
     os.environ.update(environment | {key: str(value) for key, value in places.items()})
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)

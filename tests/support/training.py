@@ -10,14 +10,16 @@ from paceline.data.batches import Batcher, MicroBatch
 from paceline.kernels.attention import PackedAttention
 from paceline.model.context import Context, rotation_for
 from paceline.model.decoder import Decoder
+from paceline.model.foreign import ForeignModel
 from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece, stacks, unstack
 from paceline.model.weight_files import WeightFiles
-from paceline.parallel.model import ParallelModel
+from paceline.parallel.model import ParallelModel, Tuning
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
 from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.spec.source import locate_model
@@ -38,6 +40,8 @@ class Setup:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     parallel: dict = field(default_factory=dict)
     balance_weight: float = 0.0
+    offload: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 class Rank:
@@ -47,11 +51,21 @@ class Rank:
         parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
         layout, self.setup = given_layout(parallel, world.size, shape), setup
         stages = cut_stages([1] * shape.n_layers, 1, layout.pp * parallel.chunks)
-        self.model = ParallelModel(shape, setup.dtype, setup.lora, world, parallel, stages)
-        self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded
-        self.model.fill(_first_values(self.source, setup.from_scratch))
+        is_own = isinstance(shape, Architecture)
+        self.model = ParallelModel(
+            shape if is_own else ForeignModel(self.source, setup.dtype, None),
+            setup.dtype,
+            setup.lora,
+            world,
+            parallel,
+            stages,
+            setup.tuning,
+        )
+        if is_own:
+            self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded
+            self.model.fill(_first_values(self.source, setup.from_scratch))
         self.batcher = Batcher(FlopCounter(shape, setup.lora), setup.budget, layout, world.rank)
-        self.optimizer = Optimizer(self.model.trained, setup.optimizer)
+        self.optimizer = Optimizer(self.model.trained, setup.optimizer, setup.offload)
 
     def gradients(self, examples):
         """The loss, the gradient's norm and, on rank 0, every gradient by its name."""
@@ -69,7 +83,8 @@ class Rank:
         return train_step(self.model, self.optimizer, batch, objective, lr)
 
     def weights(self):
-        return dict(Assembly(self.model.weights(), self.world))
+        unpacked = (held for held in self.model.weights() if not held[0].packing)
+        return dict(Assembly(unpacked, self.world))
 
     def state(self):
         moments = [each.clone() for pair in self.optimizer.moments.values() for each in pair]
@@ -101,7 +116,9 @@ def logits(folder, examples, dtype=torch.float32, lora=None):
             write(*held)
     rotation = rotation_for(source.architecture.rope, batch.lengths, ALONE.device)
     attention = PackedAttention(batch.lengths, ALONE.device)
-    context = Context(rotation, attention, lambda hidden, head: hidden.float() @ head.float().T)
+    context = Context(
+        rotation, attention, lambda hidden, head: hidden.float() @ head.weight.float().T
+    )
     with torch.no_grad():
         return decoder(torch.from_numpy(batch.tokens), context)
 

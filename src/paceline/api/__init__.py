@@ -1,4 +1,4 @@
-"""Paceline's public Python API. Every other module is private, and may change in any release.
+"""Paceline's public Python API, with `api.kernels`. Every other module is private.
 
 from paceline import api
 

@@ -95,6 +95,10 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
             f"Paceline's decoder does not implement {name}. api.profile takes any module."
         )
     require_consistent(settings, shape)
+    training = settings.training
+    is_plain = training.precision != "fp8" and training.recompute in ("auto", "none")
+    if not is_plain or training.compile or settings.lora.base_bits:
+        raise UserError("profile times the blocks without fp8, recomputing, compiling or packing.")
     if layers is not None:
         if not 1 <= layers <= shape.n_layers:
             raise UserError(f"--layers must be from 1 to {shape.n_layers}.")
@@ -113,10 +117,8 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
             "Its blocks are alike, so try --layers 1, or --lora-rank 16."
         )
     with join_world() as world:
-        asked = settings.training.precision
-        dtype = DTYPES[
-            asked if asked == "fp32" or asked == "bf16" else fastest_precision(world.device)
-        ]
+        asked = training.precision
+        dtype = DTYPES[fastest_precision(world.device) if asked == "auto" else asked]
         tokens = settings.data.seq_len or _PROFILED_TOKENS
         decoder, inputs = specimen(shape, dtype, settings.lora, tokens, world.device)
         return profile_module(decoder, lambda: decoder(*inputs), dtype)

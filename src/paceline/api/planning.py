@@ -67,10 +67,6 @@ def plan(
         return [make_plan(model, each, tokens) for each in strategies]
 
     plans, scaling = best(devices, top), []
-    may_differ = framework == "paceline" and settings.training.recompute == "auto"
-    if may_differ and all(each.fits and each.plan_only for each in plans):
-        (kept,) = best(devices, 1, override(settings, {"training.recompute": "none"}))
-        plans += [kept] if kept.fits and not kept.plan_only else []  # the best that it can train
     if scale:
         free = override(settings, {"parallel.layout": "auto"})
         counts = {min(max((devices << power) // 8, 1), MAX_DEVICES) for power in range(7)}
@@ -141,7 +137,8 @@ class _Question:
         if not isinstance(self.shape, Architecture) and not catalogue.model_entry(name):
             self.notices.append(
                 "Paceline does not know this architecture, so it takes every layer for attention "
-                "and a feed-forward layer or experts. Check the number of parameters."
+                "and a feed-forward layer or experts. Check the number of parameters. "
+                "`paceline train` can run it on transformers' modules, and plans that by itself."
             )
         self.cluster, self.devices = _cluster(settings)
         if price is not None:
@@ -155,7 +152,9 @@ class _Question:
         if catalogue.framework(framework) is None:
             hint = suggest(framework, catalogue.names("frameworks"))
             self.notices.append(f"{framework} is not known, so it has default traits. {hint}")
-        context = self.shape.rope.max_positions if isinstance(self.shape, Architecture) else 1 << 30
+        if isinstance(settings.training.recompute, float) and not self._traits.recomputes:
+            raise UserError(f"For {framework}, --recompute is none, selective or full.")
+        context = self.shape.max_positions if isinstance(self.shape, Architecture) else 1 << 30
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
         self.data = self._read_data() if settings.data.train else None
         self._examples = self.data.describe() if self.data else None

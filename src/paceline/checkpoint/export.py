@@ -2,29 +2,23 @@
 
 import json
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from paceline.checkpoint.assemble import Assembly
+from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.tensor_files import write_file, write_sharded
 from paceline.model.pieces import Held
+from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
 from paceline.spec.settings import LoraSettings
 from paceline.spec.source import TOKENIZER_FILES, ModelSource, read_json_object
-
-
-class Tensors(Protocol):
-    """Whole fp32 tensors, one at a time and in order of name."""
-
-    shapes: dict[str, tuple[int, ...]]
-
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,9 @@ class Description:
             for path in source.folder.glob(pattern)
             if not path.name.startswith(".")
         }
-        files["config.json"] = _json(source.config | source.architecture.rope.to_config())
+        shape = source.architecture
+        rope = shape.rope.to_config() if isinstance(shape, Architecture) else {}
+        files["config.json"] = _json(source.config | rope)
         if chat_template is not None:
             files["chat_template.jinja"] = chat_template.encode()
         return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids))
@@ -59,14 +55,15 @@ def export(
     description: Description,
     lora: LoraSettings,
     dtype: torch.dtype,
+    base: tuple[WeightFiles, str] | None = None,
 ) -> None:
-    """All ranks call this, and rank 0 writes."""
-    adapter_only = lora.rank and not lora.merge
-    assembly = Assembly((w for w in weights if w[0].is_adapter or not adapter_only), world)
+    """All ranks call this, and rank 0 writes. Adapters are merged into `base`, of that digest."""
+    assembly = Assembly((w for w in weights if w[0].is_adapter or not lora.rank), world)
     if world.rank:
         list(assembly)
     else:
-        write_folder(folder, assembly, description, lora, dtype)
+        tensors = Merged(assembly, *base, lora) if base else assembly
+        write_folder(folder, tensors, description, lora, dtype)
 
 
 def write_folder(
@@ -86,7 +83,7 @@ def write_folder(
         if lora.rank and not lora.merge:
             files["adapter_config.json"] = _write_adapter(partial, tensors, description, lora)
         else:
-            files["config.json"] = _write_model(partial, tensors, config, lora, dtype)
+            files["config.json"] = _write_model(partial, tensors, config, dtype)
         for name, content in files.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
@@ -109,25 +106,12 @@ def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], li
 
 
 def _write_model(
-    folder: Path, tensors: Tensors, config: dict[str, Any], lora: LoraSettings, dtype: torch.dtype
+    folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype
 ) -> bytes:
     """Gives the config."""
-    shapes = {name: shape for name, shape in tensors.shapes.items() if ".lora_" not in name}
-    write_sharded(folder, shapes, _merged(tensors, lora), dtype)
+    write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtype)
     name = str(dtype).removeprefix("torch.")
     return _json(config | {"dtype": name, "torch_dtype": name})
-
-
-def _merged(tensors: Tensors, lora: LoraSettings) -> Iterator[Tensor]:
-    """In order of name, a layer's lora_A and lora_B come just before its weight."""
-    adapter: list[Tensor] = []
-    for name, tensor in tensors:
-        if ".lora_" in name:
-            adapter.append(tensor)
-        elif adapter:
-            yield tensor.addmm_(adapter.pop(), adapter.pop(), alpha=lora.scale)
-        else:
-            yield tensor
 
 
 def _write_adapter(

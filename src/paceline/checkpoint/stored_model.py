@@ -9,11 +9,12 @@ from torch import Tensor
 from paceline.checkpoint import format
 from paceline.checkpoint.chunks import Part
 from paceline.checkpoint.export import Description, write_folder
+from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
-from paceline.model.pieces import Piece
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime.devices import DTYPES
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.settings import LoraSettings, Precision
 from paceline.spec.source import locate_model
@@ -23,7 +24,8 @@ def export_checkpoint(
     checkpoint: Checkpoint, folder: Path, model: str | None, merge: bool, dtype: Precision | None
 ) -> None:
     """`model` stands in for an adapter's base, or describes a model that Paceline did not train."""
-    tensors, state = _Stored(checkpoint), RunState.of(checkpoint)
+    tensors: Tensors = _Stored(checkpoint)
+    state = RunState.of(checkpoint)
     lora = state.settings.lora if state else LoraSettings()
     if merge and not lora.rank:
         raise UserError(f"--merge is for adapters, and {checkpoint.name} holds a whole model.")
@@ -37,7 +39,8 @@ def export_checkpoint(
     base = (model, None) if model else (settings.model.name, settings.model.revision)
     if merge or lora.merge:
         lora, dtype = lora.model_copy(update={"merge": True}), dtype or "fp32"
-        tensors.add_base(WeightFiles(locate_model(*base, weights=True)), state.digests["weights"])
+        files = WeightFiles(locate_model(*base, weights=True))
+        tensors = Merged(tensors, files, state.digests["weights"], lora)
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
     assert settings.output.dtype != "auto"
@@ -45,13 +48,18 @@ def export_checkpoint(
     return write_folder(folder, tensors, description, lora, DTYPES[dtype or settings.output.dtype])
 
 
-def _describe_foreign(checkpoint: Checkpoint, tensors: "_Stored", model: str | None) -> Description:
+def _describe_foreign(checkpoint: Checkpoint, tensors: Tensors, model: str | None) -> Description:
     if model is None:
         raise UserError(
             f"{checkpoint.name} has no config or tokenizer, as `paceline train` did not save it. "
             "Name the model that has them with --model."
         )
     source = locate_model(model, weights=False)
+    if not isinstance(source.architecture, Architecture):
+        raise UserError(
+            f"Paceline cannot tell which tensors a {source.architecture.family} model needs, "
+            "so it exports one only from its own runs."
+        )
     wanted = {piece.name: piece.full_shape for piece in whole_pieces(source.architecture)}
     if unlike := sorted(wanted.items() - tensors.shapes.items()):
         name, shape = unlike[0]
@@ -62,28 +70,14 @@ def _describe_foreign(checkpoint: Checkpoint, tensors: "_Stored", model: str | N
 class _Stored:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._base: tuple[WeightFiles, dict[str, Piece]] | None = None
         self.shapes = {
             name.removeprefix(format.WEIGHTS): chunk.full_shape
             for name, chunk in sorted(checkpoint.tensors.items())
             if name.startswith(format.WEIGHTS)
         }
 
-    def add_base(self, files: WeightFiles, digest: str) -> None:
-        if files.digest() != digest:
-            raise UserError(
-                f"The weights of {files.model.name} are not those that the adapter was trained on."
-            )
-        pieces = {piece.name: piece for piece in whole_pieces(files.model.architecture)}
-        self._base = (files, pieces)
-        shapes = self.shapes | {name: piece.full_shape for name, piece in pieces.items()}
-        self.shapes = dict(sorted(shapes.items()))
-
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for name, shape in self.shapes.items():
             whole = torch.empty(shape)
-            if self._base and name in self._base[1]:
-                self._base[0].read(self._base[1][name], whole)
-            else:
-                self._checkpoint.read([Part.whole(format.weight_name(name), whole)])
+            self._checkpoint.read([Part.whole(format.weight_name(name), whole)])
             yield name, whole

@@ -64,7 +64,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16, fp32 or fp8"}),
     "--recompute": (
         "training.recompute",
-        {"metavar": "WHAT", "help": "auto, none, selective or full"},
+        {"metavar": "WHAT", "help": "auto, none, selective, full, or a share such as 0.25"},
     ),
 }
 

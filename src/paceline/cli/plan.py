@@ -124,7 +124,9 @@ def _row(plan: "Plan", report: "PlanReport") -> dict[str, str]:
         "Layout": plan.layout + " *" * bool(plan.plan_only),
         "Micro-batches": f"{plan.micro_batches:,} x {plan.micro_batch_tokens:,}",
         "Schedule": (plan.schedule or "") + chunks,
-        "Recompute": "" if plan.recompute == "none" else plan.recompute,
+        "Recompute": f"{plan.recompute_share:.0%}"
+        if plan.recompute_share
+        else plan.recompute.removesuffix("none"),
         "ZeRO": "" if report.framework == "paceline" else str(plan.zero_stage),
         "Step": duration(plan.step_time_s),
         "MFU": f"{plan.mfu:.1%}",

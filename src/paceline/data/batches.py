@@ -54,12 +54,16 @@ class Batcher:
     token_budget: int
     layout: Layout
     rank: int
+    pads: bool = False
+    """Whether the model gives each document a row of its own, as long as the longest."""
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         sizes = [len(example.tokens) for example in examples]
         targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
         costs = [self.flops(e.lengths, count) for e, count in zip(examples, targets, strict=True)]
-        hands = deal(costs, sizes, self.layout.data_ranks, self.token_budget)
+        longest = max((max(each.lengths) for each in examples), default=0)
+        room = [longest * len(each.lengths) for each in examples] if self.pads else sizes
+        hands = deal(costs, room, self.layout.data_ranks, self.token_budget)
         micro_batches = [
             MicroBatch.pack([examples[index] for index in indices], self.layout.token_ranks)
             for indices in hands[self.layout.data_rank(self.rank)]

@@ -8,7 +8,7 @@ from paceline.data.order import ExampleOrder
 from paceline.data.shards import Example
 from paceline.data.tokenizer import Tokenizer
 from paceline.planner.workload import Examples
-from paceline.spec.architecture import config_notices
+from paceline.spec.architecture import Architecture, config_notices
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
 from paceline.spec.source import ModelSource
@@ -25,7 +25,12 @@ class RunData:
             raise UserError("Give --eval-data or data.holdout, not both.")
         self._model, self._warmup_steps = model, settings.optimizer.warmup_steps
         tokenizer = Tokenizer(model)
-        self.seq_len = data.seq_len or min(DEFAULT_SEQ_LEN, architecture.rope.max_positions)
+        self.seq_len = data.seq_len or min(DEFAULT_SEQ_LEN, architecture.max_positions)
+        if self.seq_len > architecture.max_positions and not isinstance(architecture, Architecture):
+            raise UserError(  # it may have a table of positions, which ends there
+                f"--seq-len {self.seq_len} is past the {architecture.max_positions} positions "
+                f"of {model.name}."
+            )
 
         def load(patterns: Sequence[str]) -> Corpus:
             return load_corpus(patterns, tokenizer, data, self.seq_len, architecture.vocab_size)
@@ -58,13 +63,14 @@ class RunData:
         notices = list(dict.fromkeys([*self.train.notices, *held_out]))
         if both := sorted(set(self.train.sources) & set(self.eval.sources if self.eval else ())):
             notices.append(f"{both[0]} is trained on too, so its loss is not a held-out one.")
-        if self.seq_len > (context := self._model.architecture.rope.max_positions):
+        if self.seq_len > (context := self._model.architecture.max_positions):
             notices.append(
                 f"--seq-len {self.seq_len} is past the model's context of {context} tokens."
             )
         if (self._warmup_steps or 0) > self.order.steps:
             notices.append(f"The run ends at step {self.order.steps}, before its warm-up does.")
-        return [*config_notices(self._model.config), *notices]
+        is_own = isinstance(self._model.architecture, Architecture)
+        return [*(config_notices(self._model.config) if is_own else ()), *notices]
 
     def continue_from(self, step: int, examples: int) -> None:
         self.order = dataclasses.replace(self.order, steps_done=step, examples_done=examples)

@@ -2,38 +2,48 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from paceline.kernels.function import Function
+from paceline.kernels.dispatch import opaque
+from paceline.kernels.function import Function, wide
 from paceline.runtime import compat, cpu
 
 Runs = Sequence[tuple[int, int]]
 """(documents, length) for each run of equal neighbours, such as windows of text. Each is a call."""
+
+_ROUND_LENGTH = 512
 
 
 class PackedAttention:
     """The attention for one run of tokens, cut into documents of these lengths."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._lengths, self._device = lengths, device
-        self._runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
+        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        self._host_bounds, self._bounds = bounds, bounds.to(device, non_blocking=True)
+        self._longest, self._has_flash = max(lengths), compat.has_flash_attention(device)
+        # Given a plain batch, PyTorch can pick cuDNN's faster kernel. That is built anew for
+        # each shape, so it pays only for the few shapes that come again and again.
+        self._is_batch = min(lengths) == self._longest and self._longest % _ROUND_LENGTH == 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """For (tokens, heads, head_dim). A token sees at most `window` tokens, itself included."""
-        if q.element_size() == 2 and compat.has_flash_attention(q.device, q.shape[-1]):
-            return compat.varlen_attention(q, k, v, self._bounds, max(self._lengths), window)
+        if self._has_flash and compat.suits_flash_attention(q.dtype, q.shape[-1]):
+            if self._is_batch and (window is None or window >= self._longest):
+                return _batch_attention(q, k, v, self._longest)
+            return compat.varlen_attention(q, k, v, self._bounds, self._longest, window)
         if q.is_cpu:
-            return _CpuAttention.run(*(x.contiguous() for x in (q, k, v)), self._runs, window)
-        return portable_attention(q, k, v, self._runs, window)
+            return _CpuAttention.run(*(x.contiguous() for x in (q, k, v)), self._bounds, window)
+        return portable_attention(q, k, v, _runs(self._host_bounds), window)
 
-    @cached_property
-    def _bounds(self) -> Tensor:
-        bounds = torch.tensor([0, *itertools.accumulate(self._lengths)], dtype=torch.int32)
-        return bounds.to(self._device, non_blocking=True)
+
+def _batch_attention(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    output = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1)
 
 
 def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs, window: int | None) -> Tensor:
@@ -42,9 +52,7 @@ def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs, window: int 
     outputs = []
     for qs, ks, vs in _each_run(runs, q, k, v):
         mask = _mask(qs, window)
-        output = torch.nn.functional.scaled_dot_product_attention(
-            qs, ks, vs, mask, is_causal=mask is None
-        )
+        output = scaled_dot_product_attention(qs, ks, vs, mask, is_causal=mask is None)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
@@ -54,31 +62,49 @@ class _CpuAttention(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, runs: Runs, window: int | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None
     ) -> Tensor:
-        output, log_totals = torch.empty_like(q), []
-        for into, *qkv in _each_run(runs, output, q, k, v):
-            mask = _mask(into, window)
-            mixed, log_total = cpu.attention(*qkv, is_causal=mask is None, attn_mask=mask)
-            into.copy_(mixed)
-            log_totals.append(log_total)
-        ctx.save_for_backward(q, k, v, output, *log_totals)
-        ctx.runs, ctx.window = runs, window
+        output, log_totals = _attend(q, k, v, bounds, window)
+        ctx.save_for_backward(q, k, v, output, log_totals, bounds)
+        ctx.window = window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, *log_totals = ctx.saved_tensors
-        gradients = [torch.empty_like(x) for x in (q, k, v)]
-        given = _each_run(ctx.runs, grad.contiguous(), q, k, v, output)
-        for run, log_total, into in zip(
-            given, log_totals, _each_run(ctx.runs, *gradients), strict=True
-        ):
-            mask = _mask(run[0], ctx.window)
-            parts = cpu.attention_backward(*run, log_total, 0.0, mask is None, attn_mask=mask)
-            for gradient, part in zip(into, parts, strict=True):
-                gradient.copy_(part)
-        return *gradients, None, None
+        *saved, bounds = ctx.saved_tensors
+        return *_attend_backward([grad.contiguous(), *saved], bounds, ctx.window), None, None
+
+
+def _empty_results(q: Tensor, *_: Any) -> list[Tensor]:
+    return [torch.empty_like(q), q.new_empty(q.shape[:2], dtype=wide(q.dtype))]
+
+
+@opaque(_empty_results)
+def _attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None) -> list[Tensor]:
+    results = _empty_results(q)
+    for into, log_totals, *qkv in _each_run(_runs(bounds), *results, q, k, v):
+        mask = _mask(into, window)
+        mixed, log_total = cpu.attention(*qkv, is_causal=mask is None, attn_mask=mask)
+        into.copy_(mixed)
+        log_totals.copy_(log_total)
+    return results
+
+
+@opaque(lambda given, *_: [torch.empty_like(x) for x in given[1:4]])
+def _attend_backward(given: list[Tensor], bounds: Tensor, window: int | None) -> list[Tensor]:
+    """From the output's gradient, q, k, v and the two results, to the gradients of q, k and v."""
+    runs, gradients = _runs(bounds), [torch.empty_like(x) for x in given[1:4]]
+    for run, into in zip(_each_run(runs, *given), _each_run(runs, *gradients), strict=True):
+        mask = _mask(run[0], window)
+        parts = cpu.attention_backward(*run, 0.0, mask is None, attn_mask=mask)
+        for gradient, part in zip(into, parts, strict=True):
+            gradient.copy_(part)
+    return gradients
+
+
+def _runs(bounds: Tensor) -> Runs:
+    lengths = bounds.diff().tolist()
+    return [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
 
 
 def _each_run(runs: Runs, *tensors: Tensor) -> Iterator[list[Tensor]]:

@@ -7,13 +7,18 @@ from torch import Tensor
 
 
 class Function(torch.autograd.Function):
-    """A backward never changes what it saved, so that it can be run twice."""
+    """A backward never changes what it saved while the graph is kept, so it can be run twice."""
 
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:
         """`apply`, with a type."""
         result: Tensor = cls.apply(*arguments)  # type: ignore[no-untyped-call]
         return result
+
+    @classmethod
+    def run_pair(cls, *arguments: Any) -> tuple[Tensor, Tensor]:
+        first, second = cls.apply(*arguments)  # type: ignore[no-untyped-call]
+        return first, second
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

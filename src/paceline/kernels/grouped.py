@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 
 from paceline.kernels.function import Function
+from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.swiglu import swiglu, swiglu_backward
+from paceline.kernels.packing import Packing, values_of
 
 
 def grouped_linear(
@@ -18,28 +19,37 @@ def grouped_linear(
     *,
     gated: bool = False,
     sink: GradientSink | None = None,
+    packing: Packing | None = None,
 ) -> Tensor:
     """Like `linear`, with `weight` a stack of (experts * outputs, inputs).
 
     The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end.
     """
-    return _GroupedLinear.run(x, weight, ends, gated, sink)
+    return _GroupedLinear.run(x, weight, ends, gated, sink, packing)
 
 
 class _GroupedLinear(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, gated: bool, sink: GradientSink | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        ends: Tensor,
+        gated: bool,
+        sink: GradientSink | None,
+        packing: Packing | None,
     ) -> Tensor:
         ctx.save_for_backward(x, ends)
-        ctx.weight, ctx.gated, ctx.sink = weight, gated, sink
-        each = weight.to(x.dtype).unflatten(0, (len(ends), -1))
+        ctx.weight, ctx.gated, ctx.sink, ctx.packing = weight, gated, sink, packing
+        each = values_of(weight, packing, x.dtype).unflatten(0, (len(ends), -1))
         return _product(swiglu(x) if gated else x, each.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
-        x_grad = _product(grad, weight.to(grad.dtype).unflatten(0, (len(ends), -1)), ends)
+        each = values_of(weight, ctx.packing, grad.dtype).unflatten(0, (len(ends), -1))
+        x_grad = _product(grad, each, ends)
+        del each
         if ctx.gated:
             x_grad, x = swiglu_backward(x_grad, x)
 
@@ -49,10 +59,10 @@ class _GroupedLinear(Function):
             return grouped_mm(grad.T, x, offs=ends).flatten(0, 1)
 
         if weight.requires_grad and ctx.sink is None:
-            return x_grad, weight_grad(), None, None, None
+            return x_grad, weight_grad(), None, None, None, None
         if weight.requires_grad:
             ctx.sink.add(weight, weight_grad)
-        return x_grad, None, None, None, None
+        return x_grad, None, None, None, None, None
 
 
 def _product(x: Tensor, each: Tensor, ends: Tensor) -> Tensor:

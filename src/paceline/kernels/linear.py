@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.kernels.float8 import Float8
 from paceline.kernels.function import Function
+from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.matmul import matmul
-from paceline.kernels.swiglu import swiglu, swiglu_backward
+from paceline.kernels.packing import Packing, values_of
 
 
 class Adapters(NamedTuple):
@@ -24,6 +26,15 @@ class Adapters(NamedTuple):
     scale: float
 
 
+class _Options(NamedTuple):
+    outputs: Sequence[slice]
+    scale: float
+    gated: bool
+    sink: GradientSink | None
+    packing: Packing | None
+    float8: Float8 | None
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -32,13 +43,18 @@ def linear(
     *,
     gated: bool = False,
     sink: GradientSink | None = None,
+    packing: Packing | None = None,
+    float8: Float8 | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for (tokens, inputs), in the type of `x`.
 
     If `gated`, the layer's input is `swiglu(x)`, which is then not kept for the backward pass.
+    Nor is a weight's unpacked or rounded copy.
     """
-    a, b, outputs, scale = adapters or (None, None, (), 0.0)
-    return _Linear.run(x, weight, bias, a, b, outputs, scale, gated, sink)
+    a, b, outputs, scale = adapters if adapters is not None else (None, None, (), 0.0)
+    return _Linear.run(
+        x, weight, bias, a, b, _Options(outputs, scale, gated, sink, packing, float8)
+    )
 
 
 class _Linear(Function):
@@ -50,31 +66,34 @@ class _Linear(Function):
         bias: Tensor | None,
         a: Tensor | None,
         b: Tensor | None,
-        outputs: Sequence[slice],
-        scale: float,
-        gated: bool,
-        sink: GradientSink | None,
+        options: _Options,
     ) -> Tensor:
-        x = swiglu(given) if gated else given
-        y = matmul(x, weight.to(x.dtype).T)
+        x = swiglu(given) if options.gated else given
+        if options.float8 is not None:
+            y = options.float8.forward(x, weight)
+        else:
+            y = matmul(x, values_of(weight, options.packing, x.dtype).T)
         if bias is not None:
-            y += bias
+            y = y.add_(bias.to(x.dtype))
         low = None
         if a is not None and b is not None:
-            low = matmul(x, a.to(x.dtype).T).mul_(scale)
-            for columns, part, b_part in _each_adapter(outputs, low, b.to(x.dtype)):
+            low = matmul(x, a.to(x.dtype).T) * options.scale
+            for columns, part, b_part in _each_adapter(options.outputs, low, b.to(x.dtype)):
                 y[:, columns].addmm_(part, b_part.T)
-        needs_input = gated or weight.requires_grad or a is not None
+        needs_input = options.gated or weight.requires_grad or a is not None
         ctx.save_for_backward(given if needs_input else None, low)
         # Not saved, since the sink needs the parameter itself and saving may hand back a copy.
-        ctx.parameters, ctx.options = (weight, a, b), (outputs, scale, gated, sink)
+        ctx.parameters, ctx.options = (weight, a, b), options
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, low = ctx.saved_tensors
-        (weight, a, b), (outputs, scale, gated, sink) = ctx.parameters, ctx.options
-        x_grad = matmul(grad, weight.to(grad.dtype))
+        (x, low), (weight, a, b) = ctx.saved_tensors, ctx.parameters
+        outputs, scale, gated, sink, packing, float8 = ctx.options
+        if float8 is not None:
+            x_grad, rounded_product = float8.backward(grad, weight)
+        else:
+            x_grad = matmul(grad, values_of(weight, packing, grad.dtype))
         if low is not None:
             parts = list(_each_adapter(outputs, low, b.to(grad.dtype)))
             low_grad = torch.cat([grad[:, columns] @ b_part for columns, _, b_part in parts], 1)
@@ -86,12 +105,14 @@ class _Linear(Function):
         if low is not None:
             a_grad = matmul(low_grad.T, x)
             b_grad = torch.cat([matmul(part.T, grad[:, columns]).T for columns, part, _ in parts])
-        if weight.requires_grad and sink is not None:
+        if weight.requires_grad and sink is None:
+            weight_grad = matmul(grad.T, x) if float8 is None else rounded_product(x)
+        elif weight.requires_grad and float8 is None:
             sink.add_product(weight, grad, x)
         elif weight.requires_grad:
-            weight_grad = matmul(grad.T, x)
+            sink.add(weight, lambda: rounded_product(x))
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return x_grad, weight_grad, bias_grad, a_grad, b_grad, None, None, None, None
+        return x_grad, weight_grad, bias_grad, a_grad, b_grad, None
 
 
 def _each_adapter(

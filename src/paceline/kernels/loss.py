@@ -1,10 +1,10 @@
 """The output layer and the loss in one pass, which never holds all the logits.
 
-The logits are made a chunk of tokens at a time. The loss of a token depends on its own
-log-probability alone, so the chunk's gradients can be formed at once and its logits dropped.
+The logits are made a tile at a time. Where a token's loss depends on its own scores alone, a chunk
+of tokens has its gradients formed at once. Otherwise the backward pass makes the logits again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,16 @@ from torch import Tensor
 
 from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
+from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits
 from paceline.kernels.matmul import add_matmul, matmul
 from paceline.planner.memory import LOGITS_AT_ONCE
 from paceline.runtime import compat
 
-TokenLoss = Callable[[Tensor, slice], Tensor]
-"""Each token's loss, from the log-probabilities of a chunk and its place among the targets."""
+TokenLoss = Callable[[Scores, slice], Tensor]
+"""Each token's loss, from the scores of a chunk and its place among the targets."""
 
-# Logits in a chunk, and entries of the vocabulary in a tile of it. A CPU's tiles fit its cache.
-_CPU_SIZES, _GPU_SIZES = (LOGITS_AT_ONCE["cpu"], 4096), (LOGITS_AT_ONCE["gpu"], 1 << 30)
+_CPU_TILE = 4096  # entries of the vocabulary, for a tile that fits a CPU's cache
+_ALIGNMENT = 128  # a GPU's matmuls are several times slower on rows of an odd length
 
 
 class VocabularyShard(NamedTuple):
@@ -32,36 +33,52 @@ class VocabularyShard(NamedTuple):
     group: dist.ProcessGroup
 
 
-def negative_log_likelihood(weights: Tensor | float = 1.0) -> TokenLoss:
+class Head(NamedTuple):
+    """The output layer."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    shaping: Shaping = Shaping()
+    shard: VocabularyShard | None = None
+    """With one, every rank gets the whole result and its own term of the gradient of `hidden`."""
+
+
+def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) -> TokenLoss:
     """Cross-entropy, with one weight for all targets or one for each."""
-    if isinstance(weights, Tensor):
-        return lambda log_probs, chunk: -weights[chunk] * log_probs
-    return lambda log_probs, _: -weights * log_probs
+
+    def token_loss(scores: Scores, chunk: slice) -> Tensor:
+        loss = z_loss * scores.log_totals**2 - scores.log_probs if z_loss else -scores.log_probs
+        return loss * (weights[chunk] if isinstance(weights, Tensor) else weights)
+
+    return token_loss
 
 
+@compat.outside_compiler
 def linear_loss(
     hidden: Tensor,
-    weight: Tensor,
+    head: Head,
     targets: Tensor,
     token_loss: TokenLoss,
     *,
-    shard: VocabularyShard | None = None,
     sink: GradientSink | None = None,
     chunk_tokens: int | None = None,
 ) -> Tensor:
-    """The sum of `token_loss` over the log-probabilities that `hidden @ weight.T` gives `targets`.
+    """The sum of `token_loss` over the scores that the head gives `targets`, in three matmuls.
 
-    With a `sink`, the gradient of `weight` may be added to `weight.grad` in this call, so the
-    result must go into the backward pass unscaled. With a `shard`, every rank gets the whole loss
-    and its own part of the gradient of `hidden`.
+    With a `sink`, the gradient of the weight may be added to `weight.grad` in this call, so the
+    result must go into the backward pass unscaled.
     """
-    at_once, tile_size = _CPU_SIZES if hidden.is_cpu else _GPU_SIZES
-    rows = shard.most_rows if shard else len(weight)  # all ranks must make the same chunks
-    chunks = _even_parts(len(targets), chunk_tokens or max(at_once // rows, 1))
-    targets = targets - shard.first if shard else targets
-    tiling = chunks, _even_parts(len(weight), tile_size)
-    training = torch.is_grad_enabled()
-    return _LinearLoss.run(hidden, weight, targets, token_loss, tiling, shard, sink, training)
+    with torch.autocast(hidden.device.type, enabled=False):
+        options = head, targets, token_loss, sink, chunk_tokens, torch.is_grad_enabled()
+        return _LinearLoss.run(hidden, head.weight, head.bias, *options)
+
+
+@compat.outside_compiler
+def linear_scores(hidden: Tensor, head: Head, targets: Tensor) -> Scores:
+    """For a loss that is not known yet, at the price of a fourth matmul."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        log_totals, picked = _LinearScores.run_pair(hidden, head.weight, head.bias, head, targets)
+    return Scores(picked - log_totals, log_totals)
 
 
 class _LinearLoss(Function):
@@ -70,76 +87,142 @@ class _LinearLoss(Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
         targets: Tensor,
         token_loss: TokenLoss,
-        tiling: tuple[list[slice], list[slice]],
-        shard: VocabularyShard | None,
         sink: GradientSink | None,
+        chunk_tokens: int | None,
         training: bool,
     ) -> Tensor:
-        needs_hidden, needs_weight = (training and needed for needed in ctx.needs_input_grad[:2])
-        sum_type, head, (chunks, entries) = wide(hidden.dtype), weight.to(hidden.dtype), tiling
-        loss = hidden.new_zeros((), dtype=sum_type)
-        hidden_grad = torch.zeros_like(hidden, dtype=sum_type) if needs_hidden else None
+        tiles, given = _Tiles(hidden, head, targets), (hidden, weight, bias)
+        needs = [training and each for each in ctx.needs_input_grad[:3]]
         # Chunks are summed in fp32. If the weight is fp32 too, its own gradient serves for that.
-        in_place = needs_weight and sink is not None and weight.dtype == sum_type
-        weight_grad = weight.grad if in_place else None
-        if needs_weight and weight_grad is None:
-            weight_grad = torch.zeros_like(weight, dtype=sum_type)
-
-        for chunk in chunks:
-            tiles = [_Tile(hidden[chunk], head[at], targets[chunk] - at.start) for at in entries]
-            log_total, picked = _combined([(tile.log_total, tile.picked) for tile in tiles], shard)
-            with torch.enable_grad():
-                log_probs = (picked - log_total).squeeze(1).requires_grad_()
-                chunk_loss = token_loss(log_probs, chunk).sum()
-            loss += chunk_loss.detach()
-            slopes = torch.autograd.grad(chunk_loss, log_probs)[0][:, None]
-            for at in entries if needs_hidden or needs_weight else ():
-                logits_grad = tiles.pop(0).gradient(log_total, slopes).to(hidden.dtype)
-                if hidden_grad is not None:
-                    hidden_grad[chunk] += matmul(logits_grad, head[at])
-                if weight_grad is not None:
-                    add_matmul(weight_grad[at], logits_grad.T, hidden[chunk])
-            tiles.clear()
-
+        sum_type = wide(hidden.dtype)
+        in_place = needs[1] and sink is not None and weight.dtype == sum_type
+        sums = _zeros(given, [needs[0], needs[1] and not in_place, needs[2]], sum_type)
         if in_place:
-            weight.grad, weight_grad = weight_grad, None
-        pairs = ((hidden_grad, hidden), (weight_grad, weight))
-        ctx.save_for_backward(*(None if grad is None else grad.to(of.dtype) for grad, of in pairs))
+            sums[1] = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+        loss, entries = hidden.new_zeros((), dtype=sum_type), tiles.entries()
+        for chunk in tiles.chunks(chunk_tokens):
+            logits = [tiles.logits(chunk, at) for at in entries]
+            parts = [tiles.read(each, chunk, at) for each, at in zip(logits, entries, strict=True)]
+            both = _combined(parts, head.shard)
+            with torch.enable_grad():
+                log_totals, picked = both.requires_grad_()
+                chunk_loss = token_loss(Scores(picked - log_totals, log_totals), chunk).sum()
+            loss += chunk_loss.detach()
+            (slopes,) = torch.autograd.grad(chunk_loss, both)
+            for at in entries if any(needs) else ():
+                tiles.add_gradients(sums, logits.pop(0), chunk, at, both[0], slopes)
+            logits.clear()
+        pairs = zip((sums[0], None if in_place else sums[1], sums[2]), given, strict=True)
+        ctx.save_for_backward(*(None if each is None else each.to(of) for each, of in pairs))
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if each is None else each * grad for each in ctx.saved_tensors]
-        return *gradients, None, None, None, None, None, None
+        scale = Tensor.mul_ if compat.is_last_backward() else Tensor.mul
+        gradients = [None if each is None else scale(each, grad) for each in ctx.saved_tensors]
+        ctx.maybe_clear_saved_tensors()  # or autograd would copy the weight's gradient
+        return *gradients, *[None] * 6
 
 
-class _Tile:
-    """Some tokens' logits over a part of the vocabulary, kept as `exp(logit - peak)`."""
+class _LinearScores(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tiles = _Tiles(hidden, head, targets)
+        both = hidden.new_empty(2, len(targets), dtype=wide(hidden.dtype))
+        for chunk in tiles.chunks():
+            parts = [tiles.read(tiles.logits(chunk, at), chunk, at) for at in tiles.entries()]
+            both[:, chunk] = _combined(parts, head.shard)
+        log_totals, picked = (each.clone() for each in both)
+        ctx.save_for_backward(hidden, weight, bias, targets, log_totals)
+        ctx.options = head.shaping, head.shard
+        return log_totals, picked
 
-    def __init__(self, hidden: Tensor, head: Tensor, ids: Tensor) -> None:
-        logits = matmul(hidden, head.T).to(wide(hidden.dtype))
-        self._ids = ids.clamp(0, len(head) - 1)[:, None]
-        self._is_here = self._ids == ids[:, None]
-        self.picked = logits.gather(1, self._ids).where(self._is_here, 0)
-        self._peak = logits.amax(1, keepdim=True)
-        self._odds = logits.sub_(self._peak).exp_()
-        self.log_total = self._odds.sum(1, keepdim=True).log_().add_(self._peak)
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, log_totals = ctx.saved_tensors
+        tiles = _Tiles(hidden, Head(weight, bias, *ctx.options), targets)
+        needs = ctx.needs_input_grad[:3]
+        sums = _zeros((hidden, None, bias), needs, wide(hidden.dtype))
+        # A tile has all the tokens, so no sum of the weight's gradient is ever rounded twice.
+        sums[1] = torch.zeros_like(weight) if needs[1] else None
+        everyone = slice(0, len(targets))
+        for at in tiles.entries_for_all_tokens():
+            tiles.add_gradients(sums, tiles.logits(everyone, at), everyone, at, log_totals, slopes)
+        return *sums, None, None
 
-    def gradient(self, log_total: Tensor, slopes: Tensor) -> Tensor:
-        """`slopes * (one_hot - probabilities)`, which uses the tile up."""
-        self._odds *= -slopes * (self._peak - log_total).exp()
-        return self._odds.scatter_add_(1, self._ids, slopes * self._is_here)
+
+class _Tiles:
+    """The logits of a chunk of the tokens, at some entries of this rank's vocabulary."""
+
+    def __init__(self, hidden: Tensor, head: Head, targets: Tensor) -> None:
+        self._hidden, self._weight, self._head = hidden, head.weight.to(hidden.dtype), head
+        self._ids = targets - head.shard.first if head.shard else targets
+        self._at_once = LOGITS_AT_ONCE["cpu" if hidden.is_cpu else "gpu"]
+
+    def chunks(self, size: int | None = None) -> list[slice]:
+        shard = self._head.shard
+        rows = shard.most_rows if shard else len(self._weight)  # all ranks make the same chunks
+        return _even_parts(len(self._ids), size or max(self._at_once // rows, 1))
+
+    def entries(self) -> list[slice]:
+        rows = len(self._weight)
+        return _even_parts(rows, _CPU_TILE) if self._hidden.is_cpu else _aligned_parts(rows, rows)
+
+    def entries_for_all_tokens(self) -> list[slice]:
+        at_once = self._at_once // (8 if self._hidden.is_cpu else 1)
+        return _aligned_parts(len(self._weight), at_once // max(len(self._ids), 1))
+
+    def logits(self, chunk: slice, at: slice) -> Tensor:
+        logits, bias = matmul(self._hidden[chunk], self._weight[at].T), self._head.bias
+        return logits if bias is None else logits.add_(bias[at])
+
+    def read(self, logits: Tensor, chunk: slice, at: slice) -> Tensor:
+        return torch.stack(read_logits(logits, self._ids[chunk] - at.start, *self._head.shaping))
+
+    def add_gradients(
+        self,
+        sums: Sequence[Tensor | None],
+        logits: Tensor,
+        chunk: slice,
+        at: slice,
+        log_totals: Tensor,
+        slopes: Sequence[Tensor] | Tensor,
+    ) -> None:
+        """To the sums for the hidden states, the weight and the bias. It uses the logits up."""
+        ids, shaping = self._ids[chunk] - at.start, self._head.shaping
+        logit_gradient(logits, ids, log_totals, slopes[0], slopes[1], *shaping, logits)
+        hidden_sum, weight_sum, bias_sum = sums
+        if hidden_sum is not None:
+            add_matmul(hidden_sum[chunk], logits, self._weight[at])
+        if weight_sum is not None:
+            add_matmul(weight_sum[at], logits.T, self._hidden[chunk])
+        if bias_sum is not None:
+            bias_sum[at] += logits.sum(0, dtype=bias_sum.dtype)
 
 
-def _combined(parts: list[tuple[Tensor, Tensor]], shard: VocabularyShard | None) -> Tensor:
+def _zeros(
+    like: Sequence[Tensor | None], needs: Sequence[bool], dtype: torch.dtype
+) -> list[Tensor | None]:
+    return [
+        each.new_zeros(each.shape, dtype=dtype) if needed and each is not None else None
+        for each, needed in zip(like, needs, strict=True)
+    ]
+
+
+def _combined(parts: list[Tensor], shard: VocabularyShard | None) -> Tensor:
     """Each token's log of the sum of exp(logit), and its target's logit, over the vocabulary."""
 
     def over_first(both: Tensor) -> Tensor:
         return torch.stack([both[:, 0].logsumexp(0), both[:, 1].sum(0)])
 
-    here = over_first(torch.stack([torch.stack(part) for part in parts]))
+    here = over_first(torch.stack(parts)) if len(parts) > 1 else parts[0]
     if shard is None:
         return here
     everywhere = here.new_empty(shard.group.size(), *here.shape)
@@ -150,3 +233,11 @@ def _combined(parts: list[tuple[Tensor, Tensor]], shard: VocabularyShard | None)
 def _even_parts(count: int, most: int) -> list[slice]:
     size = -(-count // -(-count // most)) if count else 1
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _aligned_parts(count: int, most: int) -> list[slice]:
+    """The few entries that are left over make a part of their own."""
+    whole = _even_parts(count // _ALIGNMENT, max(most // _ALIGNMENT, 1))
+    parts = [slice(each.start * _ALIGNMENT, each.stop * _ALIGNMENT) for each in whole]
+    left = count % _ALIGNMENT
+    return [*parts, slice(count - left, count)] if left else parts

@@ -3,26 +3,34 @@
 import torch
 from torch import Tensor
 
-from paceline.runtime import cpu
+from paceline.kernels.dispatch import opaque
+from paceline.runtime import compat, cpu
 
 # The largest product that is made only to be added to something, on a CPU (True) and elsewhere.
 _PRODUCT_ELEMENTS = {True: 1 << 21, False: 1 << 28}
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if _is_emulated(a):
-        return matmul(a.float(), b.float()).to(a.dtype)
-    return cpu.onednn_matmul(a, b) if _suits_onednn(a, b) else a @ b
+    return _cpu_matmul(a, b)[0] if a.is_cpu else a @ b
 
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total += a @ b`, where `total` may have a wider type."""
     if total.dtype == a.dtype and not (_suits_onednn(a, b) or _is_emulated(a)):
         return total.addmm_(a, b)
+    if total.dtype == torch.float32 and compat.has_widening_matmul(a):
+        return torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     rows = max(_PRODUCT_ELEMENTS[a.is_cpu] // b.shape[1], 1)
     for part, a_part in zip(total.split(rows), a.split(rows), strict=True):
         part += matmul(a_part, b)
     return total
+
+
+@opaque(lambda a, b: [a @ b])
+def _cpu_matmul(a: Tensor, b: Tensor) -> list[Tensor]:
+    if _is_emulated(a):
+        return [matmul(a.float(), b.float()).to(a.dtype)]
+    return [cpu.onednn_matmul(a, b) if _suits_onednn(a, b) else a @ b]
 
 
 def _is_emulated(a: Tensor) -> bool:

@@ -1,35 +1,112 @@
-"""Root-mean-square normalisation over the last dimension."""
+"""Root-mean-square normalisation over the last dimension, alone or after a residual add."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import Function, wide
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if not x.is_cpu:  # PyTorch's is fused on a GPU, and a chain of small operations on a CPU
-        return torch.nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+    """For (tokens, width) or (tokens, heads, width)."""
     return _RmsNorm.run(x, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual`, and that sum."""
+    return _AddRmsNorm.run_pair(x, residual, weight, eps)
 
 
 class _RmsNorm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
-        inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        y, inverse_rms = norm_forward(x, None, weight, eps)
         ctx.save_for_backward(x, inverse_rms, weight)
-        return (x * inverse_rms).to(x.dtype).mul_(weight.to(x.dtype))
+        return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, inverse_rms, weight = ctx.saved_tensors
-        normed, weight = x * inverse_rms, weight.to(x.dtype).to(inverse_rms.dtype)
-        product = grad * normed
-        weight_grad = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        # Normalising ignores a change along x itself, so take that part out of the gradient.
-        along = (product @ weight).unsqueeze(-1)
-        x_grad = torch.mul(grad, weight, out=product)
-        x_grad.addcmul_(normed, along, value=-1 / len(weight))
-        return x_grad.mul_(inverse_rms), weight_grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, None, ctx.needs_input_grad[1]), None
+
+
+class _AddRmsNorm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        y, inverse_rms, total = norm_forward(x, residual, weight, eps)
+        ctx.save_for_backward(total, inverse_rms, weight)
+        return y, total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, total_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad, weight_grad = _gradients(ctx, grad, total_grad, ctx.needs_input_grad[2])
+        return x_grad, x_grad, weight_grad, None
+
+
+def _gradients(
+    ctx: Any, grad: Tensor, total_grad: Tensor | None, trains: bool
+) -> tuple[Tensor, Tensor | None]:
+    x, inverse_rms, weight = ctx.saved_tensors
+    gradients = norm_backward(grad, total_grad, x, inverse_rms, weight, trains)
+    return gradients[0], gradients[1] if trains else None
+
+
+@kernel(shared=["weight"])
+def norm_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
+    """The result, 1 / RMS, and the sum if there is a residual.
+
+    The weight is rounded to the type of `x`, as it would be if FSDP had gathered it.
+    """
+    total = x if residual is None else x + residual
+    exact = total.to(wide(x.dtype))
+    inverse_rms = (exact.square().mean(-1, keepdim=True) + eps).rsqrt()
+    y = (exact * inverse_rms * weight.to(x.dtype)).to(x.dtype)
+    return [y, inverse_rms] if residual is None else [y, inverse_rms, total]
+
+
+@norm_forward.on_cpu
+def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
+    total = x if residual is None else x + residual
+    length: Tensor = torch.linalg.vector_norm(total, dim=-1, keepdim=True, dtype=wide(x.dtype))
+    inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    y = (total * inverse_rms).mul_(weight.to(x.dtype)).to(x.dtype)
+    return [y, inverse_rms] if residual is None else [y, inverse_rms, total]
+
+
+@kernel(shared=["weight"])
+def norm_backward(
+    grad: Tensor,
+    total_grad: Tensor | None,
+    x: Tensor,
+    inverse_rms: Tensor,
+    weight: Tensor,
+    trains: bool,
+) -> list[Tensor]:
+    """The gradient of `x` plus `total_grad`, and that of the weight if it trains."""
+    normed = x * inverse_rms
+    scaled = grad.to(normed.dtype) * weight.to(x.dtype)
+    # Normalising ignores a change along x itself, so take that part out of the gradient.
+    x_grad = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * inverse_rms
+    x_grad = (x_grad if total_grad is None else x_grad + total_grad).to(x.dtype)
+    return [x_grad, (grad * normed).flatten(0, -2).sum(0)] if trains else [x_grad]
+
+
+@norm_backward.on_cpu
+def _backward(
+    grad: Tensor,
+    total_grad: Tensor | None,
+    x: Tensor,
+    inverse_rms: Tensor,
+    weight: Tensor,
+    trains: bool,
+) -> list[Tensor]:
+    normed, weight = x * inverse_rms, weight.to(x.dtype).to(inverse_rms.dtype)
+    product = grad * normed
+    weight_grad = [product.flatten(0, -2).sum(0)] if trains else []
+    along = (product @ weight).unsqueeze(-1)
+    x_grad = torch.mul(grad, weight, out=product)
+    x_grad.addcmul_(normed, along, value=-1 / len(weight)).mul_(inverse_rms)
+    return [(x_grad if total_grad is None else x_grad.add_(total_grad)).to(x.dtype), *weight_grad]

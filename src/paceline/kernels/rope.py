@@ -2,38 +2,53 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import Function
 
 
 class Rotation(NamedTuple):
-    """Each is (tokens, 1, head_dim / 2), and at least fp32: bf16 cannot tell 256 from 257."""
+    """Each is (tokens, head_dim / 2), and at least fp32: bf16 cannot tell 256 from 257."""
 
     cos: Tensor
     sin: Tensor
 
 
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Turn each pair of channels of (tokens, heads, head_dim) by its token's angle."""
-    return _Rotate.run(x, *rotation)
+def rotate(q: Tensor, k: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """Turn each pair of channels of two (tokens, heads, head_dim) by its token's angle."""
+    return _Rotate.run_pair(q, k, rotation.cos, rotation.sin)
 
 
 class _Rotate(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return tuple(turn(q, k, cos, sin, 1))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, -1), None, None
+        return *turn(q_grad, k_grad, cos, sin, -1), None, None
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    pairs: Tensor = x.unflatten(-1, (2, -1))
-    turned = pairs * cos.unsqueeze(-2)
-    turned[..., 0, :].addcmul_(pairs[..., 1, :], sin, value=-direction)
-    turned[..., 1, :].addcmul_(pairs[..., 0, :], sin, value=direction)
-    return turned.flatten(-2).to(x.dtype)
+@kernel()
+def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
+    def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    return [turned(x, cos[:, None], direction * sin[:, None]) for x in (q, k)]
+
+
+@turn.on_cpu
+def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
+    def turned(x: Tensor) -> Tensor:
+        pairs: Tensor = x.unflatten(-1, (2, cos.shape[1]))
+        result = pairs * cos[:, None, None]
+        result[..., 0, :].addcmul_(pairs[..., 1, :], sin[:, None], value=-direction)
+        result[..., 1, :].addcmul_(pairs[..., 0, :], sin[:, None], value=direction)
+        return result.flatten(-2).to(x.dtype)
+
+    return [turned(q), turned(k)]

@@ -6,6 +6,7 @@ from paceline.planner import catalogue
 from paceline.planner.clusters import make_cluster
 from paceline.planner.memory import GIB
 from paceline.runtime import cpu
+from paceline.runtime.compat import has_float8
 from paceline.runtime.devices import gpu_count
 from paceline.spec.cluster import Cluster, Device, Link
 
@@ -26,6 +27,8 @@ def _gpus() -> Cluster:
         return make_cluster({"device": device})
     share = found.multi_processor_count / 108  # of an A100, on PCIe
     device |= {"bf16_tflops": 312 * share, "fp32_tflops": 19.5 * share}
+    if has_float8(torch.device("cuda")):
+        device["fp8_tflops"] = 624 * share
     links = {"node_link": {"gb_per_s": 16}, "network": {"gb_per_s": 3}}
     return make_cluster({"device": device | {"memory_gb_per_s": 1555 * share}} | links)
 
@@ -40,6 +43,7 @@ def _cpus(workers: int) -> Cluster:
         kind="cpu",
         fp32_tflops=tflops,
         bf16_tflops=tflops * (2 if cpu.is_fast_at_bf16() else 0.7),
+        fp8_tflops=tflops / 2,  # emulated
         sustained=1,
         attention_share=0.6,
         processors=1,

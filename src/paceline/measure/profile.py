@@ -22,7 +22,13 @@ from paceline.measure import rates
 from paceline.measure.counting import Counting
 from paceline.measure.records import ModuleProfile, Profile
 from paceline.runtime.devices import device_name, synchronize
-from paceline.runtime.dispatch import next_node_number, node_number, running_node, tensors_in
+from paceline.runtime.dispatch import (
+    graph_nodes,
+    next_node_number,
+    node_number,
+    running_node,
+    tensors_in,
+)
 from paceline.spec.errors import UserError
 
 _TIMED_PASSES = 3
@@ -149,7 +155,7 @@ def _time(call: Callable[[], Any], owners: _Owners, device: torch.device) -> Fig
     owners.on_change = lambda: None
     if (loss := _loss(result)) is not None:
         with ExitStack() as hooks:
-            for node in _graph(loss):
+            for node in graph_nodes(loss):
                 hooks.enter_context(node.register_hook(partial(lap, "backward_s", owners.of(node))))
             lap(None, "")
             loss.backward()
@@ -163,15 +169,6 @@ def _loss(result: Any) -> Tensor | None:
     if not outputs or outputs[0].ndim == 0:
         return next(iter(outputs), None)
     return reduce(torch.add, (each.sum() for each in outputs))
-
-
-def _graph(loss: Tensor) -> set[Any]:
-    nodes, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return nodes
 
 
 def _with_inner(figures: Figures) -> dict[str, Counter[str]]:

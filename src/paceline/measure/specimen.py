@@ -7,7 +7,6 @@ from torch import Tensor
 from paceline.data.batches import MicroBatch
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.loss import negative_log_likelihood
-from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.parallel.inputs import Inputs, Objective
 from paceline.parallel.mesh import Mesh
@@ -19,7 +18,7 @@ from paceline.spec.settings import LoraSettings
 
 def specimen(
     shape: Architecture, dtype: torch.dtype, lora: LoraSettings, tokens: int, device: torch.device
-) -> tuple[Decoder, tuple[Tensor, Context]]:
+) -> tuple[Decoder, tuple[Tensor, object]]:
     """The model, and its inputs for one document in which every token is a target."""
     decoder = Decoder(shape, dtype, lora).to_empty(device=device)
     generator = torch.Generator(device).manual_seed(0)

@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
+from paceline.kernels.loss import Head
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
 from paceline.spec.rope import Rope
+
+ReadOut = Callable[[Tensor, Head], Tensor]
+"""Makes the result, such as a loss, from the last hidden states and the output layer."""
 
 
 class Attend(Protocol):
@@ -24,16 +29,29 @@ class Context:
         self,
         rotation: Rotation,
         attend: Attend,
-        read_out: Callable[[Tensor, Tensor], Tensor],
+        read_out: ReadOut,
         sink: GradientSink | None = None,
         balance: Balance | None = None,
+        float8: Float8 | None = None,
     ) -> None:
         self.rotation = rotation
         self.attend = attend
         self.read_out = read_out
-        """Makes the result, such as a loss, from the last hidden states and the head's weight."""
         self.sink = sink
         self.balance = balance
+        self.float8 = float8
+
+    @property
+    def block_sink(self) -> GradientSink | None:
+        """A compiled block can give its gradients only to autograd."""
+        return None if torch.compiler.is_compiling() else self.sink
+
+
+class Documents:
+    """What a model from transformers is handed instead."""
+
+    def __init__(self, lengths: Sequence[int], read_out: ReadOut) -> None:
+        self.lengths, self.read_out = lengths, read_out
 
 
 def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Rotation:
@@ -47,5 +65,5 @@ def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Ro
     position, frequency = (
         torch.from_numpy(array).to(device, non_blocking=True) for array in (positions, frequencies)
     )
-    angles = (position[:, None] * frequency)[:, None]
+    angles = position[:, None] * frequency
     return Rotation(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)

@@ -1,12 +1,19 @@
 """The one decoder. It takes a flat run of tokens, and knows nothing of how it is sharded."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from paceline.kernels.loss import Head
 from paceline.kernels.rope import rotate
 from paceline.model.context import Context
-from paceline.model.experts import Mixture
+from paceline.model.experts import Experts, Mixture
 from paceline.model.layers import Linear, RmsNorm, Vocabulary
+from paceline.model.recompute import T, again, recalling
+from paceline.planner.recomputation import Level
+from paceline.runtime.compiling import compile_forward
 from paceline.spec.architecture import Architecture
 from paceline.spec.settings import LoraSettings
 
@@ -29,9 +36,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = [(each.stop - each.start) // self._head_dim for each in self.qkv.outputs().values()]
         q, k, v = self.qkv(x, context).unflatten(1, (-1, self._head_dim)).split(heads, 1)
-        if self.q_norm and self.k_norm:
+        if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        q, k = rotate(q, k, context.rotation)
         # As a view, v would keep the unrotated q and k alive until the backward pass.
         mixed = context.attend(q, k, v.contiguous(), self._window)
         y: Tensor = self.out(mixed.flatten(1), context)
@@ -48,7 +55,12 @@ class FeedForward(nn.Module):
         self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        y: Tensor = self.down(self.gate_up(x, context), context, gated=True)
+        """As far as a block may compute it again."""
+        gate_up: Tensor = self.gate_up(x, context)
+        return gate_up
+
+    def finish(self, gate_up: Tensor, context: Context) -> Tensor:
+        y: Tensor = self.down(gate_up, context, gated=True)
         return y
 
 
@@ -56,6 +68,7 @@ class Block(nn.Module):
     def __init__(self, shape: Architecture, layer: int) -> None:
         super().__init__()
         prefix, width, eps = f"model.layers.{layer}", shape.hidden_size, shape.norm_eps
+        self.recompute: Level = "none"
         self.attention_norm = RmsNorm(f"{prefix}.input_layernorm", width, eps)
         self.attention = Attention(f"{prefix}.self_attn", shape, shape.windows[layer])
         self.mlp_norm = RmsNorm(f"{prefix}.post_attention_layernorm", width, eps)
@@ -65,9 +78,21 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.attention(self.attention_norm(x), context).add_(x)
-        y: Tensor = self.mlp(self.mlp_norm(x), context)
-        return y.add_(x)
+        with recalling(self.recompute != "none"):
+            inner, x = self._at(["block"], self._attend_and_widen, x, context)
+            return self.mlp.finish(inner, context) + x
+
+    def _attend_and_widen(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        normed = self._at(["norms", "feed_forward"], self.attention_norm, x)
+        return self._at(["feed_forward"], self._widen, self.attention(normed, context), x, context)
+
+    def _widen(self, mixed: Tensor, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        normed, x = self._at(["norms"], self.mlp_norm, mixed, x)
+        return self.mlp(normed, context), x
+
+    def _at(self, levels: list[Level], function: Callable[..., T], *inputs: Any) -> T:
+        """Call a part of the block that is computed again at these levels."""
+        return again(function, *inputs) if self.recompute in levels else function(*inputs)
 
 
 class Decoder(nn.Module):
@@ -83,7 +108,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         layers = range(shape.n_layers) if layers is None else layers
-        self.dtype, self.width = dtype, shape.hidden_size
+        self.dtype, self.width, self._layers = dtype, shape.hidden_size, layers
         is_first, table = layers.start == 0, (shape.vocab_size, shape.hidden_size)
         self.shares_embedding = shape.tied_embeddings and is_first and is_last
         self.embedding = Vocabulary(EMBEDDING, table, shape.pad_token_id) if is_first else None
@@ -98,6 +123,25 @@ class Decoder(nn.Module):
                 if isinstance(module, Linear):
                     module.adapt(lora, lora.targets or shape.adaptable)
 
+    def each_block(self) -> list[Block]:
+        return [each for each in self.blocks if isinstance(each, Block)]
+
+    def pack(self, bits: int) -> None:
+        """Hold the blocks' frozen matrices in so many bits."""
+        for module in self.modules():
+            if isinstance(module, Linear) and not module.is_exact:
+                module.pack("weight", bits)
+            elif isinstance(module, Experts):
+                module.pack("gate_up", bits)
+                module.pack("down", bits)
+
+    def tune(self, recompute: Sequence[Level], compiles: bool) -> None:
+        """`recompute` is for each layer of the whole model, or empty."""
+        for layer, block in zip(self._layers, self.each_block(), strict=True):
+            block.recompute = recompute[layer] if recompute else "none"
+            if compiles:  # a break in the graph would quietly keep what is to be made again
+                compile_forward(block, is_whole=isinstance(block.mlp, FeedForward))
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From tokens to what `context` reads out; between parts, hidden states."""
         if self.embedding is not None:
@@ -108,4 +152,4 @@ class Decoder(nn.Module):
             return x
         head = self.head or self.embedding
         assert head is not None
-        return context.read_out(self.norm(x), head.weight)
+        return context.read_out(self.norm(x), Head(head.weight))

@@ -27,8 +27,11 @@ class Experts(Weighted):
     def forward(self, x: Tensor, counts: Tensor, context: Context) -> Tensor:
         """The rows of `x` are in order of expert, and `counts` says how many each has."""
         ends = counts.cumsum(0, dtype=torch.int32)
-        gate_up = grouped_linear(x, self.gate_up, ends, sink=context.sink)
-        return grouped_linear(gate_up, self.down, ends, gated=True, sink=context.sink)
+        sink, packing = context.block_sink, self.packings.get
+        gate_up = grouped_linear(x, self.gate_up, ends, sink=sink, packing=packing("gate_up"))
+        return grouped_linear(
+            gate_up, self.down, ends, gated=True, sink=sink, packing=packing("down")
+        )
 
 
 class Mixture(nn.Module):
@@ -38,6 +41,7 @@ class Mixture(nn.Module):
         self._shape, self._layer = shape.experts, layer
         prefix = f"{prefix}.{shape.experts.module_name}"
         self.router = Linear(prefix, {"gate": shape.experts.count}, shape.hidden_size, bias=False)
+        self.router.is_exact = True  # a small error would send a token to another expert
         self.experts: nn.Module = Experts(prefix, shape.experts, shape.hidden_size)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -59,4 +63,8 @@ class Mixture(nn.Module):
         routed = x.unsqueeze(1).expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)
         results = self.experts(routed, counts, context).index_select(0, order.argsort())
         y: Tensor = (results.unflatten(0, (-1, top_k)) * shares.to(x.dtype).unsqueeze(2)).sum(1)
+        return y
+
+    def finish(self, y: Tensor, context: Context) -> Tensor:
+        """Nothing is left, as its backward pass needs the results of its last matmul too."""
         return y

@@ -1,6 +1,5 @@
 """The layers that own weights."""
 
-import itertools
 from collections.abc import Collection, Mapping
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from paceline.kernels.embedding import embedding
 from paceline.kernels.linear import Adapters, linear
-from paceline.kernels.norm import rms_norm
+from paceline.kernels.norm import add_rms_norm, rms_norm
 from paceline.model.context import Context
 from paceline.model.pieces import Piece, Weighted
 from paceline.spec.settings import LoraSettings
@@ -27,6 +26,8 @@ class Linear(Weighted):
         self._prefix, self._sizes, self._inputs = prefix, dict(outputs), inputs
         self._adapted: list[str] = []
         self._scale = 0.0
+        self.is_exact = False
+        """Never in float8, and never packed."""
         weights = {f"{prefix}.{name}.weight": (size, inputs) for name, size in outputs.items()}
         self.declare("weight", [Piece.whole(*each, "normal") for each in weights.items()])
         self.register_parameter("bias", None)
@@ -53,14 +54,23 @@ class Linear(Weighted):
             outputs = self.outputs()
             adapted = [outputs[name] for name in self._adapted]
             adapters = Adapters(self.lora_a, self.lora_b, adapted, self._scale)
-        return linear(x, self.weight, self.bias, adapters, gated=gated, sink=context.sink)
+        return linear(
+            x,
+            self.weight,
+            self.bias,
+            adapters,
+            gated=gated,
+            sink=context.block_sink,
+            packing=self.packings.get("weight"),
+            float8=None if self.is_exact else context.float8,
+        )
 
     def outputs(self) -> dict[str, slice]:
         """The columns of the result that belong to each of the merged layers."""
-        ends = itertools.accumulate((piece.shape[0] for piece in self.pieces["weight"]), initial=0)
-        return dict(
-            zip(self._sizes, itertools.starmap(slice, itertools.pairwise(ends)), strict=True)
-        )
+        outputs, start = {}, 0
+        for name, piece in zip(self._sizes, self.pieces["weight"], strict=True):
+            outputs[name] = slice(start, start := start + piece.shape[0])
+        return outputs
 
 
 class RmsNorm(Weighted):
@@ -71,8 +81,11 @@ class RmsNorm(Weighted):
         self._eps = eps
         self.declare("weight", [Piece.whole(f"{name}.weight", (width,), "ones")])
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self._eps)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """With a `residual`, the norm of the sum and that sum."""
+        if residual is None:
+            return rms_norm(x, self.weight, self._eps)
+        return add_rms_norm(x, residual, self.weight, self._eps)
 
 
 class Vocabulary(Weighted):

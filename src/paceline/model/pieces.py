@@ -6,14 +6,19 @@ how the model is merged or sharded.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from paceline.kernels.packing import Packing
+
 Start = Literal["normal", "uniform", "ones", "zeros"]
+
+_VALUES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Piece:
     """How the tensor is initialised when it is not loaded."""
     copies: int = 1
     """How many neighbouring tensor-parallel ranks hold this same piece."""
+    packing: Packing | None = None
+    """If it has one, what holds the piece is packed rows, and not its values."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...], start: Start) -> "Piece":
@@ -59,6 +66,7 @@ class Weighted(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: dict[str, Sequence[Piece]] = {}
+        self.packings: dict[str, Packing] = {}
 
     def declare(self, name: str, pieces: Sequence[Piece]) -> None:
         """Make a parameter that stacks these pieces. If it exists, only its shape changes."""
@@ -68,12 +76,34 @@ class Weighted(nn.Module):
         self.register_parameter(name, nn.Parameter(empty, old is None or old.requires_grad))
         self.pieces[name] = pieces
 
+    def pack(self, name: str, bits: int) -> None:
+        """Hold a frozen matrix in so many bits. It keeps its type, as FSDP shards only floats."""
+        old, columns = self.get_parameter(name), self.pieces[name][0].region[1]
+        packing = self.packings[name] = Packing(bits, columns.start, len(columns))
+        empty = old.new_empty(len(old), packing.row_bytes // old.element_size())
+        self.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+        self.pieces[name] = [dataclasses.replace(p, packing=packing) for p in self.pieces[name]]
+
 
 def stacks(model: nn.Module) -> Iterator[tuple[nn.Parameter, Sequence[Piece]]]:
     """Each parameter of the model, with its pieces."""
     for module in model.modules():
         if isinstance(module, Weighted):
-            yield from ((module.get_parameter(name), each) for name, each in module.pieces.items())
+            yield from ((attrgetter(name)(module), each) for name, each in module.pieces.items())
+
+
+def fill(piece: Piece, into: Tensor, write: Callable[[Piece, Tensor], None]) -> None:
+    """Have `write` give a piece its values. A packed one is never whole in any other form."""
+    if (packing := piece.packing) is None:
+        return write(piece, into)
+    columns = range(packing.columns.start, min(packing.columns.stop, piece.full_shape[1]))
+    height = max(_VALUES_AT_ONCE // len(columns), 1)
+    for top in range(0, len(into), height):
+        rows = piece.region[0][top : top + height]
+        values = into.new_empty(len(rows), len(columns), dtype=torch.float32)
+        write(dataclasses.replace(piece, region=(rows, columns), packing=None), values)
+        packing.pack(values, into[top : top + height])
+    return None
 
 
 def unstack(pieces: Sequence[Piece], rows: Tensor, first_row: int = 0) -> Iterator[Held]:

@@ -4,27 +4,22 @@ Each is two hops, one within nodes and one between the ranks that have the same 
 nodes. So a shard crosses the network to another node once, however many ranks that node has.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from paceline.kernels.quantize import dequantize, quantize
 from paceline.parallel.collectives import plain_all_gather, plain_all_to_all
 from paceline.runtime import compat
-from paceline.runtime.fsdp import AllGather, ReduceScatter
+from paceline.runtime.fsdp import AllGather, Allocating, ReduceScatter
 
 
 @dataclass(frozen=True)
-class _TwoHops:
+class _TwoHops(Allocating):
     within: ProcessGroup
     across: ProcessGroup
-
-    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
 
 
 class QuantizedGather(_TwoHops, AllGather):

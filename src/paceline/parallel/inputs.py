@@ -11,11 +11,12 @@ from torch import Tensor
 
 from paceline.data.batches import MicroBatch
 from paceline.kernels.attention import PackedAttention
+from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.loss import TokenLoss, linear_loss
+from paceline.kernels.loss import Head, TokenLoss, linear_loss
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
-from paceline.model.context import Attend, Context, rotation_for
+from paceline.model.context import Attend, Context, Documents, rotation_for
 from paceline.parallel.collectives import plain_all_reduce
 from paceline.parallel.context import AttentionOverRanks
 from paceline.parallel.mesh import Mesh
@@ -32,18 +33,31 @@ class Objective:
 
 class Inputs:
     def __init__(
-        self, shape: Architecture, mesh: Mesh, tensor: TensorParallel | None, sink: GradientSink
+        self,
+        shape: Architecture | None,
+        mesh: Mesh,
+        tensor: TensorParallel | None,
+        sink: GradientSink,
+        float8: Float8 | None = None,
     ) -> None:
+        """Without a `shape`, the inputs are for a model from transformers."""
+        self._float8 = float8
         self._shape, self._mesh, self._tensor, self._sink = shape, mesh, tensor, sink
         layout, self._device = mesh.layout, mesh.world.device
         self._context_group = mesh.neighbours(layout.cp, layout.tp) if layout.cp > 1 else None
         self._sum_counts: Callable[[Tensor], Tensor] = lambda counts: counts
-        if shape.experts and layout.token_ranks > 1:
+        if shape and shape.experts and layout.token_ranks > 1:
             self._sum_counts = partial(plain_all_reduce, group=mesh.neighbours(layout.token_ranks))
 
-    def __call__(self, batch: MicroBatch, objective: Objective) -> tuple[Tensor, Context]:
+    def __call__(
+        self, batch: MicroBatch, objective: Objective
+    ) -> tuple[Tensor, Context | Documents]:
         length = len(batch.tokens) // self._mesh.layout.cp
         mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
+        tokens = self._on_device(batch.tokens[mine])
+        read_out = partial(self._loss, batch, mine, objective.token_loss(batch))
+        if self._shape is None:
+            return tokens, Documents(batch.lengths, read_out)
         rotation = rotation_for(self._shape.rope, batch.lengths, self._device)
         attend: Attend = PackedAttention(batch.lengths, self._device)
         if self._context_group is not None:
@@ -51,28 +65,28 @@ class Inputs:
         context = Context(
             Rotation(rotation.cos[mine], rotation.sin[mine]),
             attend,
-            partial(self._loss, batch, mine, objective.token_loss(batch)),
+            read_out,
             self._sink,
             self._balance(batch, objective.balance_weight),
+            self._float8,
         )
-        return self._on_device(batch.tokens[mine]), context
+        return tokens, context
 
     def _loss(
-        self, batch: MicroBatch, mine: slice, token_loss: TokenLoss, hidden: Tensor, head: Tensor
+        self, batch: MicroBatch, mine: slice, token_loss: TokenLoss, hidden: Tensor, head: Head
     ) -> Tensor:
         first, last = np.searchsorted(batch.target_rows, [mine.start, mine.stop]).tolist()
         rows = self._on_device(batch.target_rows[first:last] - mine.start)
         return linear_loss(
             (self._tensor.enter(hidden) if self._tensor else hidden).index_select(0, rows),
-            head,
+            head._replace(shard=self._tensor.vocabulary) if self._tensor else head,
             self._on_device(batch.target_ids[first:last]),
-            lambda log_probs, at: token_loss(log_probs, slice(first + at.start, first + at.stop)),
-            shard=self._tensor.vocabulary if self._tensor else None,
+            lambda scores, at: token_loss(scores, slice(first + at.start, first + at.stop)),
             sink=self._sink,
         )
 
     def _balance(self, batch: MicroBatch, weight: float) -> Balance | None:
-        if self._shape.experts is None:
+        if self._shape is None or self._shape.experts is None:
             return None
         lengths, parts = np.array(batch.lengths), self._mesh.layout.token_ranks
         owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)

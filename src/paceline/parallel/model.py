@@ -9,20 +9,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from paceline.data.batches import MicroBatch
+from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink, sum_of_squares
 from paceline.model.context import Context
 from paceline.model.decoder import Decoder
-from paceline.model.pieces import Held, Piece, stacks, unstack
+from paceline.model.foreign import ForeignModel
+from paceline.model.pieces import Held, Piece, fill, stacks, unstack
 from paceline.parallel.experts import spread_experts
 from paceline.parallel.inputs import Inputs, Objective
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.pipeline import Pipeline
 from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
 from paceline.parallel.tensor import TensorParallel
+from paceline.planner.recomputation import Level
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings, ParallelSettings
+from paceline.spec.settings import Float8Scaling, LoraSettings, ParallelSettings
 
 
 @dataclass(frozen=True)
@@ -34,53 +37,91 @@ class Totals:
     """Unweighted, and summed over tokens and layers."""
     expert_load: Tensor
     """(layers with experts, experts): the tokens sent to each."""
+    float8_tally: Tensor | None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How the blocks are run."""
+
+    recompute: Sequence[Level] = ()
+    """For each layer; by default nothing."""
+    compile: bool = False
+    float8: Float8Scaling | None = None
 
 
 class ParallelModel:
     def __init__(
         self,
-        shape: Architecture,
+        model: Architecture | ForeignModel,
         dtype: torch.dtype,
         lora: LoraSettings,
         world: World,
         settings: ParallelSettings,
         stages: Sequence[range],
+        tuning: Tuning,
     ) -> None:
-        """`stages` gives each pipeline stage's layers. `fill` gives the weights their values."""
-        layout = Layout.parse(settings.layout)
-        self._shape, self._world, self._mesh = shape, world, Mesh(layout, world)
-        mesh = self._mesh
-        self._parts = [
-            Decoder(shape, dtype, lora, stages[stage], is_last=stage == len(stages) - 1)
-            for stage in range(mesh.pp_rank, len(stages), layout.pp)
-        ]
-        self._tensor = (
-            TensorParallel(mesh, shape, settings.sequence_parallel) if layout.tp > 1 else None
+        """`stages` gives each pipeline stage's layers. `fill` gives a decoder's weights values."""
+        self._world, self._mesh = world, Mesh(Layout.parse(settings.layout), world)
+        self._shape = shape = model if isinstance(model, Architecture) else None
+        self._experts = shape.experts if shape else None
+        self._float8 = Float8.on(world.device, tuning.float8 == "row") if tuning.float8 else None
+        self._sharding = Sharding(
+            self._mesh, settings, dtype, bool(self._experts), bool(tuning.float8)
         )
-        self._pipeline = Pipeline(self._parts, mesh, settings) if layout.pp > 1 else None
-        self._sharding = Sharding(mesh, settings, dtype, has_experts=shape.experts is not None)
-        expert_group = mesh.neighbours(layout.ep) if layout.ep > 1 else None
-        for part in self._parts:
-            if self._tensor:
-                self._tensor.apply(part)
-            if expert_group is not None:
-                spread_experts(part, expert_group)
-            self._sharding.apply(part)
-            part.to_empty(device=world.device)  # only now does anything take memory
+        self._tensor: TensorParallel | None = None
+        self._pipeline: Pipeline | None = None
+        self._tied_table: nn.Parameter | None = None
+        self._parts: Sequence[nn.Module]
+        if isinstance(model, Architecture):
+            self._parts = self._decoders(model, dtype, lora, settings, stages, tuning)
+        else:
+            model.tune(tuning.recompute, tuning.compile)
+            self._sharding.apply(model)
+            self._parts = [model.to(world.device)]
         sink = (self._pipeline and self._pipeline.sink) or GradientSink()
-        self._inputs = Inputs(shape, mesh, self._tensor, sink)
+        self._inputs = Inputs(shape, self._mesh, self._tensor, sink, self._float8)
         self._stacks = [stack for part in self._parts for stack in stacks(part)]
         self.trained = [parameter for parameter, _ in self._stacks if parameter.requires_grad]
         self.zero_grad()
 
-        first, last = self._parts[0], self._parts[-1]
-        is_split = shape.tied_embeddings and layout.pp > 1
-        table = (first.embedding or last.head) if is_split else None
-        self._tied_table = None if table is None else table.weight
+    def _decoders(
+        self,
+        shape: Architecture,
+        dtype: torch.dtype,
+        lora: LoraSettings,
+        settings: ParallelSettings,
+        stages: Sequence[range],
+        tuning: Tuning,
+    ) -> list[Decoder]:
+        mesh, layout = self._mesh, self._mesh.layout
+        parts = [
+            Decoder(shape, dtype, lora, stages[stage], is_last=stage == len(stages) - 1)
+            for stage in range(mesh.pp_rank, len(stages), layout.pp)
+        ]
+        if layout.tp > 1:
+            self._tensor = TensorParallel(mesh, shape, settings.sequence_parallel)
+        if layout.pp > 1:
+            self._pipeline = Pipeline(parts, mesh, settings)
+        expert_group = mesh.neighbours(layout.ep) if layout.ep > 1 else None
+        for part in parts:
+            if self._tensor:
+                self._tensor.apply(part)
+            if expert_group is not None:
+                spread_experts(part, expert_group)
+            if lora.base_bits:
+                part.pack(lora.base_bits)
+            part.tune(tuning.recompute, tuning.compile)
+            self._sharding.apply(part)
+            part.to_empty(device=self._world.device)  # only now does anything take memory
+        if shape.tied_embeddings and layout.pp > 1:
+            table = parts[0].embedding or parts[-1].head
+            self._tied_table = None if table is None else table.weight
+        return parts
 
     def fill(self, write: Callable[[Piece, Tensor], None]) -> None:
         for piece, values in self.weights(copies=True):
-            write(piece, values)
+            fill(piece, values, write)
 
     def weights(self, copies: bool = False) -> Iterator[Held]:
         """The pieces on this rank. Without `copies`, all ranks' make up each tensor once."""
@@ -89,9 +130,11 @@ class ParallelModel:
     def gradients(self, copies: bool = False) -> Iterator[Held]:
         return self._held(lambda parameter: parameter.grad, copies)
 
-    def trained_weights(self) -> Iterator[Held]:
-        """With copies."""
-        return self._held(lambda parameter: parameter if parameter.requires_grad else None, True)
+    def saved_weights(self) -> Iterator[Held]:
+        """With copies. A decoder's frozen weights are not among them, as they are read again."""
+        return self._held(
+            lambda each: each if each.requires_grad or not self._shape else None, True
+        )
 
     def like_weights(self, rows: Mapping[nn.Parameter, Tensor]) -> Iterator[Held]:
         """The pieces of tensors that are shaped as this rank's rows of some parameters."""
@@ -149,19 +192,26 @@ class ParallelModel:
                     if copies or self._mesh.tp_rank % held[0].copies == 0:
                         yield held
 
-    def _totals(self, losses: Sequence[Tensor], contexts: Sequence[Context]) -> Totals:
-        experts = self._shape.experts
+    def _totals(self, losses: Sequence[Tensor], contexts: Sequence[object]) -> Totals:
+        experts = self._experts
         layers, count = (experts.layers, experts.count) if experts else ((), 0)
         sums = torch.zeros(2 + len(layers) * count, device=self._world.device)
-        totals = Totals(sums[0], sums[1], sums[2:].view(len(layers), count))
+        totals = Totals(sums[0], sums[1], sums[2:].view(len(layers), count), self._take_tally())
         if losses and self._mesh.tp_rank == 0:  # its peers have the same loss
             totals.loss.add_(torch.stack([loss.detach() for loss in losses]).sum())
-        for balance in filter(None, (context.balance for context in contexts)):
-            for layer, (loss, load) in balance.layers.items():
+        for balance in (each.balance for each in contexts if isinstance(each, Context)):
+            for layer, (loss, load) in balance.layers.items() if balance else ():
                 totals.balance_loss.add_(loss)
                 totals.expert_load[layers.index(layer)] += load
         self._sum_over_ranks(sums)
         return totals
+
+    def _take_tally(self) -> Tensor | None:
+        if self._float8 is None:
+            return None
+        tally = self._sum_over_ranks(self._float8.tally.clone())
+        self._float8.tally.zero_()
+        return tally
 
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self._world.size > 1:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 
 from paceline.kernels.gradients import DeferringSink
-from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.parallel.mesh import Mesh
 from paceline.planner.schedules import make_schedule
@@ -39,7 +38,7 @@ class Pipeline:
             if part.norm is None:
                 part.register_forward_hook(self._pad)
 
-    def run(self, inputs: Sequence[tuple[Tensor, Context]], backward: bool) -> list[Tensor]:
+    def run(self, inputs: Sequence[tuple[Tensor, object]], backward: bool) -> list[Tensor]:
         """The micro-batches' losses, on the rank of the last stage."""
         self._rows = max(len(tokens) for tokens, _ in inputs) // self._token_ranks
         ranks, chunks = self._mesh.layout.pp, len(self._parts)

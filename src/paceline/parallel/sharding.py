@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from paceline.model.decoder import Decoder
+from paceline.model.decoder import Block, Decoder
 from paceline.model.experts import Experts
+from paceline.model.foreign import ForeignModel
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
+from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
 from paceline.runtime.fsdp import gather_in_background, resharding_over
 from paceline.spec.settings import ParallelSettings
@@ -18,10 +20,16 @@ from paceline.spec.settings import ParallelSettings
 
 class Sharding:
     def __init__(
-        self, mesh: Mesh, settings: ParallelSettings, dtype: torch.dtype, has_experts: bool
+        self,
+        mesh: Mesh,
+        settings: ParallelSettings,
+        dtype: torch.dtype,
+        has_experts: bool,
+        is_float8: bool,
     ) -> None:
         layout = mesh.layout
         self._settings, self._on_cpu = settings, mesh.world.device.type == "cpu"
+        self._is_float8 = is_float8
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # A pipeline stage would otherwise gather its weights twice for every micro-batch.
         self._reshards = settings.reshard_after_forward and layout.pp == 1
@@ -33,12 +41,16 @@ class Sharding:
             if has_experts:
                 self._experts = _Shards(mesh, settings, layout.expert_shards, stride=layout.ep)
 
-    def apply(self, decoder: Decoder) -> None:
+    def apply(self, decoder: Decoder | ForeignModel) -> None:
         """Each block is gathered by itself. What the loss needs stays with the root."""
         if self._dense is None:  # no weight is on a second rank for data parallelism's sake
             return
         steps = []
-        if decoder.embedding is not None and not decoder.shares_embedding:
+        if (
+            isinstance(decoder, Decoder)
+            and decoder.embedding is not None
+            and not decoder.shares_embedding
+        ):
             steps.append([self._shard(decoder.embedding, self._dense, self._reshards)])
         for block in decoder.blocks:
             experts = [
@@ -75,6 +87,8 @@ class Sharding:
         unit.set_force_sum_reduction_for_comms(True)
         if shards.gather:
             unit.set_custom_all_gather(shards.gather)
+        elif self._is_float8 and isinstance(module, Block) and shards.mesh.size(-1) > 1:
+            unit.set_custom_all_gather(Float8Gather(unit, shards.mesh.size(-1)))
         if shards.reduce:
             unit.set_custom_reduce_scatter(shards.reduce)
         self._units.append(unit)

@@ -11,13 +11,14 @@ over all ranks while each KV head is held by a few.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paceline.kernels.loss import VocabularyShard
 from paceline.model.context import Context
-from paceline.model.decoder import Attention, Decoder, FeedForward
+from paceline.model.decoder import Decoder, FeedForward
 from paceline.model.experts import Experts, Mixture
 from paceline.model.layers import Linear, Vocabulary
 from paceline.model.pieces import Held, Piece, Weighted
@@ -52,13 +53,12 @@ class TensorParallel:
                     module.declare(
                         name, [dataclasses.replace(p, copies=self._size) for p in pieces]
                     )
-        for module in list(decoder.modules()):
-            if isinstance(module, Attention):
-                self._split_pair(module, module.qkv, module.out)
-            elif isinstance(module, FeedForward):
-                self._split_pair(module, module.gate_up, module.down)
-            elif isinstance(module, Mixture) and not self._splits_tokens:
-                self._split_tokens_within(module)
+        for block in decoder.each_block():
+            self._split_pair(block.attention_norm, block.attention.qkv, block.attention.out)
+            if isinstance(block.mlp, FeedForward):
+                self._split_pair(block.mlp_norm, block.mlp.gate_up, block.mlp.down)
+            elif not self._splits_tokens:
+                self._split_tokens_within(block.mlp)
         if decoder.embedding is not None:
             rows = self._part(self._shape.vocab_size)
             decoder.embedding = _EmbeddingShard(decoder.embedding, rows, self)
@@ -75,7 +75,7 @@ class TensorParallel:
             for part, values in zip(parts, total.split([p.numel() for p in parts]), strict=True):
                 part.copy_(values.view_as(part))
 
-    def _split_pair(self, module: nn.Module, first: Linear, second: Linear) -> None:
+    def _split_pair(self, norm: nn.Module, first: Linear, second: Linear) -> None:
         """The first layer is split by its outputs and the second by its inputs, to match."""
         for name in first.pieces.keys() & {"weight", "bias", "lora_b"}:
             self._split(first, name, 0)
@@ -86,8 +86,13 @@ class TensorParallel:
             if self._rank:
                 second.bias = None
                 del second.pieces["bias"]
-        module.register_forward_pre_hook(lambda _, given: (self.enter(given[0]), *given[1:]))
-        module.register_forward_hook(lambda _, __, partial: self.leave(partial))
+        # As part of the norm, the gathered tokens are dropped whenever its result is.
+        norm.register_forward_hook(self._enter_after_norm)
+        second.register_forward_hook(lambda _, __, partial: self.leave(partial))
+
+    def _enter_after_norm(self, _: nn.Module, __: Any, result: Any) -> Any:
+        is_alone = isinstance(result, Tensor)
+        return self.enter(result) if is_alone else (self.enter(result[0]), result[1])
 
     def _split_tokens_within(self, mixture: Mixture) -> None:
         """Experts are parallelised by themselves, so each token must be routed by one rank only."""

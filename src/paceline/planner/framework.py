@@ -33,6 +33,8 @@ class Framework:
     """Hand-written backward passes keep only inputs, and make the activation again."""
     dispatches_by_node: bool = False
     """A token goes to a node once, however many of its experts are there, as in DeepEP."""
+    recomputes: Literal["parts", "blocks"] | None = None
+    """What it can choose to compute again in each layer. If nothing, `selective_keeps` counts."""
     selective_keeps: float = 0.5
     """The share of a block's activations that outlast selective recomputation. At 1, or without
     flash attention, only attention is computed again."""

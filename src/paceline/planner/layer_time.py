@@ -9,6 +9,7 @@ from paceline.planner.flops import score_channels
 from paceline.planner.matrices import part
 from paceline.planner.operators import operators
 from paceline.planner.placement import Layer
+from paceline.planner.recomputation import Level, mix
 from paceline.planner.simulator import StageTimes
 from paceline.planner.workload import Slice
 
@@ -23,6 +24,12 @@ _PARTS = {
 }
 # torchtitan's policy frees 55% of a Llama block's activations, and repeats 36% of its matmuls.
 _MATMULS_REPEATED_FOR_EACH_SHARE_FREED = 0.65
+_REPEATED_TRAFFIC: dict[Level, Parts] = {
+    "none": {},
+    "norms": {"tensor traffic": 0.5},
+    "feed_forward": {"tensor traffic": 0.5, "expert traffic": 1},
+    "block": {"tensor traffic": 0.75, "expert traffic": 1, "context traffic": 1},
+}
 
 
 class LayerTime(NamedTuple):
@@ -50,7 +57,16 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
         calls = add_traffic(model, layer, cut, forward, backward, weight)
         launches[0] += calls
         launches[1] += calls
-    if layer.role == "block" and cut.recompute != "none":
+    if layer.role == "block" and cut.recompute != "none" and model.workload.framework.recomputes:
+        rungs = mix(model.workload, layer, cut)
+        for rung, share in ((rungs.lower, 1 - rungs.share), (rungs.upper, rungs.share)):
+            kernels = tuple(kernel for each in rung.repeated for kernel in each.forward)
+            traffic = (
+                forward.get(name, 0) * n for name, n in _REPEATED_TRAFFIC[rung.level].items()
+            )
+            backward["recomputation"] += share * sum([*map(roofline.seconds, kernels), *traffic])
+            launches[1] += share * sum(map(roofline.launches, kernels))
+    elif layer.role == "block" and cut.recompute != "none":
         backward["recomputation"] = _repeated(model, cut, forward)
         launches[1] += launches[0] * (cut.recompute == "full")
 

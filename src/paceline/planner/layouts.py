@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache, partial
 
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
 from paceline.spec.settings import ParallelSettings
@@ -65,6 +66,8 @@ def unused_setting(settings: ParallelSettings, layout: Layout, shape: Shape) -> 
 def obstacle(layout: Layout, shape: Shape, chunks: int = 1) -> str | None:
     """Why the model cannot be split this way, with `chunks` stages on each pipeline rank."""
     heads, kv_heads, tp = shape.n_heads, shape.n_kv_heads, layout.tp
+    if isinstance(shape, ForeignShape) and (layout.devices > layout.data_ranks or layout.ep > 1):
+        return f"a {shape.family} model trains on transformers' modules, with dp and fsdp only"
     if heads % layout.token_ranks:
         split = " x ".join(name for name in ("tp", "cp") if getattr(layout, name) > 1)
         return f"{split} must divide the model's {heads} attention heads"

@@ -8,6 +8,7 @@ from paceline.planner.cost_model import CostModel
 from paceline.planner.matrices import part
 from paceline.planner.operators import operators
 from paceline.planner.placement import HEAD, Layer, Layers, place, rank_weights
+from paceline.planner.recomputation import mix
 from paceline.planner.schedules import peak_in_flight
 from paceline.planner.shards import shards_of
 from paceline.planner.workload import Slice, Strategy, Workload, micro_batches
@@ -122,26 +123,29 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
     traits, size = workload.framework, workload.value_bytes
     held = rank_weights(workload, layers, layout.tp, layout.ep)
     gradient_bytes = max(traits.gradient_bytes, size)
+    offloads = workload.offloads_optimizer and not model.is_cpu
     weights = gradients = optimizer = buffers = reduced = 0.0
-    for group in shards_of(workload, strategy, held.all):
+    for group in shards_of(workload, strategy, held):
         share = [1 / group.ranks if stage >= each else 1 for each in (1, 2, 3)]
         has_copy = size < 4 and not traits.master_is_weight
         stored = size if has_copy else 4
-        weights += share[2] * (stored * group.trained + size * (group.weights - group.trained))
+        weights += share[2] * (group.computed_bytes + (stored - size) * group.trained)
         gradients += share[1] * gradient_bytes * group.trained
-        optimizer += share[0] * (8 + 4 * has_copy) * group.trained
+        optimizer += share[0] * (8 * (not offloads) + 4 * has_copy) * group.trained
         if stage == 3 and group.ranks * group.replicas > 1:
             if not strategy.regathers_weights:
-                buffers += size * group.weights
+                buffers += group.computed_bytes
             elif strategy.secondary_shards:
-                buffers += size * group.weights / model.network.within(group.ranks, group.stride)
+                buffers += group.computed_bytes / model.network.within(group.ranks, group.stride)
             if layout.pp > 1 and group.ranks > 1:  # a stage sums whole gradients
                 gradients += gradient_bytes * group.trained
     if stage == 3 and layout.stage_ranks > layout.tp:
         block, table, is_frozen = sum(held.largest_block), held.table, bool(workload.lora.rank)
         if strategy.regathers_weights:  # the output layer stays gathered
-            buffers += size * ((strategy.prefetch + 2) * block + table)
+            buffers += (strategy.prefetch + 2) * block * workload.matrix_bytes + size * table
         reduced = (size + gradient_bytes) * max(block, table) * (not is_frozen)
+    if workload.lora.base_bits:  # the largest matrix, unpacked
+        buffers += size * sum(held.largest_block) * 2 / 3
     return weights, gradients, optimizer, buffers, reduced
 
 
@@ -155,11 +159,16 @@ def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -
         if layer == HEAD:
             head, working = whole, max(working, _logits(workload, cut, is_cpu))
             continue
-        if layer.role == "block" and cut.recompute == "full":
-            kept = residual
-        elif layer.role == "block" and cut.recompute == "selective":
-            kept = _selected(workload, layer, cut)
-        blocks += count * kept
+        if layer.role != "block" or cut.recompute == "none":
+            blocks += count * whole
+        elif workload.framework.recomputes:
+            rungs = mix(workload, layer, cut)
+            raised, kept = rungs.raised(count), rungs.lower.kept_bytes
+            blocks += raised * rungs.upper.kept_bytes + (count - raised) * kept
+            kept = rungs.upper.kept_bytes if raised == count else kept  # by the last block
+        else:
+            kept = residual if cut.recompute == "full" else _selected(workload, layer, cut)
+            blocks += count * kept
         # A gradient as large as the largest activation, and another that is made from it.
         working = max(working, whole - kept + 2 * max(saved.values()))
     return _Activations(blocks, head, working)

@@ -184,7 +184,8 @@ class _Builder:
         self, name: str, matrix: Matrix, rows: float, keeps: float = 1, is_fp8: bool = True
     ) -> Operator:
         """`keeps` is the share of its input that it saves."""
-        is_fp8 &= self._workload.precision == "fp8"
+        is_own = self._traits.own_backward
+        is_fp8 &= self._workload.precision == "fp8" and not (is_own and matrix.experts)
         size, lora = self._bytes, self._workload.lora
         outputs, inputs, groups = matrix.outputs, matrix.inputs, matrix.experts // self._cut.ep
         each = rows / (groups or 1)
@@ -201,6 +202,15 @@ class _Builder:
         if is_fp8:  # each operand is read, and written as it is and transposed
             forward.append(Kernel("chain", 0, (size + 2) * rows * inputs))
             backward.append(Kernel("chain", 0, (size + 2) * rows * outputs))
+        if is_fp8 and is_own:  # it looks for the largest value first, and keeps no rounded copy
+            rounding = _stream((2 * size + 1) * (rows + outputs) * inputs)
+            forward[-1:], backward = (
+                [rounding],
+                [*backward, rounding, _stream(size * rows * outputs)],
+            )
+        if lora.base_bits:
+            unpacking = _stream((self._workload.matrix_bytes + size) * matrix.size * (groups or 1))
+            forward, backward = [*forward, unpacking], [*backward, unpacking]
         adapted = matrix.adapted(self._shape, lora)
         low = lora.rank * len(adapted)
         sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
@@ -208,7 +218,7 @@ class _Builder:
             forward.append(matmul(rows, width, rank, size))
             backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
         keeps *= not self._is_frozen or bool(adapted)
-        saved = rows * (inputs * keeps * (1 if is_fp8 else size) + low * size)
+        saved = rows * (inputs * keeps * (1 if is_fp8 and not is_own else size) + low * size)
         return Operator(name, tuple(forward), tuple(backward), weight, saved)
 
     def _norm(self, name: str, rows: float, width: int) -> Operator:

@@ -34,6 +34,8 @@ class RankWeights(NamedTuple):
     largest_block: Weights
     table: int
     """The embedding or output layer, if the rank has one."""
+    tables: int
+    """Both, if it has two."""
 
 
 def stage_ranges(workload: Workload, stages: int) -> list[range]:
@@ -71,6 +73,8 @@ def rank_weights(workload: Workload, layers: Layers, tp: int, ep: int) -> RankWe
     ]
     ends, table = len(layers) - len(blocks), table_weights(shape, tp)
     dense, routed, adapters = (sum(each[n] * count for each, count in blocks) for n in range(3))
-    dense += table * (min(ends, 1) if shape.tied_embeddings else ends)
+    tables = table * (min(ends, 1) if shape.tied_embeddings else ends)
     largest = max((each for each, _ in blocks), key=sum, default=Weights())
-    return RankWeights(Weights(dense, routed, adapters), largest, table if ends else 0)
+    return RankWeights(
+        Weights(dense + tables, routed, adapters), largest, table if ends else 0, tables
+    )

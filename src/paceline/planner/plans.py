@@ -8,6 +8,7 @@ from paceline.planner.memory import GIB, fits, peak_memory
 from paceline.planner.roofline import peak_flops
 from paceline.planner.step_time import step_parts, step_time
 from paceline.planner.workload import Strategy, micro_batches
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.architecture import Architecture
 
 
@@ -40,6 +41,8 @@ class Plan:
     """On the fullest rank. All but `driver` add up to the peak."""
     plan_only: str | None
     """Why Paceline cannot train this, if it cannot."""
+    recompute_share: float | None = None
+    """Of the blocks' activations, if `recompute` is `selective` and that is not its usual 0.4."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -50,7 +53,7 @@ class Plan:
             "parallel.schedule": self.schedule or "auto",
             "parallel.stages_per_rank": self.stages_per_rank,
             "training.micro_batch_tokens": self.micro_batch_tokens,
-            "training.recompute": self.recompute,
+            "training.recompute": self.recompute_share or self.recompute,
         }
 
 
@@ -89,7 +92,7 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
         micro_batches=micro_batches(workload.examples, strategy).number,
         schedule=strategy.schedule if layout.pp > 1 else None,
         stages_per_rank=strategy.chunks if layout.pp > 1 else None,
-        recompute=strategy.recompute,
+        recompute=strategy.recompute if isinstance(strategy.recompute, str) else "selective",
         zero_stage=strategy.zero_stage,
         step_time_s=seconds,
         step_time_range_s=(seconds / (1 + error), seconds / (1 - error)),
@@ -105,17 +108,18 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
         bound=next(iter(parts)),
         time_parts_s=parts,
         memory_parts_gib={name: size / GIB for name, size in memory._asdict().items()},
-        plan_only=_plan_only(model, strategy),
+        plan_only=_plan_only(model),
+        recompute_share=None if isinstance(strategy.recompute, str) else strategy.recompute,
     )
 
 
-def _plan_only(model: CostModel, strategy: Strategy) -> str | None:
+def _plan_only(model: CostModel) -> str | None:
     workload, device = model.workload, model.cluster.device
     reasons = {
-        f"it is for {workload.framework.name}": workload.framework.name != "paceline",
-        "it does not implement this model": not isinstance(workload.shape, Architecture),
+        f"it is for {workload.framework.name}": not workload.framework.recomputes,
+        "it does not implement this model": not isinstance(
+            workload.shape, Architecture | ForeignShape
+        ),
         f"it does not run on {device.name}": device.kind == "other",
-        "it has no FP8": workload.precision == "fp8",
-        "it has no recomputation": strategy.recompute != "none",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

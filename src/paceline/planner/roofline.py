@@ -33,7 +33,8 @@ class Roofline:
         self.bytes_per_s = device.memory_gb_per_s * 1e9 * constants.bandwidth_share
         self._attention_flops_per_s = peak * device.sustained * attention
         self._fp8_gain = (device.fp8_tflops or 0) * 1e12 / peak * constants.fp8_share
-        self._chain = 1 if workload.is_fused else constants.unfused_factor
+        has_triton = workload.framework.own_backward and device.kind == "gpu"
+        self._chain = 1 if workload.is_fused or has_triton else constants.unfused_factor
         self.launch_s = (device.launch_us or constants.launch_us) * 1e-6
         if workload.compiled or workload.framework.graphs:
             self.launch_s *= constants.graph_share

@@ -4,12 +4,14 @@ Strategies form a tree, and each branch has a lower bound on the step time of al
 branch with the least bound is always opened next, so finished strategies come out fastest first.
 """
 
+import bisect
 import gc
 import heapq
 import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import get_args
 
 from paceline.planner.cost_model import CostModel
@@ -28,6 +30,8 @@ HEADROOM = 0.95
 # which pays only if each micro-batch has weights to gather.
 _MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
 _CHUNKS = (1, 2, 4, 8)
+# The search compares these. What it finds is then thinned to the least that has room.
+_SHARES: tuple[Recompute | float, ...] = ("none", 0.14, "selective", 0.65, "full")
 
 
 class Space:
@@ -38,9 +42,9 @@ class Space:
         self._training, self._parallel = settings.training, settings.parallel
         self._given = given_layout(settings.parallel, devices, model.workload.shape)
         asked = settings.training.recompute
-        self._recomputes: tuple[Recompute, ...] = (
-            get_args(Recompute) if asked == "auto" else (asked,)
-        )
+        self._thins = asked == "auto" and model.workload.framework.recomputes is not None
+        every = _SHARES if self._thins else get_args(Recompute)
+        self._recomputes: tuple[Recompute | float, ...] = every if asked == "auto" else (asked,)
 
     def roots(self) -> Iterator[Strategy]:
         """Choose how to split the model and the batch."""
@@ -97,6 +101,14 @@ class Space:
         most = HEADROOM * self.model.cluster.device.memory_gib * GIB
         return peak_memory(self.model, strategy).needed <= most
 
+    def thinned(self, strategy: Strategy) -> Strategy:
+        """With the least recomputation that has room, to a hundredth of the activations."""
+        if not self._thins or strategy.recompute == "none":
+            return strategy
+        options = [*(strategy._replace(recompute=n / 100) for n in range(1, 100)), strategy]
+        least = options[bisect.bisect_left(options, True, hi=99, key=self.has_room)]
+        return min(strategy, least, key=partial(step_time, self.model))
+
     def _splits(self) -> list[Layout]:
         if self._given:
             return [self._given]
@@ -118,7 +130,7 @@ class Space:
             budgets.append(2 * budgets[-1])
         return budgets
 
-    def _strategy(self, layout: Layout, budget: int, recompute: Recompute) -> Strategy:
+    def _strategy(self, layout: Layout, budget: int, recompute: Recompute | float) -> Strategy:
         asked = self._parallel
         return Strategy(
             layout,
@@ -138,7 +150,8 @@ def best_strategies(space: Space, count: int) -> list[Strategy]:
     if not any(map(space.has_room, space.lean())):
         return sorted(space.lean(), key=lambda each: peak_memory(space.model, each).needed)[:count]
     with _without_collections():
-        return list(itertools.islice(_fastest_first(space), count))
+        found = map(space.thinned, itertools.islice(_fastest_first(space), count))
+        return sorted(found, key=partial(step_time, space.model))
 
 
 @contextmanager

@@ -54,8 +54,14 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
     for remedy, values in unpinned.items():
         if has_room(model, devices, override(settings, values)):
             yield remedy
+    if has_room(changed(offloads_optimizer=True), devices, settings):
+        yield "--set training.offload_optimizer=true"
     if not workload.lora.rank and has_room(changed(lora=LoraSettings(rank=16)), devices, settings):
         yield "--lora-rank 16"
+    elif not workload.lora.base_bits:
+        packed = LoraSettings(rank=workload.lora.rank or 16, base_bits=4)
+        if has_room(changed(lora=packed), devices, settings):
+            yield "--lora-rank 16 " * (not workload.lora.rank) + "--set lora.base_bits=4"
     longest = workload.examples.longest
     for length in (1 << power for power in range((longest - 1).bit_length() - 1, 7, -1)):
         shorter = Examples.uniform(workload.examples.batch_size, length)

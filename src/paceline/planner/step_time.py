@@ -12,6 +12,7 @@ from paceline.planner.workload import Slice, Strategy, Workload, micro_batches
 # gradient is also read for its norm, and cleared.
 _OPTIMIZER_BYTES = 36
 _QUANTIZER_BYTES = 24
+_HOST_BYTES_PER_S = 20e9  # each way, over PCIe 4.0
 
 
 def pipeline_of(model: CostModel, strategy: Strategy) -> Pipeline:
@@ -44,7 +45,7 @@ def _beside_the_passes(
 ) -> Parts:
     layout = strategy.layout
     weights = rank_weights(model.workload, passes.busiest, layout.tp, layout.ep)
-    groups = shards_of(model.workload, strategy, weights.all)
+    groups = shards_of(model.workload, strategy, weights)
     # Nothing hides the first unit's gather, or the last one's reduction.
     bare = min(max(sum(weights.largest_block), weights.table) / max(sum(weights.all), 1), 1)
     updated = sum(each.trained / (each.ranks if strategy.zero_stage else 1) for each in groups)
@@ -52,6 +53,7 @@ def _beside_the_passes(
         "data traffic": _data_traffic(model, strategy, pipeline, passes, groups, bare),
         "weight copies": _copies(model, strategy, pipeline, groups) / model.roofline.bytes_per_s,
         "optimiser": updated * _OPTIMIZER_BYTES / model.roofline.bytes_per_s,
+        "offloading": 8 * updated / _HOST_BYTES_PER_S * model.workload.offloads_optimizer,
         "tied embeddings": _tied(model, strategy),
         "between steps": model.constants.time.step_overhead_ms * 1e-3,
     }
@@ -117,8 +119,10 @@ def _collectives(
         size = ranks * group.replicas
         return 0, 0, 0, calls * network.all_reduce(gradients / calls, size, stride)
     moved = group.weights if strategy.zero_stage == 3 else group.trained
-    whole, within = moved * workload.value_bytes, network.within(ranks, stride)
-    forward = gather(moved * 17 / 16 if strategy.quantize_weights else whole)
+    whole = group.computed_bytes if strategy.zero_stage == 3 else moved * workload.value_bytes
+    within = network.within(ranks, stride)
+    is_float8 = workload.precision == "fp8" and workload.framework.own_backward
+    forward = gather(moved * 17 / 16 if strategy.quantize_weights or is_float8 else whole)
     backward = gather(whole, within) if strategy.secondary_shards else forward
     scatter = gather(gradients)
     if strategy.gradient_bits:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from paceline.planner import catalogue
 from paceline.planner.flops import FlopCounter
 from paceline.planner.framework import Framework
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.layout import Layout
 from paceline.spec.settings import LoraSettings, Recompute, RunSettings, ScheduleName
 from paceline.spec.shape import Shape
@@ -56,11 +57,17 @@ class Workload:
     lora: LoraSettings = field(default_factory=LoraSettings)
     flash_attention: bool = True
     compiled: bool = False
+    offloads_optimizer: bool = False
 
     @property
     def value_bytes(self) -> int:
         """Of an activation, or of a weight as it is computed with."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def matrix_bytes(self) -> float:
+        """Of a weight in one of the blocks' matrices. If packed, 64 share a scale."""
+        return self.lora.base_bits / 8 + 2 / 64 if self.lora.base_bits else self.value_bytes
 
     @property
     def is_fused(self) -> bool:
@@ -80,9 +87,18 @@ class Workload:
 
 def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Workload:
     """As Paceline trains it. The settings' precision must not be `auto`."""
-    precision, traits = settings.training.precision, catalogue.framework("paceline")
-    assert precision != "auto" and traits is not None
-    return Workload(shape, examples, traits, precision, settings.lora)
+    training = settings.training
+    traits = catalogue.framework("paceline" + "-fallback" * isinstance(shape, ForeignShape))
+    assert training.precision != "auto" and traits is not None
+    return Workload(
+        shape,
+        examples,
+        traits,
+        training.precision,
+        settings.lora,
+        compiled=training.compile,
+        offloads_optimizer=training.offload_optimizer,
+    )
 
 
 class Strategy(NamedTuple):
@@ -91,7 +107,8 @@ class Strategy(NamedTuple):
     """A budget: examples are never split to meet it."""
     schedule: ScheduleName = "1f1b"
     chunks: int = 1
-    recompute: Recompute = "none"
+    recompute: Recompute | float = "none"
+    """A number is the share of the blocks' activations to free."""
     zero_stage: int = 3
     """What `fsdp` shards: from 1 the optimiser's state, from 2 gradients, and at 3 weights."""
     sequence_parallel: bool = True
@@ -138,7 +155,7 @@ class Slice(NamedTuple):
     cp: int = 1
     ep: int = 1
     sequence_parallel: bool = True
-    recompute: Recompute = "none"
+    recompute: Recompute | float = "none"
 
     @classmethod
     def of(cls, strategy: Strategy, tokens: float) -> "Slice":

@@ -2,17 +2,27 @@
 
 import importlib
 import inspect
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import varlen
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # PyTorch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# PyTorch 2.11 takes grouped queries without being told.
+_GROUPED_QUERIES = dict.fromkeys(
+    {"enable_gqa"} & inspect.signature(varlen.varlen_attn).parameters.keys(), True
+)
 
 
 def idle_backend() -> str:
@@ -54,35 +64,73 @@ def leave_rendezvous(handler: Any) -> None:
     handler._stop_heartbeats()
 
 
+def is_last_backward() -> bool:
+    """Whether the backward pass that is running frees its graph, and what that has saved."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the two seconds that importing the compiler takes."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **named: P.kwargs) -> R:
+        plain: Callable[P, R] = function
+        if torch.compiler.is_compiling():
+            plain = torch.compiler.disable(function)
+        return plain(*arguments, **named)
+
+    return call
+
+
+def has_widening_matmul(x: Tensor) -> bool:
+    """Whether a product of 16-bit matrices like this can be added straight into fp32."""
+    return x.is_cuda and x.element_size() == 2 and _is_nvidia_since(x.device, 8)
+
+
 @cache
-def has_flash_attention(device: torch.device, head_dim: int) -> bool:
+def _is_nvidia_since(device: torch.device, generation: int) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= generation
+
+
+def has_float8(device: torch.device) -> bool:
+    """A CPU emulates it."""
+    least = (9, 4) if torch.version.hip else (8, 9)
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= least
+
+
+def float8_types(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """With four bits of exponent, and with five. The MI300 has its own."""
+    is_amd = device.type == "cuda" and torch.version.hip
+    if is_amd and torch.cuda.get_device_capability(device) == (9, 4):
+        return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    return torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def scaled_matmul(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, is_fast: bool
+) -> Tensor:
+    """If `is_fast`, sums keep fewer bits, which a forward pass can bear."""
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=is_fast)
+
+
+@cache
+def has_flash_attention(device: torch.device) -> bool:
     return (
         device.type == "cuda"
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(device) >= (8, 0)
-        and head_dim % 8 == 0
-        and head_dim <= 256
     )
+
+
+def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
 
 
 def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None
 ) -> Tensor:
     """Causal flash attention within each segment of (tokens, heads, head_dim) inputs."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    options: dict[str, object] = {"window_size": (-1 if window is None else window - 1, 0)}
-    if _varlen_takes_grouped_queries():
-        options["enable_gqa"] = True
-    else:  # PyTorch 2.11
-        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
-    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type]
+    options = {"window_size": (-1 if window is None else window - 1, 0), **_GROUPED_QUERIES}
+    output = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output
-
-
-@cache
-def _varlen_takes_grouped_queries() -> bool:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters

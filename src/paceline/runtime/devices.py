@@ -11,7 +11,8 @@ import torch
 from paceline.runtime import cpu
 from paceline.spec.settings import Precision
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""What the activations are in, at each precision."""
 
 
 def gpu_count() -> int:
@@ -30,7 +31,7 @@ def synchronize(device: torch.device) -> None:
 
 
 class SideStream:
-    """Lets another thread copy from a GPU beside the training's work. On a CPU it does nothing."""
+    """Lets copies to and from a GPU run beside its other work. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

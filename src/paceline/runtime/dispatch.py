@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "next_node_number", "node_number", "running_node", "tensors_in"]
+__all__ = [
+    "TorchDispatchMode",
+    "graph_nodes",
+    "next_node_number",
+    "node_number",
+    "running_node",
+    "tensors_in",
+]
 
 
 def tensors_in(*values: Any) -> Iterator[Tensor]:
@@ -22,6 +29,15 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def graph_nodes(result: Tensor) -> set[Any]:
+    nodes, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return nodes
 
 
 def running_node() -> Any:

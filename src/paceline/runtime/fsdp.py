@@ -1,11 +1,13 @@
 """What Paceline needs of FSDP2 beyond its public interface."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
-from torch import nn
+import torch
+from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
@@ -13,11 +15,20 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
 __all__ = [
     "AllGather",
+    "Allocating",
     "ReduceScatter",
     "accumulate_gradients",
     "gather_in_background",
+    "gathered_shards",
     "resharding_over",
 ]
+
+
+class Allocating:
+    """A custom collective's buffers, from the usual allocator."""
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
 
 
 @contextmanager
@@ -42,6 +53,15 @@ def accumulate_gradients(root: nn.Module) -> None:
         for parameter in group.fsdp_params if group else ():
             parameter.accumulate_unsharded_grad_if_needed()
             parameter.to_accumulated_grad_if_needed()
+
+
+def gathered_shards(unit: FSDPModule) -> list[tuple[nn.Module, str, Size]]:
+    """Each parameter's owner and name, and the shape of its shard, in the order of the gather."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return [
+        (each._module_info.module, each._module_info.param_name, each.padded_sharded_param_size)
+        for each in (group.fsdp_params if group else ())
+    ]
 
 
 def gather_in_background(root: FSDPModule) -> None:

@@ -1,9 +1,10 @@
-"""Read the shape from the `config.json` of any transformer, so that it can at least be planned."""
+"""Read the shape from the `config.json` of any transformer, to plan it or for the fallback."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from paceline.spec.architecture import Architecture
+from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 
@@ -27,6 +28,7 @@ _NAMES = {
     "kv_rank": "kv_lora_rank",
     "rope_dim": "qk_rope_head_dim",
     "window": "sliding_window",
+    "context": "max_position_embeddings n_positions max_seq_len max_sequence_length",
 }
 _SECTIONS = ("text_config", "attn_config", "ffn_config")
 _UNGATED = (
@@ -36,15 +38,40 @@ _UNGATED = (
 _TIED_BY_DEFAULT = "bloom falcon gemma gemma2 gemma3 gemma3_text gpt2 gpt_bigcode gpt_neo mpt opt"
 
 
+@dataclass(frozen=True, kw_only=True)
+class ForeignShape(Shape):
+    """A model that transformers implements, and Paceline's decoder does not. Sizes are rough."""
+
+    family: str
+    max_positions: int
+
+
+def trainable_shape(config: Mapping[str, Any]) -> Architecture | ForeignShape:
+    if has_own_decoder(config):
+        return Architecture.from_config(config)
+    if not isinstance(family := config.get("model_type"), str):
+        raise UserError(f"model_type must name the kind of model, and is {family!r}.")
+    if config.get("quantization_config"):
+        raise UserError("quantization_config is not supported. Use unquantised weights.")
+    flat = {"num_heads": 1} | _flattened(config)  # not every kind of model has attention
+    contexts = (flat.get(key) for key in _NAMES["context"].split())
+    context = next((each for each in contexts if type(each) is int and each > 0), 1 << 30)
+    return ForeignShape(**vars(_plain_shape(flat, family)), family=family, max_positions=context)
+
+
 def read_shape(config: Mapping[str, Any]) -> Shape:
-    """An `Architecture` if Paceline can train the model, and otherwise a plain `Shape`."""
+    """An `Architecture` if the decoder implements the model, and otherwise a plain `Shape`."""
     try:
         return Architecture.from_config(config)
     except (UserError, TypeError, ValueError, KeyError, AttributeError):
-        flat = dict(config)
-        for section in _SECTIONS:
-            flat |= config[section] if isinstance(config.get(section), dict) else {}
-        return _plain_shape(flat, str(config.get("model_type")))
+        return _plain_shape(_flattened(config), str(config.get("model_type")))
+
+
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(config)
+    for section in _SECTIONS:
+        flat |= config[section] if isinstance(config.get(section), dict) else {}
+    return flat
 
 
 def _plain_shape(config: Mapping[str, Any], family: str) -> Shape:

@@ -122,6 +122,10 @@ class Architecture(Shape):
     pad_token_id: int | None
     """As in transformers, looking this token up sends no gradient to its embedding."""
 
+    @property
+    def max_positions(self) -> int:
+        return self.rope.max_positions
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         family = _family(config)
@@ -163,6 +167,12 @@ class Architecture(Shape):
         )
 
 
+def has_own_decoder(config: Mapping[str, Any]) -> bool:
+    """Whether it is of a family that Paceline implements."""
+    family = config.get("model_type")
+    return isinstance(family, str) and family in _FAMILIES
+
+
 def config_notices(config: Mapping[str, Any]) -> list[str]:
     """What a supported config asks for that training will not do."""
     notices = [
@@ -179,11 +189,9 @@ def config_notices(config: Mapping[str, Any]) -> list[str]:
 
 
 def _family(config: Mapping[str, Any]) -> str:
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES:
-        raise UserError(
-            f"model_type {family!r} is not supported. Paceline trains: {', '.join(_FAMILIES)}."
-        )
+    family: str = config.get("model_type", "")
+    if not has_own_decoder(config):
+        raise UserError(f"model_type {family!r} is not among {', '.join(_FAMILIES)}.")
     return family
 
 

@@ -1,16 +1,20 @@
 """Refuse settings that are valid one by one, but together would be ignored or make no sense."""
 
-from paceline.spec.architecture import Architecture
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.shape import Shape
 
 
-def require_consistent(settings: RunSettings, shape: Architecture) -> None:
-    lora = settings.lora
-    if settings.training.precision == "fp8":
-        raise UserError("--precision fp8 can be planned, but not trained. Use bf16.")
-    if settings.training.recompute not in ("auto", "none"):
-        raise UserError("--recompute can be planned, but not trained. Use none.")
+def require_consistent(settings: RunSettings, shape: Shape) -> None:
+    lora, is_fp8 = settings.lora, settings.training.precision == "fp8"
+    if isinstance(shape, ForeignShape):
+        _require_suits_fallback(settings, shape)
+    if settings.training.fp8_scaling != "tensor" and not is_fp8:
+        raise UserError("training.fp8_scaling needs --precision fp8.")
+    if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
+        other = "--precision fp8" if is_fp8 else "parallel.quantize_weights"
+        raise UserError(f"lora.base_bits and {other} would each round the weights. Drop one.")
     if lora.rank and settings.model.from_scratch:
         raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
     if not lora.rank and lora != LoraSettings():
@@ -39,3 +43,17 @@ def require_consistent(settings: RunSettings, shape: Architecture) -> None:
         require_extra("tensorboard", "output.tensorboard")
     if settings.output.wandb_project:
         require_extra("wandb", "output.wandb_project")
+
+
+def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
+    asked = {
+        "--lora-rank": settings.lora.rank,
+        "--precision fp8": settings.training.precision == "fp8",
+        "training.balance_weight": settings.training.balance_weight,
+    }
+    if refused := [name for name, value in asked.items() if value]:
+        raise UserError(
+            f"{refused[0]} needs Paceline's own decoder, and a {shape.family} model trains on "
+            "transformers' modules. Drop it."
+        )
+    require_extra("transformers", f"A {shape.family} model")

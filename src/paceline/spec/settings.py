@@ -9,6 +9,7 @@ Role = Literal["messages", "tools", "system", "prompt", "input", "completion", "
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
+Float8Scaling = Literal["tensor", "row"]
 ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
 
 DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
@@ -95,9 +96,16 @@ class TrainingSettings(Section):
     seed: int = Field(0, ge=0, lt=1 << 63)
     """Decides the order of the examples and any fresh weights."""
     precision: Literal["auto"] | Precision | Literal["fp8"] = "auto"
-    """What the model computes in; `auto` is bf16 where that is fast. `fp8` can only be planned."""
-    recompute: Literal["auto"] | Recompute = "auto"
-    """What the backward pass computes again. `selective` and `full` can only be planned."""
+    """What the model computes in; `auto` is bf16 where that is fast. `fp8` is lossy."""
+    fp8_scaling: Float8Scaling = "tensor"
+    """Under `fp8`, one scale for each matrix, or for each of its rows: slower, and closer."""
+    recompute: Literal["auto"] | Recompute | Annotated[float, Field(gt=0, lt=1)] = "auto"
+    """The share of the blocks' activations to compute again: `none`, `selective` (0.4) or `full`.
+    `auto` takes the least that fits."""
+    offload_optimizer: bool = False
+    """Keep AdamW's moments in host memory. Exact, and slower."""
+    compile: bool = False
+    """Run each block under torch.compile."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward pass; changes only speed and memory. By default, as planned."""
     balance_weight: float | None = Field(None, ge=0)
@@ -134,6 +142,8 @@ class LoraSettings(Section):
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_comma_separated)] = ()
     """The layers to adapt, such as `q_proj,v_proj`. By default all that can be."""
+    base_bits: Literal[4, 8] | None = None
+    """Hold the blocks' frozen matrices in 4 bits (QLoRA) or 8. Lossy."""
     merge: bool = False
     """Write a whole model with the adapters merged in, rather than a PEFT adapter."""
 

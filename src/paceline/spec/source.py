@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.spec.any_config import ForeignShape, trainable_shape
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 
@@ -40,7 +41,7 @@ class ModelSource:
     """The Hub commit; None for a folder."""
     folder: Path
     config: dict[str, Any]
-    architecture: Architecture
+    architecture: Architecture | ForeignShape
 
 
 def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
@@ -92,7 +93,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture]:
+def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
     path = folder / "config.json"
     if not path.is_file():
         if (folder / "adapter_config.json").is_file():
@@ -103,7 +104,7 @@ def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture]
         raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
     config = read_json_object(path)
     try:
-        return config, Architecture.from_config(config)
+        return config, trainable_shape(config)
     except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"config.json of {name}: {error}") from None
 

@@ -10,21 +10,28 @@ from paceline.checkpoint.export import Description
 from paceline.checkpoint.storage import is_url
 from paceline.data.hub import HubDataset
 from paceline.data.run_data import RunData
+from paceline.model.foreign_files import require_causal_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
+from paceline.parallel.model import Tuning
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layouts import given_layout
 from paceline.planner.placement import stage_ranges
 from paceline.planner.plans import Plan, make_plan
+from paceline.planner.recomputation import block_levels
 from paceline.planner.search import Space, best_strategies
-from paceline.planner.workload import own_workload
-from paceline.runtime.devices import fastest_precision
+from paceline.planner.workload import Slice, own_workload
+from paceline.runtime import compat
+from paceline.runtime.devices import DTYPES, device_name, fastest_precision
 from paceline.runtime.world import default_device
+from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
 from paceline.spec.consistency import require_consistent
+from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
+from paceline.spec.shape import Shape
 from paceline.spec.source import ModelSource, locate_model
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
@@ -69,6 +76,16 @@ class Job:
         return stage_ranges(self.costs.workload, self.layout.pp * self.settings.parallel.chunks)
 
     @property
+    def tuning(self) -> Tuning:
+        training, layout = self.settings.training, self.layout
+        assert training.recompute != "auto" and training.micro_batch_tokens
+        splits = (layout.tp, layout.cp, layout.ep, self.settings.parallel.sequence_parallel)
+        cut = Slice(training.micro_batch_tokens, *splits, training.recompute)
+        levels = block_levels(self.costs.workload, cut, self.stages)
+        float8 = training.fp8_scaling if training.precision == "fp8" else None
+        return Tuning(levels, training.compile, float8)
+
+    @property
     def plan_record(self) -> dict[str, Any]:
         """The prediction, and what it was made from."""
         cluster = self.costs.cluster.model_dump(exclude_none=True)
@@ -86,24 +103,39 @@ def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     given_layout(settings.parallel, cluster.devices, source.architecture)
     require_consistent(settings, source.architecture)
+    if not isinstance(shape := source.architecture, Architecture):
+        require_causal_model(source)
     if source.revision and not from_scratch:
         locate_model(source.name, source.revision, weights=True)
     weights = None if from_scratch else WeightFiles(source)
-    if weights:
-        weights.require_exactly(whole_pieces(source.architecture))
+    if weights and isinstance(shape, Architecture):
+        weights.require_exactly(whole_pieces(shape))
     data = RunData(settings, source)
     settings = override(settings, _resolved(settings, source, data))
+    _require_device_can(settings, shape)
     costs = CostModel(own_workload(settings, source.architecture, data.describe()), cluster)
     (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
     plan = make_plan(costs, strategy)
     return Job(override(settings, plan.settings), source, data, weights, costs, plan)
 
 
+def _require_device_can(settings: RunSettings, shape: Shape) -> None:
+    training, device = settings.training, default_device()
+    if training.precision == "fp8" and not compat.has_float8(device):
+        raise UserError(f"{device_name(device)} has no float8 matmuls. Use --precision bf16.")
+    has_flash = compat.has_flash_attention(device) and compat.suits_flash_attention(
+        DTYPES[training.precision], shape.head_dim
+    )
+    if training.compile and device.type == "cuda" and not has_flash:
+        raise UserError("On a GPU, training.compile needs flash attention, and so bf16 or fp8.")
+
+
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
     device, experts = default_device(), source.architecture.experts
     precision = fastest_precision(device) if training.precision == "auto" else training.precision
-    exported = "fp32" if lora.merge else precision  # bf16 would round much of an adapter away
+    # bf16 would round much of an adapter away.
+    exported = "fp32" if lora.merge or precision == "fp32" else "bf16"
     way = "scratch" if settings.model.from_scratch else "lora" if lora.rank else "full"
     usual, most = _RATES[way]
     lr = float(f"{min(usual * 4096 / source.architecture.hidden_size, most):.2g}")
@@ -117,7 +149,6 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         "training.epochs": training.epochs or (None if training.steps else 1),
         "training.precision": precision,
         "training.batch_size": data.order.batch_size,
-        "training.recompute": "none",
         "training.balance_weight": experts.balance_weight
         if experts and training.balance_weight is None
         else training.balance_weight,

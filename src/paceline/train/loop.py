@@ -58,7 +58,9 @@ class _Loop:
 
     def _take_steps(self) -> None:
         data, trainer = self._job.data, self._trainer
-        with open_reporter(self._start, self._world, trainer.progress.step) as reporter:
+        with open_reporter(
+            self._start, self._world, trainer.progress.step, trainer.path
+        ) as reporter:
             if data.held_out_size and trainer.progress.step == 0:
                 reporter.held_out(0, self._held_out_loss())
             while trainer.progress.step < data.order.steps:

@@ -12,7 +12,10 @@ from paceline.spec.errors import RunError, TryAgain
 from paceline.train.job import Job
 from paceline.train.optimizer import Optimizer
 
-ADVICE = "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices."
+ADVICE = (
+    "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices; "
+    "or try --recompute full."
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -49,7 +52,12 @@ def _holders_gib(
     held = {
         "weights": sum(values.nbytes for _, values in model.weights(copies=True)),
         "gradients": sum(values.nbytes for _, values in model.gradients(copies=True)),
-        "optimiser": sum(each.nbytes for pair in optimizer.moments.values() for each in pair),
+        "optimiser": sum(
+            each.nbytes
+            for pair in optimizer.moments.values()
+            for each in pair
+            if each.device.type == device.type
+        ),
     }
     used, reserved = devices.memory_bytes_now(device)
     held["activations and buffers"] = max(used - sum(held.values()), 0)

@@ -8,11 +8,12 @@ from typing import Any
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.checkpoint.storage import open_storage
-from paceline.spec.architecture import Architecture
+from paceline.spec.any_config import trainable_shape
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import FIELDS, load_settings, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
+from paceline.spec.shape import Shape
 from paceline.train.job import Job
 
 # Every other setting changes only the time, the rounding or what is reported.
@@ -20,8 +21,8 @@ _MATHS = (
     *(name for name in FIELDS if name.startswith(("model.", "optimizer."))),
     *(f"data.{key}" for key in ("holdout", "seq_len")),
     *(f"training.{key}" for key in ("steps", "epochs", "batch_size", "seed", "precision")),
-    "training.balance_weight",
-    *(f"lora.{key}" for key in ("rank", "alpha", "targets")),
+    *(f"training.{key}" for key in ("balance_weight", "fp8_scaling")),
+    *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
 _READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
@@ -37,7 +38,7 @@ class Past:
     trained_with: RunSettings | None
     """The settings behind the work that there is to lose, if there is any."""
     digests: dict[str, str]
-    architecture: Architecture | None
+    architecture: Shape | None
     """Of the checkpoint, if there is one."""
     is_finished: bool
 
@@ -62,7 +63,7 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
         return Past(last, device, trained_with, plan["digests"], None, is_finished)
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
-    shape = Architecture.from_config(json.loads(model_files(checkpoint)["config.json"]))
+    shape = trainable_shape(json.loads(model_files(checkpoint)["config.json"]))
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True)
     return Past(last or state.settings, device, state.settings, state.digests, shape, is_finished)
@@ -87,7 +88,7 @@ def changes(past: Past, job: Job) -> list[str]:
     return found
 
 
-def _require_same_tensors(shape: Architecture, before: dict[str, Any], job: Job) -> None:
+def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> None:
     lora = job.settings.lora
     if shape != job.source.architecture:
         other = "a model with another config.json"

@@ -1,9 +1,11 @@
 """Send what a run measures to the run folder, the terminal and any trackers."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from paceline.planner.recomputation import Level
 from paceline.runtime.devices import device_name
 from paceline.runtime.world import World
 from paceline.spec.run_file import PLANNED, values_of
@@ -12,6 +14,12 @@ from paceline.train.past import Past
 from paceline.train.progress import ProgressDisplay
 from paceline.train.start import Start
 from paceline.train.trackers import open_trackers
+
+_RECOMPUTED: dict[Level, str] = {
+    "block": "everything",
+    "feed_forward": "the feed-forward layer and norms",
+    "norms": "the norms",
+}
 
 
 class Reporter:
@@ -23,13 +31,20 @@ class Reporter:
 
 
 @contextmanager
-def open_reporter(start: Start, world: World, steps_done: int) -> Iterator[Reporter]:
+def open_reporter(start: Start, world: World, steps_done: int, path: str) -> Iterator[Reporter]:
+    """`path` says whose modules run."""
     with ExitStack() as cleanup:
-        yield Reporter() if world.rank else _FirstRankReporter(start, world, steps_done, cleanup)
+        yield (
+            Reporter()
+            if world.rank
+            else _FirstRankReporter(start, world, steps_done, path, cleanup)
+        )
 
 
 class _FirstRankReporter(Reporter):
-    def __init__(self, start: Start, world: World, steps_done: int, cleanup: ExitStack) -> None:
+    def __init__(
+        self, start: Start, world: World, steps_done: int, path: str, cleanup: ExitStack
+    ) -> None:
         job = start.job
         self._folder = job.folder
         self._trackers = open_trackers(job.settings, job.folder, steps_done, cleanup)
@@ -37,7 +52,9 @@ class _FirstRankReporter(Reporter):
         cleanup.callback(self._display.close)
         if start.past:
             self._resumed(start.past, job, steps_done)
-        self._display.say(_describe(job, world))
+        self._display.say(f"{_describe(job, world)}\nIt runs on {path}{_savings(job)}.")
+        levels = Counter(job.tuning.recompute)
+        self._folder.record_event("model_built", path=path, recompute=levels)
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
@@ -85,3 +102,16 @@ def _describe(job: Job, world: World) -> str:
         f"{layout}in {settings.training.precision}: {order.per_epoch:,} examples, "
         f"{order.steps:,} steps of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
     )
+
+
+def _savings(job: Job) -> str:
+    training, bits = job.settings.training, job.settings.lora.base_bits
+    levels = Counter(job.tuning.recompute)
+    again = [f"{words} in {levels[key]}" for key, words in _RECOMPUTED.items() if levels[key]]
+    remarks = {
+        "compiled": training.compile,
+        f"with frozen weights in {bits} bits": bits,
+        "with the optimiser's state on the host": training.offload_optimizer,
+        f"recomputing {' and '.join(again)} of {levels.total()} blocks": again,
+    }
+    return "".join(f", {remark}" for remark, holds in remarks.items() if holds)

@@ -36,6 +36,8 @@ class Saver:
         """By the optimiser, so far."""
         self.saved_step = 0
         """Of the newest checkpoint that is known to be committed."""
+        self.has_read = False
+        """Whether any checkpoint, sound or not, has been read into the weights."""
         held = 3 * sum(first.nbytes for first, _ in optimizer.moments.values())
         self._cost_s = self._write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
         self._last_begun = self._born = time.monotonic()
@@ -139,6 +141,7 @@ class Saver:
     def _read(self, checkpoint: Checkpoint) -> Progress:
         state = RunState.of(checkpoint)
         assert state is not None, "the start has checked that these are a run's"
+        self.has_read = True
         checkpoint.read(self._find_parts(), self._series.fast_tier)
         return state.progress
 
@@ -153,7 +156,7 @@ class Saver:
             return Part(name, piece.full_shape, tuple(span.start for span in piece.region), values)
 
         model, moments = self._model, self._optimizer.moments
-        parts = [part(weight_name(held[0].name), held) for held in model.trained_weights()]
+        parts = [part(weight_name(held[0].name), held) for held in model.saved_weights()]
         for number, key in enumerate(("exp_avg", "exp_avg_sq")):
             rows = {parameter: pair[number] for parameter, pair in moments.items()}
             parts += [

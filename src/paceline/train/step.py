@@ -16,8 +16,8 @@ class StepResult:
     """Before clipping."""
     skipped: str | None = None
     """Why no weight changed, if none did."""
-    routing: dict[str, Any] = field(default_factory=dict)
-    """The metrics of a model with experts."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Those of a model with experts, and of float8."""
 
 
 def train_step(
@@ -33,7 +33,15 @@ def train_step(
         optimizer.step(lr, norm)
     model.zero_grad()
     skipped = None if is_finite else "its loss or gradient is not finite"
-    return StepResult(totals.loss.item(), norm.item(), skipped, _routing(totals, batch.tokens))
+    metrics = _routing(totals, batch.tokens) | _rounding(totals)
+    return StepResult(totals.loss.item(), norm.item(), skipped, metrics)
+
+
+def _rounding(totals: Totals) -> dict[str, Any]:
+    if totals.float8_tally is None:
+        return {}
+    rounded, lost, too_large = totals.float8_tally.tolist()
+    return {"fp8_underflow": lost / rounded, "fp8_overflow": too_large / rounded}
 
 
 def _routing(totals: Totals, tokens: int) -> dict[str, Any]:

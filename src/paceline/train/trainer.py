@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from paceline.checkpoint.export import export
 from paceline.checkpoint.run_state import Progress
 from paceline.data.batches import Batch, Batcher
 from paceline.measure.rates import matmul_rate
+from paceline.model.foreign import ForeignModel
 from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
@@ -17,6 +19,7 @@ from paceline.planner.clusters import datasheet_flops
 from paceline.planner.flops import FlopCounter
 from paceline.runtime import devices
 from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
 from paceline.train import out_of_memory
 from paceline.train.job import Job
 from paceline.train.objectives import next_token
@@ -31,23 +34,40 @@ class Trainer:
         """Starts from the newest sound checkpoint, if there is one."""
         self._job, self._world = job, world
         settings, shape = job.settings, job.source.architecture
-        precision, budget = settings.training.precision, settings.training.micro_batch_tokens
-        assert precision != "auto" and precision != "fp8" and budget is not None
+        training, dtype = settings.training, devices.DTYPES[settings.training.precision]
+        assert training.micro_batch_tokens is not None
         if world.device.type == "cpu":
-            peak: float | None = matmul_rate(world.device, devices.DTYPES[precision])
+            peak: float | None = matmul_rate(world.device, dtype)
         else:
-            peak = datasheet_flops(devices.device_name(world.device), precision)
+            usual = training.precision.replace("fp8", "bf16")  # as others report MFU
+            peak = datasheet_flops(devices.device_name(world.device), usual)
         peaks = world.gather(peak)
         self._peak_flops = None if None in peaks else sum(filter(None, peaks))
 
+        seed = training.seed if settings.model.from_scratch else None
+        model: Architecture | ForeignModel
+        if isinstance(shape, Architecture):
+            model, self.path = shape, "Paceline's own decoder"
+        else:
+            model = foreign = world.agree(lambda: ForeignModel(job.source, dtype, seed))
+            self.path = foreign.describe()
         self.model = ParallelModel(
-            shape, devices.DTYPES[precision], settings.lora, world, settings.parallel, job.stages
+            model, dtype, settings.lora, world, settings.parallel, job.stages, job.tuning
         )
-        self.optimizer = Optimizer(self.model.trained, settings.optimizer)
-        self._batcher = Batcher(FlopCounter(shape, settings.lora), budget, job.layout, world.rank)
+        self.optimizer = Optimizer(
+            self.model.trained, settings.optimizer, training.offload_optimizer
+        )
+        flops, pads = (
+            FlopCounter(shape, settings.lora),
+            isinstance(model, ForeignModel) and not model.packs,
+        )
+        self._batcher = Batcher(flops, training.micro_batch_tokens, job.layout, world.rank, pads)
         self.saver = Saver(job, world, self.model, self.optimizer)
         self.progress = self.saver.restore() or Progress()
-        self.model.fill(self._first_values)
+        if isinstance(shape, Architecture):
+            self.model.fill(partial(self._first_values, shape))
+        elif self.saver.has_read and not self.progress.step:  # a damaged checkpoint was half read
+            self.model.fill(ForeignModel(job.source, dtype, seed).read)
         job.data.continue_from(self.progress.step, self.progress.examples)
 
     def step(self) -> dict[str, Any]:
@@ -78,7 +98,7 @@ class Trainer:
             "tokens_per_s": batch.tokens / seconds,
             "mfu": batch.flops / seconds / peak if peak else None,
             "peak_memory_gib": memory / 2**30,
-            **result.routing,
+            **result.metrics,
             **({"skipped": result.skipped} if result.skipped else {}),
         }
 
@@ -96,9 +116,11 @@ class Trainer:
         job, settings = self._job, self._job.settings
         assert settings.output.dtype != "auto"
         self.saver.close()
-        self.optimizer.moments.clear()  # their memory serves for assembling the tensors
+        self.optimizer.release()  # their memory serves for assembling the tensors
         dtype, folder = devices.DTYPES[settings.output.dtype], job.folder.model_dir
-        export(self.model.weights(), self._world, folder, job.description, settings.lora, dtype)
+        weights, lora = self.model.weights(), settings.lora
+        base = (job.weights, job.digests["weights"]) if job.weights and lora.merge else None
+        export(weights, self._world, folder, job.description, lora, dtype, base)
 
     def _train_on(self, batch: Batch, lr: float) -> StepResult:
         job, world = self._job, self._world
@@ -114,11 +136,11 @@ class Trainer:
             self.saver.save_now(self.progress)
         raise failure
 
-    def _first_values(self, piece: Piece, into: Tensor) -> None:
+    def _first_values(self, shape: Architecture, piece: Piece, into: Tensor) -> None:
         job = self._job
         if self.progress.step and (piece.is_adapter or not job.settings.lora.rank):
             return  # it came from the checkpoint
         if job.weights is None or piece.is_adapter:
-            initialise(piece, into, job.settings.training.seed, job.source.architecture.init_std)
+            initialise(piece, into, job.settings.training.seed, shape.init_std)
         else:
             job.weights.read(piece, into)

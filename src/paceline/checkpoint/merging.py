@@ -1,0 +1,60 @@
+"""Fold adapters into the weights that they were trained on, one tensor at a time."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from paceline.model.decoder import Decoder
+from paceline.model.pieces import Piece, fill, stacks
+from paceline.model.weight_files import WeightFiles
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError
+from paceline.spec.settings import LoraSettings
+
+
+class Tensors(Protocol):
+    """Whole fp32 tensors, one at a time and in order of name."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
+class Merged:
+    """A base that was packed for training is rounded in the same way here."""
+
+    def __init__(
+        self, adapters: Tensors, base: WeightFiles, digest: str, lora: LoraSettings
+    ) -> None:
+        shape = base.model.architecture
+        if not isinstance(shape, Architecture) or base.digest() != digest:
+            raise UserError(
+                f"The weights of {base.model.name} are not those that the adapter was trained on."
+            )
+        decoder = Decoder(shape, torch.float32, LoraSettings())
+        if lora.base_bits:
+            decoder.pack(lora.base_bits)
+        pieces = (piece for _, stack in stacks(decoder) for piece in stack)
+        self._pieces = sorted(pieces, key=lambda piece: piece.name)
+        self._adapters, self._base, self._scale = adapters, base, lora.scale
+        self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
+        self.shapes = {piece.name: piece.full_shape for piece in self._pieces}
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        adapters = (tensor for _, tensor in self._adapters)
+        for piece in self._pieces:
+            whole = self._read(piece)
+            if piece.name in self._adapted:
+                a, b = next(adapters), next(adapters)
+                whole.addmm_(b, a, alpha=self._scale)
+            yield piece.name, whole
+
+    def _read(self, piece: Piece) -> Tensor:
+        if (packing := piece.packing) is None:
+            self._base.read(piece, whole := torch.empty(piece.shape))
+            return whole
+        packed = torch.empty(piece.shape[0], packing.row_bytes, dtype=torch.uint8)
+        fill(piece, packed, self._base.read)
+        return packing.unpack(packed, torch.float32).contiguous()

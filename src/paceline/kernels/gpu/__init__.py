@@ -1,0 +1,1 @@
+"""The Triton versions of the kernels. Offsets are 64-bit, and all arithmetic is in fp32."""

@@ -1,0 +1,97 @@
+"""SwiGLU and GeGLU. A program takes a block of one token's channels."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paceline.kernels.gpu.launching import dense_rows, parts
+
+_BLOCK = 1024
+
+
+def glu_forward(gate: Tensor, up: Tensor, is_gelu: bool) -> list[Tensor]:
+    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    product = gate.new_empty(rows, width)
+    _forward[(rows * parts(width, _BLOCK),)](
+        gate, gate.stride(0), up, up.stride(0), product, is_gelu, width, _BLOCK, num_warps=4
+    )
+    return [product]
+
+
+def glu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, is_gelu: bool, merged: bool
+) -> list[Tensor]:
+    grad, gate, up, (rows, width) = dense_rows(grad), dense_rows(gate), dense_rows(up), gate.shape
+    first, second = gate.new_empty(rows, width * (1 + merged)), gate.new_empty(rows, width)
+    gate_grad, up_grad, product = (*first.chunk(2, 1), second) if merged else (first, second, None)
+    _backward[(rows * parts(width, _BLOCK),)](
+        *(grad, grad.stride(0), gate, gate.stride(0), up, up.stride(0)),
+        *(gate_grad, up_grad, first.stride(0), product, is_gelu, width, _BLOCK),
+        num_warps=4,
+    )
+    return [first, second]
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    return row, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _activated(x: tl.tensor, IS_GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The activation and its slope. Both kinds are `x * sigmoid(u)`, as 1 + tanh is a sigmoid."""
+    u, steepness = x, 1.0
+    if IS_GELU:
+        root: tl.constexpr = 1.5957691216057308  # of 8 / pi
+        u, steepness = root * x * (1 + 0.044715 * x * x), root * (1 + 3 * 0.044715 * x * x)
+    share = tl.sigmoid(u)
+    return x * share, share + x * share * (1 - share) * steepness
+
+
+@triton.jit
+def _forward(
+    gate: tl.tensor,
+    gate_stride: int,
+    up: tl.tensor,
+    up_stride: int,
+    product: tl.tensor,
+    IS_GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = _place(WIDTH, BLOCK)
+    inside = column < WIDTH
+    x = tl.load(gate + row * gate_stride + column, inside, 0).to(tl.float32)
+    other = tl.load(up + row * up_stride + column, inside, 0).to(tl.float32)
+    activated, _ = _activated(x, IS_GELU)
+    tl.store(product + row * WIDTH + column, activated * other, inside)
+
+
+@triton.jit
+def _backward(
+    grad: tl.tensor,
+    grad_stride: int,
+    gate: tl.tensor,
+    gate_stride: int,
+    up: tl.tensor,
+    up_stride: int,
+    gate_grad: tl.tensor,
+    up_grad: tl.tensor,
+    stride: int,
+    product: tl.tensor,
+    IS_GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = _place(WIDTH, BLOCK)
+    inside = column < WIDTH
+    given = tl.load(grad + row * grad_stride + column, inside, 0).to(tl.float32)
+    x = tl.load(gate + row * gate_stride + column, inside, 0).to(tl.float32)
+    other = tl.load(up + row * up_stride + column, inside, 0).to(tl.float32)
+    activated, slope = _activated(x, IS_GELU)
+    tl.store(gate_grad + row * stride + column, given * other * slope, inside)
+    tl.store(up_grad + row * stride + column, given * activated, inside)
+    if product is not None:
+        tl.store(product + row * WIDTH + column, activated * other, inside)

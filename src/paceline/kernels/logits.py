@@ -1,0 +1,125 @@
+"""Score each token's target against its logits, and turn the logits into their own gradient."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.dispatch import kernel
+from paceline.kernels.function import Function, wide
+from paceline.runtime import compat
+
+
+class Shaping(NamedTuple):
+    """A logit z is taken as `soft_cap * tanh(z / soft_cap) / temperature`. A cap of 0 is none."""
+
+    temperature: float = 1.0
+    soft_cap: float = 0.0
+
+
+class Scores(NamedTuple):
+    """For each token, in fp32."""
+
+    log_probs: Tensor
+    log_totals: Tensor
+    """The log of the sum of exp(logit), which z-loss pulls towards 0."""
+
+
+def logit_scores(logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool) -> Scores:
+    """For (tokens, vocabulary). If `in_place`, the last backward pass writes over the logits."""
+    log_totals, picked = _LogitScores.run_pair(logits, targets, shaping, in_place)
+    return Scores(picked - log_totals, log_totals)
+
+
+class _LogitScores(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool
+    ) -> tuple[Tensor, Tensor]:
+        log_totals, picked = read_logits(logits, targets, *shaping)
+        ctx.save_for_backward(logits, targets, log_totals)
+        ctx.shaping, ctx.in_place = shaping, in_place and not torch.compiler.is_compiling()
+        return log_totals, picked
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor, picked_grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, targets, log_totals = ctx.saved_tensors
+        if ctx.in_place and logits.is_contiguous() and compat.is_last_backward():
+            into = logits.detach()
+            torch.autograd.graph.increment_version(logits)  # whoever else saved them is told
+        else:
+            into = logits.new_empty(logits.shape)
+        shaping: Shaping = ctx.shaping
+        logit_gradient(logits, targets, log_totals, total_grad, picked_grad, *shaping, into)
+        return into, None, None, None
+
+
+@kernel()
+def read_logits(logits: Tensor, ids: Tensor, temperature: float, soft_cap: float) -> list[Tensor]:
+    """Each row's log of the sum of exp(logit); and its logit at `ids`, or 0 if that is outside."""
+    shaped = _shaped(logits, temperature, soft_cap)
+    return [shaped.logsumexp(1), _picked(shaped, ids)]
+
+
+@read_logits.on_cpu
+def _read(logits: Tensor, ids: Tensor, temperature: float, soft_cap: float) -> list[Tensor]:
+    shaped = _shaped(logits, temperature, soft_cap)
+    peak = shaped.amax(1).clamp_(min=torch.finfo(shaped.dtype).min)
+    log_totals = (shaped - peak[:, None]).exp_().sum(1).log_().add_(peak)
+    return [log_totals, _picked(shaped, ids)]
+
+
+@kernel(mutates=["into"])
+def logit_gradient(
+    logits: Tensor,
+    ids: Tensor,
+    log_totals: Tensor,
+    total_grad: Tensor,
+    picked_grad: Tensor,
+    temperature: float,
+    soft_cap: float,
+    into: Tensor,
+) -> None:
+    """The backward of `read_logits`. `into` is contiguous, and may be the logits themselves."""
+    shaped = _shaped(logits, temperature, soft_cap)
+    is_picked = torch.arange(logits.shape[1], device=ids.device) == ids[:, None]
+    grad = total_grad[:, None] * (shaped - log_totals[:, None]).exp()
+    grad = (grad + picked_grad[:, None] * is_picked) / temperature
+    if soft_cap:
+        grad = grad * (1 - (shaped * temperature / soft_cap).square())
+    into.copy_(grad)
+
+
+@logit_gradient.on_cpu
+def _gradient(
+    logits: Tensor,
+    ids: Tensor,
+    log_totals: Tensor,
+    total_grad: Tensor,
+    picked_grad: Tensor,
+    temperature: float,
+    soft_cap: float,
+    into: Tensor,
+) -> None:
+    shaped, places = _shaped(logits, temperature, soft_cap), _clamped(ids, logits)
+    slope = (shaped * (temperature / soft_cap)).square_().neg_().add_(1) if soft_cap else None
+    grad = torch.sub(shaped, log_totals[:, None], out=into if shaped is logits else shaped)
+    grad.exp_().mul_(total_grad[:, None] / temperature)
+    grad.scatter_add_(1, places, (picked_grad / temperature)[:, None] * (places == ids[:, None]))
+    into.copy_(grad if slope is None else grad.mul_(slope))
+
+
+def _shaped(logits: Tensor, temperature: float, soft_cap: float) -> Tensor:
+    logits = logits.to(wide(logits.dtype))
+    if soft_cap:
+        return (logits / soft_cap).tanh_().mul_(soft_cap / temperature)
+    return logits if temperature == 1 else logits / temperature
+
+
+def _picked(logits: Tensor, ids: Tensor) -> Tensor:
+    places = _clamped(ids, logits)
+    return logits.gather(1, places)[:, 0].where(places[:, 0] == ids, 0)
+
+
+def _clamped(ids: Tensor, logits: Tensor) -> Tensor:
+    return ids.clamp(0, logits.shape[1] - 1)[:, None]

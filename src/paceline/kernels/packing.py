@@ -1,0 +1,103 @@
+"""Frozen weights in 8 or 4 bits, with a bf16 scale for each block of 64 along a row.
+
+The 4-bit levels are QLoRA's NormalFloat (arXiv 2305.14314). A packed row holds its codes and then
+its scales, so any rows of a packed matrix are one too.
+"""
+
+from functools import cache
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.dispatch import kernel, opaque
+
+BLOCK = 64
+_ROW_ALIGNMENT_BYTES = 16
+
+
+def _normal_levels() -> list[float]:
+    """Quantiles of a normal distribution: seven below 0, 0 itself, and eight above it."""
+    top = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = (
+        [NormalDist().inv_cdf(0.5 + (top - 0.5) * step / count) for step in range(count + 1)]
+        for count in (7, 8)
+    )
+    return [each / above[-1] for each in (*(-each for each in below[:0:-1]), *above)]
+
+
+LEVELS = {4: _normal_levels(), 8: [(code - 128) / 127 for code in range(256)]}
+"""What each code stands for, in units of its block's scale."""
+
+
+class Packing(NamedTuple):
+    """How some columns of a matrix are packed. Blocks are counted from the whole matrix's edge."""
+
+    bits: int
+    first: int
+    width: int
+
+    @property
+    def columns(self) -> range:
+        """Of the whole blocks that hold them."""
+        end = self.first + self.width
+        return range(self.first - self.first % BLOCK, end + -end % BLOCK)
+
+    @property
+    def row_bytes(self) -> int:
+        size = len(self.columns) * self.bits // 8 + 2 * len(self.columns) // BLOCK
+        return size + -size % _ROW_ALIGNMENT_BYTES
+
+    def pack(self, values: Tensor, into: Tensor) -> None:
+        """From the values of `columns`, as far as the matrix has them."""
+        padded = torch.nn.functional.pad(values, (0, len(self.columns) - values.shape[1]))
+        packed = _packed(padded, self.bits)
+        into.view(torch.uint8).zero_()[:, : packed.shape[1]] = packed
+
+    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        blocks: Tensor = _unpack_blocks(packed.detach(), self.bits, len(self.columns), dtype)[0]
+        return blocks[:, self.first % BLOCK :][:, : self.width]
+
+
+def values_of(weight: Tensor, packing: Packing | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if packing is None else packing.unpack(weight, dtype)
+
+
+def _packed(values: Tensor, bits: int) -> Tensor:
+    blocks, levels = values.unflatten(1, (-1, BLOCK)), values.new_tensor(LEVELS[bits])
+    scales = blocks.abs().amax(2, keepdim=True).bfloat16()
+    codes = torch.bucketize((blocks / scales).nan_to_num_(0), (levels[1:] + levels[:-1]) / 2)
+    codes = codes.flatten(1).to(torch.uint8)
+    if bits == 4:
+        codes = codes[:, 1::2] << 4 | codes[:, ::2]
+    return torch.cat([codes, scales.flatten(1).view(torch.uint8)], 1)
+
+
+@kernel(shared=["levels"])
+def unpack_rows(codes: Tensor, scales: Tensor, levels: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    if len(levels) == 16:
+        codes = torch.stack([codes & 15, codes >> 4], 2)
+    blocks = levels[codes.long()].view(*scales.shape, BLOCK)
+    return [(blocks * scales[..., None]).flatten(1).to(dtype)]
+
+
+@unpack_rows.on_cpu
+def _unpack_rows(codes: Tensor, scales: Tensor, levels: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    if len(levels) == 16:  # a byte's two values are looked up as one
+        levels = torch.cartesian_prod(levels, levels).flip(1).view(torch.int64).flatten()
+    values = levels.index_select(0, codes.int().flatten()).view(torch.float32)
+    return [values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(1).to(dtype)]
+
+
+# A compiler would take the bytes for the floats that they are stored as.
+@opaque(lambda packed, _, width, dtype: [packed.new_empty(len(packed), width, dtype=dtype)])
+def _unpack_blocks(packed: Tensor, bits: int, width: int, dtype: torch.dtype) -> list[Tensor]:
+    size, packed = width * bits // 8, packed.view(torch.uint8)
+    scales = packed.view(torch.bfloat16)[:, size // 2 :][:, : width // BLOCK]
+    return unpack_rows(packed[:, :size], scales, _levels(bits, packed.device), dtype)
+
+
+@cache
+def _levels(bits: int, device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS[bits], dtype=torch.float32, device=device)

@@ -1,0 +1,156 @@
+"""The fallback: transformers' own modules, behind the decoder's calls.
+
+Nothing is assumed of such a model. It is tried on a few tokens, to see what it does to its logits,
+which weights it uses, and which tokens can see each other.
+"""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from paceline.kernels.loss import Head
+from paceline.model.context import Documents
+from paceline.model.foreign_files import build_model
+from paceline.model.foreign_head import diverted, find_shaping, output_layer
+from paceline.model.pieces import Piece, Weighted
+from paceline.planner.recomputation import Level
+from paceline.runtime.compiling import compile_forward
+from paceline.runtime.dispatch import graph_nodes
+from paceline.spec.errors import UserError
+from paceline.spec.source import ModelSource
+
+_FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
+
+
+class ForeignModel(Weighted):
+    def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int | None) -> None:
+        """With a `seed`, its weights are fresh."""
+        super().__init__()
+        self.inner = build_model(source, seed).eval()  # which turns dropout off
+        self._dtype, self._name = dtype, type(self.inner).__name__
+        self._shaping = find_shaping(self.inner)
+        self.blocks = _blocks(self.inner)
+        self._require_causal_and_freeze_unused()
+        self.packs = self._keeps_documents_apart()
+        """Whether documents can share a row."""
+        for name, tensor in self._stored().items():
+            self.pieces[f"inner.{name}"] = [Piece.whole(name, tuple(tensor.shape), "zeros")]
+
+    def describe(self) -> str:
+        rows = "packed" if self.packs else "padded, as they would see each other if packed"
+        return f"transformers' {self._name}, with dropout off and documents {rows}"
+
+    def tune(self, recompute: Sequence[Level], compiles: bool) -> None:
+        """A block is computed again whole, or not at all."""
+        share = sum(level != "none" for level in recompute) / max(len(recompute), 1)
+        for place, block in enumerate(self.blocks):
+            if compiles:
+                compile_forward(block, is_whole=False)
+            if place < round(share * len(self.blocks)):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def read(self, piece: Piece, into: Tensor) -> None:
+        into.copy_(self._stored()[piece.name][piece.index])
+
+    def forward(self, tokens: Tensor, documents: Documents) -> Tensor:
+        places, positions = (
+            torch.from_numpy(each).to(tokens.device, non_blocking=True)
+            for each in lay_out(documents.lengths, self.packs)
+        )
+        rows = tokens.new_zeros(positions.numel()).index_copy_(0, places, tokens)
+        with torch.autocast(tokens.device.type, self._dtype, self._dtype != torch.float32):
+            hidden = self._hidden(rows.view_as(positions), positions if self.packs else None)
+        hidden, head = hidden.flatten(0, 1).index_select(0, places), output_layer(self.inner)
+        return documents.read_out(
+            hidden.to(self._dtype), Head(head.weight, head.bias, self._shaping)
+        )
+
+    def _hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The output layer's input."""
+        seen: list[Tensor] = []
+        more = {} if positions is None else {"position_ids": positions}
+        with diverted(output_layer(self.inner), seen.append):
+            self.inner(input_ids=tokens, use_cache=False, **more)
+        return seen[0]
+
+    def _traced(self, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For the trial's tokens, the hidden states and the embeddings that they come from."""
+        embedded: list[Tensor] = []
+        table = self.inner.get_input_embeddings()
+        with table.register_forward_hook(lambda *call: embedded.append(call[2])):
+            return self._hidden(_trial_tokens(), positions)[0], embedded[0]
+
+    def _require_causal_and_freeze_unused(self) -> None:
+        hidden, embedded = self._traced(None)
+        if _influence(hidden[:_FIRST], embedded)[_FIRST:].any():
+            raise UserError(
+                f"In {self._name} a token sees later ones, so it is not a causal model."
+            )
+        leaves = (node.variable for node in graph_nodes(hidden) if hasattr(node, "variable"))
+        used = {*leaves, *output_layer(self.inner).parameters()}
+        for parameter in self.inner.parameters():  # such as those that look at pictures
+            parameter.requires_grad_(parameter in used)
+
+    def _keeps_documents_apart(self) -> bool:
+        """transformers takes positions that start again for a new document, in some models."""
+        if "position_ids" not in inspect.signature(self.inner.forward).parameters:
+            return False
+        positions = torch.tensor([[*range(_FIRST), *range(_SECOND)]])
+        hidden, embedded = self._traced(positions)
+        with torch.no_grad():
+            alone = self._hidden(_trial_tokens()[:, _FIRST:])[0]
+        is_alike = (hidden[_FIRST:] - alone).norm() <= 1e-4 * alone.norm()
+        return bool(is_alike and not _influence(hidden[_FIRST:], embedded)[:_FIRST].any())
+
+    def _stored(self) -> dict[str, Tensor]:
+        """What its files hold. A tied weight has its first name only."""
+        kept = self.inner.state_dict().keys()
+        tensors = dict(self.inner.named_parameters())
+        tensors |= {name: each for name, each in self.inner.named_buffers() if name in kept}
+        for name, each in tensors.items():
+            if not (each.ndim and each.is_floating_point()):
+                raise UserError(
+                    f"{self._name} has {name}, a kind of tensor that cannot be sharded."
+                )
+        return {name: each.detach() for name, each in tensors.items()}
+
+
+def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Put documents in rows as long as the longest, with padding at the end of each.
+
+    Gives each token's place in the flattened rows, and the rows of positions.
+    """
+    width, starts, used = max(lengths), [], list[int]()
+    for length in lengths:
+        fitting = (row for row, taken in enumerate(used) if packs and taken + length <= width)
+        if (row := next(fitting, len(used))) == len(used):
+            used.append(0)
+        starts.append(row * width + used[row])
+        used[row] += length
+    places = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, lengths, strict=True)])
+    positions = np.arange(width) - np.array(used)[:, None]  # padding is one more document
+    positions.flat[places] = places - np.repeat(starts, lengths)
+    return places, positions
+
+
+def _trial_tokens() -> Tensor:
+    return torch.arange(10, 10 + _FIRST + _SECOND)[None]
+
+
+def _influence(hidden: Tensor, embedded: Tensor) -> Tensor:
+    """For each token, whether it has any bearing on these hidden states."""
+    direction = torch.linspace(-1, 2, hidden.numel()).view_as(hidden)
+    (gradient,) = torch.autograd.grad(hidden, embedded, direction, retain_graph=True)
+    return gradient.flatten(0, 1).ne(0).any(1)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the list that has most of the weights."""
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    return list(max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=[]))

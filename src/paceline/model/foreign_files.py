@@ -1,0 +1,66 @@
+"""Have transformers build a model that the decoder does not implement. No other code is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from paceline.spec.errors import UserError
+from paceline.spec.source import ModelSource
+
+
+def require_causal_model(source: ModelSource) -> None:
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    family = source.config["model_type"]
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or source.config.get("is_encoder_decoder"):
+        own_code = " Paceline never runs a model's own code." * ("auto_map" in source.config)
+        raise UserError(
+            f"config.json of {source.name}: model_type {family!r} is not a causal language model "
+            f"that Paceline or transformers {transformers.__version__} implements.{own_code}"
+        )
+
+
+def build_model(source: ModelSource, seed: int | None) -> Any:
+    """In fp32 on the host. With a `seed`, its weights are fresh."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    options = {"trust_remote_code": False, "dtype": torch.float32}
+    with _worded(source), torch.random.fork_rng([]):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            return AutoModelForCausalLM.from_config(config, **options)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    unread = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
+    if unread:
+        raise UserError(f"The weights of {source.name} lack {min(unread)}, as config.json has it.")
+    return model
+
+
+@contextmanager
+def _worded(source: ModelSource) -> Iterator[None]:
+    """Its progress bars and reports would come once from each rank."""
+    from transformers.utils import logging
+
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"transformers cannot build {source.name}: {error}") from None
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()

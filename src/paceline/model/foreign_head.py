@@ -1,0 +1,143 @@
+"""Stand the fused loss in for the output layer of a model from transformers."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from paceline.kernels.functional_loss import IGNORED, linear_cross_entropy
+from paceline.kernels.logits import Shaping
+from paceline.spec.errors import UserError
+
+M = TypeVar("M", bound=nn.Module)
+
+_PROBE_TOKENS = 4
+
+
+def fuse_loss(model: M) -> M:
+    """Have a causal model from transformers take its loss without ever holding its logits.
+
+    Given `labels`, it then returns the same loss, and no logits. Without, it is as it was.
+    """
+    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if getattr(inner.forward, "has_fused_loss", False):
+        return model
+    shaping, plain = find_shaping(inner, checks_loss=True), inner.forward
+    own = vars(inner).get("forward")  # such as accelerate's, which is bound already
+    names = list(inspect.signature(plain).parameters)
+
+    @wraps(type(inner).forward)
+    def forward(self: Any, *given: Any, **named: Any) -> Any:
+        call = own or MethodType(type(self).forward, self)
+        positional = dict(zip(names, given, strict=False))
+        if (positional | named).get("labels") is None:
+            return call(*given, **named)
+        return _with_fused_loss(self, call, shaping, positional | named)
+
+    forward.has_fused_loss = True  # type: ignore[attr-defined]
+    inner.forward = MethodType(forward, inner)
+    return model
+
+
+def _with_fused_loss(
+    model: Any, forward: Callable[..., Any], shaping: Shaping, named: dict[str, Any]
+) -> Any:
+    labels, targets = named.pop("labels"), named.pop("shift_labels", None)
+    targets = pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets
+    count, as_tuple = named.pop("num_items_in_batch", None), named.pop("return_dict", None) is False
+    head, losses = output_layer(model), []
+
+    def take_loss(hidden: Tensor) -> None:
+        loss = linear_cross_entropy(
+            *(hidden, head.weight, targets.to(hidden.device)),
+            bias=head.bias,
+            reduction="mean" if count is None else "sum",
+            **shaping._asdict(),
+        )
+        losses.append(loss if count is None else loss / torch.as_tensor(count).to(loss.device))
+
+    with diverted(head, take_loss):
+        output = forward(**named | {"logits_to_keep": 0} if "logits_to_keep" in named else named)
+    loss = losses[0] + _router_loss(model, output)
+    output = type(output)(**dict(output) | {"loss": loss, "logits": None})
+    return output.to_tuple() if as_tuple else output
+
+
+def _router_loss(model: Any, output: Any) -> Tensor | float:
+    loss = getattr(output, "aux_loss", None)
+    return 0.0 if loss is None else model.config.get_text_config().router_aux_loss_coef * loss
+
+
+def output_layer(model: Any) -> nn.Linear:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    # A subclass, such as a quantised layer, may compute something else.
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        raise UserError(
+            f"The fused loss needs a language model whose output layer is a plain nn.Linear, "
+            f"and that of {type(model).__name__} is {type(head).__name__}."
+        )
+    return head
+
+
+@contextmanager
+def diverted(head: nn.Linear, take: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    """In here, the layer hands its input to `take`. If that gives no logits, they are empty."""
+
+    def forward(hidden: Tensor) -> Tensor:
+        logits = take(hidden)
+        return hidden.new_empty(len(hidden), 0, head.out_features) if logits is None else logits
+
+    own = vars(head).get("forward")
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(head).pop("forward")
+        vars(head).update({"forward": own} if own else {})
+
+
+@torch.no_grad()
+def find_shaping(model: Any, checks_loss: bool = False) -> Shaping:
+    """What the model does to its output layer's result, seen by putting known values there."""
+    head, name = output_layer(model), type(model).__name__
+    if head.weight.is_meta:
+        raise UserError(f"{name} has no weights yet. Load them, and then fuse its loss.")
+    device = model.get_input_embeddings().weight.device
+    tokens = torch.arange(_PROBE_TOKENS, device=device)[None]
+    ramp = torch.linspace(-40, 40, _PROBE_TOKENS * head.out_features, device=device).sin() * 40
+    ramp = ramp.view(1, _PROBE_TOKENS, -1)
+    ramp[0, 0, 0], ramp[0, -1, -1] = 1e-3, 1e6  # for the slope at 0, and for a cap
+
+    with _evaluating(model), diverted(head, lambda _: ramp.clone()):
+        output = model(
+            input_ids=tokens, use_cache=False, **{"labels": tokens} if checks_loss else {}
+        )
+    logits = output.logits.to(ramp)
+    temperature = float(f"{1e-3 / (logits[0, 0, 0].item() or 1):.6g}")
+    top = logits[0, -1, -1].item() * temperature
+    shaping = Shaping(temperature, float(f"{top:.6g}") if top < 1e5 else 0.0)
+    capped = (ramp / shaping.soft_cap).tanh() * shaping.soft_cap if shaping.soft_cap else ramp
+    is_alike = logits.shape == ramp.shape and logits.allclose(capped / temperature, 1e-4, 1e-4)
+    if is_alike and checks_loss:
+        loss = cross_entropy(logits[0, :-1], tokens[0, 1:]) + _router_loss(model, output)
+        is_alike = loss.allclose(output.loss.to(loss), 1e-4)
+    if not is_alike:
+        raise UserError(f"{name} makes its logits or its loss in a way that the fused loss cannot.")
+    return shaping
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,0 +1,30 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from paceline.kernels import gpu
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_every_kernel_builds_without_spilling_registers(target, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.support.cross_compiling", target]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    builds = json.loads(done.stdout)
+    launched = {
+        f"{path.stem}.{name}"
+        for path in Path(gpu.__file__).parent.glob("*.py")
+        for name in re.findall(r"^    (_\w+)\[", path.read_text(), re.MULTILINE)
+        if (target, path.stem) != ("sm_80", "float8")
+    }
+    assert {name for name, _ in builds} == launched
+    assert not [each for each in builds if each[1]]

@@ -1,0 +1,88 @@
+"""What the tests of recomputation, float8 and packed weights share."""
+
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline.kernels.packing import LEVELS as PACKED_LEVELS
+from tests.support import oracle
+
+LEVELS = ["norms", "feed_forward", "block"]
+MODELS = {
+    "dense": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
+    "windowed": ("mistral", {"sliding_window": 7}),
+    "experts": (
+        "qwen3_moe",
+        {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "mlp_only_layers": [1],
+        },
+    ),
+}
+
+
+def whole_error(actual, expected):
+    """Of all the tensors as one."""
+    assert actual.keys() == expected.keys()
+    return oracle.error(
+        *(torch.cat([each[n].flatten() for n in expected]) for each in (actual, expected))
+    )
+
+
+def nearest_levels(matrix, bits):
+    """By trying each level of each block."""
+    levels, blocks = torch.tensor(PACKED_LEVELS[bits], device=matrix.device), []
+    for block in matrix.split(64, 1):
+        options = block.abs().amax(1, keepdim=True).bfloat16() * levels
+        blocks.append(options.gather(1, (block[..., None] - options[:, None]).abs().argmin(2)))
+    return torch.cat(blocks, 1)
+
+
+def rounded(x, dtype, by_row):
+    """To float8, and back to float64."""
+    x = x.detach().double().cpu()
+    largest = x.abs().amax(1 if by_row else (0, 1), keepdim=True)
+    scale = 2 ** (largest / torch.finfo(dtype).max).log2().ceil()
+    return (x / scale).to(dtype).double() * scale
+
+
+def rounded_copy(folder, into, bits):
+    shutil.copytree(folder, into, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    rounded = {n: nearest_levels(x, bits) for n, x in tensors.items() if n.endswith("_proj.weight")}
+    save_file(tensors | rounded, into / "model.safetensors", {"format": "pt"})
+    return into
+
+
+def packed_oracle(rank, folder):
+    """PEFT on the rounded weights, with the adapters that `rank` has."""
+    from peft import LoraConfig, get_peft_model
+
+    lora, ours = rank.setup.lora, rank.weights()
+    base = oracle.load(rounded_copy(rank.setup.folder, folder, lora.base_bits))
+    targets = list(rank.source.architecture.adaptable)
+    model = get_peft_model(
+        base, LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
+    )
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for name, weight in oracle.as_stored(model, trained).items():
+        weight.detach().copy_(ours[name])
+    return model
+
+
+def kept_bytes(rank, examples):
+    """What is allocated between the first block's start and the last one's end, and not freed."""
+    first, *_, last = rank.model._parts[0].blocks
+    kinds = [torch.profiler.ProfilerActivity.CPU]
+    profiler = torch.profiler.profile(activities=kinds, profile_memory=True)
+    rank.gradients(examples)  # anything that is made only once
+    with (
+        first.register_forward_pre_hook(lambda *_: profiler.start()),
+        last.register_forward_hook(lambda *_: profiler.stop()),
+    ):
+        rank.gradients(examples)
+    events = profiler.profiler.kineto_results.events()
+    return sum(event.nbytes() for event in events if event.name() == "[memory]")
