@@ -50,6 +50,7 @@ def tests(path: Path) -> str:
     flags = [
         "-q",
         "--tb=short",
+        "--show-capture=no",
         "-p",
         "no:cacheprovider",
         "-m",

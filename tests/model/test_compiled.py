@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from paceline.api import kernels
 from paceline.parallel.model import Tuning
@@ -19,11 +20,16 @@ from tests.support.tuning import LEVELS, MODELS, kept_bytes, whole_error
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 EXAMPLES = unequal_documents()
+UNBUILT = "aot_eager_decomp_partition"
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(request, device):
+    """On a CPU, building C++ takes half a minute a graph, so one test stands for that."""
     torch.compiler.reset()
+    is_built = device.type != "cpu" or request.node.name.endswith("[dense]")
+    with torch.compiler.set_stance(force_backend=None if is_built else UNBUILT):
+        yield
 
 
 @pytest.fixture
@@ -88,8 +94,9 @@ def test_compiled_blocks_equal_plain_ones_at_any_length(setup_for, device, model
     compiled, plain = (Rank(World(device), each) for each in (setup, eager(setup)))
     most = 0.25 if model == "experts" and device.type == "cuda" else tolerance(setup)
     assert whole_error(compiled.gradients(EXAMPLES)[2], plain.gradients(EXAMPLES)[2]) < most
-    with torch.compiler.set_stance("fail_on_recompile"):
-        result = compiled.step([document(17, 3), document(12), document(27, 20)])
+    graphs = counters["stats"]["unique_graphs"]
+    result = compiled.step([document(17, 3), document(12), document(27, 20)])
+    assert counters["stats"]["unique_graphs"] == graphs > 0
     assert not result.skipped and ("float8" in options) == ("fp8_underflow" in result.metrics)
 
 
@@ -104,7 +111,8 @@ def test_recomputation_saves_as_much_when_compiled(setup_for, device, level):
 
 
 def gradients(world, setup):
-    return Rank(world, setup).gradients(EXAMPLES)[2]
+    with torch.compiler.set_stance(force_backend=UNBUILT if world.device.type == "cpu" else None):
+        return Rank(world, setup).gradients(EXAMPLES)[2]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,10 @@ class PackedAttention:
             return compat.varlen_attention(q, k, v, self._bounds, self._longest, window)
         if q.is_cpu:
             return _CpuAttention.run(*(x.contiguous() for x in (q, k, v)), self._bounds, window)
+        return self._portable(q, k, v, window)
+
+    @compat.outside_compiler
+    def _portable(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         return portable_attention(q, k, v, _runs(self._host_bounds), window)
 
 

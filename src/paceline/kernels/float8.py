@@ -88,7 +88,9 @@ def to_float8(
 
     A value that is not finite makes its scale so, and with it the product.
     """
-    padded = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % MULTIPLE, 0, -len(x) % MULTIPLE))
+    padded = torch.nn.functional.pad(
+        x.float(), (0, -x.shape[1] % MULTIPLE, 0, -x.shape[0] % MULTIPLE)
+    )
     results, tally = list[Tensor](), x.new_zeros(3, dtype=torch.int64)
     for each in [padded] * plain + [padded.T] * turned:
         largest = each.abs().amax(1 if by_row else (0, 1), keepdim=True)

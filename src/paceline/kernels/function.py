@@ -5,9 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.runtime import compat
+
 
 class Function(torch.autograd.Function):
     """A backward never changes what it saved while the graph is kept, so it can be run twice."""
+
+    def __init_subclass__(cls) -> None:
+        cls.forward = staticmethod(compat.with_new_results(cls.forward))  # type: ignore[method-assign]
 
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from paceline.kernels.dispatch import kernel
+from paceline.kernels.dispatch import kernel, opaque
 from paceline.kernels.function import Function, wide
 
 
@@ -21,11 +21,12 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return glu_forward(gate, up, False)[0]
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+# A compiler would see that the forward pass had made the product already, and keep it.
+@opaque(lambda grad, gate_up: [torch.empty_like(gate_up), torch.empty_like(grad)])
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> list[Tensor]:
     """The gradient of `gate_up`; and `swiglu(gate_up)`, which is cheap to make again here."""
     gate, up = gate_up.chunk(2, -1)
-    gate_up_grad, product = glu_backward(grad, gate, up, False, True)
-    return gate_up_grad, product
+    return glu_backward(grad, gate, up, False, True)
 
 
 class _Glu(Function):

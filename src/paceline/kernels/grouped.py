@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from paceline.kernels.dispatch import opaque
 from paceline.kernels.function import Function
 from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink
@@ -54,9 +54,7 @@ class _GroupedLinear(Function):
             x_grad, x = swiglu_backward(x_grad, x)
 
         def weight_grad() -> Tensor:
-            if not len(x):
-                return torch.zeros_like(weight)
-            return grouped_mm(grad.T, x, offs=ends).flatten(0, 1)
+            return _product(grad.T, x, ends).flatten(0, 1)
 
         if weight.requires_grad and ctx.sink is None:
             return x_grad, weight_grad(), None, None, None, None
@@ -66,5 +64,14 @@ class _GroupedLinear(Function):
 
 
 def _product(x: Tensor, each: Tensor, ends: Tensor) -> Tensor:
+    return _grouped_matmul(x, each, ends)[0]
+
+
+def _empty_product(a: Tensor, b: Tensor, ends: Tensor) -> list[Tensor]:
+    return [a.new_empty(*ends.shape * (b.ndim == 2), a.shape[0], b.shape[-1])]
+
+
+@opaque(_empty_product)  # the compiler takes PyTorch's in bf16 only
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> list[Tensor]:
     # A rank may be sent no token at all, and the kernel refuses the strides of an empty matrix.
-    return grouped_mm(x, each, offs=ends) if len(x) else x.new_empty(0, each.shape[2])
+    return [grouped_mm(a, b, offs=ends) if a.numel() else _empty_product(a, b, ends)[0].zero_()]

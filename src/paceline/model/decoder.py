@@ -82,6 +82,12 @@ class Block(nn.Module):
             inner, x = self._at(["block"], self._attend_and_widen, x, context)
             return self.mlp.finish(inner, context) + x
 
+    def compile_parts(self) -> None:
+        """Given the whole block, the compiler would decide what is kept, and keep more."""
+        last = [self.mlp.down] if isinstance(self.mlp, FeedForward) else []
+        for part in (*self.children(), *last):
+            compile_forward(part)
+
     def _attend_and_widen(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         normed = self._at(["norms", "feed_forward"], self.attention_norm, x)
         return self._at(["feed_forward"], self._widen, self.attention(normed, context), x, context)
@@ -139,8 +145,8 @@ class Decoder(nn.Module):
         """`recompute` is for each layer of the whole model, or empty."""
         for layer, block in zip(self._layers, self.each_block(), strict=True):
             block.recompute = recompute[layer] if recompute else "none"
-            if compiles:  # a break in the graph would quietly keep what is to be made again
-                compile_forward(block, is_whole=isinstance(block.mlp, FeedForward))
+            if compiles:
+                block.compile_parts()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From tokens to what `context` reads out; between parts, hidden states."""

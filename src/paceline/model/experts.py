@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from paceline.kernels.grouped import grouped_linear
+from paceline.model.balance import Balance
 from paceline.model.context import Context
 from paceline.model.layers import Linear
 from paceline.model.pieces import Piece, Weighted
+from paceline.runtime.compat import outside_compiler
 from paceline.spec.architecture import Architecture
 from paceline.spec.shape import ExpertShape
 
@@ -49,7 +51,7 @@ class Mixture(nn.Module):
         probabilities = self.router(x, context).softmax(1, dtype=torch.float32)
         chosen = probabilities.detach().topk(top_k, 1).indices
         if context.balance is not None:
-            probabilities = context.balance(self._layer, probabilities, chosen)
+            probabilities = self._balanced(context.balance, probabilities, chosen)
         shares = probabilities.gather(1, chosen)
         if self._shape.renormalize:
             shares = shares / shares.sum(1, keepdim=True)
@@ -64,6 +66,10 @@ class Mixture(nn.Module):
         results = self.experts(routed, counts, context).index_select(0, order.argsort())
         y: Tensor = (results.unflatten(0, (-1, top_k)) * shares.to(x.dtype).unsqueeze(2)).sum(1)
         return y
+
+    @outside_compiler  # or each layer would be compiled by itself, for its number
+    def _balanced(self, balance: Balance, probabilities: Tensor, chosen: Tensor) -> Tensor:
+        return balance(self._layer, probabilities, chosen)
 
     def finish(self, y: Tensor, context: Context) -> Tensor:
         """Nothing is left, as its backward pass needs the results of its last matmul too."""

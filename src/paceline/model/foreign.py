@@ -51,7 +51,7 @@ class ForeignModel(Weighted):
         share = sum(level != "none" for level in recompute) / max(len(recompute), 1)
         for place, block in enumerate(self.blocks):
             if compiles:
-                compile_forward(block, is_whole=False)
+                compile_forward(block)
             if place < round(share * len(self.blocks)):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 

@@ -25,8 +25,6 @@ def again(function: Callable[..., T], *inputs: Any) -> T:
 
     def offered(*inputs: Any) -> Any:
         result = function(*inputs)
-        if torch.compiler.is_compiling():  # the compiler drops the results by itself
-            return result
         return _Offer.run(result) if isinstance(result, Tensor) else _offer_first(*result)
 
     result: T = checkpoint(offered, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -34,9 +32,7 @@ def again(function: Callable[..., T], *inputs: Any) -> T:
 
 
 def recalling(is_on: bool) -> AbstractContextManager[Any]:
-    if not is_on or torch.compiler.is_compiling():
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack) if is_on else nullcontext()
 
 
 def _offer_first(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,6 +82,22 @@ def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a custom forward give torch.compile results that are objects of their own.
+
+    PyTorch 2.11 silently gives a gradient of zero to a result that an earlier step of the forward
+    returned too, as a change in place or an idle cast does.
+    """
+
+    def call(ctx: Any, *arguments: Any) -> Any:
+        result = forward(ctx, *arguments)
+        if not torch.compiler.is_compiling():
+            return result
+        return result.detach() if isinstance(result, Tensor) else tuple(x.detach() for x in result)
+
+    return call
+
+
 def has_widening_matmul(x: Tensor) -> bool:
     """Whether a product of 16-bit matrices like this can be added straight into fp32."""
     return x.is_cuda and x.element_size() == 2 and _is_nvidia_since(x.device, 8)

@@ -21,7 +21,7 @@ from paceline.planner.recomputation import block_levels
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.workload import Slice, own_workload
 from paceline.runtime import compat
-from paceline.runtime.devices import DTYPES, device_name, fastest_precision
+from paceline.runtime.devices import device_name, fastest_precision
 from paceline.runtime.world import default_device
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
@@ -31,7 +31,6 @@ from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
-from paceline.spec.shape import Shape
 from paceline.spec.source import ModelSource, locate_model
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
@@ -112,22 +111,12 @@ def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
         weights.require_exactly(whole_pieces(shape))
     data = RunData(settings, source)
     settings = override(settings, _resolved(settings, source, data))
-    _require_device_can(settings, shape)
+    if settings.training.precision == "fp8" and not compat.has_float8(device := default_device()):
+        raise UserError(f"{device_name(device)} has no float8 matmuls. Use --precision bf16.")
     costs = CostModel(own_workload(settings, source.architecture, data.describe()), cluster)
     (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
     plan = make_plan(costs, strategy)
     return Job(override(settings, plan.settings), source, data, weights, costs, plan)
-
-
-def _require_device_can(settings: RunSettings, shape: Shape) -> None:
-    training, device = settings.training, default_device()
-    if training.precision == "fp8" and not compat.has_float8(device):
-        raise UserError(f"{device_name(device)} has no float8 matmuls. Use --precision bf16.")
-    has_flash = compat.has_flash_attention(device) and compat.suits_flash_attention(
-        DTYPES[training.precision], shape.head_dim
-    )
-    if training.compile and device.type == "cuda" and not has_flash:
-        raise UserError("On a GPU, training.compile needs flash attention, and so bf16 or fp8.")
 
 
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
