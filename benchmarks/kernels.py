@@ -97,7 +97,7 @@ def cases(shrink: int, device: torch.device, dtype: torch.dtype) -> Iterator[Cas
     yield Case(
         "Linear cross-entropy",
         [rows, (vocabulary, hidden)],
-        lambda *layer: kernels.linear_cross_entropy(*layer, targets),
+        lambda x, weight: kernels.linear_cross_entropy(x, weight, targets),
         lambda *layer: F.cross_entropy(F.linear(*layer).float(), targets),
         lambda liger, *layer: liger.liger_fused_linear_cross_entropy(*layer, targets),
     )

@@ -7,13 +7,14 @@ import torch
 
 from paceline import api
 from paceline.data.batches import Batch, MicroBatch
-from paceline.parallel.model import ParallelModel, Tuning
+from paceline.parallel.model import ParallelModel
+from paceline.parallel.tuning import Tuning
 from paceline.planner import catalogue
-from paceline.planner.recomputation import block_levels
-from paceline.planner.workload import Examples, Slice, own_workload
+from paceline.planner.workload import Examples, own_workload
 from paceline.runtime.devices import DTYPES
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
+from paceline.spec.run_file import override
 from paceline.spec.settings import ParallelSettings
 
 
@@ -32,23 +33,30 @@ def random_batch(vocabulary: int, rows: int, length: int) -> Batch:
     return Batch([packed], len(tokens), len(places), flops=0)
 
 
+def _settings(values: dict[str, Any]) -> api.RunSettings:
+    return api.load_settings(None, {"training.recompute": "none"} | values)
+
+
+def tuning_for(config: dict[str, Any], values: dict[str, Any], length: int) -> Tuning:
+    """`values` are settings, by their dotted names."""
+    settings, shape = _settings(values), Architecture.from_config(config)
+    workload = own_workload(settings, shape, Examples.uniform(1, length))
+    values = {"training.micro_batch_tokens": length, "parallel.layout": "dp=1"}
+    return Tuning.of(override(settings, values), workload, [range(shape.n_layers)])
+
+
 def paceline_model(
     config: dict[str, Any], values: dict[str, Any], device: torch.device, length: int
 ) -> ParallelModel:
-    """`values` are settings, by their dotted names."""
-    settings = api.load_settings(None, {"training.recompute": "none"} | values)
-    shape, training = Architecture.from_config(config), settings.training
-    assert training.recompute != "auto"
-    workload, stages = (
-        own_workload(settings, shape, Examples.uniform(1, length)),
-        [range(shape.n_layers)],
+    settings, shape = _settings(values), Architecture.from_config(config)
+    model = ParallelModel(
+        *(shape, DTYPES[settings.training.precision], settings.lora, World(device)),
+        *(
+            ParallelSettings(layout="dp=1"),
+            [range(shape.n_layers)],
+            tuning_for(config, values, length),
+        ),
     )
-    levels = block_levels(workload, Slice(length, recompute=training.recompute), stages)
-    tuning = Tuning(
-        levels, training.compile, training.fp8_scaling if training.precision == "fp8" else None
-    )
-    alone, dtype = ParallelSettings(layout="dp=1"), DTYPES[training.precision]
-    model = ParallelModel(shape, dtype, settings.lora, World(device), alone, stages, tuning)
 
     def write(piece: Any, into: torch.Tensor) -> None:
         into.normal_(0, 0.02).add_(piece.start == "ones")

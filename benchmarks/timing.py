@@ -40,9 +40,13 @@ def extra_bytes(call: Callable[[], object], device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats()
         call()
         return torch.cuda.max_memory_allocated() - before
+    return int(torch.tensor([0, *allocations(call)]).cumsum(0).max())
+
+
+def allocations(call: Callable[[], object]) -> list[int]:
+    """The bytes that the call takes and gives back, in order."""
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         call()
     assert profiler.kineto_results is not None
     events = [each for each in profiler.kineto_results.events() if each.name() == "[memory]"]
-    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return int(torch.tensor([0, *changes]).cumsum(0).max())
+    return [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from paceline.checkpoint import tensor_files
 from paceline.checkpoint.export import Description, export
+from paceline.model.weight_files import WeightFiles
 from paceline.spec.settings import LoraSettings
 from tests.support import oracle
 from tests.support.examples import chat, document, unequal_documents, write_chats
@@ -22,9 +23,9 @@ def train_and_export(world, setup, folder, steps):
     rank = Rank(world, setup)
     for seed in range(steps):
         rank.step(unequal_documents(seed), lr=1e-2)
-    export(
-        rank.model.weights(), world, folder, Description.of(rank.source), setup.lora, torch.float32
-    )
+    files, description = WeightFiles(rank.source), Description.of(rank.source)
+    base = (files, files.digest()) if setup.lora.merge else None
+    export(rank.model.weights(), world, folder, description, setup.lora, torch.float32, base)
     return rank.gradients(unequal_documents(9))
 
 

@@ -30,7 +30,7 @@ def test_the_largest_search_loads_no_torch_and_lists_the_best_first():
     [
         ("--model qwen3-8b --cluster 8xh100 --tokens 1.5B --price 2 --scale", "1.5B tokens in all"),
         ("--model llama3-8b --cluster 8xh100 --seq-len 4194304", "Nothing fits"),
-        ("--model llama3-70b --cluster 32xh100", "zero_bubble"),  # the best that it can train
+        ("--model llama3-8b --cluster 8xh100 --recompute 0.25", "25%"),
         ("--model llama3-70b --cluster 2x4090", "It would fit with"),
         ("--model Qwen/Qwen3-8B --cluster h100 --layout fsdp=4,tp=2", "fsdp=4,tp=2: a step takes"),
         ("--model llama3-70b --cluster 2xh100 --serve", "does not fit"),

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from paceline.api import kernels
-from paceline.parallel.model import Tuning
+from paceline.parallel.tuning import Tuning
 from paceline.runtime import compat
 from paceline.runtime.world import World
 from paceline.spec.settings import LoraSettings

@@ -96,8 +96,8 @@ def test_rotary_angles_keep_their_precision_at_long_positions(tiny):
     rope = locate_model(str(tiny()), weights=False).architecture.rope
     rotation = rotation_for(rope, [32768], ALONE.device)
     exact = 32767 * 10000.0 ** -(torch.arange(0, 16, 2, dtype=torch.float64) / 16)
-    assert (rotation.cos[-1, 0] - exact.cos()).abs().max() < 1e-2
-    assert (rotation.sin[-1, 0] - exact.sin()).abs().max() < 1e-2
+    assert (rotation.cos[-1] - exact.cos()).abs().max() < 1e-2
+    assert (rotation.sin[-1] - exact.sin()).abs().max() < 1e-2
 
 
 def test_bf16_follows_fp32_past_position_256(tiny):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.parallel.model import Tuning
+from paceline.parallel.tuning import Tuning
 from paceline.planner.memory import saved_activations
-from paceline.planner.recomputation import SHARES, block_levels
+from paceline.planner.recomputation import block_levels, share_of
 from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime import compat
 from paceline.runtime.world import World
@@ -112,4 +112,4 @@ def test_a_share_of_the_activations_is_freed_as_the_planner_counts(rank_for, mod
     whole, kept = (kept_bytes(each, examples) for each in (plain, again))
     planned = saved_activations(workload, cuts[0]) - saved_activations(workload, cuts[1])
     assert whole - kept == pytest.approx(planned, rel=0.05)
-    assert 1 - kept / whole >= min(SHARES.get(recompute, recompute), 0.88)
+    assert 1 - kept / whole >= min(share_of(recompute), 0.88)

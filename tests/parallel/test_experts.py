@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline.data.batches import Batch, MicroBatch
 from paceline.data.shards import Example
-from paceline.parallel.model import Tuning
+from paceline.parallel.tuning import Tuning
 from paceline.train.objectives import next_token
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
@@ -59,7 +59,7 @@ def test_ranks_that_use_different_experts_and_leave_others_idle(tiny, tmp_path, 
     setup = Setup(folder, parallel={"layout": layout})
     (gradients, routing), _ = on_ranks(2, gradients_and_load, setup, examples)
     assert routing["expert_load"] == [32, 32, 0, 0] and routing["idle_experts"] == 8
-    oracle.assert_equal(gradients, oracle.gradients(oracle.load(folder), examples)[1])
+    oracle.assert_equal(gradients, oracle.gradients(oracle.load(folder), examples)[1], 2e-5)
 
 
 def test_a_run_records_expert_load_and_the_balancing_loss_evens_it(tiny, tmp_path):

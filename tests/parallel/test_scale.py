@@ -12,9 +12,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paceline.data.batches import Batcher
 from paceline.data.shards import Example
+from paceline.kernels import attention
 from paceline.parallel import experts
 from paceline.parallel.mesh import Mesh
-from paceline.parallel.model import ParallelModel, Tuning
+from paceline.parallel.model import ParallelModel
+from paceline.parallel.tuning import Tuning
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
@@ -51,7 +53,8 @@ QWEN3_235B = {
 
 
 def fake_step(_, config, settings, rank):
-    """Returns how many weights this rank has, and how many gradients. Three calls read data."""
+    """Returns how many weights this rank has, and how many gradients. Four calls read data."""
+    attention._runs = lambda _: [(1, 8192)]
     experts.rows_for_each_rank = lambda *_: [[2048] * 8] * 2
     PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
     Mesh._view = unset_fake_temporarily()(Mesh._view)

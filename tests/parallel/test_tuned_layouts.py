@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from paceline.api import kernels
 from paceline.parallel import float8_gather
-from paceline.parallel.model import Tuning
+from paceline.parallel.tuning import Tuning
 from paceline.runtime import compat
 from paceline.runtime.world import World
 from paceline.spec.settings import LoraSettings

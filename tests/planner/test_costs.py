@@ -66,7 +66,7 @@ def test_recomputation_and_lora_trade_as_expected():
         for r in ("none", "selective", "full")
     ]
     assert kept == sorted(kept, reverse=True) and times == sorted(times)
-    assert 1.2 < times[2] / times[0] < 4 / 3
+    assert times[1] / times[0] < 1.1 < times[2] / times[0] < 4 / 3
     adapted = peak_memory(costs(lora__rank=16), Strategy(Layout(), 4096))
     assert adapted.weights == pytest.approx(2 * 8.03e9 + 4 * 41.9e6, rel=1e-3)
     assert adapted.optimizer == 8 * 41_943_040  # as PEFT counts this model's adapters

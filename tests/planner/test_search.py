@@ -28,11 +28,14 @@ def test_pruning_finds_what_timing_everything_finds(name, cluster, batch):
             for examples in (
                 (1, 2, 4, 8, 16) if not obstacle(layout, model.workload.shape, chunks) else ()
             ):
-                for recompute in ("none", "selective", "full"):
-                    each = Strategy(layout, examples * 8192, schedule, chunks, recompute)
-                    if examples <= 4 * layout.token_ranks and space.has_room(each):
-                        seconds = step_time(model, each)
-                        fastest[kind_of(each)] = min(fastest.get(kind_of(each), 1e9), seconds)
+                full = Strategy(layout, examples * 8192, schedule, chunks, "full")
+                if examples <= 4 * layout.token_ranks and space.has_room(full):
+                    shares = ["none", *(n / 100 for n in range(1, 100)), "full"]
+                    each = next(
+                        filter(space.has_room, (full._replace(recompute=x) for x in shares))
+                    )
+                    seconds = step_time(model, each)
+                    fastest[kind_of(each)] = min(fastest.get(kind_of(each), 1e9), seconds)
     found = [step_time(model, each) for each in best_strategies(space, 5)]
     assert found == pytest.approx(sorted(fastest.values())[:5], rel=1e-9)
 
@@ -41,7 +44,7 @@ def test_what_is_given_is_kept_and_the_rest_is_searched():
     given = {"parallel__layout": "fsdp=4,pp=2", "parallel__schedule": "interleaved"}
     (plan,) = api.plan(asking(training__recompute="full", **given)).plans
     assert (plan.layout, plan.schedule, plan.recompute) == (*given.values(), "full")
-    assert plan.stages_per_rank > 1 and plan.plan_only == "it has no recomputation"
+    assert plan.stages_per_rank > 1 and not plan.plan_only
     lossy = api.plan(asking(parallel__gradient_bits=8)).plans
     assert all(Layout.parse(each.layout).shards > 1 for each in lossy)
 
@@ -54,7 +57,12 @@ def test_the_fewest_devices_fit_and_one_machine_less_does_not():
 
 def test_each_remedy_makes_it_fit():
     report = api.plan(asking("llama3-8b", "1xa100"))
-    assert not report.plans[0].fits and report.advice == ["--lora-rank 16", "2 devices"]
+    assert not report.plans[0].fits and report.advice == [
+        "--set training.offload_optimizer=true",
+        "--lora-rank 16",
+        "2 devices",
+    ]
+    assert api.plan(asking("llama3-8b", "1xa100", training__offload_optimizer=True)).plans[0].fits
     assert api.plan(asking("llama3-8b", "1xa100", lora__rank=16)).plans[0].fits
     assert api.plan(asking("llama3-8b", "2xa100")).plans[0].fits
     long = api.plan(asking("llama3-1b", "1xl40s", data__seq_len=65536, training__recompute="none"))

@@ -14,7 +14,8 @@ from paceline.model.foreign import ForeignModel
 from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece, stacks, unstack
 from paceline.model.weight_files import WeightFiles
-from paceline.parallel.model import ParallelModel, Tuning
+from paceline.parallel.model import ParallelModel
+from paceline.parallel.tuning import Tuning
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from paceline.data.batches import Batch, MicroBatch
+from paceline.kernels.logits import Scores
 from paceline.parallel.inputs import Objective
 from paceline.spec.settings import LoraSettings, OptimizerSettings
 from paceline.train.objectives import next_token
@@ -38,7 +39,7 @@ def test_every_target_weighs_the_same_whatever_its_micro_batch():
     token_loss = next_token(Batch([], tokens=12, targets=10, flops=0)).token_loss(
         MicroBatch.pack([])
     )
-    assert sum(token_loss(each, slice(None)).sum() for each in batches) == pytest.approx(1.3)
+    assert sum(token_loss(Scores(x, x), slice(None)).sum() for x in batches) == pytest.approx(1.3)
 
 
 def skipped_steps(world, setup):
@@ -50,7 +51,7 @@ def skipped_steps(world, setup):
         rank.step([document(9, prompt=9), document(4, prompt=4)]),
         rank.step(
             unequal_documents(),
-            objective=Objective(lambda _: lambda log_probs, _: scale * log_probs),
+            objective=Objective(lambda _: lambda scores, _: scale * scores.log_probs),
         ),
     ]
     assert all(map(torch.equal, before, rank.state())) and rank.optimizer.steps == 1

@@ -69,14 +69,14 @@ class _CpuAttention(Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None
     ) -> Tensor:
         output, log_totals = _attend(q, k, v, bounds, window)
-        ctx.save_for_backward(q, k, v, output, log_totals, bounds)
-        ctx.window = window
+        ctx.save_for_backward(q, k, v, output, log_totals)
+        ctx.bounds, ctx.window = bounds, window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, bounds = ctx.saved_tensors
-        return *_attend_backward([grad.contiguous(), *saved], bounds, ctx.window), None, None
+        given = [grad.contiguous(), *ctx.saved_tensors]
+        return *_attend_backward(given, ctx.bounds, ctx.window), None, None
 
 
 def _empty_results(q: Tensor, *_: Any) -> list[Tensor]:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paceline.kernels.loss import Head
 from paceline.model.context import Documents
-from paceline.model.foreign_files import build_model
+from paceline.model.foreign_files import build_model, worded
 from paceline.model.foreign_head import diverted, find_shaping, output_layer
 from paceline.model.pieces import Piece, Weighted
 from paceline.planner.recomputation import Level
@@ -34,11 +34,12 @@ class ForeignModel(Weighted):
         super().__init__()
         self.inner = build_model(source, seed).eval()  # which turns dropout off
         self._dtype, self._name = dtype, type(self.inner).__name__
-        self._shaping = find_shaping(self.inner)
         self.blocks = _blocks(self.inner)
-        self._require_causal_and_freeze_unused()
-        self.packs = self._keeps_documents_apart()
-        """Whether documents can share a row."""
+        with worded(f"{self._name} fails a trial of both passes, with dropout off"):
+            self._shaping = find_shaping(self.inner)
+            self._require_causal_and_freeze_unused()
+            self.packs = self._keeps_documents_apart()
+            """Whether documents can share a row."""
         for name, tensor in self._stored().items():
             self.pieces[f"inner.{name}"] = [Piece.whole(name, tuple(tensor.shape), "zeros")]
 
@@ -106,7 +107,9 @@ class ForeignModel(Weighted):
         with torch.no_grad():
             alone = self._hidden(_trial_tokens()[:, _FIRST:])[0]
         is_alike = (hidden[_FIRST:] - alone).norm() <= 1e-4 * alone.norm()
-        return bool(is_alike and not _influence(hidden[_FIRST:], embedded)[:_FIRST].any())
+        # Seeing nothing proves nothing, unless the last token does see its own document.
+        seen = _influence(hidden[-1:], embedded)[_FIRST:].all()
+        return bool(is_alike and seen and not _influence(hidden[_FIRST:], embedded)[:_FIRST].any())
 
     def _stored(self) -> dict[str, Tensor]:
         """What its files hold. A tied weight has its first name only."""

@@ -28,7 +28,7 @@ def build_model(source: ModelSource, seed: int | None) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     options = {"trust_remote_code": False, "dtype": torch.float32}
-    with _worded(source), torch.random.fork_rng([]):
+    with worded(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
             config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
@@ -47,8 +47,8 @@ def build_model(source: ModelSource, seed: int | None) -> Any:
 
 
 @contextmanager
-def _worded(source: ModelSource) -> Iterator[None]:
-    """Its progress bars and reports would come once from each rank."""
+def worded(failure: str) -> Iterator[None]:
+    """Make a refusal of any error, and hush transformers, which would speak on each rank."""
     from transformers.utils import logging
 
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -56,10 +56,10 @@ def _worded(source: ModelSource) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except MemoryError:
+    except (MemoryError, UserError):
         raise
     except Exception as error:
-        raise UserError(f"transformers cannot build {source.name}: {error}") from None
+        raise UserError(f"{failure}: {error}") from None
     finally:
         logging.set_verbosity(level)
         if has_bars:

@@ -21,11 +21,11 @@ from paceline.parallel.mesh import Mesh
 from paceline.parallel.pipeline import Pipeline
 from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
 from paceline.parallel.tensor import TensorParallel
-from paceline.planner.recomputation import Level
+from paceline.parallel.tuning import Tuning
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.layout import Layout
-from paceline.spec.settings import Float8Scaling, LoraSettings, ParallelSettings
+from paceline.spec.settings import LoraSettings, ParallelSettings
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,6 @@ class Totals:
     expert_load: Tensor
     """(layers with experts, experts): the tokens sent to each."""
     float8_tally: Tensor | None
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """How the blocks are run."""
-
-    recompute: Sequence[Level] = ()
-    """For each layer; by default nothing."""
-    compile: bool = False
-    float8: Float8Scaling | None = None
 
 
 class ParallelModel:

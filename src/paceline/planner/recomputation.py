@@ -11,11 +11,16 @@ from typing import Literal, NamedTuple
 from paceline.planner.operators import Operator, operators
 from paceline.planner.placement import Layer
 from paceline.planner.workload import Slice, Workload
+from paceline.spec.settings import Recompute
 
 Level = Literal["none", "norms", "feed_forward", "block"]
 """Each includes those before it."""
 
-SHARES = {"none": 0.0, "selective": 0.4, "full": 1.0}
+
+def share_of(recompute: Recompute | float) -> float:
+    """Of the blocks' activations, to be freed."""
+    named = {"none": 0.0, "selective": 0.4, "full": 1.0}
+    return named[recompute] if isinstance(recompute, str) else recompute
 
 
 class Rung(NamedTuple):
@@ -38,8 +43,7 @@ class Mix(NamedTuple):
 @lru_cache(maxsize=16384)
 def mix(workload: Workload, layer: Layer, cut: Slice) -> Mix:
     rungs = _rungs(workload, layer, cut)
-    share = SHARES[cut.recompute] if isinstance(cut.recompute, str) else cut.recompute
-    wanted = (1 - share) * rungs[0].kept_bytes
+    wanted = (1 - share_of(cut.recompute)) * rungs[0].kept_bytes
     place = next((n for n, each in enumerate(rungs) if n and each.kept_bytes <= wanted), -1)
     lower, upper = rungs[place - 1], rungs[place]
     gap = max(lower.kept_bytes - upper.kept_bytes, 1e-9)

@@ -11,13 +11,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import get_args
 
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layouts import given_layout, obstacle, splits, unused_setting, with_replicas
 from paceline.planner.memory import GIB, peak_memory
 from paceline.planner.pipeline_time import balanced_time, pipeline_time
+from paceline.planner.recomputation import share_of
 from paceline.planner.step_time import pipeline_of, step_time
 from paceline.planner.workload import Strategy, micro_batches
 from paceline.spec.layout import Layout
@@ -30,7 +30,7 @@ HEADROOM = 0.95
 # which pays only if each micro-batch has weights to gather.
 _MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
 _CHUNKS = (1, 2, 4, 8)
-# The search compares these. What it finds is then thinned to the least that has room.
+# Each stands for the shares between it and the one before, of which the least with room is taken.
 _SHARES: tuple[Recompute | float, ...] = ("none", 0.14, "selective", 0.65, "full")
 
 
@@ -101,13 +101,18 @@ class Space:
         most = HEADROOM * self.model.cluster.device.memory_gib * GIB
         return peak_memory(self.model, strategy).needed <= most
 
+    def at_least(self, strategy: Strategy) -> Strategy:
+        """With as little recomputation as `thinned` can leave it."""
+        place = self._recomputes.index(strategy.recompute)
+        return strategy._replace(recompute=self._recomputes[max(place - self._thins, 0)])
+
     def thinned(self, strategy: Strategy) -> Strategy:
         """With the least recomputation that has room, to a hundredth of the activations."""
-        if not self._thins or strategy.recompute == "none":
-            return strategy
-        options = [*(strategy._replace(recompute=n / 100) for n in range(1, 100)), strategy]
-        least = options[bisect.bisect_left(options, True, hi=99, key=self.has_room)]
-        return min(strategy, least, key=partial(step_time, self.model))
+        if not self._thins or self.has_room(least := self.at_least(strategy)):
+            return least if self._thins else strategy
+        low, high = (round(100 * share_of(each.recompute)) for each in (least, strategy))
+        options = [strategy._replace(recompute=n / 100) for n in range(low + 1, high)]
+        return [*options, strategy][bisect.bisect_left(options, True, key=self.has_room)]
 
     def _splits(self) -> list[Layout]:
         if self._given:
@@ -150,8 +155,7 @@ def best_strategies(space: Space, count: int) -> list[Strategy]:
     if not any(map(space.has_room, space.lean())):
         return sorted(space.lean(), key=lambda each: peak_memory(space.model, each).needed)[:count]
     with _without_collections():
-        found = map(space.thinned, itertools.islice(_fastest_first(space), count))
-        return sorted(found, key=partial(step_time, space.model))
+        return list(itertools.islice(_fastest_first(space), count))
 
 
 @contextmanager
@@ -186,18 +190,24 @@ def _fastest_first(space: Space) -> Iterator[Strategy]:
         *_, level, strategy = heapq.heappop(heap)
         if level == "root":
             for each in space.with_recomputation(strategy):
-                push(slowdown * balanced_time(model, pipeline_of(model, each)), "recomputed", each)
+                bound = balanced_time(model, pipeline_of(model, space.at_least(each)))
+                push(slowdown * bound, "recomputed", each)
         elif level == "recomputed":
             has_room = space.has_room(space.leanest(strategy))
             for each in space.with_schedules(strategy) if has_room else ():
-                bound = pipeline_time(model, pipeline_of(model, each), False).seconds
+                bound = pipeline_time(
+                    model, pipeline_of(model, space.at_least(each)), False
+                ).seconds
                 push(slowdown * bound, "scheduled", each)
         elif level == "scheduled":
             for each in space.with_room(strategy):
                 if kind_of(each) not in found:
-                    push(step_time(model, each, simulated=False), "sharded", each)
+                    push(step_time(model, space.at_least(each), simulated=False), "roomy", each)
         elif kind_of(strategy) in found:
             continue
+        elif level == "roomy":
+            thinned = space.thinned(strategy)
+            push(step_time(model, thinned, simulated=False), "sharded", thinned)
         elif level == "sharded":
             push(step_time(model, strategy), "simulated", strategy)
         else:

@@ -12,14 +12,13 @@ from paceline.data.hub import HubDataset
 from paceline.data.run_data import RunData
 from paceline.model.foreign_files import require_causal_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
-from paceline.parallel.model import Tuning
+from paceline.parallel.tuning import Tuning
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layouts import given_layout
 from paceline.planner.placement import stage_ranges
 from paceline.planner.plans import Plan, make_plan
-from paceline.planner.recomputation import block_levels
 from paceline.planner.search import Space, best_strategies
-from paceline.planner.workload import Slice, own_workload
+from paceline.planner.workload import own_workload
 from paceline.runtime import compat
 from paceline.runtime.devices import device_name, fastest_precision
 from paceline.runtime.world import default_device
@@ -76,13 +75,7 @@ class Job:
 
     @property
     def tuning(self) -> Tuning:
-        training, layout = self.settings.training, self.layout
-        assert training.recompute != "auto" and training.micro_batch_tokens
-        splits = (layout.tp, layout.cp, layout.ep, self.settings.parallel.sequence_parallel)
-        cut = Slice(training.micro_batch_tokens, *splits, training.recompute)
-        levels = block_levels(self.costs.workload, cut, self.stages)
-        float8 = training.fp8_scaling if training.precision == "fp8" else None
-        return Tuning(levels, training.compile, float8)
+        return Tuning.of(self.settings, self.costs.workload, self.stages)
 
     @property
     def plan_record(self) -> dict[str, Any]:

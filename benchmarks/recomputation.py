@@ -1,0 +1,73 @@
+"""What each recomputation frees of the blocks' activations, and what it adds to both passes.
+
+The ways take turns on one model, SmolLM2-135M's shape in fp32 on 4 rows of 256 tokens. Usage:
+
+    python -m benchmarks.recomputation [--rounds N]
+"""
+
+import argparse
+import statistics
+from functools import partial
+
+import torch
+
+from benchmarks import made_up
+from benchmarks.harness import MODEL, print_table
+from benchmarks.timing import allocations, wall_seconds
+from paceline.model.decoder import Decoder
+from paceline.runtime.cpu import tune_memory
+from paceline.spec.source import fetch_config
+from paceline.train.objectives import next_token
+
+ROWS, LENGTH, CPU = 4, 256, torch.device("cpu")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds, config = parser.parse_args().rounds, fetch_config(MODEL)
+    tune_memory()
+    batch = made_up.random_batch(config["vocab_size"], ROWS, LENGTH)
+    values = {"training.precision": "fp32"}
+    model = made_up.paceline_model(config, values, CPU, LENGTH)
+    (decoder,) = model._parts
+    assert isinstance(decoder, Decoder)
+    hidden = torch.zeros(ROWS * LENGTH, decoder.width, requires_grad=True)
+    _, context = model._inputs(batch.micro_batches[0], next_token(batch))
+
+    def through_blocks(results: list[torch.Tensor]) -> None:
+        results.append(hidden)
+        for block in decoder.blocks:
+            results.append(block(results.pop(), context))
+
+    kept: dict[str, int] = {}
+    seconds: dict[str, list[float]] = {name: [] for name in ("none", "selective", "full")}
+    for name in [*seconds] * (rounds + 1):
+        decoder.tune(
+            made_up.tuning_for(config, values | {"training.recompute": name}, LENGTH).recompute,
+            False,
+        )
+        if name not in kept:
+            held: list[torch.Tensor] = []
+            kept[name] = sum(allocations(partial(through_blocks, held)))
+            held.clear()
+        both_passes = partial(model.forward_backward, batch.micro_batches, next_token(batch))
+        seconds[name].append(wall_seconds(both_passes, CPU))
+    rows = []
+    for name, times in seconds.items():
+        ratios = [a / b - 1 for a, b in zip(times[1:], seconds["none"][1:], strict=True)]
+        rows.append(
+            {
+                "Recomputation": name,
+                "Activations, MiB": f"{kept[name] / 2**20:,.0f}",
+                "Freed": f"{1 - kept[name] / kept['none']:.1%}",
+                "Both passes, s": f"{statistics.median(times[1:]):.2f}",
+                "More time": f"{statistics.median(ratios):.1%}",
+                "From, to": f"{min(ratios):.1%}, {max(ratios):.1%}",
+            }
+        )
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

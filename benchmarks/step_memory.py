@@ -1,0 +1,114 @@
+"""Count the peak memory of a Llama 3 8B step at 8,192 tokens beside transformers, on fake tensors.
+
+Weights and gradients exist before the count starts, and there is no optimiser. transformers has all
+in bf16 and flash attention, which is its least. Paceline makes the choices of a GPU. Usage:
+
+    python -m benchmarks.step_memory [--layers N]
+"""
+
+import argparse
+import weakref
+from collections.abc import Iterable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from benchmarks import made_up
+from benchmarks.harness import print_table
+from paceline.kernels import attention, dispatch
+from paceline.model.decoder import Decoder
+from paceline.planner.memory import LOGITS_AT_ONCE
+from paceline.runtime import cpu
+from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
+from paceline.train.objectives import next_token
+
+TOKENS, CPU = 8192, torch.device("cpu")
+
+
+class Peak(TorchDispatchMode):
+    """Of the storages that operators make."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        held = tensors_in([(each, each.grad) for each in parameters])
+        self._known = weakref.WeakSet(each.untyped_storage() for each in held)
+        self._now = self.most = 0
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (each.untyped_storage() for each in tensors_in(result)):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self._now += size
+        self.most = max(self.most, self._now)
+
+
+def paceline_bytes(config: dict[str, Any], recompute: str) -> int:
+    batch = made_up.random_batch(config["vocab_size"], 1, TOKENS)
+    values = {"training.precision": "bf16", "training.recompute": recompute}
+    fake, allocate = FakeTensorMode(allow_non_fake_inputs=True), Decoder.to_empty
+
+    def allocate_fakes(decoder: Decoder, device: torch.device) -> None:
+        with fake:  # around all of building, it would make tensors that cannot be replaced
+            allocate(decoder, device=device)
+
+    with (
+        mock.patch.object(Decoder, "to_empty", allocate_fakes),
+        mock.patch.object(dispatch, "wants_triton", lambda _: True),
+        mock.patch.object(attention, "_runs", lambda _: [(1, TOKENS)]),  # it reads a tensor
+        mock.patch.object(cpu, "is_fast_at_bf16", lambda: True),
+        mock.patch.dict(LOGITS_AT_ONCE, cpu=LOGITS_AT_ONCE["gpu"]),
+    ):
+        model = made_up.paceline_model(config, values, CPU, TOKENS)
+        with fake, Peak(model.trained) as peak:
+            model.forward_backward(batch.micro_batches, next_token(batch))
+    return int(peak.most)
+
+
+def transformers_bytes(config: dict[str, Any], recompute: str) -> int:
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    # Under its own name, it would be given a dense mask whenever the tensors are fake.
+    AttentionInterface.register("maskless", sdpa_attention_forward)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = made_up.transformers_model(config, torch.bfloat16, CPU).train()
+        model.config._attn_implementation = "maskless"
+        if recompute == "full":
+            model.gradient_checkpointing_enable()
+        for each in model.parameters():
+            each.grad = torch.zeros_like(each)
+        tokens = torch.zeros(1, TOKENS, dtype=torch.int64)
+        with Peak(model.parameters()) as peak:
+            model(input_ids=tokens, labels=tokens).loss.backward()
+    return int(peak.most)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    config, rows = made_up.config_of("llama3-8b", num_hidden_layers=parser.parse_args().layers), []
+    for recompute in ("none", "selective", "full"):
+        ours = paceline_bytes(config, recompute)
+        theirs = None if recompute == "selective" else transformers_bytes(config, recompute)
+        rows.append(
+            {
+                "Recomputation": recompute,
+                "Paceline, GiB": f"{ours / 2**30:.1f}",
+                "transformers, GiB": f"{theirs / 2**30:.1f}" if theirs else "",
+                "Less by": f"{1 - ours / theirs:.0%}" if theirs else "",
+            }
+        )
+    print_table(rows, "transformers")
+
+
+if __name__ == "__main__":
+    main()

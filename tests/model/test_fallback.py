@@ -1,0 +1,183 @@
+"""Models that only transformers implements."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from paceline import api
+from paceline.data.run_data import RunData
+from paceline.model.foreign import lay_out
+from paceline.parallel.tuning import Tuning
+from paceline.runtime.world import World
+from paceline.spec.source import locate_model
+from tests.support import oracle
+from tests.support.examples import unequal_documents, write_chats
+from tests.support.models import edit_config
+from tests.support.ranks import on_ranks
+from tests.support.training import ALONE, Rank, Setup, settings, train
+from tests.support.tuning import FOREIGN, kept_bytes, whole_error
+
+EXAMPLES = unequal_documents()
+
+
+@pytest.fixture
+def folder_of(tiny):
+    return lambda family: tiny(family, **FOREIGN[family])
+
+
+def expected_for(folder):
+    return oracle.gradients(oracle.load(folder), EXAMPLES)
+
+
+@pytest.mark.parametrize("family", FOREIGN)
+def test_it_gives_the_gradients_of_each_document_alone(folder_of, family):
+    rank = Rank(ALONE, Setup(folder_of(family), budget=999))
+    (loss, _, gradients), expected = rank.gradients(EXAMPLES), expected_for(folder_of(family))
+    assert loss == pytest.approx(expected[0], rel=1e-5)
+    assert whole_error(gradients, expected[1]) < 1e-5
+    assert rank.model._parts[0].packs == (family not in ("bloom", "mamba"))
+
+
+@pytest.mark.gpu
+def test_in_bf16_recomputed_blocks_keep_less_and_give_the_same(folder_of, device):
+    plain, again = (
+        Rank(
+            World(device), Setup(folder_of("gemma2"), budget=999, dtype=torch.bfloat16, tuning=each)
+        )
+        for each in (Tuning(), Tuning(["block"] * 4))
+    )
+    gradients = plain.gradients(EXAMPLES)[2]
+    assert 1e-4 < whole_error(gradients, expected_for(folder_of("gemma2"))[1]) < 0.05
+    assert whole_error(again.gradients(EXAMPLES)[2], gradients) < 1e-3
+    assert kept_bytes(again, EXAMPLES) < 0.4 * kept_bytes(plain, EXAMPLES)
+
+
+def test_a_model_that_takes_positions_and_lets_documents_meet_is_not_packed(folder_of, monkeypatch):
+    from transformers import masking_utils
+
+    monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", lambda _: None)
+    rank = Rank(ALONE, Setup(folder_of("phi"), budget=999))
+    assert not rank.model._parts[0].packs
+    assert whole_error(rank.gradients(EXAMPLES)[2], expected_for(folder_of("phi"))[1]) < 1e-5
+
+
+def gradients_of_each(world, setups):
+    return [Rank(world, setup).gradients(EXAMPLES)[2] for setup in setups]
+
+
+def test_sharded_it_gives_the_same(folder_of):
+    cases = [("gpt2", "fsdp=2"), ("phi", "dp=2"), ("mamba", "fsdp=2")]
+    tuning = Tuning(["block", "none"])
+    setups = [
+        Setup(folder_of(name), parallel={"layout": layout}, tuning=tuning) for name, layout in cases
+    ]
+    for setup, gradients in zip(setups, on_ranks(2, gradients_of_each, setups)[0], strict=True):
+        assert whole_error(gradients, expected_for(setup.folder)[1]) < 1e-5
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.booleans())
+def test_each_document_lies_whole_in_a_row_and_counts_from_zero(lengths, packs):
+    places, positions = lay_out(lengths, packs)
+    assert len(set(places)) == sum(lengths) and positions.shape[1] == max(lengths)
+    assert (
+        len(positions) <= 2 * sum(lengths) / max(lengths) + 1
+        if packs
+        else len(positions) == len(lengths)
+    )
+    for own in np.split(places, np.cumsum(lengths)[:-1]):
+        assert positions.flat[own].tolist() == (own - own[0]).tolist() == [*range(len(own))]
+        assert own[0] // max(lengths) == own[-1] // max(lengths)
+    assert positions.min() >= 0 and positions.max() < max(lengths)
+
+
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_a_run_resumes_exactly_and_transformers_loads_its_result(
+    folder_of, tmp_path, capsys, from_scratch
+):
+    data = write_chats(tmp_path / "chats.jsonl")
+    values = {"training__steps": 4, "training__batch_size": 3, "data__eval": str(data)}
+    values |= {"checkpoint__keep_every": 2, "model__from_scratch": from_scratch}
+    whole = train(folder_of("gpt2"), data, tmp_path / "whole", **values)
+    assert "It runs on transformers' GPT2LMHeadModel" in capsys.readouterr().err
+    examples = next(
+        RunData(
+            api.load_settings(whole.settings_file), locate_model(str(whole.path), weights=False)
+        ).held_out(99)
+    )
+    loss = oracle.loss(oracle.load(whole.model_dir), examples).item()
+    assert loss == pytest.approx(whole.metrics()[-1]["eval_loss"], rel=1e-5)
+
+    first = min((whole.path / "checkpoints").glob("*2"))
+    shutil.copytree(first, tmp_path / "store" / first.name)
+    again = train(
+        folder_of("gpt2"),
+        data,
+        tmp_path / "again",
+        checkpoint__dir=str(tmp_path / "store"),
+        **values,
+    )
+    assert [each["step"] for each in again.metrics()] == [3, 4]
+    exported = api.export(again.path, tmp_path / "exported").model_dir
+    weights = [
+        load_file(each / "model.safetensors")
+        for each in (whole.model_dir, again.model_dir, exported)
+    ]
+    oracle.assert_equal(weights[1], weights[0], 0)
+    oracle.assert_equal(weights[2], weights[0], 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"lora__rank": 2}, "--lora-rank needs Paceline's own decoder"),
+        ({"training__precision": "fp8"}, "--precision fp8 needs"),
+        ({"parallel__layout": "tp=2"}, "dp and fsdp only. The nearest that can: (fs)?dp=2"),
+        ({"data__seq_len": 257}, "past the 256 positions"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_before_anything_is_written(
+    folder_of, tmp_path, values, named
+):
+    data, out = write_chats(tmp_path / "chats.jsonl"), tmp_path / "run"
+    with pytest.raises(api.UserError, match=named):
+        train(folder_of("gpt2"), data, out, **values)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gpt2", {"model_type": "mine", "auto_map": {}}, "'mine' is not a causal.* never runs"),
+        ("gpt2", {"model_type": "t5"}, "'t5' is not a causal"),
+        ("gpt2", {"n_layer": 5}, "lack transformer.h.4"),
+        ("gpt2", {"n_inner": 7}, "lack transformer.h.0.mlp"),
+        ("bert", {}, "a token sees later ones"),
+    ],
+)
+def test_a_model_that_it_cannot_train_is_refused(tiny, tmp_path, family, changes, named):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    edit_config(folder, **changes)
+    with pytest.raises(api.UserError, match=named):
+        train(folder, write_chats(tmp_path / "chats.jsonl"), tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_distilgpt2_starts_at_the_loss_of_transformers_and_learns(shared, tmp_path):
+    name, data = "distilbert/distilgpt2", shared / "text" / "shakespeare.txt"
+    try:
+        source = locate_model(name, weights=True)
+    except api.UserError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    values = {"data__seq_len": 64, "training__batch_size": 4, "training__steps": 10}
+    examples = RunData(settings(name, data, **values), source).step(1)
+    run = train(name, data, tmp_path / "run", checkpoint__every=0, **values)
+    before, after = (
+        oracle.loss(oracle.load(each), examples).item() for each in (source.folder, run.model_dir)
+    )
+    assert run.metrics()[0]["loss"] == pytest.approx(before, rel=1e-5)
+    assert after < 0.9 * before
