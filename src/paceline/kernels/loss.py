@@ -176,7 +176,7 @@ class _Tiles:
         return _even_parts(rows, _CPU_TILE) if self._hidden.is_cpu else _aligned_parts(rows, rows)
 
     def entries_for_all_tokens(self) -> list[slice]:
-        at_once = self._at_once // (8 if self._hidden.is_cpu else 1)
+        at_once = self._at_once // (32 if self._hidden.is_cpu else 1)
         return _aligned_parts(len(self._weight), at_once // max(len(self._ids), 1))
 
     def logits(self, chunk: slice, at: slice) -> Tensor:

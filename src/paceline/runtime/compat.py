@@ -100,12 +100,18 @@ def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def has_widening_matmul(x: Tensor) -> bool:
     """Whether a product of 16-bit matrices like this can be added straight into fp32."""
-    return x.is_cuda and x.element_size() == 2 and _is_nvidia_since(x.device, 8)
+    return x.is_cuda and x.element_size() == 2 and _can_widen(x.device, x.dtype)
 
 
 @cache
-def _is_nvidia_since(device: torch.device, generation: int) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= generation
+def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on the GPU, its maker and PyTorch's version, so it is tried."""
+    ones, total = (torch.ones(16, 16, device=device, dtype=each) for each in (dtype, torch.float32))
+    try:
+        torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == 17).all())
 
 
 def has_float8(device: torch.device) -> bool:

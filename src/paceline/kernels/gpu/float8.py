@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.kernels.float8 import MULTIPLE, top_bits
 from paceline.kernels.gpu.launching import dense_rows, parts
 
-_HEIGHT, _BLOCK = 64, 128
+_HEIGHT, _BLOCK = 64, 64
 
 
 def to_float8(
