@@ -70,3 +70,18 @@ def test_packing_and_offloading_are_counted_and_advised():
     assert "--set training.offload_optimizer=true" in api.plan(asking("llama3-3b", "1xl40s")).advice
     (offloaded,) = api.plan(asking("llama3-3b", "1xl40s", training__offload_optimizer=True)).plans
     assert offloaded.memory_parts_gib["optimizer"] == 0 < offloaded.time_parts_s["offloading"]
+
+
+def test_recomputing_does_not_free_what_a_deferred_weight_gradient_needs():
+    given = {"parallel__layout": "pp=4", "training__recompute": "full", "data__seq_len": 8192}
+    plain, split = (
+        api.plan(asking("llama3-8b", "4xh100", parallel__schedule=name, **given)).plans[0]
+        for name in ("1f1b", "zero_bubble")
+    )
+    # The third rank puts three micro-batches off. Each layer keeps its matmuls' inputs and outputs.
+    each_gib = 2 * 8192 * (5 * 4096 + 6144 + 3 * 14336) / 2**30
+    assert (
+        split.memory_parts_gib["activations"]
+        > 3 * 7 * each_gib
+        > 5 * plain.memory_parts_gib["activations"]
+    )

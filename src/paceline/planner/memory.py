@@ -56,6 +56,8 @@ class _Activations(NamedTuple):
     """What a micro-batch leaves in all of a rank's blocks."""
     head: float
     working: float
+    deferred: float
+    """What it leaves there instead, once only its weights' gradients are still to be formed."""
 
 
 def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
@@ -65,11 +67,15 @@ def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
         strategy.schedule == "zero_bubble",
     )
     cut = Slice.of(strategy, batches.most_tokens)
-    most: dict[Layers, int] = {}
+    most: dict[Layers, tuple[int, int]] = {}
     for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
         in_flight = peak_in_flight(rank, pp, batches.number, strategy.chunks, is_split)
-        most[layers] = max(most.get(layers, 0), in_flight)
-    memory = max((_rank_memory(model, strategy, cut, *each) for each in most.items()), key=sum)
+        most[layers] = max(
+            most.get(layers, (0, 0)), (in_flight, min(rank + 1, in_flight) * is_split)
+        )
+    memory = max(
+        (_rank_memory(model, strategy, cut, key, *held) for key, held in most.items()), key=sum
+    )
     excess = max(memory.total - model.cluster.device.memory_gib * GIB, 0)
     return memory._replace(cache=max(memory.cache - excess, 0))
 
@@ -92,12 +98,13 @@ def saved_activations(workload: Workload, cut: Slice) -> float:
 
 
 def _rank_memory(
-    model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int
+    model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int, deferred: int
 ) -> Memory:
     constants = model.constants.memory
     weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
     saved = _activations(model.workload, layers, cut, model.is_cpu)
-    activations = saved.blocks * in_flight / strategy.chunks + saved.head
+    blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
+    activations = blocks / strategy.chunks + saved.head
     buffers = gathered + max(saved.working, reduced)
     hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
     slack = constants.slack * (activations + buffers)
@@ -151,7 +158,7 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
 
 @lru_cache(maxsize=16384)
 def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -> _Activations:
-    blocks = head = working = 0.0
+    blocks = head = working = deferred = 0.0
     residual = workload.value_bytes * cut.residual_rows * workload.shape.hidden_size
     for layer, count in layers:
         saved = {each.name: each.saved_bytes for each in operators(workload, layer, cut)}
@@ -159,6 +166,7 @@ def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -
         if layer == HEAD:
             head, working = whole, max(working, _logits(workload, cut, is_cpu))
             continue
+        deferred += count * sum(each.deferred_bytes for each in operators(workload, layer, cut))
         if layer.role != "block" or cut.recompute == "none":
             blocks += count * whole
         elif workload.framework.recomputes:
@@ -171,7 +179,7 @@ def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -
             blocks += count * kept
         # A gradient as large as the largest activation, and another that is made from it.
         working = max(working, whole - kept + 2 * max(saved.values()))
-    return _Activations(blocks, head, working)
+    return _Activations(blocks, head, working, deferred)
 
 
 def _selected(workload: Workload, layer: Layer, cut: Slice) -> float:

@@ -33,6 +33,8 @@ class Operator(NamedTuple):
     weight_gradient: Kernels = ()
     saved_bytes: float = 0
     """Kept from the forward pass for the backward."""
+    deferred_bytes: float = 0
+    """Kept by Paceline while the weight's gradient is put off, whatever it has recomputed."""
 
     @property
     def kernels(self) -> Kernels:
@@ -219,7 +221,8 @@ class _Builder:
             backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
         keeps *= not self._is_frozen or bool(adapted)
         saved = rows * (inputs * keeps * (1 if is_fp8 and not is_own else size) + low * size)
-        return Operator(name, tuple(forward), tuple(backward), weight, saved)
+        deferred = size * rows * (inputs + outputs) * (is_own and not self._is_frozen)
+        return Operator(name, tuple(forward), tuple(backward), weight, saved, deferred)
 
     def _norm(self, name: str, rows: float, width: int) -> Operator:
         kept = 4 + self._bytes if self._keeps_steps else self._bytes
