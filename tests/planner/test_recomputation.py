@@ -3,12 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import api
-from paceline.planner.memory import saved_activations
+from paceline.planner.memory import peak_memory, saved_activations
 from paceline.planner.models import find_shape
 from paceline.planner.recomputation import block_levels
 from paceline.planner.search import HEADROOM
-from paceline.planner.workload import Examples, Slice, own_workload
-from tests.support.planning import asking
+from paceline.planner.workload import Examples, Slice, Strategy, own_workload
+from paceline.spec.layout import Layout
+from tests.support.planning import asking, costs
 
 ORDER = ["none", "norms", "feed_forward", "block"]
 
@@ -73,15 +74,11 @@ def test_packing_and_offloading_are_counted_and_advised():
 
 
 def test_recomputing_does_not_free_what_a_deferred_weight_gradient_needs():
-    given = {"parallel__layout": "pp=4", "training__recompute": "full", "data__seq_len": 8192}
+    model = costs("llama3-70b", "32xh100", 256, length=8192)
     plain, split = (
-        api.plan(asking("llama3-8b", "4xh100", parallel__schedule=name, **given)).plans[0]
+        peak_memory(model, Strategy(Layout(fsdp=8, pp=4), 8192, name, recompute="full")).activations
         for name in ("1f1b", "zero_bubble")
     )
-    # The third rank puts three micro-batches off. Each layer keeps its matmuls' inputs and outputs.
-    each_gib = 2 * 8192 * (5 * 4096 + 6144 + 3 * 14336) / 2**30
-    assert (
-        split.memory_parts_gib["activations"]
-        > 3 * 7 * each_gib
-        > 5 * plain.memory_parts_gib["activations"]
-    )
+    # The last rank puts four micro-batches off, in 19 layers. Each keeps all its matmuls' operands.
+    each = 2 * 8192 * (5 * 8192 + 10240 + 3 * 28672)
+    assert split == pytest.approx(4 * 19 * each, rel=0.06) and plain < split / 10

@@ -125,7 +125,9 @@ def _simulate(pipeline: Pipeline, stages: list[StageTimes], transfer_s: float) -
 
     ranks = pipeline.ranks
     rounds, rest = divmod(pipeline.micro_batches, ranks)
-    if rounds <= 7:
+    # A small pipeline's slack can hide uneven stages for many rounds, and its rounds are cheap.
+    settled = max(256 // (ranks * len(stages)), 3)
+    if rounds <= 2 * settled + 1:
         return run(pipeline.micro_batches)
-    shorter, longer = run(3 * ranks + rest), run(4 * ranks + rest)
-    return longer + (longer - shorter) * (rounds - 4)
+    shorter, longer = (run(each * ranks + rest) for each in (settled, settled + 1))
+    return longer + (longer - shorter) * (rounds - settled - 1)
