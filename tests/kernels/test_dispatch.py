@@ -38,6 +38,12 @@ def test_a_sound_kernel_is_checked_once_for_each_width_and_then_used(device, mon
     assert calls == [9, 9, 9, 10, 10]
 
 
+def test_a_low_temperature_does_not_fail_a_sound_kernel(device):
+    logits, targets = random(device, torch.float32, 2, 11), torch.tensor([1, 2], device=device)
+    kernels.cross_entropy(logits, targets, temperature=0.01).backward()
+    assert logits.grad.isfinite().all()
+
+
 def test_one_that_disagrees_is_replaced_even_if_its_first_input_hides_that(device, monkeypatch):
     launch = gpu_glu.glu_backward
     monkeypatch.setattr(gpu_glu, "glu_backward", lambda *x: [1.001 * y for y in launch(*x)])

@@ -37,7 +37,7 @@ def rope(x):
 
 
 def cross_entropy(x):
-    targets = (x.detach()[:, 0].abs() * 1e4).long()
+    targets = (x.detach()[:, 0].float().abs() * 1e4).long()
     return kernels.cross_entropy(x, targets, reduction="none")
 
 

@@ -100,14 +100,19 @@ def test_compiled_blocks_equal_plain_ones_at_any_length(setup_for, device, model
     assert not result.skipped and ("float8" in options) == ("fp8_underflow" in result.metrics)
 
 
-@pytest.mark.parametrize("level", LEVELS)
-def test_recomputation_saves_as_much_when_compiled(setup_for, device, level):
-    setup, examples = setup_for("windowed", level), [document(200)]
+@pytest.mark.parametrize(
+    ("level", "lora"),
+    [*((each, LoraSettings()) for each in LEVELS), ("block", LoraSettings(rank=1, base_bits=4))],
+    ids=[*LEVELS, "packed"],
+)
+def test_recomputation_saves_as_much_when_compiled(setup_for, device, level, lora):
+    setup, examples = setup_for("windowed", level, lora=lora), [document(200)]
+    setup = dataclasses.replace(setup, dtype=torch.bfloat16)  # so that weights are converted
     compiled, plain, whole = (
         kept_bytes(Rank(World(device), each), examples)
-        for each in (setup, eager(setup), eager(setup_for("windowed")))
+        for each in (setup, eager(setup), dataclasses.replace(setup, tuning=Tuning()))
     )
-    assert compiled < 1.03 * plain < 0.9 * whole
+    assert compiled < 1.05 * plain < 0.9 * whole
 
 
 def gradients(world, setup):

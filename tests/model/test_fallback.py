@@ -14,10 +14,11 @@ from paceline.data.run_data import RunData
 from paceline.model.foreign import lay_out
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.world import World
+from paceline.spec.any_config import trainable_shape
 from paceline.spec.source import locate_model
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
-from tests.support.models import edit_config
+from tests.support.models import SHAPE, edit_config, save_tokenizer
 from tests.support.ranks import on_ranks
 from tests.support.training import ALONE, Rank, Setup, settings, train
 from tests.support.tuning import FOREIGN, kept_bytes, whole_error
@@ -164,6 +165,36 @@ def test_a_model_that_it_cannot_train_is_refused(tiny, tmp_path, family, changes
     edit_config(folder, **changes)
     with pytest.raises(api.UserError, match=named):
         train(folder, write_chats(tmp_path / "chats.jsonl"), tmp_path / "run")
+
+
+def test_longrope_is_trained_only_where_documents_cannot_change_each_others_positions():
+    config = SHAPE | {"model_type": "phi3", "original_max_position_embeddings": 32}
+    assert trainable_shape(config).max_positions == 256
+    assert trainable_shape(config | {"rope_scaling": {"long_factor": [2]}}).max_positions == 32
+
+
+def test_sizes_that_only_the_planner_needs_are_guessed():
+    config = {"model_type": "new", "vocab_size": 9, "intermediate_size": [3, 7]}
+    shape = trainable_shape(config | {"layers_block_type": ["mamba", "mlp"]})
+    assert (shape.n_layers, shape.intermediate_size) == (2, 7)
+
+
+def test_a_model_that_also_sees_keeps_its_class_and_its_vision_tower(tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    rope = {"mrope_section": [1, 1, 0], "rope_type": "default", "rope_theta": 1e4}
+    text = SHAPE | {"layer_types": ["full_attention"] * 4, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = AutoConfig.for_model(
+        "qwen3_5", text_config=text, vision_config=vision | {"out_hidden_size": 64}
+    )
+    (before := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "model")
+    save_tokenizer(tmp_path / "model")
+    run = train(tmp_path / "model", write_chats(tmp_path / "chats.jsonl"), tmp_path / "run")
+    after, report = type(before).from_pretrained(run.model_dir, output_loading_info=True)
+    assert not any(report.values())
+    for name, weight in before.state_dict().items():
+        assert weight.equal(after.state_dict()[name]) == ("visual" in name)
 
 
 @pytest.mark.slow

@@ -51,6 +51,11 @@ def test_with_adapters_and_the_count_that_a_trainer_gives(tiny):
     assert_same(get_peft_model(oracle.load(tiny()), lora), num_items_in_batch=torch.tensor(40))
 
 
+def test_another_label_can_be_the_ignored_one(tiny, monkeypatch):
+    monkeypatch.setitem(globals(), "LABELS", LABELS.clamp(min=0))
+    assert_same(oracle.load(tiny()), ignore_index=0)
+
+
 def test_all_else_is_as_it_was(tiny):
     model = oracle.load(tiny()).train()
     logits, signature = model(TOKENS).logits, inspect.signature(model.forward)

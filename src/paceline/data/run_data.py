@@ -29,7 +29,7 @@ class RunData:
         if self.seq_len > architecture.max_positions and not isinstance(architecture, Architecture):
             raise UserError(  # it may have a table of positions, which ends there
                 f"--seq-len {self.seq_len} is past the {architecture.max_positions} positions "
-                f"of {model.name}."
+                f"that {model.name} can be trained at."
             )
 
         def load(patterns: Sequence[str]) -> Corpus:

@@ -88,16 +88,15 @@ class Kernel(Generic[P, R]):
         """All that it gives or changes. The values are random, since real ones may all be zero."""
         generator = torch.Generator(arguments[0].device).manual_seed(0)
 
-        def like(name: str, x: Tensor) -> Tensor:
+        def like(name: str, x: Any) -> Any:
+            if not isinstance(x, Tensor):  # a low temperature would make these values overflow
+                return 0.9 if isinstance(x, float) and x else x
             x = x if name in self._shared else x[:_SAMPLE_ROWS]
             if not x.is_floating_point():
                 return x.clone()
             return x.new_empty(x.shape).uniform_(-2, 2, generator=generator)
 
-        sample = [
-            like(name, each) if isinstance(each, Tensor) else each
-            for name, each in zip(self._names, arguments, strict=True)
-        ]
+        sample = [like(name, each) for name, each in zip(self._names, arguments, strict=True)]
         results: Any = function(*sample) or []
         return [*results, *(x for x in sample if isinstance(x, Tensor))]
 

@@ -41,7 +41,7 @@ class Float8(NamedTuple):
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`."""
-        (a,), (b,) = (self._rounded(each, False, True, False) for each in (x, weight.to(x.dtype)))
+        (a,), (b,) = (self._rounded(each, False, True, False) for each in (x, weight))
         y = _product(a, b, x.dtype, is_forward=True)
         # Autograd would forbid changing a view in place.
         return y[: len(x), : len(weight)].contiguous().detach()
@@ -50,7 +50,7 @@ class Float8(NamedTuple):
         """The gradient of `x`, and a function from `x` to that of the weight."""
         dtype, (rows, columns) = grad.dtype, weight.shape
         by_token, by_output = self._rounded(grad, True, True, True)
-        (by_input,) = self._rounded(weight.to(dtype), False, False, True)
+        (by_input,) = self._rounded(weight, False, False, True)
 
         def weight_grad(x: Tensor) -> Tensor:
             (turned,) = self._rounded(x, False, False, True)

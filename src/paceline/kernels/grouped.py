@@ -41,13 +41,13 @@ class _GroupedLinear(Function):
     ) -> Tensor:
         ctx.save_for_backward(x, ends)
         ctx.weight, ctx.gated, ctx.sink, ctx.packing = weight, gated, sink, packing
-        each = values_of(weight, packing, x.dtype).unflatten(0, (len(ends), -1))
+        each = values_of(weight, packing, x).unflatten(0, (len(ends), -1))
         return _product(swiglu(x) if gated else x, each.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
-        each = values_of(weight, ctx.packing, grad.dtype).unflatten(0, (len(ends), -1))
+        each = values_of(weight, ctx.packing, grad).unflatten(0, (len(ends), -1))
         x_grad = _product(grad, each, ends)
         del each
         if ctx.gated:

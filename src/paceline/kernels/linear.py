@@ -70,9 +70,9 @@ class _Linear(Function):
     ) -> Tensor:
         x = swiglu(given) if options.gated else given
         if options.float8 is not None:
-            y = options.float8.forward(x, weight)
+            y = options.float8.forward(x, values_of(weight, None, x))
         else:
-            y = matmul(x, values_of(weight, options.packing, x.dtype).T)
+            y = matmul(x, values_of(weight, options.packing, x).T)
         if bias is not None:
             y = y.add_(bias.to(x.dtype))
         low = None
@@ -91,9 +91,9 @@ class _Linear(Function):
         (x, low), (weight, a, b) = ctx.saved_tensors, ctx.parameters
         outputs, scale, gated, sink, packing, float8 = ctx.options
         if float8 is not None:
-            x_grad, rounded_product = float8.backward(grad, weight)
+            x_grad, rounded_product = float8.backward(grad, values_of(weight, None, grad))
         else:
-            x_grad = matmul(grad, values_of(weight, packing, grad.dtype))
+            x_grad = matmul(grad, values_of(weight, packing, grad))
         if low is not None:
             parts = list(_each_adapter(outputs, low, b.to(grad.dtype)))
             low_grad = torch.cat([grad[:, columns] @ b_part for columns, _, b_part in parts], 1)

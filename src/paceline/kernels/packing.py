@@ -56,12 +56,27 @@ class Packing(NamedTuple):
         into.view(torch.uint8).zero_()[:, : packed.shape[1]] = packed
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        blocks: Tensor = _unpack_blocks(packed.detach(), self.bits, len(self.columns), dtype)[0]
+        width, packed = len(self.columns), packed.detach().view(torch.uint8)
+        size, levels = width * self.bits // 8, _levels(self.bits, packed.device)
+        scales = packed.view(torch.bfloat16)[:, size // 2 :][:, : width // BLOCK]
+        (blocks,) = unpack_rows(packed[:, :size], scales, levels, dtype)
         return blocks[:, self.first % BLOCK :][:, : self.width]
 
 
-def values_of(weight: Tensor, packing: Packing | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if packing is None else packing.unpack(weight, dtype)
+def values_of(weight: Tensor, packing: Packing | None, like: Tensor) -> Tensor:
+    """In the type of `like`."""
+    if packing is None and weight.dtype == like.dtype:
+        return weight
+    values: Tensor = _converted(weight, [*packing] if packing is not None else [], like)[0]
+    return values
+
+
+# Seeing the same conversion in both passes, a compiler would keep its result from one to the other.
+@opaque(
+    lambda x, packing, like: [like.new_empty(x.shape[0], packing[2] if packing else x.shape[1])]
+)
+def _converted(weight: Tensor, packing: list[int], like: Tensor) -> list[Tensor]:
+    return [Packing(*packing).unpack(weight, like.dtype) if packing else weight.to(like.dtype)]
 
 
 def _packed(values: Tensor, bits: int) -> Tensor:
@@ -88,14 +103,6 @@ def _unpack_rows(codes: Tensor, scales: Tensor, levels: Tensor, dtype: torch.dty
         levels = torch.cartesian_prod(levels, levels).flip(1).view(torch.int64).flatten()
     values = levels.index_select(0, codes.int().flatten()).view(torch.float32)
     return [values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(1).to(dtype)]
-
-
-# A compiler would take the bytes for the floats that they are stored as.
-@opaque(lambda packed, _, width, dtype: [packed.new_empty(len(packed), width, dtype=dtype)])
-def _unpack_blocks(packed: Tensor, bits: int, width: int, dtype: torch.dtype) -> list[Tensor]:
-    size, packed = width * bits // 8, packed.view(torch.uint8)
-    scales = packed.view(torch.bfloat16)[:, size // 2 :][:, : width // BLOCK]
-    return unpack_rows(packed[:, :size], scales, _levels(bits, packed.device), dtype)
 
 
 @cache

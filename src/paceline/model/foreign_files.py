@@ -25,15 +25,20 @@ def require_causal_model(source: ModelSource) -> None:
 
 def build_model(source: ModelSource, seed: int | None) -> Any:
     """In fp32 on the host. With a `seed`, its weights are fresh."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+    # As a causal model, some would lose their vision tower, and no longer match their config.
+    sees = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(source.config["model_type"])
+    is_whole = [sees] == source.config.get("architectures")
+    kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
     options = {"trust_remote_code": False, "dtype": torch.float32}
     with worded(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
             config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-            return AutoModelForCausalLM.from_config(config, **options)
-        model, report = AutoModelForCausalLM.from_pretrained(
+            return kind.from_config(config, **options)
+        model, report = kind.from_pretrained(
             source.folder,
             use_safetensors=True,
             output_loading_info=True,

@@ -49,7 +49,8 @@ def _with_fused_loss(
     model: Any, forward: Callable[..., Any], shaping: Shaping, named: dict[str, Any]
 ) -> Any:
     labels, targets = named.pop("labels"), named.pop("shift_labels", None)
-    targets = pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets
+    ignored = named.pop("ignore_index", IGNORED)
+    targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
     count, as_tuple = named.pop("num_items_in_batch", None), named.pop("return_dict", None) is False
     head, losses = output_layer(model), []
 
@@ -57,6 +58,7 @@ def _with_fused_loss(
         loss = linear_cross_entropy(
             *(hidden, head.weight, targets.to(hidden.device)),
             bias=head.bias,
+            ignore_index=ignored,
             reduction="mean" if count is None else "sum",
             **shaping._asdict(),
         )

@@ -53,8 +53,23 @@ def trainable_shape(config: Mapping[str, Any]) -> Architecture | ForeignShape:
         raise UserError(f"model_type must name the kind of model, and is {family!r}.")
     if config.get("quantization_config"):
         raise UserError("quantization_config is not supported. Use unquantised weights.")
-    flat = {"num_heads": 1} | _flattened(config)  # not every kind of model has attention
-    contexts = (flat.get(key) for key in _NAMES["context"].split())
+    flat = _flattened(config)
+    # Only the planner needs these sizes, so a guess at one is better than a refusal.
+    kinds = flat.get("layer_types") or flat.get("layers_block_type")
+    guesses = {"n_embed": 1024, "num_layers": len(kinds) if isinstance(kinds, list) else 1}
+    flat = (
+        guesses
+        | {"num_heads": 1, "experts_per_token": 1}
+        | {
+            key: max(value) if isinstance(value, list) and {*map(type, value)} == {int} else value
+            for key, value in flat.items()
+        }
+    )
+    contexts = [flat.get(key) for key in _NAMES["context"].split()]
+    rope = flat.get("rope_parameters") or flat.get("rope_scaling")
+    if isinstance(rope, dict) and "long_factor" in rope:
+        # Past this, one long document would change the positions of all in its micro-batch.
+        contexts[:0] = (each.get("original_max_position_embeddings") for each in (flat, rope))
     context = next((each for each in contexts if type(each) is int and each > 0), 1 << 30)
     return ForeignShape(**vars(_plain_shape(flat, family)), family=family, max_positions=context)
 
