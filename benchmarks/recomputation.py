@@ -33,7 +33,7 @@ def main() -> None:
     (decoder,) = model._parts
     assert isinstance(decoder, Decoder)
     hidden = torch.zeros(ROWS * LENGTH, decoder.width, requires_grad=True)
-    _, context = model._inputs(batch.micro_batches[0], next_token(batch))
+    ((_, context),) = model._prepared(batch.micro_batches, next_token(batch))
 
     def through_blocks(results: list[torch.Tensor]) -> None:
         results.append(hidden)

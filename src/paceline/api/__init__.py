@@ -14,6 +14,7 @@ from paceline.api.exporting import ExportResult, export
 from paceline.api.measuring import probe, profile, profile_model
 from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
 from paceline.api.training import preview, train
+from paceline.health.detector import Detector, Slowdown
 from paceline.measure.records import ModuleProfile, Profile
 from paceline.planner.plans import Plan, PlanReport
 from paceline.planner.serving import ServingPlan, ServingReport
@@ -41,6 +42,7 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "Cluster",
+    "Detector",
     "ExportResult",
     "ModuleProfile",
     "Passage",
@@ -54,6 +56,7 @@ __all__ = [
     "Saved",
     "ServingPlan",
     "ServingReport",
+    "Slowdown",
     "Stopped",
     "TrainResult",
     "UserError",

@@ -44,6 +44,8 @@ class Batch:
     tokens: int
     targets: int
     flops: int
+    own_flops: int = 0
+    """Of this rank's hand."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +58,22 @@ class Batcher:
     rank: int
     pads: bool = False
     """Whether the model gives each document a row of its own, as long as the longest."""
+    speeds: Sequence[float] | None = None
+    """Of the data ranks, if they are not all alike."""
 
-    def __call__(self, examples: Sequence[Example]) -> Batch:
+    def __call__(self, examples: Sequence[Example], turn: int = 0) -> Batch:
+        """The hands go round by `turn`, so that no rank always has the longest example."""
         sizes = [len(example.tokens) for example in examples]
         targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
         costs = [self.flops(e.lengths, count) for e, count in zip(examples, targets, strict=True)]
         longest = max((max(each.lengths) for each in examples), default=0)
         room = [longest * len(each.lengths) for each in examples] if self.pads else sizes
-        hands = deal(costs, room, self.layout.data_ranks, self.token_budget)
+        ranks = self.layout.data_ranks
+        hands = deal(costs, room, ranks, self.token_budget, self.speeds)
+        hand = hands[(self.layout.data_rank(self.rank) + turn * (not self.speeds)) % ranks]
         micro_batches = [
             MicroBatch.pack([examples[index] for index in indices], self.layout.token_ranks)
-            for indices in hands[self.layout.data_rank(self.rank)]
+            for indices in hand
         ]
-        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs))
+        own = sum(costs[index] for indices in hand for index in indices)
+        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs), own)

@@ -3,17 +3,27 @@
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 def deal(
-    costs: Sequence[float], sizes: Sequence[int], ranks: int, token_budget: int
+    costs: Sequence[float],
+    sizes: Sequence[int],
+    ranks: int,
+    token_budget: int,
+    speeds: Sequence[float] | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `costs` and `sizes`.
 
     Every rank gets the same number of micro-batches, since ranks that share collectives would
     hang otherwise; some may be empty. Only an example that is over the budget by itself makes a
     micro-batch that is. Each rank's dearest micro-batch comes first, so that they line up.
+    With `speeds`, the hands are in proportion to those.
     """
-    hands = _balance(sorted(range(len(costs)), key=lambda i: -costs[i]), costs, ranks)
+    hands = _balance(
+        sorted(range(len(costs)), key=lambda i: -costs[i]), costs, speeds or [1.0] * ranks
+    )
     count = max(len(_pack(hand, sizes, token_budget, 1)) for hand in hands)
     dealt = []
     for hand in hands:
@@ -25,14 +35,27 @@ def deal(
     return dealt
 
 
-def _balance(dearest_first: list[int], costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """Give each example to the rank with least so far: within 4/3 of the best (Graham, 1969)."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, rank) for rank in range(ranks)]
+def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """About how many of so many equal examples `deal` gives each rank."""
+    hands = np.floor(examples * speeds / speeds.sum())
+    hands[np.argsort((hands + 1) / speeds)[: examples - int(hands.sum())]] += 1
+    return hands
+
+
+def _balance(
+    dearest_first: list[int], costs: Sequence[float], speeds: Sequence[float]
+) -> list[list[int]]:
+    """Give each example to the rank that would end soonest: within 4/3 of the best (Graham, 1969).
+
+    Ranks are queued by when they would end with one more mean example, which keeps one queue.
+    """
+    hands: list[list[int]] = [[] for _ in speeds]
+    mean = sum(costs) / max(len(costs), 1)
+    ends = sorted((mean / speed, rank) for rank, speed in enumerate(speeds))
     for index in dearest_first:
-        load, rank = loads[0]
+        end, rank = ends[0]
         hands[rank].append(index)
-        heapq.heapreplace(loads, (load + costs[index], rank))
+        heapq.heapreplace(ends, (end + costs[index] / speeds[rank], rank))
     return hands
 
 

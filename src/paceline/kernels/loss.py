@@ -17,6 +17,7 @@ from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits
 from paceline.kernels.matmul import add_matmul, matmul
 from paceline.planner.memory import LOGITS_AT_ONCE
 from paceline.runtime import compat
+from paceline.runtime.stopwatch import phase
 
 TokenLoss = Callable[[Scores, slice], Tensor]
 """Each token's loss, from the scores of a chunk and its place among the targets."""
@@ -226,7 +227,8 @@ def _combined(parts: list[Tensor], shard: VocabularyShard | None) -> Tensor:
     if shard is None:
         return here
     everywhere = here.new_empty(shard.group.size(), *here.shape)
-    compat.all_gather(everywhere, here[None], group=shard.group)
+    with phase("wait"):
+        compat.all_gather(everywhere, here[None], group=shard.group)
     return over_first(everywhere)
 
 

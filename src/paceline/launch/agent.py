@@ -26,8 +26,8 @@ from paceline.launch.faults import Fault, reason_to_stop
 from paceline.launch.nursery import Nursery
 from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
-from paceline.runtime import signals
-from paceline.spec.errors import RunError, Stopped, UserError
+from paceline.runtime import compat, signals
+from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S, RecoverySettings
 
@@ -67,6 +67,7 @@ class Agent(SimpleElasticAgent):
         super().__init__(spec, exit_barrier_timeout=post.recovery.node_timeout_s)
         self._post = post
         self._echo_since: float | None = None
+        self._spares: int | None = None
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         post, group, rendezvous = self._post, worker_group, self._post.rendezvous
@@ -94,6 +95,7 @@ class Agent(SimpleElasticAgent):
         return dict(enumerate(post.crew.pids))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        self._count_spares(worker_group)
         outcome = self._poll()
         if isinstance(outcome, Finished):
             ranks = (worker.global_rank for worker in worker_group.workers)
@@ -115,6 +117,13 @@ class Agent(SimpleElasticAgent):
             post.crew.kill()
         post.crew = None
 
+    def _count_spares(self, group: WorkerGroup) -> None:
+        """For rank 0 to read, when it weighs leaving a node out."""
+        count = compat.spare_nodes(group.spec.rdzv_handler)
+        if group.group_rank == 0 and not self._post.rendezvous.is_local and count != self._spares:
+            self._post.folder.record_event("spares", nodes=count)
+            self._spares = count
+
     def _poll(self) -> Outcome | None:
         """None while the workers are at work. Raises if the job is to end."""
         post, crew = self._post, self._post.crew
@@ -128,6 +137,8 @@ class Agent(SimpleElasticAgent):
             raise Stopped(cause, outcome.message)
         if isinstance(outcome, Left | Finished):
             self._peers.say_done()
+            if isinstance(outcome, Left) and outcome.needed_flops_per_s is not None:
+                raise LeftOut(outcome.needed_flops_per_s)
             return outcome
         if outcome and post.stop.cause:
             raise Stopped(post.stop.cause)

@@ -33,6 +33,8 @@ class Left:
     cause: signal.Signals | None
     """The signal, if it came to one of this node's."""
     message: str
+    needed_flops_per_s: float | None = None
+    """If the job goes on without this node."""
 
 
 Outcome = Finished | Left | Fault
@@ -96,7 +98,11 @@ class Crew:
         if self._running():
             return None
         causes = (signal.Signals(said["signal"]) for said in left if said["signal"])
-        return Left(next(causes, None), left[0]["cause"]) if left else Finished()
+        return (
+            Left(next(causes, None), left[0]["cause"], left[0].get("flops_per_s"))
+            if left
+            else Finished()
+        )
 
     def send(self, number: signal.Signals) -> None:
         for worker in self._running():

@@ -17,12 +17,13 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from paceline.launch.agent import Agent, Post
+from paceline.launch.bench import sit_out
 from paceline.launch.nursery import Nursery
 from paceline.launch.rendezvous import Rendezvous
 from paceline.launch.worker import Work
 from paceline.runtime import compat, signals
 from paceline.runtime.world import require_gpus
-from paceline.spec.errors import RunError, Stopped, UserError
+from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 
@@ -62,7 +63,13 @@ class Launcher:
                 logger.warning("Saving after this step. Press Ctrl-C again to leave at once.")
 
         with _contained(), signals.handling(on_signal, *signals.STOP):
-            while not (_serve(post, is_over) or is_over()):
+            while not is_over():
+                try:
+                    if _serve(post, is_over) or is_over():
+                        return
+                except LeftOut as terms:
+                    sit_out(post, terms.flops_per_s, is_over)
+                    continue
                 if post.stop.cause:
                     raise Stopped(post.stop.cause)
                 logger.warning("This node has lost touch with the job, and tries to join it again.")

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from paceline.launch.mailbox import Mailbox
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World, join_world
-from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
+from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain, UserError
 
 Work = Callable[[World, Heartbeat], None]
 
@@ -45,7 +45,7 @@ def main(assignment: Assignment) -> NoReturn:
             pickle.loads(assignment.work)(world, heart)
     except KeyboardInterrupt as stop:
         cause = stop.cause if isinstance(stop, Stopped) else signal.SIGINT
-        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause)
+        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, **_terms(stop))
     except Exception as error:
         if kind := next((name for each, name in _KINDS.items() if isinstance(error, each)), None):
             _leave(mailbox, kind=kind, cause=str(error))
@@ -53,6 +53,10 @@ def main(assignment: Assignment) -> NoReturn:
     # As multiprocessing does. gloo's threads may abort while an interpreter is torn down.
     atexit._run_exitfuncs()
     _exit(0)
+
+
+def _terms(stop: KeyboardInterrupt) -> dict[str, float]:
+    return {"flops_per_s": stop.flops_per_s} if isinstance(stop, LeftOut) else {}
 
 
 def _leave(mailbox: Mailbox, **words: object) -> NoReturn:

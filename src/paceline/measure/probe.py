@@ -1,5 +1,6 @@
 """Measure the devices of a job and the links between them. All ranks work at once, as in a run."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from paceline.measure import rates
 from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.checkup import check_up
 from paceline.measure.specimen import specimen
 from paceline.parallel.mesh import Mesh
 from paceline.planner import catalogue
@@ -26,6 +28,8 @@ from paceline.spec.cluster import Cluster, Link
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 _SECONDS = 1.5
 _TINY = {
@@ -53,6 +57,10 @@ def measure_cluster(world: World) -> Cluster:
         measured["node_link"] = _link(world, mesh.neighbours(world.node_size))
     if nodes > 1:
         measured["network"] = _link(world, mesh.neighbours(nodes, world.node_size))
+    faults = check_up(world, {}).faults(world.node_size)
+    for _, words in faults if world.rank == 0 else ():
+        logger.warning("%s", words)
+    measured["bad_nodes"] = tuple(sorted({host for hosts, _ in faults for host in hosts}))
     return cluster.model_copy(update=measured)
 
 

@@ -27,5 +27,7 @@ def specimen(
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
     ids = np.random.default_rng(0).integers(shape.vocab_size, size=tokens)
     batch = MicroBatch(ids, [tokens], np.arange(tokens), np.roll(ids, -1), filler=0)
-    inputs = Inputs(shape, Mesh(Layout(), World(device)), None, GradientSink())
-    return decoder, inputs(batch, Objective(lambda _: negative_log_likelihood(1 / tokens)))
+    inputs = Inputs(shape, Mesh(Layout(), World(device)), None)
+    return decoder, inputs(
+        batch, Objective(lambda _: negative_log_likelihood(1 / tokens)), GradientSink()
+    )

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from paceline.kernels.function import Function
 from paceline.runtime import compat
+from paceline.runtime.stopwatch import phase
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -37,18 +38,21 @@ def all_to_all(
     return _paired(x, there, partial(exchange, sent=received, received=sent))
 
 
+@phase("wait")
 def plain_all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.new_empty(len(x) * group.size(), *x.shape[1:])
     compat.all_gather(result, x.contiguous(), group=group)
     return result
 
 
+@phase("wait")
 def plain_all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, group=group)
     return result
 
 
+@phase("wait")
 def plain_all_to_all(
     x: Tensor, group: ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
 ) -> Tensor:
@@ -57,12 +61,14 @@ def plain_all_to_all(
     return result
 
 
+@phase("wait")
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.new_empty(len(x) // group.size(), *x.shape[1:])
     compat.reduce_scatter(result, x.contiguous(), group=group)
     return result
 
 
+@compat.outside_compiler  # so that it can be timed
 def _paired(x: Tensor, forward: Operation, backward: Operation) -> Tensor:
     return _Paired.run(x, forward, backward)
 

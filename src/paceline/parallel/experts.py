@@ -8,6 +8,7 @@ from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.model.experts import Experts, Mixture
 from paceline.parallel.collectives import all_to_all, plain_all_to_all
+from paceline.runtime.compat import outside_compiler
 
 
 def spread_experts(decoder: Decoder, group: ProcessGroup) -> None:
@@ -25,6 +26,7 @@ class _Dispatch(nn.Module):
         super().__init__()
         self.local, self._group = experts, group
 
+    @outside_compiler  # its sizes depend on the data
     def forward(self, x: Tensor, counts: Tensor, context: Context) -> Tensor:
         outgoing = counts.view(self._group.size(), -1)
         incoming = plain_all_to_all(outgoing, self._group)

@@ -37,12 +37,11 @@ class Inputs:
         shape: Architecture | None,
         mesh: Mesh,
         tensor: TensorParallel | None,
-        sink: GradientSink,
         float8: Float8 | None = None,
     ) -> None:
         """Without a `shape`, the inputs are for a model from transformers."""
         self._float8 = float8
-        self._shape, self._mesh, self._tensor, self._sink = shape, mesh, tensor, sink
+        self._shape, self._mesh, self._tensor = shape, mesh, tensor
         layout, self._device = mesh.layout, mesh.world.device
         self._context_group = mesh.neighbours(layout.cp, layout.tp) if layout.cp > 1 else None
         self._sum_counts: Callable[[Tensor], Tensor] = lambda counts: counts
@@ -50,12 +49,12 @@ class Inputs:
             self._sum_counts = partial(plain_all_reduce, group=mesh.neighbours(layout.token_ranks))
 
     def __call__(
-        self, batch: MicroBatch, objective: Objective
+        self, batch: MicroBatch, objective: Objective, sink: GradientSink
     ) -> tuple[Tensor, Context | Documents]:
         length = len(batch.tokens) // self._mesh.layout.cp
         mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
         tokens = self._on_device(batch.tokens[mine])
-        read_out = partial(self._loss, batch, mine, objective.token_loss(batch))
+        read_out = partial(self._loss, batch, mine, objective.token_loss(batch), sink)
         if self._shape is None:
             return tokens, Documents(batch.lengths, read_out)
         rotation = rotation_for(self._shape.rope, batch.lengths, self._device)
@@ -66,14 +65,20 @@ class Inputs:
             Rotation(rotation.cos[mine], rotation.sin[mine]),
             attend,
             read_out,
-            self._sink,
+            sink,
             self._balance(batch, objective.balance_weight),
             self._float8,
         )
         return tokens, context
 
     def _loss(
-        self, batch: MicroBatch, mine: slice, token_loss: TokenLoss, hidden: Tensor, head: Head
+        self,
+        batch: MicroBatch,
+        mine: slice,
+        token_loss: TokenLoss,
+        sink: GradientSink,
+        hidden: Tensor,
+        head: Head,
     ) -> Tensor:
         first, last = np.searchsorted(batch.target_rows, [mine.start, mine.stop]).tolist()
         rows = self._on_device(batch.target_rows[first:last] - mine.start)
@@ -82,7 +87,7 @@ class Inputs:
             head._replace(shard=self._tensor.vocabulary) if self._tensor else head,
             self._on_device(batch.target_ids[first:last]),
             lambda scores, at: token_loss(scores, slice(first + at.start, first + at.stop)),
-            sink=self._sink,
+            sink=sink,
         )
 
     def _balance(self, batch: MicroBatch, weight: float) -> Balance | None:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from paceline.data.batches import MicroBatch
 from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink, sum_of_squares
-from paceline.model.context import Context
+from paceline.model.context import Context, Documents
 from paceline.model.decoder import Decoder
 from paceline.model.foreign import ForeignModel
 from paceline.model.pieces import Held, Piece, fill, stacks, unstack
@@ -22,6 +22,8 @@ from paceline.parallel.pipeline import Pipeline
 from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
 from paceline.parallel.tensor import TensorParallel
 from paceline.parallel.tuning import Tuning
+from paceline.planner.adapting import Timing
+from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.layout import Layout
@@ -69,8 +71,7 @@ class ParallelModel:
             model.tune(tuning.recompute, tuning.compile)
             self._sharding.apply(model)
             self._parts = [model.to(world.device)]
-        sink = (self._pipeline and self._pipeline.sink) or GradientSink()
-        self._inputs = Inputs(shape, self._mesh, self._tensor, sink, self._float8)
+        self._inputs = Inputs(shape, self._mesh, self._tensor, self._float8)
         self._stacks = [stack for part in self._parts for stack in stacks(part)]
         self.trained = [parameter for parameter, _ in self._stacks if parameter.requires_grad]
         self.zero_grad()
@@ -134,15 +135,17 @@ class ParallelModel:
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
         """Leave the gradients of all ranks' micro-batches together."""
-        inputs = [self._inputs(each, objective) for each in micro_batches]
+        inputs = self._prepared(micro_batches, objective)
         if self._pipeline:
             losses = self._pipeline.run(inputs, backward=True)
         else:
             losses = []
             for each in inputs:
-                losses.append(self._parts[0](*each))
+                with phase("forward"):
+                    losses.append(self._parts[0](*each))
                 self._sharding.before_backward(is_last=len(losses) == len(inputs))
-                losses[-1].backward()
+                with phase("backward"):
+                    losses[-1].backward()
         if self._tensor:
             self._tensor.sum_shared_gradients(self.gradients(copies=True))
         if self._pipeline and self._tied_table is not None and self._tied_table.grad is not None:
@@ -151,13 +154,18 @@ class ParallelModel:
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
-        inputs = [self._inputs(each, objective) for each in micro_batches]
+        inputs = self._prepared(micro_batches, objective)
         if self._pipeline:
             losses = self._pipeline.run(inputs, backward=False)
         else:
             losses = [self._parts[0](*each) for each in inputs]
         self._sharding.release()
         return self._totals(losses, [context for _, context in inputs])
+
+    def reschedule(self, timing: Timing | None) -> None:
+        """Have the pipeline follow a schedule that is made for these times, or the planned one."""
+        assert self._pipeline is not None
+        self._pipeline.timing = timing
 
     def gradient_norm(self) -> Tensor:
         squares = sum_of_squares([values for _, values in self.gradients()], self._world.device)
@@ -173,6 +181,12 @@ class ParallelModel:
             else:
                 parameter.grad.zero_()
 
+    def _prepared(
+        self, micro_batches: Sequence[MicroBatch], objective: Objective
+    ) -> list[tuple[Tensor, Context | Documents]]:
+        sink = (self._pipeline and self._pipeline.sink) or GradientSink()
+        return [self._inputs(each, objective, sink) for each in micro_batches]
+
     def _held(self, pick: Callable[[nn.Parameter], Tensor | None], copies: bool) -> Iterator[Held]:
         for parameter, pieces in self._stacks:
             is_tied_copy = parameter is self._tied_table and self._mesh.pp_rank > 0
@@ -182,6 +196,7 @@ class ParallelModel:
                     if copies or self._mesh.tp_rank % held[0].copies == 0:
                         yield held
 
+    @phase("wait")
     def _totals(self, losses: Sequence[Tensor], contexts: Sequence[object]) -> Totals:
         experts = self._experts
         layers, count = (experts.layers, experts.count) if experts else ((), 0)
@@ -203,6 +218,7 @@ class ParallelModel:
         self._float8.tally.zero_()
         return tally
 
+    @phase("wait")
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self._world.size > 1:
             dist.all_reduce(value)

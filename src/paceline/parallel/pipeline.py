@@ -7,14 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.pipelining import PipelineStage
 
 from paceline.kernels.gradients import DeferringSink
 from paceline.model.decoder import Decoder
 from paceline.parallel.mesh import Mesh
+from paceline.planner.adapting import Timing, adapted
 from paceline.planner.schedules import make_schedule
 from paceline.runtime.fsdp import accumulate_gradients
-from paceline.runtime.pipelining import ScheduleRunner
+from paceline.runtime.pipelining import ScheduleRunner, TimedStage
+from paceline.runtime.stopwatch import phase
 from paceline.spec.settings import ParallelSettings
 
 
@@ -29,8 +30,9 @@ class Pipeline:
         self._parts, self._mesh, self._settings = parts, mesh, settings
         self._group = mesh.neighbours(mesh.layout.pp, mesh.layout.stage_ranks)
         self._token_ranks = mesh.layout.tp if settings.sequence_parallel else 1
-        self._is_split = settings.schedule == "zero_bubble"
-        self.sink = DeferringSink() if self._is_split else None
+        self.timing: Timing | None = None
+        """If set, the schedule is made for it, and the planned one is not used."""
+        self._deferring = DeferringSink()
         self._rows = 0
         for part in parts:
             if part.embedding is None:
@@ -38,15 +40,25 @@ class Pipeline:
             if part.norm is None:
                 part.register_forward_hook(self._pad)
 
+    @property
+    def sink(self) -> DeferringSink | None:
+        """If the backward pass is split."""
+        is_split = self.timing.split if self.timing else self._settings.schedule == "zero_bubble"
+        return self._deferring if is_split else None
+
     def run(self, inputs: Sequence[tuple[Tensor, object]], backward: bool) -> list[Tensor]:
         """The micro-batches' losses, on the rank of the last stage."""
         self._rows = max(len(tokens) for tokens, _ in inputs) // self._token_ranks
         ranks, chunks = self._mesh.layout.pp, len(self._parts)
         stages = [self._stage(chunk, inputs[0][0], backward) for chunk in range(chunks)]
-        schedule = make_schedule(ranks, len(inputs), chunks, self._is_split)
+        if self.timing:
+            schedule = adapted(self.timing, len(inputs))[0]
+        else:
+            schedule = make_schedule(ranks, len(inputs), chunks, self.sink is not None)
         runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
         return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)
 
+    @phase("wait")
     def sum_tied_gradients(self, gradient: Tensor) -> None:
         """The first and last stage each have the tied table, and trade their gradients of it."""
         peer, theirs = self._mesh.layout.pp - 1 - self._mesh.pp_rank, torch.empty_like(gradient)
@@ -56,12 +68,12 @@ class Pipeline:
             work.wait()
         gradient += theirs
 
-    def _stage(self, chunk: int, tokens: Tensor, backward: bool) -> PipelineStage:
+    def _stage(self, chunk: int, tokens: Tensor, backward: bool) -> TimedStage:
         part, ranks = self._parts[chunk], self._mesh.layout.pp
         hidden = torch.empty(self._rows, part.width, dtype=part.dtype, device="meta")
         hidden.requires_grad_(backward)
         loss = torch.empty((), device="meta", requires_grad=backward)
-        return PipelineStage(
+        return TimedStage(
             part,
             chunk * ranks + self._mesh.pp_rank,
             len(self._parts) * ranks,

@@ -14,7 +14,7 @@ from paceline.model.foreign import ForeignModel
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
-from paceline.runtime.fsdp import gather_in_background, resharding_over
+from paceline.runtime.fsdp import gather_in_background, resharding_over, time_waits
 from paceline.spec.settings import ParallelSettings
 
 
@@ -91,6 +91,7 @@ class Sharding:
             unit.set_custom_all_gather(Float8Gather(unit, shards.mesh.size(-1)))
         if shards.reduce:
             unit.set_custom_reduce_scatter(shards.reduce)
+        time_waits(unit)
         self._units.append(unit)
         if shards.mesh.size(-1) == 1 or not self._reshards:
             self._kept.append(unit)

@@ -24,6 +24,7 @@ from paceline.model.layers import Linear, Vocabulary
 from paceline.model.pieces import Held, Piece, Weighted
 from paceline.parallel.collectives import all_gather, all_reduce, plain_all_reduce, reduce_scatter
 from paceline.parallel.mesh import Mesh
+from paceline.runtime.stopwatch import phase
 from paceline.spec.architecture import Architecture
 
 
@@ -65,6 +66,7 @@ class TensorParallel:
         if decoder.head is not None:
             self._split(decoder.head, "weight", 0)
 
+    @phase("wait")
     def sum_shared_gradients(self, gradients: Iterable[Held]) -> None:
         shared = defaultdict(list)
         for piece, values in gradients:

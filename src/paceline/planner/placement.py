@@ -38,11 +38,15 @@ class RankWeights(NamedTuple):
     """Both, if it has two."""
 
 
+def layer_costs(workload: Workload) -> tuple[list[int], int]:
+    """Of each block and of the output layer, for the mean token's document."""
+    flops, length = FlopCounter(workload.shape, workload.lora), workload.examples.document_tokens
+    return flops.by_layer(length), round(flops.per_target * length * workload.examples.target_share)
+
+
 def stage_ranges(workload: Workload, stages: int) -> list[range]:
     """Each stage's blocks. The first few have none if there are more stages than layers."""
-    flops, length = FlopCounter(workload.shape, workload.lora), workload.examples.document_tokens
-    costs = flops.by_layer(length)
-    head = round(flops.per_target * length * workload.examples.target_share)
+    costs, head = layer_costs(workload)
     if not workload.framework.balances_stages:
         costs, head = [100] * len(costs), 1
     spare = max(stages - len(costs) - 1, 0)

@@ -15,10 +15,21 @@ class StageTimes(NamedTuple):
     weight_gradient_s: float
 
 
-def simulate(schedule: Schedule, stages: Sequence[StageTimes], transfer_s: float = 0) -> float:
-    """Each action starts when its rank is free and its input has come. Sending blocks nobody."""
+def simulate(
+    schedule: Schedule,
+    stages: Sequence[StageTimes],
+    transfer_s: float | Sequence[float] = 0,
+    queued: bool = False,
+) -> float:
+    """Each action starts when its rank is free and its input has come. Sending blocks no rank.
+
+    `transfer_s` may give the time from each rank to the next. If `queued`, a link takes one
+    message at a time in each direction.
+    """
     ranks, last = len(schedule), len(stages) - 1
     clocks, done = [0.0] * ranks, [0] * ranks
+    transfers = transfer_s if isinstance(transfer_s, Sequence) else [transfer_s] * ranks
+    onward, back = [0.0] * ranks, [0.0] * ranks  # when each rank's last message has arrived
     activations: list[dict[int, float]] = [{} for _ in stages]  # when each micro-batch's come
     gradients: list[dict[int, float]] = [{} for _ in stages]
     forward, whole, deferred = Pass.FORWARD, Pass.BACKWARD, Pass.WEIGHT_GRADIENT
@@ -38,13 +49,15 @@ def simulate(schedule: Schedule, stages: Sequence[StageTimes], transfer_s: float
                 if stage == last:
                     gradients[stage][micro_batch] = clock
                 else:
-                    activations[stage + 1][micro_batch] = clock + transfer_s
+                    onward[rank] = (max(clock, onward[rank]) if queued else clock) + transfers[rank]
+                    activations[stage + 1][micro_batch] = onward[rank]
             else:
                 if (arrival := gradients[stage].get(micro_batch)) is None:
                     break
                 clock = max(clock, arrival) + (input_s + weight_s if kind is whole else input_s)
                 if stage:
-                    gradients[stage - 1][micro_batch] = clock + transfer_s
+                    back[rank] = (max(clock, back[rank]) if queued else clock) + transfers[rank - 1]
+                    gradients[stage - 1][micro_batch] = back[rank]
             place += 1
         if place > done[rank]:
             awake.extend({(rank - 1) % ranks, (rank + 1) % ranks})

@@ -64,6 +64,11 @@ def leave_rendezvous(handler: Any) -> None:
     handler._stop_heartbeats()
 
 
+def spare_nodes(handler: Any) -> int:
+    """Those that wait for a place in a job that is full."""
+    return len(handler._state_holder.state.redundancy_list)
+
+
 def is_last_backward() -> bool:
     """Whether the backward pass that is running frees its graph, and what that has saved."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()

@@ -45,14 +45,20 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
+@cache
+def allowed_cores() -> frozenset[int]:
+    """As they were before this worker was bound to its share of them."""
+    is_linux = sys.platform == "linux"
+    return frozenset(os.sched_getaffinity(0) if is_linux else range(os.cpu_count() or 1))
+
+
 def threads_for_each(workers: int) -> int:
     """A worker's share of the cores. More threads than cores slow everyone many times."""
     # torchrun sets OMP_NUM_THREADS to 1 when the user has not, which would leave cores idle.
     if workers == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     physical = torch.cpu.get_capabilities().get("num_physical_cores") or 1
-    return int(max(min(usable or 1, physical) // workers, 1))
+    return int(max(min(len(allowed_cores()), physical) // workers, 1))
 
 
 def share_cores(workers: int) -> None:

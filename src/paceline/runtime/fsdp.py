@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
+from paceline.runtime.stopwatch import phase
+
 __all__ = [
     "AllGather",
     "Allocating",
@@ -21,6 +23,7 @@ __all__ = [
     "gather_in_background",
     "gathered_shards",
     "resharding_over",
+    "time_waits",
 ]
 
 
@@ -62,6 +65,15 @@ def gathered_shards(unit: FSDPModule) -> list[tuple[nn.Module, str, Size]]:
         (each._module_info.module, each._module_info.param_name, each.padded_sharded_param_size)
         for each in (group.fsdp_params if group else ())
     ]
+
+
+def time_waits(unit: FSDPModule) -> None:
+    """Count its gathers and reductions, with their copies, as waiting."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    for name in (
+        ("unshard", "wait_for_unshard", "post_backward", "finalize_backward") if group else ()
+    ):
+        setattr(group, name, phase("wait")(getattr(group, name)))
 
 
 def gather_in_background(root: FSDPModule) -> None:

@@ -7,7 +7,17 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
 
+from paceline.runtime.stopwatch import phase
+
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class TimedStage(PipelineStage):
+    """Whatever a schedule does between these calls is waiting."""
+
+    forward_one_chunk = phase("forward")(PipelineStage.forward_one_chunk)
+    backward_one_chunk = phase("backward")(PipelineStage.backward_one_chunk)
+    backward_weight_one_chunk = phase("backward")(PipelineStage.backward_weight_one_chunk)
 
 
 class ScheduleRunner(_PipelineScheduleRuntime):
@@ -22,8 +32,13 @@ class ScheduleRunner(_PipelineScheduleRuntime):
             rank: [_Action.from_str(action) for action in each] for rank, each in enumerate(actions)
         }
         self._prepare_schedule_with_comms(self.pipeline_order)
+        if stages[0].device.type == "cpu":
+            # gloo sends nothing until it is asked for. NCCL would hang on so early a request.
+            own = self.pipeline_order_with_comms[self.rank]
+            own.sort(key=lambda action: "RECV" not in str(action.computation_type))
         self._calls: Sequence[Call] = ()
 
+    @phase("wait")
     def run(self, calls: Sequence[Call], backward: bool) -> list[Tensor]:
         """The first stage gets a call's arguments, and all its keywords. The last gives losses."""
         losses: list[Tensor] = []

@@ -3,16 +3,18 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
-from paceline.runtime import cpu
+from paceline.runtime import compat, cpu
 from paceline.runtime.devices import gpu_count
 from paceline.spec.errors import RunError, UserError
 
@@ -37,6 +39,14 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, self.control)
         return values
+
+    def gather_numbers(self, values: Sequence[float]) -> NDArray[np.float64]:
+        """A row for each worker, on every worker. It is far cheaper than `gather`."""
+        rows = own = torch.tensor([values], dtype=torch.float64)
+        if self.size > 1:
+            rows = own.new_empty(self.size, len(values))
+            compat.all_gather(rows, own, group=self.control)
+        return rows.numpy()
 
     def collect(self, value: T) -> list[T]:
         """Every worker's value on rank 0, and nothing on the others."""

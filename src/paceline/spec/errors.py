@@ -31,6 +31,15 @@ class Stopped(KeyboardInterrupt):
         """None if it was another worker that got the signal."""
 
 
+class LeftOut(Stopped):
+    """The job goes on without this worker's node, which is slow."""
+
+    def __init__(self, flops_per_s: float) -> None:
+        super().__init__(None, "This node is left out.")
+        self.flops_per_s = flops_per_s
+        """What its devices must reach before it returns; 0 if no probe showed the fault."""
+
+
 def suggest(name: str, choices: Iterable[str], most: int = 1) -> str:
     """A sentence that offers the choices nearest to `name`, or else all of them."""
     options = sorted(choices)
@@ -38,10 +47,10 @@ def suggest(name: str, choices: Iterable[str], most: int = 1) -> str:
     return f"Did you mean {nearest}?" if nearest else f"The choices are: {', '.join(options)}."
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    """Refuse with the install command unless the extra's package, of the same name, is there."""
-    if importlib.util.find_spec(extra) is None:
+def require_extra(extra: str, purpose: str, package: str | None = None) -> None:
+    """Refuse with the install command unless the package, by default of the same name, is there."""
+    if importlib.util.find_spec(package := package or extra) is None:
         raise UserError(
-            f"{purpose} needs the {extra} package. Install it with `pip install {extra}`, "
+            f"{purpose} needs the {package} package. Install it with `pip install {package}`, "
             f"or install Paceline with its [{extra}] extra."
         )

@@ -17,7 +17,7 @@ from paceline.spec.source import read_json_object
 
 RECORD_FORMAT = 1
 
-_METRICS, _EVENTS = "metrics.jsonl", "events.jsonl"
+_METRICS, _EVENTS, _PHASES = "metrics.jsonl", "events.jsonl", "phases.jsonl"
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,30 @@ class RunFolder:
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append(_METRICS, metrics)
 
+    def record_phases(self, phases: Mapping[str, Any]) -> None:
+        self._append(_PHASES, phases)
+
     def record_event(self, event: str, **facts: Any) -> None:
         self._append(_EVENTS, {"time": time.time(), "event": event, **facts})
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(self._records(_METRICS))
 
+    def phases(self) -> list[dict[str, Any]]:
+        return list(self._records(_PHASES))
+
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         """Of these kinds, or else all."""
         return [each for each in self._records(_EVENTS) if not kinds or each["event"] in kinds]
 
     def rewind(self, step: int) -> int:
-        """Drop the metrics of later steps, which are to be taken again, and count them."""
+        """Drop the records of later steps, which are to be taken again, and count them."""
+        self._rewind(_PHASES, step)
+        return self._rewind(_METRICS, step)
+
+    def _rewind(self, name: str, step: int) -> int:
         kept = dropped = 0
-        with suppress(FileNotFoundError), (self.path / _METRICS).open("r+b") as file:
+        with suppress(FileNotFoundError), (self.path / name).open("r+b") as file:
             for line in file:
                 record = _parse(line)
                 dropped += bool(record and record["step"] > step)

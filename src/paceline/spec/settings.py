@@ -46,6 +46,13 @@ def _address(text: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3] or DEFAULT_PORT)
 
 
+def _listening_address(text: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(f"127.0.0.1:{text}" if text.isdecimal() else text)
+    if not match or not 0 < int(match[3] or 0) <= 65535:
+        raise ValueError("give PORT or HOST:PORT")
+    return match[1] or match[2], int(match[3])
+
+
 Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -227,6 +234,13 @@ class RecoverySettings(Section):
     """How long a node waits for enough others."""
 
 
+class HealthSettings(Section):
+    respond: bool = True
+    """Work around slow ranks and links. Off, they are only reported."""
+    bind_cores: bool = True
+    """Keep each of a machine's workers on cores of its own, or on those near its GPU."""
+
+
 class OutputSettings(Section):
     dir: str = ""
     """The run folder: new, empty, or that of the run to resume."""
@@ -236,6 +250,19 @@ class OutputSettings(Section):
     """Also log metrics to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
     """Also log metrics to this Weights & Biases project."""
+    prometheus: Annotated[str | None, BeforeValidator(_text)] = None
+    """Serve metrics from rank 0's machine at this `PORT` on loopback, or at `HOST:PORT`."""
+
+    @property
+    def prometheus_address(self) -> tuple[str, int] | None:
+        return None if self.prometheus is None else _listening_address(self.prometheus)
+
+    @field_validator("prometheus")
+    @classmethod
+    def _can_be_read(cls, text: str | None) -> str | None:
+        if text is not None:
+            _listening_address(text)
+        return text
 
 
 class RunSettings(Section):
@@ -247,4 +274,5 @@ class RunSettings(Section):
     parallel: ParallelSettings = ParallelSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     recovery: RecoverySettings = RecoverySettings()
+    health: HealthSettings = HealthSettings()
     output: OutputSettings = OutputSettings()

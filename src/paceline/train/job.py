@@ -15,7 +15,7 @@ from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.parallel.tuning import Tuning
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layouts import given_layout
-from paceline.planner.placement import stage_ranges
+from paceline.planner.placement import layer_costs, stage_ranges
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.workload import own_workload
@@ -47,6 +47,8 @@ class Job:
     """None when training from scratch."""
     costs: CostModel
     plan: Plan
+    moved_stages: tuple[range, ...] = ()
+    """In place of the planned ones, if layers have been moved off a slow stage."""
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -71,7 +73,15 @@ class Job:
     @property
     def stages(self) -> list[range]:
         """The layers of each pipeline stage, cut for the data's mean example."""
-        return stage_ranges(self.costs.workload, self.layout.pp * self.settings.parallel.chunks)
+        count = self.layout.pp * self.settings.parallel.chunks
+        return list(self.moved_stages) or stage_ranges(self.costs.workload, count)
+
+    def stage_share(self, rank: int) -> float:
+        """Of a micro-batch's operations, for this rank."""
+        (blocks, head), layout = layer_costs(self.costs.workload), self.layout
+        costs = [sum(blocks[each.start : each.stop]) for each in self.stages]
+        costs[-1] += head
+        return sum(costs[rank // layout.stage_ranks :: layout.pp]) / sum(costs) / layout.token_ranks
 
     @property
     def tuning(self) -> Tuning:

@@ -1,14 +1,19 @@
 """One worker's run: start or resume, take the steps that are left, write the result."""
 
+import dataclasses
+import gc
 import os
 import socket
+import time
 
-from paceline.runtime import signals
+from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
+from paceline.runtime import affinity, garbage, signals
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
-from paceline.spec.errors import RunError, Stopped
+from paceline.spec.errors import LeftOut, RunError, Stopped
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
+from paceline.train.pacing import Pacer, Probe
 from paceline.train.reporting import Reporter, open_reporter
 from paceline.train.start import Request, Start, record_start, settle
 from paceline.train.trainer import Trainer
@@ -27,6 +32,8 @@ def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
     folder = start.job.folder
     world.agree_on_first(lambda: record_start(start, request.settings))
     folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+    if start.job.settings.health.bind_cores:
+        affinity.bind(world.device, world.node_size)
     facts = {"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()}
     folder.record_event("worker_started", **facts)
     try:
@@ -42,7 +49,7 @@ def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
 class _Loop:
     def __init__(self, start: Start, world: World, heart: Heartbeat) -> None:
         self._start, self._job, self._world, self._heart = start, start.job, world, heart
-        self._trainer = Trainer(start.job, world)
+        self._build()
         self._stop = signals.StopRequest()
         self._longest_step_s: float | None = None
 
@@ -56,16 +63,68 @@ class _Loop:
                 raise
             self._finish()
 
+    def _build(self) -> None:
+        start = time.perf_counter()
+        self._trainer = Trainer(self._job, self._world)
+        self._building_s = time.perf_counter() - start
+
     def _take_steps(self) -> None:
-        data, trainer = self._job.data, self._trainer
-        with open_reporter(
-            self._start, self._world, trainer.progress.step, trainer.path
-        ) as reporter:
-            if data.held_out_size and trainer.progress.step == 0:
+        data, done = self._job.data, self._trainer.progress.step
+        with open_reporter(self._start, self._world, done, self._trainer.path) as reporter:
+            if data.held_out_size and done == 0:
                 reporter.held_out(0, self._held_out_loss())
-            while trainer.progress.step < data.order.steps:
-                self._step(reporter)
-                self._save_or_leave()
+            pacer = Pacer(self._job, self._world, reporter)
+            while self._trainer.progress.step < data.order.steps:
+                with garbage.on_schedule():
+                    stages = self._go_on(reporter, pacer)
+                if stages:
+                    self._move_layers(stages)
+                    pacer.moved_to(self._job.stages)
+            pacer.close(self._trainer.progress.step)
+
+    def _go_on(self, reporter: Reporter, pacer: Pacer) -> tuple[range, ...] | None:
+        """To the last step, or until the layers are to be cut into these stages."""
+        trainer, last = self._trainer, self._job.data.order.steps
+        while True:
+            self._step(reporter)
+            assert trainer.timed is not None
+            pacer.restart_s = self._building_s + 2 * trainer.saver.write_s + trainer.timed.seconds
+            step = trainer.progress.step
+            own = (trainer.saver.is_due(step), pacer.order(step, trainer.timed, step == last))
+            if step == last:
+                return None
+            wishes = self._world.gather((*own, self._stop.cause))
+            if any(cause for *_, cause in wishes):
+                self._leave()
+            is_due, order, _ = wishes[0]
+            match order:
+                case Probe():
+                    pacer.probe(order, trainer.longest_micro_batch)
+                case Rebalance(speeds):
+                    trainer.rebalance(speeds)
+                case Reschedule(timing):
+                    trainer.model.reschedule(timing)
+                case MoveLayers(stages):
+                    return stages
+                case LeaveOut():
+                    self._leave(order)
+            # Weights that keep failing must not push out the last checkpoints from before they did.
+            if is_due and trainer.progress.skipped_in_a_row < 2:
+                self._be_patient()
+                trainer.saver.save(trainer.progress)
+
+    def _move_layers(self, stages: tuple[range, ...]) -> None:
+        """Through a checkpoint, which loads into any layout."""
+        self._be_patient()
+        saver, step = self._trainer.saver, self._trainer.progress.step
+        saver.save_now(self._trainer.progress)
+        if saver.saved_step != step:
+            return  # the failure has been reported, and the run goes on as it was
+        saver.close()
+        del saver, self._trainer
+        gc.collect()
+        self._job, self._longest_step_s = dataclasses.replace(self._job, moved_stages=stages), None
+        self._build()
 
     def _finish(self) -> None:
         self._be_patient()
@@ -95,19 +154,7 @@ class _Loop:
                 f"because {metrics['skipped']}. If it diverged, try a lower --lr."
             )
 
-    def _save_or_leave(self) -> None:
-        saver, progress = self._trainer.saver, self._trainer.progress
-        if progress.step == self._job.data.order.steps:
-            return
-        wishes = self._world.gather((saver.is_due(progress.step), self._stop.cause))
-        if any(cause for _, cause in wishes):
-            self._leave()
-        # Weights that keep failing must not push out the last checkpoints from before they did.
-        if wishes[0][0] and progress.skipped_in_a_row < 2:
-            self._be_patient()
-            saver.save(progress)
-
-    def _leave(self) -> None:
+    def _leave(self, left_out: LeaveOut | None = None) -> None:
         trainer, step = self._trainer, self._trainer.progress.step
         self._be_patient()
         trainer.saver.save_now(trainer.progress)
@@ -115,6 +162,8 @@ class _Loop:
         if self._world.rank == 0:
             self._job.folder.record_event("stopped", step=step, saved_step=saved)
         self._world.gather(None)
+        if left_out and left_out.node == self._world.rank // self._world.node_size:
+            raise LeftOut(left_out.flops_per_s)
         state = "is saved" if saved == step else "is not saved"
         where = f"from step {saved:,}" if saved else "from the start"
         cause = None if self._stop.cause == signals.PAUSE else self._stop.cause

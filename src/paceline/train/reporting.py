@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from paceline.health.change_points import Floats
+from paceline.health.phases import Phases
 from paceline.planner.recomputation import Level
 from paceline.runtime.devices import device_name
 from paceline.runtime.world import World
@@ -29,6 +31,10 @@ class Reporter:
 
     def held_out(self, step: int, loss: float) -> None: ...
 
+    def phases(self, step: int, phases: Phases, factors: Floats) -> None: ...
+
+    def event(self, name: str, line: str | None, facts: dict[str, Any]) -> None: ...
+
 
 @contextmanager
 def open_reporter(start: Start, world: World, steps_done: int, path: str) -> Iterator[Reporter]:
@@ -48,6 +54,12 @@ class _FirstRankReporter(Reporter):
         job = start.job
         self._folder = job.folder
         self._trackers = open_trackers(job.settings, job.folder, steps_done, cleanup)
+        self._exporter = None
+        if address := job.settings.output.prometheus_address:
+            from paceline.train.prometheus import Exporter
+
+            self._exporter = Exporter(*address, cleanup)
+            self._trackers.append(self._exporter.track)
         self._display = ProgressDisplay(job.data.order.steps, steps_done)
         cleanup.callback(self._display.close)
         if start.past:
@@ -73,6 +85,23 @@ class _FirstRankReporter(Reporter):
             f"Held-out loss {loss:.4f} " + (f"at step {step}" if step else "at the start")
         )
         self._track(step, {"eval_loss": loss})
+
+    def phases(self, step: int, phases: Phases, factors: Floats) -> None:
+        # Whole numbers are several times quicker to write, which counts with thousands of ranks.
+        times = {
+            f"{name[:-2]}_us": x * 1e6 for name, x in phases._asdict().items() if name != "work"
+        }
+        columns = times | {"flops": phases.work}
+        self._folder.record_phases(
+            {"step": step} | {k: x.astype(int).tolist() for k, x in columns.items()}
+        )
+        if self._exporter:
+            self._exporter.track_ranks(phases, factors)
+
+    def event(self, name: str, line: str | None, facts: dict[str, Any]) -> None:
+        self._folder.record_event(name, **facts)
+        if line:
+            self._display.say(line)
 
     def _resumed(self, past: Past, job: Job, step: int) -> None:
         lost = self._folder.rewind(step)

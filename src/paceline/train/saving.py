@@ -76,6 +76,15 @@ class Saver:
         return not self._series.is_saving and time.monotonic() - self._last_begun >= self.interval_s
 
     @property
+    def is_saving(self) -> bool:
+        return self._series.is_saving
+
+    @property
+    def write_s(self) -> float:
+        """As last measured, or else a guess."""
+        return self._write_s
+
+    @property
     def interval_s(self) -> float:
         elapsed_s = self._earlier_s + time.monotonic() - self._born
         between_s = time_between_faults_s(self._world.size, self._faults, elapsed_s)

@@ -6,6 +6,7 @@ from typing import Any
 from paceline.data.batches import Batch
 from paceline.parallel.inputs import Objective
 from paceline.parallel.model import ParallelModel, Totals
+from paceline.runtime.stopwatch import phase
 from paceline.train.optimizer import Optimizer
 
 
@@ -27,11 +28,12 @@ def train_step(
     if not batch.targets:
         return StepResult(None, None, skipped="it has no target tokens")
     totals = model.forward_backward(batch.micro_batches, objective)
-    norm = model.gradient_norm()
-    is_finite = bool((totals.loss + norm).isfinite())
-    if is_finite:
-        optimizer.step(lr, norm)
-    model.zero_grad()
+    with phase("optimizer"):
+        norm = model.gradient_norm()
+        is_finite = bool((totals.loss + norm).isfinite())
+        if is_finite:
+            optimizer.step(lr, norm)
+        model.zero_grad()
     skipped = None if is_finite else "its loss or gradient is not finite"
     metrics = _routing(totals, batch.tokens) | _rounding(totals)
     return StepResult(totals.loss.item(), norm.item(), skipped, metrics)

@@ -1,7 +1,8 @@
 """One worker's model, optimiser and place in the run."""
 
+import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from paceline.checkpoint.export import export
 from paceline.checkpoint.run_state import Progress
 from paceline.data.batches import Batch, Batcher
+from paceline.health.options import Step
+from paceline.health.phases import Phases
 from paceline.measure.rates import matmul_rate
 from paceline.model.foreign import ForeignModel
 from paceline.model.initialise import initialise
@@ -17,7 +20,8 @@ from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
 from paceline.planner.clusters import datasheet_flops
 from paceline.planner.flops import FlopCounter
-from paceline.runtime import devices
+from paceline.runtime import devices, garbage
+from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.train import out_of_memory
@@ -69,17 +73,32 @@ class Trainer:
         elif self.saver.has_read and not self.progress.step:  # a damaged checkpoint was half read
             self.model.fill(ForeignModel(job.source, dtype, seed).read)
         job.data.continue_from(self.progress.step, self.progress.examples)
+        self._stage_share = job.stage_share(world.rank)
+        self.timed: Step | None = None
+        """The last step's times, on all ranks."""
+        self.longest_micro_batch = 0
 
     def step(self) -> dict[str, Any]:
         """Take the next step, and give its metrics."""
         before, job, world = self.progress, self._job, self._world
         step, start = before.step + 1, time.perf_counter() - self.saver.waited_s
-        batch = self._batcher(examples := job.data.step(step))
+        was_saving = self.saver.is_saving
+        STOPWATCH.start(world.device)
+        batch = self._batcher(examples := job.data.step(step), turn=step)
         lr = learning_rate(job.settings.optimizer, step, job.data.order.steps)
         result = self._train_on(batch, lr)
+        garbage.collect(step)
+        STOPWATCH.stop()
         devices.synchronize(world.device)
-        memory = max(world.gather(devices.peak_memory_bytes(world.device)))
-        seconds = time.perf_counter() - self.saver.waited_s - start
+        own = [*STOPWATCH.read().values(), batch.own_flops * self._stage_share]
+        own += [devices.peak_memory_bytes(world.device), was_saving]
+        *phases, memories, are_saving = world.gather_numbers(own).T
+        seconds, memory = time.perf_counter() - self.saver.waited_s - start, float(memories.max())
+        is_disturbed = bool(self.timed is None or are_saving.any() or result.skipped)
+        self.timed = Step(
+            seconds, Phases(*phases), len(examples), len(batch.micro_batches), is_disturbed
+        )
+        self.longest_micro_batch = max(len(each.tokens) for each in batch.micro_batches)
         self.progress = Progress(
             step=step,
             examples=before.examples + len(examples),
@@ -101,6 +120,9 @@ class Trainer:
             **result.metrics,
             **({"skipped": result.skipped} if result.skipped else {}),
         }
+
+    def rebalance(self, speeds: Sequence[float] | None) -> None:
+        self._batcher = dataclasses.replace(self._batcher, speeds=speeds)
 
     def held_out_loss(self, after_each_batch: Callable[[], None]) -> float:
         total, targets = 0.0, 0

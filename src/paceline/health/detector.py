@@ -1,0 +1,110 @@
+"""Tell from each rank's seconds in each step which ranks are slow, from when, and until when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from paceline.health.change_points import ChangePoints, Floats, Turn
+from paceline.spec.errors import UserError
+
+_BASELINE_STEPS, _LEAST_BASELINE_STEPS = 128, 3
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    ranks: tuple[int, ...]
+    """One that is slow beside its peers, or a whole group that is slower than it was."""
+    first_step: int
+    last_step: int | None
+    """None while it lasts."""
+    factor: float
+
+
+class Detector:
+    """Give it every step's times but those of warming up, evaluating and saving."""
+
+    def __init__(
+        self,
+        ranks: int = 1,
+        *,
+        groups: int = 1,
+        least: float = 1.07,
+        least_for_group: float = 1.1,
+    ) -> None:
+        """The ranks are in `groups` equal runs that do different work, such as pipeline stages.
+
+        A slowdown is reported from a factor of `least`, and a whole group's from `least_for_group`.
+        """
+        if not (0 < groups <= ranks and ranks % groups == 0 and min(least, least_for_group) > 1):
+            raise UserError("groups must divide ranks, and the least slowdowns must be above 1.")
+        self._shape = (groups, ranks // groups)
+        self._ranks, self._groups = (
+            ChangePoints(ranks, least),
+            ChangePoints(groups, least_for_group),
+        )
+        self._past = np.full((groups, _BASELINE_STEPS), np.nan)
+        self._past_counts = np.zeros(groups, np.int64)
+        self._steps: list[int] = []
+        self._open: dict[tuple[int, ...], Slowdown] = {}
+
+    @property
+    def factors(self) -> Floats:
+        """How slow each rank is now; 1 if it is not."""
+        return self._ranks.sizes * self._groups.sizes.repeat(self._shape[1])
+
+    def observe(self, step: int, seconds: ArrayLike, work: ArrayLike = 1.0) -> list[Slowdown]:
+        """The slowdowns that this step shows to have begun, or to have ended.
+
+        `seconds` are each rank's own, without any wait for others, and `work` is what it had to do
+        in them, such as tokens. A rank with no work or no finite time is passed over.
+        """
+        taken, given = self._rows("seconds", seconds), self._rows("work", work)
+        is_known = (taken > 0) & (given > 0) & np.isfinite(taken + given)
+        paces = np.where(is_known, taken, np.nan) / np.where(is_known, given, 1)
+        # The lower median, so that of two ranks the faster counts. NaN is sorted last.
+        middle = np.maximum(is_known.sum(1, keepdims=True) - 1, 0) // 2
+        typical = np.take_along_axis(paces.argsort(1), middle, 1)
+        pace, work_then = (np.take_along_axis(each, typical, 1) for each in (paces, given))
+        # Less work may take as long, for the costs that are fixed. But a rank that is known to be
+        # slow may have been dealt less on purpose.
+        excuse = np.minimum(given / np.where(work_then > 0, work_then, 1), 1).ravel()
+        ratios = (paces / pace).ravel() * np.where(self._ranks.sizes > 1, 1, excuse)
+
+        self._steps = [*self._steps[-1023:], step]
+        size = self._shape[1]
+        found = [self._note((turn.series,), turn) for turn in self._ranks.observe(ratios)]
+        for turn in self._groups.observe(self._against_past(pace[:, 0])):
+            found.append(
+                self._note(tuple(range(turn.series * size, (turn.series + 1) * size)), turn)
+            )
+        return found
+
+    def revise_past(self, factors: Sequence[float]) -> None:
+        """Say how slow each group has been so far, if something else has shown that."""
+        self._past /= np.array(factors)[:, None]
+
+    def _against_past(self, paces: Floats) -> Floats:
+        counts, groups = np.minimum(self._past_counts, _BASELINE_STEPS), np.arange(len(paces))
+        usual = np.sort(self._past)[groups, counts // 2]
+        healthy = np.flatnonzero((self._groups.sizes == 1) & ~np.isnan(paces))
+        self._past[healthy, self._past_counts[healthy] % _BASELINE_STEPS] = paces[healthy]
+        self._past_counts[healthy] += 1
+        return np.where(counts >= _LEAST_BASELINE_STEPS, paces / usual, np.nan)
+
+    def _note(self, ranks: tuple[int, ...], turn: Turn) -> Slowdown:
+        if turn.has_ended:
+            return replace(self._open.pop(ranks), last_step=self._step(turn.steps_ago + 1))
+        self._open[ranks] = Slowdown(ranks, self._step(turn.steps_ago), None, turn.size)
+        return self._open[ranks]
+
+    def _step(self, ago: int) -> int:
+        return self._steps[max(len(self._steps) - 1 - ago, 0)]
+
+    def _rows(self, name: str, values: ArrayLike) -> Floats:
+        count = self._shape[0] * self._shape[1]
+        try:
+            return np.broadcast_to(np.asarray(values, np.float64), count).reshape(self._shape)
+        except (TypeError, ValueError):
+            raise UserError(f"{name} must be one number for each of {count:,} ranks.") from None

@@ -1,0 +1,77 @@
+"""Test a job's links in a few rounds, however large it is, and say which are slow.
+
+As in Greyhound (USENIX ATC 2025), a ring is tested by pairs of neighbours, half of them at once.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from statistics import median_low
+from typing import Literal, NamedTuple
+
+Kind = Literal["node", "network", "pipeline"]
+
+_SLOW_FACTOR = 2.0
+_LEAST_EXCESS_S = 2e-3  # below this, it is the operating system's jitter
+
+
+class Pair(NamedTuple):
+    kind: Kind
+    first: int
+    second: int
+
+
+def rounds(ranks: int, node_size: int, stages: int = 1) -> list[list[Pair]]:
+    """At most nine, in each of which a rank has at most one partner."""
+    rings: list[tuple[Kind, int, int]] = [
+        ("node", node_size, 1),
+        ("network", ranks // node_size, node_size),
+        ("pipeline", stages, ranks // stages),
+    ]
+    found: dict[tuple[Kind, int], list[Pair]] = defaultdict(list)
+    for kind, size, stride in rings:
+        for rank in range(ranks):
+            place = rank // stride % size
+            if place < size - 1:
+                found[kind, place % 2].append(Pair(kind, rank, rank + stride))
+            elif size > 2:  # an odd ring's last link has a neighbour in both rounds
+                found[kind, 1 + size % 2].append(Pair(kind, rank, rank - place * stride))
+    return list(found.values())
+
+
+def slow_links(
+    seconds: Mapping[Pair, float], best: Mapping[Pair, float], node_size: int
+) -> dict[Pair, float]:
+    """By what factor, beside links of their kind or the `best` that they have done themselves."""
+
+    def family(pair: Pair) -> tuple[Kind, bool]:
+        return pair.kind, crosses_nodes(pair, node_size)
+
+    families = defaultdict(list)
+    for pair, taken in seconds.items():
+        families[family(pair)].append(taken)
+    # A bad node spoils two links of a ring, which may be most of a small one.
+    usual = {
+        key: median_low(each) if len(each) > 4 else min(each) for key, each in families.items()
+    }
+    expected = {pair: min(usual[family(pair)], best.get(pair, x)) for pair, x in seconds.items()}
+    return {
+        pair: taken / expected[pair]
+        for pair, taken in seconds.items()
+        if taken > max(_SLOW_FACTOR * expected[pair], expected[pair] + _LEAST_EXCESS_S)
+    }
+
+
+def crosses_nodes(pair: Pair, node_size: int) -> bool:
+    return pair.first // node_size != pair.second // node_size
+
+
+def common_ends(slow: Mapping[Pair, float]) -> list[int]:
+    """Ranks with slow links to two others. As in deTector, those that explain most come first."""
+    links, culprits = {frozenset(pair[1:]) for pair in slow}, []
+    while ends := Counter(rank for link in links for rank in link).most_common():
+        rank, count = min(ends, key=lambda each: (-each[1], each[0]))
+        if count < 2:
+            break
+        culprits.append(rank)
+        links = {link for link in links if rank not in link}
+    return culprits

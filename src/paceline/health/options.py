@@ -1,0 +1,173 @@
+"""What each response would save, from one step's times. Pure functions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.data.dealing import shares_for
+from paceline.health.change_points import Floats
+from paceline.health.links import Pair
+from paceline.health.phases import Phases
+from paceline.health.policy import MoveLayers, Option, Rebalance, Reschedule
+from paceline.planner.adapting import Timing, adapted, best_timing
+from paceline.planner.schedules import make_schedule
+from paceline.planner.simulator import StageTimes, simulate
+from paceline.planner.stages import cut_stages
+from paceline.spec.layout import Layout
+
+FREE_PRICE_S = 1.0
+"""Of a response that takes no time. It changes the rounding, which a blip is not worth."""
+
+_LEAST_SPEED = 0.1
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    phases: Phases
+    examples: int
+    micro_batches: int
+    is_disturbed: bool = False
+    """By warming up or by a save, or because it was skipped."""
+
+    @property
+    def overhead_s(self) -> float:
+        """What the busiest rank has waited."""
+        return max(self.seconds - float(self.phases.busy_s.max()), 0)
+
+
+def rebalancing(
+    step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None
+) -> list[Option]:
+    """A hand of examples goes at the pace of the slowest rank that shares it."""
+    slowest = factors.reshape(layout.pp, layout.data_ranks, -1).max((0, 2))
+    speeds = np.maximum(slowest.min() / slowest, _LEAST_SPEED)
+    if speeds.min() == 1 and now is None:
+        return []
+    before, after = (
+        (shares_for(step.examples, each) / speeds).max()
+        for each in (np.ones(len(speeds)) if now is None else np.array(now), speeds)
+    )
+    saving_s = float(step.phases.passes_s.max() * (1 - after / before))
+    if speeds.min() == 1:
+        return [Option(Rebalance(None), 0, saving_s, undoes=True)]
+    return [
+        Option(Rebalance(tuple(speeds.round(3).tolist())), FREE_PRICE_S * (now is None), saving_s)
+    ]
+
+
+@dataclass(frozen=True)
+class PipelineState:
+    stages: tuple[range, ...]
+    planned_stages: tuple[range, ...]
+    is_split: bool
+    """Whether the planned schedule is the zero-bubble one."""
+    timing: Timing | None
+    layer_costs: Sequence[int]
+    head_cost: int
+    most_held: int
+    """The micro-batches' activations, each of one planned stage, that a rank has room for."""
+    most_layers: int
+    """That a rank has room for."""
+
+    def cost(self, stages: Sequence[range], stage: int) -> int:
+        blocks = sum(self.layer_costs[stages[stage].start : stages[stage].stop])
+        return blocks + self.head_cost * (stage == len(stages) - 1)
+
+
+def stage_times(
+    step: Step, state: PipelineState, ranks: int, stages: Sequence[range]
+) -> list[StageTimes]:
+    """For any cut of the layers, at the pace that each rank's slowest member has just shown."""
+    forward, backward = (
+        each.reshape(ranks, -1).max(1) / step.micro_batches
+        for each in (step.phases.forward_s, step.phases.backward_s)
+    )
+    held = [
+        sum(state.cost(state.stages, stage) for stage in range(rank, len(state.stages), ranks))
+        for rank in range(ranks)
+    ]
+    times = []
+    for stage in range(len(stages)):
+        rank = stage % ranks
+        share = state.cost(stages, stage) / held[rank]
+        half = float(backward[rank] * share / 2)
+        times.append(StageTimes(float(forward[rank] * share), half, half))
+    return times
+
+
+def transfers(seconds: Mapping[Pair, float], layout: Layout) -> list[float]:
+    """From each pipeline rank to the next, on the slowest of the links that do that."""
+    slowest = [0.0] * layout.pp
+    for pair, taken in seconds.items():
+        if pair.kind == "pipeline":
+            rank = pair.first // layout.stage_ranks
+            slowest[rank] = max(slowest[rank], taken)
+    return [slowest[0]] * 2 if layout.pp == 2 else slowest
+
+
+def reshaping(
+    step: Step,
+    state: PipelineState,
+    transfers_s: Sequence[float],
+    factors: Floats,
+    has_slow_link: bool,
+    restart_s: float | None,
+) -> list[Option]:
+    """`factors` are for each pipeline rank. Without `restart_s`, layers cannot be moved."""
+    ranks, count, options = len(transfers_s), step.micro_batches, []
+    is_healthy = not has_slow_link and factors.max() == factors.min()
+    if is_healthy and state.timing is None and state.stages == state.planned_stages:
+        return []
+
+    def seconds(stages: Sequence[range], timing: Timing | None) -> float:
+        chunks = len(stages) // ranks
+        schedule = (
+            adapted(timing, count)[0]
+            if timing
+            else make_schedule(ranks, count, chunks, state.is_split)
+        )
+        return simulate(schedule, stage_times(step, state, ranks, stages), transfers_s, queued=True)
+
+    def best_for(stages: Sequence[range]) -> Timing | None:
+        if not has_slow_link:
+            return None
+        longest, planned = (max(map(len, each)) for each in (stages, state.planned_stages))
+        room = state.most_held * planned // (max(longest, 1) * len(stages) // ranks)
+        return best_timing(stage_times(step, state, ranks, stages), transfers_s, count, room)
+
+    now_s, timing = seconds(state.stages, state.timing), best_for(state.stages)
+    best_s = seconds(state.stages, timing) if timing or state.timing else now_s
+    if timing:
+        options.append(Option(Reschedule(timing), FREE_PRICE_S, now_s - best_s))
+    elif state.timing:
+        options.append(Option(Reschedule(None), 0, now_s - best_s, undoes=True))
+
+    # With one stage on each rank, a micro-batch crosses a slow link once each way.
+    count_of_stages = ranks if has_slow_link else len(state.planned_stages)
+    stages = state.planned_stages if is_healthy else _recut(state, factors, count_of_stages)
+    if restart_s is not None and stages != state.stages:
+        saving_s = min(now_s, best_s) - seconds(stages, best_for(stages))
+        options.append(Option(MoveLayers(stages), restart_s, saving_s))
+    return options
+
+
+def _recut(state: PipelineState, factors: Floats, count: int) -> tuple[range, ...]:
+    """As near to the ranks' speeds as their memory allows."""
+    ranks = len(factors)
+    for power in (1, 0.5, 0.25):
+        speeds = [float(factors[stage % ranks]) ** -power for stage in range(count)]
+        stages = cut_stages(state.layer_costs, state.head_cost, count, speeds)
+        if all(sum(map(len, stages[rank::ranks])) <= state.most_layers for rank in range(ranks)):
+            return tuple(stages)
+    return state.stages
+
+
+def healthy_seconds(step: Step, factors: Floats, groups: int, share_left: float) -> float:
+    """How long ranks would be busy if none were slow, and this share of them had all the work."""
+    phases = step.phases
+    paces = np.where(phases.work > 0, phases.paced_s / factors / np.maximum(phases.work, 1), np.inf)
+    each_group = zip(paces.reshape(groups, -1), phases.work.reshape(groups, -1), strict=True)
+    passes_s = max(np.sort(pace)[(len(pace) - 1) // 2] * work.mean() for pace, work in each_group)
+    return float(passes_s / share_left + np.median((phases.busy_s - phases.paced_s) / factors))

@@ -1,0 +1,79 @@
+"""Decide when a response is due.
+
+Nobody knows how long a slowdown will last. So each response waits until the time that it would
+already have saved reaches its price, which costs at most twice the best choice in hindsight (the
+ski-rental rule, as Greyhound uses it).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.planner.adapting import Timing
+
+LEAST_GAIN = 1.03
+
+
+@dataclass(frozen=True)
+class Rebalance:
+    speeds: tuple[float, ...] | None
+    """Of each data rank, to deal the examples by; None for even hands."""
+
+
+@dataclass(frozen=True)
+class Reschedule:
+    timing: Timing | None
+    """None for the planned schedule."""
+
+
+@dataclass(frozen=True)
+class MoveLayers:
+    stages: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class LeaveOut:
+    node: int
+    flops_per_s: float = 0.0
+    """What its devices must reach again before it returns; 0 if no probe showed the fault."""
+
+
+Response = Rebalance | Reschedule | MoveLayers | LeaveOut
+
+
+@dataclass(frozen=True)
+class Option:
+    response: Response
+    price_s: float
+    saving_s: float
+    """In each step."""
+    undoes: bool = False
+    """It goes back to the plan at no cost, so it need gain nothing."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    option: Option
+    lost_s: float
+    expected_gain: float
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._lost_s: dict[type, float] = {}
+
+    def decide(self, step_s: float, options: Sequence[Option]) -> Decision | None:
+        """Call it for each step, with what could be done now. Of those due, the first is taken."""
+        worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= LEAST_GAIN]
+        self._lost_s = {
+            type(each.response): self._lost_s.get(type(each.response), 0) + max(each.saving_s, 0)
+            for each in worthwhile
+        }
+        for option in worthwhile:
+            if (lost_s := self._lost_s[type(option.response)]) >= option.price_s:
+                self._lost_s = {}  # the dearer ones are judged by what this one leaves
+                return Decision(option, lost_s, _gain(option, step_s))
+        return None
+
+
+def _gain(option: Option, step_s: float) -> float:
+    return step_s / max(step_s - option.saving_s, step_s / 100)

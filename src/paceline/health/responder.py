@@ -1,0 +1,153 @@
+"""Choose the response to what a watch has found, and afterwards say what it gained."""
+
+import dataclasses
+import statistics
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from paceline.health import options
+from paceline.health.findings import SLOW_FACTOR
+from paceline.health.options import PipelineState, Step
+from paceline.health.policy import (
+    Decision,
+    LeaveOut,
+    MoveLayers,
+    Option,
+    Policy,
+    Rebalance,
+    Reschedule,
+    Response,
+)
+from paceline.health.watch import Report, Watch
+
+DECISIONS = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
+
+_STEPS_TO_MEASURE = 5
+
+
+class Prices(NamedTuple):
+    """In seconds. A response without a price cannot be made."""
+
+    moving_layers: float | None
+    leaving_out: float | None
+
+
+class Responder:
+    def __init__(
+        self,
+        watch: Watch,
+        report: Report,
+        pipeline: PipelineState | None,
+        prices: Callable[[], Prices],
+        share_left: Callable[[], float | None],
+        unmeasured: dict[str, Any] | None,
+    ) -> None:
+        """`share_left` is of the devices, if the job can go on without a node.
+
+        `unmeasured` is the event of an earlier job's decision, whose gain is still to be seen.
+        """
+        self._watch, self._report, self._pipeline = watch, report, pipeline
+        self._prices, self._share_left, self._unmeasured = prices, share_left, unmeasured
+        self._policy, self._speeds = Policy(), tuple[float, ...]()
+        self._paces: deque[float] = deque(maxlen=_STEPS_TO_MEASURE)
+        self._before: deque[float] = deque(maxlen=3)
+
+    def respond(self, number: int, step: Step) -> Response | None:
+        pace = step.seconds / float(step.phases.work.sum())
+        self._paces.append(pace)
+        self._before.append(pace)
+        if len(self._paces) == _STEPS_TO_MEASURE:
+            self.measure(number)
+        decision = self._policy.decide(step.seconds, self._options(step))
+        if decision is None:
+            return None
+        self.measure(number)
+        response = decision.option.response
+        name, words, facts = self._adopt(response)
+        self._record(number, decision, name, words, facts)
+        return response
+
+    def moved_to(self, stages: tuple[range, ...]) -> None:
+        """If these are new, so is the model, with even hands and the planned schedule."""
+        assert self._pipeline is not None
+        if stages != self._pipeline.stages:
+            self._pipeline = dataclasses.replace(self._pipeline, stages=stages, timing=None)
+            self._speeds = ()
+
+    def measure(self, number: int) -> None:
+        """Report the last decision's gain, from the steps since."""
+        if self._unmeasured and self._paces:
+            event, self._unmeasured = self._unmeasured, None
+            gain = event["seconds_per_flop"] / statistics.median(self._paces)
+            facts = {"step": number, "decision": event["event"], "decision_step": event["step"]}
+            facts |= {"expected_gain": event["expected_gain"], "measured_gain": round(gain, 3)}
+            self._report("gain_measured", None, facts | {"steps": len(self._paces)})
+
+    def _options(self, step: Step) -> list[Option]:
+        """The cheapest first."""
+        watch, layout, factors = self._watch, self._watch.layout, self._watch.detector.factors
+        found = options.rebalancing(step, layout, factors, self._speeds or None)
+        if self._speeds and len(self._paces) < 2:  # see what the last deal does before another
+            found = []
+        if self._pipeline:
+            # Other hands can make up for one slow rank of a stage, but not for all of them.
+            by_stage = factors.reshape(layout.pp, layout.data_ranks, -1).max(2).min(1)
+            has_slow_link = any(pair.kind == "pipeline" for pair in watch.slow_links)
+            transfers_s, price_s = (
+                options.transfers(watch.link_s, layout),
+                self._prices().moving_layers,
+            )
+            found += options.reshaping(
+                step, self._pipeline, transfers_s, by_stage, has_slow_link, price_s
+            )
+        rank = watch.culprit()
+        if (
+            rank is not None
+            and (price_s := self._prices().leaving_out)
+            and (share := self._share_left())
+        ):
+            overhead_s = watch.usual_overhead_s if watch.slow_links else step.overhead_s
+            after_s = options.healthy_seconds(step, factors, layout.pp, share) + overhead_s
+            probed = watch.findings
+            rate = probed.usual_flops_per_s if probed and probed.factors[rank] >= SLOW_FACTOR else 0
+            found.append(
+                Option(LeaveOut(rank // watch.node_size, rate), price_s, step.seconds - after_s)
+            )
+        return found
+
+    def _adopt(self, response: Response) -> tuple[str, str | None, dict[str, Any]]:
+        pipeline = self._pipeline
+        match response:
+            case Rebalance(speeds):
+                words = "Dealing fewer tokens to what is slow" if speeds else "Dealing evenly again"
+                is_news, self._speeds = not (speeds and self._speeds), speeds or ()
+                ranks = self._watch.layout.data_ranks
+                shares = (
+                    [round(x / sum(speeds), 6) for x in speeds] if speeds else [1 / ranks] * ranks
+                )
+                return "rebalanced", words if is_news else None, {"shares": shares}
+            case Reschedule(timing) if pipeline:
+                self._pipeline = dataclasses.replace(pipeline, timing=timing)
+                words = "Running the pipeline " + (
+                    "further ahead" if timing else "as planned again"
+                )
+                return "rescheduled", words, {"most_held": timing and timing.most_held}
+            case MoveLayers(stages):
+                layers = [len(each) for each in stages]
+                return "layers_moved", f"Giving the stages {layers} layers", {"layers": layers}
+        assert isinstance(response, LeaveOut) and self._watch.findings
+        host = self._watch.findings.host(response.node * self._watch.node_size)
+        return "node_left_out", f"Going on without {host}", {"node": response.node, "host": host}
+
+    def _record(
+        self, number: int, decision: Decision, name: str, words: str | None, facts: dict[str, Any]
+    ) -> None:
+        gain = round(decision.expected_gain, 3)
+        facts = {"step": number, **facts, "evidence": self._watch.evidence(), "expected_gain": gain}
+        facts |= {"lost_s": decision.lost_s, "price_s": decision.option.price_s}
+        facts |= {"seconds_per_flop": statistics.median(self._before)}
+        self._report(name, words and f"{words}, for an expected gain of {gain:.2f}x.", facts)
+        self._unmeasured = facts | {"event": name}
+        self._paces.clear()
+        self._before.clear()

@@ -1,0 +1,154 @@
+"""Follow a run's steps and probes, and keep track of what is slow now and why."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline.health.detector import Detector, Slowdown
+from paceline.health.findings import SLOW_FACTOR, Findings
+from paceline.health.links import Pair, common_ends, crosses_nodes
+from paceline.health.options import Step
+from paceline.health.phases import cause_of
+from paceline.spec.layout import Layout
+
+Report = Callable[[str, str | None, dict[str, Any]], None]
+"""Takes an event's name, a line for the log if it is worth one, and its facts."""
+
+_CAUSES = {"compute": "in computing", "data": "in reading its data", "gc": "in collecting garbage"}
+# A step's time varies with its examples, so its own past is a rougher guide than a peer is.
+_LEAST_AGAINST_PAST = 1.2
+_COSTLY_TRANSFER_SHARE, _LEAST_COSTLY_TRANSFER_S = 0.2, 2e-3
+_PROBING_SHARE = 0.01  # of the time, while a link is slow
+
+
+class Watch:
+    def __init__(self, layout: Layout, node_size: int, report: Report) -> None:
+        self.layout, self.node_size, self._report = layout, node_size, report
+        self.detector = Detector(
+            layout.devices, groups=layout.pp, least_for_group=_LEAST_AGAINST_PAST
+        )
+        self.slow_links: dict[Pair, float] = {}
+        self.link_s: dict[Pair, float] = {}
+        self.findings: Findings | None = None
+        self.usual_overhead_s = 0.0
+        """Of the last step in which nothing was slow."""
+        self.wants_links = layout.pp > 1 or layout.devices > node_size
+        self._waiting = Detector(least_for_group=_LEAST_AGAINST_PAST)
+        self._recent: deque[Step] = deque(maxlen=3)
+        self._unreported: list[Slowdown] = []
+        self._best_link_s: dict[Pair, float] = {}
+        self._number, self._until_links_s = 0, 0.0
+
+    @property
+    def wants_probes(self) -> bool:
+        return bool(self._recent) and (self.wants_links or bool(self._unreported))
+
+    def observe(self, number: int, step: Step) -> None:
+        self._number, phases = number, step.phases
+        self._recent.append(step)
+        for each in self.detector.observe(number, phases.paced_s, phases.work):
+            if each.last_step is None:
+                self._unreported.append(each)
+            else:
+                self._report_end(each)
+        if self.layout.devices == 1:
+            return
+        # A slow link shows as waiting that no slow rank accounts for.
+        turns = self._waiting.observe(number, step.seconds, step.seconds - step.overhead_s)
+        self._until_links_s -= step.seconds
+        self.wants_links |= bool(turns) or (bool(self.slow_links) and self._until_links_s < 0)
+        if not self.slow_links and self._waiting.factors[0] == 1 and self.findings:
+            self.usual_overhead_s = min(step.overhead_s, self.usual_overhead_s or np.inf)
+
+    def take(self, findings: Findings) -> None:
+        if self.findings is None and self.layout.pp > 1:  # stages have no peers to be held against
+            each = np.reshape(findings.factors, (self.layout.pp, -1)).min(1)
+            self.detector.revise_past(np.where(each >= SLOW_FACTOR, each, 1).tolist())
+        self.findings = findings
+        for each in self._unreported:
+            self._report_start(each, findings)
+        self._unreported = []
+        if findings.link_s:
+            self._judge_links(findings)
+        self.wants_links = False
+
+    def culprit(self) -> int | None:
+        """The rank whose node does most harm."""
+        factors = self.detector.factors
+        if factors.max() > factors.min():
+            return int(factors.argmax())
+        across = {p: x for p, x in self.slow_links.items() if crosses_nodes(p, self.node_size)}
+        if not self.slow_links:
+            return None
+        worst = max(across or self.slow_links, key=self.slow_links.__getitem__)
+        return next(iter(common_ends(self.slow_links)), max(worst[1:]))
+
+    def evidence(self) -> dict[str, Any]:
+        factors = self.detector.factors
+        worst = np.argsort(-factors)[: min(int((factors > 1).sum()), 16)].tolist()
+        return {
+            "slow_ranks": [{"rank": rank, "factor": round(factors[rank], 3)} for rank in worst],
+            "slow_links": [pair[1:] for pair in self.slow_links][:16],
+        }
+
+    def _is_whole_job(self, slowdown: Slowdown) -> bool:
+        return len(slowdown.ranks) == self.layout.devices > 1
+
+    def _report_start(self, slowdown: Slowdown, findings: Findings) -> None:
+        factor, probed = slowdown.factor, findings.factors
+        rank = max(slowdown.ranks, key=probed.__getitem__)
+        cause = cause_of(slowdown.ranks, [each.phases for each in self._recent], factor)
+        facts = {
+            "step": self._number,
+            "first_step": slowdown.first_step,
+            "factor": round(factor, 3),
+        }
+        facts |= {"cause": cause, "node": findings.reports[rank]}
+        since = f"{factor:.1f}x slow {_CAUSES[cause]}, since step {slowdown.first_step:,}."
+        if self._is_whole_job(slowdown):
+            return self._report("slow_job", f"All ranks are {since}", facts)
+        facts |= {"rank": rank, "ranks": len(slowdown.ranks), "host": findings.host(rank)}
+        facts |= {"probe_factor": round(probed[rank], 3)}
+        others = ", with the rest of its stage," * (len(slowdown.ranks) > 1)
+        agrees = f" A probe finds it {probed[rank]:.1f}x slow." * (probed[rank] >= SLOW_FACTOR)
+        return self._report("slow_rank", f"{findings.name(rank)}{others} is {since}{agrees}", facts)
+
+    def _report_end(self, slowdown: Slowdown) -> None:
+        facts = {"step": self._number, "first_step": slowdown.first_step}
+        facts |= {"last_step": slowdown.last_step or 0}
+        if self._is_whole_job(slowdown):
+            self._report("job_recovered", "The job is back to its pace.", facts)
+        else:
+            rank, count = slowdown.ranks[0], len(slowdown.ranks)
+            facts |= {"rank": rank, "ranks": count}
+            self._report("rank_recovered", f"Rank {rank} is back to its pace.", facts)
+
+    def _judge_links(self, findings: Findings) -> None:
+        slow, step = findings.slow_links(self._best_link_s, self.node_size), self._recent[-1]
+        stage_s = float(step.phases.passes_s.max()) / step.micro_batches
+        costly_s = max(_COSTLY_TRANSFER_SHARE * stage_s, _LEAST_COSTLY_TRANSFER_S)
+        for pair, taken in findings.link_s.items():
+            self._best_link_s[pair] = min(taken, self._best_link_s.get(pair, taken))
+            # The only link of a pipeline has no peer, and may never have been faster.
+            if pair.kind == "pipeline" and crosses_nodes(pair, self.node_size) and taken > costly_s:
+                slow.setdefault(pair, taken / self._best_link_s[pair])
+        before, self.slow_links, self.link_s = self.slow_links, slow, findings.link_s
+        self._until_links_s = findings.seconds / _PROBING_SHARE
+        was, now = ({frozenset(pair[1:]): pair for pair in each} for each in (before, slow))
+        for pair in (each for ends, each in (was | now).items() if (ends in was) != (ends in now)):
+            self._report_link(pair, findings)
+
+    def _report_link(self, pair: Pair, findings: Findings) -> None:
+        ranks, taken = pair[1:], findings.link_s[pair]
+        facts: dict[str, Any] = {"step": self._number, "ranks": ranks, "kind": pair.kind}
+        facts |= {"hosts": [*map(findings.host, ranks)], "transfer_s": taken}
+        link = "The link from " + " to ".join(f"rank {n} on {findings.host(n)}" for n in ranks)
+        if pair not in self.slow_links:
+            return self._report("link_recovered", f"{link} is back to its pace.", facts)
+        facts |= {"cause": "link", "factor": round(self.slow_links[pair], 3)}
+        facts |= {"nodes": [findings.reports[rank] for rank in ranks]}
+        return self._report(
+            "slow_link", f"{link} is slow: a probe takes {taken * 1e3:,.0f} ms.", facts
+        )

@@ -1,0 +1,42 @@
+"""Keep a slow node out of the job until it is worth having back."""
+
+import logging
+import pickle
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from paceline.launch.agent import Post
+from paceline.launch.crew import Crew
+from paceline.measure.checkup import wait_until_fit
+from paceline.runtime.heartbeat import PATIENCE_S
+
+logger = logging.getLogger(__name__)
+
+_UNSEEN_FAULT_WAIT_S = 600.0
+_POLL_S = 0.5
+
+
+def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None:
+    """Until its devices reach that rate. Without one, only trying the job again can tell."""
+    logger.warning("This node is slow, and the job goes on without it.")
+    # The others may come to need it, and they do not wait for ever.
+    longest_s = min(post.recovery.wait_s / 2, PATIENCE_S if flops_per_s else _UNSEEN_FAULT_WAIT_S)
+    places = {
+        rank: {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(post.workers)}
+        for rank in range(post.workers if flops_per_s else 0)
+    }
+    work, start = pickle.dumps(partial(wait_until_fit, flops_per_s)), time.monotonic()
+    crew = Crew(post.nursery, work, places, PATIENCE_S, "")
+    try:
+        while time.monotonic() - start < longest_s and not (places and crew.poll()):
+            if is_over():
+                return
+            time.sleep(_POLL_S)
+    finally:
+        crew.kill()
+    logger.info("This node asks for a place in the job again.")
+    post.folder.record_event(
+        "node_returned", host=socket.gethostname(), after_s=time.monotonic() - start
+    )

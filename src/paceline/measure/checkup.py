@@ -1,0 +1,75 @@
+"""Short probes of each rank's device and of the links between them."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from paceline.health import links
+from paceline.health.findings import Findings
+from paceline.health.node_report import node_report
+from paceline.kernels.matmul import matmul
+from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
+from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
+from paceline.runtime.world import World
+
+_PROBE_S, _TRIES = 0.1, 3
+_FIT_SHARE, _FIT_IN_A_ROW, _REST_S = 0.85, 5, 1.0
+
+
+def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1) -> Findings:
+    """All ranks call it. Links are tested if given `payloads`: any bytes other than the usual."""
+    start = time.perf_counter()
+    world.gather(None)  # start together
+    rate, seconds = compute_rate(world.device), {}
+    is_gpu = world.device.type == "cuda"
+    uuid = f"GPU-{torch.cuda.get_device_properties(world.device).uuid}" if is_gpu else None
+    report = node_report(uuid)  # while the device is still warm
+    for pairs in links.rounds(world.size, world.node_size, stages) if payloads is not None else ():
+        world.gather(None)
+        if pair := next((each for each in pairs if world.rank in each[1:]), None):
+            size = (payloads or {}).get(pair.kind, 1 << (25 if is_gpu else 19))
+            seconds[pair] = _one_way_s(world, pair, size)
+    rates, reports, tested = zip(*world.gather((rate, report, seconds)), strict=True)
+    link_s = {pair: tested[pair.first][pair] for each in tested for pair in each}
+    return Findings(list(rates), list(reports), link_s, time.perf_counter() - start)
+
+
+def compute_rate(device: torch.device) -> float:
+    """The mean over the whole probe, since a median would miss a core that is shared."""
+    size = 512 if device.type == "cpu" else 4096
+    x = torch.empty(size, size, dtype=DTYPES[fastest_precision(device)], device=device)
+    x.uniform_(generator=torch.Generator(device).manual_seed(0))
+    matmul(x, x.T)
+    synchronize(device)
+    start, count = time.perf_counter(), 0
+    while (taken := time.perf_counter() - start) < _PROBE_S:
+        for _ in range(1 if device.type == "cpu" else 16):
+            matmul(x, x.T)
+            count += 1
+        synchronize(device)
+    return 2 * size**3 * count / taken
+
+
+def wait_until_fit(flops_per_s: float, world: World, heart: Heartbeat) -> None:
+    """The work of a node that was left out, until its devices are about as fast as this again."""
+    in_a_row = 0
+    while in_a_row < _FIT_IN_A_ROW:
+        heart.expect(0, PATIENCE_S)
+        time.sleep(_REST_S)
+        in_a_row = in_a_row + 1 if compute_rate(world.device) >= _FIT_SHARE * flops_per_s else 0
+
+
+def _one_way_s(world: World, pair: links.Pair, size: int) -> float:
+    """Half of the quickest round trip, as the pair's first rank times it."""
+    is_first, payload = world.rank == pair.first, torch.zeros(size, dtype=torch.uint8)
+    payload, peer, times = payload.to(world.device), pair.second if is_first else pair.first, []
+    for _ in range(_TRIES):
+        start = time.perf_counter()
+        for operation in (dist.isend, dist.irecv) if is_first else (dist.irecv, dist.isend):
+            for work in dist.batch_isend_irecv([dist.P2POp(operation, payload, peer)]):
+                work.wait()
+        synchronize(world.device)
+        times.append(time.perf_counter() - start)
+    return min(times) / 2

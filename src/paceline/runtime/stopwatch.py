@@ -1,0 +1,86 @@
+"""Time the phases of a step, as the device goes through them.
+
+There is one for the process, since a backward pass and FSDP's hooks can be handed nothing.
+"""
+
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Name = Literal["data", "forward", "backward", "wait", "optimizer", "gc"]
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._open: list[Name] = []
+        """The innermost is last. While this is empty, nothing is timed."""
+        self._marks: list[tuple[Name, Any]] = []
+        self._stream: torch.cuda.Stream | None = None
+        self._events: list[torch.cuda.Event] = []
+
+    def start(self, device: torch.device) -> None:
+        """What no phase claims counts as `data`."""
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._open, self._marks = ["data"], []
+        self._mark()
+
+    def stop(self) -> None:
+        self._mark()
+        self._open = []
+
+    def read(self) -> dict[Name, float]:
+        """In seconds. It waits for nothing, so the device must have got past `stop`."""
+        seconds = dict.fromkeys(get_args(Name), 0.0)
+        for (name, start), (_, end) in zip(self._marks, self._marks[1:], strict=False):
+            seconds[name] += end - start if self._stream is None else start.elapsed_time(end) / 1e3
+        return seconds
+
+    def enter(self, name: Name) -> None:
+        if self._open:
+            self._open.append(name)
+            if name != self._open[-2]:
+                self._mark()
+
+    def leave(self) -> None:
+        if len(self._open) > 1 and self._open.pop() != self._open[-1]:
+            self._mark()
+
+    def _mark(self) -> None:
+        if self._stream is None:
+            self._marks.append((self._open[-1], time.perf_counter()))
+            return
+        if len(self._marks) == len(self._events):
+            self._events.append(torch.cuda.Event(enable_timing=True))
+        event = self._events[len(self._marks)]
+        event.record(self._stream)
+        self._marks.append((self._open[-1], event))
+
+
+STOPWATCH = _Stopwatch()
+
+
+class phase:
+    """A context whose time goes to this phase, and not to the one around it."""
+
+    def __init__(self, name: Name) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        STOPWATCH.enter(self._name)
+
+    def __exit__(self, *_: object) -> None:
+        STOPWATCH.leave()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def timed(*arguments: P.args, **named: P.kwargs) -> R:
+            with self:
+                return function(*arguments, **named)
+
+        return timed
