@@ -21,12 +21,16 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")
 class Hosts:
     names: tuple[str, str]
 
-    def limit_rate(self, rate: str) -> None:
+    def limit_rate(self, rate: str, burst: str = "64kb") -> None:
         """In each direction; `rate` is as `tc` writes it, such as `100mbit`."""
         for name in self.names:
             _run(
-                f"tc -n {name} qdisc replace dev wire root tbf rate {rate} burst 64kb latency 200ms"
+                f"tc -n {name} qdisc replace dev wire root tbf rate {rate} burst {burst} latency 200ms"
             )
+
+    def lift_limit(self) -> None:
+        for name in self.names:
+            _run(f"tc -n {name} qdisc delete dev wire root")
 
     def bytes_sent(self) -> list[int]:
         """By each host so far, as its interface counts them, headers included."""

@@ -37,7 +37,7 @@ def deal(
 
 def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64]:
     """About how many of so many equal examples `deal` gives each rank."""
-    hands = np.floor(examples * speeds / speeds.sum())
+    hands: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
     hands[np.argsort((hands + 1) / speeds)[: examples - int(hands.sum())]] += 1
     return hands
 

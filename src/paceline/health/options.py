@@ -122,23 +122,22 @@ def reshaping(
         return []
 
     def seconds(stages: Sequence[range], timing: Timing | None) -> float:
-        chunks = len(stages) // ranks
-        schedule = (
-            adapted(timing, count)[0]
-            if timing
-            else make_schedule(ranks, count, chunks, state.is_split)
-        )
-        return simulate(schedule, stage_times(step, state, ranks, stages), transfers_s, queued=True)
+        times = stage_times(step, state, ranks, stages)
+        if timing is None:
+            schedule = make_schedule(ranks, count, len(stages) // ranks, state.is_split)
+        else:
+            schedule = adapted(timing, count)[0]
+        return simulate(schedule, times, transfers_s, queued=True)
 
-    def best_for(stages: Sequence[range]) -> Timing | None:
+    def best_for(stages: Sequence[range]) -> tuple[Timing | None, float]:
         if not has_slow_link:
-            return None
+            return None, seconds(stages, None)
         longest, planned = (max(map(len, each)) for each in (stages, state.planned_stages))
         room = state.most_held * planned // (max(longest, 1) * len(stages) // ranks)
-        return best_timing(stage_times(step, state, ranks, stages), transfers_s, count, room)
+        timing = best_timing(stage_times(step, state, ranks, stages), transfers_s, count, room)
+        return timing, adapted(timing, count)[1]
 
-    now_s, timing = seconds(state.stages, state.timing), best_for(state.stages)
-    best_s = seconds(state.stages, timing) if timing or state.timing else now_s
+    now_s, (timing, best_s) = seconds(state.stages, state.timing), best_for(state.stages)
     if timing:
         options.append(Option(Reschedule(timing), FREE_PRICE_S, now_s - best_s))
     elif state.timing:
@@ -148,7 +147,7 @@ def reshaping(
     count_of_stages = ranks if has_slow_link else len(state.planned_stages)
     stages = state.planned_stages if is_healthy else _recut(state, factors, count_of_stages)
     if restart_s is not None and stages != state.stages:
-        saving_s = min(now_s, best_s) - seconds(stages, best_for(stages))
+        saving_s = min(now_s, best_s) - best_for(stages)[1]
         options.append(Option(MoveLayers(stages), restart_s, saving_s))
     return options
 

@@ -100,7 +100,7 @@ class Watch:
         factor, probed = slowdown.factor, findings.factors
         rank = max(slowdown.ranks, key=probed.__getitem__)
         cause = cause_of(slowdown.ranks, [each.phases for each in self._recent], factor)
-        facts = {
+        facts: dict[str, Any] = {
             "step": self._number,
             "first_step": slowdown.first_step,
             "factor": round(factor, 3),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ def bind(device: torch.device, workers: int) -> None:
         if allowed != os.sched_getaffinity(os.getppid()):
             return
     if device.type == "cuda":
-        cores = allowed & _near(device)
+        cores = _near(device) & allowed
     else:
         cores = share(_physical_cores(allowed), int(os.environ.get("LOCAL_RANK", 0)), workers)
     for thread in Path("/proc/self/task").iterdir() if cores else ():
@@ -48,7 +49,7 @@ def _physical_cores(allowed: frozenset[int]) -> list[set[int]]:
 
 
 def _near(device: torch.device) -> set[int]:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
     return _listed(_SYSTEM / "bus/pci/devices" / address / "local_cpulist")
 

@@ -1,0 +1,87 @@
+"""Two pipeline stages on two test hosts, with a link that is limited to be slow.
+
+There are 16 micro-batches, and a transfer takes half of a stage's two passes. This needs root. Usage:
+
+    python -m benchmarks.slow_link
+"""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import SHARED, SMALL_CONFIG, print_table, write_small_model
+from benchmarks.hosts import two_hosts
+from paceline.planner.adapting import adapted, best_timing
+from paceline.planner.schedules import make_schedule
+from paceline.planner.simulator import StageTimes, simulate
+from paceline.spec.run_folder import RunFolder
+
+DATA, MICRO_BATCHES, TOKENS = SHARED / "data/text/shakespeare.txt", 16, 256
+_LAST_STEPS = 4
+
+
+def train(model: Path, schedule: str, rate: str | None, responds: bool) -> RunFolder:
+    out = Path(tempfile.mkdtemp(dir=model))
+    flags = ["-m", "paceline", "train", f"--model={model}", f"--data={DATA}", f"--out={out}"]
+    flags += ["--from-scratch", "--precision=fp32", f"--seq-len={TOKENS}", "--layout=pp=2"]
+    flags += [f"--batch-size={MICRO_BATCHES}", f"--steps={12 if responds else 6}", "--save-every=0"]
+    values = [f"parallel.schedule={schedule}", f"training.micro_batch_tokens={TOKENS}"]
+    values += [f"parallel.stages_per_rank={1 + (schedule == 'interleaved')}"]
+    values += [f"health.respond={str(responds).lower()}"]
+    with two_hosts() as hosts:
+        if rate:
+            hosts.limit_rate(rate, burst="4kb")
+        hosts.torchrun(1, [*flags, *(f"--set={each}" for each in values)], timeout_s=600)
+    return RunFolder(out)
+
+
+def step_s(run: RunFolder) -> float:
+    return float(statistics.median(each["step_time_s"] for each in run.metrics()[-_LAST_STEPS:]))
+
+
+def simulated() -> str:
+    stages, transfers = [StageTimes(1 / 3, 1 / 3, 1 / 3)] * 8, [0, 0, 0, 0.5, 0, 0, 0, 0]
+    made = adapted(best_timing(stages, transfers, MICRO_BATCHES, MICRO_BATCHES), MICRO_BATCHES)[0]
+    schedules = (made, make_schedule(8, MICRO_BATCHES), make_schedule(8, MICRO_BATCHES, split=True))
+    least = 7 / 3 + 0.5 + MICRO_BATCHES  # the last stage's wait for its first input, and its work
+    new, plain, split = (
+        simulate(each, stages, transfers, queued=True) / least for each in schedules
+    )
+    return f"Simulated at 8 stages, over the lower bound: {new:.3f}; 1F1B {plain:.2f}, zero-bubble {split:.2f}"
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        write_small_model(model := Path(name), DATA)
+        runs = {"1f1b, on a fast link": train(model, "1f1b", None, False)}
+        last = runs["1f1b, on a fast link"].phases()[-1]
+        passes_s = max(map(sum, zip(last["forward_us"], last["backward_us"], strict=True))) / 1e6
+        bits = 32 * TOKENS * int(str(SMALL_CONFIG["hidden_size"])) * 1514 / 1448  # with headers
+        rate = f"{bits / (passes_s / MICRO_BATCHES / 2) / 1e3:.0f}kbit"
+        for schedule in ("1f1b", "interleaved", "zero_bubble"):
+            runs[schedule] = train(model, schedule, rate, False)
+        for schedule in ("1f1b", "zero_bubble"):
+            runs[f"Responding, from {schedule}"] = train(model, schedule, rate, True)
+        best_s = step_s(runs["Responding, from 1f1b"])
+        print_table(
+            [
+                {
+                    "Schedule": label,
+                    "Link named": ", ".join(
+                        f"{e['ranks']}, {e['transfer_s'] * 1e3:.0f} ms"
+                        for e in run.events("slow_link")
+                    ),
+                    "Step, s": f"{step_s(run):.2f}",
+                    "Against responding": f"{step_s(run) / best_s:.2f}x",
+                }
+                for label, run in runs.items()
+            ]
+        )
+    print(
+        f"\nThe link has {rate}, and a stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms."
+    )
+    print(simulated())
+
+
+if __name__ == "__main__":
+    main()
