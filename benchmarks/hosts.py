@@ -24,9 +24,8 @@ class Hosts:
     def limit_rate(self, rate: str, burst: str = "64kb") -> None:
         """In each direction; `rate` is as `tc` writes it, such as `100mbit`."""
         for name in self.names:
-            _run(
-                f"tc -n {name} qdisc replace dev wire root tbf rate {rate} burst {burst} latency 200ms"
-            )
+            bucket = f"tbf rate {rate} burst {burst} latency 200ms"
+            _run(f"tc -n {name} qdisc replace dev wire root {bucket}")
 
     def lift_limit(self) -> None:
         for name in self.names:

@@ -1,6 +1,6 @@
 """Two pipeline stages on two test hosts, with a link that is limited to be slow.
 
-There are 16 micro-batches, and a transfer takes half of a stage's two passes. This needs root. Usage:
+There are 16 micro-batches, and a transfer takes half of a stage's two passes. As root:
 
     python -m benchmarks.slow_link
 """
@@ -47,7 +47,9 @@ def simulated() -> str:
     new, plain, split = (
         simulate(each, stages, transfers, queued=True) / least for each in schedules
     )
-    return f"Simulated at 8 stages, over the lower bound: {new:.3f}; 1F1B {plain:.2f}, zero-bubble {split:.2f}"
+    return (
+        f"Simulated at 8 stages: {new:.3f} of the bound; 1f1b {plain:.2f}, zero_bubble {split:.2f}"
+    )
 
 
 def main() -> None:
@@ -77,9 +79,7 @@ def main() -> None:
                 for label, run in runs.items()
             ]
         )
-    print(
-        f"\nThe link has {rate}, and a stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms."
-    )
+    print(f"\nAt {rate}. A stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms.")
     print(simulated())
 
 

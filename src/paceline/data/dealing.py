@@ -36,10 +36,11 @@ def deal(
 
 
 def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """About how many of so many equal examples `deal` gives each rank."""
+    """How many of so many equal examples `deal` gives each rank."""
     hands: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
-    hands[np.argsort((hands + 1) / speeds)[: examples - int(hands.sum())]] += 1
-    return hands
+    more = np.arange(1, np.ceil(speeds.max() / speeds.min()) + 1)[:, None]
+    soonest = np.argsort((hands + more) / speeds, None)[: examples - int(hands.sum())]
+    return hands + np.bincount(soonest % len(speeds), minlength=len(speeds))
 
 
 def _balance(

@@ -81,7 +81,7 @@ class ChangePoints:
         before = self.sizes[up]
         windows = np.minimum(np.where(before > _LARGE, _SHORT_WINDOW, _LONG_WINDOW), self._age[up])
         sizes = self._medians(up, windows)
-        has_ended = sizes < np.sqrt(self._least)
+        has_ended = sizes < self._least**0.75
         self.sizes[up] = np.where(has_ended, 1, sizes)
         columns = (each[has_ended].tolist() for each in (up, windows // 2, before))
         return [Turn(series, True, ago, size) for series, ago, size in zip(*columns, strict=True)]

@@ -10,16 +10,16 @@ from paceline.health.change_points import Floats
 from paceline.health.links import Pair
 from paceline.health.phases import Phases
 from paceline.health.policy import MoveLayers, Option, Rebalance, Reschedule
+from paceline.health.recutting import cut_for_speeds
 from paceline.planner.adapting import Timing, adapted, best_timing
 from paceline.planner.schedules import make_schedule
 from paceline.planner.simulator import StageTimes, simulate
-from paceline.planner.stages import cut_stages
 from paceline.spec.layout import Layout
 
 FREE_PRICE_S = 1.0
 """Of a response that takes no time. It changes the rounding, which a blip is not worth."""
 
-_LEAST_SPEED = 0.1
+_LEAST_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,17 @@ def rebalancing(
     speeds = np.maximum(slowest.min() / slowest, _LEAST_SPEED)
     if speeds.min() == 1 and now is None:
         return []
-    before, after = (
+    even = np.ones(len(speeds))
+    before, evenly, after = (
         (shares_for(step.examples, each) / speeds).max()
-        for each in (np.ones(len(speeds)) if now is None else np.array(now), speeds)
+        for each in (even if now is None else np.array(now), even, speeds)
     )
-    saving_s = float(step.phases.passes_s.max() * (1 - after / before))
-    if speeds.min() == 1:
-        return [Option(Rebalance(None), 0, saving_s, undoes=True)]
-    return [
-        Option(Rebalance(tuple(speeds.round(3).tolist())), FREE_PRICE_S * (now is None), saving_s)
-    ]
+    each_s = float(step.phases.passes_s.max() / before)
+    # A small hand looks slow for its fixed costs, so only even hands can show a full recovery.
+    if (evenly - after) * each_s < _NEGLIGIBLE_SHARE * step.seconds:
+        return [Option(Rebalance(None), 0, (before - evenly) * each_s, undoes=True)] if now else []
+    response = Rebalance(tuple(speeds.round(3).tolist()))
+    return [Option(response, 0 if now else FREE_PRICE_S, (before - after) * each_s)]
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ def _recut(state: PipelineState, factors: Floats, count: int) -> tuple[range, ..
     ranks = len(factors)
     for power in (1, 0.5, 0.25):
         speeds = [float(factors[stage % ranks]) ** -power for stage in range(count)]
-        stages = cut_stages(state.layer_costs, state.head_cost, count, speeds)
+        stages = cut_for_speeds(state.layer_costs, state.head_cost, speeds)
         if all(sum(map(len, stages[rank::ranks])) <= state.most_layers for rank in range(ranks)):
             return tuple(stages)
     return state.stages

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from paceline.planner.adapting import Timing
 
-LEAST_GAIN = 1.03
+_LEAST_GAIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Policy:
 
     def decide(self, step_s: float, options: Sequence[Option]) -> Decision | None:
         """Call it for each step, with what could be done now. Of those due, the first is taken."""
-        worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= LEAST_GAIN]
+        worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= _LEAST_GAIN]
         self._lost_s = {
             type(each.response): self._lost_s.get(type(each.response), 0) + max(each.saving_s, 0)
             for each in worthwhile

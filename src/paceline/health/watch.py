@@ -20,7 +20,7 @@ _CAUSES = {"compute": "in computing", "data": "in reading its data", "gc": "in c
 # A step's time varies with its examples, so its own past is a rougher guide than a peer is.
 _LEAST_AGAINST_PAST = 1.2
 _COSTLY_TRANSFER_SHARE, _LEAST_COSTLY_TRANSFER_S = 0.2, 2e-3
-_PROBING_SHARE = 0.01  # of the time, while a link is slow
+_PROBING_SHARE = 0.01  # of the time, while a link or a stage is slow
 
 
 class Watch:
@@ -39,7 +39,9 @@ class Watch:
         self._recent: deque[Step] = deque(maxlen=3)
         self._unreported: list[Slowdown] = []
         self._best_link_s: dict[Pair, float] = {}
-        self._number, self._until_links_s = 0, 0.0
+        self._probed_slow = np.zeros(layout.pp, bool)
+        """The stages that are slow as a whole, as a probe has seen too."""
+        self._number, self._until_probes_s = 0, 0.0
 
     @property
     def wants_probes(self) -> bool:
@@ -57,16 +59,16 @@ class Watch:
             return
         # A slow link shows as waiting that no slow rank accounts for.
         turns = self._waiting.observe(number, step.seconds, step.seconds - step.overhead_s)
-        self._until_links_s -= step.seconds
-        self.wants_links |= bool(turns) or (bool(self.slow_links) and self._until_links_s < 0)
+        self._until_probes_s -= step.seconds
+        is_due = bool(self.slow_links or self._probed_slow.any()) and self._until_probes_s < 0
+        self.wants_links |= bool(turns) or is_due
         if not self.slow_links and self._waiting.factors[0] == 1 and self.findings:
             self.usual_overhead_s = min(step.overhead_s, self.usual_overhead_s or np.inf)
 
     def take(self, findings: Findings) -> None:
-        if self.findings is None and self.layout.pp > 1:  # stages have no peers to be held against
-            each = np.reshape(findings.factors, (self.layout.pp, -1)).min(1)
-            self.detector.revise_past(np.where(each >= SLOW_FACTOR, each, 1).tolist())
-        self.findings = findings
+        if self.layout.pp > 1:
+            self._judge_stages(findings)
+        self.findings, self._until_probes_s = findings, findings.seconds / _PROBING_SHARE
         for each in self._unreported:
             self._report_start(each, findings)
         self._unreported = []
@@ -90,7 +92,7 @@ class Watch:
         worst = np.argsort(-factors)[: min(int((factors > 1).sum()), 16)].tolist()
         return {
             "slow_ranks": [{"rank": rank, "factor": round(factors[rank], 3)} for rank in worst],
-            "slow_links": [pair[1:] for pair in self.slow_links][:16],
+            "slow_links": sorted({pair[1:] for pair in self.slow_links})[:16],
         }
 
     def _is_whole_job(self, slowdown: Slowdown) -> bool:
@@ -125,6 +127,18 @@ class Watch:
             facts |= {"rank": rank, "ranks": count}
             self._report("rank_recovered", f"Rank {rank} is back to its pace.", facts)
 
+    def _judge_stages(self, findings: Findings) -> None:
+        """A stage's past misleads if it was always slow, or if it has other layers now."""
+        probed, found = (
+            np.reshape(each, (self.layout.pp, -1)).min(1)
+            for each in (findings.factors, self.detector.factors)
+        )
+        is_slow = probed >= SLOW_FACTOR
+        if self.findings is None:
+            self.detector.revise_past(np.where(is_slow, probed, 1).tolist())
+        self.detector.revise_past(np.where(self._probed_slow & ~is_slow, 1 / found, 1).tolist())
+        self._probed_slow = is_slow & ((found > 1) | (self.findings is None))
+
     def _judge_links(self, findings: Findings) -> None:
         slow, step = findings.slow_links(self._best_link_s, self.node_size), self._recent[-1]
         stage_s = float(step.phases.passes_s.max()) / step.micro_batches
@@ -135,7 +149,6 @@ class Watch:
             if pair.kind == "pipeline" and crosses_nodes(pair, self.node_size) and taken > costly_s:
                 slow.setdefault(pair, taken / self._best_link_s[pair])
         before, self.slow_links, self.link_s = self.slow_links, slow, findings.link_s
-        self._until_links_s = findings.seconds / _PROBING_SHARE
         was, now = ({frozenset(pair[1:]): pair for pair in each} for each in (before, slow))
         for pair in (each for ends, each in (was | now).items() if (ends in was) != (ends in now)):
             self._report_link(pair, findings)

@@ -43,7 +43,7 @@ class Pipeline:
     @property
     def sink(self) -> DeferringSink | None:
         """If the backward pass is split."""
-        is_split = self.timing.split if self.timing else self._settings.schedule == "zero_bubble"
+        is_split = self.timing is not None or self._settings.schedule == "zero_bubble"
         return self._deferring if is_split else None
 
     def run(self, inputs: Sequence[tuple[Tensor, object]], backward: bool) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """Make a pipeline schedule anew for measured times, as Adaptra does (arXiv 2504.19232).
 
 A stock schedule has just enough micro-batches under way for links that take no time. Here each
-stage may run further ahead, and always does the most urgent thing that has its input.
+stage may run further ahead, and always does the most urgent thing that has its input. The backward
+pass is split, so that weights' gradients fill the waits.
 """
 
 import heapq
@@ -22,14 +23,12 @@ class Timing(NamedTuple):
     """From each rank to the next, and from the last to the first."""
     most_held: int
     """Micro-batches whose activations a stage may hold at once."""
-    split: bool
 
 
 @lru_cache(maxsize=16)
 def adapted(timing: Timing, micro_batches: int) -> tuple[Schedule, float]:
     """The schedule, and the time that it takes."""
     stages, ranks, last = timing.stages, len(timing.transfers_s), len(timing.stages) - 1
-    backward = Pass.INPUT_GRADIENT if timing.split else Pass.BACKWARD
     # When each micro-batch's input comes to each stage, and how many of each pass are done.
     inputs = [[0.0] * micro_batches * (stage == 0) for stage in range(last + 1)]
     gradients: list[list[float]] = [[] for _ in stages]
@@ -49,7 +48,7 @@ def adapted(timing: Timing, micro_batches: int) -> tuple[Schedule, float]:
     def choose(mine: range, now: float) -> Action | None:
         for stage in mine:
             if has_come(gradients[stage], backwards[stage], now):
-                return Action(stage, backward, backwards[stage])
+                return Action(stage, Pass.INPUT_GRADIENT, backwards[stage])
         for stage in reversed(mine):
             has_room = forwards[stage] - finished[stage] < timing.most_held
             if has_room and has_come(inputs[stage], forwards[stage], now):
@@ -68,12 +67,11 @@ def adapted(timing: Timing, micro_batches: int) -> tuple[Schedule, float]:
                 gradients[stage].append(now)
             else:
                 send(inputs[stage + 1], rank, rank + 1, now)
-        elif action.kind is backward:
+        elif action.kind is Pass.INPUT_GRADIENT:
             now, backwards[stage] = (
-                now + input_s + weight_s * (not timing.split),
+                now + input_s,
                 backwards[stage] + 1,
             )
-            finished[stage] += not timing.split
             if stage:
                 send(gradients[stage - 1], ranks + (rank - 1) % ranks, rank - 1, now)
         else:
@@ -94,4 +92,4 @@ def best_timing(
     round_trip = sum(map(sum, stages)) + 2 * sum(crossings)
     # Twice what the steady state needs leaves enough weight gradients to fill the drain with.
     held = min(2 * math.ceil(round_trip / pace), micro_batches, most_held)
-    return Timing(tuple(stages), tuple(transfers_s), max(held, 1), split=True)
+    return Timing(tuple(stages), tuple(transfers_s), max(held, 1))

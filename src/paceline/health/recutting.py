@@ -1,0 +1,34 @@
+"""Cut a model into stages for ranks of unlike speeds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def cut_for_speeds(
+    layer_costs: Sequence[int], head_cost: int, speeds: Sequence[float]
+) -> list[range]:
+    """The slowest stage is as quick as it can be, and the others as even.
+
+    With unlike speeds, giving each stage all that it can take is no longer best, so all cuts are
+    tried, a stage at a time.
+    """
+    sums = np.cumsum([0, *layer_costs, head_cost], dtype=float)
+    places = np.arange(len(sums))
+    costs = np.where(places[:, None] < places, sums - sums[:, None], np.inf)  # by start and end
+    nothing_yet = np.where(places == 0, 0, np.inf)
+
+    slowest = nothing_yet
+    for speed in speeds:
+        slowest = np.maximum(slowest[:, None], costs / speed).min(0)
+    squares, best_starts = nothing_yet, []
+    for speed in speeds:
+        options = squares[:, None] + np.where(
+            costs / speed <= slowest[-1], costs**2 / speed, np.inf
+        )
+        squares = options.min(0)
+        best_starts.append(options.argmin(0))
+    ends = [len(sums) - 1]
+    for starts in reversed(best_starts):
+        ends.insert(0, int(starts[ends[0]]))
+    return list(map(range, ends, [*ends[1:-1], len(layer_costs)]))

@@ -1,0 +1,106 @@
+"""The watch and the policy, on simulated steps."""
+
+import numpy as np
+import pytest
+
+from paceline.data.dealing import deal
+from paceline.health import links
+from paceline.health.findings import Findings
+from paceline.health.options import Step
+from paceline.health.phases import Phases
+from paceline.health.policy import LeaveOut, Option, Policy, Rebalance
+from paceline.health.responder import Prices, Responder
+from paceline.health.watch import Watch
+from paceline.spec.layout import Layout
+
+
+class Job:
+    """Four data ranks on a node each. An example takes a healthy one 0.1 s."""
+
+    def __init__(self, examples, share_left=None):
+        self.examples, self.speeds, self.events, self.number = examples, None, [], 0
+        self.watch = Watch(Layout(dp=4), 1, self.report)
+        prices = Prices(None, 30.0)
+        self.responder = Responder(
+            self.watch, self.report, None, lambda: prices, lambda: share_left, None
+        )
+
+    def report(self, name, _, facts):
+        self.events.append(facts | {"event": name})
+
+    def of(self, name):
+        return [each for each in self.events if each["event"] == name]
+
+    def run(self, steps, factors=(1, 1, 1, 1), stalls=(0, 0, 0, 0), link_s=0.001):
+        for _ in range(steps):
+            hands = deal([1] * self.examples, [1] * self.examples, 4, 999, self.speeds)
+            work, none = np.array([len(hand[0]) for hand in hands], float), np.zeros(4)
+            passes = 0.1 * work * factors
+            phases = Phases(np.array(stalls), passes / 3, passes * 2 / 3, none, none, none, work)
+            step = Step(phases.busy_s.max() + 10 * link_s, phases, self.examples, 1)
+            self.number += 1
+            self.watch.observe(self.number, step)
+            if self.watch.wants_probes:
+                times = {
+                    p: link_s if 2 in p else 0.001 for each in links.rounds(4, 1) for p in each
+                }
+                hosts = [{"host": f"n{rank}"} for rank in range(4)]
+                self.watch.take(Findings([1 / x for x in factors], hosts, times, 0.1))
+            elif isinstance(response := self.responder.respond(self.number, step), Rebalance):
+                self.speeds = response.speeds
+            elif response:
+                return response
+        return None
+
+
+def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly():
+    job = Job(examples=28, share_left=0.75)
+    job.run(10), job.run(200, factors=(1, 2, 1, 1))
+    (slow,), (decision,), (gain,) = map(job.of, ("slow_rank", "rebalanced", "gain_measured"))
+    assert (slow["rank"], slow["host"], slow["cause"], slow["first_step"]) == (
+        1,
+        "n1",
+        "compute",
+        11,
+    )
+    assert decision["shares"] == pytest.approx([2 / 7, 1 / 7, 2 / 7, 2 / 7], abs=1e-5)
+    assert gain["measured_gain"] == gain["expected_gain"] == pytest.approx(1.41 / 0.81, abs=1e-3)
+    job.run(10)
+    assert job.speeds is None and job.of("rank_recovered")[0]["last_step"] == 210
+    assert not job.of("node_left_out")
+
+
+@pytest.mark.parametrize(("share_left", "leaves"), [(None, False), (0.75, False), (1.0, True)])
+def test_a_node_is_left_out_only_where_that_beats_dealing_it_less(share_left, leaves):
+    job = Job(examples=28, share_left=share_left)
+    assert job.run(999, factors=(1, 1, 1, 2)) == (LeaveOut(3, 1.0) if leaves else None)
+    assert all(30 <= each["lost_s"] < 31 for each in job.of("node_left_out"))
+
+
+def test_a_stall_in_the_data_is_named_so():
+    job = Job(examples=28)
+    job.run(9, stalls=(0.3, 0.3, 0.9, 0.3))
+    assert [(each["rank"], each["cause"]) for each in job.of("slow_rank")] == [(2, "data")]
+
+
+def test_waiting_that_no_rank_explains_leads_to_the_links_and_their_common_end():
+    job = Job(examples=28, share_left=0.75)
+    job.run(10)
+    assert job.run(99, link_s=0.1) == LeaveOut(2, 0)
+    assert sorted(each["ranks"] for each in job.of("slow_link")) == [(1, 2), (2, 3)]
+    job.run(9)
+    assert len(job.of("link_recovered")) == 2 and not job.of("slow_rank")
+
+
+def test_a_slowdown_of_all_ranks_is_reported_and_nobody_is_blamed():
+    job = Job(examples=28, share_left=1.0)
+    job.run(10), job.run(99, factors=(2, 2, 2, 2)), job.run(10)
+    assert [each["event"] for each in job.events] == ["slow_job", "job_recovered"]
+
+
+def test_each_response_waits_for_its_price_and_a_blip_is_forgotten():
+    policy, cheap, dear = Policy(), Option(Rebalance((1,)), 1, 0.4), Option(LeaveOut(0), 2, 0.5)
+    offers = [[cheap, dear]] * 2 + [[]] + [[cheap, dear]] * 3 + [[dear]] * 4
+    taken = [(n, x.option) for n, each in enumerate(offers) if (x := policy.decide(1.0, each))]
+    assert taken == [(5, cheap), (9, dear)]
+    assert not any(policy.decide(1.0, [Option(LeaveOut(0), 1, 0.02)]) for _ in range(99))
