@@ -75,6 +75,7 @@ def test_a_slow_rank_is_waited_for_then_dealt_less_and_then_evenly_again(command
         assert share_of_rank_1(commands) < 0.45
         end = len(commands.folder.metrics())
     wait_for(commands, "rebalanced", lambda e: e["shares"] == [0.5, 0.5], end)
+    wait_for(commands, "rank_recovered", after=start)
     commands.wait_until(lambda: share_of_rank_1(commands) == pytest.approx(0.5))
 
     assert slow["cause"] == "compute" and slow["host"] == socket.gethostname()
@@ -82,7 +83,7 @@ def test_a_slow_rank_is_waited_for_then_dealt_less_and_then_evenly_again(command
     first = commands.folder.events("rebalanced")[0]
     assert first["lost_s"] >= first["price_s"] > 0 and first["expected_gain"] > 1
     assert 1 in [each["rank"] for each in decision["evidence"]["slow_ranks"]]
-    assert "Rank 1 on" in job.shown() and commands.folder.events("rank_recovered")
+    assert "Rank 1 on" in job.shown()
     assert_losses_are_those_of_one_process(commands, flags, job)
 
 

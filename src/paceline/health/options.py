@@ -78,24 +78,21 @@ class PipelineState:
 
 
 def stage_times(
-    step: Step, state: PipelineState, ranks: int, stages: Sequence[range]
+    step: Step, state: PipelineState, ranks: int, stages: Sequence[range], is_even: bool
 ) -> list[StageTimes]:
-    """For any cut of the layers, at the pace that each rank's slowest member has just shown."""
-    forward, backward = (
-        each.reshape(ranks, -1).max(1) / step.micro_batches
-        for each in (step.phases.forward_s, step.phases.backward_s)
-    )
-    held = [
-        sum(state.cost(state.stages, stage) for stage in range(rank, len(state.stages), ranks))
-        for rank in range(ranks)
-    ]
-    times = []
-    for stage in range(len(stages)):
-        rank = stage % ranks
-        share = state.cost(stages, stage) / held[rank]
-        half = float(backward[rank] * share / 2)
-        times.append(StageTimes(float(forward[rank] * share), half, half))
-    return times
+    """For any cut of the layers, at the pace that each rank's slowest member has just shown.
+
+    A stage of few layers seems slow for its fixed costs. So if all are known to be alike, the best
+    pace counts for any other cut.
+    """
+    costs = [state.cost(state.stages, stage) for stage in range(len(state.stages))]
+    held = np.reshape(np.array(costs, float), (-1, ranks)).sum(0) * step.micro_batches
+    passes = (step.phases.forward_s, step.phases.backward_s)
+    paces = np.array([each.reshape(ranks, -1).max(1) / held for each in passes]).T
+    if is_even and tuple(stages) != state.stages:
+        paces[:] = paces[paces.sum(1).argmin()]
+    times = (paces[stage % ranks] * state.cost(stages, stage) for stage in range(len(stages)))
+    return [StageTimes(float(there), float(back / 2), float(back / 2)) for there, back in times]
 
 
 def transfers(seconds: Mapping[Pair, float], layout: Layout) -> list[float]:
@@ -118,12 +115,13 @@ def reshaping(
 ) -> list[Option]:
     """`factors` are for each pipeline rank. Without `restart_s`, layers cannot be moved."""
     ranks, count, options = len(transfers_s), step.micro_batches, []
-    is_healthy = not has_slow_link and factors.max() == factors.min()
+    is_even = bool(factors.max() == factors.min())
+    is_healthy = is_even and not has_slow_link
     if is_healthy and state.timing is None and state.stages == state.planned_stages:
         return []
 
     def seconds(stages: Sequence[range], timing: Timing | None) -> float:
-        times = stage_times(step, state, ranks, stages)
+        times = stage_times(step, state, ranks, stages, is_even)
         if timing is None:
             schedule = make_schedule(ranks, count, len(stages) // ranks, state.is_split)
         else:
@@ -135,7 +133,9 @@ def reshaping(
             return None, seconds(stages, None)
         longest, planned = (max(map(len, each)) for each in (stages, state.planned_stages))
         room = state.most_held * planned // (max(longest, 1) * len(stages) // ranks)
-        timing = best_timing(stage_times(step, state, ranks, stages), transfers_s, count, room)
+        timing = best_timing(
+            stage_times(step, state, ranks, stages, is_even), transfers_s, count, room
+        )
         return timing, adapted(timing, count)[1]
 
     now_s, (timing, best_s) = seconds(state.stages, state.timing), best_for(state.stages)
