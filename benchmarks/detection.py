@@ -8,6 +8,8 @@ Each rank's time in each step is drawn by itself from one real job's. Usage:
 import argparse
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -57,8 +59,14 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=1000)
     cases, folder = parser.parse_args().cases, SHARED / "data/recordings/steptimes"
     noise = recorded.noises(folder)
-    taken = [steps for seed in range(cases) if (steps := recorded.steps_to_find(seed, noise))]
-    alarms = sum(recorded.raises_alarm(cases + seed, noise) for seed in range(cases))
+    with ProcessPoolExecutor() as pool:
+        found_in = pool.map(
+            partial(recorded.steps_to_find, noise=noise), range(cases), chunksize=25
+        )
+        healthy = pool.map(
+            partial(recorded.raises_alarm, noise=noise), range(cases, 2 * cases), chunksize=25
+        )
+        taken, alarms = list(filter(None, found_in)), sum(healthy)
     print(f"Found at the right rank within {recorded.DEADLINE} steps: {len(taken)} of {cases}")
     print(f"Steps taken: a median of {statistics.median(taken):g}, and at most {max(taken)}")
     print(f"Healthy runs of {recorded.STEPS:,} steps with an alarm: {alarms} of {cases}")

@@ -12,14 +12,11 @@ def test_each_ring_is_covered_in_a_few_rounds_of_separate_pairs(node_size, nodes
     assert len(found) <= 9
     for pairs in found:
         assert len({rank for pair in pairs for rank in pair[1:]}) == 2 * len(pairs)
-    tested = {(pair.kind, frozenset(pair[1:])) for pairs in found for pair in pairs}
+    tested = {frozenset(pair[1:]) for pairs in found for pair in pairs}
     for rank in range(ranks):
-        neighbours = {
-            "node": rank - rank % node_size + (rank + 1) % node_size,
-            "network": (rank + node_size) % ranks,
-            "pipeline": (rank + ranks // stages) % ranks,
-        }
-        assert all((k, frozenset([rank, n])) in tested for k, n in neighbours.items() if n != rank)
+        within = rank - rank % node_size + (rank + 1) % node_size
+        neighbours = {within, (rank + node_size) % ranks, (rank + ranks // stages) % ranks}
+        assert all(frozenset([rank, each]) in tested for each in neighbours - {rank})
 
 
 def faults(is_slow, rates=(1,) * 12):

@@ -77,6 +77,8 @@ def test_equal_examples_are_dealt_to_end_soonest(examples, speeds):
         sum(map(len, hand)) for hand in deal([1] * examples, [1] * examples, len(speeds), 4, speeds)
     ]
     soonest = sorted(n / speed for speed in speeds for n in range(1, examples + 1))[examples - 1]
-    assert sum(hands) == examples and max(np.divide(hands, speeds)) == pytest.approx(soonest)
     shares = shares_for(examples, np.array(speeds))
-    assert shares.sum() == examples and max(shares / speeds) == pytest.approx(soonest)
+    assert sum(hands) == shares.sum() == examples
+    assert (min(hands) > 0) == (min(shares) > 0) == (examples >= len(speeds))
+    for each in (np.array(hands), shares):  # but for the one example that every rank gets
+        assert max(each / speeds * (each > 1)) <= soonest * (1 + 1e-9)

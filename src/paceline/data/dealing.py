@@ -40,7 +40,10 @@ def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64
     hands: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
     more = np.arange(1, np.ceil(speeds.max() / speeds.min()) + 1)[:, None]
     soonest = np.argsort((hands + more) / speeds, None)[: examples - int(hands.sum())]
-    return hands + np.bincount(soonest % len(speeds), minlength=len(speeds))
+    hands += np.bincount(soonest % len(speeds), minlength=len(speeds))
+    for idle in np.flatnonzero(hands == 0) if examples >= len(hands) else ():
+        hands[[hands.argmax(), idle]] += (-1, 1)
+    return hands
 
 
 def _balance(
@@ -57,6 +60,10 @@ def _balance(
         end, rank = ends[0]
         hands[rank].append(index)
         heapq.heapreplace(ends, (end + costs[index] / speeds[rank], rank))
+    # However slow a rank is, it needs something to do, or its recovery would never show.
+    for hand in hands if len(costs) >= len(hands) else ():
+        if not hand:
+            hand.append(max(hands, key=len).pop())
     return hands
 
 

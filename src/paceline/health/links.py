@@ -22,13 +22,12 @@ class Pair(NamedTuple):
 
 def rounds(ranks: int, node_size: int, stages: int = 1) -> list[list[Pair]]:
     """At most nine, in each of which a rank has at most one partner."""
-    rings: list[tuple[Kind, int, int]] = [
-        ("node", node_size, 1),
-        ("network", ranks // node_size, node_size),
-        ("pipeline", stages, ranks // stages),
-    ]
+    # By size and stride. A ring that is the pipeline's too is tested once, as that.
+    rings: dict[tuple[int, int], Kind] = {(node_size, 1): "node"}
+    rings |= {(ranks // node_size, node_size): "network"}
+    rings |= {(stages, ranks // stages): "pipeline"}
     found: dict[tuple[Kind, int], list[Pair]] = defaultdict(list)
-    for kind, size, stride in rings:
+    for (size, stride), kind in rings.items():
         for rank in range(ranks):
             place = rank // stride % size
             if place < size - 1:
