@@ -41,7 +41,7 @@ class Pacer:
         """To save, build the model anew and load it, as far as that is known."""
         self._watch = Watch(job.layout, world.node_size, reporter.event)
         self._responder = None
-        if job.settings.health.respond and world.rank == 0 and world.size > 1:
+        if job.settings.health.respond and world.rank == 0:
             pipeline = _pipeline_state(job) if job.layout.pp > 1 else None
             self._responder = Responder(
                 *(self._watch, reporter.event, pipeline, self._prices, self._share_left),
