@@ -6,6 +6,7 @@ Each rank's time in each step is drawn by itself from one real job's. Usage:
 """
 
 import argparse
+import gc
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -76,6 +77,7 @@ def main() -> None:
         ]
         print(f"{pattern} is slow in {first}-{last}. Found: {found}")
     rows = []
+    gc.disable()  # as it is in a run
     for text, count, has_slow_link in (("dp=2048,tp=8", 4, False), ("dp=128,tp=8,pp=16", 32, True)):
         times = decision_times_s(Layout.parse(text), count, has_slow_link)
         shown = {

@@ -113,6 +113,7 @@ def soak(scratch: Path, flags: Sequence[str], faults: int, seed: int) -> Soak:
     steps = STEPS_FOR_EACH_FAULT * (faults + 4)
     command = [sys.executable, "-m", "paceline", "train", *flags, "--devices=2", f"--steps={steps}"]
     result = Soak(RunFolder(scratch / "broken"), RunFolder(scratch / "unbroken"))
+    command.append("--set=health.respond=false")  # a response would change the rounding
     unbroken = [*command, "--save-every=0", f"--out={result.unbroken.path}"]
     subprocess.run(unbroken, check=True, capture_output=True, timeout=1800)
     step_s = statistics.median(each["step_time_s"] for each in result.unbroken.metrics())

@@ -6,6 +6,7 @@ It is far below the difference between two runs, so its own calls are timed inst
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -60,6 +61,7 @@ def work(request: Request, world: World, heart: Heartbeat) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layout", default="fsdp=2")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # for the workers to find `work`
     with tempfile.TemporaryDirectory() as name:
         write_small_model(Path(name), DATA)
         (run := RunFolder(Path(name, "run"))).path.mkdir()
@@ -86,6 +88,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from benchmarks import watching  # so that the workers can find `work`
+    from benchmarks import watching  # as `work` must be pickled by that name
 
     watching.main()

@@ -54,6 +54,15 @@ def test_a_slow_rank_stays_known_when_it_is_dealt_less():
     assert detector.factors == pytest.approx([1, 2], rel=0.05)
 
 
+def test_a_slowdown_that_eases_is_sized_by_what_came_since():
+    detector = Detector(2)
+    run(detector, lambda _: [1, 2.5])
+    run(detector, lambda _: [1, 1.2], steps=3)
+    for _ in range(20):
+        run(detector, lambda _: [1, 1.2], steps=1)
+        assert detector.factors[1] == pytest.approx(1.2, rel=0.05)
+
+
 def test_stages_are_held_against_their_own_peers_and_their_own_past():
     found = run(
         Detector(6, groups=3),

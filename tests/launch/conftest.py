@@ -32,7 +32,8 @@ class Commands:
     def __init__(self, model, folder):
         self.folder, self._scratch, self._started = RunFolder(folder / "run"), folder, []
         self.flags = ["train", f"--model={model}", f"--data={write_chats(folder / 'chats.jsonl')}"]
-        self.flags.append("--precision=fp32")
+        # A response to this machine's own noise would change the rounding.
+        self.flags += ["--precision=fp32", "--set=health.respond=false"]
 
     def start(self, *flags, fault="pass", launcher=(), popen=subprocess.Popen, out=None):
         """`fault` is a line that each worker runs before each step."""

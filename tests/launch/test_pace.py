@@ -1,8 +1,12 @@
 """Each response to a slowdown that is made from outside. No timing is held to a target here."""
 
+import json
 import os
 import socket
 import subprocess
+import sys
+import time
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -24,7 +28,7 @@ def commands(tiny, tmp_path, monkeypatch):
     model = tiny(hidden_size=128, intermediate_size=384, num_hidden_layers=6)
     (text := tmp_path / "text.txt").write_text(" ".join(str(n**3) for n in range(9999)))
     commands = Commands(model, tmp_path)
-    commands.flags[2] = f"--data={text}"
+    commands.flags[2:] = [f"--data={text}", "--precision=fp32"]
     yield commands
     commands.close()
 
@@ -170,3 +174,29 @@ def test_a_slow_node_is_left_out_and_returns_once_it_is_fit(commands):
     assert smaller["step"] == decision["step"] and decision["lost_s"] >= decision["price_s"]
     assert "goes on without it" in jobs[1].shown() and not commands.folder.events("worker_lost")
     assert_losses_are_those_of_one_process(commands, flags, *jobs)
+
+
+def test_probe_names_a_slow_node_before_a_job():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    job |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command, pipes = [sys.executable, "-m", "paceline", "probe", "--json"], subprocess.PIPE
+    with ExitStack() as cleanup:
+        ranks = []
+        for rank in (0, 1):
+            start, environment = (
+                on_core(CORES[rank], subprocess.Popen),
+                os.environ | job | {"RANK": str(rank)},
+            )
+            ranks.append(
+                cleanup.enter_context(
+                    start(command, env=environment, stdout=pipes, stderr=pipes, text=True)
+                )
+            )
+            cleanup.callback(ranks[-1].kill)
+        while len(os.sched_getaffinity(ranks[1].pid)) > 1:
+            time.sleep(0.01)
+        with sharing_cores_with(ranks[1].pid):
+            found, warned = ranks[0].communicate(timeout=120)
+    assert json.loads(found)["bad_nodes"] == [socket.gethostname()]
+    assert "Rank 1 on" in warned and "Rank 0 on" not in warned

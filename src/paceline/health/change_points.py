@@ -36,7 +36,7 @@ class ChangePoints:
         """How high each series is now, or 1 if it is not up."""
         self._least, self._limit = least, np.log(count * _STEPS_TO_A_FALSE_ALARM)
         self._history, self._now = np.ones((_HISTORY, count)), -1
-        self._age = np.zeros(count, np.int64)
+        self._windows = np.zeros(count, np.int64)
         # Since each test was last at 0: its evidence, and the steps and passes that it rests on.
         self._evidence, self._steps, self._passes = np.zeros((3, len(_BARS), count))
         self._healthy_steps = np.full((len(_BARS), 1), float(_PRIOR_STEPS))
@@ -72,14 +72,15 @@ class ChangePoints:
             each[:, suspects] = 0
         is_large = sizes >= self._least
         found, steps, sizes = suspects[is_large], steps[is_large], sizes[is_large]
-        self.sizes[found], self._age[found] = sizes, steps
+        self.sizes[found], self._windows[found] = sizes, steps
         columns = (each.tolist() for each in (found, steps - 1, sizes))
         return [Turn(series, False, ago, size) for series, ago, size in zip(*columns, strict=True)]
 
     def _follow(self, up: NDArray[np.int64]) -> list[Turn]:
-        self._age[up] += 1
         before = self.sizes[up]
-        windows = np.minimum(np.where(before > _LARGE, _SHORT_WINDOW, _LONG_WINDOW), self._age[up])
+        # A small rise needs many steps to be sized, but none from while it was large.
+        most = np.where(before > _LARGE, _SHORT_WINDOW, _LONG_WINDOW)
+        self._windows[up] = windows = np.minimum(self._windows[up] + 1, most)
         sizes = self._medians(up, windows)
         has_ended = sizes < self._least**0.75
         self.sizes[up] = np.where(has_ended, 1, sizes)

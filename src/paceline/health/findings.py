@@ -1,5 +1,6 @@
 """What a round of probes has found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_high
 from typing import Any
@@ -19,6 +20,13 @@ class Findings:
     """For a payload to go one way. It is empty if the links were not tested."""
     seconds: float
     """That the probes took."""
+
+    @classmethod
+    def best_of(cls, rounds: Sequence["Findings"]) -> "Findings":
+        """A fault must show in every round."""
+        rates = [max(each) for each in zip(*(x.flops_per_s for x in rounds), strict=True)]
+        link_s = {pair: min(x.link_s[pair] for x in rounds) for pair in rounds[0].link_s}
+        return cls(rates, rounds[-1].reports, link_s, sum(x.seconds for x in rounds))
 
     @property
     def usual_flops_per_s(self) -> float:

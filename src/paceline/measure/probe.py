@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline.health.findings import Findings
 from paceline.measure import rates
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.measure.checkup import check_up
@@ -57,7 +58,7 @@ def measure_cluster(world: World) -> Cluster:
         measured["node_link"] = _link(world, mesh.neighbours(world.node_size))
     if nodes > 1:
         measured["network"] = _link(world, mesh.neighbours(nodes, world.node_size))
-    faults = check_up(world, {}).faults(world.node_size)
+    faults = Findings.best_of([check_up(world, {}) for _ in range(5)]).faults(world.node_size)
     for _, words in faults if world.rank == 0 else ():
         logger.warning("%s", words)
     measured["bad_nodes"] = tuple(sorted({host for hosts, _ in faults for host in hosts}))

@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import mmap
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -93,12 +94,19 @@ class RunFolder:
         return self._rewind(_METRICS, step)
 
     def _rewind(self, name: str, step: int) -> int:
-        kept = dropped = 0
-        with suppress(FileNotFoundError), (self.path / name).open("r+b") as file:
-            for line in file:
-                record = _parse(line)
-                dropped += bool(record and record["step"] > step)
-                kept += len(line) if line.endswith(b"\n") and not dropped else 0
+        """From the end, as a large job's file of phases is far too long to read."""
+        dropped, path = 0, self.path / name
+        if not (path.is_file() and path.stat().st_size):
+            return 0
+        with path.open("r+b") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                kept = end = content.rfind(b"\n") + 1
+                while end:
+                    start = content.rfind(b"\n", 0, end - 1) + 1
+                    if (record := _parse(content[start:end])) and record["step"] <= step:
+                        break
+                    kept, dropped = (start, dropped + 1) if record else (kept, dropped)
+                    end = start
             file.truncate(kept)
         return dropped
 
