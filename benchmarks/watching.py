@@ -29,7 +29,7 @@ from paceline.train.pacing import Pacer
 from paceline.train.start import Request
 
 DATA, STEPS = SHARED / "data/text/shakespeare.txt", 30
-PARTS = {
+PARTS: dict[str, list[tuple[object, str]]] = {
     "Timing the phases": [
         (STOPWATCH, name) for name in ("start", "enter", "leave", "stop", "read")
     ],
