@@ -11,7 +11,7 @@ from tests.support.models import SHAPE, edit_config, save_description
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "gemma2"}, "model_type 'gemma2' is not among llama"),
+        ({"model_type": 7}, "model_type must name the kind of model"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
         ({"rope_scaling": {"type": "linear"}}, "needs factor"),
