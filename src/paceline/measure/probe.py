@@ -61,7 +61,7 @@ def measure_cluster(world: World) -> Cluster:
     faults = Findings.best_of([check_up(world, {}) for _ in range(5)]).faults(world.node_size)
     for _, words in faults if world.rank == 0 else ():
         logger.warning("%s", words)
-    measured["bad_nodes"] = tuple(sorted({host for hosts, _ in faults for host in hosts}))
+    measured["bad_nodes"] = sorted({host for hosts, _ in faults for host in hosts}) or None
     return cluster.model_copy(update=measured)
 
 

@@ -65,7 +65,7 @@ class Cluster(Section):
     """Predicted step times are multiplied by this. `probe --from RUN` sets it."""
     memory_factor: Positive = 1.0
     """The same for memory."""
-    bad_nodes: tuple[str, ...] = ()
+    bad_nodes: list[str] | None = None
     """The hosts on which `probe` found a slow device or link."""
     device: Device
     """A table, or only a name."""
@@ -83,7 +83,6 @@ class Cluster(Section):
 
     def to_toml(self) -> str:
         left_open = {"devices"} - self.model_fields_set
-        left_open |= set() if self.bad_nodes else {"bad_nodes"}
         return tomli_w.dumps(
             {"format": FORMAT} | self.model_dump(exclude_none=True, exclude=left_open)
         )
