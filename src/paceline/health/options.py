@@ -146,7 +146,11 @@ def reshaping(
 
     # With one stage on each rank, a micro-batch crosses a slow link once each way.
     count_of_stages = ranks if has_slow_link else len(state.planned_stages)
-    stages = state.planned_stages if is_healthy else _recut(state, factors, count_of_stages)
+    stages = (
+        state.planned_stages
+        if is_even and count_of_stages == len(state.planned_stages)
+        else _recut(state, factors, count_of_stages)
+    )
     if restart_s is not None and stages != state.stages:
         saving_s = min(now_s, best_s) - best_for(stages)[1]
         options.append(Option(MoveLayers(stages), restart_s, saving_s))
