@@ -91,8 +91,11 @@ def test_whatever_the_times_each_end_follows_its_start(steps, groups):
 def test_bad_arguments_are_named():
     with pytest.raises(UserError, match="groups must divide"):
         Detector(4, groups=3)
-    with pytest.raises(UserError, match="one number for each of 4 ranks"):
-        Detector(4).observe(1, [1, 2])
+    with pytest.raises(UserError, match="whole numbers"):
+        Detector("2")
+    for seconds in ([1, 2], 1.0):
+        with pytest.raises(UserError, match="one number for each of 4 ranks"):
+            Detector(4).observe(1, seconds)
 
 
 @pytest.mark.parametrize("pattern", recorded.SLOW_STRETCHES)

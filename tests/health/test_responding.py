@@ -31,11 +31,11 @@ class Job:
     def of(self, name):
         return [each for each in self.events if each["event"] == name]
 
-    def run(self, steps, factors=(1, 1, 1, 1), stalls=(0, 0, 0, 0), link_s=0.001):
+    def run(self, steps, factors=(1, 1, 1, 1), stalls=(0, 0, 0, 0), link_s=0.001, fixed_s=0):
         for _ in range(steps):
             hands = deal([1] * self.examples, [1] * self.examples, 4, 999, self.speeds)
             work, none = np.array([len(hand[0]) for hand in hands], float), np.zeros(4)
-            passes = 0.1 * work * factors
+            passes = (0.1 * work + fixed_s) * factors
             phases = Phases(np.array(stalls), passes / 3, passes * 2 / 3, none, none, none, work)
             step = Step(phases.busy_s.max() + 10 * link_s, phases, self.examples, 1)
             self.number += 1
@@ -45,7 +45,7 @@ class Job:
                     p: link_s if 2 in p else 0.001 for each in links.rounds(4, 1) for p in each
                 }
                 hosts = [{"host": f"n{rank}"} for rank in range(4)]
-                self.watch.take(Findings([1 / x for x in factors], hosts, times, 0.1))
+                self.watch.take(Findings([1 / float(x) for x in factors], hosts, times, 0.1))
             elif isinstance(response := self.responder.respond(self.number, step), Rebalance):
                 self.speeds = response.speeds
             elif response:
@@ -55,7 +55,7 @@ class Job:
 
 def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly():
     job = Job(examples=28, share_left=0.75)
-    job.run(10), job.run(200, factors=(1, 2, 1, 1))
+    job.run(10), job.run(40, factors=(1, 2, 1, 1))
     (slow,), (decision,), (gain,) = map(job.of, ("slow_rank", "rebalanced", "gain_measured"))
     assert (slow["rank"], slow["host"], slow["cause"], slow["first_step"]) == (
         1,
@@ -66,7 +66,7 @@ def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly
     assert decision["shares"] == pytest.approx([2 / 7, 1 / 7, 2 / 7, 2 / 7], abs=1e-5)
     assert gain["measured_gain"] == gain["expected_gain"] == pytest.approx(1.41 / 0.81, abs=1e-3)
     job.run(10)
-    assert job.speeds is None and job.of("rank_recovered")[0]["last_step"] == 210
+    assert job.speeds is None and job.of("rank_recovered")[0]["last_step"] == 50
     assert not job.of("node_left_out")
 
 
@@ -75,6 +75,39 @@ def test_a_node_is_left_out_only_where_that_beats_dealing_it_less(share_left, le
     job = Job(examples=28, share_left=share_left)
     assert job.run(999, factors=(1, 1, 1, 2)) == (LeaveOut(3, 1.0) if leaves else None)
     assert all(30 <= each["lost_s"] < 31 for each in job.of("node_left_out"))
+
+
+def test_even_hands_are_tried_where_fixed_costs_hide_a_recovery():
+    job = Job(examples=32)
+    job.run(30, factors=(1, 3, 1, 1), fixed_s=0.3), job.run(80, fixed_s=0.3)
+    assert job.speeds is None and job.of("rank_recovered")
+
+
+def test_a_steady_slowdown_is_seldom_dealt_anew():
+    job, random = Job(examples=48), np.random.default_rng(0)
+    for _ in range(1000):
+        job.run(1, factors=random.normal(1, 0.08, 4) * (1, 2, 1, 1))
+    assert job.speeds and len(job.of("rebalanced")) < 16
+
+
+def test_a_stall_of_all_ranks_is_reported_too():
+    job = Job(examples=28, share_left=1.0)
+    job.run(10), job.run(10, stalls=(2, 2, 2, 2)), job.run(10)
+    assert [(e["event"], e.get("cause")) for e in job.events] == [
+        ("slow_job", "data"),
+        ("job_recovered", None),
+    ]
+
+
+@pytest.mark.parametrize("layout", [Layout(pp=4), Layout(dp=4, ep=4)], ids=str)
+def test_no_node_is_blamed_for_the_whole_network_or_for_popular_experts(layout):
+    watch, ones = Watch(layout, 1, lambda *_: None), np.ones(4)
+    forward = np.array([1, 1, 1 + (layout.ep > 1), 1])
+    for number in range(1, 9):
+        watch.observe(number, Step(9, Phases(ones * 0, forward, *[ones] * 5), 8, 8))
+        times = {pair: 0.5 for each in links.rounds(4, 1, layout.pp) for pair in each}
+        watch.take(Findings([1] * 4, [{"host": ""}] * 4, times, 0.1))
+    assert (watch.slow_links or watch.detector.factors[2] > 1) and watch.culprit() is None
 
 
 def test_a_stall_in_the_data_is_named_so():
@@ -102,5 +135,5 @@ def test_each_response_waits_for_its_price_and_a_blip_is_forgotten():
     policy, cheap, dear = Policy(), Option(Rebalance((1,)), 1, 0.4), Option(LeaveOut(0), 2, 0.5)
     offers = [[cheap, dear]] * 2 + [[]] + [[cheap, dear]] * 3 + [[dear]] * 4
     taken = [(n, x.option) for n, each in enumerate(offers) if (x := policy.decide(1.0, each))]
-    assert taken == [(5, cheap), (9, dear)]
+    assert taken == [(5, cheap), (6, dear)]
     assert not any(policy.decide(1.0, [Option(LeaveOut(0), 1, 0.02)]) for _ in range(99))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +38,8 @@ class Detector:
 
         A slowdown is reported from a factor of `least`, and a whole group's from `least_for_group`.
         """
+        if not isinstance(ranks, Integral) or not isinstance(groups, Integral):
+            raise UserError("ranks and groups must be whole numbers.")
         if not (0 < groups <= ranks and ranks % groups == 0 and min(least, least_for_group) > 1):
             raise UserError("groups must divide ranks, and the least slowdowns must be above 1.")
         self._shape = (groups, ranks // groups)
@@ -61,6 +64,8 @@ class Detector:
         in them, such as tokens. A rank with no work or no finite time is passed over.
         """
         taken, given = self._rows("seconds", seconds), self._rows("work", work)
+        if np.size(seconds) != taken.size:
+            raise UserError(f"seconds must be one number for each of {taken.size:,} ranks.")
         is_known = (taken > 0) & (given > 0) & np.isfinite(taken + given)
         paces = np.where(is_known, taken, np.nan) / np.where(is_known, given, 1)
         # The lower median, so that of two ranks the faster counts. NaN is sorted last.
@@ -83,6 +88,8 @@ class Detector:
 
     def revise_past(self, factors: Sequence[float]) -> None:
         """Say how slow each group has been so far, if something else has shown that."""
+        if len(factors) != len(self._past):
+            raise UserError(f"factors must be one number for each of {len(self._past):,} groups.")
         self._past /= np.array(factors)[:, None]
 
     def _against_past(self, paces: Floats) -> Floats:

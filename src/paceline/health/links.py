@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["node", "network", "pipeline"]
 
-_SLOW_FACTOR = 2.0
+SLOW_LINK_FACTOR = 2.0
 _LEAST_EXCESS_S = 2e-3  # below this, it is the operating system's jitter
 
 
@@ -56,7 +56,7 @@ def slow_links(
     return {
         pair: taken / expected[pair]
         for pair, taken in seconds.items()
-        if taken > max(_SLOW_FACTOR * expected[pair], expected[pair] + _LEAST_EXCESS_S)
+        if taken > max(SLOW_LINK_FACTOR * expected[pair], expected[pair] + _LEAST_EXCESS_S)
     }
 
 

@@ -38,7 +38,7 @@ class Step:
 
 
 def rebalancing(
-    step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None
+    step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None, tries_even: bool
 ) -> list[Option]:
     """A hand of examples goes at the pace of the slowest rank that shares it."""
     slowest = factors.reshape(layout.pp, layout.data_ranks, -1).max((0, 2))
@@ -52,10 +52,11 @@ def rebalancing(
     )
     each_s = float(step.phases.passes_s.max() / before)
     # A small hand looks slow for its fixed costs, so only even hands can show a full recovery.
-    if (evenly - after) * each_s < _NEGLIGIBLE_SHARE * step.seconds:
+    if tries_even or (evenly - after) * each_s < _NEGLIGIBLE_SHARE * step.seconds:
         return [Option(Rebalance(None), 0, (before - evenly) * each_s, undoes=True)] if now else []
     response = Rebalance(tuple(speeds.round(3).tolist()))
-    return [Option(response, 0 if now else FREE_PRICE_S, (before - after) * each_s)]
+    price_s = max(FREE_PRICE_S, step.seconds / 2) if now else FREE_PRICE_S  # or noise would do
+    return [Option(response, price_s, (before - after) * each_s)]
 
 
 @dataclass(frozen=True)

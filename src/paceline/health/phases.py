@@ -42,9 +42,9 @@ class Phases(NamedTuple):
 
     @property
     def paced_s(self) -> Floats:
-        """What should go with the work."""
+        """What is held against the work."""
         data, garbage = self.stalls_s()
-        return self.passes_s + data + garbage
+        return self.passes_s + self.optimizer_s + data + garbage
 
 
 def cause_of(ranks: Sequence[int], recent: Sequence[Phases], factor: float) -> Cause:

@@ -70,7 +70,7 @@ class Policy:
         }
         for option in worthwhile:
             if (lost_s := self._lost_s[type(option.response)]) >= option.price_s:
-                self._lost_s = {}  # the dearer ones are judged by what this one leaves
+                del self._lost_s[type(option.response)]
                 return Decision(option, lost_s, _gain(option, step_s))
         return None
 

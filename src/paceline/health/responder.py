@@ -24,6 +24,7 @@ from paceline.health.watch import Report, Watch
 DECISIONS = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
 
 _STEPS_TO_MEASURE = 5
+_STEPS_BETWEEN_TRIALS = (50, 400)  # of even hands: at first, and once it has doubled enough
 
 
 class Prices(NamedTuple):
@@ -51,6 +52,7 @@ class Responder:
         self._prices, self._share_left, self._unmeasured = prices, share_left, unmeasured
         self._policy, self._speeds = Policy(), tuple[float, ...]()
         self._paces: deque[float] = deque(maxlen=_STEPS_TO_MEASURE)
+        self._uneven_steps, self._trial_after, self._is_trying = 0, _STEPS_BETWEEN_TRIALS[0], False
         self._before: deque[float] = deque(maxlen=3)
 
     def respond(self, number: int, step: Step) -> Response | None:
@@ -59,6 +61,14 @@ class Responder:
         self._before.append(pace)
         if len(self._paces) == _STEPS_TO_MEASURE:
             self.measure(number)
+        elif self._is_trying:  # the detector has yet to size the slowdown anew
+            return None
+        self._uneven_steps = self._uneven_steps + 1 if self._speeds else 0
+        self._is_trying = self._uneven_steps > self._trial_after
+        if self._is_trying:
+            self._trial_after = min(2 * self._trial_after, _STEPS_BETWEEN_TRIALS[1])
+        elif self._watch.detector.factors.max() == 1:
+            self._trial_after = _STEPS_BETWEEN_TRIALS[0]
         decision = self._policy.decide(step.seconds, self._options(step))
         if decision is None:
             return None
@@ -87,9 +97,7 @@ class Responder:
     def _options(self, step: Step) -> list[Option]:
         """The cheapest first."""
         watch, layout, factors = self._watch, self._watch.layout, self._watch.detector.factors
-        found = options.rebalancing(step, layout, factors, self._speeds or None)
-        if self._speeds and len(self._paces) < 2:  # see what the last deal does before another
-            found = []
+        found = options.rebalancing(step, layout, factors, self._speeds or None, self._is_trying)
         if self._pipeline:
             # Other hands can make up for one slow rank of a stage, but not for all of them.
             by_stage = factors.reshape(layout.pp, layout.data_ranks, -1).max(2).min(1)
@@ -108,6 +116,8 @@ class Responder:
             and (share := self._share_left())
         ):
             overhead_s = watch.usual_overhead_s if watch.slow_links else step.overhead_s
+            bubble_s = step.phases.passes_s.min() * (layout.pp - 1) / step.micro_batches
+            overhead_s = max(overhead_s, float(bubble_s))
             after_s = options.healthy_seconds(step, factors, layout.pp, share) + overhead_s
             probed = watch.findings
             rate = probed.usual_flops_per_s if probed and probed.factors[rank] >= SLOW_FACTOR else 0

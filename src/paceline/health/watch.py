@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from paceline.health.detector import Detector, Slowdown
 from paceline.health.findings import SLOW_FACTOR, Findings
-from paceline.health.links import Pair, common_ends, crosses_nodes
+from paceline.health.links import SLOW_LINK_FACTOR, Pair, common_ends, crosses_nodes
 from paceline.health.options import Step
-from paceline.health.phases import cause_of
+from paceline.health.phases import Cause, Phases, cause_of
 from paceline.spec.layout import Layout
 
 Report = Callable[[str, str | None, dict[str, Any]], None]
@@ -36,6 +37,7 @@ class Watch:
         """Of the last step in which nothing was slow."""
         self.wants_links = layout.pp > 1 or layout.devices > node_size
         self._waiting = Detector(least_for_group=_LEAST_AGAINST_PAST)
+        self._stalling = Detector(least_for_group=_LEAST_AGAINST_PAST)
         self._recent: deque[Step] = deque(maxlen=3)
         self._unreported: list[Slowdown] = []
         self._best_link_s: dict[Pair, float] = {}
@@ -57,6 +59,7 @@ class Watch:
                 self._report_end(each)
         if self.layout.devices == 1:
             return
+        self._follow_shared_stalls(phases)
         # A slow link shows as waiting that no slow rank accounts for.
         turns = self._waiting.observe(number, step.seconds, step.seconds - step.overhead_s)
         self._until_probes_s -= step.seconds
@@ -77,15 +80,19 @@ class Watch:
         self.wants_links = False
 
     def culprit(self) -> int | None:
-        """The rank whose node does most harm."""
+        """The rank whose node does most harm, if another node would do better."""
         factors = self.detector.factors
         if factors.max() > factors.min():
-            return int(factors.argmax())
-        across = {p: x for p, x in self.slow_links.items() if crosses_nodes(p, self.node_size)}
-        if not self.slow_links:
+            rank = int(factors.argmax())
+            is_probed = self.findings is not None and self.findings.factors[rank] >= SLOW_FACTOR
+            return rank if is_probed or self.layout.ep == 1 else None  # its experts may be busy
+        # A link that is as slow as all the others is no node's fault.
+        faulty = {pair: x for pair, x in self.slow_links.items() if x >= SLOW_LINK_FACTOR}
+        across = {pair: x for pair, x in faulty.items() if crosses_nodes(pair, self.node_size)}
+        if not faulty:
             return None
-        worst = max(across or self.slow_links, key=self.slow_links.__getitem__)
-        return next(iter(common_ends(self.slow_links)), max(worst[1:]))
+        worst = max(across or faulty, key=faulty.__getitem__)
+        return next(iter(common_ends(faulty)), max(worst[1:]))
 
     def evidence(self) -> dict[str, Any]:
         factors = self.detector.factors
@@ -95,6 +102,30 @@ class Watch:
             "slow_links": sorted({pair[1:] for pair in self.slow_links})[:16],
         }
 
+    def _follow_shared_stalls(self, phases: Phases) -> None:
+        """Those of all ranks at once, as from a slow file system, set none apart from its peers."""
+        data_s, gc_s, busy_s = (np.median(x) for x in (phases.data_s, phases.gc_s, phases.busy_s))
+        for each in self._stalling.observe(self._number, busy_s, busy_s - data_s - gc_s):
+            slowdown = replace(each, ranks=tuple(range(self.layout.devices)))
+            if each.last_step is None:
+                self._report_job(slowdown, "data" if data_s > gc_s else "gc", {})
+            else:
+                self._report_end(slowdown)
+
+    def _report_job(self, slowdown: Slowdown, cause: Cause, more: dict[str, Any]) -> None:
+        facts, since = self._described(slowdown, cause)
+        self._report("slow_job", f"All ranks are {since}", facts | more)
+
+    def _described(self, slowdown: Slowdown, cause: Cause) -> tuple[dict[str, Any], str]:
+        factor, first = slowdown.factor, slowdown.first_step
+        facts = {
+            "step": self._number,
+            "first_step": first,
+            "factor": round(factor, 3),
+            "cause": cause,
+        }
+        return facts, f"{factor:.1f}x slow {_CAUSES[cause]}, since step {first:,}."
+
     def _is_whole_job(self, slowdown: Slowdown) -> bool:
         return len(slowdown.ranks) == self.layout.devices > 1
 
@@ -102,15 +133,10 @@ class Watch:
         factor, probed = slowdown.factor, findings.factors
         rank = max(slowdown.ranks, key=probed.__getitem__)
         cause = cause_of(slowdown.ranks, [each.phases for each in self._recent], factor)
-        facts: dict[str, Any] = {
-            "step": self._number,
-            "first_step": slowdown.first_step,
-            "factor": round(factor, 3),
-        }
-        facts |= {"cause": cause, "node": findings.reports[rank]}
-        since = f"{factor:.1f}x slow {_CAUSES[cause]}, since step {slowdown.first_step:,}."
         if self._is_whole_job(slowdown):
-            return self._report("slow_job", f"All ranks are {since}", facts)
+            return self._report_job(slowdown, cause, {"node": findings.reports[rank]})
+        facts, since = self._described(slowdown, cause)
+        facts |= {"node": findings.reports[rank]}
         facts |= {"rank": rank, "ranks": len(slowdown.ranks), "host": findings.host(rank)}
         facts |= {"probe_factor": round(probed[rank], 3)}
         others = ", with the rest of its stage," * (len(slowdown.ranks) > 1)

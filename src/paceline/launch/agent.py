@@ -50,6 +50,7 @@ class Post:
     stop: signals.StopRequest = dataclasses.field(default_factory=signals.StopRequest)
     faults: list[Fault] = dataclasses.field(default_factory=list)
     crew: Crew | None = None
+    times_left_out: int = 0
 
 
 class Agent(SimpleElasticAgent):

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import partial
 
 from paceline.launch.agent import Post
-from paceline.launch.crew import Crew
+from paceline.launch.crew import Crew, Finished
 from paceline.measure.checkup import wait_until_fit
 from paceline.runtime.heartbeat import PATIENCE_S
 
 logger = logging.getLogger(__name__)
 
 _UNSEEN_FAULT_WAIT_S = 600.0
+_SECOND_WAIT_S = 60.0
 _POLL_S = 0.5
 
 
@@ -23,6 +24,11 @@ def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None
     logger.warning("This node is slow, and the job goes on without it.")
     # The others may come to need it, and they do not wait for ever.
     longest_s = min(post.recovery.wait_s / 2, PATIENCE_S if flops_per_s else _UNSEEN_FAULT_WAIT_S)
+    # A node that passed its probes before and was slow again must wait longer each time.
+    least_s, post.times_left_out = (
+        _SECOND_WAIT_S * (2**post.times_left_out - 1),
+        post.times_left_out + 1,
+    )
     places = {
         rank: {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(post.workers)}
         for rank in range(post.workers if flops_per_s else 0)
@@ -30,7 +36,9 @@ def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None
     work, start = pickle.dumps(partial(wait_until_fit, flops_per_s)), time.monotonic()
     crew = Crew(post.nursery, work, places, PATIENCE_S, "")
     try:
-        while time.monotonic() - start < longest_s and not (places and crew.poll()):
+        while (waited_s := time.monotonic() - start) < longest_s:
+            if places and isinstance(crew.poll(), Finished) and waited_s >= least_s:
+                break
             if is_over():
                 return
             time.sleep(_POLL_S)

@@ -15,7 +15,7 @@ from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 
 _PROBE_S, _TRIES = 0.1, 3
-_FIT_SHARE, _FIT_IN_A_ROW, _REST_S = 0.85, 5, 1.0
+_FIT_SHARE, _FIT_IN_A_ROW, _BETWEEN_PROBES_S = 0.85, 5, 1.0
 
 
 def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1) -> Findings:
@@ -57,7 +57,9 @@ def wait_until_fit(flops_per_s: float, world: World, heart: Heartbeat) -> None:
     in_a_row = 0
     while in_a_row < _FIT_IN_A_ROW:
         heart.expect(0, PATIENCE_S)
-        time.sleep(_REST_S)
+        until = time.monotonic() + _BETWEEN_PROBES_S
+        while time.monotonic() < until:  # a GPU may throttle only under load
+            compute_rate(world.device)
         in_a_row = in_a_row + 1 if compute_rate(world.device) >= _FIT_SHARE * flops_per_s else 0
 
 
