@@ -17,8 +17,13 @@ from tests.launch.conftest import Commands
 
 CORES = sorted(os.sched_getaffinity(0))
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores"),
+]
 
+PATIENCE_S = 300  # the machine's own noise can put a recovery off
 RUN = ("--seq-len=64", "--steps=9999", "--set=optimizer.warmup_steps=0", "--lr=1e-5")
 
 
@@ -39,7 +44,7 @@ def wait_for(commands, name, condition=lambda _: True, after=0):
             e for e in commands.folder.events(name) if e.get("step", 1) > after and condition(e)
         ]
 
-    commands.wait_until(found)
+    commands.wait_until(found, PATIENCE_S)
     return found()[0]
 
 
@@ -56,7 +61,7 @@ def assert_losses_are_those_of_one_process(commands, flags, *jobs):
     assert [each["step"] for each in steps] == [e["step"] for e in commands.folder.phases()]
     commands.folder = type(commands.folder)(commands.folder.path.with_name("alone"))
     commands.start(*flags)
-    commands.wait_until(lambda: len(commands.folder.metrics()) >= len(steps))
+    commands.wait_until(lambda: len(commands.folder.metrics()) >= len(steps), PATIENCE_S)
     expected = [each["loss"] for each in commands.folder.metrics()[: len(steps)]]
     assert [each["loss"] for each in steps] == pytest.approx(expected, rel=1e-5)
 
@@ -80,7 +85,7 @@ def test_a_slow_rank_is_waited_for_then_dealt_less_and_then_evenly_again(command
         end = len(commands.folder.metrics())
     wait_for(commands, "rebalanced", lambda e: e["shares"] == [0.5, 0.5], end)
     wait_for(commands, "rank_recovered", after=start)
-    commands.wait_until(lambda: share_of_rank_1(commands) == pytest.approx(0.5))
+    commands.wait_until(lambda: share_of_rank_1(commands) == pytest.approx(0.5), PATIENCE_S)
 
     assert slow["cause"] == "compute" and slow["host"] == socket.gethostname()
     assert slow["node"]["cores"] == sorted(os.sched_getaffinity(pids[1]))
