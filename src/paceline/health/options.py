@@ -55,7 +55,7 @@ def rebalancing(
     if tries_even or (evenly - after) * each_s < _NEGLIGIBLE_SHARE * step.seconds:
         return [Option(Rebalance(None), 0, (before - evenly) * each_s, undoes=True)] if now else []
     response = Rebalance(tuple(speeds.round(3).tolist()))
-    price_s = max(FREE_PRICE_S, step.seconds / 2) if now else FREE_PRICE_S  # or noise would do
+    price_s = step.seconds / 4 if now else FREE_PRICE_S  # or noise would do
     return [Option(response, price_s, (before - after) * each_s)]
 
 

@@ -42,9 +42,9 @@ class Phases(NamedTuple):
 
     @property
     def paced_s(self) -> Floats:
-        """What is held against the work."""
+        """What goes with the work. The update does not, and would make small hands seem slow."""
         data, garbage = self.stalls_s()
-        return self.passes_s + self.optimizer_s + data + garbage
+        return self.passes_s + data + garbage
 
 
 def cause_of(ranks: Sequence[int], recent: Sequence[Phases], factor: float) -> Cause:
