@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,7 +37,7 @@ class Detector:
 
         A slowdown is reported from a factor of `least`, and a whole group's from `least_for_group`.
         """
-        if not isinstance(ranks, Integral) or not isinstance(groups, Integral):
+        if not all(isinstance(each, int | np.integer) for each in (ranks, groups)):
             raise UserError("ranks and groups must be whole numbers.")
         if not (0 < groups <= ranks and ranks % groups == 0 and min(least, least_for_group) > 1):
             raise UserError("groups must divide ranks, and the least slowdowns must be above 1.")
