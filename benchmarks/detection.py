@@ -47,11 +47,12 @@ def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) ->
         step = Step(float(phases.busy_s.max()) + 1, phases, 32 * layout.data_ranks, micro_batches)
         start = time.perf_counter()
         watch.observe(number, step)
-        if not watch.wants_probes:
-            responder.respond(number, step)
-        times.append(time.perf_counter() - start)
+        observing_s = time.perf_counter() - start
         if watch.wants_probes:
             watch.take(Findings([1e15] * ranks, [{"host": ""}] * ranks, link_s, 1e9))
+        start = time.perf_counter()
+        responder.respond(number, step)
+        times.append(observing_s + time.perf_counter() - start)
     return times
 
 

@@ -46,7 +46,7 @@ class Job:
                 }
                 hosts = [{"host": f"n{rank}"} for rank in range(4)]
                 self.watch.take(Findings([1 / float(x) for x in factors], hosts, times, 0.1))
-            elif isinstance(response := self.responder.respond(self.number, step), Rebalance):
+            if isinstance(response := self.responder.respond(self.number, step), Rebalance):
                 self.speeds = response.speeds
             elif response:
                 return response
@@ -63,6 +63,7 @@ def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly
         "compute",
         11,
     )
+    assert decision["step"] == slow["step"]  # what was lost until it was named counts
     assert decision["shares"] == pytest.approx([2 / 7, 1 / 7, 2 / 7, 2 / 7], abs=1e-5)
     assert gain["measured_gain"] == gain["expected_gain"] == pytest.approx(1.41 / 0.81, abs=1e-3)
     job.run(10)

@@ -61,12 +61,15 @@ class Policy:
     def __init__(self) -> None:
         self._lost_s: dict[type, float] = {}
 
-    def decide(self, step_s: float, options: Sequence[Option]) -> Decision | None:
-        """Call it for each step, with what could be done now. Of those due, the first is taken."""
+    def decide(self, step_s: float, options: Sequence[Option], late: int = 0) -> Decision | None:
+        """Call it for each step, with what could be done now. Of those due, the first is taken.
+
+        An option that is new would also have helped in the `late` steps before this one.
+        """
         worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= _LEAST_GAIN]
         self._lost_s = {
-            type(each.response): self._lost_s.get(type(each.response), 0) + max(each.saving_s, 0)
-            for each in worthwhile
+            kind: self._lost_s.get(kind, late * saving_s) + saving_s
+            for kind, saving_s in ((type(x.response), max(x.saving_s, 0)) for x in worthwhile)
         }
         for option in worthwhile:
             if (lost_s := self._lost_s[type(option.response)]) >= option.price_s:

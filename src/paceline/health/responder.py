@@ -53,12 +53,9 @@ class Responder:
         self._policy, self._speeds = Policy(), tuple[float, ...]()
         self._paces: deque[float] = deque(maxlen=_STEPS_TO_MEASURE)
         self._uneven_steps, self._trial_after, self._is_trying = 0, _STEPS_BETWEEN_TRIALS[0], False
-        self._before: deque[float] = deque(maxlen=3)
 
     def respond(self, number: int, step: Step) -> Response | None:
-        pace = step.seconds / float(step.phases.work.sum())
-        self._paces.append(pace)
-        self._before.append(pace)
+        self._paces.append(step.seconds / float(step.phases.work.sum()))
         if len(self._paces) == _STEPS_TO_MEASURE:
             self.measure(number)
         elif self._is_trying:  # the detector has yet to size the slowdown anew
@@ -69,7 +66,7 @@ class Responder:
             self._trial_after = min(2 * self._trial_after, _STEPS_BETWEEN_TRIALS[1])
         elif self._watch.detector.factors.max() == 1:
             self._trial_after = _STEPS_BETWEEN_TRIALS[0]
-        decision = self._policy.decide(step.seconds, self._options(step))
+        decision = self._policy.decide(step.seconds, self._options(step), self._watch.late_steps)
         if decision is None:
             return None
         self.measure(number)
@@ -156,8 +153,7 @@ class Responder:
         gain = round(decision.expected_gain, 3)
         facts = {"step": number, **facts, "evidence": self._watch.evidence(), "expected_gain": gain}
         facts |= {"lost_s": decision.lost_s, "price_s": decision.option.price_s}
-        facts |= {"seconds_per_flop": statistics.median(self._before)}
+        facts |= {"seconds_per_flop": statistics.median([*self._paces][-3:])}
         self._report(name, words and f"{words}, for an expected gain of {gain:.2f}x.", facts)
         self._unmeasured = facts | {"event": name}
         self._paces.clear()
-        self._before.clear()

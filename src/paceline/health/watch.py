@@ -34,7 +34,9 @@ class Watch:
         self.link_s: dict[Pair, float] = {}
         self.findings: Findings | None = None
         self.usual_overhead_s = 0.0
-        """Of the last step in which nothing was slow."""
+        """The least of any step in which nothing was slow."""
+        self.late_steps = 0
+        """That it took to find a slowdown, if the latest step has shown one."""
         self.wants_links = layout.pp > 1 or layout.devices > node_size
         self._waiting = Detector(least_for_group=_LEAST_AGAINST_PAST)
         self._stalling = Detector(least_for_group=_LEAST_AGAINST_PAST)
@@ -57,6 +59,7 @@ class Watch:
                 self._unreported.append(each)
             else:
                 self._report_end(each)
+        self.late_steps = max((number - each.first_step for each in self._unreported), default=0)
         if self.layout.devices == 1:
             return
         self._follow_shared_stalls(phases)

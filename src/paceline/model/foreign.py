@@ -7,6 +7,7 @@ which weights it uses, and which tokens can see each other.
 import inspect
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -57,7 +58,7 @@ class ForeignModel(Weighted):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def read(self, piece: Piece, into: Tensor) -> None:
-        into.copy_(self._stored()[piece.name][piece.index])
+        into.copy_(attrgetter(piece.name)(self.inner).detach()[piece.index])
 
     def forward(self, tokens: Tensor, documents: Documents) -> Tensor:
         places, positions = (

@@ -91,10 +91,14 @@ def taken_bytes(model: CostModel, devices: int) -> float:
     return GIB * (usual if given is None else given)
 
 
-def saved_activations(workload: Workload, cut: Slice) -> float:
-    """The bytes that the whole model keeps of one micro-batch for its backward pass."""
+def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) -> float:
+    """The bytes that the whole model keeps of one micro-batch for its backward pass.
+
+    If that `is_split`, the most that it keeps before either part.
+    """
     (layers,) = place(workload, 1, 1).ranks
-    return sum(_activations(workload, layers, cut, is_cpu=False)[:2])
+    saved = _activations(workload, layers, cut, is_cpu=False)
+    return max(saved.blocks, saved.deferred * is_split) + saved.head
 
 
 def _rank_memory(

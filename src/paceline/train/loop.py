@@ -97,9 +97,9 @@ class _Loop:
             if any(cause for *_, cause in wishes):
                 self._leave()
             is_due, order, _ = wishes[0]
+            if isinstance(order, Probe):
+                order = pacer.probe(order, step, trainer.timed, trainer.longest_micro_batch)
             match order:
-                case Probe():
-                    pacer.probe(order, trainer.longest_micro_batch)
                 case Rebalance(speeds):
                     trainer.rebalance(speeds)
                 case Reschedule(timing):

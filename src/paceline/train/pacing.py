@@ -22,8 +22,6 @@ from paceline.train.job import Job
 from paceline.train.reporting import Reporter
 
 _SECONDS_BETWEEN_SPARE_COUNTS = 5.0
-# Until its weights' gradients are formed, a stage keeps its layers' inputs and output gradients.
-_HELD_FOR_EACH_SAVED_BYTE = 1.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,16 +59,10 @@ class Pacer:
         self._reporter.phases(number, step.phases, watch.detector.factors)
         if is_last:
             return None
-        if watch.wants_probes:
-            return Probe(watch.wants_links)
-        return (
-            self._responder.respond(number, step)
-            if self._responder and not step.is_disturbed
-            else None
-        )
+        return Probe(watch.wants_links) if watch.wants_probes else self._respond(number, step)
 
-    def probe(self, order: Probe, rows: int) -> None:
-        """`rows` are the tokens of this rank's longest micro-batch."""
+    def probe(self, order: Probe, number: int, step: Step, rows: int) -> Response | None:
+        """Probe on all ranks, and respond. `rows` are the tokens of the longest micro-batch."""
         workload, layout = self._job.costs.workload, self._job.layout
         # Always the same, so that a link can be held against its own past.
         self._activation_bytes = self._activation_bytes or max(
@@ -82,6 +74,7 @@ class Pacer:
         findings = check_up(self._world, payloads, layout.pp)  # type: ignore[arg-type]
         if self._world.rank == 0:
             self._watch.take(findings)
+        return self._world.first(lambda: self._respond(number, step))
 
     def moved_to(self, stages: list[range]) -> None:
         if self._responder:
@@ -90,6 +83,11 @@ class Pacer:
     def close(self, number: int) -> None:
         if self._responder:
             self._responder.measure(number)
+
+    def _respond(self, number: int, step: Step) -> Response | None:
+        if self._responder is None or step.is_disturbed:
+            return None
+        return self._responder.respond(number, step)
 
     def _prices(self) -> Prices:
         settings = self._job.settings
@@ -123,7 +121,7 @@ def _pipeline_state(job: Job) -> PipelineState:
     needed_gib = sum(plan.memory_parts_gib.values()) - plan.memory_parts_gib["cache"]
     tokens = min(plan.micro_batch_tokens, workload.examples.tokens / layout.data_ranks)
     cut = Slice(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
-    each_gib = _HELD_FOR_EACH_SAVED_BYTE * saved_activations(workload, cut) / len(stages) / GIB
+    each_gib = saved_activations(workload, cut, is_split=True) / len(stages) / GIB
     is_split = plan.schedule == "zero_bubble"
     room_gib = memory_gib - needed_gib + plan.memory_parts_gib["activations"]
     layers = max(sum(map(len, stages[rank :: layout.pp])) for rank in range(layout.pp))

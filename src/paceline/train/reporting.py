@@ -64,8 +64,8 @@ class _FirstRankReporter(Reporter):
         cleanup.callback(self._display.close)
         if start.past:
             self._resumed(start.past, job, steps_done)
-        self._display.say(f"{_describe(job, world)}\nIt runs on {path}{_savings(job)}.")
         levels = Counter(job.tuning.recompute)
+        self._display.say(f"{_describe(job, world)}\nIt runs on {path}{_savings(job, levels)}.")
         self._folder.record_event("model_built", path=path, recompute=levels)
 
     def step(self, metrics: Mapping[str, Any]) -> None:
@@ -133,9 +133,8 @@ def _describe(job: Job, world: World) -> str:
     )
 
 
-def _savings(job: Job) -> str:
+def _savings(job: Job, levels: Counter[Level]) -> str:
     training, bits = job.settings.training, job.settings.lora.base_bits
-    levels = Counter(job.tuning.recompute)
     again = [f"{words} in {levels[key]}" for key, words in _RECOMPUTED.items() if levels[key]]
     remarks = {
         "compiled": training.compile,
