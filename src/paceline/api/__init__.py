@@ -10,10 +10,12 @@ Importing this is quick: each function loads what it needs, such as torch, when 
 
 from typing import TYPE_CHECKING, Any
 
+from paceline.api.diagnosing import diagnose
 from paceline.api.exporting import ExportResult, export
 from paceline.api.measuring import probe, profile, profile_model
 from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
 from paceline.api.training import preview, train
+from paceline.diagnose.findings import Diagnosis, Finding
 from paceline.health.detector import Detector, Slowdown
 from paceline.measure.records import ModuleProfile, Profile
 from paceline.planner.plans import Plan, PlanReport
@@ -43,7 +45,9 @@ __all__ = [
     "Checkpointer",
     "Cluster",
     "Detector",
+    "Diagnosis",
     "ExportResult",
+    "Finding",
     "ModuleProfile",
     "Passage",
     "Plan",
@@ -60,6 +64,7 @@ __all__ = [
     "Stopped",
     "TrainResult",
     "UserError",
+    "diagnose",
     "export",
     "load_settings",
     "plan",

@@ -13,7 +13,7 @@ from paceline.planner.cost_model import CostModel
 from paceline.planner.framework import Framework
 from paceline.planner.matrices import count_parameters
 from paceline.planner.models import find_shape
-from paceline.planner.plans import Plan, PlanReport, make_plan
+from paceline.planner.plans import PlanReport, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.serving import ServingReport, serving_plan
 from paceline.planner.sizing import fewest_devices, has_room, remedies
@@ -41,11 +41,13 @@ def plan(
     price_per_hour: float | None = None,
     top: int = 5,
     scale: bool = False,
+    html: str | os.PathLike[str] | None = None,
 ) -> PlanReport:
     """Search whatever the settings leave open, on `parallel.cluster`.
 
     If nothing gives a number of devices, it is the fewest that fit. `tokens` is the length of
-    the run, and `scale` adds the best plans for other numbers of devices.
+    the run, and `scale` adds the best plans for other numbers of devices. `html` names a file
+    for the result as a page.
     """
     if top < 1 or not 0 < (tokens or 1) < 1e30 or not 0 <= (price_per_hour or 0) < math.inf:
         raise UserError("--top and --tokens must be above 0, and --price at least 0.")
@@ -62,18 +64,16 @@ def plan(
     examples = model.workload.examples
     tokens = tokens or question.run_tokens(examples)
 
-    def best(count: int, top: int = 1, within: RunSettings = settings) -> list[Plan]:
-        strategies = best_strategies(Space(model, count, within), top)
-        return [make_plan(model, each, tokens) for each in strategies]
-
-    plans, scaling = best(devices, top), []
+    strategies = best_strategies(Space(model, devices, settings), top)
+    plans, scaling = [make_plan(model, each, tokens) for each in strategies], []
     if scale:
         free = override(settings, {"parallel.layout": "auto"})
         counts = {min(max((devices << power) // 8, 1), MAX_DEVICES) for power in range(7)}
-        scaling = [best(n, 1, free)[0] for n in sorted(counts) if has_room(model, n, free)]
+        spaces = (Space(model, n, free) for n in sorted(counts) if has_room(model, n, free))
+        scaling = [make_plan(model, best_strategies(each, 1)[0], tokens) for each in spaces]
     if not (settings.training.batch_size or question.data):
         notices.append(f"No --batch-size was given, so this assumes {examples.batch_size:,}.")
-    return PlanReport(
+    report = PlanReport(
         model=settings.model.name,
         parameters=count_parameters(question.shape),
         framework=model.workload.framework.name,
@@ -88,6 +88,12 @@ def plan(
         advice=[] if plans[0].fits else list(remedies(model, devices, settings)),
         notices=notices,
     )
+    if html:
+        from paceline.report.page import write_page
+        from paceline.report.plans import describe_plan
+
+        write_page(describe_plan(report, model, strategies[0]), Path(html).expanduser())
+    return report
 
 
 def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:

@@ -7,10 +7,12 @@ import socket
 import sys
 import time
 import uuid
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from paceline.api.diagnosing import diagnose
 from paceline.planner.clusters import load_cluster
 from paceline.planner.layouts import given_layout
 from paceline.spec.consistency import require_consistent
@@ -86,7 +88,8 @@ def _launch(request: "Request", workers: int, began: float) -> TrainResult:
     ):
         alone = World(default_device(), node_size=workers)
         if _begin(settle(request, alone, workers * parallel.node_range[1]), began, is_first):
-            launcher.run(partial(work, request), folder)
+            with _reporting(folder, is_first):
+                launcher.run(partial(work, request), folder)
     return result_of(folder)
 
 
@@ -107,6 +110,7 @@ def _train_here(request: "Request", began: float) -> TrainResult:
         start = settle(request, world, world.size)
         is_new_job = world.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
         has_work = _begin(start, began, is_new_job)
+        held.enter_context(_reporting(folder, has_work and world.rank == 0))
         while has_work:
             try:
                 run(start, request, world, heart)
@@ -130,6 +134,19 @@ def _begin(start: "Start", began: float, is_first: bool) -> bool:
         folder.end_cut_line()
         folder.record_event("started", time=began, idle_s=idle_s)
     return not start.is_finished
+
+
+@contextmanager
+def _reporting(folder: RunFolder, is_wanted: bool) -> Iterator[None]:
+    """Leave report.html, however the job ends."""
+    try:
+        yield
+    finally:
+        try:
+            if is_wanted and folder.holds_run:
+                diagnose(folder.path, html=folder.report_file)
+        except Exception as error:  # which must not hide how the run ended
+            logger.warning("%s was not written: %s", folder.report_file, error)
 
 
 def _leave_if_hung(folder: RunFolder, rank: int, pulse: "Pulse") -> None:

@@ -9,11 +9,18 @@ import sys
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli import export, plan, probe, profile, train
+from paceline.cli import diagnose, export, plan, probe, profile, train
 from paceline.cli.output import printable
 from paceline.spec.errors import RunError, Stopped, UserError
 
-_COMMANDS = {"train": train, "plan": plan, "probe": probe, "profile": profile, "export": export}
+_COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "probe": probe,
+    "profile": profile,
+    "diagnose": diagnose,
+    "export": export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -23,23 +23,6 @@ def print_table(rows: Sequence[Mapping[str, str]]) -> None:
         print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
 
 
-def duration(seconds: float) -> str:
-    units = {"days": 86400, "hours": 3600, "s": 1, "ms": 1e-3, "us": 1e-6}
-    name = next((name for name, size in units.items() if seconds >= size), "us")
-    return f"{_figures(seconds / units[name])} {name}"
-
-
-def scaled(value: float, unit: str = "") -> str:
-    """Such as `1.5 GB`, or `8.03B` if it is a plain count."""
-    prefixes = ("", "k", "M", "G", "T", "P") if unit else ("", "k", "M", "B", "T")
-    power = max(n for n in range(len(prefixes)) if n == 0 or value >= 1000**n)
-    return f"{_figures(value / 1000**power)}{' ' * bool(unit)}{prefixes[power]}{unit}"
-
-
-def _figures(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that it cannot steer a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -10,26 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import duration, print_json, print_table, printable, scaled
+from paceline.cli.output import print_json, print_table, printable
 from paceline.spec.errors import UserError
+from paceline.spec.units import duration, scaled
 
 if TYPE_CHECKING:
-    from paceline.api import Plan, PlanReport, RowPrediction, ServingReport
+    from paceline.api import PlanReport, RowPrediction, ServingReport
 
 HELP = "predict a job's speed, memory and cost, and find its best layout"
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-_LEVERS = {
-    "matmuls": "the device's arithmetic",
-    "attention": "attention, which shorter examples would cut",
-    "elementwise": "memory bandwidth",
-    "weight copies": "memory bandwidth; larger micro-batches would help",
-    "optimiser": "the optimiser; a larger batch would help",
-    "host": "starting operators; larger micro-batches would help",
-    "recomputation": "recomputation; more devices would spare it",
-    "pipeline bubble": "the pipeline's bubble; a larger batch would help",
-    "data traffic": "the traffic in weights and gradients; a larger batch would help",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top", type=int, default=5, metavar="N", help="how many layouts to show (default 5)")
     add("--scale", action="store_true", help="set numbers of devices against time and cost")
     add("--new-tokens", type=int, default=256, metavar="N", help="in a reply, for --serve")
+    add("--html", metavar="FILE", help="also write the layouts and the roofline as one page")
     one_of = parser.add_mutually_exclusive_group().add_argument
     one_of("--write", metavar="RUN.toml", help="write a run file for the best plan")
     one_of("--serve", action="store_true", help="estimate serving prompts of --seq-len instead")
@@ -51,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
     overrides = overrides_from(arguments)
+    if arguments.html and (arguments.table or arguments.serve):
+        raise UserError("--html is for a plan of training, not for --table or --serve.")
     if arguments.table:
         others = (arguments.run_file, arguments.tokens, arguments.price, arguments.scale)
         if overrides or any(others) or arguments.framework != "paceline":
@@ -69,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         price_per_hour=arguments.price,
         top=arguments.top,
         scale=arguments.scale,
+        html=arguments.html,
     )
     (print_json if arguments.json else _print_report)(report)
     if arguments.write:
@@ -87,6 +81,8 @@ def _count(text: str) -> float:
 
 
 def _print_report(report: "PlanReport") -> None:
+    from paceline.report.plans import bound_by, plan_row, remedy, scaling_rows, shortfall
+
     best = report.plans[0]
     length = f", {scaled(report.tokens)} tokens in all" if report.tokens else ""
     print(
@@ -97,44 +93,18 @@ def _print_report(report: "PlanReport") -> None:
         )
     )
     print(*map(printable, report.notices), "", sep="\n")
-    print_table([_row(each, report) for each in report.plans])
+    print_table([plan_row(each, report) for each in report.plans])
     for reason in dict.fromkeys(each.plan_only for each in report.plans if each.plan_only):
         print(f"* Paceline can plan this but not train it: {printable(reason)}.")
     low, high = map(duration, best.step_time_range_s)
-    needed = sum(best.memory_parts_gib.values())
     print(f"\n{best.layout}: a step takes {duration(best.step_time_s)}, likely {low} to {high}.")
-    print(f"It is bound by {_LEVERS.get(best.bound, f'its {best.bound}')}.\n")
+    print(f"It is bound by {bound_by(best)}.\n")
     _print_parts(best.time_parts_s, best.memory_parts_gib)
     if not best.fits:
-        print(
-            f"\nNothing fits. The closest needs {needed:,.1f} GiB, which is "
-            f"{needed - report.device_memory_gib:,.1f} more than a device has."
-        )
-        ways = "; or with ".join(report.advice)
-        print(f"It would fit with {ways}." if ways else "No single change would make it fit.")
+        print(f"\nNothing fits. {shortfall(report)}\n{remedy(report)}")
     if report.scaling:
         print()
-        rows = [{"Devices": f"{each.devices:,}"} | _row(each, report) for each in report.scaling]
-        print_table(rows)
-
-
-def _row(plan: "Plan", report: "PlanReport") -> dict[str, str]:
-    chunks = f" x{plan.stages_per_rank}" if (plan.stages_per_rank or 1) > 1 else ""
-    return {
-        "Layout": plan.layout + " *" * bool(plan.plan_only),
-        "Micro-batches": f"{plan.micro_batches:,} x {plan.micro_batch_tokens:,}",
-        "Schedule": (plan.schedule or "") + chunks,
-        "Recompute": f"{plan.recompute_share:.0%}"
-        if plan.recompute_share
-        else plan.recompute.removesuffix("none"),
-        "ZeRO": "" if report.framework == "paceline" else str(plan.zero_stage),
-        "Step": duration(plan.step_time_s),
-        "MFU": f"{plan.mfu:.1%}",
-        "GiB": f"{plan.peak_memory_gib:,.1f}",
-        "Fits": "" if plan.fits else "no",
-        "Run": "" if plan.days is None else duration(plan.days * 86400),
-        "Cost": "" if plan.cost is None else f"{plan.cost:,.{2 if plan.cost < 100 else 0}f}",
-    }
+        print_table(scaling_rows(report))
 
 
 def _print_parts(times: Mapping[str, float], sizes: Mapping[str, float]) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import duration, print_json, print_table, scaled
+from paceline.cli.output import print_json, print_table
+from paceline.spec.units import duration, scaled
 
 if TYPE_CHECKING:
     from paceline.api import ModuleProfile, Profile

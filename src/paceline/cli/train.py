@@ -5,7 +5,8 @@ import os
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import duration, print_json, printable
+from paceline.cli.output import print_json, printable
+from paceline.spec.units import duration
 
 if TYPE_CHECKING:
     from paceline.api import Preview, TrainResult
@@ -17,6 +18,13 @@ _SHOWN_CHARS = 600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser)
     parser.add_argument(
+        "--profile",
+        nargs="?",
+        const="3-5",
+        metavar="STEPS",
+        help="trace these steps on every rank, such as 10-12 (default 3-5)",
+    )
+    parser.add_argument(
         "--dry-run", action="store_true", help="show what would be trained on, and stop"
     )
     parser.add_argument(
@@ -27,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
+    profile = {} if arguments.profile is None else {"output.profile": arguments.profile}
+    settings = api.load_settings(arguments.run_file, overrides_from(arguments) | profile)
     result = (
         api.preview(settings)
         if arguments.dry_run

@@ -3,38 +3,19 @@
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from paceline.spec.cluster import Cluster, Link
 from paceline.spec.errors import UserError
+from paceline.spec.nccl_output import read_results
 from paceline.spec.text_files import read_text
 
 _LARGE_BYTES = 1 << 26
-
-# Launchers put a label before each line. After the size, count and type come an operation and a
-# root in some tests and versions, and then the time, algbw and busbw.
-_ROW = re.compile(
-    r"(?:^|[\s:])(\d{1,15})\s+\d{1,15}\s+[a-z]\w{1,12}\s+(?:[a-z]{1,9}\s+)?(?:-?\d{1,6}\s+)?"
-    r"(\d[\d.e+]{0,12})\s+(\d{1,6}\.\d\d)\s+(\d{1,6}\.\d\d)\s"
-)
-_RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\s[^#]{0,60}?\bon\s+(\S+)")
-
-
-class _Row(NamedTuple):
-    size: float
-    time_us: float
-    algorithm_gb_per_s: float
-    bus_gb_per_s: float
 
 
 def with_measured_link(cluster: Cluster, path: Path) -> Cluster:
     """A test within one NVLink domain sets `node_link`, and a wider one sets `network`."""
     text = read_text(path)
-    lines = [" ".join(line[:2000].split()) for line in text.splitlines()]
-    try:
-        rows = [_Row(*map(float, match.groups())) for match in map(_ROW.search, lines) if match]
-    except ValueError as error:
-        raise UserError(f"{path} has a damaged row: {error}.") from None
+    rows, hosts = read_results(text, path)
     if not rows:
         raise UserError(f"{path} is neither a run folder nor the output of nccl-tests.")
     best = max(rows, key=lambda row: row.bus_gb_per_s)
@@ -45,7 +26,6 @@ def with_measured_link(cluster: Cluster, path: Path) -> Cluster:
     # gather, scatter or all-to-all, and all of it in a broadcast.
     ratio = best.bus_gb_per_s / best.algorithm_gb_per_s
     passes = 2 if ratio > 1.01 else 1
-    hosts = {match[1]: match[2] for match in map(_RANK.search, lines) if match}
     ranks = len(hosts) or (round(1 / (1 - ratio / passes)) if ratio / passes < 0.998 else 0)
     if ranks < 2:
         raise UserError(f"{path} does not show two or more ranks. Keep its `# Rank` lines.")

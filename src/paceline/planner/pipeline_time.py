@@ -41,16 +41,14 @@ def balanced_time(model: CostModel, pipeline: Pipeline) -> float:
 def pipeline_time(model: CostModel, pipeline: Pipeline, simulated: bool) -> PipelineTime:
     """If not `simulated`, a close lower bound that is far quicker to take."""
     ranks, placement = pipeline.ranks, place(model.workload, pipeline.ranks, pipeline.chunks)
-    blocking_s, transfer_s = _transfer(model, pipeline)
-    kinds = [_stage_times(model, pipeline.cut, each, blocking_s) for each in placement.kinds]
-    stages = [kinds[each] for each in placement.stages]
+    stages, transfer_s = times_of_stages(model, pipeline), _transfer(model, pipeline)[1]
     totals = list(map(sum, stages))
     loads = [sum(totals[rank::ranks]) for rank in range(ranks)]
 
     # No rank starts before the first micro-batch has reached it. After its last input gradient,
     # that has to go back to the start, while the rank does any weight gradients that it held back.
     seconds, there, back = balanced_time(model, pipeline), 0.0, 0.0
-    longest_held = max(each.weight_gradient_s for each in kinds) * pipeline.is_split
+    longest_held = max(each.weight_gradient_s for each in stages) if pipeline.is_split else 0
     for rank, (forward_s, input_s, weight_s) in enumerate(stages[:ranks]):
         tail = max(back - (rank + 1) * longest_held, 0)
         seconds = max(seconds, there + pipeline.micro_batches * loads[rank] + tail)
@@ -61,6 +59,13 @@ def pipeline_time(model: CostModel, pipeline: Pipeline, simulated: bool) -> Pipe
     busiest = loads.index(max(loads))
     passes = StageTimes(*map(sum, zip(*stages[busiest::ranks], strict=True)))
     return PipelineTime(seconds, placement.ranks[busiest], passes)
+
+
+def times_of_stages(model: CostModel, pipeline: Pipeline) -> list[StageTimes]:
+    placement = place(model.workload, pipeline.ranks, pipeline.chunks)
+    blocking_s = _transfer(model, pipeline)[0]
+    kinds = [_stage_times(model, pipeline.cut, each, blocking_s) for each in placement.kinds]
+    return [kinds[each] for each in placement.stages]
 
 
 def pipeline_parts(model: CostModel, pipeline: Pipeline, time: PipelineTime) -> Parts:

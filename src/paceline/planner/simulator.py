@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline.planner.schedules import Pass, Schedule
+from paceline.planner.schedules import Action, Pass, Schedule
 
 
 class StageTimes(NamedTuple):
@@ -20,11 +20,12 @@ def simulate(
     stages: Sequence[StageTimes],
     transfer_s: float | Sequence[float] = 0,
     queued: bool = False,
+    ends: list[tuple[Action, float]] | None = None,
 ) -> float:
     """Each action starts when its rank is free and its input has come. Sending blocks no rank.
 
     `transfer_s` may give the time from each rank to the next. If `queued`, a link takes one
-    message at a time in each direction.
+    message at a time in each direction. `ends` is given each action and the time of its end.
     """
     ranks, last = len(schedule), len(stages) - 1
     clocks, done = [0.0] * ranks, [0] * ranks
@@ -58,6 +59,8 @@ def simulate(
                 if stage:
                     back[rank] = (max(clock, back[rank]) if queued else clock) + transfers[rank - 1]
                     gradients[stage - 1][micro_batch] = back[rank]
+            if ends is not None:
+                ends.append((actions[place], clock))
             place += 1
         if place > done[rank]:
             awake.extend({(rank - 1) % ranks, (rank + 1) % ranks})

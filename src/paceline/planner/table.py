@@ -1,11 +1,9 @@
 """Predict each row of a table of runs. docs/planning.md lists its columns."""
 
-import csv
 import dataclasses
-import io
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -23,7 +21,7 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.layout import MAX_DEVICES, Layout
 from paceline.spec.settings import Recompute
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
-from paceline.spec.text_files import read_text
+from paceline.spec.text_files import find_header, read_text, table_rows
 
 _MOST_STAGES = 4096
 
@@ -66,36 +64,15 @@ class Run:
 
 def read_runs(path: Path) -> list[Run]:
     runs: list[Run] = []
-    for line, cells in _rows(path):
+    text = read_text(path)
+    if (header := find_header(text, r"n[_ ]accelerators")) is None:
+        raise UserError(f"{path} has no header with the column n_accelerators.")
+    for line, cells in table_rows(text, header, path):
         try:
             runs.append(_Row(cells).run(str(len(runs) + 1)))
         except UserError as error:
             raise UserError(f"{path}, line {line}, {error}") from None
     return runs
-
-
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    text = read_text(path)
-    header = re.search(
-        r"(?im)(?:^|(?<=\r))[^\r\n]{0,9999}?n[_ ]accelerators[^\r\n]*", text[: 1 << 16]
-    )
-    if header is None:
-        raise UserError(f"{path} has no header with the column n_accelerators.")
-    above = len(text[: header.start()].splitlines())
-    delimiter = max(",;\t|", key=header[0].count)
-    reader = csv.reader(io.StringIO(text[header.start() :], newline=""), delimiter=delimiter)
-    try:
-        names = ["_".join(name.strip(' "').lower().split()) for name in next(reader)]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"{path}, line {above + 1}: the column {twice[0]} is there twice.")
-        for cells in reader:
-            line, cells = above + reader.line_num, [cell.strip() for cell in cells]
-            if any(cells[len(names) :]):
-                raise UserError(f"{path}, line {line}: there are more cells than columns.")
-            if any(cells):
-                yield line, dict(zip(names, cells, strict=False))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {above + reader.line_num}: {error}.") from None
 
 
 class _Row:

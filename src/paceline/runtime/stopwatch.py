@@ -4,11 +4,13 @@ There is one for the process, since a backward pass and FSDP's hooks can be hand
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
+from torch.profiler import record_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,6 +25,16 @@ class _Stopwatch:
         self._marks: list[tuple[Name, Any]] = []
         self._stream: torch.cuda.Stream | None = None
         self._events: list[torch.cuda.Event] = []
+        self._labels: list[record_function] | None = None
+
+    @contextmanager
+    def labelling(self) -> Iterator[None]:
+        """Name the phases in the profiler's trace too."""
+        self._labels = []
+        try:
+            yield
+        finally:
+            self._labels = None
 
     def start(self, device: torch.device) -> None:
         """What no phase claims counts as `data`."""
@@ -42,12 +54,16 @@ class _Stopwatch:
         return seconds
 
     def enter(self, name: Name) -> None:
+        if self._labels is not None:
+            self._labels.append(record_function(f"paceline::{name}").__enter__())
         if self._open:
             self._open.append(name)
             if name != self._open[-2]:
                 self._mark()
 
     def leave(self) -> None:
+        if self._labels:
+            self._labels.pop().__exit__(None, None, None)
         if len(self._open) > 1 and self._open.pop() != self._open[-1]:
             self._mark()
 

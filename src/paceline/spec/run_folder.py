@@ -19,6 +19,7 @@ from paceline.spec.source import read_json_object
 RECORD_FORMAT = 1
 
 _METRICS, _EVENTS, _PHASES = "metrics.jsonl", "events.jsonl", "phases.jsonl"
+_MOST_SAMPLED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class RunFolder:
     @property
     def model_dir(self) -> Path:
         return self.path / "model"
+
+    @property
+    def traces_dir(self) -> Path:
+        return self.path / "traces"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def holds_run(self) -> bool:
@@ -81,8 +90,21 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return list(self._records(_METRICS))
 
-    def phases(self) -> list[dict[str, Any]]:
-        return list(self._records(_PHASES))
+    def phases(self, most: int | None = None) -> list[dict[str, Any]]:
+        """With `most`, no more than about so many, from all over the run. A large job has fewer."""
+        if most is None or not (path := self.path / _PHASES).is_file():
+            return list(self._records(_PHASES))
+        with path.open("rb") as file:
+            length, size = max(len(file.readline(_MOST_SAMPLED_BYTES)), 1), path.stat().st_size
+            stride = size // min(most, max(_MOST_SAMPLED_BYTES // length, 2))
+            if stride < 2 * length:
+                return list(self._records(_PHASES))
+            lines = []
+            for place in range(0, size, stride):
+                file.seek(place)
+                file.readline()
+                lines.append(file.readline())
+        return list(filter(None, map(_parse, lines)))
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         """Of these kinds, or else all."""
@@ -174,5 +196,5 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     """None for a line that is still being written, or whose writer was killed."""
     try:
         return dict(json.loads(line)) if line.endswith(b"\n") else None
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return None

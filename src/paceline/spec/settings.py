@@ -17,6 +17,7 @@ LEAST_HANG_TIMEOUT_S = 300.0
 DEFAULT_PORT = 29400
 
 _NODES = re.compile(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?")
+_STEPS, _MOST_PROFILED_STEPS = re.compile(r"([1-9]\d{0,11})(?:[-:](\d{1,12}))?"), 100
 _ADDRESS = re.compile(r"(?:\[([\da-fA-F:.]+)]|([\w.-]{1,253}))(?::([1-9]\d{0,4}))?")
 
 
@@ -51,6 +52,14 @@ def _listening_address(text: str) -> tuple[str, int]:
     if not match or not 0 < int(match[3] or 0) <= 65535:
         raise ValueError("give PORT or HOST:PORT")
     return match[1] or match[2], int(match[3])
+
+
+def _steps(text: str) -> list[range]:
+    matches = [_STEPS.fullmatch(each.strip()) for each in text.split(",")]
+    steps = [range(int(x[1]), int(x[2] or x[1]) + 1) if x else range(0) for x in matches]
+    if not all(steps) or sum(map(len, steps)) > _MOST_PROFILED_STEPS:
+        raise ValueError(f"give up to {_MOST_PROFILED_STEPS} steps, as in 10-12 or 5,500")
+    return steps
 
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
@@ -253,15 +262,22 @@ class OutputSettings(Section):
     prometheus: Annotated[str | None, BeforeValidator(_text)] = None
     """Serve metrics from rank 0's machine at this `PORT` on loopback, or at `HOST:PORT`."""
 
+    profile: Annotated[str | None, BeforeValidator(_text)] = None
+    """Steps to trace with the PyTorch profiler on every rank, such as `10-12` or `5,500`."""
+
+    @property
+    def profiled_steps(self) -> list[range]:
+        return [] if self.profile is None else _steps(self.profile)
+
     @property
     def prometheus_address(self) -> tuple[str, int] | None:
         return None if self.prometheus is None else _listening_address(self.prometheus)
 
-    @field_validator("prometheus")
+    @field_validator("prometheus", "profile")
     @classmethod
-    def _can_be_read(cls, text: str | None) -> str | None:
+    def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
         if text is not None:
-            _listening_address(text)
+            (_steps if about.field_name == "profile" else _listening_address)(text)
         return text
 
 

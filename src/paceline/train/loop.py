@@ -14,6 +14,7 @@ from paceline.spec.errors import LeftOut, RunError, Stopped
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
 from paceline.train.pacing import Pacer, Probe
+from paceline.train.profiling import Tracer
 from paceline.train.reporting import Reporter, open_reporter
 from paceline.train.start import Request, Start, record_start, settle
 from paceline.train.trainer import Trainer
@@ -51,6 +52,8 @@ class _Loop:
         self._start, self._job, self._world, self._heart = start, start.job, world, heart
         self._build()
         self._stop = signals.StopRequest()
+        chosen, last = self._job.settings.output.profiled_steps, self._job.data.order.steps
+        self._tracer = Tracer(chosen, last, self._job.folder, world)
         self._longest_step_s: float | None = None
 
     def run(self) -> None:
@@ -138,7 +141,10 @@ class _Loop:
         job, trainer = self._job, self._trainer
         step, last = trainer.progress.step + 1, job.data.order.steps
         self._heart.expect(step, self._timeout_s())
-        metrics = trainer.step()
+        with self._tracer.step(step):
+            metrics = trainer.step(self._tracer.takes(step))
+            if self._tracer.takes(step):
+                self._be_patient()  # for the trace to be written
         self._longest_step_s = max(self._longest_step_s or 0, metrics["step_time_s"])
         every = job.settings.training.eval_every
         if job.data.held_out_size and (step == last or (every and step % every == 0)):
@@ -157,6 +163,7 @@ class _Loop:
     def _leave(self, left_out: LeaveOut | None = None) -> None:
         trainer, step = self._trainer, self._trainer.progress.step
         self._be_patient()
+        self._tracer.close(step)
         trainer.saver.save_now(trainer.progress)
         saved = trainer.saver.saved_step
         if self._world.rank == 0:

@@ -94,6 +94,10 @@ def record_start(start: Start, asked: RunSettings) -> None:
             f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
             f"{job.costs.cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
         )
+    if (chosen := settings.output.profiled_steps) and min(
+        x[0] for x in chosen
+    ) > job.data.order.steps:
+        found.append(f"The run ends before step {settings.output.profile}, so nothing is traced.")
     if asked.parallel.cluster and not _suits(asked.parallel.cluster, job.costs.cluster):
         found.append("--cluster describes other devices than these, so the plan is for these.")
     elif asked.parallel.cluster and not asked.parallel.devices:

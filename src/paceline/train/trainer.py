@@ -21,7 +21,7 @@ from paceline.parallel.model import ParallelModel
 from paceline.planner.clusters import datasheet_flops
 from paceline.planner.flops import FlopCounter
 from paceline.runtime import devices, garbage
-from paceline.runtime.stopwatch import STOPWATCH
+from paceline.runtime.stopwatch import STOPWATCH, phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.train import out_of_memory
@@ -78,13 +78,14 @@ class Trainer:
         """The last step's times, on all ranks."""
         self.longest_micro_batch = 0
 
-    def step(self) -> dict[str, Any]:
+    def step(self, is_traced: bool = False) -> dict[str, Any]:
         """Take the next step, and give its metrics."""
         before, job, world = self.progress, self._job, self._world
         step, start = before.step + 1, time.perf_counter() - self.saver.waited_s
         was_saving = self.saver.is_saving
         STOPWATCH.start(world.device)
-        batch = self._batcher(examples := job.data.step(step), turn=step)
+        with phase("data"):
+            batch = self._batcher(examples := job.data.step(step), turn=step)
         lr = learning_rate(job.settings.optimizer, step, job.data.order.steps)
         result = self._train_on(batch, lr)
         garbage.collect(step)
@@ -94,7 +95,7 @@ class Trainer:
         own += [devices.peak_memory_bytes(world.device), was_saving]
         *phases, memories, are_saving = world.gather_numbers(own).T
         seconds, memory = time.perf_counter() - self.saver.waited_s - start, float(memories.max())
-        is_disturbed = bool(self.timed is None or are_saving.any() or result.skipped)
+        is_disturbed = bool(self.timed is None or is_traced or are_saving.any() or result.skipped)
         self.timed = Step(
             seconds, Phases(*phases), len(examples), len(batch.micro_batches), is_disturbed
         )

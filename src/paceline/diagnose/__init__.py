@@ -1,0 +1,1 @@
+"""Read recordings of a run, and explain them."""

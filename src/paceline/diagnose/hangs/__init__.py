@@ -1,0 +1,1 @@
+"""Flight-recorder dumps of a job that is stuck."""

@@ -1,0 +1,116 @@
+"""One rank's flight-recorder dump."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from paceline.diagnose.sources import Source
+from paceline.spec.errors import UserError
+from paceline.spec.layout import MAX_DEVICES
+
+_PEERS = re.compile(r"(?:send|recv) (\d{1,7})(?:->|<-)(\d{1,7})")
+
+
+class Frame(msgspec.Struct):
+    name: str = ""
+    filename: str = ""
+    line: int = 0
+
+
+class Entry(msgspec.Struct):
+    process_group: list[str | int]
+    profiling_name: str = ""
+    collective_seq_id: int | None = None
+    seq_id: int = 0
+    """What `collective_seq_id` was called until PyTorch 2.4."""
+    is_p2p: bool = False
+    state: str = ""
+    input_sizes: list[list[int]] = []
+    input_dtypes: list[str] = []
+    frames: Any = None
+
+    @property
+    def group(self) -> str:
+        return str(self.process_group[0]) if self.process_group else ""
+
+    @property
+    def number(self) -> int:
+        return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
+
+    @property
+    def operation(self) -> str:
+        return self.profiling_name.rpartition(":")[2]
+
+    @property
+    def peer(self) -> int | None:
+        """Of a send or a receive, by its place in the group."""
+        match = _PEERS.search(self.profiling_name)
+        return int(match[2]) if match else None
+
+    @property
+    def is_collective(self) -> bool:
+        return not self.is_p2p and not self.operation.startswith(("send", "recv"))
+
+    @property
+    def is_unfinished(self) -> bool:
+        """gloo's states say nothing."""
+        return self.state != "completed" and not self.profiling_name.startswith("gloo")
+
+    @property
+    def caller(self) -> str:
+        """The innermost frame outside PyTorch, if stacks were recorded."""
+        try:
+            frames = msgspec.convert(self.frames or [], list[Frame])
+        except msgspec.ValidationError:
+            return ""
+        own = (x for x in frames if x.filename.endswith(".py") and "/torch/" not in x.filename)
+        return next((f"{x.filename}:{x.line} in {x.name}" for x in own), "")
+
+
+class _Group(msgspec.Struct):
+    ranks: str | list[int] = ""
+
+
+class _Content(msgspec.Struct):
+    entries: list[Entry] = []
+    pg_config: dict[str, _Group] = {}
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: Path
+    rank: int
+    entries: list[Entry]
+    """Oldest first. A dump may hold only those that are unfinished."""
+    members: dict[str, str | list[int]]
+    """Of each group, unparsed: every rank of a large job repeats the same long lists."""
+
+
+def is_dump(content: Any) -> bool:
+    return (
+        isinstance(content, dict)
+        and "version" in content
+        and bool({"entries", "pg_config"} & content.keys())
+    )
+
+
+def read_dump(content: Any, source: Source) -> Dump:
+    try:
+        parsed = msgspec.convert(content, _Content, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{source.path} is a damaged flight-recorder dump: {error}.") from None
+    if (rank := source.rank_in_name) is None or rank >= MAX_DEVICES:
+        raise UserError(
+            f"{source.path} is a flight-recorder dump, so its name must end in its rank."
+        )
+    return Dump(
+        source.path, rank, parsed.entries, {k: x.ranks for k, x in parsed.pg_config.items()}
+    )
+
+
+def parse_members(ranks: str | list[int]) -> list[int]:
+    numbers = map(int, re.findall(r"\d{1,7}", ranks)) if isinstance(ranks, str) else ranks
+    return [each for each in numbers if 0 <= each < MAX_DEVICES]

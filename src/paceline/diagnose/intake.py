@@ -1,0 +1,184 @@
+"""Tell from its content what each file is, read it, and put it with those that it belongs with."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.diagnose import links
+from paceline.diagnose.findings import Recording
+from paceline.diagnose.hangs.dumps import Dump, is_dump, read_dump
+from paceline.diagnose.logs import tables
+from paceline.diagnose.logs.log import Log
+from paceline.diagnose.logs.text import read_text_log
+from paceline.diagnose.memory import explain as memory
+from paceline.diagnose.memory.snapshots import is_snapshot, read_snapshot
+from paceline.diagnose.pickles import load_data
+from paceline.diagnose.sources import Source
+from paceline.diagnose.timelines import explain as timelines
+from paceline.diagnose.timelines.operations import read_operations
+from paceline.diagnose.traces.events import read_trace
+from paceline.diagnose.traces.work import Work
+from paceline.spec.errors import UserError
+from paceline.spec.nccl_output import read_results
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.units import counted
+
+UNDERSTOOD = (
+    "Paceline understands these, gzipped or not: PyTorch profiler traces; ByteDance's timelines in "
+    "Parquet; flight-recorder dumps; CUDA memory snapshots; step logs of Megatron, torchtitan and "
+    "transformers; TensorBoard's event files; CSV and JSON lines with a step and its time or loss; "
+    "nccl-tests output; and its own run folders."
+)
+_MOST_FILES, _MOST_NAMED_FAULTS = 100_000, 8
+_TRACE = re.compile(
+    r'"(?:traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:|\A\s*\[\s*\{[^\]]{0,2000}"ph"'
+)
+_KNOWN_JSON = re.compile(
+    r'"(?:log_history|step_interval|pg_config|pg_status|entries)"\s*:|\A\s*\[\s*\{'
+)
+_PICKLED = re.compile(rb"segments|device_traces|total_size|pg_config|entries")
+
+
+class Intake:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.runs: list[RunFolder] = []
+        self.works: list[Work] = []
+        self.dumps: list[list[Dump]] = []
+        self.logs: dict[Path, tuple[Log, list[str]]] = {}
+        """With their files."""
+        self.recordings: list[Recording] = []
+        """Those that one file makes."""
+        self.warnings: list[str] = []
+        self._seen: set[Path] = set()
+        self._jobs: dict[tuple[Path, str], list[Dump]] = defaultdict(list)
+        faults = [fault for path in paths for fault in self._take_path(path)]
+        self.dumps, more = [*self._jobs.values()], len(faults) - _MOST_NAMED_FAULTS
+        faults = faults[:_MOST_NAMED_FAULTS] + [f"And {counted(more, 'more file')}."] * (more > 0)
+        if not (self.runs or self.works or self.dumps or self.logs or self.recordings):
+            raise UserError("\n".join(faults))
+        self.warnings += faults
+
+    def _take_path(self, path: Path) -> Iterator[str]:
+        """This gives the files' faults, as one is not to hide what the others show."""
+        if not os.path.exists(path):  # noqa: PTH110, as this takes a name that is too long for absent
+            raise UserError(f"{path} does not exist.")
+        is_any = False
+        for source in self._sources(path):
+            try:
+                is_known = self._take(source)
+            except UserError as error:
+                is_any = True
+                yield str(error)
+                continue
+            is_any |= is_known
+            if (
+                is_known
+                and source.is_cut
+                and not (self.works and self.works[-1].trace.path == source.path)
+            ):
+                self.warnings.append(f"{source.path} is cut short, and was read as far as it goes.")
+        if not (is_any or any(run.path.is_relative_to(path) for run in self.runs)):
+            yield f"{path} {'holds' if path.is_dir() else 'is'} no recording. {UNDERSTOOD}"
+
+    def _sources(self, path: Path) -> Iterator[Source]:
+        if path.is_file():
+            yield Source(path)
+            return
+        if not path.is_dir():
+            raise UserError(f"{path} is not a file or a folder. Save it to a file first.")
+        found: list[Path] = []
+        for name, folders, files in os.walk(
+            path,
+            onerror=lambda error: self.warnings.append(
+                f"{error.filename} cannot be read: {error.strerror}."
+            ),
+        ):
+            folders[:] = sorted(each for each in folders if not each.startswith("."))
+            if {"plan.json", "run.toml"} <= {*files}:
+                self.runs += [RunFolder(Path(name))] * (RunFolder(Path(name)) not in self.runs)
+                folders[:] = [each for each in folders if each == "traces"]
+                files = [each for each in files if each.endswith(".pickle")]
+            found += [Path(name, each) for each in sorted(files) if not each.startswith(".")]
+            if len(found) > _MOST_FILES:
+                raise UserError(f"{path} is past the limit of {_MOST_FILES:,} files.")
+        yield from (Source(each, is_named=False) for each in found if each.is_file())
+
+    def _take(self, source: Source) -> bool:
+        """Whether it is a recording."""
+        if (place := source.path.resolve()) in self._seen:
+            return True
+        head = source.head
+        if head.startswith(b"PAR1"):
+            is_known = self._take_operations(source)
+        elif re.match(rb"\x80[\x02-\x05]", head):
+            is_likely = source.is_named or _PICKLED.search(head) or len(head) < 1 << 16
+            is_known = bool(is_likely) and self._take_data(load_data(source), source)
+        elif b"brain.Event:" in head[12:128]:
+            log, files = self.logs.setdefault(source.path.parent, (Log("TensorBoard"), []))
+            tables.read_events(source, log)
+            files.append(str(source.path))
+            is_known = bool(log.values) or not self.logs.pop(source.path.parent)
+        else:
+            is_known = "\0" not in source.head_text[:1024] and self._take_text(source)
+        self._seen |= {place} if is_known else set()
+        return is_known
+
+    def _take_text(self, source: Source) -> bool:
+        text = source.head_text.lstrip()
+        if re.match(r'\{\s*"|\[\s*[{\]]', text):
+            if _TRACE.search(text):
+                return self._take_trace(source)
+            if re.match(r"\{[^\n\r]*\}\s*(?:\Z|[\r\n]\{)", text) and not _KNOWN_JSON.search(text):
+                return self._take_log(tables.read_json_lines(source), source)
+            if _KNOWN_JSON.search(text):
+                return self._take_data(_load_json(source), source)
+        if "busbw" in text and (rows := read_results(text, source.path)[0]):
+            links.explain(rows, self._record("nccl_tests", source))
+            return True
+        return self._take_log(tables.read_csv(source), source) or self._take_log(
+            read_text_log(source.lines()), source
+        )
+
+    def _take_trace(self, source: Source) -> bool:
+        work = Work(read_trace(source))
+        if not len(work.all):
+            raise UserError(f"{source.path} is a trace without any operators or kernels.")
+        self.works.append(work)
+        return True
+
+    def _take_operations(self, source: Source) -> bool:
+        if read := read_operations(source):
+            found = self._record("timeline", source)
+            found.warnings = read[1]
+            timelines.explain(read[0], found)
+        return bool(read)
+
+    def _take_data(self, content: Any, source: Source) -> bool:
+        if is_snapshot(content):
+            memory.explain(read_snapshot(content, source), self._record("memory_snapshot", source))
+        elif is_dump(content):
+            dump, stem = read_dump(content, source), re.sub(r"\d+(\.\w+)*$", "", source.path.name)
+            self._jobs[source.path.parent, stem].append(dump)
+        else:
+            return source.head[:1] != b"\x80" and self._take_log(tables.read_json(content), source)
+        return True
+
+    def _take_log(self, log: Log | None, source: Source) -> bool:
+        if log and (log.network or log.values.get("loss") or len(log.step_times()[0])):
+            self.logs[source.path] = (log, [str(source.path)])
+        return source.path in self.logs
+
+    def _record(self, kind: str, source: Source) -> Recording:
+        self.recordings.append(Recording(kind, str(source.path), [str(source.path)]))
+        return self.recordings[-1]
+
+
+def _load_json(source: Source) -> Any:
+    try:
+        return json.loads("".join(source.texts(tables.MOST_TABLE_BYTES)))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{source.path} is damaged JSON: {error}.") from None

@@ -1,0 +1,1 @@
+"""Logs with a line or a row for each step."""

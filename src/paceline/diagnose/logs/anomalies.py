@@ -1,0 +1,148 @@
+"""Slow stretches and loss spikes in a whole series, with hindsight."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.diagnose.arrays import Floats, running_median, stretches
+
+_LEAST_SLOWDOWN, _LEAST_POINTS, _LEAST_LOST_POINTS = 1.1, 4, 4.0
+_REACH, _LEVEL_REACH, _LOSS_REACH = 2, 25, 15
+_STALL, _LASTING = 2.0, 1.15
+_SPIKE_DEVIATIONS, _LEAST_SPIKE = 8.0, 0.1
+
+
+@dataclass(frozen=True)
+class SlowPeriod:
+    first_step: int
+    last_step: int
+    slowdown: float
+    lost: float
+    """In the unit of the times."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    periods: list[SlowPeriod]
+    stalls: list[SlowPeriod]
+    """Single steps outside the periods."""
+    rises: list[SlowPeriod]
+    """From which the job never came back, as when its batch is made to grow."""
+    total: float
+
+
+@dataclass(frozen=True)
+class LossSpike:
+    first_step: int
+    last_step: int | None
+    """None if the loss never came back."""
+    before: float
+    peak: float | None
+    """None if it was not finite."""
+
+
+def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
+    """A step is slow if the job has been faster, for its work, both before and since."""
+    counts = np.diff(steps, prepend=2 * steps[0] - steps[min(1, len(steps) - 1)]).clip(
+        1, 10 * np.median(np.diff(steps, append=steps[-1] + 1))
+    )
+    paces = times / work
+    reach = min(_LEVEL_REACH, len(steps) // 8)
+    level = running_median(paces, reach)
+    so_far, to_come = np.minimum.accumulate(level), np.minimum.accumulate(level[::-1])[::-1]
+    usual = np.maximum(so_far, to_come)
+
+    def period(start: int, stop: int, pace: Floats) -> SlowPeriod:
+        ratios = paces[start:stop] / pace[start:stop]
+        lost = float(
+            ((paces[start:stop] - pace[start:stop]) * work[start:stop] * counts[start:stop]).sum()
+        )
+        return SlowPeriod(
+            int(steps[start]), int(steps[stop - 1]), round(float(np.median(ratios)), 3), lost
+        )
+
+    is_slow, periods = np.zeros(len(steps), bool), []
+    for start, stop in _bridged(
+        stretches(running_median(paces / usual, min(_REACH, reach)) > _LEAST_SLOWDOWN)
+    ):
+        found, length = period(start, stop, usual), stop - start
+        is_warm_up = start == 0
+        if (
+            length >= _LEAST_POINTS
+            and found.slowdown >= _LEAST_SLOWDOWN
+            and (found.slowdown - 1) * length >= _LEAST_LOST_POINTS
+            and not is_warm_up
+        ):
+            periods.append(found)
+            is_slow[start:stop] = True
+    stalls = [
+        period(n, n + 1, usual)
+        for n in np.flatnonzero((paces > _STALL * usual) & ~is_slow).tolist()
+        if n
+    ]
+    risen = stretches(to_come > _LASTING * so_far)
+    rises = [
+        period(start, stop, so_far)
+        for start, stop in risen
+        if stop - start > max(reach, _LEAST_POINTS)
+    ]
+    return Pace(periods, stalls, rises, float((times * counts).sum()))
+
+
+def _bridged(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Noise can hide a mild slowdown for a moment."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in runs:
+        if joined and start - joined[-1][1] <= min(
+            max(stop - start, joined[-1][1] - joined[-1][0]) // 4, 2 * _LEVEL_REACH
+        ):
+            start = joined.pop()[0]
+        joined.append((start, stop))
+    return joined
+
+
+def find_spikes(steps: Floats, losses: Floats) -> list[LossSpike]:
+    """A spike lasts until the loss is back near where it was."""
+    is_finite = np.isfinite(losses)
+    if not is_finite.any():
+        return [LossSpike(int(steps[0]), None, 0, None)] if len(steps) else []
+    known = losses[is_finite]
+    width = 2 * _LOSS_REACH + 1
+    before = running_median(np.append(np.full(width, known[0]), known), _LOSS_REACH)[
+        _LOSS_REACH : _LOSS_REACH + len(known)
+    ]
+    recent = np.append(
+        known[:1], running_median(np.append(known[[0, 0]], known), 2)[: len(known) - 1]
+    )
+    before = np.minimum(before, np.maximum(recent, before - np.abs(before) / 2))
+    noise = running_median(np.abs(np.diff(known, prepend=known[0])), min(2 * width, len(known) - 1))
+    place = np.maximum(is_finite.cumsum() - 1, 0)
+    before, margin = (
+        before[place],
+        np.maximum(_SPIKE_DEVIATIONS * noise, _LEAST_SPIKE * np.abs(before))[place],
+    )
+    spikes, done = [], 0
+    for start in np.flatnonzero(~(losses <= before + margin) | ~is_finite).tolist():
+        if start < done:
+            continue
+        done, bar = start + 1, before[start] + margin[start] / 2
+        while done < len(losses) and not (is_finite[done] and losses[done] <= bar):
+            done += 1
+        peak = float(losses[start:done].max()) if is_finite[start:done].all() else None
+        last = int(steps[done - 1]) if done < len(losses) else None
+        spikes.append(LossSpike(int(steps[start]), last, float(before[start]), peak))
+    return spikes
+
+
+def find_climb(steps: Floats, losses: Floats) -> LossSpike | None:
+    """A loss that has crept up from its best, too slowly to be a spike."""
+    steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
+    if len(losses) < 2 * _LOSS_REACH:
+        return None
+    level = running_median(losses, min(_LOSS_REACH, len(losses) // 16))
+    best, noise = int(level.argmin()), np.median(np.abs(np.diff(losses)))
+    if level[-1] - level[best] <= max(
+        _LEAST_SPIKE * abs(level[best]), _SPIKE_DEVIATIONS / 2 * noise
+    ):
+        return None
+    return LossSpike(int(steps[best]), None, float(level[best]), float(level[-1]))

@@ -1,0 +1,244 @@
+"""A step log, as facts, findings and exhibits."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import median
+
+import numpy as np
+
+from paceline.diagnose.exhibits import Lines, Table
+from paceline.diagnose.findings import LEAST_SHARE, Recording
+from paceline.diagnose.logs.anomalies import Pace, SlowPeriod, find_climb, find_pace, find_spikes
+from paceline.diagnose.logs.log import Log
+from paceline.spec.units import counted, duration, runs_of
+
+_MOST_FINDINGS, _MOST_TIMERS = 3, 12
+_TRACE = (
+    "A step log cannot say which rank or link it was. Look at the cluster's events for that time, "
+    "and trace a few steps on all ranks if it happens again."
+)
+# Megatron's timers that are neither computing nor sums of others.
+_WAITS = {
+    r"(forward|backward)(-backward)?-(send|recv).*": (
+        "Stages wait for each other",
+        "Use more micro-batches or an interleaved schedule, and even out the stages.",
+    ),
+    r".*(all-reduce|reduce-scatter|all-gather|grads-sync)": (
+        "Gradients and weights are exchanged in the open",
+        "Overlap that with --overlap-grad-reduce and --overlap-param-gather. Waiting for a slow "
+        "rank or stage shows here too.",
+    ),
+    r"batch-generator": (
+        "Ranks wait for their data",
+        "Raise --num-workers, or move the data to a local disk.",
+    ),
+}
+
+
+def explain(
+    log: Log, into: Recording, marks: Sequence[tuple[float, str]] = (), when_slow: str = _TRACE
+) -> None:
+    """`when_slow` is the advice for a slow stretch."""
+    steps, times, is_timed = log.step_times()
+    loss_steps, losses = log.series("loss")
+    last = int(max([*steps[-1:], *loss_steps[-1:]], default=0))
+    into.facts |= {"slow_periods": [], "loss_spikes": []}
+    into.figures |= {"Steps": f"{last:,}"} if last else {}
+    if len(losses):
+        into.figures["Last loss"] = f"{losses[-1]:.4f}"
+        _spikes(log, last, into)
+        into.exhibits.append(Lines("Loss", "Step", "Loss", {"Loss": (loss_steps, losses)}, marks))
+    if len(steps):
+        work = log.values.get("work", {})
+        sizes = np.array([work.get(int(step), 1.0) for step in steps])
+        pace = find_pace(steps, times, sizes if (sizes >= 1).all() else np.ones(len(steps)))
+        _pace(pace, is_timed, when_slow, into)
+        shaded = [(x.first_step, x.last_step, f"{x.slowdown:.2f}x slow") for x in pace.periods]
+        rate_steps, rates = log.series("rate")
+        if len(rates):
+            into.exhibits.append(
+                Lines(
+                    "Throughput",
+                    "Step",
+                    "Tokens a second" if log.trainer in ("Paceline", "torchtitan") else "As logged",
+                    {"Throughput": (rate_steps, rates)},
+                    marks,
+                    shaded,
+                    is_from_zero=True,
+                )
+            )
+        else:
+            axes = "y" * bool(times.max() > 5 * np.median(times))
+            into.exhibits.append(
+                Lines(
+                    "Step time",
+                    "Step",
+                    "Seconds",
+                    {"Step time": (steps, times)},
+                    marks,
+                    shaded,
+                    log_axes=axes,
+                )
+            )
+        if is_timed:
+            into.facts["step_time_s"] = step_s = float(np.median(times))
+            into.figures["Median step"] = duration(step_s)
+            _timers(log, step_s, into)
+    elif len(losses):
+        into.find(
+            "The log has no step times",
+            "It has only the loss, so slow stretches cannot be found.",
+            "Give the run's TensorBoard folder, or its console output with the progress bar.",
+        )
+    _sockets(log, into)
+
+
+def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
+    def lost(periods: Sequence[SlowPeriod]) -> tuple[float, str]:
+        total = max(sum(each.lost for each in periods), 0)
+        share = total / pace.total
+        return (
+            share,
+            f"{duration(total)}, or {share:.1%} of the run"
+            if is_timed
+            else f"{share:.1%} of the run",
+        )
+
+    into.facts["slow_periods"] = [
+        {
+            "first_step": x.first_step,
+            "last_step": x.last_step,
+            "slowdown": x.slowdown,
+            "lost_s": round(x.lost, 3) if is_timed else None,
+        }
+        for x in pace.periods
+    ]
+    into.facts["lasting_rises"] = [
+        {"first_step": x.first_step, "slowdown": x.slowdown} for x in pace.rises
+    ]
+    into.facts["lost_share"] = round(lost([*pace.periods, *pace.stalls])[0], 4)
+    if into.facts["lost_share"] >= 0.001:
+        into.figures["Lost to slow steps"] = f"{into.facts['lost_share']:.1%}"
+    worst = sorted(pace.periods, key=lambda each: -each.lost)
+    for period in worst[:_MOST_FINDINGS]:
+        share, words = lost([period])
+        title = (
+            f"Steps {period.first_step:,} to {period.last_step:,} were {period.slowdown:.2f}x slow"
+        )
+        into.find(
+            title, f"The job was faster both before and after. That cost {words}.", advice, share
+        )
+    if rest := worst[_MOST_FINDINGS:]:
+        share, words = lost(rest)
+        firsts = runs_of((each.first_step for each in rest), 6)
+        into.find(
+            "Other stretches were slow too",
+            f"They began at {firsts}, and cost {words}.",
+            advice,
+            share,
+        )
+    if pace.stalls and (cost := lost(pace.stalls))[0] >= LEAST_SHARE / 2:
+        stalled = [each.first_step for each in pace.stalls]
+        gaps = np.diff(stalled)
+        is_regular = len(gaps) > 1 and (gaps == np.median(gaps)).mean() > 0.6
+        into.find(
+            f"{counted(len(stalled), 'single step')} took over twice the usual time",
+            f"They are {runs_of(stalled, 6)}, and cost {cost[1]}.",
+            f"They come every {np.median(gaps):,.0f} steps, as saves and evaluations do: make "
+            "those rarer, or save in the background."
+            if is_regular
+            else "Look for saves, evaluations, garbage collection or a slow file system at "
+            "those steps.",
+            cost[0],
+        )
+    for rise in pace.rises[:1]:
+        share, words = lost(pace.rises)
+        into.find(
+            f"Steps became slower at step {rise.first_step:,}, and stayed so",
+            f"They have taken {rise.slowdown:.2f}x as long since, which comes to {words}.",
+            "That is as it should be if the batch, the sequences or the model grew there. If not, "
+            "compare the hosts and settings before and after, and trace a few steps on all ranks.",
+        )
+
+
+def _spikes(log: Log, last_step: int, into: Recording) -> None:
+    spikes = find_spikes(*log.series("loss"))
+    into.facts["loss_spikes"] = [asdict(each) for each in spikes]
+    first_step = min(log.values["loss"])
+    lengths = [
+        (last_step if x.last_step is None else x.last_step) - x.first_step + 1 for x in spikes
+    ]
+    for length, spike in sorted(zip(lengths, spikes, strict=True), key=lambda each: -each[0])[
+        :_MOST_FINDINGS
+    ]:
+        peak = "a value that is not finite" if spike.peak is None else f"{spike.peak:.4g}"
+        back = (
+            "never came back"
+            if spike.last_step is None
+            else f"was back after step {spike.last_step:,}"
+        )
+        norm = log.values.get("grad_norm", {}).get(spike.first_step)
+        others = f" It is one of {len(spikes):,} spikes." * (len(spikes) > _MOST_FINDINGS)
+        into.find(
+            f"The loss spiked at step {spike.first_step:,}",
+            f"It went from {spike.before:.4g} to {peak}, and {back}."
+            + (f" The gradient's norm was {norm:.4g}." if norm else "")
+            + others,
+            "Look at the batches just before. If spikes recur or last, go back to a "
+            "checkpoint, and "
+            "lower the learning rate, warm up for longer or skip those batches.",
+            length / (last_step - first_step + 1),
+        )
+
+    if all(x.last_step is not None for x in spikes) and (climb := find_climb(*log.series("loss"))):
+        into.find(
+            f"The loss has been climbing since step {climb.first_step:,}",
+            f"It has gone from {climb.before:.4g} to {climb.peak:.4g}.",
+            "Unless the data changed there, go back to a checkpoint and lower the learning rate.",
+            (last_step - climb.first_step) / (last_step - first_step + 1),
+        )
+
+
+def _timers(log: Log, step_s: float, into: Recording) -> None:
+    timers = step_timers(log)
+    into.facts["timers_ms"] = timers
+    for pattern, (title, advice) in _WAITS.items():
+        waits = {name: ms for name, ms in timers.items() if re.fullmatch(pattern, name)}
+        if (share := sum(waits.values()) / 1e3 / step_s) >= LEAST_SHARE:
+            parts = ", ".join(f"{name} {duration(ms / 1e3)}" for name, ms in [*waits.items()][:3])
+            into.find(title, f"In a step of {duration(step_s)}: {parts}.", advice, share)
+    rows = [
+        {"Timer": name, "Median": duration(ms / 1e3), "Of a step": f"{ms / 1e3 / step_s:.1%}"}
+        for name, ms in [*timers.items()][:_MOST_TIMERS]
+    ]
+    into.exhibits.append(Table("Megatron's timers", rows, "Some include others."))
+
+
+def step_timers(log: Log) -> dict[str, float]:
+    """The medians, longest first, of those that are not about setting up, saving or evaluating."""
+    timers = {
+        name: median(each)
+        for name, each in log.timers.items()
+        if not re.search("setup|checkpoint|eval", name)
+    }
+    return dict(sorted(timers.items(), key=lambda item: -item[1]))
+
+
+def _sockets(log: Log, into: Recording) -> None:
+    """Within one machine NCCL names a network, and does not use it."""
+    into.facts["uses_sockets"] = "sockets" in log.network and (
+        len(log.hosts) > 1 or "between nodes" in log.network
+    )
+    if into.facts["uses_sockets"]:
+        said = " ".join(
+            f'"{log.network[kind]}"' for kind in ("reason", "sockets") if kind in log.network
+        )
+        into.find(
+            "NCCL has fallen back to TCP sockets between nodes",
+            f"{said} Sockets are often ten times slower than RDMA, but a log cannot say what that "
+            "costs here.",
+            "If the nodes have InfiniBand, RoCE or EFA, check `ibv_devinfo` inside the container, "
+            "NCCL_IB_DISABLE, NCCL_IB_HCA and the network plugin.",
+            0.5,
+        )

@@ -1,0 +1,93 @@
+"""A run's steps, whatever wrote them down."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from paceline.diagnose.arrays import Floats
+
+_MOST_STEP, _LARGEST = 1 << 40, 1e30
+
+_STEP_TIME = (
+    r"(train_)?((step|iter|iteration)_(time|duration)|(elapsed_)?time_per_(step|iteration))"
+)
+# What trainers call each quantity, and the factor to Paceline's unit.
+_NAMES = {
+    r"(lm_|train_|training_|(loss_metrics_)?global_avg_)?loss": ("loss", 1),
+    r"(train_)?grad(ient)?_norm": ("grad_norm", 1),
+    rf"({_STEP_TIME}|time|dt)_ms": ("seconds", 1e-3),
+    rf"{_STEP_TIME}(_s|_sec|_seconds)?": ("seconds", 1),
+    r"time_metrics_end_to_end_s|seconds|duration|dt": ("seconds", 1),
+    r"wall_?time|timestamp|time|elapsed(_time)?(_s)?|(train_)?runtime|relative_time": ("clock", 1),
+    r"(train_)?(tps|wps|throughput(_tps)?|(tokens|samples)_(per_)?(s|sec|second))": ("rate", 1),
+    r"(global_)?batch_size|tokens": ("work", 1),
+}
+STEP_NAMES = r"(?:train_|trainer_)?(?:global_)?(?:steps?|iter|iteration)"
+
+
+@cache
+def quantity(name: str) -> tuple[str, float] | None:
+    """`step`, or one of `_NAMES`' values."""
+    plain = re.sub(r"[^a-z0-9]+", "_", name[:200].lower()).strip("_")
+    if re.fullmatch(STEP_NAMES, plain):
+        return "step", 1
+    return next((found for pattern, found in _NAMES.items() if re.fullmatch(pattern, plain)), None)
+
+
+def number(value: Any) -> float | None:
+    """NaN and infinity are kept, since a loss may be either."""
+    try:
+        found = None if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return found if found is None or abs(found) < _LARGEST else math.nan
+
+
+@dataclass
+class Log:
+    trainer: str = ""
+    values: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    """By quantity and step. A step that was taken again has its last values."""
+    timers: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """In milliseconds, on the slowest rank."""
+    settings: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    hosts: set[str] = field(default_factory=set)
+    network: dict[str, str] = field(default_factory=dict)
+    """The first line of each kind in which NCCL says how it communicates."""
+
+    def add(self, step: Any, named: Iterable[tuple[str, Any]]) -> None:
+        """Take the values whose names are known."""
+        if (at := number(step)) is None or not 0 <= at < _MOST_STEP:
+            return
+        for name, given in named:
+            if (
+                (known := quantity(name))
+                and known[0] != "step"
+                and (value := number(given)) is not None
+            ):
+                self.values[known[0]][int(at)] = value * known[1]
+
+    def series(self, name: str) -> tuple[Floats, Floats]:
+        """The steps, and the values."""
+        items = sorted(self.values.get(name, {}).items())
+        steps, values = np.array(items, float).reshape(-1, 2).T
+        return steps, values
+
+    def step_times(self) -> tuple[Floats, Floats, bool]:
+        """The steps, their times, and whether those are seconds and not just in proportion."""
+        steps, times = self.series("seconds")
+        if not len(steps):
+            steps, clock = self.series("clock")
+            steps, times = steps[1:], np.diff(clock) / np.diff(steps)
+        is_timed = bool((times > 0).sum() > len(times) / 2)
+        if not is_timed:
+            steps, rates = self.series("rate")
+            times = 1 / np.where(rates > 1e-30, rates, np.nan)
+        return steps[times > 1e-30], times[times > 1e-30], is_timed

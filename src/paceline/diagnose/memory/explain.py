@@ -1,0 +1,153 @@
+"""A memory snapshot, as facts, findings and exhibits."""
+
+from collections import Counter
+
+import numpy as np
+
+from paceline.diagnose.exhibits import Lines, Table
+from paceline.diagnose.findings import Recording, short
+from paceline.diagnose.memory.growth import Growth, find_growth
+from paceline.diagnose.memory.snapshots import EARLIER, NO_STACK, History, call_site
+from paceline.spec.units import counted, gib
+
+_TOP, _LEAST_UNUSED_SHARE, _LEAST_UNUSED_BYTES, _STEPS_AHEAD = 10, 0.15, 1 << 26, 1000
+_EXPANDABLE = (
+    "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep shapes alike from step to step."
+)
+_RECORD = (
+    "Call torch.cuda.memory._record_memory_history() before the model is built, and "
+    "torch.cuda.memory._dump_snapshot(path) after four or more steps."
+)
+
+
+def explain(history: History, into: Recording) -> None:
+    moment = int(history.allocated.argmax())
+    peak, reserved = int(history.allocated[moment]), int(history.reserved.max())
+    sizes, counts = history.by_site(history.live_at(moment))
+    growth = find_growth(history)
+    free = [x.size for segment in history.segments for x in segment.blocks if x.state == "inactive"]
+    into.facts = {
+        "peak_allocated_bytes": peak,
+        "peak_reserved_bytes": reserved,
+        "device": history.device,
+        "held_at_peak": [
+            {"site": site, "bytes": size, "count": counts[site]}
+            for site, size in sizes.most_common(_TOP)
+        ],
+        "free_reserved_bytes": sum(free),
+        "largest_free_block_bytes": max(free, default=0),
+        "growth_bytes_a_step": growth and growth.bytes_a_step,
+    }
+    into.figures = {
+        "Peak allocated": gib(peak),
+        "Peak reserved": gib(reserved),
+        "At the end": gib(int(history.allocated[-1])),
+    }
+    _out_of_memory(history, into)
+    _peak(history, moment, sizes, into)
+    if (
+        reserved - peak > max(_LEAST_UNUSED_SHARE * reserved, _LEAST_UNUSED_BYTES)
+        and history.actions
+    ):
+        into.find(
+            "The allocator holds much more than is ever in use",
+            f"It reserves {gib(reserved)} for a peak of {gib(peak)}. At the end "
+            f"{gib(sum(free))} is "
+            f"free in {counted(len(free), 'block')}, the largest of {gib(max(free, default=0))}.",
+            _EXPANDABLE,
+            1 - peak / reserved,
+            "memory",
+        )
+    if growth:
+        into.figures["Growth a step"] = gib(growth.bytes_a_step) if growth.bytes_a_step else "none"
+        _leak(history, growth, peak, into)
+    rows = [
+        {
+            "Call site": short(site, 80),
+            "Tensors": f"{counts[site]:,}",
+            "Size": gib(size),
+            "Of the peak": f"{size / max(peak, 1):.1%}",
+        }
+        for site, size in sizes.most_common(_TOP)
+    ]
+    into.exhibits = [_timeline(history, moment)] * bool(history.actions)
+    into.exhibits.append(Table("What held the memory at its peak", rows))
+
+
+def _out_of_memory(history: History, into: Recording) -> None:
+    failures = [(n, each) for n, each in enumerate(history.actions) if each.action == "oom"]
+    for moment, failure in failures[-1:]:
+        used, reserved = int(history.allocated[moment]), int(history.reserved[moment])
+        is_scattered = reserved - used + failure.device_free >= failure.size
+        into.find(
+            "Memory ran out" + ", though enough was free in scattered blocks" * is_scattered,
+            f"{call_site(failure.frames)} asked for {gib(failure.size)}. {gib(used)} was in use, "
+            f"{gib(reserved - used)} more was reserved, and the device had "
+            f"{gib(failure.device_free)} left.",
+            _EXPANDABLE
+            if is_scattered
+            else "Use smaller micro-batches, recompute activations, or shard over more devices.",
+            1,
+            "memory",
+        )
+
+
+def _peak(history: History, moment: int, sizes: Counter[str], into: Recording) -> None:
+    peak, live = max(int(history.allocated[moment]), 1), history.live_at(moment)
+    if not history.actions:
+        evidence = f"It shows only the {gib(peak)} that was in use when it was taken."
+        return into.find(
+            "The snapshot has no history, so the true peak is unknown",
+            evidence,
+            _RECORD,
+            of="memory",
+        )
+    passing = live[history.died[live] <= len(history.actions)]
+    passing_bytes = int(history.sizes[passing].sum())
+    is_passing = passing_bytes > peak / 2
+    sites = history.by_site(passing)[0] if is_passing else sizes
+    top = "; ".join(f"{gib(size)} from {short(site)}" for site, size in sites.most_common(3))
+    if is_passing:
+        title = f"{passing_bytes / peak:.0%} of the peak comes and goes, as activations do"
+        advice = "Recompute or fuse the operations at those lines, or use smaller micro-batches."
+    else:
+        title = f"{1 - passing_bytes / peak:.0%} of the peak stays to the end, as weights do"
+        advice = "Shard the model, offload the optimiser, or train adapters."
+    advice += f" To see more stacks: {_RECORD[0].lower()}{_RECORD[1:]}" * (
+        NO_STACK in top or EARLIER in top
+    )
+    return into.find(
+        title,
+        f"The peak is {gib(peak)}. The most: {top}.",
+        advice,
+        max(passing_bytes, peak - passing_bytes) / peak,
+        "memory",
+    )
+
+
+def _leak(history: History, growth: Growth, peak: int, into: Recording) -> None:
+    if growth.bytes_a_step > 0:
+        sites = history.by_site(growth.kept)[0].most_common(2)
+        into.find(
+            f"Memory grows by {gib(growth.bytes_a_step)} with each step",
+            f"Over {counted(len(growth.moments), 'step')}, what is never freed comes from "
+            f"{' and '.join(short(site) for site, _ in sites)}. In {_STEPS_AHEAD:,} steps that is "
+            f"{gib(_STEPS_AHEAD * growth.bytes_a_step)}.",
+            "Something keeps those tensors, such as a list of losses. Keep .item() or "
+            ".detach().cpu() instead.",
+            _STEPS_AHEAD * growth.bytes_a_step / max(peak, 1),
+            "memory",
+        )
+
+
+def _timeline(history: History, moment: int) -> Lines:
+    seconds = history.seconds
+    x = np.arange(len(history.allocated)) if seconds is None else seconds
+    series = {
+        "Allocated": (x, history.allocated / 2**30),
+        "Reserved": (x, history.reserved / 2**30),
+    }
+    label = "Allocations and frees" if seconds is None else "Seconds"
+    return Lines(
+        "Memory", label, "GiB", series, marks=[(float(x[moment]), "The peak")], is_from_zero=True
+    )

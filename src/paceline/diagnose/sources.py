@@ -1,0 +1,95 @@
+"""The bytes of a user's file, gzipped or not, within limits."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+from io import BufferedIOBase
+from pathlib import Path
+
+from paceline.spec.errors import UserError
+from paceline.spec.text_files import decode
+from paceline.spec.units import gib
+
+MOST_BYTES = 32 << 30
+"""Of any one file, unpacked."""
+
+# Recordings shrink 5 to 60 times, and nothing shrinks much more than 1,000 times.
+_MOST_EXPANSION, _FREE_BYTES = 250, 32 << 20
+_CHUNK_BYTES, _HEAD_BYTES, _MOST_LINE_CHARS = 1 << 21, 1 << 18, 1 << 14
+_RANK = re.compile(r"(?i)rank\D?(\d{1,7})(?!\d)|(?<!\d)(\d{1,7})(?:\.[a-z]+)*$")
+
+
+class Source:
+    def __init__(self, path: Path, is_named: bool = True) -> None:
+        """It `is_named` if the user gave it, and not just a folder that holds it."""
+        self.path, self.is_named = path, is_named
+        self.is_cut = False
+        """Whether reading has met the end of a gzip stream too early, or damage in it."""
+
+    @cached_property
+    def head(self) -> bytes:
+        with closing(self._chunks(_HEAD_BYTES)) as chunks:
+            return next(chunks, b"")
+
+    @cached_property
+    def head_text(self) -> str:
+        return decode(self.head, errors="replace")
+
+    @property
+    def rank_in_name(self) -> int | None:
+        match = _RANK.search(self.path.name)
+        return int(match[1] or match[2]) if match else None
+
+    def read(self, most_bytes: int) -> bytes:
+        return b"".join(self.chunks(most_bytes))
+
+    def chunks(self, most_bytes: int = MOST_BYTES) -> Iterator[bytes]:
+        total, is_too_large = 0, self.path.stat().st_size > most_bytes
+        for chunk in self._chunks(_CHUNK_BYTES):
+            if is_too_large or (total := total + len(chunk)) > most_bytes:
+                raise UserError(f"{self.path} is past the limit of {gib(most_bytes)}.")
+            yield chunk
+
+    def texts(self, most_bytes: int = MOST_BYTES) -> Iterator[str]:
+        is_wide = self.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding = "utf-16" if is_wide else "utf-8-sig"
+        return codecs.iterdecode(self.chunks(most_bytes), encoding, "replace")
+
+    def lines(self) -> Iterator[str]:
+        """A progress bar's carriage return ends a line too. Very long ones are cut."""
+        rest = ""
+        for text in self.texts():
+            *lines, rest = (rest + text).replace("\r", "\n").split("\n")
+            rest = rest[:_MOST_LINE_CHARS]
+            yield from (line[:_MOST_LINE_CHARS] for line in lines if line)
+        yield rest
+
+    def _chunks(self, size: int) -> Generator[bytes, None, None]:
+        try:
+            with self.path.open("rb") as file:
+                is_packed, total = file.peek(2).startswith(b"\x1f\x8b"), 0
+                stream = gzip.GzipFile(fileobj=file) if is_packed else file
+                while chunk := self._take(stream, size):
+                    if (total := total + len(chunk)) > _FREE_BYTES + _MOST_EXPANSION * file.tell():
+                        raise UserError(
+                            f"{self.path} unpacks to over {_MOST_EXPANSION} times its size, which "
+                            "is past the limit. If it is a real recording, unpack it first."
+                        )
+                    yield chunk
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
+
+    def _take(self, stream: BufferedIOBase, size: int) -> bytes:
+        """In small reads, since one that meets damage loses all that it had unpacked."""
+        parts: list[bytes] = []
+        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+            while size and (part := stream.read1(size)):
+                parts.append(part)
+                size -= len(part)
+            return b"".join(parts)
+        self.is_cut = True
+        return b"".join(parts)

@@ -1,0 +1,1 @@
+"""What a run would gain if its workers, stages and batches were even."""

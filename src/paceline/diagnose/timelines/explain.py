@@ -1,0 +1,161 @@
+"""Why a table of operations is slower than an even run.
+
+A pass's length is taken as a product: its chunk's usual one, its worker's slowness, a pause, and
+what is left, which is its micro-batch's. Each is then made even in turn.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from paceline.diagnose.arrays import Floats, Ints, groups_of, lower_median
+from paceline.diagnose.exhibits import Gantt, HeatMap, Span
+from paceline.diagnose.findings import Recording
+from paceline.diagnose.timelines.operations import BACKWARD, FORWARD, Operations
+from paceline.diagnose.timelines.simulation import Simulation, by_chunk
+from paceline.diagnose.timelines.verdict import Cause, Suspect, heat_map, judge
+from paceline.spec.units import duration
+
+_PASS, _STEP, _REPLICA, _CHUNK, _MICRO_BATCH = range(5)
+_SUDDEN = 1.25  # a rise in one step or one pass that its micro-batch cannot account for
+_LEAST_CORRELATION = 0.7
+
+
+def explain(ops: Operations, into: Recording) -> None:
+    simulation = Simulation(ops)
+    rows = np.stack([by_chunk(ops, FORWARD), by_chunk(ops, BACKWARD)])
+    lengths = simulation.lengths
+    times, step_s = lengths[rows], simulation.step_s(lengths)
+    usual, slowness, pauses = _factors(times)
+    rest = times / (usual * slowness * pauses)
+    rest /= rest.mean((_STEP, _REPLICA, _MICRO_BATCH), keepdims=True)
+
+    def without(factor: Floats, others: Floats = lengths) -> float:
+        changed = others.copy()
+        changed[rows] = times / factor
+        return simulation.step_s(changed)
+
+    even_s = simulation.step_s(simulation.evened(np.ones(len(lengths), bool)))
+    weights, is_gc = usual / usual.mean(_CHUNK, keepdims=True), ops.of("gc")
+    correlation = float(np.nan_to_num(np.corrcoef(rest.reshape(2, -1))).ravel()[1])
+    suspects: dict[Cause, Suspect] = {
+        "worker": Suspect(*_worker(ops, rows, slowness), without(slowness)),
+        "stage": Suspect(*_stage(ops, rows, usual), without(weights)),
+        "gc": Suspect(
+            "Workers pause at different times, as they do to collect garbage",
+            f"{(pauses[0] > 1).mean():.1%} of forward passes, which Python drives, are far longer "
+            f"than their backward passes explain, and marked collections take "
+            f"{duration(lengths[is_gc].max(initial=0))} at most.",
+            without(pauses, simulation.evened(is_gc)),
+        ),
+        "network": Suspect(
+            "Some transfers are far slower than the rest",
+            "That is without any waiting for a late peer.",
+            simulation.step_s(simulation.evened(simulation.is_transfer)),
+        ),
+    }
+    is_by_length = correlation >= _LEAST_CORRELATION
+    suspects["sequence_lengths" if is_by_length else "noise"] = Suspect(
+        "Micro-batches differ in cost, as with uneven sequence lengths"
+        if is_by_length
+        else "Passes vary at random",
+        f"A pass varies by {rest.std():.0%}, and a micro-batch's forward and backward passes have "
+        f"a correlation of {correlation:.2f}.",
+        without(rest),
+    )
+    _, steps, replicas, _, micro_batches = rows.shape
+    into.figures = {
+        "Replicas x stages": f"{replicas:,} x {len(np.unique(ops.stage)):,}",
+        "Steps": f"{steps:,}, of {micro_batches:,} micro-batches",
+        "A step": duration(step_s),
+    }
+    into.exhibits += [_heat(ops, rows, times), _schedule(ops, rows)]
+    judge(step_s, even_s, suspects, into)
+    into.timeline = lambda: _timeline(ops)
+
+
+def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
+    """Each chunk's usual length, each worker's slowness in each step, and each pass's pause."""
+    means = times.mean(_MICRO_BATCH, keepdims=True)
+    lasting = np.median(means, _STEP, keepdims=True)
+    usual = lower_median(lasting, _REPLICA)
+    # A long document slows all of a replica's stages, and a pause only forward passes.
+    in_step = (means / lasting).min(_PASS, keepdims=True)
+    sudden = in_step / lower_median(in_step, _CHUNK)
+    slowness = np.maximum(lasting / usual, 1) * np.where(sudden > _SUDDEN, sudden, 1)
+    forward, backward = times / (usual * slowness)
+    beyond = forward / backward / np.median(forward / backward, (0, 1, 3), keepdims=True)
+    pauses = np.where((beyond > _SUDDEN) & (forward > _SUDDEN), beyond, 1)
+    return usual, slowness, np.stack([pauses, np.ones_like(pauses)])
+
+
+def _worker(ops: Operations, rows: Ints, slowness: Floats) -> tuple[str, str]:
+    factors = slowness.mean((_PASS, _STEP, _MICRO_BATCH))
+    row = rows[0, 0, :, :, 0].ravel()[factors.argmax()]
+    return (
+        f"Rank {ops.rank[row]} is slow",
+        f"It is replica {ops.replica[row]} of stage {ops.stage[row]}, and its passes take "
+        f"{factors.max():.2f}x as long as its peers'.",
+    )
+
+
+def _stage(ops: Operations, rows: Ints, usual: Floats) -> tuple[str, str]:
+    stages, places = np.unique(ops.stage[rows[0, 0, 0, :, 0]], return_inverse=True)
+    loads = np.bincount(places, usual.sum(_PASS).ravel())
+    alone = " With one replica, a slow machine would look the same." * (rows.shape[_REPLICA] == 1)
+    return (
+        f"Stage {stages[loads.argmax()]} has more work than the others",
+        f"A micro-batch takes it {duration(loads.max())}, and the mean stage "
+        f"{duration(loads.mean())}.{alone}",
+    )
+
+
+def _heat(ops: Operations, rows: Ints, times: Floats) -> HeatMap:
+    ranks, places = np.unique(ops.rank[rows], return_inverse=True)
+    steps = np.unique(ops.step)
+    busy = np.zeros((len(ranks), len(steps)))
+    np.add.at(busy, (places.ravel(), steps.searchsorted(ops.step[rows]).ravel()), times.ravel())
+    note = "Its time in passes, against that of the median rank and step."
+    return heat_map(
+        steps.tolist(), [f"Rank {x}" for x in ranks], busy / (np.median(busy) or 1), note
+    )
+
+
+def _schedule(ops: Operations, rows: Ints) -> Gantt:
+    """Of the slowest replica, in a middling step."""
+    busy = (ops.end - ops.start)[rows].sum((_PASS, _CHUNK, _MICRO_BATCH))
+    step = np.argsort(busy.max(1))[len(busy) // 2]
+    shown = rows[:, step, busy[step].argmax()]
+    origin = ops.start[shown].min()
+    spans = [
+        Span(
+            f"Stage {ops.stage[row]}",
+            (ops.start[row] - origin) * 1e3,
+            (ops.end[row] - origin) * 1e3,
+            kind,
+            str(place[-1]),
+        )
+        for kind, passes in zip(("forward", "backward"), shown, strict=True)
+        for place, row in np.ndenumerate(passes)
+    ]
+    first = shown.ravel()[0]
+    return Gantt(
+        "The pipeline",
+        spans,
+        f"As measured in step {ops.step[first]:,}, on replica {ops.replica[first]}.",
+    )
+
+
+def _timeline(ops: Operations) -> Iterator[tuple[str, Span]]:
+    """Each step's clock may start anew, so they are laid end to end."""
+    clock_s = 0.0
+    for rows in groups_of(ops.step).values():
+        since = clock_s - ops.start[rows].min()
+        for row in rows:
+            kind, times = ops.kinds[ops.kind[row]], (ops.start[row], ops.end[row])
+            lane = "passes" if kind in (FORWARD, BACKWARD) else kind
+            yield (
+                f"Rank {ops.rank[row]}",
+                Span(lane, (times[0] + since) * 1e3, (times[1] + since) * 1e3, kind, kind),
+            )
+        clock_s = ops.end[rows].max() + since

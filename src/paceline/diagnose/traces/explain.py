@@ -1,0 +1,197 @@
+"""A job's traces, as facts, findings and exhibits."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from paceline.diagnose.arrays import Cover, totals
+from paceline.diagnose.exhibits import Bars, Gantt, Span, Table
+from paceline.diagnose.findings import Recording, short
+from paceline.diagnose.traces.causes import find_causes, standing_changes
+from paceline.diagnose.traces.collectives import LEAST_WAIT_US
+from paceline.diagnose.traces.job import Job
+from paceline.diagnose.traces.replay import Change
+from paceline.spec.units import counted, duration, named, scaled
+
+_TOP, _MOST_ROWS, _MOST_ERROR, _PIXELS = 10, 16, 0.05, 1500
+
+
+def explain(job: Job, changes: Sequence[Change]) -> Recording:
+    paths = [str(work.trace.path) for work in job.works]
+    is_alike = len({Path(each).is_absolute() for each in paths}) == 1
+    found = Recording("traces", (os.path.commonpath(paths) or ".") if is_alike else paths[0], paths)
+    found.timeline, found.warnings = job.timeline, _warnings(job, found.name)
+    replay, asked = job.replay, dict.fromkeys([*changes, *standing_changes(job)])
+    steps_us = {change: replay.step_us(change) for change in asked}
+    parts = totals((tag.part.name.lower(), x) for tag, x in replay.critical_shares().items())
+    top = [*job.times_us.items()][:_TOP]
+    device = job.works[0].trace.device or "GPU" if job.is_on_gpu else "CPU"
+    found.facts = {
+        "ranks": [
+            asdict(each)
+            | {"clock_offset_us": round(offset, 2), "waiting_caused_us": round(caused, 2)}
+            for each, offset, caused in zip(
+                job.breakdowns, job.offsets_us, job.waiting_caused_us.tolist(), strict=True
+            )
+        ],
+        "replay": {
+            "measured_us": round(replay.measured_us, 2),
+            "replayed_us": round(replay.replayed_us, 2),
+            "steps": min(len(work.steps) for work in job.works),
+            "critical_path": {part: round(float(share), 4) for part, share in parts.items()},
+            "what_if": [
+                {"change": f"{x.what}={x.value:g}", "step_us": round(us, 2)}
+                for x, us in steps_us.items()
+            ],
+        },
+        "kernels": [{"name": x, "time_us": round(us, 2), "count": job.counts[x]} for x, us in top],
+        "collectives": [asdict(each) for each in job.traffic],
+        "missing_ranks": _missing(job),
+    }
+    found.figures = {
+        "Ranks": f"{len(job.works):,} x {device}",
+        "A step" if job.has_steps else "The trace": duration(replay.measured_us / 1e6),
+        "Computing": f"{job.mean('compute_us') / job.span_us:.0%}",
+        "Exposed communication": f"{job.mean('exposed_comm_us') / job.span_us:.0%}",
+        "Idle": f"{job.mean('idle_us') / job.span_us:.0%}",
+    }
+    find_causes(job, steps_us, found)
+    shown = _shown(job)
+    found.exhibits = [_bars(job, shown), _activity(job, shown), _ranks(job, shown)]
+    found.exhibits += [_changes(job, steps_us, parts), _collectives(job), _operations(job)]
+    return found
+
+
+def _missing(job: Job) -> list[int]:
+    size = max(job.works[0].trace.world_size, job.ranks[-1] + 1 if len(job.ranks) > 1 else 0)
+    return sorted({*range(size)} - {*job.ranks})
+
+
+def _warnings(job: Job, name: str) -> list[str]:
+    lines = [line for work in job.works for line in work.trace.warnings]
+    if missing := _missing(job):
+        lines.append(
+            f"{name} has no trace of {named('rank', missing)}. Waiting for them counts as transfer."
+        )
+    numbers = np.concatenate(
+        [x.numbers[x.ends - x.starts > LEAST_WAIT_US] for x in job.collectives]
+    )
+    if len(job.works) > 1 and (alone := int((numbers < 0).sum())) > len(numbers) / 5:
+        lines.append(
+            f"In {name}, {alone:,} of {counted(len(numbers), 'communication event')} were paired "
+            "with no other rank's. Waiting in them counts as transfer."
+        )
+    replay = job.replay
+    if (error := abs(replay.replayed_us / max(replay.measured_us, 1e-3) - 1)) > _MOST_ERROR:
+        lines.append(f"The replay of {name} is {error:.0%} off, so its predictions are rough.")
+    return lines
+
+
+def _shown(job: Job) -> list[int]:
+    """The places of all ranks, or of those that keep others waiting or are idle most."""
+    concern = job.waiting_caused_us + [each.idle_us for each in job.breakdowns]
+    return sorted(np.argsort(-concern, kind="stable")[:_MOST_ROWS].tolist())
+
+
+def _some_of(job: Job) -> str:
+    is_all = len(job.works) <= _MOST_ROWS
+    return "" if is_all else f"The {_MOST_ROWS} ranks that are idle or keep others waiting most."
+
+
+def _bars(job: Job, shown: list[int]) -> Bars:
+    rows = [job.breakdowns[place] for place in shown]
+    parts = {
+        "compute": [x.compute_us / 1e3 for x in rows],
+        "communication": [x.exposed_comm_us / 1e3 for x in rows],
+        "copy": [(x.non_compute_us - x.exposed_comm_us) / 1e3 for x in rows],
+    }
+    for cause in dict.fromkeys(cause for x in rows for cause in x.idle_causes_us):
+        parts[f"idle: {cause}"] = [x.idle_causes_us.get(cause, 0) / 1e3 for x in rows]
+    note = f"Communication and copies count where no computing hides them. {_some_of(job)}"
+    return Bars("Where the time went", "ms", [f"Rank {x.rank}" for x in rows], parts, note)
+
+
+def _activity(job: Job, shown: list[int]) -> Gantt:
+    spans, blur = [], job.span_us / _PIXELS
+    for work in (job.works[place] for place in shown):
+        for kind, events in (("compute", work.compute), ("communication", work.comm)):
+            cover = Cover(work.trace.start[events], work.trace.end[events] + blur)
+            times = zip(
+                (cover.starts / 1e3).tolist(), ((cover.ends - blur) / 1e3).tolist(), strict=True
+            )
+            spans += [Span(f"Rank {work.trace.rank}", *each, kind) for each in times]
+    note = (
+        f"On one clock. Gaps under {duration(blur / 1e6)} are closed; --perfetto has every event."
+    )
+    return Gantt("Timeline", spans, note)
+
+
+def _ranks(job: Job, shown: list[int]) -> Table:
+    rows = []
+    for place in shown:
+        each, caused, offset = (
+            job.breakdowns[place],
+            job.waiting_caused_us[place],
+            job.offsets_us[place],
+        )
+        rows.append(
+            {
+                "Rank": str(each.rank),
+                "Span": duration(each.span_us / 1e6),
+                "Compute": duration(each.compute_us / 1e6),
+                "Communication": duration(each.comm_us / 1e6) * bool(each.comm_us),
+                "Hidden": "" if each.overlap_pct is None else f"{each.overlap_pct:.0f}%",
+                "Idle": duration(each.idle_us / 1e6),
+                "Kept all waiting": duration(caused / 1e6) * bool(caused),
+                "Clock moved": f"{offset / 1e3:+,.2f} ms" * bool(offset),
+            }
+        )
+    return Table("Ranks", rows, _some_of(job))
+
+
+def _changes(job: Job, steps_us: dict[Change, float], parts: dict[str, float]) -> Table:
+    replay = job.replay
+    rows = [{"If": "nothing changed", "Step": duration(replay.replayed_us / 1e6), "Change": ""}]
+    rows += [
+        {"If": str(change), "Step": duration(us / 1e6), "Change": f"{-replay.gain(us):+z.1%}"}
+        for change, us in steps_us.items()
+    ]
+    path = ", ".join(f"{share:.0%} {part}" for part, share in parts.items() if share >= 0.005)
+    note = f"A simulation; the measured step is {duration(replay.measured_us / 1e6)}."
+    return Table("Replay", rows, note + f" The critical path is {path}." * bool(path))
+
+
+def _collectives(job: Job) -> Table:
+    rows = [
+        {
+            "Collective": each.kind,
+            "Ranks": str(each.group_size or ""),
+            "Count": f"{each.count:,.0f}",
+            "Size": scaled(each.mean_bytes, "B") if each.mean_bytes else "",
+            "Transfer": duration(each.transfer_us / 1e6),
+            "Waiting": duration(each.waiting_us / 1e6) * bool(each.waiting_us),
+            "Bus GB/s": f"{each.bus_gb_per_s:,.{1 if each.bus_gb_per_s > 10 else 3}f}"
+            if each.bus_gb_per_s
+            else "",
+        }
+        for each in job.traffic[:_TOP]
+    ]
+    return Table(
+        "Collectives", rows, "On a mean rank. A transfer starts when its last rank has arrived."
+    )
+
+
+def _operations(job: Job) -> Table:
+    rows = [
+        {
+            "Name": short(name, 64),
+            "Count": f"{job.counts[name]:,.0f}",
+            "Time": duration(time_us / 1e6),
+            "Of the span": f"{time_us / job.span_us:.1%}",
+        }
+        for name, time_us in [*job.times_us.items()][:_TOP]
+    ]
+    return Table("Top kernels" if job.is_on_gpu else "Top operators", rows, "On a mean rank.")

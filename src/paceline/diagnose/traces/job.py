@@ -1,0 +1,81 @@
+"""Sort traces into jobs, and measure each job."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from paceline.diagnose.arrays import totals
+from paceline.diagnose.exhibits import Span
+from paceline.diagnose.traces.breakdown import break_down
+from paceline.diagnose.traces.collectives import match
+from paceline.diagnose.traces.events import Kind, Trace
+from paceline.diagnose.traces.replay import Replay
+from paceline.diagnose.traces.traffic import traffic, waiting_caused
+from paceline.diagnose.traces.work import Work
+
+_SAME_MOMENT_US = 10e6  # clocks of one job's hosts are closer than this
+
+
+def into_jobs(works: Sequence[Work]) -> list[list[Work]]:
+    """A job has one trace of each rank, from one folder or one moment. The order is as given."""
+    jobs: list[dict[int, Work]] = []
+    for work in sorted(works, key=lambda each: each.trace.origin_us):
+        trace = work.trace
+        fitting = (
+            x for x in jobs if trace.rank not in x and _belong(next(iter(x.values())).trace, trace)
+        )
+        if (job := next(fitting, None)) is None:
+            jobs.append(job := {})
+        job[trace.rank] = work
+    places = {id(work): place for place, work in enumerate(works)}
+    jobs.sort(key=lambda job: min(places[id(each)] for each in job.values()))
+    return [[job[rank] for rank in sorted(job)] for job in jobs]
+
+
+def _belong(one: Trace, other: Trace) -> bool:
+    is_near = abs(one.origin_us - other.origin_us) < _SAME_MOMENT_US
+    return one.world_size == other.world_size and (is_near or one.path.parent == other.path.parent)
+
+
+class Job:
+    def __init__(self, works: Sequence[Work]) -> None:
+        self.works, self.ranks = works, [work.trace.rank for work in works]
+        self.is_on_gpu = any(work.is_on_gpu for work in works)
+        self.breakdowns = [break_down(work) for work in works]
+        self.collectives, self.offsets_us = match(works)
+        self.traffic, self.waiting_caused_us = (
+            traffic(self.collectives),
+            waiting_caused(self.collectives),
+        )
+        self.replay = Replay(self.collectives)
+        self.span_us = max(float(np.mean([each.span_us for each in self.breakdowns])), 1e-3)
+        self.has_steps = all(len(work.steps) for work in works)
+        self.steps_in_span = self.span_us / (self.replay.measured_us or self.span_us)
+        timed = [item for work in works for item in work.time_by_name(work.all).items()]
+        self.times_us = totals((name, time / len(works)) for name, (time, _) in timed)
+        """Of each operation, on a mean rank."""
+        self.counts = totals((name, count / len(works)) for name, (_, count) in timed)
+
+    def mean(self, figure: str) -> float:
+        return float(np.mean([getattr(each, figure) for each in self.breakdowns]))
+
+    def timeline(self) -> Iterator[tuple[str, Span]]:
+        for work in self.works:
+            trace = work.trace
+            is_stream = set(trace.lane[work.all].tolist()) if work.is_on_gpu else set()
+            rows = [
+                f"{'Stream' if n in is_stream else 'Thread'} {tid}"
+                for n, (_, tid) in enumerate(trace.lanes)
+            ]
+            columns = (trace.lane, trace.start, trace.end, trace.kind, trace.name)
+            for lane, start, end, kind, name in zip(*(each.data for each in columns), strict=True):
+                if kind != Kind.OTHER:
+                    span = Span(
+                        rows[lane],
+                        start / 1e3,
+                        end / 1e3,
+                        Kind(kind).name.lower(),
+                        trace.names[name],
+                    )
+                    yield f"Rank {trace.rank}", span
+        yield from (("Critical path", each) for each in self.replay.critical_spans())

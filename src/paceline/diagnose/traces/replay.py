@@ -1,0 +1,119 @@
+"""Run a job's graph as it was measured, and as it would be with something changed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+import numpy as np
+
+from paceline.diagnose.arrays import Floats
+from paceline.diagnose.exhibits import Span
+from paceline.diagnose.findings import short
+from paceline.diagnose.traces.collectives import Collectives
+from paceline.diagnose.traces.dependencies import Part, Tag, build
+from paceline.spec.errors import UserError
+
+_CHANGE = re.compile(r"(network|host|rank|op:.+)=([^=]+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Change:
+    what: str
+    """`network`, `host`, `rank`, or `op:` and a part of some operations' names."""
+    value: float
+    """How many times as fast, or which rank is to be as fast as its peers."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Change":
+        match = _CHANGE.fullmatch(text.strip())
+        try:
+            change = cls(match[1], float(match[2])) if match else None
+        except ValueError:
+            change = None
+        if change and (change.value.is_integer() if change.what == "rank" else change.value > 1e-6):
+            return change
+        raise UserError(
+            f"--what-if {text} is not understood. Give a speed, as in network=2, host=4 or "
+            "op:gemm=1.5, or a rank that is to be healthy, as in rank=3."
+        )
+
+    def __str__(self) -> str:
+        if self.what == "rank":
+            return f"rank {self.value:.0f} were healthy"
+        thing = short(self.what[3:], 60) if self.what.startswith("op:") else f"the {self.what}"
+        return (
+            f"{thing} took no time"
+            if self.value == math.inf
+            else f"{thing} were {self.value:g}x as fast"
+        )
+
+
+class Replay:
+    def __init__(self, ranks: Sequence[Collectives]) -> None:
+        self._ranks = [each.work.trace.rank for each in ranks]
+        self._steps = np.array([max(len(each.work.steps), 1) for each in ranks])
+        found = build(ranks)
+        self._graph, self._tags, self._bounds = found.graph, found.tags, found.bounds
+        self._times = self._graph.run(self._graph.delays)
+        self.measured_us, self.replayed_us = map(self._step_us, (self._graph.measured, self._times))
+        # What comes before the steps stays as it is, or their start would move too.
+        measured, graph = self._graph.measured, self._graph
+        self._is_in_steps = measured[graph.targets] > measured[self._bounds[:, 0]].max()
+        first, last = self._bounds[self._times[self._bounds[:, 1]].argmax()]
+        self._path = self._graph.critical_path(self._times, int(last), self._times[first])
+
+    def step_us(self, change: Change) -> float:
+        speeds = self._healthy(int(change.value)) if change.what == "rank" else self._faster(change)
+        delays = self._graph.delays / np.where(self._is_in_steps, speeds[self._graph.tags], 1)
+        return self._step_us(self._graph.run(delays))
+
+    def gain(self, step_us: float) -> float:
+        """The share of a step that would be saved."""
+        return 1 - step_us / self.replayed_us if self.replayed_us else 0
+
+    def critical_shares(self) -> dict[Tag, float]:
+        """Of the critical path."""
+        times = np.bincount(self._graph.tags[self._path], self._graph.delays[self._path])
+        return {self._tags[n]: float(times[n] / times.sum()) for n in np.flatnonzero(times)}
+
+    def critical_spans(self) -> Iterator[Span]:
+        graph = self._graph
+        for edge in self._path[::-1]:
+            tag, end_us = self._tags[graph.tags[edge]], graph.measured[graph.targets[edge]]
+            if tag.part != Part.LATENCY and (length_us := graph.delays[edge]):
+                part, rank = tag.part.name.lower(), self._ranks[tag.place]
+                yield Span(
+                    f"Rank {rank}", (end_us - length_us) / 1e3, end_us / 1e3, part, tag.name or part
+                )
+
+    def _step_us(self, times: Floats) -> float:
+        return float((np.diff(times[self._bounds])[:, 0] / self._steps).mean())
+
+    def _faster(self, change: Change) -> Floats:
+        if change.what.startswith("op:"):
+            holds = [change.what[3:].lower() in tag.name.lower() for tag in self._tags]
+            if not any(holds):
+                raise UserError(f"--what-if: no operation's name has {change.what[3:]!r} in it.")
+        else:
+            part = Part.HOST if change.what == "host" else Part.COMMUNICATION
+            holds = [tag.part == part for tag in self._tags]
+        return np.where(holds, change.value, 1.0)
+
+    def _healthy(self, rank: int) -> Floats:
+        """Each of its operations, and its host, at the mean pace of its median peer."""
+        if rank not in self._ranks or len(self._ranks) < 2:
+            raise UserError(f"--what-if rank={rank} needs the traces of that rank and of another.")
+        place, tags, count = self._ranks.index(rank), self._graph.tags, len(self._tags)
+        totals, uses = np.bincount(tags, self._graph.delays, count), np.bincount(tags, None, count)
+        means, peers = totals / np.maximum(uses, 1), defaultdict(list)
+        for tag, mean in zip(self._tags, means.tolist(), strict=True):
+            if tag.place != place and tag.part <= Part.COPY and mean:
+                peers[tag[1:]].append(mean)
+        speeds = [
+            mean / median_low(peers[tag[1:]]) if tag.place == place and peers[tag[1:]] else 1
+            for tag, mean in zip(self._tags, means.tolist(), strict=True)
+        ]
+        return np.maximum(speeds, 1.0)

@@ -1,0 +1,276 @@
+"""Exhibits as figures for plotly.js."""
+
+import html
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Lines, Span
+
+Figure = dict[str, Any]
+
+_BLUE, _ORANGE, _GREEN, _PURPLE, _RED, _GOLD, _GREY = (
+    "#3465c9",
+    "#e8833a",
+    "#2a9d8f",
+    "#8661c1",
+    "#d1495b",
+    "#d9b43c",
+    "#8b95a5",
+)
+_PALETTE = (
+    _BLUE,
+    _ORANGE,
+    _GREEN,
+    _PURPLE,
+    _RED,
+    _GOLD,
+    "#6cb4e0",
+    "#a9714b",
+    "#7fbf6a",
+    "#d98cb3",
+    _GREY,
+    "#27456e",
+)
+_FIXED = {
+    "compute": _BLUE,
+    "forward": _BLUE,
+    "backward": _GREEN,
+    "communication": _ORANGE,
+    "waiting": _ORANGE,
+    "weight gradient": _GOLD,
+}
+_REFERENCES = ("Planned", "Reserved", "Limit")
+_MOST_POINTS, _MOST_MARKS, _MOST_SPANS, _MOST_LABELLED = 2000, 60, 30_000, 600
+_GRID, _INK = "#e9ecf1", "#475063"
+
+
+def figure(exhibit: Lines | Bars | HeatMap | Gantt) -> Figure:
+    match exhibit:
+        case Lines():
+            data, layout = _lines(exhibit)
+        case Bars():
+            data, layout = _bars(exhibit)
+        case HeatMap():
+            data, layout = _heat_map(exhibit)
+        case Gantt():
+            data, layout = _gantt(exhibit)
+    for axis in ("xaxis", "yaxis"):
+        layout[axis] = {
+            "gridcolor": _GRID,
+            "zeroline": False,
+            "automargin": True,
+            "ticklabelstandoff": 6,
+        } | layout[axis]
+    shared = {
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
+        "margin": {"l": 8, "r": 12, "t": 12, "b": 8},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        "hoverlabel": {"namelength": -1},
+    }
+    return {"data": data, "layout": shared | layout}
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags such as links in any label."""
+    return html.escape(text, quote=False)
+
+
+def _numbers(values: ArrayLike) -> list[float | None]:
+    return [
+        float(f"{x:.9g}") if math.isfinite(x) else None for x in np.asarray(values, float).tolist()
+    ]
+
+
+def _colours(names: list[str]) -> list[str]:
+    spare = [each for each in _PALETTE if each not in map(_FIXED.get, names)]
+    others = [name for name in names if name not in _FIXED]
+    return [_FIXED.get(name) or spare[others.index(name) % len(spare)] for name in names]
+
+
+def _thinned(x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
+    """The lowest and highest of each stretch are kept, so that no spike is lost."""
+    x, y = np.asarray(x, float), np.asarray(y, float)
+    if len(x) > _MOST_POINTS:
+        parts = np.array_split(np.arange(len(x)), _MOST_POINTS // 2)
+        kept = np.unique([(each[y[each].argmin()], each[y[each].argmax()]) for each in parts])
+        x, y = x[kept], y[kept]
+    return {"x": _numbers(x), "y": _numbers(y)}
+
+
+def _lines(chart: Lines) -> tuple[list[Figure], Figure]:
+    data = []
+    for colour, (name, values) in zip(_PALETTE, chart.series.items(), strict=False):
+        line, points = {"color": colour, "width": 1.6}, _thinned(*values)
+        if name in _REFERENCES:
+            line |= {"color": _GREY, "dash": "dash"}
+        mode = "lines+markers" if len(points["x"]) <= 32 and name not in _REFERENCES else "lines"
+        data.append(
+            points
+            | {
+                "type": "scatter",
+                "name": _text(name),
+                "mode": mode,
+                "line": line,
+                "marker": {"size": 5},
+            }
+        )
+    for place, (name, (x, y)) in enumerate(chart.points.items()):
+        marker = {
+            "size": 10,
+            "color": _PALETTE[place % len(_PALETTE)],
+            "line": {"color": "white", "width": 1},
+        }
+        data.append(
+            _thinned([x], [y])
+            | {"type": "scatter", "name": _text(name), "mode": "markers", "marker": marker}
+        )
+    by_kind, shapes = defaultdict(list), []
+    for x, label in chart.marks:
+        by_kind[label].append(x)
+    tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    for place, (label, places) in enumerate(by_kind.items()):
+        colour, places = (
+            _PALETTE[2:][place % len(_PALETTE[2:])],
+            places[:: -(-len(places) // _MOST_MARKS)],
+        )
+        marker = {"symbol": "triangle-down", "size": 9, "color": colour}
+        data.append(
+            _thinned(places, [0.98] * len(places))
+            | {
+                "type": "scatter",
+                "name": _text(label),
+                "mode": "markers",
+                "marker": marker,
+                "yaxis": "y2",
+                "hoverinfo": "x+name",
+            }
+        )
+        shapes += [
+            tall
+            | {
+                "type": "line",
+                "x0": x,
+                "x1": x,
+                "line": {"color": colour, "width": 1, "dash": "dot"},
+            }
+            for x in places
+        ]
+    for first, last, _ in chart.stretches[:_MOST_MARKS]:
+        shapes.append(
+            tall
+            | {
+                "type": "rect",
+                "x0": first,
+                "x1": last,
+                "fillcolor": _RED,
+                "opacity": 0.14,
+                "line": {"width": 0},
+            }
+        )
+    layout: Figure = {"height": 300, "shapes": shapes, "showlegend": len(data) > 1}
+    for axis, title in (("x", chart.x_label), ("y", chart.y_label)):
+        scale = {"type": "log", "minorloglabels": "complete"} if axis in chart.log_axes else {}
+        layout[f"{axis}axis"] = {
+            "title": {"text": title, "standoff": 8},
+            "exponentformat": "SI",
+            "minexponent": 4,
+        } | scale
+    layout["yaxis"]["rangemode"] = "tozero" if chart.is_from_zero else "normal"
+    return data, layout | {
+        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    }
+
+
+def _rows(count: int, each: int) -> Figure:
+    return {
+        "height": 110 + each * count,
+        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False},
+    }
+
+
+def _bars(chart: Bars) -> tuple[list[Figure], Figure]:
+    total = max(sum(map(sum, chart.parts.values())), 1e-12)
+    parts = {name: values for name, values in chart.parts.items() if sum(values) > total / 1000}
+    shared = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [*map(_text, chart.rows)],
+        "hovertemplate": f"%{{x:,.4~r}} {chart.unit}",
+    }
+    data = [
+        shared | {"name": _text(name), "x": _numbers(values), "marker": {"color": colour}}
+        for colour, (name, values) in zip(_colours([*parts]), parts.items(), strict=True)
+    ]
+    return data, _rows(len(chart.rows), 28) | {
+        "barmode": "stack",
+        "showlegend": True,
+        "xaxis": {"title": {"text": chart.unit, "standoff": 8}},
+    }
+
+
+def _heat_map(chart: HeatMap) -> tuple[list[Figure], Figure]:
+    top = max(float(np.nanmax(np.nan_to_num(chart.ratios, nan=1, posinf=1), initial=1)), 1.5)
+    cells = {
+        "type": "heatmap",
+        "x": [f"{each:,}" for each in chart.columns],
+        "y": [*map(_text, chart.rows)],
+        "z": [_numbers(row.round(3)) for row in chart.ratios],
+        "zmin": 1,
+        "zmax": min(top, 4),
+        "colorscale": [[0, "#eef2f8"], [0.35, "#f6c27f"], [1, "#b3243a"]],
+        "colorbar": {"thickness": 10, "outlinewidth": 0, "ticksuffix": "x"},
+        "ygap": 1 if len(chart.rows) <= 32 else 0,
+        "hovertemplate": "%{y}, step %{x}: %{z:.2f}x<extra></extra>",
+    }
+    steps = {"type": "category", "nticks": 14, "title": {"text": "Step", "standoff": 8}}
+    return [cells], _rows(len(chart.rows), min(max(360 // len(chart.rows), 4), 28)) | {
+        "xaxis": steps
+    }
+
+
+def _gantt(chart: Gantt) -> tuple[list[Figure], Figure]:
+    by_kind: dict[str, list[Span]] = defaultdict(list)
+    for span in chart.spans[:_MOST_SPANS]:
+        by_kind[span.kind].append(span)
+    unit, size = ("s", 1e3) if max((x.end_ms for x in chart.spans), default=0) > 5e3 else ("ms", 1)
+    data, is_layered = [], "communication" in by_kind  # which runs beside the computing
+    for colour, (kind, spans) in zip(_colours([*by_kind]), by_kind.items(), strict=True):
+        offset, width = (
+            ((0.1, 0.28) if kind == "communication" else (-0.42, 0.5))
+            if is_layered
+            else (-0.4, 0.8)
+        )
+        is_labelled = len(chart.spans) <= _MOST_LABELLED and bool(spans[0].label)
+        bars = {"type": "bar", "orientation": "h", "name": kind, "offset": offset, "width": width}
+        bars |= {
+            "y": [_text(each.row) for each in spans],
+            "base": _numbers([each.start_ms / size for each in spans]),
+        }
+        bars |= {
+            "x": _numbers([(each.end_ms - each.start_ms) / size for each in spans]),
+            "text": [_text(each.label) for each in spans],
+        }
+        bars |= {
+            "textposition": "inside" if is_labelled else "none",
+            "insidetextanchor": "middle",
+            "textangle": 0,
+            "textfont": {"color": "white", "size": 10},
+        }
+        bars |= {
+            "marker": {
+                "color": colour,
+                "line": {"color": "white", "width": 0.6 * is_labelled},
+            }
+        }
+        data.append(bars | {"hovertemplate": "%{text} from %{base:,.2f} " + unit})
+    rows = dict.fromkeys(each.row for each in chart.spans)
+    layout = _rows(len(rows), 34 if len(rows) <= 16 else 12)
+    return data, layout | {
+        "barmode": "overlay",
+        "showlegend": True,
+        "xaxis": {"title": {"text": unit, "standoff": 8}},
+    }

@@ -1,0 +1,75 @@
+"""One page that needs nothing else, not even a network."""
+
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+import paceline
+from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Table
+from paceline.diagnose.findings import Diagnosis, Recording, recordings_of
+from paceline.report import charts, files
+
+KINDS = {
+    "run": "Run",
+    "traces": "Profiler traces",
+    "timeline": "Timeline of operations",
+    "flight_recorder": "Flight-recorder dumps",
+    "memory_snapshot": "Memory snapshot",
+    "step_log": "Step log",
+    "nccl_tests": "nccl-tests",
+    "comparison": "Comparison",
+    "plan": "Plan",
+}
+_MOST_FINDINGS, _MOST_RECORDINGS, _NARROW_CHARS, _NARROW_PARTS = 40, 32, 68, 7
+
+
+def write_page(diagnosis: Diagnosis, path: Path) -> None:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    template = environment.from_string(
+        (resources.files(__package__) / "page.html.j2").read_text("utf-8")
+    )
+    recordings = recordings_of(diagnosis)
+    parts = template.generate(
+        mark=files.MARK,
+        version=paceline.__version__,
+        kinds=KINDS,
+        findings=diagnosis.findings[:_MOST_FINDINGS],
+        warnings=diagnosis.warnings,
+        sections=[(each, _cards(each)) for each in recordings[:_MOST_RECORDINGS]],
+        is_whole=len(recordings) <= _MOST_RECORDINGS and len(diagnosis.findings) <= _MOST_FINDINGS,
+        plotly=get_plotlyjs(),
+    )
+    files.write(path, parts)
+
+
+def _cards(recording: Recording) -> Sequence[dict[str, object]]:
+    """Narrow ones stand in pairs, and one that is left over takes the row."""
+    cards: list[dict[str, object]] = []
+    for each in recording.exhibits:
+        card: dict[str, object] = {
+            "title": each.title,
+            "note": each.note.strip(),
+            "rows": [],
+            "figure": None,
+        }
+        if not isinstance(each, Table):
+            has_many_parts = isinstance(each, Bars) and len(each.parts) > _NARROW_PARTS
+            is_wide = isinstance(each, Gantt | HeatMap) or has_many_parts
+            cards.append(card | {"figure": charts.figure(each), "is_wide": is_wide})
+        elif each.rows:
+            columns = [name for name in each.rows[0] if any(row[name] for row in each.rows)]
+            width = sum(
+                2 + max(len(name), *(len(row[name]) for row in each.rows)) for name in columns
+            )
+            cards.append(
+                card | {"rows": each.rows, "columns": columns, "is_wide": width > _NARROW_CHARS}
+            )
+    narrow = [card for card in cards if not card["is_wide"]]
+    for card in narrow[len(narrow) // 2 * 2 :]:
+        card["is_wide"] = True
+    return cards

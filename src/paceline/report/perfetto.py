@@ -1,0 +1,70 @@
+"""All ranks' timelines as one file in Chrome's trace format, which ui.perfetto.dev opens."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from paceline.diagnose.findings import Recording
+from paceline.report import files
+from paceline.spec.errors import UserError
+
+_EVENTS_AT_ONCE = 4096
+
+
+def write_timeline(recordings: Sequence[Recording], path: Path) -> None:
+    timed = [each for each in recordings if each.timeline]
+    if not timed:
+        raise UserError(
+            "--perfetto needs profiler traces or a table of operations, and there are none here."
+        )
+    files.write(path, _parts(_events(timed)))
+
+
+def _parts(events: Iterator[dict[str, Any]]) -> Iterator[str]:
+    yield f'{{"otherData": {{"note": "{files.MARK}"}}, "traceEvents": [\n'
+    separator = ""
+    while some := list(islice(events, _EVENTS_AT_ONCE)):
+        yield separator + json.dumps(some)[1:-1]
+        separator = ",\n"
+    yield "\n]}\n"
+
+
+def _events(recordings: Sequence[Recording]) -> Iterator[dict[str, Any]]:
+    processes: dict[str, int] = {}
+    threads: dict[tuple[int, str], int] = {}
+    for recording in recordings:
+        assert recording.timeline
+        for process, span in recording.timeline():
+            name = process + f" of {recording.name}" * (len(recordings) > 1)
+            if name not in processes:
+                processes[name] = len(processes) + 1
+                yield {
+                    "ph": "M",
+                    "name": "process_name",
+                    "pid": processes[name],
+                    "args": {"name": name},
+                }
+            if (key := (processes[name], span.row)) not in threads:
+                threads[key] = len(threads) + 1
+                yield {
+                    "ph": "M",
+                    "name": "thread_name",
+                    "pid": key[0],
+                    "tid": threads[key],
+                    "args": {"name": span.row},
+                }
+            start, length = (
+                round(span.start_ms * 1e3, 3),
+                round((span.end_ms - span.start_ms) * 1e3, 3),
+            )
+            yield {
+                "ph": "X",
+                "cat": span.kind,
+                "name": span.label,
+                "pid": key[0],
+                "tid": threads[key],
+                "ts": start,
+                "dur": length,
+            }

@@ -1,0 +1,47 @@
+"""Figures as people read them."""
+
+from collections.abc import Collection, Iterable
+
+
+def duration(seconds: float) -> str:
+    units = {"days": 86400, "hours": 3600, "s": 1, "ms": 1e-3, "us": 1e-6}
+    name = next((name for name, size in units.items() if seconds >= size), "us")
+    return f"{_figures(seconds / units[name])} {name}"
+
+
+def scaled(value: float, unit: str = "") -> str:
+    """Such as `1.5 GB`, or `8.03B` if it is a plain count."""
+    prefixes = ("", "k", "M", "G", "T", "P") if unit else ("", "k", "M", "B", "T")
+    power = max(n for n in range(len(prefixes)) if n == 0 or value >= 1000**n)
+    return f"{_figures(value / 1000**power)}{' ' * bool(unit)}{prefixes[power]}{unit}"
+
+
+def _figures(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def gib(size_bytes: float) -> str:
+    if abs(size_bytes) < 1 << 30:
+        return f"{_figures(size_bytes / 2**20)} MiB"
+    return f"{_figures(size_bytes / 2**30)} GiB"
+
+
+def runs_of(numbers: Iterable[int], most: int = 12) -> str:
+    """Such as `0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number <= runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    words = [f"{first}-{last}" if last > first else str(first) for first, last in runs[:most]]
+    return ", ".join(words) + ", ..." * (len(runs) > most)
+
+
+def named(noun: str, numbers: Collection[int]) -> str:
+    """Such as `rank 3`, or `ranks 0-3, 7`."""
+    return f"{noun}{'s' * (len(numbers) != 1)} {runs_of(numbers)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
