@@ -138,3 +138,20 @@ def test_each_response_waits_for_its_price_and_a_blip_is_forgotten():
     taken = [(n, x.option) for n, each in enumerate(offers) if (x := policy.decide(1.0, each))]
     assert taken == [(5, cheap), (6, dear)]
     assert not any(policy.decide(1.0, [Option(LeaveOut(0), 1, 0.02)]) for _ in range(99))
+
+
+def test_the_steps_before_a_rank_was_named_pay_only_for_a_free_response():
+    dear, free = Option(LeaveOut(1), 30, 5.0), Option(Rebalance((1, 0.5)), 1, 0.4)
+    assert Policy().decide(8, [dear], late=9) is None
+    assert Policy().decide(2, [free]) is None and Policy().decide(2, [free], late=3)
+
+
+def test_a_stage_that_is_slow_from_the_first_step_is_found_against_its_probe():
+    events, none = [], np.zeros(2)
+    watch = Watch(Layout(pp=2), 2, lambda name, _, facts: events.append((name, facts["rank"])))
+    phases = Phases(none, np.array([0.1, 0.3]), np.array([0.2, 0.6]), none, none, none, none + 1)
+    for number in range(2, 20):
+        watch.observe(number, Step(1.0, phases, 8, 8))
+        if watch.wants_probes:
+            watch.take(Findings([3.0, 1.0], [{"host": "n"}] * 2, {}, 0.01))
+    assert events == [("slow_rank", 1)]

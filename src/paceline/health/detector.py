@@ -89,7 +89,10 @@ class Detector:
         """Say how slow each group has been so far, if something else has shown that."""
         if len(factors) != len(self._past):
             raise UserError(f"factors must be one number for each of {len(self._past):,} groups.")
-        self._past /= np.array(factors)[:, None]
+        revised = np.flatnonzero((np.array(factors) != 1) & (self._past_counts > 0))
+        usual = np.nanmedian(self._past[revised], 1) / np.array(factors)[revised]
+        # All of it, or the slow steps that come before the slowdown is found would outvote it.
+        self._past[revised], self._past_counts[revised] = usual[:, None], _BASELINE_STEPS
 
     def _against_past(self, paces: Floats) -> Floats:
         counts, groups = np.minimum(self._past_counts, _BASELINE_STEPS), np.arange(len(paces))

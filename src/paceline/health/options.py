@@ -9,15 +9,12 @@ from paceline.data.dealing import shares_for
 from paceline.health.change_points import Floats
 from paceline.health.links import Pair
 from paceline.health.phases import Phases
-from paceline.health.policy import MoveLayers, Option, Rebalance, Reschedule
+from paceline.health.policy import FREE_PRICE_S, MoveLayers, Option, Rebalance, Reschedule
 from paceline.health.recutting import cut_for_speeds
 from paceline.planner.adapting import Timing, adapted, best_timing
 from paceline.planner.schedules import make_schedule
 from paceline.planner.simulator import StageTimes, simulate
 from paceline.spec.layout import Layout
-
-FREE_PRICE_S = 1.0
-"""Of a response that takes no time. It changes the rounding, which a blip is not worth."""
 
 _LEAST_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
 

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 
 from paceline.planner.adapting import Timing
 
+FREE_PRICE_S = 1.0
+"""Of a response that takes no time. It changes the rounding, which a blip is not worth."""
+
 _LEAST_GAIN = 1.05
 
 
@@ -59,23 +62,29 @@ class Decision:
 
 class Policy:
     def __init__(self) -> None:
-        self._lost_s: dict[type, float] = {}
+        self._lost_s: dict[object, float] = {}
 
     def decide(self, step_s: float, options: Sequence[Option], late: int = 0) -> Decision | None:
         """Call it for each step, with what could be done now. Of those due, the first is taken.
 
-        An option that is new would also have helped in the `late` steps before this one.
+        An option that is new would also have helped in the `late` steps before this one. That is
+        a guess from one step, so it can pay only for a response that takes no time.
         """
         worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= _LEAST_GAIN]
         self._lost_s = {
-            kind: self._lost_s.get(kind, late * saving_s) + saving_s
-            for kind, saving_s in ((type(x.response), max(x.saving_s, 0)) for x in worthwhile)
+            account: self._lost_s.get(account, min(late * saving_s, FREE_PRICE_S)) + saving_s
+            for account, saving_s in ((_account(x), max(x.saving_s, 0)) for x in worthwhile)
         }
         for option in worthwhile:
-            if (lost_s := self._lost_s[type(option.response)]) >= option.price_s:
-                del self._lost_s[type(option.response)]
+            if (lost_s := self._lost_s[_account(option)]) >= option.price_s:
+                del self._lost_s[_account(option)]
                 return Decision(option, lost_s, _gain(option, step_s))
         return None
+
+
+def _account(option: Option) -> object:
+    """No node pays for what another has cost."""
+    return option.response.node if isinstance(option.response, LeaveOut) else type(option.response)
 
 
 def _gain(option: Option, step_s: float) -> float:
