@@ -75,8 +75,8 @@ def figure(exhibit: Lines | Bars | HeatMap | Gantt) -> Figure:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags such as links in any label."""
-    return html.escape(text, quote=False)
+    """Plotly reads tags such as links in any label, and TeX."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 def _numbers(values: ArrayLike) -> list[float | None]:

@@ -64,7 +64,7 @@ class Entry(msgspec.Struct):
         """The innermost frame outside PyTorch, if stacks were recorded."""
         try:
             frames = msgspec.convert(self.frames or [], list[Frame])
-        except msgspec.ValidationError:
+        except ValueError:
             return ""
         own = (x for x in frames if x.filename.endswith(".py") and "/torch/" not in x.filename)
         return next((f"{x.filename}:{x.line} in {x.name}" for x in own), "")
@@ -100,7 +100,7 @@ def is_dump(content: Any) -> bool:
 def read_dump(content: Any, source: Source) -> Dump:
     try:
         parsed = msgspec.convert(content, _Content, strict=False)
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         raise UserError(f"{source.path} is a damaged flight-recorder dump: {error}.") from None
     if (rank := source.rank_in_name) is None or rank >= MAX_DEVICES:
         raise UserError(

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from paceline.diagnose.logs.log import Log, number, quantity
 
 _MOST_LINES_TO_A_SIGN, _MOST_NOTES = 2_000_000, 10_000
+_TELLING, _LEAST_TICK_S = {"loss", "seconds", "clock", "rate"}, 20
 _NUMBER = r"([-+]?(?:\d[\d,]{0,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|nan|inf))"
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 _MEGATRON = re.compile(r"iteration\s{1,20}(\d{1,12})\s{0,20}/\s{0,20}\d{1,12}\s{0,20}\|")
@@ -57,8 +59,8 @@ class _Reader:
         self.log = Log()
         self._bars: dict[str, Log] = {}
         """By their totals, as evaluating and loading draw bars too."""
-        self._bar = Log()
-        self._bar_step = self._reports = 0
+        self._reports: list[list[tuple[str, str]]] = []
+        self._report_steps: list[int] = []
 
     def take(self, line: str) -> None:
         log = self.log
@@ -86,73 +88,56 @@ class _Reader:
             log.versions |= {name.lower(): version for name, version in _VERSION.findall(line)}
 
     def finish(self) -> Log:
-        """The bar that went on longest is the training's."""
-        log = self.log
-        if self._bars and log.trainer == "transformers":
-            bar = max(
-                self._bars.values(),
-                key=lambda each: ("loss" in each.values, len(each.values["clock"])),
-            )
-            log.values |= bar.values
-            clock = log.values["clock"]
-            # Its clock has whole seconds, and its rate is smoothed. The finer is used.
-            if clock and max(clock.values()) > 20 * len(clock):
-                log.values.pop("seconds", None)
+        """Put transformers' reports together with the bar that went on longest."""
+        if not self._reports:
+            return self.log
+        log, steps, count = self.log, self._report_steps, len(self._reports)
+        bar = max(
+            self._bars.values(),
+            key=lambda x: (
+                max(x.values["clock"].values(), default=0),
+                max(x.values["clock"], default=0),
+            ),
+            default=Log(),
+        )
+        if len(steps) < count or any(one >= other for one, other in pairwise(steps)):
+            # The two went through buffers of their own, or there was no bar.
+            interval = max(max(bar.values["clock"], default=0) // count, 1)
+            steps = [interval * (1 + each) for each in range(count)]
+        for step, pairs in zip(steps, self._reports, strict=True):
+            log.add(step, pairs)
+        log.trainer, log.values = "transformers", log.values | bar.values
+        # A bar's clock has whole seconds, and its rate is smoothed. The finer is used.
+        if (clock := log.values["clock"]) and max(clock.values()) > _LEAST_TICK_S * len(clock):
+            log.values.pop("seconds", None)
         return log
 
     def _pairs(self, step: str, line: str) -> None:
-        pairs = []
-        for name, value, unit in _PAIR.findall(line):
-            value = value.replace(",", "")
-            if name == "train_time":  # modded-nanogpt's, which adds up
-                pairs.append(("elapsed", str(float(value) / (1e3 if unit == "ms" else 1))))
-            else:
-                pairs.append(
-                    (
-                        f"{name}_{unit}"
-                        if unit == "ms"
-                        else "dt"
-                        if unit and name == "time"
-                        else name,
-                        value,
-                    )
-                )
+        pairs = [_in_seconds(*each) for each in _PAIR.findall(line)]
+        if not any(_TELLING & {*(quantity(name) or ())} for name, _ in pairs):
+            return
+        # Every rank may print the step, and the first to do so counts.
         if (stamp := _STAMP.search(line)) and int(step) not in self.log.values.get("clock", ()):
             with suppress(ValueError):
-                pairs.insert(
-                    0,
-                    (
-                        "timestamp",
-                        str(datetime.fromisoformat(stamp[1]).replace(tzinfo=UTC).timestamp()),
-                    ),
-                )
-        if any(
-            ((known := quantity(name)) and known[0] in ("loss", "seconds", "rate"))
-            or name == "elapsed"
-            for name, _ in pairs
-        ):
-            self.log.trainer = self.log.trainer or (
-                "torchtitan" if " tps: " in line or " wps: " in line else ""
-            )
-            self.log.add(step, pairs)
+                moment = datetime.fromisoformat(stamp[1]).replace(tzinfo=UTC)
+                pairs.insert(0, ("timestamp", moment.timestamp()))
+        if " tps: " in line or " wps: " in line:
+            self.log.trainer = "torchtitan"
+        self.log.add(step, pairs)
 
     def _transformers(self, line: str) -> None:
-        """Its reports have no step. That is on the progress bar, or else they are just counted."""
+        """Its reports have no step. That is on the progress bar, which is drawn anew after each."""
         if (match := _BAR.search(line)) and len(self._bars) < _MOST_NOTES:
-            self._bar, self._bar_step = self._bars.setdefault(match[2], Log()), int(match[1])
-            if self._bar_step not in self._bar.values["clock"]:
-                parts = reversed(match[3].split(":"))
-                clock = sum(int(each or 0) * 60**power for power, each in enumerate(parts))
-                rate = number(match[4])
+            bar, step = self._bars.setdefault(match[2], Log()), int(match[1])
+            self._report_steps += [step] * (len(self._reports) - len(self._report_steps))
+            if step not in bar.values["clock"]:
+                parts = enumerate(reversed(match[3].split(":")))
+                clock, rate = sum(int(x or 0) * 60**power for power, x in parts), number(match[4])
                 seconds = rate if match[5] == "s/it" else rate and 1 / rate
-                self._bar.add(match[1], [("elapsed", clock), ("seconds", seconds)])
+                bar.add(step, [("elapsed", clock), ("seconds", seconds)])
         if "'loss':" in line:
-            self.log.trainer, self._reports = "transformers", self._reports + 1
-            pairs = [
-                (name, value.rstrip(","))
-                for name, value, _ in _PAIR.findall(line[line.index("'loss':") :])
-            ]
-            (self._bar if self._bar_step else self.log).add(self._bar_step or self._reports, pairs)
+            pairs = _PAIR.findall(line[line.index("'loss':") :])
+            self._reports.append([(name, value.rstrip(",")) for name, value, _ in pairs])
 
     def _timer(self, name: str, value: str) -> None:
         if (
@@ -170,6 +155,12 @@ class _Reader:
         for kind, signs in _NETWORK.items():
             if any(sign in message for sign in signs):
                 self.log.network.setdefault(kind, f"{host}: {message.strip()}")
+
+
+def _in_seconds(name: str, text: str, unit: str) -> tuple[str, float]:
+    """A `time` with a unit is a step's. modded-nanogpt's `train_time` adds up."""
+    name = {"train_time": "elapsed", "time": "dt" if unit else name}.get(name, name)
+    return name, float(text.replace(",", "")) / (1e3 if unit == "ms" else 1)
 
 
 def _cells(line: str) -> list[tuple[str, str]]:

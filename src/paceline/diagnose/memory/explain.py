@@ -21,7 +21,7 @@ _RECORD = (
 
 
 def explain(history: History, into: Recording) -> None:
-    moment = int(history.allocated.argmax())
+    moment = int(np.flatnonzero(history.allocated == history.allocated.max())[-1])  # more is known
     peak, reserved = int(history.allocated[moment]), int(history.reserved.max())
     sizes, counts = history.by_site(history.live_at(moment))
     growth = find_growth(history)

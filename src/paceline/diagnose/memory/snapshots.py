@@ -101,7 +101,7 @@ def read_snapshot(content: Any, source: Source) -> History:
         parsed = msgspec.convert(
             {"segments": content} if isinstance(content, list) else content, _Content
         )
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         raise UserError(f"{source.path} is a damaged memory snapshot: {error}.") from None
     traces = {device: actions for device, actions in enumerate(parsed.device_traces) if actions}
     histories = [

@@ -82,7 +82,9 @@ def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
     # A long document slows all of a replica's stages, and a pause only forward passes.
     in_step = (means / lasting).min(_PASS, keepdims=True)
     sudden = in_step / lower_median(in_step, _CHUNK)
-    slowness = np.maximum(lasting / usual, 1) * np.where(sudden > _SUDDEN, sudden, 1)
+    slowness = np.maximum((lasting / usual).min(_PASS, keepdims=True), 1) * np.where(
+        sudden > _SUDDEN, sudden, 1
+    )
     forward, backward = times / (usual * slowness)
     beyond = forward / backward / np.median(forward / backward, (0, 1, 3), keepdims=True)
     pauses = np.where((beyond > _SUDDEN) & (forward > _SUDDEN), beyond, 1)

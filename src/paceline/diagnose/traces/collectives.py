@@ -21,6 +21,7 @@ LEAST_WAIT_US, LATENCY_BOUND_BYTES = 100.0, 1 << 14
 _MOST_SHIFT, _MOST_COMPARED = 128, 512
 # Members' ends differ by tens of microseconds on one clock, so a smaller offset is no evidence.
 _SAME_CLOCK_US, _SLACK_US = 50.0, 200.0
+_MOST_MISFIT = 0.6
 _MESSAGE = "send_recv"
 
 
@@ -133,11 +134,15 @@ def _align(ranks: list[Collectives]) -> list[float]:
 def _offset(pairs: list[tuple[Floats, Floats]]) -> float:
     """That brings the second ends of each pair closest to the first. None at all is preferred."""
 
-    def misfit(offset: float) -> float:
-        gaps = [ends + offset - theirs[nearest(theirs, ends + offset)] for theirs, ends in pairs]
-        return float(np.median(np.abs(np.concatenate(gaps))))
+    def gaps(offset: float) -> Floats:
+        each = [ends + offset - theirs[nearest(theirs, ends + offset)] for theirs, ends in pairs]
+        return np.abs(np.concatenate(each))
 
-    if not pairs or (unmoved := misfit(0)) <= _SAME_CLOCK_US:
+    def misfit(offset: float) -> float:
+        """Steps are alike, so a shift by one fits too, but leaves more without a partner."""
+        return float(np.minimum(gaps(offset), tolerance).mean())
+
+    if not pairs or np.median(gaps(0)) <= _SAME_CLOCK_US:
         return 0.0
     theirs, ends = (each[:_MOST_COMPARED] for each in max(pairs, key=lambda x: min(map(len, x))))
     reach = min(_MOST_SHIFT, min(len(theirs), len(ends)) // 2)
@@ -145,8 +150,9 @@ def _offset(pairs: list[tuple[Floats, Floats]]) -> float:
     for shift in range(-reach, reach + 1):
         one, other = theirs[max(shift, 0) :], ends[max(-shift, 0) :]
         offsets.append(float(np.median(one[: len(other)] - other[: len(one)])))
+    tolerance = max(_SLACK_US, 4 * min(float(np.median(gaps(each))) for each in offsets))
     best = min(offsets, key=misfit)
-    return best if misfit(best) < unmoved / 2 else 0.0
+    return best if misfit(best) < _MOST_MISFIT * misfit(0) else 0.0
 
 
 def _number_in_turn(members: list[Collectives], key: Key, count: int) -> int:

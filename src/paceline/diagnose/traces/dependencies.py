@@ -128,7 +128,7 @@ class _Rank:
         after = ended - np.maximum(self._end[awaited], began)
         self._sketch.link(self._ends[awaited], nodes[places], after, host)
         np.minimum.at(delays, places[places > 0] - 1, after[places > 0])
-        self._sketch.link(nodes[:-1], nodes[1:], delays, host)
+        self._sketch.link(nodes[:-1], nodes[1:], delays * bool(len(calls)), host)
         return moments, nodes
 
     def _link_cpu_host(self) -> tuple[Floats, Ints]:
@@ -204,7 +204,8 @@ class _Rank:
         link(joins[numbers[shared]], self._ends[rows][shared], transfers[shared], tags[shared])
 
     def _bound(self, moment: float, moments: Floats, nodes: Ints) -> int:
-        before = (rows[self._launched[rows] < moment] for rows in self._lanes)
+        known = self._launched if (self._calls >= 0).any() else self._start  # without the host
+        before = (rows[known[rows] < moment] for rows in self._lanes)
         last = [each[-1] for each in before if len(each) and self._work.is_on_gpu]
         (node,) = self._sketch.nodes(np.array([self._end[last].max(initial=moment)]))
         sources = np.append(self._ends[last], nodes[moments.searchsorted(moment)])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
@@ -11,9 +12,9 @@ from paceline.diagnose.sources import Source
 from paceline.spec.errors import UserError
 from paceline.spec.units import counted, gib
 
-_MOST_UNBROKEN_BYTES = 64 << 20
+_MOST_UNBROKEN_BYTES, _NEAR_BYTES = 64 << 20, 1 << 14
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
-_BETWEEN = re.compile(rb'(?<=\})\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp)")')
+_BETWEEN = re.compile(rb'(?<=\})\s*,\s*(?=\{(?:\s*"args"|[^{}]{0,4000}?"ph")\s*:)')
 _CLOSING = re.compile(rb"(?:\A|(?<=\}))\s*,?\s*\]")
 _ESCAPE = re.compile(rb'(\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|\\')
 _BLANKED = bytes.maketrans(bytes(range(32)), b" " * 32)
@@ -59,13 +60,13 @@ class Parser:
 
     def batches(self) -> Iterator[list[Event]]:
         chunks = self._chunks()
-        pending = self._open(chunks)
-        for chunk in chunks:
+        pending = b""
+        for chunk in chain([self._open(chunks)], chunks):
             if self._tail is not None:
                 self._tail = self._bounded(self._tail + chunk)
                 continue
             pending = self._bounded(pending + chunk)
-            if cut := _last_break(pending):
+            if cut := _last_break(pending, len(chunk)):
                 yield self._events(pending[: cut.start()])
                 pending = pending[cut.end() :]
                 if self._tail is not None:
@@ -140,9 +141,9 @@ class Parser:
         return raw
 
 
-def _last_break(raw: bytes) -> re.Match[bytes] | None:
-    for start in (max(len(raw) - (1 << 14), 0), 0):
-        if breaks := list(_BETWEEN.finditer(raw, start)):
+def _last_break(raw: bytes, new_bytes: int) -> re.Match[bytes] | None:
+    for back in (_NEAR_BYTES, _NEAR_BYTES + new_bytes):
+        if breaks := list(_BETWEEN.finditer(raw, max(len(raw) - back, 0))):
             return breaks[-1]
     return None
 
