@@ -32,7 +32,8 @@ def _titan(step, seconds, clock, loss):
 
 
 def _transformers(step, seconds, clock, loss):
-    bar = f"\r 12%|#    | {step}/200 [{int(clock) // 60:02}:{int(clock) % 60:02}<01:00,  {seconds:.2f}s/it]"
+    elapsed = f"{int(clock) // 60:02}:{int(clock) % 60:02}"
+    bar = f"\r 12%|#    | {step}/200 [{elapsed}<01:00,  {seconds:.2f}s/it]"
     evaluation = "\r100%|#####| 7/7 [00:01<00:00,  5.00it/s]\n" * (step % 60 == 0)
     return f"{bar}\r    \r{{'loss': '{loss}', 'grad_norm': 0.5, 'epoch': 0.1}}\n{bar}{evaluation}"
 

@@ -34,7 +34,7 @@ def traced(tiny, tmp_path_factory):
 
 @pytest.fixture
 def made_up(traced, tmp_path):
-    """`made_up(layout, change)` is a run of 30 even steps of 1 s, which `change(step, phases)` edits."""
+    """`made_up(layout, change)` has 30 even steps of 1 s, which `change(step, phases)` edits."""
 
     def write(layout, change=lambda *_: None):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
@@ -91,7 +91,8 @@ def test_chosen_steps_are_traced_on_every_rank_and_the_report_has_them(traced):
 
 
 def test_the_command_needs_no_torch(traced, tmp_path):
-    code = "from paceline.cli.main import main; import sys; assert main() == 0 and 'torch' not in sys.modules"
+    code = "from paceline.cli.main import main; import sys; assert main() == 0"
+    code += " and 'torch' not in sys.modules"
     command = [sys.executable, "-c", code, "diagnose", traced.path, f"--html={tmp_path / 'page'}"]
     assert "Against the plan" in subprocess.check_output(command, text=True, timeout=60)
     assert json.loads(subprocess.check_output([*command, "--json"], timeout=60))["ranks"]
@@ -185,7 +186,7 @@ def test_a_damaged_folder_gives_a_result_or_a_clear_error(traced, tmp_path, data
 
 @pytest.mark.parametrize("steps", ["0", "5-3", "1-500", "run.toml"])
 def test_steps_that_cannot_be_traced_are_refused(steps):
-    with pytest.raises(api.UserError, match="output.profile.*as in 10-12"):
+    with pytest.raises(api.UserError, match=r"output.profile.*as in 10-12"):
         api.load_settings(None, {"output.profile": steps})
 
 

@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def show(browser):
-    """It opens a page offline, which must then draw every chart, ask for nothing and log nothing."""
+    """It opens a page offline, which must draw every chart, ask for nothing and log nothing."""
     page, complaints = browser.new_page(offline=True), []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)

@@ -147,7 +147,7 @@ def write_dumps(folder, entries, groups=None):
 
 
 def snapshot(steps=5, leak_bytes=0, keep=None):
-    """Weights of 64 MiB, and in each step four layers' activations of 32. It keeps so many actions."""
+    """Weights of 64 MiB, and four layers' activations of 32 a step. It keeps so many actions."""
     actions, live, addresses = [], {}, iter(range(1 << 30, 1 << 50, 1 << 30))
 
     def allocate(size, line):

@@ -5,41 +5,63 @@ from paceline import api
 settings = api.load_settings("run.toml", {"optimizer.lr": 1e-4})
 result = api.train(settings)
 
-Importing this is quick: each function loads what it needs, such as torch, when it is called.
+Importing this is quick: each name loads what it needs, such as torch, when it is first used.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from paceline.api.diagnosing import diagnose
-from paceline.api.exporting import ExportResult, export
-from paceline.api.measuring import probe, profile, profile_model
-from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
-from paceline.api.training import preview, train
-from paceline.diagnose.findings import Diagnosis, Finding
-from paceline.health.detector import Detector, Slowdown
-from paceline.measure.records import ModuleProfile, Profile
-from paceline.planner.plans import Plan, PlanReport
-from paceline.planner.serving import ServingPlan, ServingReport
-from paceline.planner.table import RowPrediction
-from paceline.spec.cluster import Cluster
-from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
-from paceline.spec.preview import Passage, Preview
-from paceline.spec.run_file import load_settings, save_settings
-from paceline.spec.run_result import TrainResult
-from paceline.spec.settings import RunSettings
-
 if TYPE_CHECKING:
+    from paceline.api.diagnosing import diagnose
+    from paceline.api.exporting import ExportResult, export
+    from paceline.api.measuring import probe, profile, profile_model
+    from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
+    from paceline.api.training import preview, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
+    from paceline.diagnose.findings import Diagnosis, Finding
+    from paceline.health.detector import Detector, Slowdown
+    from paceline.measure.records import ModuleProfile, Profile
+    from paceline.planner.plans import Plan, PlanReport
+    from paceline.planner.serving import ServingPlan, ServingReport
+    from paceline.planner.table import RowPrediction
+    from paceline.spec.cluster import Cluster
+    from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
+    from paceline.spec.preview import Passage, Preview
+    from paceline.spec.run_file import load_settings, save_settings
+    from paceline.spec.run_result import TrainResult
+    from paceline.spec.settings import RunSettings
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("Checkpointer", "Saved"):  # they load torch
-            from paceline.checkpoint import checkpointer
-
-            return getattr(checkpointer, name)
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"paceline.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+    def __dir__() -> list[str]:
+        return __all__
 
+
+_HOMES = {
+    "api.diagnosing": "diagnose",
+    "api.exporting": "ExportResult export",
+    "api.measuring": "probe profile profile_model",
+    "api.planning": "plan plan_serving plan_table planned_settings",
+    "api.training": "preview train",
+    "checkpoint.checkpointer": "Checkpointer Saved",
+    "diagnose.findings": "Diagnosis Finding",
+    "health.detector": "Detector Slowdown",
+    "measure.records": "ModuleProfile Profile",
+    "planner.plans": "Plan PlanReport",
+    "planner.serving": "ServingPlan ServingReport",
+    "planner.table": "RowPrediction",
+    "spec.cluster": "Cluster",
+    "spec.errors": "CheckpointError RunError Stopped UserError",
+    "spec.preview": "Passage Preview",
+    "spec.run_file": "load_settings save_settings",
+    "spec.run_result": "TrainResult",
+    "spec.settings": "RunSettings",
+}
 __all__ = [
     "CheckpointError",
     "Checkpointer",

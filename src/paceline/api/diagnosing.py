@@ -23,7 +23,7 @@ def diagnose(
     """
     from paceline.diagnose.explain import explain
     from paceline.diagnose.traces.replay import Change
-    from paceline.report import files, page
+    from paceline.report import files
     from paceline.report.perfetto import write_timeline
 
     if not paths:
@@ -35,5 +35,7 @@ def diagnose(
     if perfetto:
         write_timeline(recordings_of(diagnosis), Path(perfetto).expanduser())
     if html:
-        page.write_page(diagnosis, Path(html).expanduser())
+        from paceline.report.page import write_page
+
+        write_page(diagnosis, Path(html).expanduser())
     return diagnosis

@@ -1,14 +1,13 @@
 """The bytes of a user's file, gzipped or not, within limits."""
 
 import codecs
-import gzip
 import re
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
-from functools import cached_property
-from io import BufferedIOBase
+from contextlib import closing
+from functools import cached_property, partial
 from pathlib import Path
+from typing import BinaryIO
 
 from paceline.spec.errors import UserError
 from paceline.spec.text_files import decode
@@ -19,7 +18,8 @@ MOST_BYTES = 32 << 30
 
 # Recordings shrink 5 to 60 times, and nothing shrinks much more than 1,000 times.
 _MOST_EXPANSION, _FREE_BYTES = 250, 32 << 20
-_CHUNK_BYTES, _HEAD_BYTES, _MOST_LINE_CHARS = 1 << 21, 1 << 18, 1 << 14
+_CHUNK_BYTES, _HEAD_BYTES, _MOST_LINE_CHARS = 1 << 19, 1 << 18, 1 << 14
+_GZIP, _GZIP_WINDOW = b"\x1f\x8b", zlib.MAX_WBITS | 16
 _RANK = re.compile(r"(?i)rank\D?(\d{1,7})(?!\d)|(?<!\d)(\d{1,7})(?:\.[a-z]+)*$")
 
 
@@ -33,7 +33,10 @@ class Source:
     @cached_property
     def head(self) -> bytes:
         with closing(self._chunks(_HEAD_BYTES)) as chunks:
-            return next(chunks, b"")
+            head = b""
+            while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
+                head += chunk
+            return head
 
     @cached_property
     def head_text(self) -> str:
@@ -71,25 +74,30 @@ class Source:
     def _chunks(self, size: int) -> Generator[bytes, None, None]:
         try:
             with self.path.open("rb") as file:
-                is_packed, total = file.peek(2).startswith(b"\x1f\x8b"), 0
-                stream = gzip.GzipFile(fileobj=file) if is_packed else file
-                while chunk := self._take(stream, size):
-                    if (total := total + len(chunk)) > _FREE_BYTES + _MOST_EXPANSION * file.tell():
-                        raise UserError(
-                            f"{self.path} unpacks to over {_MOST_EXPANSION} times its size, which "
-                            "is past the limit. If it is a real recording, unpack it first."
-                        )
-                    yield chunk
+                is_packed = file.peek(2).startswith(_GZIP)
+                yield from (
+                    self._unpacked(file, size) if is_packed else iter(partial(file.read, size), b"")
+                )
         except OSError as error:
             raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
 
-    def _take(self, stream: BufferedIOBase, size: int) -> bytes:
-        """In small reads, since one that meets damage loses all that it had unpacked."""
-        parts: list[bytes] = []
-        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
-            while size and (part := stream.read1(size)):
-                parts.append(part)
-                size -= len(part)
-            return b"".join(parts)
-        self.is_cut = True
-        return b"".join(parts)
+    def _unpacked(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+        """`gzip` would lose the last read of a file that is cut short, and is slower."""
+        stream, packed, total = zlib.decompressobj(_GZIP_WINDOW), b"", 0
+        while packed := packed + file.read(max(size // 8 - len(packed), 0)) or file.read(size):
+            if stream.eof:  # files may be joined, or padded
+                if not packed.startswith(_GZIP):
+                    return
+                stream = zlib.decompressobj(_GZIP_WINDOW)
+            try:
+                chunk = stream.decompress(packed, size)
+            except zlib.error:
+                break
+            packed = stream.unused_data if stream.eof else stream.unconsumed_tail
+            if (total := total + len(chunk)) > _FREE_BYTES + _MOST_EXPANSION * file.tell():
+                raise UserError(
+                    f"{self.path} unpacks to over {_MOST_EXPANSION} times its size, which is past "
+                    "the limit. If it is a real recording, unpack it first."
+                )
+            yield from filter(None, [chunk])
+        self.is_cut = not stream.eof

@@ -10,11 +10,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.settings import RunSettings
 from paceline.spec.source import read_json_object
+
+if TYPE_CHECKING:
+    from paceline.spec.settings import RunSettings
 
 RECORD_FORMAT = 1
 
@@ -61,7 +63,7 @@ class RunFolder:
         turns = self.events("started", "finished")
         return bool(turns) and turns[-1]["event"] == "finished" and self.model_dir.is_dir()
 
-    def checkpoint_place(self, settings: RunSettings) -> str:
+    def checkpoint_place(self, settings: "RunSettings") -> str:
         return settings.checkpoint.dir or str(self.path / "checkpoints")
 
     def record_start(self, settings_text: str, plan: Mapping[str, Any]) -> None:

@@ -18,6 +18,7 @@ _STEP_COLUMN = (
     r'(?<![^,;\t|\r\n])[ "]{0,9}(?:train/|trainer/|_)?(?:global[_ ])?(?:steps?|iter|iteration)'
     r'[ "]{0,9}(?=[,;\t|]|\r?$)'
 )
+_BLANK = ("", "-", "na", "n/a", "#n/a", "null", "none")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
@@ -32,7 +33,9 @@ def read_csv(source: Source) -> Log | None:
     tag = re.split(r"tag[-_]", source.path.name.partition(".csv")[0])[-1]
     for line, cells in table_rows(text, find_header(text, _STEP_COLUMN) or header, source.path):
         known = {
-            name: cell for name, cell in cells.items() if cell and quantity(_column(name, tag))
+            name: cell
+            for name, cell in cells.items()
+            if cell.lower() not in _BLANK and quantity(_column(name, tag))
         }
         values = {_column(name, tag): _cell(cell, has_commas) for name, cell in known.items()}
         step = _step(values)
@@ -61,7 +64,7 @@ def _cell(cell: str, has_commas: bool) -> float | None:
             if "-" not in cell[1:5] or "e" in cell.lower()
             else datetime.fromisoformat(cell).timestamp()
         )
-    return float("nan") if cell.lower() in ("na", "n/a", "null", "none", "-") else None
+    return None
 
 
 def read_json(content: Any) -> Log | None:

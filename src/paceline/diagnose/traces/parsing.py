@@ -14,7 +14,7 @@ from paceline.spec.units import counted, gib
 
 _MOST_UNBROKEN_BYTES, _NEAR_BYTES = 64 << 20, 1 << 14
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
-_BETWEEN = re.compile(rb'(?<=\})\s*,\s*(?=\{(?:\s*"args"|[^{}]{0,4000}?"ph")\s*:)')
+_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{(?:\s*"args"|[^{}]{0,4000}?"ph")\s*:)')
 _CLOSING = re.compile(rb"(?:\A|(?<=\}))\s*,?\s*\]")
 _ESCAPE = re.compile(rb'(\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|\\')
 _BLANKED = bytes.maketrans(bytes(range(32)), b" " * 32)
@@ -67,7 +67,7 @@ class Parser:
                 continue
             pending = self._bounded(pending + chunk)
             if cut := _last_break(pending, len(chunk)):
-                yield self._events(pending[: cut.start()])
+                yield self._events(pending[: cut.start() + 1])
                 pending = pending[cut.end() :]
                 if self._tail is not None:
                     self._tail, pending = self._tail + b"," + pending, b""
@@ -109,7 +109,8 @@ class Parser:
             return self._one_by_one(raw)
 
     def _one_by_one(self, raw: bytes) -> list[Event]:
-        events, pieces = [], _BETWEEN.split(raw)
+        *closed, last = _BETWEEN.split(raw)
+        events, pieces = [], [*(each + b"}" for each in closed), last]
         for place, piece in enumerate(pieces):
             if (found := self._salvage(piece)) is not None:
                 events += found
