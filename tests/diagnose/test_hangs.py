@@ -88,3 +88,30 @@ def test_real_gloo_dumps_in_either_format(tmp_path, monkeypatch):
     for path in tmp_path.iterdir():
         path.write_text(json.dumps(pickle.loads(path.read_bytes())))
     assert facts(tmp_path)["culprit_ranks"] == [1]
+
+
+def _message(name, state):
+    return collective(0, state, name=f"nccl:{name}") | {"is_p2p": True}
+
+
+def test_a_finished_batch_of_sends_is_not_stuck_and_nodes_may_have_their_own_folders(tmp_path):
+    batch = [_message("send 0->1", "scheduled"), _message("coalesced", "completed")]
+    write_dumps(tmp_path, [batch + each for each in (STUCK, STUCK, DONE, STUCK)])
+    for rank in range(4):
+        (folder := tmp_path / f"node-{rank // 2}").mkdir(exist_ok=True)
+        (tmp_path / f"nccl_trace_rank_{rank}").rename(folder / f"rank{rank}_trace.pkl")
+    assert [each["culprit_ranks"] for each in facts(tmp_path)["recordings"]] == [[2]]
+
+
+def test_a_rank_that_alone_has_not_finished_is_blamed(tmp_path):
+    ahead = [*DONE, collective(2), collective(3, "scheduled")]
+    assert facts(write_dumps(tmp_path, [ahead, ahead, STUCK]))["culprit_ranks"] == [2]
+    status = {"7": {"last_enqueued_collective": "2", "last_completed_collective": "2"}}
+    for path in write_dumps(tmp_path, [[], [], [STUCK[1] | {"pg_id": 7}]]).iterdir():
+        path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes()) | {"pg_status": status}))
+    assert facts(tmp_path)["culprit_ranks"] == [2]
+
+
+def test_two_ranks_that_both_receive_first(tmp_path):
+    entries = [[_message(name, "started")] for name in ("recv 0<-1", "recv 1<-0")]
+    assert facts(write_dumps(tmp_path, entries))["culprit_ranks"] == [0, 1]

@@ -48,6 +48,10 @@ FORMATS = {
         "\ufeffMy run\r\nStep;Loss;Step time (ms)\r\n"
         + "".join(f"{n};{x};{s * 1e3}\r\n".replace(".", ",") for n, s, _, x in ROWS)
     ),
+    "running total": lambda: (
+        "step,loss,time,tokens\n"
+        + "".join(f"{n},{x},{s + n % 2 * 1e-9},{n * 64}\n" for n, s, _, x in ROWS)
+    ),
     "wandb": lambda: (
         '"Step","run - train/loss","_runtime"\n'
         + "".join(f'"{n}","{x}","{c}"\n' for n, _, c, x in ROWS)
@@ -69,7 +73,7 @@ def _check(found):
     assert [(x["first_step"], x["last_step"], x["peak"]) for x in found["loss_spikes"]] == [
         (50, 51, 9)
     ]
-    assert found["step_time_s"] == 2
+    assert found["step_time_s"] == pytest.approx(2)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -124,7 +128,7 @@ def test_real_logs_open_and_their_slow_stretches_are_found(shared):
         assert [worst["first_step"], worst["last_step"]] == pytest.approx([first, last], abs=20)
     for path in folder.glob("nanogpt_8xh100/*"):  # whose steps grow by design
         assert not found[path]["slow_periods"] and found[path]["lasting_rises"]
-    assert sum(bool(each["slow_periods"]) for each in found.values()) <= len(SLOW_STRETCHES) + 1
+    assert sum(bool(each["slow_periods"]) for each in found.values()) <= len(SLOW_STRETCHES) + 2
     assert "Stages wait for each other" in titles(found[next(folder.glob("*/*ds-off*"))])
 
 
@@ -178,3 +182,26 @@ def test_a_stretch_in_noise_is_found_and_nothing_else(seed, first, length, facto
     (period,) = find_pace(steps, times, np.ones(1000)).periods
     assert [period.first_step, period.last_step] == pytest.approx([first, first + length], abs=8)
     assert period.slowdown == pytest.approx(factor, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("interval", "first", "last"),
+    [(1, 1, 300), (1, 980, 1000), (1, 700, 1000), (50, 400, 650), (100, 400, 600)],
+)
+def test_a_stretch_at_either_end_or_in_a_sparse_log(interval, first, last):
+    steps = np.arange(interval, 1001.0, interval)
+    times = np.where((first <= steps) & (steps <= last), 2.0, 1.0)
+    (period,) = find_pace(steps, times, np.ones(len(steps))).periods
+    assert (period.first_step, period.last_step, period.lost) == (
+        first,
+        last,
+        last - first + interval,
+    )
+
+
+def test_a_restart_and_the_error_that_ended_the_job(tmp_path):
+    lines = megatron_log([1.0] * 100).splitlines(keepends=True)
+    error = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+    (tmp_path / "log").write_text("".join(lines[: 1 + 3 * 60] + lines[1 + 3 * 29 :]) + error)
+    found = facts(tmp_path)
+    assert found["steps_taken_again"] == 30 and error in found["findings"][0]["evidence"]

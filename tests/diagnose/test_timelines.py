@@ -55,3 +55,8 @@ def test_steps_that_are_not_whole_are_named_and_left_out(tmp_path):
     pq.write_table(table.filter((pc.field("step") != 4) | (pc.field("rank") != 3)), tmp_path / "t")
     found = facts(tmp_path)
     assert found["slowdown"] == whole["slowdown"] and "of step 4," in found["warnings"][0]
+
+
+def test_without_a_pipeline_a_step_that_is_slow_throughout_is_the_workers(tmp_path):
+    write_operations(tmp_path / "t", lambda *each: 2 if each[0] < 2 and each[1] else 1, stages=1)
+    assert facts(tmp_path)["cause"] == "worker"

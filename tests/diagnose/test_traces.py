@@ -186,3 +186,14 @@ def test_a_change_that_makes_no_sense_is_refused(tmp_path, change):
     write_gpu_job(tmp_path)
     with pytest.raises(api.UserError, match="--what-if"):
         api.diagnose(tmp_path, what_if=[change])
+
+
+def test_two_slow_ranks_do_not_hide_each_other_even_if_the_traces_name_no_ranks(tmp_path):
+    step_us = write_gpu_job(tmp_path / "a", (900, 1500, 900, 900, 1500, 900), 300, [0] * 6)
+    healthy_us = write_gpu_job(tmp_path / "b", [900] * 6, 300, [0] * 6)
+    for path in (tmp_path / "a").iterdir():
+        path.write_text(json.dumps({"traceEvents": json.loads(path.read_text())["traceEvents"]}))
+    shares = {each["title"]: each["share"] for each in facts(tmp_path / "a")["findings"]}
+    assert shares["Ranks 1, 4 make the others wait"] == pytest.approx(
+        1 - healthy_us / step_us, abs=0.01
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.diagnose.findings import Diagnosis, Recording
+from paceline.diagnose.hangs import dumps
 from paceline.diagnose.hangs import explain as hangs
 from paceline.diagnose.intake import Intake
 from paceline.diagnose.logs import comparing as log_pairs
@@ -38,7 +39,7 @@ def explain(paths: Sequence[Path], changes: Sequence[Change] = ()) -> Diagnosis:
         recordings.append(
             trace_pairs.compare((jobs[0], jobs[1]), (recordings[-2].name, recordings[-1].name))
         )
-    recordings += map(hangs.explain, intake.dumps)
+    recordings += map(hangs.explain, dumps.into_jobs(intake.dumps))
     recordings += sorted(
         intake.recordings, key=lambda each: -each.facts.get("peak_allocated_bytes", 0)
     )

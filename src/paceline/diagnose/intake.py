@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,16 +46,15 @@ class Intake:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.runs: list[RunFolder] = []
         self.works: list[Work] = []
-        self.dumps: list[list[Dump]] = []
+        self.dumps: list[Dump] = []
         self.logs: dict[Path, tuple[Log, list[str]]] = {}
         """With their files."""
         self.recordings: list[Recording] = []
         """Those that one file makes."""
         self.warnings: list[str] = []
         self._seen: set[Path] = set()
-        self._jobs: dict[tuple[Path, str], list[Dump]] = defaultdict(list)
         faults = [fault for path in paths for fault in self._take_path(path)]
-        self.dumps, more = [*self._jobs.values()], len(faults) - _MOST_NAMED_FAULTS
+        more = len(faults) - _MOST_NAMED_FAULTS
         faults = faults[:_MOST_NAMED_FAULTS] + [f"And {counted(more, 'more file')}."] * (more > 0)
         if not (self.runs or self.works or self.dumps or self.logs or self.recordings):
             raise UserError("\n".join(faults))
@@ -136,12 +134,12 @@ class Intake:
                 return self._take_log(tables.read_json_lines(source), source)
             if _KNOWN_JSON.search(text):
                 return self._take_data(_load_json(source), source)
-        if "busbw" in text and (rows := read_results(text, source.path)[0]):
+        rows = read_results(text, source.path)[0] if "busbw" in text else []
+        if rows:  # a job's log may begin with such a test
             links.explain(rows, self._record("nccl_tests", source))
+        if self._take_log(tables.read_csv(source), source):
             return True
-        return self._take_log(tables.read_csv(source), source) or self._take_log(
-            read_text_log(source.lines()), source
-        )
+        return self._take_log(read_text_log(source.lines()), source) or bool(rows)
 
     def _take_trace(self, source: Source) -> bool:
         work = Work(read_trace(source))
@@ -161,14 +159,15 @@ class Intake:
         if is_snapshot(content):
             memory.explain(read_snapshot(content, source), self._record("memory_snapshot", source))
         elif is_dump(content):
-            dump, stem = read_dump(content, source), re.sub(r"\d+(\.\w+)*$", "", source.path.name)
-            self._jobs[source.path.parent, stem].append(dump)
+            self.dumps.append(read_dump(content, source))
         else:
             return source.head[:1] != b"\x80" and self._take_log(tables.read_json(content), source)
         return True
 
     def _take_log(self, log: Log | None, source: Source) -> bool:
-        if log and (log.network or log.values.get("loss") or len(log.step_times()[0])):
+        if log and (
+            log.network or log.failures or log.values.get("loss") or len(log.step_times()[0])
+        ):
             self.logs[source.path] = (log, [str(source.path)])
         return source.path in self.logs
 

@@ -1,6 +1,8 @@
 """One rank's flight-recorder dump."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,8 @@ class Entry(msgspec.Struct):
     """What `collective_seq_id` was called until PyTorch 2.4."""
     is_p2p: bool = False
     state: str = ""
+    retired: bool = False
+    pg_id: int = -1
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
     frames: Any = None
@@ -74,9 +78,15 @@ class _Group(msgspec.Struct):
     ranks: str | list[int] = ""
 
 
+class Status(msgspec.Struct):
+    last_enqueued_collective: int = -1
+    last_completed_collective: int = -1
+
+
 class _Content(msgspec.Struct):
     entries: list[Entry] = []
     pg_config: dict[str, _Group] = {}
+    pg_status: dict[str, Status] = {}
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,8 @@ class Dump:
     """Oldest first. A dump may hold only those that are unfinished."""
     members: dict[str, str | list[int]]
     """Of each group, unparsed: every rank of a large job repeats the same long lists."""
+    status: dict[str, Status]
+    """By `pg_id`, which counts this rank's own groups."""
 
 
 def is_dump(content: Any) -> bool:
@@ -106,9 +118,42 @@ def read_dump(content: Any, source: Source) -> Dump:
         raise UserError(
             f"{source.path} is a flight-recorder dump, so its name must end in its rank."
         )
-    return Dump(
-        source.path, rank, parsed.entries, {k: x.ranks for k, x in parsed.pg_config.items()}
-    )
+    _settle(parsed.entries)
+    members = {name: each.ranks for name, each in parsed.pg_config.items()}
+    return Dump(source.path, rank, parsed.entries, members, parsed.pg_status)
+
+
+def into_jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
+    """A job has one dump of each rank. Its nodes may each have a folder, or a name of their own."""
+    parts: dict[tuple[Path, str], dict[int, Dump]] = defaultdict(dict)
+    for dump in dumps:
+        parts[dump.path.parent, "".join(dump.path.name.rsplit(str(dump.rank), 1))][dump.rank] = dump
+    jobs: list[dict[int, Dump]] = []
+    for part in parts.values():
+        if (job := next((x for x in jobs if x.keys().isdisjoint(part)), None)) is None:
+            jobs.append(job := {})
+        job |= part
+    return [[job[rank] for rank in sorted(job)] for job in jobs]
+
+
+def _settle(entries: list[Entry]) -> None:
+    """Mark what has finished but does not say so.
+
+    A batch's sends and receives never change their state, and the entry that closes it has theirs.
+    And a group's collectives finish in order.
+    """
+    closing, finished = None, set()
+    for entry in reversed(entries):
+        if entry.operation == "coalesced":
+            closing = entry
+        elif closing and entry.group == closing.group and not entry.is_collective:
+            entry.state = closing.state
+        else:
+            closing, is_stale = None, entry.retired and entry.state == "scheduled"
+            if entry.group in finished if entry.is_collective else is_stale:
+                entry.state = "completed"
+            elif entry.is_collective and entry.state == "completed":
+                finished.add(entry.group)
 
 
 def parse_members(ranks: str | list[int]) -> list[int]:

@@ -21,8 +21,8 @@ _FAULTS: dict[Fault, tuple[str, str, str]] = {
     ),
     "stalled": (
         "stopped seeing collectives finish",
-        "Peers have finished collectives that come after those that are unfinished there, so the "
-        "GPU or the process has failed.",
+        "Peers have finished collectives that are unfinished there, so the GPU or the process has "
+        "failed.",
         "Look for an Xid error in `dmesg` and a CUDA error in the log there, and leave that "
         "GPU out.",
     ),
@@ -39,8 +39,8 @@ _FAULTS: dict[Fault, tuple[str, str, str]] = {
         "TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call.",
     ),
     "out_of_order": (
-        "called two groups' collectives in another order than the rest",
-        "Each side waits in a collective that the other has yet to call.",
+        "made calls in another order than the peers",
+        "Each side waits in a call that the other has yet to make.",
         "Make all ranks call them in one order.",
     ),
     "unstarted": (
@@ -88,6 +88,10 @@ def explain(dumps: Sequence[Dump]) -> Recording:
         (what, why, advice), entry = _FAULTS[fault], some[0].entry
         entry = first if first and fault == "stalled" else entry
         others = counted(len(found.facts["waiting_ranks"]), "other rank")
+        unknown = (
+            f" {named('rank', waiting.missing).capitalize()} may be at fault too: give those dumps."
+        )
+        advice += unknown * bool(waiting.missing and fault != "silent")
         found.find(
             f"{named('rank', [each.rank for each in some]).capitalize()} {what}",
             f"The job is stuck in {_place(entry, waiting)}{_call(entry)}. {why} That holds up "

@@ -20,6 +20,7 @@ _SYMMETRIC = (
     "all_to_all",
     "barrier",
 )
+_MOST_APART = 1000
 _SAME_SIZED = ("all_reduce", "allreduce", "_all_gather_base", "_reduce_scatter_base", "broadcast")
 
 
@@ -54,6 +55,8 @@ class Waiting:
         self.missing = sorted((known | {*range(max(self._dumps))}) - self._dumps.keys())
         if "0" in self.members and not parse_members(stated.get("0", "")):
             self.members["0"] = sorted([*self._dumps, *self.missing])  # the default group
+        self._finished = {dump.rank: _finished(dump) for dump in dumps}
+        self._read_statuses()
         self._laggards: dict[tuple[str, int], list[int]] = {}
         stuck = ((dump.rank, self._first_stuck(dump)) for dump in dumps)
         self.stuck = {rank: entry for rank, entry in stuck if entry}
@@ -68,8 +71,22 @@ class Waiting:
             for rank in self._awaited(entry):
                 if rank in self._dumps and rank not in self.stuck:
                     found.setdefault(rank, Culprit(rank, "absent", entry))
-        found = found or self._silent() or self._out_of_order() or self._unstarted()
+        for rule in (self._left_behind, self._silent, self._out_of_order, self._unstarted):
+            found = found or rule()
         return [found[rank] for rank in sorted(found)]
+
+    def _read_statuses(self) -> None:
+        """A dump of only the unfinished calls is silent on a collective that its rank has done."""
+        for group, calls in self._calls.items():
+            entry = next(iter(calls[max(calls)].values()))
+            for rank in (
+                x for x in self.members[group] if x in self._dumps and x not in self._reached[group]
+            ):
+                # Members mostly give a group one id, and another group's count would be far off.
+                status = self._dumps[rank].status.get(str(entry.pg_id))
+                if status and abs(status.last_enqueued_collective - entry.number) < _MOST_APART:
+                    self._reached[group][rank] = status.last_enqueued_collective
+                    self._finished[rank][group] = status.last_completed_collective
 
     def _first_stuck(self, dump: Dump) -> Entry | None:
         entry = next(
@@ -95,19 +112,27 @@ class Waiting:
     def _stalled(self) -> dict[int, Culprit]:
         """Peers have finished a later collective with it, yet it has not seen this one finish."""
         finished: dict[str, int] = {}
-        for dump in self._dumps.values():
-            oldest: dict[str, int] = {}
-            for entry in dump.entries:
-                if entry.is_collective and entry.is_unfinished:
-                    oldest.setdefault(entry.group, entry.number)
-            for group, number in oldest.items():
-                finished[group] = max(finished.get(group, 0), number - 1)
+        for own in self._finished.values():
+            finished |= {group: max(finished.get(group, 0), last) for group, last in own.items()}
         return {
             dump.rank: Culprit(dump.rank, "stalled", entry)
             for dump in self._dumps.values()
             for entry in reversed(dump.entries)
             if entry.is_unfinished and any(word in entry.operation for word in _SYMMETRIC)
             if entry.number < finished.get(entry.group, 0)
+        }
+
+    def _left_behind(self) -> dict[int, Culprit]:
+        """All of its peers have finished the collective that it is in."""
+        return {
+            rank: Culprit(rank, "stalled", entry)
+            for rank, entry in self.stuck.items()
+            if entry.is_collective and entry.is_unfinished and len(self.members[entry.group]) > 1
+            if all(
+                self._finished.get(peer, {}).get(entry.group, -1) >= entry.number
+                for peer in self.members[entry.group]
+                if peer != rank
+            )
         }
 
     def _signatures(self, entry: Entry) -> dict[str, list[int]]:
@@ -136,7 +161,7 @@ class Waiting:
         for entry in self.stuck.values():
             if (awaited := self._awaited(entry)) and not any(x in self._dumps for x in awaited):
                 found |= {rank: Culprit(rank, "silent", entry) for rank in awaited}
-        return found if len(found) <= len(self._dumps) else {}
+        return found if len(self.missing) <= max(len(self._dumps) // 3, 1) else {}
 
     def _out_of_order(self) -> dict[int, Culprit]:
         """Ranks wait for each other in different collectives. The fewer are taken to be wrong."""
@@ -150,6 +175,12 @@ class Waiting:
                     self.stuck.get(x, other).group == entry.group for x in self._awaited(other)
                 )
                 if other and is_mutual and company[other.group, other.number] <= here:
+                    found[rank] = Culprit(rank, "out_of_order", entry)
+        for rank, entry in self.stuck.items():  # or both of a pair receive first, or both send
+            for other in filter(
+                None, map(self.stuck.get, self._awaited(entry) * (not entry.is_collective))
+            ):
+                if other.operation[:4] == entry.operation[:4] and self._awaited(other) == [rank]:
                     found[rank] = Culprit(rank, "out_of_order", entry)
         return found
 
@@ -169,3 +200,14 @@ class Waiting:
 
     def _stuck_collectives(self) -> list[Entry]:
         return [*{(x.group, x.number): x for x in self.stuck.values() if x.is_collective}.values()]
+
+
+def _finished(dump: Dump) -> dict[str, int]:
+    """The last collective of each group that it is known to have finished."""
+    last: dict[str, int] = {}
+    for entry in reversed(dump.entries):
+        if entry.is_collective and entry.is_unfinished:
+            last[entry.group] = entry.number - 1
+        elif entry.is_collective and entry.state == "completed":
+            last.setdefault(entry.group, entry.number)
+    return last

@@ -6,9 +6,13 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats, running_median, stretches
 
-_LEAST_SLOWDOWN, _LEAST_POINTS, _LEAST_LOST_POINTS = 1.1, 4, 4.0
-_REACH, _LEVEL_REACH, _LOSS_REACH = 2, 25, 15
-_STALL, _LASTING = 2.0, 1.15
+_LEAST_SLOWDOWN, _LEAST_POINTS, _LEAST_LOST, _LONG_INTERVAL = 1.1, 4, 3.0, 20
+_LEVEL_REACH, _LOSS_REACH = 25, 15
+_STALL, _LASTING, _SLOW_START = 2.0, 1.15, 1.5
+_WARM_UP, _LONGEST_TAIL = (
+    0.1,
+    0.67,
+)  # as shares of the log: where the one ends and the other may begin
 _SPIKE_DEVIATIONS, _LEAST_SPIKE = 8.0, 0.1
 
 
@@ -42,50 +46,55 @@ class LossSpike:
 
 
 def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
-    """A step is slow if the job has been faster, for its work, both before and since."""
-    counts = np.diff(steps, prepend=2 * steps[0] - steps[min(1, len(steps) - 1)]).clip(
-        1, 10 * np.median(np.diff(steps, append=steps[-1] + 1))
-    )
-    paces = times / work
-    reach = min(_LEVEL_REACH, len(steps) // 8)
+    """A step is slow if the job has been faster, for its work, both before and since.
+
+    At either end of the log, one of those must do.
+    """
+    interval = float(np.median(np.diff(steps, append=steps[-1] + 1)))
+    counts = np.diff(steps, prepend=steps[0] - interval).clip(1, 10 * interval)
+    paces, size, reach = times / work, len(steps), min(_LEVEL_REACH, len(steps) // 8)
     level = running_median(paces, reach)
     so_far, to_come = np.minimum.accumulate(level), np.minimum.accumulate(level[::-1])[::-1]
     usual = np.maximum(so_far, to_come)
+    is_ramped = work[-1] > _SLOW_START * work[0]  # a small batch is slow for its size
+    # A line that stands for many steps is their mean, and so has little noise.
+    least_points = _LEAST_POINTS if interval < _LONG_INTERVAL else 2
 
     def period(start: int, stop: int, pace: Floats) -> SlowPeriod:
-        ratios = paces[start:stop] / pace[start:stop]
-        lost = float(
-            ((paces[start:stop] - pace[start:stop]) * work[start:stop] * counts[start:stop]).sum()
-        )
-        return SlowPeriod(
-            int(steps[start]), int(steps[stop - 1]), round(float(np.median(ratios)), 3), lost
-        )
+        own = slice(start, stop)
+        lost = float(((paces[own] - pace[own]) * work[own] * counts[own]).sum())
+        slowdown = round(float(np.median(paces[own] / pace[own])), 3)
+        return SlowPeriod(int(steps[start]), int(steps[stop - 1]), slowdown, lost)
 
-    is_slow, periods = np.zeros(len(steps), bool), []
-    for start, stop in _bridged(
-        stretches(running_median(paces / usual, min(_REACH, reach)) > _LEAST_SLOWDOWN)
-    ):
-        found, length = period(start, stop, usual), stop - start
-        is_warm_up = start == 0
+    def above(pace: Floats, factor: float) -> list[tuple[int, int]]:
+        found = _bridged(
+            stretches(running_median(paces / pace, min(least_points // 2, reach)) > factor)
+        )
+        return [(start, stop) for start, stop in found if stop - start >= least_points]
+
+    tail = [(start, stop) for start, stop in above(so_far, _LASTING) if stop == size]
+    rises = [period(*each, so_far) for each in tail if each[0] < _LONGEST_TAIL * size]
+    candidates = [(*each, so_far) for each in tail if not rises]
+    candidates += [
+        (start, stop, to_come)
+        for start, stop in above(to_come, _SLOW_START)
+        if start == 0 and _WARM_UP * size < stop < size and not is_ramped
+    ]
+    candidates += [(*each, usual) for each in above(usual, _LEAST_SLOWDOWN) if each[0]]
+    is_slow, periods = np.zeros(size, bool), []
+    for start, stop, pace in candidates:
+        found = period(start, stop, pace)
+        weight = (found.slowdown - 1) * (stop - start)
         if (
-            length >= _LEAST_POINTS
-            and found.slowdown >= _LEAST_SLOWDOWN
-            and (found.slowdown - 1) * length >= _LEAST_LOST_POINTS
-            and not is_warm_up
+            found.slowdown >= _LEAST_SLOWDOWN
+            and weight >= _LEAST_LOST
+            and not is_slow[start:stop].any()
         ):
             periods.append(found)
             is_slow[start:stop] = True
-    stalls = [
-        period(n, n + 1, usual)
-        for n in np.flatnonzero((paces > _STALL * usual) & ~is_slow).tolist()
-        if n
-    ]
-    risen = stretches(to_come > _LASTING * so_far)
-    rises = [
-        period(start, stop, so_far)
-        for start, stop in risen
-        if stop - start > max(reach, _LEAST_POINTS)
-    ]
+    singles = np.flatnonzero((paces > _STALL * usual) & ~is_slow).tolist()
+    stalls = [period(each, each + 1, usual) for each in singles if each]
+    periods.sort(key=lambda each: each.first_step)
     return Pace(periods, stalls, rises, float((times * counts).sum()))
 
 

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from paceline.diagnose.exhibits import Lines, Table
-from paceline.diagnose.findings import LEAST_SHARE, Recording
+from paceline.diagnose.findings import LEAST_SHARE, Recording, short
 from paceline.diagnose.logs.anomalies import Pace, SlowPeriod, find_climb, find_pace, find_spikes
 from paceline.diagnose.logs.log import Log
 from paceline.spec.units import counted, duration, runs_of
@@ -34,6 +34,24 @@ _WAITS = {
         "Raise --num-workers, or move the data to a local disk.",
     ),
 }
+_FAILURES = {
+    "memory": (
+        "The job ran out of memory",
+        "Use smaller micro-batches, recompute or shard more. To see what held it, call "
+        "torch.cuda.memory._record_memory_history() at the start and _dump_snapshot(path) on the "
+        "error, and give that file.",
+    ),
+    "device": (
+        "A GPU reported an error",
+        "Look for an Xid in that machine's `dmesg`. If there is none, run with "
+        "CUDA_LAUNCH_BLOCKING=1 to find the kernel.",
+    ),
+    "timeout": (
+        "The job hung in a collective",
+        "The rank that reports it is seldom the cause. Run with TORCH_FR_BUFFER_SIZE=2000 and "
+        "TORCH_NCCL_DUMP_ON_TIMEOUT=1, and give all ranks' dumps.",
+    ),
+}
 
 
 def explain(
@@ -50,9 +68,7 @@ def explain(
         _spikes(log, last, into)
         into.exhibits.append(Lines("Loss", "Step", "Loss", {"Loss": (loss_steps, losses)}, marks))
     if len(steps):
-        work = log.values.get("work", {})
-        sizes = np.array([work.get(int(step), 1.0) for step in steps])
-        pace = find_pace(steps, times, sizes if (sizes >= 1).all() else np.ones(len(steps)))
+        pace = find_pace(steps, times, log.work(steps))
         _pace(pace, is_timed, when_slow, into)
         shaded = [(x.first_step, x.last_step, f"{x.slowdown:.2f}x slow") for x in pace.periods]
         rate_steps, rates = log.series("rate")
@@ -92,6 +108,8 @@ def explain(
             "Give the run's TensorBoard folder, or its console output with the progress bar.",
         )
     _sockets(log, into)
+    _endings(log, last, into)
+    into.warnings += [f"{into.name} {each}" for each in log.warnings]
 
 
 def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
@@ -126,9 +144,7 @@ def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
         title = (
             f"Steps {period.first_step:,} to {period.last_step:,} were {period.slowdown:.2f}x slow"
         )
-        into.find(
-            title, f"The job was faster both before and after. That cost {words}.", advice, share
-        )
+        into.find(title, f"Against its pace at other times, that cost {words}.", advice, share)
     if rest := worst[_MOST_FINDINGS:]:
         share, words = lost(rest)
         firsts = runs_of((each.first_step for each in rest), 6)
@@ -203,9 +219,10 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
 def _timers(log: Log, step_s: float, into: Recording) -> None:
     timers = step_timers(log)
     into.facts["timers_ms"] = timers
+    # Each may be of another rank, so they cannot be added up.
     for pattern, (title, advice) in _WAITS.items():
         waits = {name: ms for name, ms in timers.items() if re.fullmatch(pattern, name)}
-        if (share := sum(waits.values()) / 1e3 / step_s) >= LEAST_SHARE:
+        if (share := max(waits.values(), default=0) / 1e3 / step_s) >= LEAST_SHARE:
             parts = ", ".join(f"{name} {duration(ms / 1e3)}" for name, ms in [*waits.items()][:3])
             into.find(title, f"In a step of {duration(step_s)}: {parts}.", advice, share)
     rows = [
@@ -241,4 +258,27 @@ def _sockets(log: Log, into: Recording) -> None:
             "If the nodes have InfiniBand, RoCE or EFA, check `ibv_devinfo` inside the container, "
             "NCCL_IB_DISABLE, NCCL_IB_HCA and the network plugin.",
             0.5,
+        )
+
+
+def _endings(log: Log, last_step: int, into: Recording) -> None:
+    for kind, line in log.failures.items():
+        title, advice = _FAILURES[kind]
+        into.find(
+            title,
+            f'The log says: "{short(line, 300)}"',
+            advice,
+            1,
+            "memory" if kind == "memory" else "time",
+        )
+    into.facts["failures"] = list(log.failures)
+    into.facts["steps_taken_again"] = again = sum(reached - to for to, reached in log.restarts)
+    if again:
+        to, reached = log.restarts[0]
+        into.find(
+            f"{counted(again, 'step')} were taken again",
+            f"The log goes back {counted(len(log.restarts), 'time')}, first from step {reached:,} "
+            f"to {to:,}.",
+            "If those are restarts, save more often.",
+            again / (again + last_step),
         )

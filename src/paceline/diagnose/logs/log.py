@@ -12,11 +12,12 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 
-_MOST_STEP, _LARGEST = 1 << 40, 1e30
+_MOST_STEP, _LARGEST, _LEAST_REDONE_LINES = 1 << 40, 1e30, 10
 
 _STEP_TIME = (
     r"(train_)?((step|iter|iteration)_(time|duration)|(elapsed_)?time_per_(step|iteration))"
 )
+_LONGEST_STEP_S = 1e5
 # What trainers call each quantity, and the factor to Paceline's unit.
 _NAMES = {
     r"(lm_|train_|training_|(loss_metrics_)?global_avg_)?loss": ("loss", 1),
@@ -24,7 +25,10 @@ _NAMES = {
     rf"({_STEP_TIME}|time|dt)_ms": ("seconds", 1e-3),
     rf"{_STEP_TIME}(_s|_sec|_seconds)?": ("seconds", 1),
     r"time_metrics_end_to_end_s|seconds|duration|dt": ("seconds", 1),
-    r"wall_?time|timestamp|time|elapsed(_time)?(_s)?|(train_)?runtime|relative_time": ("clock", 1),
+    r"wall_?time|timestamp|time(_s)?|elapsed(_time)?(_s)?|(train_)?runtime|relative_time": (
+        "clock",
+        1,
+    ),
     r"(train_)?(tps|wps|throughput(_tps)?|(tokens|samples)_(per_)?(s|sec|second))": ("rate", 1),
     r"(global_)?batch_size|tokens": ("work", 1),
 }
@@ -61,6 +65,12 @@ class Log:
     hosts: set[str] = field(default_factory=set)
     network: dict[str, str] = field(default_factory=dict)
     """The first line of each kind in which NCCL says how it communicates."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """The first line of each kind that says why the job ended."""
+    restarts: list[tuple[int, int]] = field(default_factory=list)
+    """The step that each went back to, and the one that had been reached."""
+    warnings: list[str] = field(default_factory=list)
+    _reached: int = 0
 
     def add(self, step: Any, named: Iterable[tuple[str, Any]]) -> None:
         """Take the values whose names are known."""
@@ -72,7 +82,29 @@ class Log:
                 and known[0] != "step"
                 and (value := number(given)) is not None
             ):
+                if known[0] == "loss":
+                    self._note_restart(int(at))
                 self.values[known[0]][int(at)] = value * known[1]
+
+    def _note_restart(self, step: int) -> None:
+        """Ranks' lines may be a little out of order."""
+        losses = self.values["loss"]
+        if (
+            step in losses
+            and (self._reached - step) * len(losses) > _LEAST_REDONE_LINES * self._reached
+        ):
+            self.restarts.append((step, self._reached))
+            self._reached = step
+        self._reached = max(self._reached, step)
+
+    def work(self, steps: Floats) -> Floats:
+        """The size of each of these steps, or all ones. Tokens may be a running total."""
+        known, sizes = self.series("work")
+        if len(known) > 2 and (np.diff(sizes) > 0).all():
+            sizes = np.diff(sizes, prepend=np.nan) / np.diff(known, prepend=np.nan)
+            sizes[0] = sizes[1]
+        sizes = sizes[np.isin(known, steps)]
+        return sizes if len(sizes) == len(steps) and (sizes >= 1).all() else np.ones(len(steps))
 
     def series(self, name: str) -> tuple[Floats, Floats]:
         """The steps, and the values."""
@@ -84,8 +116,12 @@ class Log:
         """The steps, their times, and whether those are seconds and not just in proportion."""
         steps, times = self.series("seconds")
         if not len(steps):
-            steps, clock = self.series("clock")
-            steps, times = steps[1:], np.diff(clock) / np.diff(steps)
+            steps, times = self.series("clock")
+            # A `time` that does not climb is each step's own.
+            if 3 * (np.diff(times) < 0).sum() < len(times) - 1 and np.diff(times).any():
+                steps, times = steps[1:], np.diff(times) / np.diff(steps)
+            elif times.max(initial=0) > _LONGEST_STEP_S:
+                times = times * 0
         is_timed = bool((times > 0).sum() > len(times) / 2)
         if not is_timed:
             steps, rates = self.series("rate")

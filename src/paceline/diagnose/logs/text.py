@@ -33,7 +33,7 @@ _VERSION = re.compile(
 _NCCL = re.compile(r"([\w.-]{1,80}):\d{1,9}:\d{1,9} \[\d{1,3}\] NCCL (?:INFO|WARN) (.{0,200})")
 _SET = re.compile(r"(NCCL_\w{1,40}) set by environment to (\S{1,80}?)\.?$")
 _NETWORK = {
-    "sockets": ("Using network Socket", "via NET/Socket"),
+    "sockets": ("Using network Socket", "via NET/Socket", "Provider is tcp", "provider is tcp"),
     "between nodes": ("via NET/",),
     "reason": (
         "NET/IB : No device found",
@@ -42,6 +42,13 @@ _NETWORK = {
         "NET/OFI aws-ofi-nccl initialization failed",
     ),
 }
+_VALIDATION = re.compile(r"val[_ ]loss|valid")
+_FAILURES = {
+    "memory": ("out of memory", "OutOfMemoryError", "oom-kill"),
+    "timeout": ("collective operation timeout", "Timed out waiting", "watchdog got stuck"),
+    "device": ("CUDA error:", "uncorrectable ECC", "uncorrectable NVLink"),
+}
+_RANKS_TIMER = re.compile(r"\s([\w/-]{1,80}):\s*$|\srank\s{1,9}\d{1,9}: ([\d.]{1,20})\s*$")
 _HOST = re.compile(r"^([a-z][\w.-]{0,60}): ")
 
 
@@ -61,6 +68,7 @@ class _Reader:
         """By their totals, as evaluating and loading draw bars too."""
         self._reports: list[list[tuple[str, str]]] = []
         self._report_steps: list[int] = []
+        self._timed, self._is_first_rank = "", True
 
     def take(self, line: str) -> None:
         log = self.log
@@ -75,7 +83,7 @@ class _Reader:
             self._nccl(match[1], match[2])
         elif "%|" in line or "'loss':" in line:
             self._transformers(line)
-        elif (match := _STEP.search(line)) and "val_loss" not in line and "valid" not in line:
+        elif (match := _STEP.search(line)) and not _VALIDATION.search(line):
             self._pairs(match[1], line)
         elif " .." in line and (match := _DOTTED.search(line)):
             if match[2] and (timer := _TIMER.match(match[3])):
@@ -84,6 +92,11 @@ class _Reader:
                 log.settings[match[1]] = match[3].strip()
         elif " = " in line and (match := _SETTING.search(line)):
             log.settings[match[1]] = match[2]
+        elif line.startswith("  ") and (match := _RANKS_TIMER.search(line)):
+            self._ranks_timer(*match.groups())
+        for kind, signs in _FAILURES.items():
+            if kind not in log.failures and any(sign in line for sign in signs):
+                log.failures[kind] = line.strip()
         if "ersion" in line:
             log.versions |= {name.lower(): version for name, version in _VERSION.findall(line)}
 
@@ -104,6 +117,10 @@ class _Reader:
             # The two went through buffers of their own, or there was no bar.
             interval = max(max(bar.values["clock"], default=0) // count, 1)
             steps = [interval * (1 + each) for each in range(count)]
+        if not self._bars:
+            log.warnings.append(
+                "has no progress bar, so its steps are only the numbers of its reports."
+            )
         for step, pairs in zip(steps, self._reports, strict=True):
             log.add(step, pairs)
         log.trainer, log.values = "transformers", log.values | bar.values
@@ -123,6 +140,7 @@ class _Reader:
                 pairs.insert(0, ("timestamp", moment.timestamp()))
         if " tps: " in line or " wps: " in line:
             self.log.trainer = "torchtitan"
+            pairs = [each for each in pairs if each != ("loss", -1)]  # of a stage that has none
         self.log.add(step, pairs)
 
     def _transformers(self, line: str) -> None:
@@ -147,11 +165,23 @@ class _Reader:
         ):
             self.log.timers[name].append(found)
 
+    def _ranks_timer(self, name: str | None, value: str | None) -> None:
+        """Under --timing-log-option=all, a timer's name has a line, and then each rank's time."""
+        if name:
+            self._timed, self._is_first_rank = name, True
+        elif self._timed and value:
+            own = self.log.timers.get(self._timed)
+            before = 0 if self._is_first_rank or not own else own.pop()
+            self._timer(self._timed, str(max(before, number(value) or 0)))
+            self._is_first_rank = False
+
     def _nccl(self, host: str, message: str) -> None:
         self.log.hosts.add(host)
         self.log.settings |= dict(_SET.findall(message))
         if message.startswith("Using network "):
             self.log.settings["NCCL's network"] = message.removeprefix("Using network ").strip()
+        if re.search(r"nNodes (?!1\b)\d", message):
+            self.log.network.setdefault("between nodes", f"{host}: {message.strip()}")
         for kind, signs in _NETWORK.items():
             if any(sign in message for sign in signs):
                 self.log.network.setdefault(kind, f"{host}: {message.strip()}")

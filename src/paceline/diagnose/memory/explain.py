@@ -11,9 +11,6 @@ from paceline.diagnose.memory.snapshots import EARLIER, NO_STACK, History, call_
 from paceline.spec.units import counted, gib
 
 _TOP, _LEAST_UNUSED_SHARE, _LEAST_UNUSED_BYTES, _STEPS_AHEAD = 10, 0.15, 1 << 26, 1000
-_EXPANDABLE = (
-    "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep shapes alike from step to step."
-)
 _RECORD = (
     "Call torch.cuda.memory._record_memory_history() before the model is built, and "
     "torch.cuda.memory._dump_snapshot(path) after four or more steps."
@@ -54,7 +51,7 @@ def explain(history: History, into: Recording) -> None:
             f"It reserves {gib(reserved)} for a peak of {gib(peak)}. At the end "
             f"{gib(sum(free))} is "
             f"free in {counted(len(free), 'block')}, the largest of {gib(max(free, default=0))}.",
-            _EXPANDABLE,
+            _against_scattering(history),
             1 - peak / reserved,
             "memory",
         )
@@ -84,12 +81,20 @@ def _out_of_memory(history: History, into: Recording) -> None:
             f"{call_site(failure.frames)} asked for {gib(failure.size)}. {gib(used)} was in use, "
             f"{gib(reserved - used)} more was reserved, and the device had "
             f"{gib(failure.device_free)} left.",
-            _EXPANDABLE
+            _against_scattering(history)
             if is_scattered
             else "Use smaller micro-batches, recompute activations, or shard over more devices.",
             1,
             "memory",
         )
+
+
+def _against_scattering(history: History) -> str:
+    if any(each.is_expandable for each in history.segments):
+        return (
+            "Keep shapes alike from step to step, and use fewer streams: each has its own blocks."
+        )
+    return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep steps' shapes alike."
 
 
 def _peak(history: History, moment: int, sizes: Counter[str], into: Recording) -> None:
@@ -111,8 +116,11 @@ def _peak(history: History, moment: int, sizes: Counter[str], into: Recording) -
         title = f"{passing_bytes / peak:.0%} of the peak comes and goes, as activations do"
         advice = "Recompute or fuse the operations at those lines, or use smaller micro-batches."
     else:
-        title = f"{1 - passing_bytes / peak:.0%} of the peak stays to the end, as weights do"
-        advice = "Shard the model, offload the optimiser, or train adapters."
+        title = f"{1 - passing_bytes / peak:.0%} of the peak is still held at the end"
+        advice = (
+            "If that is weights and their optimiser's state, shard, offload or train adapters. If "
+            "it is a result or its gradient, such as logits, make that in chunks or drop it sooner."
+        )
     advice += f" To see more stacks: {_RECORD[0].lower()}{_RECORD[1:]}" * (
         NO_STACK in top or EARLIER in top
     )

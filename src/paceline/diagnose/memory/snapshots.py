@@ -33,6 +33,7 @@ class Segment(msgspec.Struct):
     total_size: _Bytes
     address: int = 0
     device: int = 0
+    is_expandable: bool = False
     blocks: list[Block] = []
 
 
@@ -96,7 +97,7 @@ def is_snapshot(content: Any) -> bool:
 
 
 def read_snapshot(content: Any, source: Source) -> History:
-    """Of the device with the highest peak."""
+    """Of the device that ran out, or else of that with the highest peak."""
     try:
         parsed = msgspec.convert(
             {"segments": content} if isinstance(content, list) else content, _Content
@@ -112,7 +113,10 @@ def read_snapshot(content: Any, source: Source) -> History:
         raise UserError(
             f"{source.path} is a memory snapshot of a process that had allocated nothing."
         )
-    return max(histories, key=lambda each: int(each.allocated.max()))
+    return max(
+        histories,
+        key=lambda each: (any(x.action == "oom" for x in each.actions), int(each.allocated.max())),
+    )
 
 
 def _history(device: int, actions: list[Action], segments: list[Segment]) -> History:

@@ -18,7 +18,7 @@ from paceline.spec.units import duration
 
 _PASS, _STEP, _REPLICA, _CHUNK, _MICRO_BATCH = range(5)
 _SUDDEN = 1.25  # a rise in one step or one pass that its micro-batch cannot account for
-_LEAST_CORRELATION = 0.7
+_LEAST_CORRELATION, _BEYOND_CHANCE = 0.7, 10
 
 
 def explain(ops: Operations, into: Recording) -> None:
@@ -76,15 +76,24 @@ def explain(ops: Operations, into: Recording) -> None:
 
 def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
     """Each chunk's usual length, each worker's slowness in each step, and each pass's pause."""
-    means = times.mean(_MICRO_BATCH, keepdims=True)
-    lasting = np.median(means, _STEP, keepdims=True)
-    usual = lower_median(lasting, _REPLICA)
-    # A long document slows all of a replica's stages, and a pause only forward passes.
-    in_step = (means / lasting).min(_PASS, keepdims=True)
-    sudden = in_step / lower_median(in_step, _CHUNK)
-    slowness = np.maximum((lasting / usual).min(_PASS, keepdims=True), 1) * np.where(
-        sudden > _SUDDEN, sudden, 1
+    usual = lower_median(
+        np.median(times.mean(_MICRO_BATCH, keepdims=True), _STEP, keepdims=True), _REPLICA
     )
+    middle = np.median(times, (_STEP, _MICRO_BATCH), keepdims=True)
+    lasting = middle / lower_median(middle, _REPLICA)
+    # Uneven micro-batches alone set replicas apart by some standard errors.
+    spread = np.median(np.abs(times / middle - 1)) / np.sqrt(
+        times.shape[_STEP] * times.shape[_MICRO_BATCH]
+    )
+    lasting = np.where(lasting > 1 + _BEYOND_CHANCE * spread, lasting, 1)
+    # A long document slows some micro-batches at all stages, and a pause only forward passes.
+    relative = (times / (usual * lasting)).min(_PASS, keepdims=True)
+    in_step = relative.mean(_MICRO_BATCH, keepdims=True)
+    is_throughout = (
+        relative.min(_MICRO_BATCH, keepdims=True) > np.maximum(_SUDDEN, in_step / 1.1)
+    ) & (times.shape[_MICRO_BATCH] > 3)
+    sudden = np.where(is_throughout, in_step, in_step / lower_median(in_step, _CHUNK))
+    slowness = lasting * np.where(sudden > _SUDDEN, sudden, 1)
     forward, backward = times / (usual * slowness)
     beyond = forward / backward / np.median(forward / backward, (0, 1, 3), keepdims=True)
     pauses = np.where((beyond > _SUDDEN) & (forward > _SUDDEN), beyond, 1)

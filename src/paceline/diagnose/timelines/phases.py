@@ -90,12 +90,10 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
             "Give each rank more stages with --set parallel.stages_per_rank, so that layers can be "
             "shared out more finely.",
         )
-    note = "Its time for its work, against that of the median rank of its stage."
-    ratios = (
-        (slowness + (stalls + pauses) / np.maximum(healthy, 1e-9) * has_work)
-        .reshape(shape[0], -1)
-        .T
-    )
+    note = "Its time for its work, against what is usual for its stage."
+    level = np.where(has_work, paces / np.median(usual, _STEP, keepdims=True).clip(1e-30), 1)
+    delays = (stalls + pauses) / np.maximum(healthy, 1e-9) * has_work
+    ratios = (level + delays).reshape(shape[0], -1).T
     into.exhibits.append(
         heat_map(phases.steps.tolist(), [f"Rank {n}" for n in range(layout.devices)], ratios, note)
     )

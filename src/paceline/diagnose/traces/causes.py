@@ -10,9 +10,9 @@ from paceline.diagnose.traces.dependencies import Part
 from paceline.diagnose.traces.job import Job
 from paceline.diagnose.traces.matmuls import tensor_core_misses
 from paceline.diagnose.traces.replay import Change
-from paceline.spec.units import duration, scaled
+from paceline.spec.units import duration, named, scaled
 
-_LEAST_KERNEL_SHARE, _SMALL_MESSAGE_BYTES = 0.15, 4e6
+_LEAST_KERNEL_SHARE, _SMALL_MESSAGE_BYTES, _NEARLY = 0.15, 4e6, 0.7
 _IDLE = {
     "data": (
         "while the host loads data",
@@ -71,8 +71,8 @@ def standing_changes(job: Job) -> list[Change]:
     """Those that are tried on every job."""
     changes = [Change("network", 2), Change("network", math.inf)] * bool(job.traffic)
     changes += [Change(f"op:{name}", 2) for name in [*_critical_operations(job)][:1]]
-    if job.waiting_caused_us.any():
-        changes.append(Change("rank", job.ranks[job.waiting_caused_us.argmax()]))
+    if laggards := _laggards(job):
+        changes.append(Change("rank", ranks=laggards))
     return [*changes, Change("host", 2)]
 
 
@@ -131,14 +131,20 @@ def _communication(job: Job, gains: dict[Change, float], into: Recording) -> Non
     )
 
 
-def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
+def _laggards(job: Job) -> tuple[int, ...]:
+    """A slow rank's partners are late too where they meet other groups, but less so."""
     caused = job.waiting_caused_us
-    place = int(caused.argmax())
-    share, rank = caused[place] / job.span_us, job.ranks[place]
-    if share < LEAST_SHARE or caused[place] < 2 * np.delete(caused, place).mean():
+    is_late = caused >= _NEARLY * caused.max()
+    if is_late.all() or caused.max() < max(LEAST_SHARE * job.span_us, 2 * caused[~is_late].mean()):
+        return ()
+    return tuple(job.ranks[place] for place in np.flatnonzero(is_late))
+
+
+def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
+    if not (ranks := _laggards(job)):
         return
-    gain, own = gains[Change("rank", rank)], job.breakdowns[place]
-    peers = [each for each in job.breakdowns if each is not own]
+    place, gain = int(job.waiting_caused_us.argmax()), gains[Change("rank", ranks=ranks)]
+    own, peers = job.breakdowns[place], [x for x in job.breakdowns if x.rank not in ranks]
     computing = own.compute_us / max(own.span_us, 1) - np.median(
         [x.compute_us / max(x.span_us, 1) for x in peers]
     )
@@ -153,15 +159,15 @@ def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
         advice = (
             "Look for a busy core, slow data, or work that only this rank does, such as logging."
         )
-    host = job.works[place].trace.host
+    hosts = {work.trace.host for work in job.works if work.trace.rank in ranks}
+    where = "".join(f" on {host}" for host in hosts if host and len(hosts) == 1)
     into.find(
-        f"Rank {rank}{f' on {host}' * bool(host)} makes the others wait",
-        f"All other ranks waited {duration(caused[place] / 1e6)} for it alone, and "
-        f"{duration((caused.sum() - caused[place]) / 1e6)} for the rest together. {how}. In "
-        "replay, "
-        f"a step is {gain:.1%} shorter if it is as fast as they are.",
+        f"{named('rank', ranks).capitalize()}{where} make{'s' * (len(ranks) == 1)} the others wait",
+        f"The median rank waited {duration(job.waiting_caused_us[place] / 1e6)} of "
+        f"{duration(job.span_us / 1e6)} for rank {own.rank}. {how}. In replay, a step is "
+        f"{gain:.1%} shorter if {Change('rank', ranks=ranks)}.",
         advice,
-        share,
+        gain,
     )
 
 

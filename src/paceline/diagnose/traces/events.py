@@ -43,6 +43,9 @@ class Trace:
     path: Path
     rank: int
     world_size: int
+    """0 if it does not say."""
+    number: int | None
+    """That its name ends in."""
     host: str
     device: str
     """The name of the machine's GPUs, if it has any."""
@@ -92,6 +95,7 @@ def read_trace(source: Source) -> Trace:
         path=source.path,
         rank=rank if 0 <= rank < MAX_DEVICES else 0,
         world_size=size if 0 <= size <= MAX_DEVICES else 0,
+        number=source.rank_in_name,
         host=_field(header, "host_name", ""),
         device=_field(devices[0], "name", "") if devices else "",
         origin_us=first + _field(header, "baseTimeNanoseconds", 0) % (1 << 64) // 1000,

@@ -42,10 +42,7 @@ def explain(job: Job, changes: Sequence[Change]) -> Recording:
             "replayed_us": round(replay.replayed_us, 2),
             "steps": min(len(work.steps) for work in job.works),
             "critical_path": {part: round(float(share), 4) for part, share in parts.items()},
-            "what_if": [
-                {"change": f"{x.what}={x.value:g}", "step_us": round(us, 2)}
-                for x, us in steps_us.items()
-            ],
+            "what_if": [{"change": x.flag, "step_us": round(us, 2)} for x, us in steps_us.items()],
         },
         "kernels": [{"name": x, "time_us": round(us, 2), "count": job.counts[x]} for x, us in top],
         "collectives": [asdict(each) for each in job.traffic],
@@ -84,6 +81,13 @@ def _warnings(job: Job, name: str) -> list[str]:
             f"In {name}, {alone:,} of {counted(len(numbers), 'communication event')} were paired "
             "with no other rank's. Waiting in them counts as transfer."
         )
+    streams = {len({*work.trace.lane[work.comm].tolist()}) for work in job.works}
+    if (
+        len(job.works) > 2
+        and max(streams) > 1
+        and not any(key.group for key in job.collectives[0].keys)
+    ):
+        lines.append(f"{name} does not name its process groups, so ranks may be paired wrongly.")
     replay = job.replay
     if (error := abs(replay.replayed_us / max(replay.measured_us, 1e-3) - 1)) > _MOST_ERROR:
         lines.append(f"The replay of {name} is {error:.0%} off, so its predictions are rough.")
@@ -145,7 +149,7 @@ def _ranks(job: Job, shown: list[int]) -> Table:
                 "Communication": duration(each.comm_us / 1e6) * bool(each.comm_us),
                 "Hidden": "" if each.overlap_pct is None else f"{each.overlap_pct:.0f}%",
                 "Idle": duration(each.idle_us / 1e6),
-                "Kept all waiting": duration(caused / 1e6) * bool(caused),
+                "Kept others waiting": duration(caused / 1e6) * bool(caused),
                 "Clock moved": f"{offset / 1e3:+,.2f} ms" * bool(offset),
             }
         )

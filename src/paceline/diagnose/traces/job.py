@@ -19,6 +19,7 @@ _SAME_MOMENT_US = 10e6  # clocks of one job's hosts are closer than this
 def into_jobs(works: Sequence[Work]) -> list[list[Work]]:
     """A job has one trace of each rank, from one folder or one moment. The order is as given."""
     jobs: list[dict[int, Work]] = []
+    _number_ranks([work.trace for work in works if not (work.trace.world_size or work.trace.rank)])
     for work in sorted(works, key=lambda each: each.trace.origin_us):
         trace = work.trace
         fitting = (
@@ -30,6 +31,18 @@ def into_jobs(works: Sequence[Work]) -> list[list[Work]]:
     places = {id(work): place for place, work in enumerate(works)}
     jobs.sort(key=lambda job: min(places[id(each)] for each in job.values()))
     return [[job[rank] for rank in sorted(job)] for job in jobs]
+
+
+def _number_ranks(traces: Sequence[Trace]) -> None:
+    """Traces that name no rank, and ran at once, are of the ranks that their files end in."""
+    starts, numbers = [each.origin_us for each in traces], {each.number for each in traces}
+    if (
+        len(traces) > 1
+        and len(numbers - {None}) == len(traces)
+        and max(starts) - min(starts) < min(each.end.max() for each in traces)
+    ):
+        for each in traces:
+            each.rank = each.number or 0
 
 
 def _belong(one: Trace, other: Trace) -> bool:

@@ -15,39 +15,41 @@ from paceline.diagnose.findings import short
 from paceline.diagnose.traces.collectives import Collectives
 from paceline.diagnose.traces.dependencies import Part, Tag, build
 from paceline.spec.errors import UserError
+from paceline.spec.units import named
 
-_CHANGE = re.compile(r"(network|host|rank|op:.+)=([^=]+)", re.DOTALL)
+_SPEED = re.compile(r"(network|host|op:.+)=(inf|\d{1,9}(?:\.\d{0,20})?|\.\d{1,20})", re.DOTALL)
+_RANKS = re.compile(r"rank=(\d{1,7}(?:,\d{1,7})*)")
 
 
 @dataclass(frozen=True)
 class Change:
     what: str
     """`network`, `host`, `rank`, or `op:` and a part of some operations' names."""
-    value: float
-    """How many times as fast, or which rank is to be as fast as its peers."""
+    speed: float = 1
+    ranks: tuple[int, ...] = ()
+    """That are to be as fast as their peers."""
 
     @classmethod
     def parse(cls, text: str) -> "Change":
-        match = _CHANGE.fullmatch(text.strip())
-        try:
-            change = cls(match[1], float(match[2])) if match else None
-        except ValueError:
-            change = None
-        if change and (change.value.is_integer() if change.what == "rank" else change.value > 1e-6):
-            return change
+        if match := _RANKS.fullmatch(text.strip()):
+            return cls("rank", ranks=tuple(map(int, match[1].split(","))))
+        if (match := _SPEED.fullmatch(text.strip())) and float(match[2]) > 1e-6:
+            return cls(match[1], float(match[2]))
         raise UserError(
             f"--what-if {text} is not understood. Give a speed, as in network=2, host=4 or "
-            "op:gemm=1.5, or a rank that is to be healthy, as in rank=3."
+            "op:gemm=1.5, or ranks that are to be healthy, as in rank=3."
         )
 
+    @property
+    def flag(self) -> str:
+        return f"{self.what}={','.join(map(str, self.ranks)) or format(self.speed, 'g')}"
+
     def __str__(self) -> str:
-        if self.what == "rank":
-            return f"rank {self.value:.0f} were healthy"
+        if self.ranks:
+            return f"{named('rank', self.ranks)} were healthy"
         thing = short(self.what[3:], 60) if self.what.startswith("op:") else f"the {self.what}"
-        return (
-            f"{thing} took no time"
-            if self.value == math.inf
-            else f"{thing} were {self.value:g}x as fast"
+        return thing + (
+            " took no time" if self.speed == math.inf else f" were {self.speed:g}x as fast"
         )
 
 
@@ -66,7 +68,7 @@ class Replay:
         self._path = self._graph.critical_path(self._times, int(last), self._times[first])
 
     def step_us(self, change: Change) -> float:
-        speeds = self._healthy(int(change.value)) if change.what == "rank" else self._faster(change)
+        speeds = self._healthy(change.ranks) if change.ranks else self._faster(change)
         delays = self._graph.delays / np.where(self._is_in_steps, speeds[self._graph.tags], 1)
         return self._step_us(self._graph.run(delays))
 
@@ -100,20 +102,20 @@ class Replay:
         else:
             part = Part.HOST if change.what == "host" else Part.COMMUNICATION
             holds = [tag.part == part for tag in self._tags]
-        return np.where(holds, change.value, 1.0)
+        return np.where(holds, change.speed, 1.0)
 
-    def _healthy(self, rank: int) -> Floats:
-        """Each of its operations, and its host, at the mean pace of its median peer."""
-        if rank not in self._ranks or len(self._ranks) < 2:
-            raise UserError(f"--what-if rank={rank} needs the traces of that rank and of another.")
-        place, tags, count = self._ranks.index(rank), self._graph.tags, len(self._tags)
+    def _healthy(self, ranks: tuple[int, ...]) -> Floats:
+        """Each of their operations, and their hosts, at the mean pace of the median peer."""
+        if not {*ranks} < {*self._ranks}:
+            raise UserError(f"--what-if needs the traces of {named('rank', ranks)} and of another.")
+        places, tags, count = {*map(self._ranks.index, ranks)}, self._graph.tags, len(self._tags)
         totals, uses = np.bincount(tags, self._graph.delays, count), np.bincount(tags, None, count)
         means, peers = totals / np.maximum(uses, 1), defaultdict(list)
         for tag, mean in zip(self._tags, means.tolist(), strict=True):
-            if tag.place != place and tag.part <= Part.COPY and mean:
+            if tag.place not in places and tag.part <= Part.COPY and mean:
                 peers[tag[1:]].append(mean)
         speeds = [
-            mean / median_low(peers[tag[1:]]) if tag.place == place and peers[tag[1:]] else 1
+            mean / median_low(peers[tag[1:]]) if tag.place in places and peers[tag[1:]] else 1
             for tag, mean in zip(self._tags, means.tolist(), strict=True)
         ]
         return np.maximum(speeds, 1.0)

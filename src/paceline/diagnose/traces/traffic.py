@@ -57,7 +57,7 @@ def traffic(ranks: Sequence[Collectives]) -> list[Traffic]:
 
 
 def waiting_caused(ranks: Sequence[Collectives]) -> Floats:
-    """For each rank, how long the last but one waited in the collectives to which it came last.
+    """For each rank, how long the median member waited for it in all its collectives.
 
     Each rank's first is left out, as the ranks start their profilers at different times.
     """
@@ -68,8 +68,7 @@ def waiting_caused(ranks: Sequence[Collectives]) -> Floats:
     places = np.repeat(np.arange(len(ranks)), [len(each.numbers[1:]) for each in ranks])
     order = np.lexsort((starts, numbers))
     order = order[numbers[order] >= 0]
-    is_last = np.diff(numbers[order], append=-1) != 0
-    last, before = order[is_last], np.roll(order, 1)[is_last]
-    waits = np.minimum(starts[last], ends[before]) - starts[before]
-    waits *= numbers[last] == numbers[before]
-    return np.bincount(places[last], waits, len(ranks)).astype(np.float64)
+    _, firsts, sizes = np.unique(numbers[order], return_index=True, return_counts=True)
+    middle = order[np.repeat(firsts + (sizes - 1) // 2, sizes)]
+    waits = np.maximum(np.minimum(starts[order], ends[middle]) - starts[middle], 0)
+    return np.bincount(places[order], waits, len(ranks)).astype(np.float64)

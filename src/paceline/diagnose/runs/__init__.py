@@ -1,0 +1,1 @@
+"""Paceline's own run folders."""

@@ -1,0 +1,175 @@
+"""The findings in a run's events."""
+
+import time
+from statistics import median
+
+import msgspec
+
+from paceline.diagnose.findings import LEAST_SHARE, Recording
+from paceline.diagnose.runs.records import Event, Run
+from paceline.spec.run_result import job_time_s
+from paceline.spec.units import counted, duration, named
+
+_SILENT_STEPS, _LEAST_SILENCE_S, _MOST_FINDINGS = 10, 300.0, 3
+_ENDINGS = {"finished": "Finished", "stopped": "Stopped", "failed": "Failed"}
+_RECOVERIES = {
+    "slow_rank": "rank_recovered",
+    "slow_job": "job_recovered",
+    "slow_link": "link_recovered",
+}
+_RESPONSES = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
+_SLOW = {
+    "compute": ("in computing", "Check the clocks, the temperature and other processes there."),
+    "data": ("in reading data", "Put data.cache_dir on a local disk."),
+    "gc": ("in collecting garbage", "Look for objects that pile up there."),
+    "link": ("", "`paceline probe` tests the links. Check that one's cable and port."),
+}
+MARKED = (
+    *_RECOVERIES,
+    *_RECOVERIES.values(),
+    *_RESPONSES,
+    "resumed",
+    "replanned",
+    "worker_lost",
+    "out_of_memory",
+    "step_skipped",
+    "checkpoint_saved",
+    "checkpoint_failed",
+    "profiled",
+)
+
+
+def find_incidents(run: Run, into: Recording) -> None:
+    stepping_s = sum(each.step_time_s for each in run.steps)
+    total_s = max(job_time_s([msgspec.structs.asdict(x) for x in run.events]), stepping_s, 1e-9)
+    into.facts["goodput"] = round(stepping_s / total_s, 4)
+    into.figures["Goodput"] = f"{stepping_s / total_s:.0%}"
+    _state(run, into)
+    _faults(run, total_s, into)
+    _slowdowns(run, total_s, into)
+    _saves(run, total_s, into)
+    if skipped := [each for each in run.steps if each.skipped]:
+        into.find(
+            f"{counted(len(skipped), 'step')} changed no weight",
+            f"{named('step', [x.step for x in skipped]).capitalize()}: the last since "
+            f"{skipped[-1].skipped}.",
+            "If the loss was not finite, lower --lr. If there were no targets, see --dry-run.",
+            len(skipped) / len(run.steps),
+        )
+
+
+def _state(run: Run, into: Recording) -> None:
+    last = run.of("started", "worker_started", *_ENDINGS)[-1:]
+    state = _ENDINGS.get(last[0].event if last else "", "Running")
+    silent_s = time.time() - (run.folder.last_written() or time.time())
+    longest_s = max((each.step_time_s for each in run.steps[-100:]), default=0)
+    if state == "Running" and silent_s > max(_SILENT_STEPS * longest_s, _LEAST_SILENCE_S):
+        state = "Silent"
+        into.find(
+            "The run is stuck, or was killed",
+            f"It has not finished, and has written nothing for {duration(silent_s)}.",
+            "If its processes are there, take their stacks with `py-spy dump`; events.jsonl has "
+            "their hosts and pids. If not, the same command resumes it.",
+            1,
+        )
+    elif state == "Failed":
+        into.find(
+            "The run failed",
+            _fault(last[0]),
+            "events.jsonl has the stack. Once that is mended, the same command resumes it.",
+            1,
+        )
+    into.facts["state"], into.figures = state.lower(), {"State": state} | into.figures
+
+
+def _fault(event: Event) -> str:
+    where = f"Rank {event.rank}" if event.rank is not None else "A worker"
+    where += f" on {event.host}" * bool(event.host) + f", at step {event.step}" * bool(event.step)
+    return f"{where}: {event.cause}."
+
+
+def _faults(run: Run, total_s: float, into: Recording) -> None:
+    if lost := run.of("worker_lost"):
+        resumes = run.of("resumed")
+        down_s = sum(
+            next((x.time - each.time for x in resumes if x.time > each.time), 0) for each in lost
+        )
+        again = sum(each.lost_steps for each in resumes)
+        again_s = again * median([each.step_time_s for each in run.steps] or [0])
+        into.find(
+            f"{counted(len(lost), 'worker')} died or hung",
+            f"{_fault(lost[-1])} Starting anew took {duration(down_s)}, and "
+            f"{counted(again, 'step')} had to be taken again.",
+            "If one host recurs, leave it out. A shorter --save-every loses fewer steps.",
+            (down_s + again_s) / total_s,
+        )
+    if full := run.of("out_of_memory"):
+        into.find(
+            f"Memory ran out at {named('step', {x.step or 0 for x in full})}",
+            f"The plan was for {run.plan.peak_memory_gib:.1f} GiB. Each time the micro-batches "
+            "were halved.",
+            "Start from the micro_batch_tokens that run.toml now has, or use --recompute full.",
+            1,
+            "memory",
+        )
+
+
+def _slowdowns(run: Run, total_s: float, into: Recording) -> None:
+    last_step, found = max((each.step for each in run.steps), default=0), []
+    for slow in run.of(*_RECOVERIES)[-100:]:
+        ends = (
+            x
+            for x in run.of(_RECOVERIES[slow.event])
+            if x.time > slow.time
+            and (x.rank, x.ranks if slow.event == "slow_link" else 0)
+            == (slow.rank, slow.ranks if slow.event == "slow_link" else 0)
+        )
+        first, end = slow.first_step or slow.step or 0, next(ends, None)
+        last = (end.step or 0) if end else last_step
+        during = [each for each in run.steps if first <= each.step <= last]
+        others = [
+            x.step_time_s / x.tokens for x in run.usual if x.tokens and not first <= x.step <= last
+        ]
+        spent_s = sum(each.step_time_s for each in during)
+        due_s = (
+            median(others) * sum(x.tokens for x in during)
+            if others
+            else spent_s / (slow.factor or 1)
+        )
+        responses = {
+            x.event.replace("_", " ") for x in run.of(*_RESPONSES) if first <= (x.step or 0) <= last
+        }
+        found.append((spent_s - due_s, slow, first, end, sorted(responses)))
+    for lost_s, slow, first, end, done in sorted(found, key=lambda each: -each[0])[:_MOST_FINDINGS]:
+        how, advice = _SLOW.get(slow.cause or "", _SLOW["compute"])
+        if isinstance(slow.ranks, list):
+            who = f"The link between {named('rank', slow.ranks)} was"
+        else:
+            who = "All ranks were" if slow.rank is None else f"Rank {slow.rank} on {slow.host} was"
+        into.find(
+            f"{who} {slow.factor or 1:.1f}x slow {how}".rstrip(),
+            f"From step {first:,} {f'until step {end.step or 0:,}' if end else 'on'}, which cost "
+            f"{duration(max(lost_s, 0))}." + f" The response: {', '.join(done)}." * bool(done),
+            advice,
+            lost_s / total_s,
+        )
+
+
+def _saves(run: Run, total_s: float, into: Recording) -> None:
+    saves = run.of("checkpoint_saved")
+    if (stalled_s := sum(each.stall_s for each in saves)) >= LEAST_SHARE * total_s:
+        into.find(
+            "Saving holds the training up",
+            f"{counted(len(saves), 'checkpoint')} stalled it for {duration(stalled_s)}.",
+            "Leave --save-every at auto, and checkpoint.snapshot on.",
+            stalled_s / total_s,
+        )
+    for failure in run.of("checkpoint_failed")[-1:]:
+        kept = max((each.step or 0 for each in saves), default=0)
+        unsaved_s = sum(each.step_time_s for each in run.steps if each.step > kept)
+        into.find(
+            f"The checkpoint of step {failure.step} was not saved",
+            failure.cause or "",
+            "Make room, or set checkpoint.dir.",
+            unsaved_s / total_s,
+        )
