@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from paceline.api.exporting import ExportResult, export
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
+    from paceline.api.serving import serve
     from paceline.api.training import preview, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
     from paceline.diagnose.findings import Diagnosis, Finding
     from paceline.health.detector import Detector, Slowdown
+    from paceline.inference.completion import Completion
+    from paceline.inference.engine import Engine
+    from paceline.inference.options import EngineSettings, Sampling
     from paceline.measure.records import ModuleProfile, Profile
     from paceline.planner.plans import Plan, PlanReport
     from paceline.planner.serving import ServingPlan, ServingReport
@@ -47,10 +51,14 @@ _HOMES = {
     "api.exporting": "ExportResult export",
     "api.measuring": "probe profile profile_model",
     "api.planning": "plan plan_serving plan_table planned_settings",
+    "api.serving": "serve",
     "api.training": "preview train",
     "checkpoint.checkpointer": "Checkpointer Saved",
     "diagnose.findings": "Diagnosis Finding",
     "health.detector": "Detector Slowdown",
+    "inference.completion": "Completion",
+    "inference.engine": "Engine",
+    "inference.options": "EngineSettings Sampling",
     "measure.records": "ModuleProfile Profile",
     "planner.plans": "Plan PlanReport",
     "planner.serving": "ServingPlan ServingReport",
@@ -66,8 +74,11 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "Cluster",
+    "Completion",
     "Detector",
     "Diagnosis",
+    "Engine",
+    "EngineSettings",
     "ExportResult",
     "Finding",
     "ModuleProfile",
@@ -79,6 +90,7 @@ __all__ = [
     "RowPrediction",
     "RunError",
     "RunSettings",
+    "Sampling",
     "Saved",
     "ServingPlan",
     "ServingReport",
@@ -98,5 +110,6 @@ __all__ = [
     "profile",
     "profile_model",
     "save_settings",
+    "serve",
     "train",
 ]

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli import diagnose, export, plan, probe, profile, train
+from paceline.cli import diagnose, export, generate, plan, probe, profile, serve, train
 from paceline.cli.output import printable
 from paceline.spec.errors import RunError, Stopped, UserError
 
@@ -20,6 +20,8 @@ _COMMANDS = {
     "profile": profile,
     "diagnose": diagnose,
     "export": export,
+    "generate": generate,
+    "serve": serve,
 }
 
 

@@ -1,7 +1,7 @@
 """Make one of three kinds of sample from a row of any shape: a chat, a raw pair, or text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,13 +70,25 @@ def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool)
     return _chat(context, turns, row)
 
 
-def _chat(context: list[Any], turns: list[Any], row: Mapping[Role, Any]) -> Chat | None:
-    messages, trained = [], []
-    for number, given in enumerate([*context, *turns], 1):
+def to_messages(given: Any, system: Any = None) -> list[Message]:
+    """A chat to answer, in the form that training gives it."""
+    messages = [message for message, _ in _numbered(_list(given, "messages"))]
+    if (text := _text(system, "system")).strip() and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text})
+    return messages
+
+
+def _numbered(given: Iterable[Any]) -> Iterator[tuple[Message, bool]]:
+    for number, each in enumerate(given, 1):
         try:
-            message, flagged = _message(given)
+            yield _message(each)
         except UserError as error:
             raise UserError(f"message {number}: {error}") from None
+
+
+def _chat(context: list[Any], turns: list[Any], row: Mapping[Role, Any]) -> Chat | None:
+    messages, trained = [], []
+    for number, (message, flagged) in enumerate(_numbered([*context, *turns]), 1):
         says_something = message["content"].strip() or "tool_calls" in message
         is_reply = message["role"] == "assistant" and bool(says_something)
         messages.append(message)

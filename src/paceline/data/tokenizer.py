@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class Tokenizer:
         self._templates = _load_templates(model.folder, config)
         self.has_template = bool(self._templates)
         self._finders: dict[str, ReplyFinder] = {}
+        self._template = cache(partial(ChatTemplate, special_tokens=self._special))
 
     def fingerprint(self) -> str:
         """Changes with anything that could change an id."""
@@ -47,11 +49,15 @@ class Tokenizer:
             return self._templates["tool_use"]
         return self._templates.get("default") or plain_template(add_bos=bool(self.start_ids))
 
+    def prompt(self, messages: list[dict[str, Any]]) -> str:
+        """The text after which the model answers this chat."""
+        return self._template(self.template_source()).render(messages, add_generation_prompt=True)
+
     def reply_finder(self, with_tools: bool) -> ReplyFinder:
         source = self.template_source(with_tools)
         if source not in self._finders:
             self._finders[source] = ReplyFinder(
-                ChatTemplate(source, self._special),
+                self._template(source),
                 self._special["eos_token"],
                 is_token=self._added.__contains__,
             )

@@ -17,13 +17,26 @@ class Function(torch.autograd.Function):
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:
         """`apply`, with a type."""
-        result: Tensor = cls.apply(*arguments)  # type: ignore[no-untyped-call]
+        result: Tensor = cls._call(arguments)
         return result
 
     @classmethod
     def run_pair(cls, *arguments: Any) -> tuple[Tensor, Tensor]:
-        first, second = cls.apply(*arguments)  # type: ignore[no-untyped-call]
+        first, second = cls._call(arguments)
         return first, second
+
+    @classmethod
+    def _call(cls, arguments: tuple[Any, ...]) -> Any:
+        """`apply` itself would be a tenth of the time of decoding one sequence."""
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            return cls.forward(_Forgetful(), *arguments)
+        return cls.apply(*arguments)  # type: ignore[no-untyped-call]
+
+
+class _Forgetful:
+    """The context of a forward pass that no backward pass will follow."""
+
+    def save_for_backward(self, *_: Any) -> None: ...
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -30,12 +30,25 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _cpu_matmul(a: Tensor, b: Tensor) -> list[Tensor]:
     if _is_emulated(a):
         return [matmul(a.float(), b.float()).to(a.dtype)]
+    if _is_thin(a, b):
+        return [cpu.thin_matmul(a, b)]
     return [cpu.onednn_matmul(a, b) if _suits_onednn(a, b) else a @ b]
 
 
 def _is_emulated(a: Tensor) -> bool:
     """Such a product is ten times faster in fp32, which is what its sums are taken in anyway."""
     return a.is_cpu and a.dtype == torch.bfloat16 and not cpu.is_fast_at_bf16()
+
+
+def _is_thin(a: Tensor, b: Tensor) -> bool:
+    """A few rows by a large weight, as in decoding."""
+    return (
+        0 < a.shape[0] <= 16
+        and a.dtype == torch.float32
+        and b.stride(0) == 1
+        and b.numel() >= 1 << 16
+        and cpu.prefers_onednn(True)
+    )
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

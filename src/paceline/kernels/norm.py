@@ -71,7 +71,8 @@ def norm_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
 def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
     total = x if residual is None else x + residual
     length: Tensor = torch.linalg.vector_norm(total, dim=-1, keepdim=True, dtype=wide(x.dtype))
-    inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    floor = torch.full((), eps, dtype=length.dtype, device=x.device)
+    inverse_rms = floor.addcmul(length, length, value=1 / x.shape[-1]).rsqrt_()
     y = (total * inverse_rms).mul_(weight.to(x.dtype)).to(x.dtype)
     return [y, inverse_rms] if residual is None else [y, inverse_rms, total]
 

@@ -1,10 +1,11 @@
 """All that the decoder is handed beside its input."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.kernels.float8 import Float8
@@ -16,6 +17,10 @@ from paceline.spec.rope import Rope
 
 ReadOut = Callable[[Tensor, Head], Tensor]
 """Makes the result, such as a loss, from the last hidden states and the output layer."""
+
+
+Adapt = Callable[[Any, Tensor, Tensor], None]
+"""Given a linear layer, its input and its result, it adds each row's adapter to that in place."""
 
 
 class Attend(Protocol):
@@ -33,6 +38,7 @@ class Context:
         sink: GradientSink | None = None,
         balance: Balance | None = None,
         float8: Float8 | None = None,
+        adapt: Adapt | None = None,
     ) -> None:
         self.rotation = rotation
         self.attend = attend
@@ -40,6 +46,7 @@ class Context:
         self.sink = sink
         self.balance = balance
         self.float8 = float8
+        self.adapt = adapt
 
     @property
     def block_sink(self) -> GradientSink | None:
@@ -62,6 +69,16 @@ def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Ro
         frequencies = np.repeat(each, lengths, axis=0)
     else:
         frequencies = np.array([rope.frequencies(0)], dtype=np.float32)
+    return rotation_at(rope, positions, frequencies, device)
+
+
+def rotation_at(
+    rope: Rope,
+    positions: NDArray[np.float32],
+    frequencies: NDArray[np.float32],
+    device: torch.device,
+) -> Rotation:
+    """`frequencies` has a row for each position, or one for all."""
     position, frequency = (
         torch.from_numpy(array).to(device, non_blocking=True) for array in (positions, frequencies)
     )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.kernels.embedding import embedding
+from paceline.kernels.glu import swiglu
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.norm import add_rms_norm, rms_norm
 from paceline.model.context import Context
@@ -49,6 +50,11 @@ class Linear(Weighted):
             self.declare("lora_b", b)
 
     def forward(self, x: Tensor, context: Context, gated: bool = False) -> Tensor:
+        if context.adapt is not None:
+            x = swiglu(x) if gated else x
+            y = linear(x, self.weight, self.bias, packing=self.packings.get("weight"))
+            context.adapt(self, x, y)
+            return y
         adapters = None
         if self._adapted:
             outputs = self.outputs()

@@ -1,6 +1,7 @@
 """What this CPU is good at, and how to share it between workers."""
 
 import ctypes
+import math
 import os
 import sys
 from contextlib import suppress
@@ -43,6 +44,20 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. This is very slow unless `b` or its transpose is contiguous."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return product
+
+
+def thin_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, where the time goes into reading `b` down its columns.
+
+    On AMD's processors MKL is twice as fast with the factors swapped, and it gives a single row to
+    one thread unless that is a batch.
+    """
+    (inputs, outputs), parts = b.shape, math.gcd(b.shape[1], torch.get_num_threads())
+    if a.shape[0] > 1:
+        return b.T.mm(a.T).T.contiguous()
+    height = outputs // parts
+    weights = b.as_strided((parts, height, inputs), (height * b.stride(1), b.stride(1), 1))
+    return weights.bmm(a.as_strided((parts, inputs, 1), (0, a.stride(1), inputs))).view(1, outputs)
 
 
 @cache

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ from paceline.spec.errors import RunError, UserError
 
 T = TypeVar("T")
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _joins = itertools.count()
 
 
@@ -118,7 +120,7 @@ def join_world() -> Iterator[World]:
         yield World(device)
         return
     if node_size == size:  # nothing needs the network, so listen on none of it
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
     is_ours = not dist.is_initialized()
     if is_ours:
         _start_process_group(device)
@@ -127,12 +129,30 @@ def join_world() -> Iterator[World]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[World]:
+    """Of processes on this machine, which meet through that file and so open no port to meet on."""
+    device = _take_device(rank, size)
+    if size == 1:
+        yield World(device)
+        return
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
+    _init(device, dist.FileStore(str(meeting), size), rank, size)
+    try:
+        yield World(device, rank, size, size, dist.new_group(backend="gloo"))
+    finally:
+        dist.destroy_process_group()
+
+
 def _start_process_group(device: torch.device) -> None:
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still has the dead workers' addresses.
     attempt = f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+    _init(device, dist.PrefixStore(attempt, store), rank, size)
+
+
+def _init(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    store = dist.PrefixStore(attempt, store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
 
 

@@ -41,8 +41,6 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         )
     if settings.output.tensorboard:
         require_extra("tensorboard", "output.tensorboard")
-    if settings.output.prometheus:
-        require_extra("prometheus", "output.prometheus", "prometheus_client")
     if settings.output.wandb_project:
         require_extra("wandb", "output.wandb_project")
 

@@ -71,6 +71,11 @@ class Rope:
     def depends_on_length(self) -> bool:
         return self.kind in ("dynamic", "longrope")
 
+    @property
+    def steady_positions(self) -> int:
+        """The longest context whose frequencies do not change as it grows, so keys can be kept."""
+        return int(self._trained) if self.kind == "longrope" else self.max_positions
+
     def frequencies(self, length: int) -> list[float]:
         """Radians a position for each pair of channels, in a document of `length` tokens."""
         theta = self.theta

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 MAX_LAYERS = 10_000
 
+PAGE_TOKENS = 16
+"""In a page of the KV cache."""
+
 
 @dataclass(frozen=True)
 class ExpertShape:

@@ -23,8 +23,9 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Nothing else is ever downloaded: no code, and no pickles.
-_DESCRIPTION_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+_DESCRIPTION_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MAX_JSON_BYTES = 256 << 20
 
@@ -46,6 +47,40 @@ class ModelSource:
 
 def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
     """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
+    name, revision, folder = _locate(name, revision)
+    config, architecture = _read_config(name, folder)
+    if weights and revision:
+        _download(name, revision, _WEIGHT_FILES)
+    return ModelSource(name, revision, folder, config, architecture)
+
+
+def locate_adapter(name: str) -> Path:
+    """The folder of a LoRA adapter, from that of a run, its own, or its Hub name."""
+    name, revision, folder = _locate(name, None)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(f"{name} has no {ADAPTER_CONFIG}, so it is not a LoRA adapter.")
+    return _download(name, revision, (ADAPTER_WEIGHTS,)) if revision else folder
+
+
+def locate_with_adapter(name: str) -> tuple[ModelSource, Path | None]:
+    """A model without its weights; or if this names an adapter, its base and its folder."""
+    name, revision, folder = _locate(name, None)
+    if (folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file():
+        return ModelSource(name, revision, folder, *_read_config(name, folder)), None
+    config = read_json_object(folder / ADAPTER_CONFIG)
+    try:
+        base = locate_model(
+            str(config.get("base_model_name_or_path")), config.get("revision"), weights=False
+        )
+    except UserError as error:
+        raise UserError(
+            f"The base of {name} was not found. Give that as --model, and this as "
+            f"--adapter. {error}"
+        ) from None
+    return base, locate_adapter(name)
+
+
+def _locate(name: str, revision: str | None) -> tuple[str, str | None, Path]:
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
@@ -53,19 +88,17 @@ def locate_model(name: str, revision: str | None = None, *, weights: bool) -> Mo
         folder = folder.resolve()
         if (folder / "run.toml").is_file() and (folder / "model").is_dir():
             folder /= "model"
-        name = str(folder)
-    elif folder.exists():
+        elif (folder / "run.toml").is_file() and not (folder / "config.json").is_file():
+            raise UserError(
+                f"The run in {name} has no result yet. `paceline export` makes one of a checkpoint."
+            )
+        return str(folder), None, folder
+    if folder.exists():
         raise UserError(f"--model {name} is a file. Give the folder that holds config.json.")
-    elif HUB_NAME.fullmatch(name):
-        folder = _download(name, revision, (*_DESCRIPTION_FILES, *TOKENIZER_FILES))
-        revision = folder.name
-    else:
+    if not HUB_NAME.fullmatch(name):
         raise UserError(f"--model {name} is neither a folder nor a Hub name such as owner/model.")
-
-    config, architecture = _read_config(name, folder)
-    if weights and revision:
-        _download(name, revision, _WEIGHT_FILES)
-    return ModelSource(name, revision, folder, config, architecture)
+    folder = _download(name, revision, (*_DESCRIPTION_FILES, *TOKENIZER_FILES))
+    return name, folder.name, folder
 
 
 def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
@@ -96,7 +129,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
     path = folder / "config.json"
     if not path.is_file():
-        if (folder / "adapter_config.json").is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
             raise UserError(
                 f"{name} is a LoRA adapter, not a whole model. To train on from an adapter, "
                 "merge it into its base first; --set lora.merge=true makes a run do so."

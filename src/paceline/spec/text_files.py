@@ -11,8 +11,8 @@ from paceline.spec.errors import UserError
 _MAX_FILE_BYTES = 64 << 20
 
 
-def read_text(path: Path) -> str:
-    """For tables and logs, in which a stray byte does no harm."""
+def read_text(path: Path, errors: str = "replace") -> str:
+    """By default for tables and logs, in which a stray byte does no harm."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_FILE_BYTES + 1)
@@ -20,7 +20,11 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > _MAX_FILE_BYTES:
         raise UserError(f"{path} is past the limit of {_MAX_FILE_BYTES >> 20} MiB.")
-    return decode(raw, errors="replace")
+    try:
+        return decode(raw, errors)
+    except UnicodeDecodeError as error:
+        line = 1 + raw.count(b"\n", 0, error.start)
+        raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as that.") from None
 
 
 def decode(raw: bytes, errors: str = "strict") -> str:

@@ -1,0 +1,41 @@
+"""Serve a model with OpenAI's API."""
+
+import os
+from collections.abc import Mapping
+
+from paceline.inference.options import EngineSettings
+from paceline.spec.errors import UserError
+
+_Path = str | os.PathLike[str]
+
+
+def serve(
+    model: _Path,
+    settings: EngineSettings | None = None,
+    *,
+    adapters: Mapping[str, _Path] | None = None,
+    name: str | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    max_queue: int = 256,
+) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests that have been accepted are finished.
+
+    Requests name the model as `name`, by default as it is given here, or one of the `adapters`.
+    `max_queue` completions may wait beyond a full batch.
+    """
+    name, adapters = name or os.fspath(model), adapters or {}
+    if max_queue < 0 or api_key == "" or name in adapters:
+        raise UserError(
+            "--max-queue must be 0 or more, --api-key not empty, and no adapter named as the "
+            "model is."
+        )
+
+    from paceline.inference.engine import Engine
+    from paceline.serve import server
+
+    with server.bind(host, port) as listener, Engine(model, settings) as engine:
+        for each, adapter in adapters.items():
+            engine.add_adapter(each, adapter)
+        server.run(engine, listener, name, api_key, max_queue)

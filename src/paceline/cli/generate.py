@@ -1,0 +1,170 @@
+"""`paceline generate`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.cli.engine_flags import add_engine_flags, engine_settings
+from paceline.cli.output import printable
+from paceline.spec.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from paceline.api import Completion, Engine, Sampling
+
+HELP = "answer a prompt or a file of them, or chat"
+
+_Messages = list[dict[str, Any]]
+_USUAL_TOKENS, _ADAPTER = 512, "adapter"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    one_of = parser.add_mutually_exclusive_group(required=True).add_argument
+    one_of("prompt", nargs="?", metavar="PROMPT")
+    one_of("--chat", action="store_true", help="answer each line of standard input in turn")
+    one_of("--file", type=Path, help="a prompt on each line, or in each row of JSON lines or CSV")
+    add = parser.add_argument
+    add("--adapter", metavar="NAME_OR_DIR", help="a LoRA adapter for the model")
+    add("--system", metavar="TEXT", help="a system message, for chats that have none")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--max-tokens", type=int, metavar="N", help=f"in a reply (default {_USUAL_TOKENS})")
+    add("--temperature", type=float, default=0.0, help="default 0, which takes the likeliest token")
+    add("--top-k", type=int, metavar="N")
+    add("--top-p", type=float, default=1.0, metavar="P")
+    add("--n", "-n", type=int, default=1, help="replies to each prompt")
+    add("--seed", type=int, metavar="N")
+    add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
+    add("--schema", type=Path, metavar="FILE", help="hold replies to this JSON schema")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline import api
+    from paceline.data.prompts import read_prompts
+    from paceline.spec.source import read_json_object
+
+    if (arguments.chat and (arguments.raw or arguments.n > 1)) or (
+        arguments.raw and arguments.system
+    ):
+        raise UserError("--raw goes with neither --chat nor --system, and --n not with --chat.")
+    names = ("max_tokens", "temperature", "top_k", "top_p", "n", "seed", "stop")
+    schema = arguments.schema and read_json_object(arguments.schema)
+    sampling = api.Sampling(
+        json_schema=schema, **{name: getattr(arguments, name) for name in names}
+    )
+    prompts = (
+        read_prompts(arguments.file)
+        if arguments.file
+        else [("", [_said("user", arguments.prompt)])]
+    )
+    with api.Engine(arguments.model, engine_settings(arguments)) as engine:
+        if arguments.adapter:
+            engine.add_adapter(_ADAPTER, arguments.adapter)
+        session = _Session(engine, sampling, arguments)
+        if arguments.chat:
+            session.chat()
+        else:
+            session.answer(prompts)
+
+
+class _Session:
+    def __init__(
+        self, engine: "Engine", sampling: "Sampling", arguments: argparse.Namespace
+    ) -> None:
+        self._engine, self._sampling, self._arguments = engine, sampling, arguments
+        # A base model that has no template has learnt no chats.
+        has_chats = engine.vocabulary.tokenizer.has_template or arguments.chat or arguments.system
+        self._is_raw = arguments.raw or not has_chats
+
+    def answer(self, prompts: Sequence[tuple[str, _Messages]]) -> None:
+        """All are checked first, and shown in their order as they end."""
+        checked = deque(self._checked(*each) for each in prompts)
+        if not self._arguments.file and self._sampling.n == 1:
+            self._stream(*checked[0])
+            return
+        started: deque[list[Completion]] = deque()
+        for place, _ in prompts:
+            while not started or not all(each.finish_reason for each in started[0]):
+                while (
+                    checked and len(self._engine.scheduler.waiting) < self._engine.sizes.max_batch
+                ):
+                    started.append(self._submit(*checked.popleft()))
+                self._engine.step()
+            for completion in started.popleft():
+                self._show(completion, place)
+
+    def chat(self) -> None:
+        messages: _Messages = []
+        for line in _lines():
+            asked = [*messages, _said("user", line)]
+            try:
+                messages = [*asked, _said("assistant", self._stream(*self._checked("", asked)))]
+            except UserError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(error, file=sys.stderr)
+
+    def _checked(self, place: str, messages: _Messages) -> tuple[Any, "Sampling"]:
+        engine, system = self._engine, self._arguments.system
+        if system and messages[0]["role"] != "system":
+            messages = [_said("system", system), *messages]
+        prompt = messages[0]["content"] if self._is_raw and len(messages) == 1 else messages
+        try:
+            (first, *_) = engine.prepare(prompt, self._sampling, None)
+        except UserError as error:
+            raise UserError(f"{place}: {error}" if place else str(error)) from None
+        most = self._sampling.max_tokens or min(first.most_tokens, _USUAL_TOKENS)
+        return prompt, dataclasses.replace(self._sampling, max_tokens=most)
+
+    def _submit(self, prompt: Any, sampling: "Sampling") -> list["Completion"]:
+        return self._engine.submit(prompt, sampling, _ADAPTER if self._arguments.adapter else None)
+
+    def _stream(self, prompt: Any, sampling: "Sampling") -> str:
+        (completion,), shown = self._submit(prompt, sampling), 0
+        while not completion.finish_reason:
+            self._engine.step()
+            if not self._arguments.json:
+                print(printable(completion.text[shown:]), end="", flush=True)
+                shown = len(completion.text)
+        self._show(completion, "", shown)
+        return completion.text
+
+    def _show(self, completion: "Completion", place: str, shown: int = 0) -> None:
+        if completion.error:
+            raise RunError(completion.error)
+        if self._arguments.json:
+            fields = ("text", "finish_reason", "tokens", "logprobs", "cached_tokens")
+            row = {"place": place} if place else {}
+            print(
+                json.dumps(
+                    row
+                    | {name: getattr(completion, name) for name in fields}
+                    | {"prompt_tokens": len(completion.prompt)}
+                ),
+                flush=True,
+            )
+            return
+        heading = f"--- {place}".rstrip() + "\n" if place or self._sampling.n > 1 else ""
+        print(printable(heading + completion.text[shown:]), flush=True)
+        if completion.finish_reason == "length":
+            print(
+                f"Cut off at {len(completion.tokens):,} tokens; see --max-tokens.", file=sys.stderr
+            )
+
+
+def _said(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401, which gives `input` its history
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if sys.stdin.isatty() else "")).strip():
+                yield line

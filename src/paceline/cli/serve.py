@@ -1,0 +1,47 @@
+"""`paceline serve`."""
+
+import argparse
+import os
+
+from paceline.cli.engine_flags import add_engine_flags, engine_settings
+from paceline.spec.errors import UserError
+
+HELP = "serve a model and its adapters with OpenAI's API"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    add = parser.add_argument
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME=DIR",
+        help="also serve a LoRA adapter under this name; may be repeated",
+    )
+    add("--name", help="what requests call the model (default: as --model gives it)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
+    add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="that requests must give (default: $PACELINE_API_KEY)")
+    add("--max-queue", type=int, default=256, metavar="N", help="completions that may wait")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline import api
+
+    pairs = [each.partition("=") for each in arguments.adapter]
+    adapters = {name: path or name for name, _, path in pairs if name}
+    if len(adapters) < len(pairs):
+        raise UserError("Each --adapter needs a name of its own, as in --adapter legal=runs/legal.")
+    api.serve(
+        arguments.model,
+        engine_settings(arguments),
+        adapters=adapters,
+        name=arguments.name,
+        host=arguments.host,
+        port=arguments.port,
+        api_key=os.environ.get("PACELINE_API_KEY")
+        if arguments.api_key is None
+        else arguments.api_key,
+        max_queue=arguments.max_queue,
+    )

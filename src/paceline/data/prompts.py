@@ -1,0 +1,69 @@
+"""Read a file of prompts."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.data.columns import is_message, recognise
+from paceline.data.json_reader import json_values
+from paceline.data.row import LineError
+from paceline.data.samples import Chat, Message, to_messages, to_sample
+from paceline.spec.errors import UserError
+from paceline.spec.text_files import find_header, read_text, table_rows
+
+_COLUMN = (
+    r'(?<![^,;\t|\r\n])[ "]{0,9}(?:prompt|instruction|question|query|problem|messages)'
+    r'[ "]{0,9}(?=[,;\t|\r\n]|$)'
+)
+_ANSWER = "paceline_answer"
+
+
+def read_prompts(path: Path) -> list[tuple[str, list[Message]]]:
+    """Each as a chat, with its place. A row's own answer is left out, so training data will do."""
+    prompts = []
+    for line, row in _rows(path):
+        try:
+            prompts.append((f"{path}:{line}", _chat(row)))
+        except UserError as error:
+            raise UserError(f"{path}:{line}: {error}") from None
+    if not prompts:
+        raise UserError(f"{path} has no prompts.")
+    return prompts
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Any]]:
+    text, suffix = read_text(path, errors="strict"), path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        try:
+            yield from json_values(io.StringIO(text, newline=None))
+        except LineError as error:
+            raise UserError(f"{path}:{error}") from None
+    elif suffix in (".csv", ".tsv"):
+        if (header := find_header(text, _COLUMN)) is None:
+            raise UserError(f"{path} has no header with the column prompt.")
+        yield from table_rows(text, header, path)
+    else:
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        yield from ((number, line.rstrip("\n")) for number, line in lines if line.strip())
+
+
+def _chat(row: Any) -> list[Message]:
+    if not isinstance(row, dict):
+        row = {"messages" if isinstance(row, list) else "prompt": row}
+    if is_message(row):
+        raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
+    fields = {key: value for key, value in row.items() if value is not None} | {_ANSWER: "."}
+    if columns := recognise(fields, {"completion": _ANSWER}):
+        chat = to_sample(fields, columns, raw=False)
+        if not isinstance(chat, Chat):
+            raise UserError("the prompt is empty.")
+        return chat.messages[:-1]
+    if not (columns := recognise(row, {})) or "messages" not in columns:
+        raise UserError("a row needs a prompt or messages.")
+    messages = to_messages(row[columns["messages"]], row.get(columns.get("system", "")))
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UserError("the chat has nothing to answer.")
+    return messages

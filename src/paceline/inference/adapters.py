@@ -1,0 +1,124 @@
+"""Load adapters beside the running batch, and add each to its own rows of a layer's result."""
+
+from collections.abc import Collection, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from paceline.inference.adapter_files import AdapterFile
+from paceline.model.layers import Linear
+from paceline.runtime.devices import SideStream
+from paceline.spec.errors import UserError
+
+MOST_IDLE = 16
+"""Adapters that stay loaded while no request uses them."""
+
+
+class _Factors(NamedTuple):
+    """For a layer, or several that are merged. Its result gains `x @ a @ b`."""
+
+    a: Tensor
+    b: Tensor
+
+
+Weights = dict[Linear, _Factors]
+
+
+class _Copies(NamedTuple):
+    host: Future[Weights]
+    device: Future[Weights]
+
+
+class AdapterCache:
+    """This rank's slices of them."""
+
+    def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]
+        self._device, self._dtype, self._stream = device, dtype, SideStream(device)
+        self._reader, self._mover = (
+            ThreadPoolExecutor(1, "adapter-reader"),
+            ThreadPoolExecutor(1, "adapter-mover"),
+        )
+        self._loaded: dict[Hashable, _Copies] = {}
+        """Least recently used first."""
+
+    def fetch(self, adapter: AdapterFile) -> Future[Weights]:
+        """Begin to load it, if that has not begun. It can be used once this is done."""
+        if (copies := self._loaded.pop(adapter, None)) is None:
+            host = self._reader.submit(self._read, adapter)
+            copies = _Copies(host, self._mover.submit(lambda: self.move(host.result())))
+        self._loaded[adapter] = copies
+        return copies.host
+
+    def weights(self, adapter: AdapterFile) -> Weights:
+        """The host's copy, until the device has its own."""
+        host, device = self.fetch(adapter), self._loaded[adapter].device
+        return device.result() if device.done() and not device.exception() else host.result()
+
+    def trim(self, in_use: Collection[Hashable]) -> None:
+        for adapter in [each for each in self._loaded if each not in in_use][:-MOST_IDLE]:
+            self.drop(adapter)
+
+    def drop(self, adapter: Hashable) -> None:
+        self._loaded.pop(adapter, None)
+
+    def move(self, weights: Weights) -> Weights:
+        with self._stream.in_use():  # such a copy returns when it is done
+            return {
+                layer: _Factors(*(x.to(self._device) for x in each))
+                for layer, each in weights.items()
+            }
+
+    def close(self) -> None:
+        for each in (self._reader, self._mover):
+            each.shutdown(cancel_futures=True)
+
+    def _read(self, adapter: AdapterFile) -> Weights:
+        try:
+            if adapter.path.stat().st_mtime_ns != adapter.changed_ns:
+                raise UserError("The adapter's file has changed since it was added.")
+            with safe_open(adapter.path, "pt") as file:
+                found = {layer: self._factors(layer, adapter, file) for layer in self._layers}
+        except (OSError, SafetensorError):
+            raise UserError("The adapter's file can no longer be read.") from None
+        return {layer: each for layer, each in found.items() if each}
+
+    def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> _Factors | None:
+        """Merged layers share one product, with zeros where a rank is not a layer's own."""
+        downs, ups = [], []
+        for piece in layer.pieces["weight"]:
+            rows, columns = piece.index
+            if piece.name in adapter.layers:
+                a, b, scale = adapter.layers[piece.name]
+                downs.append(file.get_slice(a)[:, columns].float())
+                ups.append(file.get_slice(b)[rows].float().T * scale)
+            else:
+                ups.append(torch.zeros(0, piece.shape[0]))
+        if not downs:
+            return None
+        return _Factors(torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype))
+
+
+class MixedAdapters:
+    """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> None:
+        self._sizes, self._weights = list(sizes), weights
+
+    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+        for given, result, weights in zip(
+            x.split_with_sizes(self._sizes),
+            y.split_with_sizes(self._sizes),
+            self._weights,
+            strict=True,
+        ):
+            if (factors := weights.get(layer)) is None:
+                continue
+            a, b = factors
+            if a.is_cpu == given.is_cpu:
+                result.addmm_(given.mm(a), b)
+            else:
+                result += (given.cpu() @ a @ b).to(result.device)

@@ -1,0 +1,73 @@
+"""One completion, and what it takes to go on with it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from paceline.inference import sampling
+from paceline.inference.options import Sampling
+from paceline.inference.sampling import Choice, Draw
+from paceline.inference.scheduler import Sequence
+from paceline.inference.text import TextStream
+from paceline.inference.vocabulary import Grammar, Vocabulary
+
+Ending = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(eq=False)
+class Completion:
+    """It grows with each step of the engine, until it has a `finish_reason`."""
+
+    prompt: list[int]
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    """With the one that ended it, which `text` is without."""
+    logprobs: list[float] = field(default_factory=list)
+    """Of each token, under the model as it is."""
+    sampling_logprobs: list[float] = field(default_factory=list)
+    """Under what it was drawn from: after the temperature, the truncation and any schema."""
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    cached_tokens: int = 0
+    """Of the prompt, which did not have to be computed."""
+    finish_reason: Ending | None = None
+    error: str | None = None
+
+
+@dataclass(eq=False)
+class Progress:
+    completion: Completion
+    sequence: Sequence
+    sampling: Sampling
+    seed: tuple[int, int]
+    """The request's, and which of its completions this is."""
+    most_tokens: int
+    vocabulary: Vocabulary
+    stream: TextStream
+    grammar: Grammar | None
+
+    def draw(self) -> Draw:
+        number = sampling.uniform(*self.seed, len(self.completion.tokens))
+        return Draw(self.sampling, number, self.grammar.allowed() if self.grammar else None)
+
+    def take(self, choice: Choice) -> None:
+        completion = self.completion
+        completion.cached_tokens = self.sequence.reused or 0
+        if not math.isfinite(choice.logprob + choice.sampling_logprob):
+            return self.end("error", "The model's output is not finite.")
+        if self.grammar and (error := self.grammar.take(choice.token)):
+            return self.end("error", f"The JSON schema cannot be followed: {error}.")
+        self.sequence.tokens.append(choice.token)
+        completion.tokens.append(choice.token)
+        completion.logprobs.append(choice.logprob)
+        completion.sampling_logprobs.append(choice.sampling_logprob)
+        completion.top_logprobs.append(choice.top)
+        if choice.token in self.vocabulary.stop_ids and not self.sampling.ignore_eos:
+            return self.end("stop")
+        completion.text += self.stream.add(choice.token)
+        if self.stream.has_stopped or len(completion.tokens) == self.most_tokens:
+            self.end("stop" if self.stream.has_stopped else "length")
+        return None
+
+    def end(self, reason: Ending, error: str | None = None) -> None:
+        self.completion.text += self.stream.end()
+        self.completion.finish_reason, self.completion.error = reason, error

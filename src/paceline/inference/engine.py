@@ -1,0 +1,273 @@
+"""The generation engine."""
+
+import dataclasses
+import os
+import secrets
+import weakref
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import Self
+
+from torch import Tensor
+
+from paceline.inference import scheduler
+from paceline.inference.adapter_files import AdapterFile, open_adapter
+from paceline.inference.adapters import AdapterCache
+from paceline.inference.completion import Completion, Ending, Progress
+from paceline.inference.options import BadRequest, EngineSettings, Sampling
+from paceline.inference.pages import PageTree
+from paceline.inference.runner import Runner
+from paceline.inference.sampling import sample
+from paceline.inference.sizing import require_fit, size_cache
+from paceline.inference.team import Team
+from paceline.inference.text import TextStream
+from paceline.inference.vocabulary import Prompt, Vocabulary, too_long
+from paceline.model.weight_files import WeightFiles, whole_pieces
+from paceline.runtime import devices
+from paceline.runtime.world import default_device, require_gpus
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError, suggest
+from paceline.spec.source import ModelSource, locate_adapter, locate_model, locate_with_adapter
+
+_Path = str | os.PathLike[str]
+_ADAPTER_WAIT_S = 0.005
+
+
+class Engine:
+    """Continuous batching over a paged cache. It is for one thread, except for `prepare`."""
+
+    def __init__(self, model: _Path, settings: EngineSettings | None = None) -> None:
+        """Of a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
+        settings, device = settings or EngineSettings(), default_device()
+        require_gpus(settings.devices)
+        base, adapter = locate_with_adapter(os.fspath(model))
+        if not isinstance(base.architecture, Architecture):
+            raise UserError(
+                f"Paceline generates on its own decoder, which does not implement {base.name}. "
+                "transformers, SGLang and vLLM can run it."
+            )
+        self._shape = shape = base.architecture
+        precision = (
+            devices.fastest_precision(device)
+            if settings.precision == "auto"
+            else settings.precision
+        )
+        require_fit(shape, settings, precision)
+        # A run may have given its adapter a chat template and stop tokens that the base lacks.
+        has_own = adapter is not None and (adapter / "tokenizer.json").is_file()
+        self.vocabulary = Vocabulary(
+            dataclasses.replace(base, folder=adapter) if adapter and has_own else base
+        )
+        self._adapters: dict[str | None, AdapterFile | None] = {
+            None: open_adapter(adapter, shape) if adapter else None
+        }
+        files = self._checked(locate_model(base.name, base.revision, weights=True))
+        self._team = team = Team(
+            shape, devices.DTYPES[precision], settings.weight_bits, settings.devices
+        )
+        self._close = weakref.finalize(self, team.close)
+        team.call(Runner.load, files)
+        free_bytes = team.call(Runner.free_bytes)
+        self.sizes = size_cache(
+            shape, settings, team.runner.page_bytes, free_bytes, device.type == "cuda"
+        )
+        self._failed: dict[Hashable, str] = {}
+        pages = PageTree(self.sizes.pages, settings.prefix_cache)
+        self.scheduler = scheduler.Scheduler(
+            pages,
+            self.sizes.max_batch,
+            self.sizes.batch_tokens,
+            partial(_is_loaded, team.runner.adapters, self._failed),
+        )
+        self._progress: dict[scheduler.Sequence, Progress] = {}
+        team.call(Runner.make_cache, self.sizes.pages)
+
+    @property
+    def adapters(self) -> list[str]:
+        return [name for name in self._adapters if name is not None]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._progress)
+
+    def add_adapter(self, name: str, adapter: _Path) -> None:
+        """A Hub name, or a PEFT or run folder. It is loaded when it is asked for.
+
+        It takes the place of any of that name, which the requests under way still keep.
+        """
+        self._adapters[name] = open_adapter(locate_adapter(os.fspath(adapter)), self._shape)
+
+    def replace_weights(self, weights: _Path | Mapping[str, Tensor]) -> None:
+        """With a like model's, or with some tensors by their Hugging Face names.
+
+        The cache is emptied, and completions under way go on with the new weights.
+        """
+        if isinstance(weights, Mapping):
+            shapes = {piece.name: piece.full_shape for piece in whole_pieces(self._shape)}
+            is_tied = self._shape.tied_embeddings and "model.embed_tokens.weight" in weights
+            given = {
+                k: x.detach() for k, x in weights.items() if not (is_tied and k == "lm_head.weight")
+            }
+            if unfit := [name for name, each in given.items() if shapes.get(name) != each.shape]:
+                raise UserError(
+                    f"The model has no tensor {unfit[0]} of that shape. Nothing was changed."
+                )
+            self._team.call(Runner.load, given)
+        else:
+            self._team.call(
+                Runner.load, self._checked(locate_model(os.fspath(weights), weights=True))
+            )
+        self.scheduler.forget()
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        adapter: str | None = None,
+    ) -> list[list[Completion]]:
+        """Each prompt's `n` completions. A prompt is text, token ids, or a chat's messages."""
+        if isinstance(prompts, str):
+            raise UserError("generate takes a list of prompts.")
+        requests = [self.prepare(each, sampling, adapter) for each in prompts]
+        results = [self.start(each) for each in requests]
+        unfinished = {each for some in results for each in some}
+        try:
+            while unfinished:
+                unfinished -= {each for each in self.step() if each.finish_reason}
+        finally:
+            self.cancel(unfinished)
+        return results
+
+    def submit(
+        self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
+    ) -> list[Completion]:
+        """Its `n` completions, which grow as `step` is called."""
+        return self.start(self.prepare(prompt, sampling, adapter))
+
+    def step(self) -> list[Completion]:
+        """Run one batch, and give the completions that have grown or ended."""
+        sequences, batch = self.scheduler.schedule()
+        changed = self._end_those_that_cannot_load()
+        if not sequences:
+            loads = [
+                self._team.runner.adapters.fetch(x.adapter)
+                for x in self.scheduler.waiting
+                if isinstance(x.adapter, AdapterFile)
+            ]
+            wait(loads[:1], _ADAPTER_WAIT_S)
+            return changed
+        try:
+            logits = self._team.call(Runner.run, batch)
+        except BaseException:  # its pages may be half written, so all is computed anew
+            self.scheduler.forget()
+            raise
+        self.scheduler.commit(sequences, batch)
+        due = [
+            self._progress[x]
+            for x, segment in zip(sequences, batch.segments, strict=True)
+            if segment.is_last
+        ]
+        for progress, choice in zip(
+            due, sample(logits, [x.draw() for x in due]) if due else [], strict=True
+        ):
+            progress.take(choice)
+        self._retire([each for each in due if each.completion.finish_reason])
+        return changed + [each.completion for each in due]
+
+    def cancel(self, completions: Iterable[Completion]) -> None:
+        """End those that are unfinished, and free their cache."""
+        chosen = set(completions)
+        self._end([x for x in self._progress.values() if x.completion in chosen], "cancelled")
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def prepare(
+        self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
+    ) -> list[Progress]:
+        """The half of `submit` that checks and tokenises, which another thread may do."""
+        sampling, vocabulary, most = sampling or Sampling(), self.vocabulary, self.sizes.max_len
+        if adapter not in self._adapters:
+            hint = suggest(adapter or "", self.adapters) if self.adapters else ""
+            raise BadRequest(
+                f"There is no adapter {adapter!r}. {hint}".strip(), "model", "model_not_found"
+            )
+        ids, file = vocabulary.encode(prompt, most), self._adapters[adapter]
+        if len(ids) + (sampling.max_tokens or 1) > most:
+            more = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
+            raise too_long(f"The prompt has {len(ids):,} tokens{more}", most)
+        grammar = None if sampling.json_schema is None else vocabulary.grammar(sampling.json_schema)
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        is_reply = not isinstance(prompt, str) and isinstance(prompt[0], Mapping)
+        return [
+            Progress(
+                Completion(ids),
+                scheduler.Sequence(list(ids), file, file.cost if file else 1),
+                sampling,
+                (seed, choice),
+                sampling.max_tokens or most - len(ids),
+                vocabulary,
+                TextStream(vocabulary.tokenizer.backend, [] if is_reply else ids, sampling.stop),
+                grammar and grammar.copy(),
+            )
+            for choice in range(sampling.n)
+        ]
+
+    def start(self, request: Sequence[Progress]) -> list[Completion]:
+        """The other half."""
+        for each in request:
+            self._progress[each.sequence] = each
+            self.scheduler.add(each.sequence)
+        return [each.completion for each in request]
+
+    def warm_up(self) -> None:
+        """Take all of the cache's memory and run a request, so that neither is left to a user."""
+        self._team.call(Runner.make_cache, self.sizes.pages, is_touched=True)
+        self.scheduler.forget()
+        self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
+        self.scheduler.forget()
+
+    def _checked(self, source: ModelSource) -> WeightFiles:
+        if source.architecture != self._shape:
+            raise UserError(f"{source.name} has another config.json than this engine's model.")
+        files = WeightFiles(source)
+        files.require_exactly(whole_pieces(self._shape))
+        return files
+
+    def _end_those_that_cannot_load(self) -> list[Completion]:
+        ended = []
+        while self._failed:
+            adapter, error = self._failed.popitem()
+            self._team.runner.adapters.drop(adapter)
+            doomed = [self._progress[x] for x in self.scheduler.waiting if x.adapter == adapter]
+            self._end(doomed, "error", error)
+            ended += [each.completion for each in doomed]
+        return ended
+
+    def _end(self, some: list[Progress], reason: Ending, error: str | None = None) -> None:
+        for each in some:
+            each.end(reason, error)
+        self._retire(some)
+
+    def _retire(self, some: list[Progress]) -> None:
+        for each in some:
+            self.scheduler.remove(each.sequence)
+            del self._progress[each.sequence]
+        if any(each.sequence.adapter for each in some):
+            self._team.call(Runner.trim_adapters, {each.adapter for each in self._progress})
+
+
+def _is_loaded(cache: AdapterCache, failed: dict[Hashable, str], adapter: Hashable) -> bool:
+    if not isinstance(adapter, AdapterFile):
+        return True
+    load = cache.fetch(adapter)
+    if load.done() and (error := load.exception()):
+        failed[adapter] = str(error)
+    return load.done() and adapter not in failed

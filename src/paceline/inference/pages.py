@@ -1,0 +1,134 @@
+"""Which tokens each page of the KV cache holds: a radix tree whose edges are pages.
+
+A sequence holds a path from the root. Whole pages are shared, and the part of one that matches is
+copied. A page that nobody holds stays in the tree until it is the least recently used.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from paceline.spec.shape import PAGE_TOKENS
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    number: int
+    parent: "Page | None"
+    key: Hashable
+    tokens: list[int] = field(default_factory=list)
+    filled: int = 0
+    """How many of them have been computed. The page's first holder will compute the rest."""
+    holders: int = 1
+    children: dict[Hashable, list["Page"]] = field(default_factory=dict)
+
+
+class Match(NamedTuple):
+    path: list[Page]
+    source: Page | None
+    """To copy the next page from."""
+    ready: int
+    """The tokens that those give."""
+    coming: int
+    """The tokens that could be had once other sequences are through their prompts."""
+
+
+class PageTree:
+    """A `space`, such as an adapter, shares nothing with any other."""
+
+    def __init__(self, count: int, is_shared: bool = True) -> None:
+        """Its pages are numbered from 1. Page 0 stays blank, to pad with."""
+        self.count, self._is_shared = count, is_shared
+        self._root, self._free = Page(0, None, None), list(range(count, 0, -1))
+        self._idle: dict[Page, None] = {}
+        """Least recently used first. A path is let go from its end, so the first is a leaf."""
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    def match(self, space: Hashable, tokens: Sequence[int]) -> Match:
+        path: list[Page] = []
+        page, source, ready, coming = self._root, None, 0, 0
+        while self._is_shared and (wanted := list(tokens[coming : coming + PAGE_TOKENS])):
+            if not (children := page.children.get((space, wanted[0]))):
+                break
+            lengths = {child: _shared(child.tokens, wanted) for child in children}
+            page = max(children, key=lambda each: (lengths[each], each.filled))
+            if ready == coming and source is None:
+                best = max(
+                    children, key=lambda each: (min(lengths[each], each.filled), each is page)
+                )
+                usable = min(lengths[best], best.filled)
+                ready += usable
+                if usable == PAGE_TOKENS:
+                    path.append(best)
+                elif usable:
+                    source = best
+            coming += lengths[page]
+            if lengths[page] < PAGE_TOKENS:
+                break
+        return Match(path, source, ready, coming)
+
+    def needed(self, path: Sequence[Page], length: int) -> int:
+        """Of the available pages, to hold this path and have room for so many tokens."""
+        return -(-length // PAGE_TOKENS) - sum(page.holders > 0 for page in path)
+
+    def hold(self, path: Sequence[Page]) -> None:
+        for page in path:
+            page.holders += 1
+            self._idle.pop(page, None)
+
+    def extend(self, path: list[Page], space: Hashable, tokens: Sequence[int]) -> list[int]:
+        """Make a path that is held lead to the end of these tokens. This gives the new pages."""
+        if path and len(path[-1].tokens) < PAGE_TOKENS:
+            path[-1].tokens = list(tokens[(len(path) - 1) * PAGE_TOKENS : len(path) * PAGE_TOKENS])
+        held = len(path)
+        for start in range(held * PAGE_TOKENS, len(tokens), PAGE_TOKENS):
+            if not self._free:
+                self._drop(next(iter(self._idle)))
+            parent, own = (
+                path[-1] if path else self._root,
+                list(tokens[start : start + PAGE_TOKENS]),
+            )
+            path.append(Page(self._free.pop(), parent, (space, own[0]), own))
+            parent.children.setdefault(path[-1].key, []).append(path[-1])
+        return [page.number for page in path[held:]]
+
+    def fill(self, path: Sequence[Page], start: int, stop: int) -> None:
+        for place in range(start // PAGE_TOKENS, -(-stop // PAGE_TOKENS)):
+            path[place].filled = min(stop - place * PAGE_TOKENS, PAGE_TOKENS)
+
+    def release(self, path: list[Page]) -> None:
+        while path:
+            page = path.pop()
+            page.holders -= 1
+            del page.tokens[page.filled :]
+            if not page.holders:
+                self._idle[page] = None
+                if not (page.filled and self._is_shared):
+                    self._drop(page)
+
+    def clear(self) -> None:
+        """Forget all that nobody holds."""
+        for page in list(self._idle):
+            self._drop(page)
+
+    def _drop(self, page: Page) -> None:
+        assert page.parent is not None and not page.children
+        del self._idle[page]
+        (siblings := page.parent.children[page.key]).remove(page)
+        if not siblings:
+            del page.parent.children[page.key]
+        self._free.append(page.number)
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    if one == other:
+        return len(one)
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))

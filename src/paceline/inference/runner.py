@@ -1,0 +1,166 @@
+"""One rank's part of the decoder, with its KV cache and adapters."""
+
+from collections.abc import Hashable, Mapping
+from itertools import accumulate, groupby
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.inference.adapter_files import AdapterFile
+from paceline.inference.adapters import AdapterCache, MixedAdapters
+from paceline.inference.scheduler import Batch, Segment
+from paceline.inference.taped import MOST_TAPED_ROWS, TapedDecoder
+from paceline.kernels.loss import Head
+from paceline.kernels.matmul import matmul
+from paceline.kernels.paged import PagedAttention, Run
+from paceline.model.context import Context, rotation_at
+from paceline.model.decoder import Decoder
+from paceline.model.pieces import Piece, fill, stacks, unstack
+from paceline.model.weight_files import WeightFiles
+from paceline.parallel.experts import spread_experts
+from paceline.parallel.mesh import Mesh
+from paceline.parallel.tensor import TensorParallel
+from paceline.runtime import cpu
+from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
+from paceline.spec.layout import Layout
+from paceline.spec.settings import LoraSettings
+from paceline.spec.shape import PAGE_TOKENS
+
+Weights = WeightFiles | Mapping[str, Tensor]
+
+
+class Runner:
+    def __init__(
+        self, shape: Architecture, dtype: torch.dtype, bits: int | None, world: World
+    ) -> None:
+        """It is of use once it has been given weights and a cache."""
+        self._shape, self._dtype, self._world = shape, dtype, world
+        self._decoder = decoder = (
+            Decoder(shape, dtype, LoraSettings()).requires_grad_(False).to(dtype)
+        )
+        if world.size > 1:
+            mesh = Mesh(Layout(tp=world.size), world)
+            TensorParallel(mesh, shape, sequence_parallel=False).apply(decoder)
+            self._group = mesh.neighbours(world.size)
+            if shape.experts and shape.experts.count % world.size == 0:
+                spread_experts(decoder, self._group)
+        if bits:
+            decoder.pack(bits)
+        decoder.to_empty(device=world.device)
+        self.adapters = AdapterCache(decoder, world.device, dtype)
+        self._frequencies = np.array([shape.rope.frequencies(0)], np.float32)
+        self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // world.size, 1), shape.head_dim)
+        self.page_bytes = shape.n_layers * int(np.prod(self._page)) * dtype.itemsize
+        self._cache, self._taped = torch.empty(0), TapedDecoder(decoder)
+        # A tape would keep each matrix that is unpacked or widened, and cannot follow a router.
+        is_native = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
+        is_alone = world.device.type == "cpu" and world.size == 1
+        self._can_tape = is_native and is_alone and shape.experts is None
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        """In place. A mapping need not have every tensor."""
+
+        def write(piece: Piece, into: Tensor) -> None:
+            if isinstance(weights, WeightFiles):
+                weights.read(piece, into)
+            else:
+                into.copy_(weights[piece.name][piece.index])
+
+        for parameter, pieces in stacks(self._decoder):
+            for piece, values in unstack(pieces, parameter):
+                if isinstance(weights, WeightFiles) or piece.name in weights:
+                    fill(piece, values, write)
+
+    def free_bytes(self) -> int:
+        """The least on any rank."""
+        device = self._world.device
+        is_gpu = device.type == "cuda"
+        own = (
+            torch.cuda.mem_get_info(device)[0]
+            if is_gpu
+            else cpu.free_memory_bytes(self._world.size) // self._world.size
+        )
+        return min(self._world.gather(own))
+
+    @torch.no_grad()
+    def make_cache(self, pages: int, is_touched: bool = False) -> None:
+        """A host gives memory only as it is first written to, unless all of it `is_touched` now."""
+        make = torch.zeros if is_touched else torch.empty
+        self._cache = torch.empty(0)
+        self._cache = make(
+            self._shape.n_layers,
+            1 + pages,
+            *self._page,
+            dtype=self._dtype,
+            device=self._world.device,
+        )
+        self._cache[:, 0] = 0
+
+    def trim_adapters(self, in_use: set[Hashable]) -> None:
+        self.adapters.trim(in_use)
+
+    @torch.inference_mode()
+    def run(self, batch: Batch) -> Tensor:
+        """The logits that follow each segment that is its sequence's last, until the next call."""
+        self._prepare_pages(batch)
+        segments, device = batch.segments, self._world.device
+        tokens = [token for each in segments for token in each.tokens]
+        positions = [n for x in segments for n in range(x.start, x.start + len(x.tokens))]
+        stops = accumulate(len(each.tokens) for each in segments)
+        last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
+        is_taped = self._can_tape and len(last) == len(tokens) <= MOST_TAPED_ROWS
+        # Ranks share out a mixture's tokens, and a few tapes are to serve for all small batches.
+        multiple = 1 << (len(tokens) - 1).bit_length() if is_taped else self._world.size
+        padding = [0] * (-len(tokens) % multiple)
+        rows = torch.tensor(last, dtype=torch.int64).to(device, non_blocking=True)
+
+        def read_out(hidden: Tensor, head: Head) -> Tensor:
+            chosen = hidden if is_taped else hidden.index_select(0, rows)
+            return self._gathered(matmul(chosen, head.weight.T).float())
+
+        places = np.array(positions + padding, np.float32)
+        context = Context(
+            rotation_at(self._shape.rope, places, self._frequencies, device),
+            PagedAttention(self._cache, [Run(len(x.tokens), x.start, x.pages) for x in segments]),
+            read_out,
+            adapt=self._mixed(segments, len(padding)),
+        )
+        ids = torch.tensor(tokens + padding).to(device, non_blocking=True)
+        logits: Tensor = (self._taped if is_taped else self._decoder)(ids, context)
+        return logits[: len(last)]
+
+    def _prepare_pages(self, batch: Batch) -> None:
+        """What a page held is masked, but a mask does not hide a NaN. So new pages are blanked."""
+        sources, targets = ([each[side] for each in batch.copies] for side in (0, 1))
+        copied = self._cache[:, sources] if sources else None
+        if batch.fresh:
+            self._cache[:, batch.fresh] = 0
+        if copied is not None:
+            self._cache[:, targets] = copied
+
+    def _mixed(self, segments: list[Segment], padding: int) -> MixedAdapters | None:
+        if all(each.adapter is None for each in segments):
+            return None
+        sizes, weights = [], []
+        for adapter, some in groupby(segments, lambda each: each.adapter):
+            sizes.append(sum(len(each.tokens) for each in some))
+            weights.append(
+                self.adapters.weights(adapter) if isinstance(adapter, AdapterFile) else {}
+            )
+        sizes[-1] += padding
+        return MixedAdapters(sizes, weights)
+
+    def _gathered(self, logits: Tensor) -> Tensor:
+        """The ranks' parts of the vocabulary may differ by one."""
+        size, vocabulary = self._world.size, self._shape.vocab_size
+        if size == 1 or not len(logits):
+            return logits
+        widths = np.diff(vocabulary * np.arange(size + 1) // size).tolist()
+        own = torch.nn.functional.pad(logits, (0, max(widths) - logits.shape[1]))
+        parts = [torch.empty_like(own) for _ in widths]
+        dist.all_gather(parts, own, self._group)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)

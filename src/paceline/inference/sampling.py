@@ -1,0 +1,106 @@
+"""Draw each sequence's next token.
+
+A draw is one number from 0 to 1, which follows from the seed and the place alone, and picks a token
+by the cumulative probabilities in the vocabulary's own order. So the rest of the batch can change a
+token only if the rounding moves a boundary past that number.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paceline.inference.options import Sampling
+
+_LEAST_TEMPERATURE, _LIKELY_ENOUGH = 1e-6, 256
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    uniform: float
+    allowed: NDArray[np.bool_] | None = None
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: float
+    """The model's own. It is NaN if the logits were not finite."""
+    sampling_logprob: float
+    """After the temperature, the truncation and any grammar."""
+    top: dict[int, float]
+
+
+def uniform(seed: int, choice: int, place: int) -> float:
+    return (xxhash.xxh3_64_intdigest(b"%d %d" % (choice, place), seed % 2**64) >> 40) / 2**24
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
+    logprobs, alike = logits.log_softmax(1), defaultdict(list)
+    for row, (sampling, _, _) in enumerate(draws):
+        alike[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
+    tokens = logits.new_empty(len(draws), dtype=torch.int64)
+    drawn = logits.new_zeros(len(draws))
+    for (temperature, top_k, top_p), rows in alike.items():
+        scores = _allowed(
+            logprobs if len(alike) == 1 else logprobs[rows], [draws[row] for row in rows]
+        )
+        if temperature < _LEAST_TEMPERATURE:
+            tokens[rows] = scores.argmax(1)
+            continue
+        weights = _truncated((scores / temperature).softmax(1), top_k, top_p)
+        totals = weights.cumsum(1)
+        marks = totals[:, -1:] * totals.new_tensor([[draws[row].uniform] for row in rows])
+        chosen = torch.searchsorted(totals, marks, right=True).clamp_(max=totals.shape[1] - 1)
+        tokens[rows], drawn[rows] = (
+            chosen[:, 0],
+            (weights.gather(1, chosen)[:, 0] / totals[:, -1]).log(),
+        )
+    tops: list[dict[int, float]] = [{} for _ in draws]
+    if rows := [row for row, each in enumerate(draws) if each.sampling.top_logprobs]:
+        most = min(max(draws[row].sampling.top_logprobs for row in rows), logits.shape[1])
+        values, ids = (each.tolist() for each in logprobs[rows].topk(most, 1))
+        for row, own_ids, own_values in zip(rows, ids, values, strict=True):
+            tops[row] = dict(
+                zip(own_ids[: draws[row].sampling.top_logprobs], own_values, strict=False)
+            )
+    own = logprobs.gather(1, tokens[:, None])[:, 0]
+    return list(map(Choice, tokens.tolist(), own.tolist(), drawn.tolist(), tops))
+
+
+def _allowed(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    if not (
+        masks := {row: each.allowed for row, each in enumerate(draws) if each.allowed is not None}
+    ):
+        return scores
+    scores, allowed = (
+        scores.clone(),
+        torch.from_numpy(np.stack([*masks.values()])).to(scores.device),
+    )
+    scores[[*masks]] = scores[[*masks]].where(allowed, -math.inf)
+    return scores
+
+
+def _truncated(weights: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """As in transformers, `top_p` is of what `top_k` leaves. Tokens that tie stay together."""
+    size = weights.shape[1]
+    top_k = min(top_k or size, size)
+    if top_k == size and top_p == 1:
+        return weights
+    top = weights.topk(top_k if top_k < size else min(_LIKELY_ENOUGH, size), 1).values
+    wanted = top_p * (top if top_k < size else weights).sum(1, keepdim=True)
+    least = top[:, -1:] if top_p == 1 else _least_within(top, wanted)
+    if top_k == size:  # sorting is slow, so only the rows that need it are sorted
+        flat = (top.sum(1, keepdim=True) < wanted)[:, 0].nonzero()[:, 0]
+        least[flat] = _least_within(weights[flat].sort(1, descending=True).values, wanted[flat])
+    return weights.where(weights >= least, 0)
+
+
+def _least_within(likeliest_first: Tensor, wanted: Tensor) -> Tensor:
+    place = torch.searchsorted(likeliest_first.cumsum(1), wanted)
+    return likeliest_first.gather(1, place.clamp_(max=likeliest_first.shape[1] - 1))

@@ -1,0 +1,165 @@
+"""Choose the tokens of each step: one of every running completion, and then chunks of prompts."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from paceline.inference.pages import Page, PageTree
+
+PATIENCE_STEPS = 64
+"""A sequence that has waited for so long is no longer passed for one with more in the cache."""
+
+_MOST_CONSIDERED, _WORTH_WAITING_TOKENS = 64, 8
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    adapter: Hashable = None
+    cost: float = 1.0
+    """Of a token, which an adapter raises by its rank."""
+    done: int = 0
+    """The tokens whose keys and values are in the cache."""
+    reused: int | None = None
+    """Those that were there when it first began."""
+    arrived: int = 0
+    path: list[Page] = field(default_factory=list)
+
+
+class Segment(NamedTuple):
+    """Tokens that continue what is in the cache."""
+
+    tokens: list[int]
+    start: int
+    pages: list[int]
+    adapter: Hashable
+    is_last: bool
+    """So that the next token is drawn from it."""
+
+
+class Batch(NamedTuple):
+    segments: list[Segment]
+    """Those of one adapter are together."""
+    fresh: list[int]
+    """Pages to blank first."""
+    copies: list[tuple[int, int]]
+    """Pages to copy then, each from what its source held before the blanking."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pages: PageTree,
+        max_batch: int,
+        batch_tokens: int,
+        is_ready: Callable[[Hashable], bool] = lambda _: True,
+    ) -> None:
+        """`is_ready` says whether an adapter has loaded. Any one sequence must fit the pages."""
+        self.pages, self._is_ready = pages, is_ready
+        self._max_batch, self._batch_tokens = max_batch, batch_tokens
+        self.running: list[Sequence] = []
+        """Oldest first."""
+        self.waiting: dict[Sequence, None] = {}
+        self.steps = self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrived, self.waiting[sequence] = self.steps, None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
+            self.pages.release(sequence.path)
+
+    def forget(self) -> None:
+        """Empty the cache. Running sequences will compute their tokens again."""
+        while self.running:
+            self._preempt()
+        self.pages.clear()
+
+    def schedule(self) -> tuple[list[Sequence], Batch]:
+        """The sequences that the batch's segments are of. `commit` must follow its run."""
+        self.steps += 1
+        batch, before = Batch([], [], []), self.preemptions
+        self._make_room(batch)
+        counts = {each: 1 for each in self.running if each.done == len(each.tokens) - 1}
+        budget = self._batch_tokens - sum(each.cost for each in counts)
+        for sequence in [each for each in self.running if each not in counts]:
+            budget -= self._give(sequence, budget, counts)
+        for sequence in self._candidates() if budget > 0 and self.preemptions == before else ():
+            if budget <= 0 or len(self.running) >= self._max_batch:
+                break
+            if (is_admitted := self._admit(sequence, batch)) is False:
+                break
+            budget -= self._give(sequence, budget, counts) if is_admitted else 0
+        places = {adapter: place for place, adapter in enumerate(each.adapter for each in counts)}
+        chosen = sorted(counts, key=lambda each: places[each.adapter])
+        for each in chosen:
+            stop, pages = each.done + counts[each], [page.number for page in each.path]
+            tokens, is_last = each.tokens[each.done : stop], stop == len(each.tokens)
+            batch.segments.append(Segment(tokens, each.done, pages, each.adapter, is_last))
+        return chosen, batch
+
+    def commit(self, sequences: list[Sequence], batch: Batch) -> None:
+        for sequence, segment in zip(sequences, batch.segments, strict=True):
+            sequence.done += len(segment.tokens)
+            self.pages.fill(sequence.path, segment.start, sequence.done)
+
+    def _make_room(self, batch: Batch) -> None:
+        """For each one's next token. The youngest gives way, and its pages stay while they can."""
+        place = 0
+        while place < len(self.running):
+            sequence = self.running[place]
+            if self.pages.needed(sequence.path, len(sequence.tokens)) > self.pages.available:
+                self._preempt()
+                self.preemptions += 1
+            else:
+                batch.fresh.extend(
+                    self.pages.extend(sequence.path, sequence.adapter, sequence.tokens)
+                )
+                place += 1
+
+    def _preempt(self) -> None:
+        sequence = self.running.pop()
+        self.pages.release(sequence.path)
+        sequence.arrived = -PATIENCE_STEPS  # it has had its turn, so nobody may pass it
+        self.waiting = {sequence: None} | self.waiting
+
+    def _give(self, sequence: Sequence, budget: float, counts: dict[Sequence, int]) -> float:
+        """Every prompt that has begun gets a token at least. This gives the cost."""
+        left = len(sequence.tokens) - sequence.done
+        counts[sequence] = min(left, max(int(budget / sequence.cost), 1))
+        return counts[sequence] * sequence.cost
+
+    def _candidates(self) -> list[Sequence]:
+        def turn(sequence: Sequence) -> tuple[bool, int]:
+            if self.steps - sequence.arrived > PATIENCE_STEPS:
+                return False, 0
+            return True, -self.pages.match(sequence.adapter, sequence.tokens).ready
+
+        has_room = len(self.running) < self._max_batch
+        return sorted(islice(self.waiting, _MOST_CONSIDERED * has_room), key=turn)
+
+    def _admit(self, sequence: Sequence, batch: Batch) -> bool | None:
+        """False if there is no room for it, and None if others may go ahead while it waits."""
+        if not self._is_ready(sequence.adapter):
+            return None
+        # The last token is always computed, since its logits are needed.
+        path, source, ready, coming = self.pages.match(sequence.adapter, sequence.tokens[:-1])
+        if coming - ready >= _WORTH_WAITING_TOKENS:
+            return None
+        # Each running sequence keeps a page to grow into, or the next step might undo this.
+        if self.pages.needed(path, len(sequence.tokens)) + len(self.running) > self.pages.available:
+            return False
+        self.pages.hold(path)
+        fresh = self.pages.extend(path, sequence.adapter, sequence.tokens)
+        batch.fresh.extend(fresh)
+        if source is not None:
+            batch.copies.append((source.number, fresh[0]))
+        sequence.path, sequence.done = path, ready
+        sequence.reused = ready if sequence.reused is None else sequence.reused
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return True

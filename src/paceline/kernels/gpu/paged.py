@@ -1,0 +1,93 @@
+"""Decoding from a paged cache.
+
+A program takes one part of one sequence, for all queries of one KV head, with an online softmax.
+A small batch is cut into more parts, to fill the GPU, and their results are merged by their totals
+(Flash-Decoding, by Dao and others, 2023).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paceline.kernels.gpu.launching import parts, power_of_two, processors
+
+_TILE_BYTES, _MOST_PARTS, _LEAST_FOR_DOT = 1 << 14, 16, 16
+
+
+def decode(
+    q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
+) -> list[Tensor]:
+    (rows, heads, width), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
+    count = min(parts(4 * processors(q.device), rows * kv_heads), _MOST_PARTS)
+    mixed = q.new_empty(count, rows, heads, width, dtype=torch.float32)
+    log_totals = q.new_empty(count, rows, heads, dtype=torch.float32)
+    block = max(power_of_two(width), _LEAST_FOR_DOT)
+    _decode[(rows, kv_heads, count)](
+        *(q.contiguous(), cache, pages, firsts, lengths, mixed, log_totals, window),
+        SCALE=width**-0.5,
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        WIDTH=width,
+        PAGE=page_tokens,
+        HEIGHT=max(power_of_two(heads // kv_heads), _LEAST_FOR_DOT),
+        BLOCK=block,
+        TOKENS=min(max(_TILE_BYTES // (block * q.element_size()), _LEAST_FOR_DOT), 64),
+        num_warps=4,
+    )
+    merged = mixed[0] if count == 1 else (mixed * log_totals.softmax(0).unsqueeze(3)).sum(0)
+    return [merged.to(q.dtype)]
+
+
+@triton.jit(do_not_specialize=["window"])
+def _decode(
+    q: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    firsts: tl.tensor,
+    lengths: tl.tensor,
+    mixed: tl.tensor,
+    log_totals: tl.tensor,
+    window: int,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    row, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    length, own_pages = tl.load(lengths + row).to(tl.int32), pages + tl.load(firsts + row)
+    earliest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
+    each = tl.cdiv(tl.cdiv(length - earliest, tl.num_programs(2)), TOKENS) * TOKENS
+    start = earliest + part * each
+    stop = tl.minimum(start + each, length)
+
+    member, channel = tl.arange(0, HEIGHT), tl.arange(0, BLOCK)[None, :]
+    head = (row * KV_HEADS + kv_head) * GROUP + member
+    is_query = (member[:, None] < GROUP) & (channel < WIDTH)
+    queries = tl.load(q + head[:, None] * WIDTH + channel, is_query, 0.0)
+    top = tl.full([HEIGHT], float("-inf"), tl.float32)
+    total, result = tl.zeros([HEIGHT], tl.float32), tl.zeros([HEIGHT, BLOCK], tl.float32)
+    for first in range(start, stop, TOKENS):
+        token = first + tl.arange(0, TOKENS)
+        slot = tl.load(own_pages + token // PAGE, token < stop, 0) * PAGE + token % PAGE
+        place = cache + (slot[:, None] * 2 * KV_HEADS + kv_head) * WIDTH + channel
+        inside = (token[:, None] < stop) & (channel < WIDTH)
+        keys, values = tl.load(place, inside, 0.0), tl.load(place + KV_HEADS * WIDTH, inside, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+        scores = tl.where(token[None, :] < stop, scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        result = result * kept[:, None] + tl.dot(
+            weights.to(values.dtype), values, input_precision="ieee"
+        )
+        total, top = total * kept + tl.sum(weights, 1), higher
+
+    # A part past the sequence's end has a total of 0, and so counts for nothing.
+    head += part * tl.num_programs(0).to(tl.int64) * KV_HEADS * GROUP
+    total = tl.maximum(total, 1e-30)
+    tl.store(mixed + head[:, None] * WIDTH + channel, result / total[:, None], is_query)
+    tl.store(log_totals + head, top + tl.log(total), member < GROUP)

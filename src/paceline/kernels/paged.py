@@ -1,0 +1,264 @@
+"""Attention of new tokens to a cache of keys and values in pages.
+
+A layer's cache is (pages, PAGE_TOKENS, 2, KV heads, head_dim), keys first. Page 0 is blank.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, chain, takewhile
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from paceline.kernels import dispatch
+from paceline.kernels.dispatch import kernel
+from paceline.kernels.function import wide
+from paceline.runtime import cpu
+from paceline.spec.shape import PAGE_TOKENS
+
+_LEAST_SHARED_PAGES = 4
+_MOST_GATHERED_PAGES, _MOST_PADDING_PAGES = 128, 12  # in one call on a CPU, which has a small cache
+
+
+class Run(NamedTuple):
+    """So many new tokens from a position on, of a sequence with these pages."""
+
+    count: int  # type: ignore[assignment]
+    start: int
+    pages: Sequence[int]
+
+
+@kernel(shared=["cache", "pages"])
+def decode(
+    q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
+) -> list[Tensor]:
+    """One query (heads, head_dim) for each sequence, whose pages begin at `firsts` in `pages`.
+
+    It sees its sequence's `lengths` tokens, or the last `window` of them if that is not 0.
+    """
+    if not len(q):
+        return [torch.empty_like(q)]
+    results = []
+    for query, first, length in zip(
+        q.to(wide(q.dtype)), firsts.tolist(), lengths.tolist(), strict=True
+    ):
+        held = cache[pages[first : first + -(-length // PAGE_TOKENS)]].flatten(0, 1)[:length][
+            -window:
+        ]
+        keys, values = (
+            held.to(query.dtype).repeat_interleave(len(query) // held.shape[2], 2).unbind(1)
+        )
+        scores = torch.einsum("hd,thd->ht", query, keys) / query.shape[1] ** 0.5
+        results.append(torch.einsum("ht,thd->hd", scores.softmax(1), values))
+    return [torch.stack(results).to(q.dtype)]
+
+
+class PagedAttention:
+    """For one step. The decoder's layers call it in turn, and each stores its keys and values."""
+
+    def __init__(self, cache: Tensor, runs: Sequence[Run]) -> None:
+        """`cache` has all layers'. Rows past those of the runs are padding."""
+        self._layers, self._device, self._dtype = iter(cache), cache.device, cache.dtype
+        tops = list(accumulate((run.count for run in runs), initial=0))
+        slots = [
+            run.pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
+            for run in runs
+            for place in range(run.start, run.start + run.count)
+        ]
+        self._slots = _indices(slots, cache.device)
+        self._singles = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count == 1]
+        self._chunks = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count > 1]
+        self._plans: dict[int | None, tuple[_Tables | _Gathers | None, list[_Chunk]]] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        cache, count = next(self._layers), len(self._slots)
+        new = torch.stack((k, v), 1)
+        cache.view(-1, *new.shape[1:]).index_copy_(0, self._slots, new[:count])
+        if window not in self._plans:
+            way = _Tables if dispatch.wants_triton(q) else _Gathers
+            singles = (
+                way(self._singles, window, len(q), self._device, self._dtype)
+                if self._singles
+                else None
+            )
+            self._plans[window] = singles, [_Chunk(*x, window, self._device) for x in self._chunks]
+        singles, chunks = self._plans[window]
+        if singles and singles.rows is None:
+            return singles.attend(q, cache)
+        mixed = torch.zeros_like(q)
+        if singles and singles.rows is not None:
+            mixed.index_copy_(
+                0, singles.rows, singles.attend(q.index_select(0, singles.rows), cache)
+            )
+        for chunk in chunks:
+            mixed[chunk.rows] = chunk.attend(q[chunk.rows], new[chunk.rows], cache)
+        return mixed
+
+
+class _Chunk:
+    """Of a prompt. It has many queries for each key, so gathering its pages costs little."""
+
+    def __init__(self, top: int, run: Run, window: int | None, device: torch.device) -> None:
+        stop, skipped = run.start + run.count, _skipped(run.start + 1, window)
+        self.rows, self._length = slice(top, top + run.count), stop - skipped * PAGE_TOKENS
+        self._pages = (
+            _indices(run.pages[skipped : -(-stop // PAGE_TOKENS)], device) if run.start else None
+        )
+        self._mask = None
+        if run.start or (window or stop) < stop:
+            ago = torch.arange(run.start, stop, device=device)[:, None] - torch.arange(
+                stop - self._length, stop, device=device
+            )
+            self._mask = (ago >= 0) & (ago < (window or stop))
+
+    def attend(self, q: Tensor, new: Tensor, cache: Tensor) -> Tensor:
+        if self._pages is not None:
+            new = cache.index_select(0, self._pages).flatten(0, 1)[: self._length]
+        if (
+            not q.is_cpu
+        ):  # with grouped queries, a GPU might fall back on a kernel that holds all scores
+            new = new.repeat_interleave(q.shape[1] // new.shape[2], 2)
+        keys, values = new.permute(1, 2, 0, 3)[:, None]
+        mixed = scaled_dot_product_attention(
+            q.transpose(0, 1)[None],
+            keys,
+            values,
+            self._mask,
+            is_causal=self._mask is None,
+            enable_gqa=q.is_cpu,
+        )
+        return mixed[0].transpose(0, 1)
+
+
+class _Tables:
+    """Single tokens on a GPU, whose kernel reads the pages where they lie."""
+
+    def __init__(
+        self,
+        singles: Sequence[tuple[int, Run]],
+        window: int | None,
+        count: int,
+        device: torch.device,
+        _: torch.dtype,
+    ) -> None:
+        self.rows = None if len(singles) == count else _indices([top for top, _ in singles], device)
+        pages = [run.pages for _, run in singles]
+        firsts = list(accumulate(map(len, pages[:-1]), initial=0))
+        columns = (list(chain(*pages)), firsts, [run.start + 1 for _, run in singles])
+        self._tables, self._window = [_indices(each, device) for each in columns], window or 0
+
+    def attend(self, q: Tensor, cache: Tensor) -> Tensor:
+        pages, firsts, lengths = self._tables
+        return decode(q, cache, pages, firsts, lengths, self._window)[0]
+
+
+class _Gathers:
+    """Single tokens on a CPU, where reading the cache is what takes the time.
+
+    Sequences of like length are gathered together. Pages that several share are read once, for all
+    their queries, and the two softmaxes are then merged by their totals.
+    """
+
+    def __init__(
+        self,
+        singles: Sequence[tuple[int, Run]],
+        window: int | None,
+        count: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        runs = dict(singles)
+        skipped = {top: _skipped(run.start + 1, window) for top, run in singles}
+        prefixes = [] if window else _shared_prefixes(runs)
+        skipped |= {top: len(pages) for pages, tops in prefixes for top in tops}
+        own = {top: run.pages[skipped[top] : run.start // PAGE_TOKENS + 1] for top, run in singles}
+        order = sorted(runs, key=lambda top: -len(own[top]))
+        self.rows = None if order == list(range(count)) else _indices(order, device)
+        places = {top: place for place, top in enumerate(order)}
+        self._prefixes = [
+            (_indices(pages, device), _indices([places[x] for x in tops], device))
+            for pages, tops in prefixes
+        ]
+        self._sizes, self._groups = _group_sizes([len(own[top]) for top in order]), []
+        for stop, size in zip(accumulate(self._sizes), self._sizes, strict=True):
+            tops, width = order[stop - size : stop], len(own[order[stop - size]])
+            table = [page for top in tops for page in (*own[top], *[0] * (width - len(own[top])))]
+            lengths = np.array([runs[top].start + 1 - skipped[top] * PAGE_TOKENS for top in tops])
+            ago = lengths[:, None] - 1 - np.arange(width * PAGE_TOKENS)
+            mask = np.where((ago >= 0) & (ago < (window or np.inf)), 0, -np.inf)
+            self._groups.append(
+                (_indices(table, device), torch.from_numpy(mask).to(dtype)[:, None, None])
+            )
+
+    def attend(self, q: Tensor, cache: Tensor) -> Tensor:
+        # The queries of one KV head stand in the place of several tokens, so that it is read once.
+        heads, width = cache.shape[3:]
+        queries = q.view(len(q), heads, -1, width)
+        parts = [
+            _attend_to(some, cache, pages, mask)
+            for some, (pages, mask) in zip(
+                queries.split_with_sizes(self._sizes), self._groups, strict=True
+            )
+        ]
+        mixed = parts[0][0] if len(parts) == 1 else torch.cat([each for each, _ in parts])
+        log_totals = torch.cat([each for _, each in parts]) if self._prefixes else mixed
+        for pages, rows in self._prefixes:
+            together = queries.index_select(0, rows).transpose(0, 1).reshape(1, heads, -1, width)
+            theirs, log_total = (
+                each[0].unflatten(1, (len(rows), -1)).transpose(0, 1)
+                for each in _attend_to(together, cache, pages, None)
+            )
+            share = (log_total - log_totals[rows]).sigmoid_().unsqueeze(3)
+            mixed[rows] = mixed[rows].lerp_(theirs, share.to(mixed.dtype))
+        return mixed.reshape(q.shape)
+
+
+def _attend_to(
+    queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    held = cache.index_select(0, pages).view(len(queries), -1, *cache.shape[2:])
+    mixed, log_totals = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
+    return mixed, log_totals
+
+
+def _shared_prefixes(runs: dict[int, Run]) -> list[tuple[Sequence[int], list[int]]]:
+    """Long runs of pages that several sequences begin with, and those sequences."""
+    alike = defaultdict(list)
+    for top, run in runs.items():
+        if run.start // PAGE_TOKENS >= _LEAST_SHARED_PAGES:
+            alike[run.pages[_LEAST_SHARED_PAGES - 1]].append(top)
+    prefixes: list[tuple[Sequence[int], list[int]]] = []
+    for tops in (each for each in alike.values() if len(each) > 1):
+        columns = zip(*(runs[top].pages for top in tops), strict=False)
+        shared = takewhile(lambda pages: min(pages) == max(pages), columns)
+        prefixes.append(([pages[0] for pages in shared], tops))
+    return prefixes
+
+
+def _group_sizes(longest_first: Sequence[int]) -> list[int]:
+    sizes: list[int] = []
+    width = padding = 0
+    for length in longest_first:
+        padding += width - length
+        if (
+            sizes
+            and padding <= _MOST_PADDING_PAGES
+            and (sizes[-1] + 1) * width <= _MOST_GATHERED_PAGES
+        ):
+            sizes[-1] += 1
+        else:
+            sizes.append(1)
+            width, padding = length, 0
+    return sizes
+
+
+def _skipped(length: int, window: int | None) -> int:
+    """The pages that lie wholly before the window of the token that makes this length."""
+    return max(length - window, 0) // PAGE_TOKENS if window else 0
+
+
+def _indices(values: Sequence[int], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int64)).to(device, non_blocking=True)

@@ -1,0 +1,250 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette import requests as http
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from paceline.inference.completion import Progress
+from paceline.inference.engine import Engine
+from paceline.inference.options import BadRequest
+from paceline.serve.metrics import Metrics
+from paceline.serve.replies import Reply, error_body
+from paceline.serve.requests import ChatRequest, Request, TextRequest, parse
+from paceline.serve.worker import Job, Piece, Worker
+
+MOST_BODY_BYTES = 8 << 20
+_BODY_TIMEOUT_S = 60.0
+_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+
+
+class Service:
+    def __init__(
+        self,
+        engine: Engine,
+        worker: Worker,
+        metrics: Metrics,
+        name: str,
+        api_key: str | None,
+        max_queue: int,
+    ) -> None:
+        self._engine, self._worker, self._metrics, self._key = engine, worker, metrics, api_key
+        self._models: dict[str, str | None] = {name: None} | {
+            each: each for each in engine.adapters
+        }
+        """A request's `model` is only ever looked up here."""
+        self._name, self._started = name, int(time.time())
+        self._room = engine.sizes.max_batch + max_queue
+        self._taken = 0
+        """Completions that have been accepted and have not ended."""
+
+    def app(self) -> Starlette:
+        routes = [
+            Route(
+                "/v1/chat/completions",
+                _Endpoint(partial(self._complete, ChatRequest)),
+                methods=["POST"],
+            ),
+            Route(
+                "/v1/completions", _Endpoint(partial(self._complete, TextRequest)), methods=["POST"]
+            ),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{name:path}", self._show_model),
+            Route("/health", self._health),
+            Route("/metrics", self._show_metrics),
+        ]
+        handlers: Mapping[Any, Any] = dict.fromkeys(
+            (HTTPException, BadRequest, Exception), self._refuse
+        )
+        return Starlette(routes=routes, exception_handlers=handlers)
+
+    async def _complete(self, kind: type[Request], call: http.Request, send: Send) -> None:
+        self._authorise(call)
+        arrived, body = time.monotonic(), await _read_body(call)
+        self._require_room(1)
+        request = await asyncio.to_thread(parse, kind, body)
+        model = self._known(self._name if request.model is None else request.model)
+        count = len(request.prompts) * request.sampling().n
+        self._require_room(count)
+        self._taken += count
+        try:
+            job = Job(
+                await asyncio.to_thread(self._prepare, request, model), request.stream, arrived
+            )
+            self._worker.start(job)
+            try:
+                await _until_hung_up(call.receive, self._answer(request, model, job, call, send))
+            finally:
+                self._worker.cancel(job)
+        finally:
+            self._taken -= count
+
+    def _prepare(self, request: Request, model: str) -> list[Progress]:
+        sampling, adapter = request.sampling(), self._models[model]
+        if request.listed_logprobs is not None:
+            self._engine.vocabulary.bytes_of(0)  # the first takes a while
+        return [
+            x for each in request.prompts for x in self._engine.prepare(each, sampling, adapter)
+        ]
+
+    async def _answer(
+        self, request: Request, model: str, job: Job, call: http.Request, send: Send
+    ) -> None:
+        reply, pieces = Reply(request, model, self._engine.vocabulary), [await _next(job)]
+        if request.stream:
+            response: Response = _EventStream(_events(request, reply, job, pieces[0]))
+        else:
+            pieces += [await _next(job) for _ in job.completions[1:]]
+            response = _json(await asyncio.to_thread(reply.of, pieces, job.completions))
+        self._metrics.responses.labels(200).inc()
+        await response(call.scope, call.receive, send)
+
+    async def _list_models(self, call: http.Request) -> Response:
+        self._authorise(call)
+        return _json({"object": "list", "data": [*map(self._described, self._models)]})
+
+    async def _show_model(self, call: http.Request) -> Response:
+        self._authorise(call)
+        return _json(self._described(self._known(call.path_params["name"])))
+
+    async def _health(self, _: http.Request) -> Response:
+        if self._worker.failure:
+            raise HTTPException(503, "The engine has failed.")
+        return _json({"status": "ok"})
+
+    async def _show_metrics(self, call: http.Request) -> Response:
+        self._authorise(call)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _refuse(self, call: http.Request, error: Exception) -> Response:
+        if isinstance(error, BadRequest):
+            status = 404 if error.code == "model_not_found" else 400
+            body = error_body(status, str(error), error.param, error.code)
+        elif isinstance(error, HTTPException):
+            status = error.status_code
+            body = error_body(status, error.detail, code=_CODES.get(status))
+        else:
+            status, body = 500, error_body(500, "The server has failed. Its log says why.")
+        if call.method == "POST":
+            self._metrics.responses.labels(status).inc()
+        return _json(body, status, getattr(error, "headers", None))
+
+    def _described(self, name: str) -> dict[str, Any]:
+        model = {"id": name, "object": "model", "created": self._started, "owned_by": "paceline"}
+        return model | {"max_model_len": self._engine.sizes.max_len}
+
+    def _known(self, name: str) -> str:
+        if name not in self._models:
+            raise BadRequest(
+                f"There is no model {name[:200]!r}. /v1/models lists those that there are.",
+                "model",
+                "model_not_found",
+            )
+        return name
+
+    def _authorise(self, call: http.Request) -> None:
+        scheme, _, given = call.headers.get("authorization", "").partition(" ")
+        if self._key and not (
+            scheme.lower() == "bearer"
+            and hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+        ):
+            raise HTTPException(
+                401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
+            )
+
+    def _require_room(self, count: int) -> None:
+        """A request that is larger than all the room may still run alone."""
+        if self._taken and self._taken + count > self._room:
+            raise HTTPException(429, "The queue is full. Try again soon.", {"Retry-After": "1"})
+
+
+class _Endpoint:
+    """One that sends its own response, so that it can clean up after that however it ends."""
+
+    def __init__(self, handle: Callable[[http.Request, Send], Awaitable[None]]) -> None:
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(http.ClientDisconnect):
+            await self._handle(http.Request(scope, receive), send)
+
+
+class _EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Without Starlette's own watch for a client that hangs up."""
+        self.headers["Cache-Control"] = "no-cache"
+        await self.stream_response(send)
+
+
+async def _events(request: Request, reply: Reply, job: Job, piece: Piece) -> AsyncIterator[str]:
+    def event(content: Any) -> str:
+        return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
+
+    left = len(job.completions)
+    try:
+        while True:
+            yield event(reply.of([piece]))
+            if not (left := left - bool(piece.finish_reason)):
+                break
+            piece = await _next(job)
+        if request.stream_options.include_usage:
+            yield event(reply.of([], job.completions))
+    except HTTPException as error:
+        yield event(error_body(error.status_code, error.detail))
+    yield "data: [DONE]\n\n"
+
+
+async def _next(job: Job) -> Piece:
+    piece = await job.pieces.get()
+    if piece.finish_reason == "error":
+        raise HTTPException(500, piece.error)
+    return piece
+
+
+async def _until_hung_up(receive: Receive, work: Awaitable[None]) -> None:
+    async def hung_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(hung_up())
+    try:
+        await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            task.result()
+    finally:
+        task.cancel()
+        watch.cancel()
+
+
+async def _read_body(call: http.Request) -> bytes:
+    too_large = HTTPException(413, f"The body is past the limit of {MOST_BODY_BYTES >> 20} MiB.")
+    body = bytearray()
+    if int(call.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in call.stream():
+                body += chunk
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, "The body took too long to arrive.") from None
+    return bytes(body)
+
+
+def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")

@@ -1,0 +1,76 @@
+"""Listen, serve until told to stop, and then let the running requests finish."""
+
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from paceline.inference.engine import Engine
+from paceline.runtime import signals
+from paceline.serve.app import Service
+from paceline.serve.metrics import Metrics
+from paceline.serve.worker import Worker
+from paceline.spec.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_MOST_FINISHING_S = 600
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Connections are refused until the server runs on it."""
+    if not (host and 0 <= port <= 65535):
+        raise UserError("--host must be an address, and --port from 0 to 65535.")
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+    )
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise UserError(
+            f"Port {port} of {host} cannot be used: {getattr(error, 'strerror', error)}."
+        ) from None
+    return listener
+
+
+def run(
+    engine: Engine, listener: socket.socket, name: str, api_key: str | None, max_queue: int
+) -> None:
+    engine.warm_up()
+    metrics = Metrics(engine)
+    worker = Worker(engine, metrics, on_failure=lambda: setattr(server, "should_exit", True))
+    app = Service(engine, worker, metrics, name, api_key, max_queue).app()
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_MOST_FINISHING_S
+        )
+    )
+    host, port = listener.getsockname()[:2]
+    if not (api_key or ipaddress.ip_address(host).is_loopback):
+        logger.warning("Anyone who can reach this port can use the model. --api-key sets a key.")
+    try:
+        listener.listen(server.config.backlog)
+    except OSError as error:
+        raise UserError(f"Port {port} of {host} cannot be used: {error.strerror}.") from None
+    sizes, address = engine.sizes, f"[{host}]" if ":" in host else host
+    # uvicorn raises the signal again once it is done, which must not cut the cleaning up short.
+    with signals.handling(
+        lambda *_: setattr(server, "should_exit", True), signal.SIGTERM, signal.SIGINT
+    ):
+        logger.info(
+            "Serving %s at http://%s:%d/v1, with a context of %s tokens.",
+            name,
+            address,
+            port,
+            f"{sizes.max_len:,}",
+        )
+        try:
+            server.run([listener])
+        finally:
+            worker.stop()
+    if worker.failure:
+        raise worker.failure
