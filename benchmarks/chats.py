@@ -1,0 +1,49 @@
+"""The requests that the generation benchmarks share, and adapters to make them with."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.harness import MODEL, SHARED
+from paceline.inference.vocabulary import Vocabulary
+from paceline.model.weight_files import whole_pieces
+from paceline.spec.architecture import Architecture
+from paceline.spec.source import locate_model
+
+_MOST_NEW_TOKENS = 256
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    """Every contender makes just so many, whatever they say."""
+
+
+def chat_requests(count: int = 64, prefix_tokens: int = 0) -> list[Request]:
+    """The first chats. Each is to get as many tokens as its own answer has, up to 256."""
+    vocabulary, requests = Vocabulary(locate_model(MODEL, weights=False)), []
+    play = (SHARED / "data/text/shakespeare.txt").read_text()[:10_000]
+    prefix = vocabulary.encode(play, 1 << 20)[:prefix_tokens]
+    with (SHARED / "data/text/chat.jsonl").open() as file:
+        for line in islice(file, count):
+            *asked, answer = json.loads(line)["messages"]
+            length = len(vocabulary.encode(answer["content"], 1 << 20))
+            requests.append(Request(prefix + vocabulary.encode(asked, 1 << 20), min(length + 1, _MOST_NEW_TOKENS)))
+    return requests
+
+
+def write_adapter(folder: Path, shape: Architecture, rank: int) -> Path:
+    """A random one, on all linear layers."""
+    tensors = {}
+    for piece in (each for each in whole_pieces(shape) if each.name.endswith("_proj.weight")):
+        name, (outputs, inputs) = f"base_model.model.{piece.name.removesuffix('.weight')}", piece.full_shape
+        tensors[f"{name}.lora_A.weight"] = torch.randn(rank, inputs) / 100
+        tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, rank) / 100
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    return folder

@@ -1,0 +1,118 @@
+"""Generation with SmolLM2-135M-Instruct in fp32, beside transformers and llama.cpp. Usage:
+
+micromamba create -p /tmp/llama -c conda-forge llama.cpp
+python -m benchmarks.generation [--llama /tmp/llama/bin/llama-server] [batch alone prefix adapters]
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.chats import Request, chat_requests, write_adapter
+from benchmarks.harness import MODEL, isolated, print_table
+from paceline import api
+from paceline.spec.architecture import Architecture
+from paceline.spec.source import fetch_config
+
+ADAPTER_RANKS = (8, 16) * 4
+Contender = Callable[[Sequence[Request]], float]
+
+
+def paceline(requests: Sequence[Request], shares: bool = True, ranks: Sequence[int] = ()) -> float:
+    """The seconds that they take. With `ranks`, they go to so many adapters in turn."""
+    settings = api.EngineSettings(precision="fp32", prefix_cache=shares)
+    with api.Engine(MODEL, settings) as engine, tempfile.TemporaryDirectory() as name:
+        shape = Architecture.from_config(fetch_config(MODEL))
+        for number, rank in enumerate(ranks):
+            engine.add_adapter(str(number), write_adapter(Path(name, str(number)), shape, rank))
+        engine.warm_up()
+        start, adapters = time.perf_counter(), [*engine.adapters] or [None]
+        for number, (prompt, count) in enumerate(requests):
+            sampling = api.Sampling(max_tokens=count, temperature=0, ignore_eos=True)
+            engine.submit(prompt, sampling, adapters[number % len(adapters)])
+        while engine.is_busy:
+            engine.step()
+        return time.perf_counter() - start
+
+
+def _model() -> Any:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    model.generate(torch.tensor([[5, 6]]), max_new_tokens=8)
+    return model
+
+
+def in_batches(requests: Sequence[Request], size: int) -> float:
+    """It is told each reply's length beforehand, to batch like with like."""
+    model, ordered = _model(), sorted(requests, key=lambda x: (x.new_tokens, len(x.prompt)))
+    start = time.perf_counter()
+    for first in range(0, len(ordered), size):
+        batch = ordered[first : first + size]
+        width = max(len(each.prompt) for each in batch)
+        ids = torch.tensor([[-1] * (width - len(x.prompt)) + x.prompt for x in batch])
+        model.generate(ids.clamp(0), attention_mask=ids >= 0, max_new_tokens=batch[-1].new_tokens, do_sample=False)
+    return time.perf_counter() - start
+
+
+def continuously(requests: Sequence[Request], size: int) -> float:
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    batching = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=256, max_requests_per_batch=size)
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=256)
+    with _model().continuous_batching_context_manager(greedy, continuous_batching_config=batching) as manager:
+        start, made = time.perf_counter(), []
+        for prompt, count in requests:
+            manager.add_request(prompt, max_new_tokens=count)
+        while len(made) < len(requests):
+            if (result := manager.get_result(timeout=600)).is_finished():
+                made.append(len(result.generated_tokens))
+        assert sum(made) == sum(each.new_tokens for each in requests)
+        return time.perf_counter() - start
+
+
+def llama(requests: Sequence[Request], program: str, slots: int) -> float:
+    from benchmarks.llama_cpp import seconds_for
+
+    return seconds_for(program, requests, slots)
+
+
+def compare(title: str, requests: Sequence[Request], contenders: dict[str, Contender]) -> None:
+    seconds = {name: isolated(each, requests) for name, each in contenders.items()}
+    made, first = sum(each.new_tokens for each in requests), next(iter(seconds.values()))
+    title += f": {sum(len(each.prompt) for each in requests):,} tokens in, {made:,} out"
+    rows = [
+        {title: name, "s": f"{each:.1f}", "New tokens/s": f"{made / each:.1f}", "Time against the first": f"{each / first:.2f}x"}
+        for name, each in seconds.items()
+    ]
+    print_table(rows, "transformers")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["batch", "alone", "prefix", "adapters"])
+    parser.add_argument("--llama", help="the path of llama-server")
+    arguments, requests = parser.parse_args(), chat_requests()
+    slots = {"batch": (16, 64), "alone": (1,)} if arguments.llama else {}
+    peers: dict[str, dict[str, Contender]] = {
+        "batch": {f"transformers, batches of {n}": partial(in_batches, size=n) for n in (4, 8, 16)}
+        | {f"transformers, continuous, up to {n}": partial(continuously, size=n) for n in (16, 64)},
+        "alone": {"transformers": partial(in_batches, size=1)},
+        "prefix": {"Without the prefix cache": partial(paceline, shares=False)},
+        "adapters": {"Eight adapters": partial(paceline, ranks=ADAPTER_RANKS)},
+    }
+    other = {"alone": [Request(requests[0].prompt, 256)], "prefix": chat_requests(prefix_tokens=1000)}
+    for part in arguments.parts:
+        theirs = {f"llama.cpp, {n} slots": partial(llama, program=arguments.llama, slots=n) for n in slots.get(part, ())}
+        compare(part, other.get(part, requests), {"Paceline": paceline, **peers[part], **theirs})
+
+
+if __name__ == "__main__":
+    main()
