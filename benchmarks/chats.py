@@ -32,7 +32,11 @@ def chat_requests(count: int = 64, prefix_tokens: int = 0) -> list[Request]:
         for line in islice(file, count):
             *asked, answer = json.loads(line)["messages"]
             length = len(vocabulary.encode(answer["content"], 1 << 20))
-            requests.append(Request(prefix + vocabulary.encode(asked, 1 << 20), min(length + 1, _MOST_NEW_TOKENS)))
+            requests.append(
+                Request(
+                    prefix + vocabulary.encode(asked, 1 << 20), min(length + 1, _MOST_NEW_TOKENS)
+                )
+            )
     return requests
 
 
@@ -40,7 +44,10 @@ def write_adapter(folder: Path, shape: Architecture, rank: int) -> Path:
     """A random one, on all linear layers."""
     tensors = {}
     for piece in (each for each in whole_pieces(shape) if each.name.endswith("_proj.weight")):
-        name, (outputs, inputs) = f"base_model.model.{piece.name.removesuffix('.weight')}", piece.full_shape
+        name, (outputs, inputs) = (
+            f"base_model.model.{piece.name.removesuffix('.weight')}",
+            piece.full_shape,
+        )
         tensors[f"{name}.lora_A.weight"] = torch.randn(rank, inputs) / 100
         tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, rank) / 100
     folder.mkdir()

@@ -58,16 +58,25 @@ def in_batches(requests: Sequence[Request], size: int) -> float:
         batch = ordered[first : first + size]
         width = max(len(each.prompt) for each in batch)
         ids = torch.tensor([[-1] * (width - len(x.prompt)) + x.prompt for x in batch])
-        model.generate(ids.clamp(0), attention_mask=ids >= 0, max_new_tokens=batch[-1].new_tokens, do_sample=False)
+        model.generate(
+            ids.clamp(0),
+            attention_mask=ids >= 0,
+            max_new_tokens=batch[-1].new_tokens,
+            do_sample=False,
+        )
     return time.perf_counter() - start
 
 
 def continuously(requests: Sequence[Request], size: int) -> float:
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    batching = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=256, max_requests_per_batch=size)
+    batching = ContinuousBatchingConfig(
+        page_size=32, num_blocks=1024, max_batch_tokens=256, max_requests_per_batch=size
+    )
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=256)
-    with _model().continuous_batching_context_manager(greedy, continuous_batching_config=batching) as manager:
+    with _model().continuous_batching_context_manager(
+        greedy, continuous_batching_config=batching
+    ) as manager:
         start, made = time.perf_counter(), []
         for prompt, count in requests:
             manager.add_request(prompt, max_new_tokens=count)
@@ -89,7 +98,12 @@ def compare(title: str, requests: Sequence[Request], contenders: dict[str, Conte
     made, first = sum(each.new_tokens for each in requests), next(iter(seconds.values()))
     title += f": {sum(len(each.prompt) for each in requests):,} tokens in, {made:,} out"
     rows = [
-        {title: name, "s": f"{each:.1f}", "New tokens/s": f"{made / each:.1f}", "Time against the first": f"{each / first:.2f}x"}
+        {
+            title: name,
+            "s": f"{each:.1f}",
+            "New tokens/s": f"{made / each:.1f}",
+            "Time against the first": f"{each / first:.2f}x",
+        }
         for name, each in seconds.items()
     ]
     print_table(rows, "transformers")
@@ -108,9 +122,15 @@ def main() -> None:
         "prefix": {"Without the prefix cache": partial(paceline, shares=False)},
         "adapters": {"Eight adapters": partial(paceline, ranks=ADAPTER_RANKS)},
     }
-    other = {"alone": [Request(requests[0].prompt, 256)], "prefix": chat_requests(prefix_tokens=1000)}
+    other = {
+        "alone": [Request(requests[0].prompt, 256)],
+        "prefix": chat_requests(prefix_tokens=1000),
+    }
     for part in arguments.parts:
-        theirs = {f"llama.cpp, {n} slots": partial(llama, program=arguments.llama, slots=n) for n in slots.get(part, ())}
+        theirs = {
+            f"llama.cpp, {n} slots": partial(llama, program=arguments.llama, slots=n)
+            for n in slots.get(part, ())
+        }
         compare(part, other.get(part, requests), {"Paceline": paceline, **peers[part], **theirs})
 
 

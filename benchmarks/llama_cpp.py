@@ -40,7 +40,11 @@ def write_gguf(path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(source.folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbouring channels together
-            tensor = tensor.unflatten(0, (-1, 2, source.architecture.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            tensor = (
+                tensor.unflatten(0, (-1, 2, source.architecture.head_dim // 2))
+                .transpose(1, 2)
+                .flatten(0, 2)
+            )
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -56,18 +60,41 @@ def seconds_for(program: str, requests: Sequence[Request], slots: int) -> float:
         free.close()
         context = slots * (max(len(x.prompt) + x.new_tokens for x in requests) + 16)
         command = [program, "-m", str(path), "--host", "127.0.0.1", "--port", str(port)]
-        command += ["-t", str(os.cpu_count()), "-np", str(slots), "-c", str(context), "-ctk", "f32", "-ctv", "f32"]
+        command += [
+            "-t",
+            str(os.cpu_count()),
+            "-np",
+            str(slots),
+            "-c",
+            str(context),
+            "-ctk",
+            "f32",
+            "-ctv",
+            "f32",
+        ]
         command += ["--threads-http", str(len(requests) + 2)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as server:
             try:
-                return _time(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=1800, trust_env=False), requests)
+                return _time(
+                    httpx.Client(
+                        base_url=f"http://127.0.0.1:{port}", timeout=1800, trust_env=False
+                    ),
+                    requests,
+                )
             finally:
                 server.kill()
 
 
 def _time(client: httpx.Client, requests: Sequence[Request]) -> float:
     def ask(request: Request) -> None:
-        body = {"prompt": request.prompt, "n_predict": request.new_tokens, "temperature": 0, "ignore_eos": True}
+        body = {
+            "prompt": request.prompt,
+            "n_predict": request.new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
         reply = client.post("/completion", json=body).raise_for_status().json()
         assert reply["tokens_predicted"] == request.new_tokens
 

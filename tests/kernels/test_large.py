@@ -6,6 +6,7 @@ import torch
 from paceline.api import kernels
 from paceline.kernels.float8 import Operand, to_float8, widened
 from paceline.kernels.packing import Packing
+from paceline.kernels.paged import decode
 from paceline.runtime import compat
 from tests.support.oracle import error
 
@@ -78,3 +79,10 @@ def test_unpacking():
     packed = torch.zeros(ELEMENTS // 4096, packing.row_bytes, dtype=torch.uint8, device="cuda")
     packing.pack(values, packed[-3:])
     assert error(packing.unpack(packed, torch.bfloat16)[-3:], values) < 0.01
+
+
+def test_decoding_from_the_last_pages():
+    cache = large(16, 2, 8, 128)
+    q, pages = cache[:1, 0, 0].clone(), torch.arange(len(cache) - 3, len(cache), device="cuda")
+    given = (q, cache, pages, pages[:1] * 0, pages[:1] * 0 + 40, 0)
+    assert error(decode.triton()(*given)[0], decode.reference(*given)[0].double()) < 1e-2

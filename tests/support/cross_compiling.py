@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from paceline.kernels.gpu import float8, glu, logits, norm, packing, rope
+from paceline.kernels.gpu import float8, glu, logits, norm, packing, paged, rope
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), []),  # which has no float8 matmuls
@@ -47,6 +47,8 @@ def launch_all(float8_types):
     for bits in (4, 8):
         codes = rows(512 * bits, dtype=torch.uint8)
         packing.unpack_rows(codes, rows(64), each[: 1 << bits], torch.bfloat16)
+    for batch in (1, 256):
+        paged.decode(q[:batch], rows(16, 2, 8, 128), ids, ids[:batch], ids[:batch], 0)
     for dtype in float8_types:
         for by_row in (False, True):
             for layouts in ((True, False), (False, True), (True, True)):

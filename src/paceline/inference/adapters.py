@@ -109,6 +109,8 @@ class MixedAdapters:
         self._sizes, self._weights = list(sizes), weights
 
     def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+        if not any(layer in each for each in self._weights):
+            return  # such as a router, which may be given only some of the rows
         for given, result, weights in zip(
             x.split_with_sizes(self._sizes),
             y.split_with_sizes(self._sizes),

@@ -14,7 +14,7 @@ from paceline.inference.scheduler import Batch, Segment
 from paceline.inference.taped import MOST_TAPED_ROWS, TapedDecoder
 from paceline.kernels.loss import Head
 from paceline.kernels.matmul import matmul
-from paceline.kernels.paged import PagedAttention, Run
+from paceline.kernels.paged import PagedAttention, Run, decode
 from paceline.model.context import Context, rotation_at
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import Piece, fill, stacks, unstack
@@ -99,6 +99,11 @@ class Runner:
             device=self._world.device,
         )
         self._cache[:, 0] = 0
+        # A kernel is first tried on a copy of what it is given, which had better be a small cache.
+        q = self._cache.new_zeros(1, self._shape.n_heads // self._world.size, self._shape.head_dim)
+        zero = q.new_zeros(1, dtype=torch.int64)
+        for window in {*self._shape.windows}:
+            decode(q, self._cache[0, :1], zero, zero, zero + 1, window or 0)
 
     def trim_adapters(self, in_use: set[Hashable]) -> None:
         self.adapters.trim(in_use)

@@ -132,7 +132,7 @@ def join_world() -> Iterator[World]:
 @contextmanager
 def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[World]:
     """Of processes on this machine, which meet through that file and so open no port to meet on."""
-    device = _take_device(rank, size)
+    threads, device = torch.get_num_threads(), _take_device(rank, size)
     if size == 1:
         yield World(device)
         return
@@ -142,6 +142,7 @@ def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[Wor
         yield World(device, rank, size, size, dist.new_group(backend="gloo"))
     finally:
         dist.destroy_process_group()
+        torch.set_num_threads(threads)
 
 
 def _start_process_group(device: torch.device) -> None:

@@ -1,0 +1,93 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline import api
+from paceline.inference.sampling import Draw, sample, uniform
+from paceline.inference.text import TextStream
+from tests.support.generation import engine_for, flat
+
+
+def test_the_distribution_that_is_reported_is_the_one_that_is_drawn_from():
+    (cold,) = sample(torch.tensor([[0, math.log(3)]]), [Draw(api.Sampling(temperature=0.5), 0.11)])
+    assert (cold.token, math.exp(cold.sampling_logprob)) == (1, pytest.approx(0.9))
+    (cut,) = sample(torch.tensor([[0.5, 0.3, 0.2]]).log(), [Draw(api.Sampling(top_k=2), 0.99)])
+    assert [cut.token, *map(math.exp, cut[1:3])] == pytest.approx([1, 0.3, 0.375])
+
+
+@pytest.mark.parametrize("scale", [0.3, 4])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(None, 1), (5, 1), (None, 0.8), (40, 0.5), (None, 0), (9999, 1)]
+)
+def test_tokens_come_as_often_as_transformers_would_draw_them(scale, top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits, count = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * scale, 4000
+    expected = TopPLogitsWarper(top_p)(
+        None, TopKLogitsWarper(top_k or 600)(None, logits / 0.7)
+    ).softmax(1)[0]
+    sampling = api.Sampling(temperature=0.7, top_k=top_k, top_p=top_p)
+    choices = sample(logits.expand(count, -1), [Draw(sampling, n / count) for n in range(count)])
+    tokens = torch.tensor([each.token for each in choices])
+    assert (tokens.bincount(minlength=600) / count - expected).abs().max() < 1.5 / count
+    assert [x.sampling_logprob for x in choices] == pytest.approx(
+        expected[tokens].log().tolist(), abs=1e-4
+    )
+
+
+def test_each_row_has_its_own_settings_and_the_draws_are_uniform():
+    logits = torch.tensor([[0.1, 0.2, 0.7]]).log().expand(3, -1)
+    ways = [api.Sampling(temperature=0, top_logprobs=2), api.Sampling(), api.Sampling(top_k=2)]
+    choices = sample(logits, [Draw(each, 0.05) for each in ways])
+    assert [(each.token, [*each.top]) for each in choices] == [(2, [2, 1]), (0, []), (1, [])]
+    draws = np.array([[uniform(seed, 0, place) for place in range(100)] for seed in range(-50, 50)])
+    assert np.abs(np.sort(draws, None) - np.arange(10_000) / 10_000).max() < 0.02
+    assert abs(np.corrcoef(draws[:-1].ravel(), draws[1:].ravel())[0, 1]) < 0.04
+
+
+@given(
+    st.text("ab é猫🐱", max_size=30), st.lists(st.text("ab猫", min_size=1, max_size=3), max_size=2)
+)
+def test_streamed_text_is_the_whole_text_up_to_its_first_stop(tiny, text, stops):
+    stream = TextStream(
+        tokenizers.Tokenizer.from_file(str(tiny() / "tokenizer.json")), "猫猫".encode(), stops
+    )
+    pieces = [stream.add(each) for each in text.encode() if not stream.has_stopped]
+    first = min((text.index(each) + len(each) for each in stops if each in text), default=len(text))
+    cut = min((text.index(each) for each in stops if each in text[:first]), default=len(text))
+    assert "".join(pieces) + stream.end() == text[:cut]
+    assert stream.has_stopped == any(each in text for each in stops)
+
+
+def test_a_leading_space_that_depends_on_the_token_before_is_kept():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    for before, expected in (([], "two one"), ([0], " two one")):
+        stream = TextStream(backend, before, [])
+        assert stream.add(1) + stream.add(0) + stream.end() == expected
+
+
+def test_even_a_random_model_keeps_to_a_schema_and_its_neighbour_is_free(tiny):
+    fields = {"pet": {"enum": ["猫", "dog"]}, "ages": {"type": "array", "maxItems": 2}}
+    fields["ages"]["items"] = {"type": "integer", "minimum": 3, "maximum": 40}
+    schema = {
+        "type": "object",
+        "properties": fields,
+        "required": [*fields],
+        "additionalProperties": False,
+    }
+    engine, free = engine_for(tiny()), api.Sampling(max_tokens=9, seed=0)
+    (beside,) = engine.submit("x", free)
+    held = flat(engine.generate(["x"], api.Sampling(json_schema=schema, n=12, seed=0)))
+    values = [json.loads(each.text) for each in held]
+    assert {each["pet"] for each in values} == {"猫", "dog"} and {
+        x.finish_reason for x in held
+    } == {"stop"}
+    assert all(len(x["ages"]) <= 2 and all(3 <= age <= 40 for age in x["ages"]) for x in values)
+    assert beside.tokens == engine.generate(["x"], free)[0][0].tokens

@@ -1,0 +1,139 @@
+"""The scheduler and its pages, on a cache that holds what each slot was computed from."""
+
+import subprocess
+import sys
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.inference.pages import PageTree
+from paceline.inference.scheduler import PATIENCE_STEPS, Scheduler, Sequence
+
+
+class Simulation:
+    def __init__(self, pages, max_batch=8, batch_tokens=64, is_shared=True, **options):
+        self.tree = PageTree(pages, is_shared)
+        self.scheduler = Scheduler(self.tree, max_batch, batch_tokens, **options)
+        self.cache, self.limits, self.computed, self.version = {}, {}, 0, 0
+
+    def add(self, tokens, new=1, adapter=None, cost=1):
+        self.scheduler.add(sequence := Sequence(list(tokens), adapter, cost))
+        self.limits[sequence] = len(tokens) + new
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.limits[sequence]
+
+    def step(self):
+        sequences, batch = self.scheduler.schedule()
+        copied = {target: list(self.cache[source]) for source, target in batch.copies}
+        self.cache |= {page: [None] * 16 for page in batch.fresh} | copied
+        for sequence, (tokens, start, pages, adapter, _) in zip(
+            sequences, batch.segments, strict=True
+        ):
+            assert tokens and tokens == sequence.tokens[start : start + len(tokens)]
+            for place in range(start + len(tokens)):
+                due = (self.version, adapter, *sequence.tokens[: place + 1])
+                if place < start:
+                    assert self.cache[pages[place // 16]][place % 16] == due
+                else:
+                    assert sequence.path[place // 16].holders == 1
+                    self.cache[pages[place // 16]][place % 16] = due
+            self.computed += len(tokens)
+        self.scheduler.commit(sequences, batch)
+        for sequence, segment in zip(sequences, batch.segments, strict=True):
+            sequence.tokens += [len(sequence.tokens) // 7 % 2] * segment.is_last
+            if len(sequence.tokens) == self.limits[sequence]:
+                self.remove(sequence)
+        self.check()
+        return batch
+
+    def check(self):
+        held = [page for each in self.scheduler.running for page in each.path]
+        assert all(page.holders == held.count(page) for page in held)
+        assert (
+            len({page.number for page in held})
+            == len({*held})
+            == self.tree.count - self.tree.available
+        )
+
+    def finish(self):
+        for steps in range(5000):
+            if not self.limits:
+                return steps
+            self.step()
+        raise AssertionError("some sequence never ends")
+
+
+STEMS = st.lists(
+    st.sampled_from([[0] * 5, [0] * 16, [1] * 11, [0, 1] * 12]), min_size=1, max_size=3
+)
+ADD = st.tuples(STEMS, st.integers(1, 40), st.sampled_from([None, None, "a"]))
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        ADD | ADD | st.integers(0, 9) | st.sampled_from(["step", "step", "forget"]), max_size=40
+    ),
+    st.integers(7, 24),
+    st.integers(1, 70),
+    st.booleans(),
+)
+def test_no_page_is_leaked_or_shared_wrongly_and_everything_ends(events, pages, budget, is_shared):
+    job = Simulation(pages, 5, budget, is_shared)
+    for event in events:
+        if isinstance(event, tuple):
+            job.add([token for stem in event[0] for token in stem], *event[1:])
+        elif isinstance(event, int) and event < len(job.limits):
+            job.remove([*job.limits][event])
+        elif event == "forget":
+            job.scheduler.forget()
+            job.version += 1
+        job.step()
+    job.finish()
+    job.tree.clear()
+    assert sorted(job.tree._free) == list(range(1, pages + 1)) and not job.tree._root.children
+
+
+def test_a_prompt_that_arrives_several_times_at_once_is_computed_once():
+    job = Simulation(99, batch_tokens=999)
+    sequences = [job.add(range(53)) for _ in range(6)]
+    job.finish()
+    assert job.computed == 53 + 5 and [each.reused for each in sequences] == [0] + [52] * 5
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    job, (a, b, c) = Simulation(4), ([n] * 32 for n in range(3))
+    for prompt in (a, b, a[:17], c[:16]):
+        job.add(prompt), job.finish()
+    assert [job.tree.match(None, each).ready for each in (a, b, c)] == [17, 16, 16]
+
+
+def test_a_long_prompt_goes_in_chunks_beside_the_running_ones_at_its_adapters_cost():
+    job = Simulation(99, batch_tokens=41)
+    job.add([5], new=99), job.step(), job.add(range(100), adapter="wide", cost=2)
+    assert [[len(x.tokens) for x in job.step().segments] for _ in range(6)] == [[1, 20]] * 5 + [[1]]
+
+
+def test_cached_prompts_go_first_but_starve_nobody():
+    job = Simulation(99, max_batch=1)
+    job.add(range(40)), job.finish()
+    cold, steps = job.add([7] * 40), 0
+    while cold in job.limits:
+        job.add([*range(40), steps]), job.step()
+        steps += 1
+    assert steps == PATIENCE_STEPS + 1
+
+
+def test_a_sequence_whose_adapter_is_not_ready_holds_up_no_other():
+    job = Simulation(99, is_ready=lambda adapter: adapter is None)
+    cold, other = job.add([1], adapter="cold"), job.add([2], new=3)
+    assert [len(job.step().segments) for _ in range(4)] == [1, 1, 1, 0]
+    assert [*job.limits] == [cold] and len(other.tokens) == 4
+
+
+def test_they_load_no_torch():
+    code = "import sys, paceline.inference.scheduler; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
