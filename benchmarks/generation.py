@@ -21,6 +21,7 @@ from paceline.spec.architecture import Architecture
 from paceline.spec.source import fetch_config
 
 ADAPTER_RANKS = (8, 16) * 4
+LLAMA_FLAGS = ("-ctk f32 -ctv f32 -fa off -kvu", "-kvu")  # its own choice of cache is fp16
 Contender = Callable[[Sequence[Request]], float]
 
 
@@ -32,7 +33,8 @@ def paceline(requests: Sequence[Request], shares: bool = True, ranks: Sequence[i
         for number, rank in enumerate(ranks):
             engine.add_adapter(str(number), write_adapter(Path(name, str(number)), shape, rank))
         engine.warm_up()
-        start, adapters = time.perf_counter(), [*engine.adapters] or [None]
+        adapters: Sequence[str | None] = engine.adapters if ranks else [None]
+        start = time.perf_counter()
         for number, (prompt, count) in enumerate(requests):
             sampling = api.Sampling(max_tokens=count, temperature=0, ignore_eos=True)
             engine.submit(prompt, sampling, adapters[number % len(adapters)])
@@ -77,7 +79,7 @@ def continuously(requests: Sequence[Request], size: int) -> float:
     with _model().continuous_batching_context_manager(
         greedy, continuous_batching_config=batching
     ) as manager:
-        start, made = time.perf_counter(), []
+        start, made = time.perf_counter(), list[int]()
         for prompt, count in requests:
             manager.add_request(prompt, max_new_tokens=count)
         while len(made) < len(requests):
@@ -87,10 +89,10 @@ def continuously(requests: Sequence[Request], size: int) -> float:
         return time.perf_counter() - start
 
 
-def llama(requests: Sequence[Request], program: str, slots: int) -> float:
+def llama(requests: Sequence[Request], program: str, slots: int, flags: str) -> float:
     from benchmarks.llama_cpp import seconds_for
 
-    return seconds_for(program, requests, slots)
+    return seconds_for(program, requests, slots, flags)
 
 
 def compare(title: str, requests: Sequence[Request], contenders: dict[str, Contender]) -> None:
@@ -128,8 +130,11 @@ def main() -> None:
     }
     for part in arguments.parts:
         theirs = {
-            f"llama.cpp, {n} slots": partial(llama, program=arguments.llama, slots=n)
+            f"llama.cpp -np {n} {flags}": partial(
+                llama, program=arguments.llama, slots=n, flags=flags
+            )
             for n in slots.get(part, ())
+            for flags in LLAMA_FLAGS
         }
         compare(part, other.get(part, requests), {"Paceline": paceline, **peers[part], **theirs})
 

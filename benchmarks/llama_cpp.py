@@ -45,14 +45,15 @@ def write_gguf(path: Path) -> None:
                 .transpose(1, 2)
                 .flatten(0, 2)
             )
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy())
+        theirs = names.get_name(name, try_suffixes=[".weight"])
+        writer.add_tensor(str(theirs), tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def seconds_for(program: str, requests: Sequence[Request], slots: int) -> float:
+def seconds_for(program: str, requests: Sequence[Request], slots: int, flags: str) -> float:
     with tempfile.TemporaryDirectory() as name, socket.socket() as free:
         write_gguf(path := Path(name, "model.gguf"))
         free.bind(("127.0.0.1", 0))
@@ -60,18 +61,7 @@ def seconds_for(program: str, requests: Sequence[Request], slots: int) -> float:
         free.close()
         context = slots * (max(len(x.prompt) + x.new_tokens for x in requests) + 16)
         command = [program, "-m", str(path), "--host", "127.0.0.1", "--port", str(port)]
-        command += [
-            "-t",
-            str(os.cpu_count()),
-            "-np",
-            str(slots),
-            "-c",
-            str(context),
-            "-ctk",
-            "f32",
-            "-ctv",
-            "f32",
-        ]
+        command += f"-t {os.cpu_count()} -np {slots} -c {context} {flags}".split()
         command += ["--threads-http", str(len(requests) + 2)]
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

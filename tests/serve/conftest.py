@@ -26,9 +26,8 @@ class Server:
         command += ["--precision=fp32", "--cache-gib=0.05", f"--api-key={KEY}", *flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         said = self.process.stderr.readline()
-        assert (found := re.search(r"(http://127\.0\.0\.1:\d+)/v1", said)), (
-            said + self.process.stderr.read()
-        )
+        found = re.search(r"(http://127\.0\.0\.1:\d+)/v1", said)
+        assert found, said + self.process.stderr.read()
         self.url, limits = found[1], httpx.Limits(max_connections=None)
         self.http = httpx.Client(
             base_url=self.url,

@@ -45,7 +45,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Any]]:
         yield from table_rows(text, header, path)
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)
-        yield from ((number, line.rstrip("\n")) for number, line in lines if line.strip())
+        yield from ((number, line.rstrip()) for number, line in lines if line.strip())
 
 
 def _chat(row: Any) -> list[Message]:
