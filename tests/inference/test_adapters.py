@@ -1,3 +1,4 @@
+import json
 import shutil
 import threading
 
@@ -119,3 +120,17 @@ def test_what_cannot_be_served_is_refused_when_it_is_added(tiny, engine, tmp_pat
             engine.add_adapter("x", folder)
     with pytest.raises(api.UserError, match="Did you mean some"):
         engine.submit("a", adapter="sume")
+
+
+def test_an_adapter_brings_its_own_template_and_stop_tokens(tiny, engine, folders, tmp_path):
+    own = shutil.copytree(folders["all"], tmp_path / "own")
+    for path in tiny().glob("tokenizer*"):
+        shutil.copy(path, own)
+    (own / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    (own / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(256)]}))
+    engine.add_adapter("own", own)
+    chat, few = [{"role": "user", "content": "Hi"}], api.Sampling(max_tokens=3, temperature=0)
+    ((theirs,),), ((usual,),) = (engine.generate([chat], few, name) for name in ("own", "all"))
+    assert (bytes(theirs.prompt), len(theirs.tokens)) == (b"Q: Hi A:", 1)
+    assert usual.prompt != theirs.prompt and len(usual.tokens) == 3
+    assert engine.vocabulary("all") is engine.vocabulary()

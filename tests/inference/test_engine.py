@@ -203,6 +203,15 @@ def test_a_run_folder_gives_what_was_trained(tiny, tmp_path, rank):
     assert_follows(model, flat(engine_for(run.path).generate(prompts(12), SAMPLED)))
 
 
+def test_replacing_the_weights_replaces_the_adapter_that_came_with_them(tiny, tmp_path):
+    first, second = (save_adapter(tiny(), tmp_path / str(rank), rank) for rank in (2, 3))
+    engine = engine_for(first)
+    for adapter in (second, None):
+        engine.replace_weights(adapter or tiny())
+        made = engine.generate(torch.tensor(prompts(12)), SAMPLED)
+        assert_follows(reference(tiny(), adapter), flat(made))
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -215,9 +224,10 @@ def test_a_run_folder_gives_what_was_trained(tiny, tmp_path, rank):
         ([{"role": "wizard", "content": "x"}], {}, "Message 1: the role"),
         ("a", {"json_schema": {"type": "colour"}}, "schema cannot be used"),
         ("a", {"json_schema": {"$ref": "file:///etc/hostname"}}, "schema cannot be used"),
+        ("a", {"json_schema": {"$ref": "#"}}, "schema cannot be used"),
         ("a", {"temperature": float("nan")}, "temperature must be"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_request_is_refused_with_its_cause_and_leaves_nothing(tiny, prompt, options, message):
     engine = engine_for(tiny())

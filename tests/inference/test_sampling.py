@@ -91,3 +91,22 @@ def test_even_a_random_model_keeps_to_a_schema_and_its_neighbour_is_free(tiny):
     } == {"stop"}
     assert all(len(x["ages"]) <= 2 and all(3 <= age <= 40 for age in x["ages"]) for x in values)
     assert beside.tokens == engine.generate(["x"], free)[0][0].tokens
+
+
+def test_a_schema_may_name_a_special_token_or_be_very_deep(tiny):
+    engine = engine_for(tiny())
+    (name,) = engine.vocabulary().hidden.values()
+    ((named,),) = engine.generate(["a"], api.Sampling(json_schema={"const": name}, seed=0))
+    assert json.loads(named.text) == name
+    links = {n: {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
+    deep = {"$defs": links | {3000: {"type": "null"}}, "$ref": "#/$defs/0"}
+    ((nested,),) = engine.generate(["a"], api.Sampling(json_schema=deep, max_tokens=1))
+    assert nested.text == "["
+
+
+def test_a_special_tokens_name_is_a_stop_string_too(tiny):
+    engine, options = engine_for(tiny()), {"n": 16, "seed": 0, "ignore_eos": True}
+    ((token, name),) = engine.vocabulary().hidden.items()
+    (made,) = engine.generate(["a"], api.Sampling(stop=name, temperature=100, **options))
+    assert any(each.finish_reason == "stop" for each in made)
+    assert not any(token in each.tokens[:-1] for each in made)

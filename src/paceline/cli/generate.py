@@ -77,9 +77,10 @@ class _Session:
         self, engine: "Engine", sampling: "Sampling", arguments: argparse.Namespace
     ) -> None:
         self._engine, self._sampling, self._arguments = engine, sampling, arguments
+        self._adapter = _ADAPTER if arguments.adapter else None
         # A base model that has no template has learnt no chats.
-        has_chats = engine.vocabulary.tokenizer.has_template or arguments.chat or arguments.system
-        self._is_raw = arguments.raw or not has_chats
+        has_template = engine.vocabulary(self._adapter).tokenizer.has_template
+        self._is_raw = arguments.raw or not (has_template or arguments.chat or arguments.system)
 
     def answer(self, prompts: Sequence[tuple[str, _Messages]]) -> None:
         """All are checked first, and shown in their order as they end."""
@@ -115,14 +116,16 @@ class _Session:
             messages = [_said("system", system), *messages]
         prompt = messages[0]["content"] if self._is_raw and len(messages) == 1 else messages
         try:
-            (first, *_) = engine.prepare(prompt, self._sampling, None)
+            if self._arguments.raw and len(messages) > 1:
+                raise UserError("--raw continues one text, and this row is a chat.")
+            (first, *_) = engine.prepare(prompt, self._sampling, self._adapter)
         except UserError as error:
             raise UserError(f"{place}: {error}" if place else str(error)) from None
         most = self._sampling.max_tokens or min(first.most_tokens, _USUAL_TOKENS)
         return prompt, dataclasses.replace(self._sampling, max_tokens=most)
 
     def _submit(self, prompt: Any, sampling: "Sampling") -> list["Completion"]:
-        return self._engine.submit(prompt, sampling, _ADAPTER if self._arguments.adapter else None)
+        return self._engine.submit(prompt, sampling, self._adapter)
 
     def _stream(self, prompt: Any, sampling: "Sampling") -> str:
         (completion,), shown = self._submit(prompt, sampling), 0

@@ -79,7 +79,9 @@ class AdapterCache:
     def _read(self, adapter: AdapterFile) -> Weights:
         try:
             if adapter.path.stat().st_mtime_ns != adapter.changed_ns:
-                raise UserError("The adapter's file has changed since it was added.")
+                raise UserError(
+                    "The adapter's file has changed. Add it again, or restart the server."
+                )
             with safe_open(adapter.path, "pt") as file:
                 found = {layer: self._factors(layer, adapter, file) for layer in self._layers}
         except (OSError, SafetensorError):

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.inference import sampling
+from paceline.inference.grammar import Grammar
 from paceline.inference.options import Sampling
 from paceline.inference.sampling import Choice, Draw
 from paceline.inference.scheduler import Sequence
 from paceline.inference.text import TextStream
-from paceline.inference.vocabulary import Grammar, Vocabulary
+from paceline.inference.vocabulary import Vocabulary
 
 Ending = Literal["stop", "length", "cancelled", "error"]
 
@@ -61,7 +62,8 @@ class Progress:
         completion.logprobs.append(choice.logprob)
         completion.sampling_logprobs.append(choice.sampling_logprob)
         completion.top_logprobs.append(choice.top)
-        if choice.token in self.vocabulary.stop_ids and not self.sampling.ignore_eos:
+        is_eos = choice.token in self.vocabulary.stop_ids and not self.sampling.ignore_eos
+        if is_eos or self.vocabulary.hidden.get(choice.token) in self.sampling.stop:
             return self.end("stop")
         completion.text += self.stream.add(choice.token)
         if self.stream.has_stopped or len(completion.tokens) == self.most_tokens:

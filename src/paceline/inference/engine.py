@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from functools import partial
-from typing import Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from paceline.inference.sampling import sample
 from paceline.inference.sizing import require_fit, size_cache
 from paceline.inference.team import Team
 from paceline.inference.text import TextStream
-from paceline.inference.vocabulary import Prompt, Vocabulary, too_long
+from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime import devices
 from paceline.runtime.world import default_device, require_gpus
@@ -32,6 +33,11 @@ from paceline.spec.source import ModelSource, locate_adapter, locate_model, loca
 
 _Path = str | os.PathLike[str]
 _ADAPTER_WAIT_S = 0.005
+
+
+class _Model(NamedTuple):
+    adapter: AdapterFile | None
+    vocabulary: Vocabulary
 
 
 class Engine:
@@ -54,15 +60,11 @@ class Engine:
             else settings.precision
         )
         require_fit(shape, settings, precision)
-        # A run may have given its adapter a chat template and stop tokens that the base lacks.
-        has_own = adapter is not None and (adapter / "tokenizer.json").is_file()
-        self.vocabulary = Vocabulary(
-            dataclasses.replace(base, folder=adapter) if adapter and has_own else base
-        )
-        self._adapters: dict[str | None, AdapterFile | None] = {
-            None: open_adapter(adapter, shape) if adapter else None
-        }
-        files = self._checked(locate_model(base.name, base.revision, weights=True))
+        self._base = base
+        self._models: dict[str | None, _Model] = {}
+        """By the name of the adapter."""
+        self._models[None] = self._open(adapter)
+        files = self._checked(base)
         self._team = team = Team(
             shape, devices.DTYPES[precision], settings.weight_bits, settings.devices
         )
@@ -85,7 +87,10 @@ class Engine:
 
     @property
     def adapters(self) -> list[str]:
-        return [name for name in self._adapters if name is not None]
+        return [name for name in self._models if name is not None]
+
+    def vocabulary(self, adapter: str | None = None) -> Vocabulary:
+        return self._models[adapter].vocabulary
 
     @property
     def is_busy(self) -> bool:
@@ -96,12 +101,13 @@ class Engine:
 
         It takes the place of any of that name, which the requests under way still keep.
         """
-        self._adapters[name] = open_adapter(locate_adapter(os.fspath(adapter)), self._shape)
+        self._models[name] = self._open(locate_adapter(os.fspath(adapter)))
 
     def replace_weights(self, weights: _Path | Mapping[str, Tensor]) -> None:
-        """With a like model's, or with some tensors by their Hugging Face names.
+        """With a like model's and its adapter if any, or with tensors by their Hugging Face names.
 
-        The cache is emptied, and completions under way go on with the new weights.
+        The cache is emptied. Completions under way go on with the new weights, and the adapter
+        that they began with.
         """
         if isinstance(weights, Mapping):
             shapes = {piece.name: piece.full_shape for piece in whole_pieces(self._shape)}
@@ -115,9 +121,10 @@ class Engine:
                 )
             self._team.call(Runner.load, given)
         else:
-            self._team.call(
-                Runner.load, self._checked(locate_model(os.fspath(weights), weights=True))
-            )
+            base, adapter = locate_with_adapter(os.fspath(weights))
+            files, model = self._checked(base), self._open(adapter)
+            self._team.call(Runner.load, files)
+            self._models[None] = model
         self.scheduler.forget()
 
     def generate(
@@ -127,9 +134,9 @@ class Engine:
         adapter: str | None = None,
     ) -> list[list[Completion]]:
         """Each prompt's `n` completions. A prompt is text, token ids, or a chat's messages."""
-        if isinstance(prompts, str):
-            raise UserError("generate takes a list of prompts.")
-        requests = [self.prepare(each, sampling, adapter) for each in prompts]
+        if isinstance(prompts, str) or is_chat(listed := list[Any](prompts)):
+            raise UserError("generate takes a list of prompts, so put this one in a list.")
+        requests = [self.prepare(each, sampling, adapter) for each in listed]
         results = [self.start(each) for each in requests]
         unfinished = {each for some in results for each in some}
         try:
@@ -193,19 +200,23 @@ class Engine:
         self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
     ) -> list[Progress]:
         """The half of `submit` that checks and tokenises, which another thread may do."""
-        sampling, vocabulary, most = sampling or Sampling(), self.vocabulary, self.sizes.max_len
-        if adapter not in self._adapters:
+        sampling, most = sampling or Sampling(), self.sizes.max_len
+        if adapter not in self._models:
             hint = suggest(adapter or "", self.adapters) if self.adapters else ""
             raise BadRequest(
                 f"There is no adapter {adapter!r}. {hint}".strip(), "model", "model_not_found"
             )
-        ids, file = vocabulary.encode(prompt, most), self._adapters[adapter]
+        file, vocabulary = self._models[adapter]
+        ids, is_reply = vocabulary.encode(prompt, most), is_chat(prompt)
         if len(ids) + (sampling.max_tokens or 1) > most:
             more = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
-            raise too_long(f"The prompt has {len(ids):,} tokens{more}", most)
+            raise too_long(
+                f"The prompt has {len(ids):,} tokens{more}",
+                most,
+                "messages" if is_reply else "prompt",
+            )
         grammar = None if sampling.json_schema is None else vocabulary.grammar(sampling.json_schema)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        is_reply = not isinstance(prompt, str) and isinstance(prompt[0], Mapping)
         return [
             Progress(
                 Completion(ids),
@@ -234,10 +245,18 @@ class Engine:
         self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
         self.scheduler.forget()
 
+    def _open(self, adapter: Path | None) -> _Model:
+        """A run may have given its adapter a chat template and stop tokens that the base lacks."""
+        base, file = self._base, open_adapter(adapter, self._shape) if adapter else None
+        has_own = adapter and (adapter / "tokenizer.json").is_file()
+        new = Vocabulary(dataclasses.replace(base, folder=adapter) if adapter and has_own else base)
+        known = (each.vocabulary for each in self._models.values())
+        return _Model(file, next((x for x in known if x.identity == new.identity), new))
+
     def _checked(self, source: ModelSource) -> WeightFiles:
         if source.architecture != self._shape:
             raise UserError(f"{source.name} has another config.json than this engine's model.")
-        files = WeightFiles(source)
+        files = WeightFiles(locate_model(source.name, source.revision, weights=True))
         files.require_exactly(whole_pieces(self._shape))
         return files
 

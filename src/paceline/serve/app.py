@@ -94,7 +94,7 @@ class Service:
     def _prepare(self, request: Request, model: str) -> list[Progress]:
         sampling, adapter = request.sampling(), self._models[model]
         if request.listed_logprobs is not None:
-            self._engine.vocabulary.bytes_of(0)  # the first takes a while
+            self._engine.vocabulary(adapter).bytes_of(0)  # the first takes a while
         return [
             x for each in request.prompts for x in self._engine.prepare(each, sampling, adapter)
         ]
@@ -102,7 +102,7 @@ class Service:
     async def _answer(
         self, request: Request, model: str, job: Job, call: http.Request, send: Send
     ) -> None:
-        reply, pieces = Reply(request, model, self._engine.vocabulary), [await _next(job)]
+        reply, pieces = Reply(request, model, job.progress[0].vocabulary), [await _next(job)]
         if request.stream:
             response: Response = _EventStream(_events(request, reply, job, pieces[0]))
         else:

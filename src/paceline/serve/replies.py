@@ -94,9 +94,8 @@ class Reply:
         for token in piece.tokens:
             offsets.append(self._offsets[piece.choice])
             # A character counts at its first byte.
-            self._offsets[piece.choice] += sum(
-                x & 0xC0 != 0x80 for x in self._vocabulary.bytes_of(token)
-            )
+            shown = b"" if token in self._vocabulary.hidden else self._vocabulary.bytes_of(token)
+            self._offsets[piece.choice] += sum(x & 0xC0 != 0x80 for x in shown)
         tops = [
             {self._text(k): max(v, _LEAST_LOGPROB) for k, v in x.items()}
             for x in piece.top_logprobs

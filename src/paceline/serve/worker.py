@@ -98,6 +98,8 @@ class Worker:
             job, choice = self._jobs.pop(each) if each.finish_reason else self._jobs[each]
             self._metrics.note(each, time.monotonic() - job.arrived)
             job.tell(choice)
+            if each.error and not choice:
+                logger.warning("A request has failed. %s", each.error)
 
     def _give_up(self, error: Exception) -> None:
         """On the requests under way. After such as running out of memory, later ones may do."""
