@@ -14,10 +14,10 @@ from paceline.train.trainer import Trainer
 def before_step(step, action):
     real = Trainer.step
 
-    def patched(trainer):
+    def patched(trainer, *arguments):
         if trainer.progress.step + 1 == step:
             action()
-        return real(trainer)
+        return real(trainer, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "step", patched)
