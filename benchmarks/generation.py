@@ -21,7 +21,7 @@ from paceline.spec.architecture import Architecture
 from paceline.spec.source import fetch_config
 
 ADAPTER_RANKS = (8, 16) * 4
-LLAMA_FLAGS = ("-ctk f32 -ctv f32 -fa off -kvu", "-kvu")  # its own choice of cache is fp16
+LLAMA_FLAGS = ("-ctk f32 -ctv f32", "")  # its own choice of cache is fp16
 Contender = Callable[[Sequence[Request]], float]
 
 
