@@ -18,7 +18,7 @@ import httpx
 from benchmarks.chats import Request, chat_requests
 from benchmarks.harness import MODEL, print_table
 
-CLIENTS, WAVES, NEW_TOKENS, PATIENCE_S = 200, 4, 16, 2.0
+CLIENTS, WAVES, NEW_TOKENS, PATIENCE_S = 200, 7, 16, 2.0
 OUTCOMES = ("Answered", "429", "Hung up")
 
 

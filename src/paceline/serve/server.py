@@ -17,6 +17,7 @@ from paceline.spec.errors import UserError
 logger = logging.getLogger(__name__)
 
 _MOST_FINISHING_S = 600
+_IDLE_S = 75  # longer than clients keep a connection, or one may be closed just as it is used again
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -46,7 +47,11 @@ def run(
     app = Service(engine, worker, metrics, name, api_key, max_queue).app()
     server = uvicorn.Server(
         uvicorn.Config(
-            app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_MOST_FINISHING_S
+            app,
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=_MOST_FINISHING_S,
+            timeout_keep_alive=_IDLE_S,
         )
     )
     host, port = listener.getsockname()[:2]
