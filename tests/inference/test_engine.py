@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import psutil
@@ -178,7 +179,7 @@ def test_tensor_parallel_equals_transformers_and_leaves_no_process(
 ):
     folder, before = tiny(family, **config), {*psutil.Process().children()}
     adapter = save_adapter(folder, tmp_path, 3, ["q_proj", "k_proj", "o_proj"])
-    threads = torch.get_num_threads()
+    threads, environment = torch.get_num_threads(), os.environ.get("GLOO_SOCKET_IFNAME")
     with engine_for(folder, devices=devices, batch_tokens=31) as engine:
         engine.add_adapter("a", adapter)
         adapted = engine.submit(prompts(21)[0], SAMPLED, "a")
@@ -188,6 +189,7 @@ def test_tensor_parallel_equals_transformers_and_leaves_no_process(
         with pytest.raises(api.RunError, match="processes has failed"):
             engine.generate(prompts(5), SAMPLED)
     assert {*psutil.Process().children()} == before and torch.get_num_threads() == threads
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == environment
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -21,6 +21,7 @@ from paceline.spec.errors import RunError, UserError
 
 T = TypeVar("T")
 
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _joins = itertools.count()
 
@@ -119,14 +120,13 @@ def join_world() -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
-    if node_size == size:  # nothing needs the network, so listen on none of it
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
-    is_ours = not dist.is_initialized()
-    if is_ours:
-        _start_process_group(device)
-    yield World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
-    if is_ours:  # not after an error, when it could wait for peers that never come
-        dist.destroy_process_group()
+    with _on_loopback() if node_size == size else nullcontext():
+        is_ours = not dist.is_initialized()
+        if is_ours:
+            _start_process_group(device)
+        yield World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
+        if is_ours:  # not after an error, when it could wait for peers that never come
+            dist.destroy_process_group()
 
 
 @contextmanager
@@ -136,13 +136,26 @@ def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[Wor
     if size == 1:
         yield World(device)
         return
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
-    _init(device, dist.FileStore(str(meeting), size), rank, size)
+    with _on_loopback():
+        _init(device, dist.FileStore(str(meeting), size), rank, size)
+        try:
+            yield World(device, rank, size, size, dist.new_group(backend="gloo"))
+        finally:
+            dist.destroy_process_group()
+            torch.set_num_threads(threads)
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Listen on no network, and leave no setting that would keep a later job off it too."""
+    if _INTERFACE in os.environ:
+        yield
+        return
+    os.environ[_INTERFACE] = _LOOPBACK
     try:
-        yield World(device, rank, size, size, dist.new_group(backend="gloo"))
+        yield
     finally:
-        dist.destroy_process_group()
-        torch.set_num_threads(threads)
+        del os.environ[_INTERFACE]
 
 
 def _start_process_group(device: torch.device) -> None:
