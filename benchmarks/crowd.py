@@ -18,7 +18,7 @@ import httpx
 from benchmarks.chats import Request, chat_requests
 from benchmarks.harness import MODEL, print_table
 
-CLIENTS, WAVES, NEW_TOKENS, PATIENCE_S = 200, 7, 16, 2.0
+CLIENTS, WAVES, NEW_TOKENS, PATIENCE_S = 200, 12, 16, 2.0
 OUTCOMES = ("Answered", "429", "Hung up")
 
 
@@ -37,10 +37,11 @@ def ask(http: httpx.Client, number: int, request: Request) -> str:
 
 
 def state(http: httpx.Client, pid: int) -> dict[str, str]:
-    time.sleep(1)
+    time.sleep(2)
     held = re.findall(r"\npaceline_cache_pages_held (\d+)", http.get("/metrics").text)[0]
-    kib = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
-    return {"Pages held": held, "Memory, MiB": f"{int(kib) / 1024:,.0f}"}
+    kib = re.findall(r"Vm(?:HWM|RSS):\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    peak, now = (f"{int(each) / 1024:,.0f}" for each in kib)
+    return {"Pages held": held, "Memory, MiB": now, "Peak so far, MiB": peak}
 
 
 def main() -> None:

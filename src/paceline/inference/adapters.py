@@ -1,6 +1,6 @@
-"""Load adapters beside the running batch, and add each to its own rows of a layer's result."""
+"""Load adapters beside the running batch."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,14 +17,14 @@ MOST_IDLE = 16
 """Adapters that stay loaded while no request uses them."""
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """For a layer, or several that are merged. Its result gains `x @ a @ b`."""
 
     a: Tensor
     b: Tensor
 
 
-Weights = dict[Linear, _Factors]
+Weights = dict[Linear, Factors]
 
 
 class _Copies(NamedTuple):
@@ -68,7 +68,7 @@ class AdapterCache:
     def move(self, weights: Weights) -> Weights:
         with self._stream.in_use():  # such a copy returns when it is done
             return {
-                layer: _Factors(*(x.to(self._device) for x in each))
+                layer: Factors(*(x.to(self._device) for x in each))
                 for layer, each in weights.items()
             }
 
@@ -88,7 +88,7 @@ class AdapterCache:
             raise UserError("The adapter's file can no longer be read.") from None
         return {layer: each for layer, each in found.items() if each}
 
-    def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> _Factors | None:
+    def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
         """Merged layers share one product, with zeros where a rank is not a layer's own."""
         downs, ups = [], []
         for piece in layer.pieces["weight"]:
@@ -101,28 +101,4 @@ class AdapterCache:
                 ups.append(torch.zeros(0, piece.shape[0]))
         if not downs:
             return None
-        return _Factors(torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype))
-
-
-class MixedAdapters:
-    """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
-
-    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> None:
-        self._sizes, self._weights = list(sizes), weights
-
-    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
-        if not any(layer in each for each in self._weights):
-            return  # such as a router, which may be given only some of the rows
-        for given, result, weights in zip(
-            x.split_with_sizes(self._sizes),
-            y.split_with_sizes(self._sizes),
-            self._weights,
-            strict=True,
-        ):
-            if (factors := weights.get(layer)) is None:
-                continue
-            a, b = factors
-            if a.is_cpu == given.is_cpu:
-                result.addmm_(given.mm(a), b)
-            else:
-                result += (given.cpu() @ a @ b).to(result.device)
+        return Factors(torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype))

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.inference.adapter_files import AdapterFile
-from paceline.inference.adapters import AdapterCache, MixedAdapters
+from paceline.inference.adapters import AdapterCache
+from paceline.inference.mixing import Mixer
 from paceline.inference.scheduler import Batch, Segment
 from paceline.inference.taped import MOST_TAPED_ROWS, TapedDecoder
 from paceline.kernels.loss import Head
 from paceline.kernels.matmul import matmul
 from paceline.kernels.paged import PagedAttention, Run, decode
-from paceline.model.context import Context, rotation_at
+from paceline.model.context import Adapt, Context, rotation_at
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import Piece, fill, stacks, unstack
 from paceline.model.weight_files import WeightFiles
@@ -51,6 +52,7 @@ class Runner:
             decoder.pack(bits)
         decoder.to_empty(device=world.device)
         self.adapters = AdapterCache(decoder, world.device, dtype)
+        self._mixer = Mixer(world.device)
         self._frequencies = np.array([shape.rope.frequencies(0)], np.float32)
         self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // world.size, 1), shape.head_dim)
         self.page_bytes = shape.n_layers * int(np.prod(self._page)) * dtype.itemsize
@@ -147,7 +149,7 @@ class Runner:
         if copied is not None:
             self._cache[:, targets] = copied
 
-    def _mixed(self, segments: list[Segment], padding: int) -> MixedAdapters | None:
+    def _mixed(self, segments: list[Segment], padding: int) -> Adapt | None:
         if all(each.adapter is None for each in segments):
             return None
         sizes, weights = [], []
@@ -157,7 +159,7 @@ class Runner:
                 self.adapters.weights(adapter) if isinstance(adapter, AdapterFile) else {}
             )
         sizes[-1] += padding
-        return MixedAdapters(sizes, weights)
+        return self._mixer(sizes, weights)
 
     def _gathered(self, logits: Tensor) -> Tensor:
         """The ranks' parts of the vocabulary may differ by one."""

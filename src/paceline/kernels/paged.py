@@ -61,7 +61,7 @@ class PagedAttention:
 
     def __init__(self, cache: Tensor, runs: Sequence[Run]) -> None:
         """`cache` has all layers'. Rows past those of the runs are padding."""
-        self._layers, self._device, self._dtype = iter(cache), cache.device, cache.dtype
+        self._layers, self._device = iter(cache), cache.device
         tops = list(accumulate((run.count for run in runs), initial=0))
         slots = [
             run.pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
@@ -79,11 +79,7 @@ class PagedAttention:
         cache.view(-1, *new.shape[1:]).index_copy_(0, self._slots, new[:count])
         if window not in self._plans:
             way = _Tables if dispatch.wants_triton(q) else _Gathers
-            singles = (
-                way(self._singles, window, len(q), self._device, self._dtype)
-                if self._singles
-                else None
-            )
+            singles = way(self._singles, window, q) if self._singles else None
             self._plans[window] = singles, [_Chunk(*x, window, self._device) for x in self._chunks]
         singles, chunks = self._plans[window]
         if singles and singles.rows is None:
@@ -140,10 +136,9 @@ class _Tables:
         self,
         singles: Sequence[tuple[int, Run]],
         window: int | None,
-        count: int,
-        device: torch.device,
-        _: torch.dtype,
+        q: Tensor,
     ) -> None:
+        count, device = len(q), q.device
         self.rows = None if len(singles) == count else _indices([top for top, _ in singles], device)
         pages = [run.pages for _, run in singles]
         firsts = list(accumulate(map(len, pages[:-1]), initial=0))
@@ -166,11 +161,9 @@ class _Gathers:
         self,
         singles: Sequence[tuple[int, Run]],
         window: int | None,
-        count: int,
-        device: torch.device,
-        dtype: torch.dtype,
+        q: Tensor,
     ) -> None:
-        runs = dict(singles)
+        runs, count, device = dict(singles), len(q), q.device
         skipped = {top: _skipped(run.start + 1, window) for top, run in singles}
         prefixes = [] if window else _shared_prefixes(runs)
         skipped |= {top: len(pages) for pages, tops in prefixes for top in tops}
@@ -190,7 +183,7 @@ class _Gathers:
             ago = lengths[:, None] - 1 - np.arange(width * PAGE_TOKENS)
             mask = np.where((ago >= 0) & (ago < (window or np.inf)), 0, -np.inf)
             self._groups.append(
-                (_indices(table, device), torch.from_numpy(mask).to(dtype)[:, None, None])
+                (_indices(table, device), torch.from_numpy(mask).to(q.dtype)[:, None, None])
             )
 
     def attend(self, q: Tensor, cache: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
+# The dot products of chosen rows of two matrices: the gradient of an embedding bag's weights.
+paired_dots = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+
 
 @cache
 def is_fast_at_bf16() -> bool:
@@ -110,7 +113,17 @@ def tune_memory() -> None:
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Have glibc reuse large blocks. By default each is mapped afresh, at a fault a page.
-    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if libc is not None and hasattr(libc, "mallopt"):
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_memory() -> None:
+    """Give the system the free pages that `tune_memory` has the heap keep."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None

@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 from paceline.inference.completion import Completion, Ending, Progress
 from paceline.inference.engine import Engine
+from paceline.runtime import cpu
 from paceline.serve.metrics import Metrics
 from paceline.spec.errors import RunError
 
 logger = logging.getLogger(__name__)
+
+_IDLE_S = 0.5
 
 
 class Piece(NamedTuple):
@@ -75,12 +78,20 @@ class Worker:
             try:
                 if self._engine.is_busy and self._orders.empty():
                     self._tell(self._engine.step())
-                elif order := self._orders.get():
+                elif order := self._next_order():
                     order()
                 else:
                     return
             except Exception as error:
                 self._give_up(error)
+
+    def _next_order(self) -> Callable[[], None] | None:
+        """A burst leaves gaps in the heap, which are given back once it is over."""
+        try:
+            return self._orders.get(timeout=_IDLE_S)
+        except queue.Empty:
+            cpu.return_memory()
+            return self._orders.get()
 
     def _start(self, job: Job) -> None:
         self._jobs |= {each: (job, choice) for choice, each in enumerate(job.completions)}

@@ -1,0 +1,100 @@
+"""Add each adapter of a batch to its own rows of a layer's result."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.inference.adapters import Factors, Weights
+from paceline.model.context import Adapt
+from paceline.model.layers import Linear
+from paceline.runtime import cpu
+
+_MOST_POOLED_ROWS = 16  # for the mean adapter; with more, its matmuls are as fast
+
+
+class Mixer:
+    def __init__(self, device: torch.device) -> None:
+        self._is_cpu, self._pool = device.type == "cpu", _Pool([])
+
+    def __call__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> Adapt:
+        """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
+        used = [each for each in weights if each]
+        if not (self._is_cpu and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
+            return _ByRuns(sizes, weights)
+        if any(id(each) not in self._pool.places for each in used):
+            self._pool = _Pool(used)
+        return _ByRows(sizes, weights, self._pool)
+
+
+class _ByRuns:
+    """Two matmuls for each adapter."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> None:
+        self._sizes, self._weights = list(sizes), weights
+
+    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+        if not any(layer in each for each in self._weights):
+            return  # such as a router, which may be given only some of the rows
+        for given, result, weights in zip(
+            x.split_with_sizes(self._sizes),
+            y.split_with_sizes(self._sizes),
+            self._weights,
+            strict=True,
+        ):
+            if (factors := weights.get(layer)) is None:
+                continue
+            a, b = factors
+            if a.is_cpu == given.is_cpu:
+                result.addmm_(given.mm(a), b)
+            else:
+                result += (given.cpu() @ a @ b).to(result.device)
+
+
+class _Pool:
+    """For each layer, the ranks of several adapters as the rows of two tables."""
+
+    def __init__(self, members: Sequence[Weights]) -> None:
+        self._members = members  # which keeps their ids from being used again
+        self.places = {id(each): place for place, each in enumerate(members)}
+        self.tables: dict[Linear, tuple[Factors, tuple[int, ...]]] = {}
+        for layer in {layer for each in members for layer in each}:
+            found = [each[layer] for each in members if layer in each]
+            tables = Factors(torch.cat([x.a.T for x in found]), torch.cat([x.b for x in found]))
+            ranks = tuple(len(each[layer].b) if layer in each else 0 for each in members)
+            self.tables[layer] = tables, ranks
+
+
+class _Bags(NamedTuple):
+    entries: Tensor
+    """Of the tables, for one row of the batch after another."""
+    rows: Tensor
+    """The row that each of those is for."""
+    starts: Tensor
+
+
+class _ByRows:
+    """Two look-ups for all adapters. A CPU shares tiny matmuls badly between its threads."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights], pool: _Pool) -> None:
+        self._tables, nobody = pool.tables, len(pool.places)
+        owners = np.repeat([pool.places.get(id(each), nobody) for each in weights], sizes)
+
+        @cache
+        def bags(ranks: tuple[int, ...]) -> _Bags:
+            counts, firsts = np.array([*ranks, 0])[owners], np.cumsum([0, *ranks])[owners]
+            rows, starts = np.repeat(np.arange(len(owners)), counts), counts.cumsum() - counts
+            entries = np.arange(len(rows)) + (firsts - starts)[rows]
+            return _Bags(*map(torch.from_numpy, (entries, rows, starts)))
+
+        self._bags = bags
+
+    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+        if layer in self._tables:
+            (downs, ups), ranks = self._tables[layer]
+            entries, rows, starts = self._bags(ranks)
+            low = cpu.paired_dots(x, downs, entries, starts, rows, 0)
+            y += torch.embedding_bag(ups, entries, starts, per_sample_weights=low)[0]
