@@ -27,6 +27,7 @@ from paceline.spec.run_folder import RunFolder
 from paceline.train import loop
 from paceline.train.pacing import Pacer
 from paceline.train.start import Request
+from paceline.train.trainer import Trainer
 
 DATA, STEPS = SHARED / "data/text/shakespeare.txt", 30
 PARTS: dict[str, list[tuple[object, str]]] = {
@@ -53,7 +54,7 @@ def work(request: Request, world: World, heart: Heartbeat) -> None:
     for part, places in PARTS.items():
         for owner, name in places:
             setattr(owner, name, timed(part, getattr(owner, name)))
-    loop.work(request, world, heart)
+    loop.work(Trainer, request, world, heart)
     if world.rank == 0:
         request.folder.record_event("timed", nanoseconds=spent)
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data import encode, shards
+from paceline.data.example import NO_TARGET
 from paceline.data.run_data import RunData
-from paceline.data.shards import NO_TARGET
 from paceline.data.tokenizer import Tokenizer
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.models import EOS, TEMPLATE, save_tokenizer

@@ -6,7 +6,7 @@ import pytest
 
 from paceline import api
 from paceline.data.batches import MicroBatch
-from paceline.data.shards import NO_TARGET
+from paceline.data.example import NO_TARGET
 from paceline.spec.errors import UserError
 from tests.support.examples import chat, write_jsonl
 from tests.support.models import EOS, TEMPLATE, save_tokenizer

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from paceline import api
+from paceline.data.example import NO_TARGET, Example
 from paceline.data.run_data import RunData
-from paceline.data.shards import NO_TARGET, Example
 from paceline.inference import sizing
 from paceline.kernels.packing import Packing
 from paceline.planner.clusters import load_cluster

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.data.shards import Example
+from paceline.data.example import Example
 from paceline.model.context import rotation_for
 from paceline.spec.source import locate_model
 from tests.support import oracle

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.data.batches import Batch, MicroBatch
-from paceline.data.shards import Example
+from paceline.data.example import Example
 from paceline.parallel.tuning import Tuning
 from paceline.train.objectives import next_token
 from tests.support import oracle

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paceline.data.batches import Batcher
-from paceline.data.shards import NO_TARGET, Example
+from paceline.data.example import NO_TARGET, Example
 from paceline.planner.flops import FlopCounter
 from paceline.spec.layout import Layout
 from paceline.spec.settings import LoraSettings

@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paceline.data.batches import Batcher
-from paceline.data.shards import Example
+from paceline.data.example import Example
 from paceline.kernels import attention
 from paceline.parallel import experts
 from paceline.parallel.mesh import Mesh

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.data.shards import NO_TARGET
+from paceline.data.example import NO_TARGET
 
 
 def load(folder, dtype=torch.float32):

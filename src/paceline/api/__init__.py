@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
     from paceline.api.serving import serve
-    from paceline.api.training import preview, train
+    from paceline.api.training import preview, preview_rl, rl, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
     from paceline.diagnose.findings import Diagnosis, Finding
     from paceline.health.detector import Detector, Slowdown
@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from paceline.planner.plans import Plan, PlanReport
     from paceline.planner.serving import ServingPlan, ServingReport
     from paceline.planner.table import RowPrediction
+    from paceline.rl.environments import Environment
     from paceline.spec.cluster import Cluster
     from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
-    from paceline.spec.preview import Passage, Preview
+    from paceline.spec.preview import Passage, Preview, RewardCheck
     from paceline.spec.run_file import load_settings, save_settings
     from paceline.spec.run_result import TrainResult
     from paceline.spec.settings import RunSettings
@@ -52,7 +53,7 @@ _HOMES = {
     "api.measuring": "probe profile profile_model",
     "api.planning": "plan plan_serving plan_table planned_settings",
     "api.serving": "serve",
-    "api.training": "preview train",
+    "api.training": "preview preview_rl rl train",
     "checkpoint.checkpointer": "Checkpointer Saved",
     "diagnose.findings": "Diagnosis Finding",
     "health.detector": "Detector Slowdown",
@@ -63,9 +64,10 @@ _HOMES = {
     "planner.plans": "Plan PlanReport",
     "planner.serving": "ServingPlan ServingReport",
     "planner.table": "RowPrediction",
+    "rl.environments": "Environment",
     "spec.cluster": "Cluster",
     "spec.errors": "CheckpointError RunError Stopped UserError",
-    "spec.preview": "Passage Preview",
+    "spec.preview": "Passage Preview RewardCheck",
     "spec.run_file": "load_settings save_settings",
     "spec.run_result": "TrainResult",
     "spec.settings": "RunSettings",
@@ -79,6 +81,7 @@ __all__ = [
     "Diagnosis",
     "Engine",
     "EngineSettings",
+    "Environment",
     "ExportResult",
     "Finding",
     "ModuleProfile",
@@ -87,6 +90,7 @@ __all__ = [
     "PlanReport",
     "Preview",
     "Profile",
+    "RewardCheck",
     "RowPrediction",
     "RunError",
     "RunSettings",
@@ -106,9 +110,11 @@ __all__ = [
     "plan_table",
     "planned_settings",
     "preview",
+    "preview_rl",
     "probe",
     "profile",
     "profile_model",
+    "rl",
     "save_settings",
     "serve",
     "train",

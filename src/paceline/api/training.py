@@ -1,5 +1,6 @@
 """Train, and preview what would be trained on."""
 
+import dataclasses
 import gc
 import logging
 import os
@@ -16,18 +17,21 @@ from paceline.api.diagnosing import diagnose
 from paceline.planner.clusters import load_cluster
 from paceline.planner.layouts import given_layout
 from paceline.spec.consistency import require_consistent
-from paceline.spec.errors import TryAgain, UserError
+from paceline.spec.errors import TryAgain, UserError, require_extra
+from paceline.spec.functions import digest_of
 from paceline.spec.layout import Layout
 from paceline.spec.preview import Preview
+from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.run_lock import claim
 from paceline.spec.run_result import TrainResult, result_of
 from paceline.spec.settings import RunSettings
-from paceline.spec.source import locate_model
+from paceline.spec.source import ModelSource, locate_model
 
 if TYPE_CHECKING:
     from paceline.runtime.heartbeat import Pulse
     from paceline.train.start import Request, Start
+    from paceline.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +41,41 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     from paceline.data.preview import preview_data
     from paceline.data.run_data import RunData
     from paceline.data.tokenizer import Tokenizer
+    from paceline.rl.preview import check_rewards
 
     _require(settings, needs_output=False)
-    source = locate_model(settings.model.name, settings.model.revision, weights=False)
-    require_consistent(settings, source.architecture)
-    workers = _workers_here(settings, 1) * settings.parallel.node_range[1]
-    given_layout(settings.parallel, workers, source.architecture)
+    source = _check(settings)
     data = RunData(settings, source)
-    return preview_data(data, Tokenizer(source), data.notices, samples)
+    tokenizer, rows = Tokenizer(source), settings.training.rows
+    found = preview_data(data, tokenizer, data.notices, samples, rows)
+    if not settings.training.is_rl:
+        return found
+    return dataclasses.replace(found, rewards=check_rewards(settings.rl, data, tokenizer))
+
+
+def preview_rl(settings: RunSettings, samples: int = 3) -> Preview:
+    """Read the prompts as `rl` would, and score the data's own answers with the rewards."""
+    return preview(_for_rl(settings), samples)
+
+
+def rl(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
+    """Reinforcement learning from `settings.rl.rewards`. In all else it is like `train`."""
+    settings, began = _for_rl(settings), time.time()
+    _require(settings, needs_output=True)
+    if settings.rl.placement == "apart":
+        require_extra("ray", "rl.placement=apart")
+
+    from paceline.rl.loop import PolicyTrainer
+
+    return _train(PolicyTrainer, settings, accept_changes, began)
+
+
+def _for_rl(settings: RunSettings) -> RunSettings:
+    if settings.training.objective == "dpo":
+        raise UserError("--objective dpo is for `paceline train`.")
+    return (
+        settings if settings.training.is_rl else override(settings, {"training.objective": "grpo"})
+    )
 
 
 def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
@@ -58,7 +89,19 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
     """
     _require(settings, needs_output=True)
     began = time.time()
+    if settings.training.is_rl:
+        raise UserError(f"--objective {settings.training.objective} is for `paceline rl`.")
 
+    from paceline.train.preferences import PreferenceTrainer
+    from paceline.train.trainer import Trainer
+
+    kind = PreferenceTrainer if settings.training.objective == "dpo" else Trainer
+    return _train(kind, settings, accept_changes, began)
+
+
+def _train(
+    kind: type["Trainer"], settings: RunSettings, accept_changes: bool, began: float
+) -> TrainResult:
     from paceline.runtime.devices import gpu_count
     from paceline.runtime.world import launched_size
     from paceline.train.start import Request
@@ -67,12 +110,24 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
     if launched_size() and parallel.nodes:
         raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
     workers = _workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
+    if settings.rl.placement == "apart" and not launched_size():
+        return _launch_on_ray(kind, request, workers, began)
     if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
-        return _launch(request, workers, began)
-    return _train_here(request, began)
+        return _launch(kind, request, workers, began)
+    return _train_here(kind, request, began)
 
 
-def _launch(request: "Request", workers: int, began: float) -> TrainResult:
+def _launch_on_ray(
+    kind: type["Trainer"], request: "Request", workers: int, began: float
+) -> TrainResult:
+    from paceline.launch.on_ray import run_on_ray
+
+    _check(request.settings)  # before Ray is started
+    work = partial(_train_here, kind, request, began)
+    return run_on_ray(work, workers, request.settings, request.folder)
+
+
+def _launch(kind: type["Trainer"], request: "Request", workers: int, began: float) -> TrainResult:
     from paceline.launch.launcher import Launcher
     from paceline.runtime.world import World, default_device
     from paceline.train.loop import work
@@ -89,11 +144,11 @@ def _launch(request: "Request", workers: int, began: float) -> TrainResult:
         alone = World(default_device(), node_size=workers)
         if _begin(settle(request, alone, workers * parallel.node_range[1]), began, is_first):
             with _reporting(folder, is_first):
-                launcher.run(partial(work, request), folder)
+                launcher.run(partial(work, kind, request), folder)
     return result_of(folder)
 
 
-def _train_here(request: "Request", began: float) -> TrainResult:
+def _train_here(kind: type["Trainer"], request: "Request", began: float) -> TrainResult:
     from paceline.runtime.heartbeat import Heartbeat
     from paceline.runtime.world import join_world
     from paceline.train.loop import run
@@ -113,7 +168,7 @@ def _train_here(request: "Request", began: float) -> TrainResult:
         held.enter_context(_reporting(folder, has_work and world.rank == 0))
         while has_work:
             try:
-                run(start, request, world, heart)
+                run(kind, start, request, world, heart)
                 break
             except TryAgain as error:
                 if world.size > 1:  # the peers are in a collective, so all must be started again
@@ -179,6 +234,16 @@ def _named(settings: RunSettings) -> int:
     cluster = load_cluster(settings.parallel.cluster)
     most = {"gpu": gpu_count(), "cpu": 0 if gpu_count() else cluster.per_node}
     return cluster.devices if cluster.devices <= most.get(cluster.device.kind, 0) else 1
+
+
+def _check(settings: RunSettings) -> ModelSource:
+    """All that can be without the data, the weights and the devices."""
+    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    require_consistent(settings, source.architecture)
+    workers = _workers_here(settings, 1) * settings.parallel.node_range[1]
+    given_layout(settings.parallel, workers, source.architecture)
+    digest_of(settings.rl)
+    return source
 
 
 def _require(settings: RunSettings, needs_output: bool) -> None:

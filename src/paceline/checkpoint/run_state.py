@@ -20,13 +20,15 @@ class Progress(BaseModel, frozen=True):
     optimizer_steps: int = 0
     """Skipped steps do not count."""
     skipped_in_a_row: int = 0
+    deferred: tuple[int, ...] = ()
+    """The positions of the prompts that tail batching has put off."""
 
 
 class RunState(BaseModel, frozen=True):
     progress: Progress
     settings: RunSettings
     digests: dict[str, str]
-    """Of the inputs that are not stored: the `data`, and the frozen `weights` under LoRA."""
+    """Of the inputs that are not stored: the `data`, `weights` that are read again, `rewards`."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunState | None":

@@ -16,6 +16,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "--out": ("output.dir", {"metavar": "DIR", "help": "the run folder; a run in it is resumed"}),
+    "--objective": (
+        "training.objective",
+        {"metavar": "NAME", "help": "train: next_token or dpo; rl: grpo, dapo, dr_grpo or rloo"},
+    ),
     "--steps": ("training.steps", {"metavar": "N", "help": "stop after N optimiser steps"}),
     "--epochs": ("training.epochs", {"metavar": "N", "help": "passes over the data (default 1)"}),
     "--batch-size": (
@@ -84,9 +88,25 @@ def add_setting_flags(parser: argparse.ArgumentParser, *only: str) -> None:
     )
 
 
+def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
+    """For a command that trains."""
+    add_setting_flags(parser)
+    parser.add_argument(
+        "--profile",
+        dest="output.profile",
+        nargs="?",
+        const="3-5",
+        metavar="STEPS",
+        help="trace these steps on every rank, such as 10-12 (default 3-5)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help=dry_run)
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="resume even if the maths is not as it was"
+    )
+
+
 def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
     from paceline.spec.run_file import parse_assignment
 
-    given = {setting: getattr(arguments, setting, None) for setting, _ in _FLAGS.values()}
-    flags = {setting: value for setting, value in given.items() if value is not None}
+    flags = {name: x for name, x in vars(arguments).items() if "." in name and x is not None}
     return dict(map(parse_assignment, arguments.set)) | flags

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli import diagnose, export, generate, plan, probe, profile, serve, train
+from paceline.cli import diagnose, export, generate, plan, probe, profile, rl, serve, train
 from paceline.cli.output import printable
 from paceline.spec.errors import RunError, Stopped, UserError
 
 _COMMANDS = {
     "train": train,
+    "rl": rl,
     "plan": plan,
     "probe": probe,
     "profile": profile,

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
-from paceline.cli.arguments import add_setting_flags, overrides_from
+from paceline.cli.arguments import add_run_flags, overrides_from
 from paceline.cli.output import print_json, printable
 from paceline.spec.units import duration
 
@@ -16,27 +16,13 @@ _SHOWN_CHARS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_setting_flags(parser)
-    parser.add_argument(
-        "--profile",
-        nargs="?",
-        const="3-5",
-        metavar="STEPS",
-        help="trace these steps on every rank, such as 10-12 (default 3-5)",
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="show what would be trained on, and stop"
-    )
-    parser.add_argument(
-        "--accept-changes", action="store_true", help="resume even if the maths is not as it was"
-    )
+    add_run_flags(parser, dry_run="show what would be trained on, and stop")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    profile = {} if arguments.profile is None else {"output.profile": arguments.profile}
-    settings = api.load_settings(arguments.run_file, overrides_from(arguments) | profile)
+    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
     result = (
         api.preview(settings)
         if arguments.dry_run
@@ -55,6 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_result(result: "TrainResult") -> None:
+    from paceline.spec.run_result import headline
+
     mfu = "" if result.mfu is None else f", MFU {result.mfu:.0%}"
     skipped = f" ({result.skipped_steps:,} skipped)" if result.skipped_steps else ""
     print(
@@ -62,10 +50,8 @@ def _print_result(result: "TrainResult") -> None:
         f"{result.train_time_s:,.0f} s: {result.tokens_per_s:,.0f} tokens/s{mfu}, "
         f"peak memory {result.peak_memory_gib:.1f} GiB."
     )
-    losses = {"Last loss": result.loss, "held-out loss": result.eval_loss}
-    print(
-        ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items() if loss is not None) + "."
-    )
+    figures = {"Last": headline({"loss": result.loss}), "held-out": headline(result.held_out)}
+    print(", ".join(f"{name} {text}" for name, text in figures.items() if text) + ".")
     print(
         f"Predicted {duration(result.predicted_step_time_s)} a step and "
         f"{result.predicted_memory_gib:.1f} GiB; the run took {duration(result.step_time_s)} "
@@ -77,19 +63,19 @@ def _print_result(result: "TrainResult") -> None:
     print(f"Goodput {result.goodput:.0%}.{resumes * bool(result.resumes)}")
 
 
-def _print_preview(preview: "Preview") -> None:
+def print_samples(preview: "Preview") -> None:
     from rich.console import Console
     from rich.text import Text
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     has_colour = console.color_system is not None and not console.no_color
-    console.print(
-        f"The model learns what is {'green' if has_colour else 'in [[double brackets]]'}."
-    )
+    if preview.targets:
+        marked = "green" if has_colour else "in [[double brackets]]"
+        console.print(f"The model learns what is {marked}.")
     for sample in preview.samples:
         text = Text()
         for passage in sample:
-            shown = printable(_shortened(passage.text))
+            shown = printable(shortened(passage.text))
             if passage.is_target:
                 text.append(shown if has_colour else f"[[{shown}]]", "bold green")
             else:
@@ -97,7 +83,11 @@ def _print_preview(preview: "Preview") -> None:
         console.rule()
         console.print(text)
     console.rule()
-    console.print(
+
+
+def _print_preview(preview: "Preview") -> None:
+    print_samples(preview)
+    print(
         f"Rows: {preview.rows:,}. Examples: {preview.examples:,} to train on, "
         f"{preview.held_out_examples:,} held out. Steps: {preview.steps:,}.\n"
         f"Tokens: {preview.tokens:,}, of which {preview.targets:,} are targets.\n"
@@ -105,10 +95,10 @@ def _print_preview(preview: "Preview") -> None:
         f"Cut to {preview.seq_len:,} tokens: {preview.cut_rows:,}."
     )
     for notice in preview.notices:
-        console.print(printable(notice))
+        print(printable(notice))
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     if len(text) <= _SHOWN_CHARS:
         return text
     end = _SHOWN_CHARS // 3

@@ -1,10 +1,10 @@
 """Recognise what a row's columns mean from their names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from paceline.spec.errors import UserError
-from paceline.spec.settings import Role
+from paceline.spec.settings import Role, RowKind
 
 # The usual names for each role, the likeliest first.
 _NAMES: dict[Role, tuple[str, ...]] = {
@@ -15,16 +15,36 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
     "text": ("text", "content"),
+    "chosen": ("chosen", "chosen_response", "preferred"),
+    "rejected": ("rejected", "rejected_response"),
 }
 # Each kind of row: the roles that it needs, and those that it may have.
-_KINDS: tuple[tuple[set[Role], set[Role]], ...] = (
-    ({"messages"}, {"system", "tools"}),
-    ({"prompt", "completion"}, {"input", "system", "tools"}),
-    ({"text"}, set()),
-)
+_KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
+    "replies": (
+        ({"messages"}, {"system", "tools"}),
+        ({"prompt", "completion"}, {"input", "system", "tools"}),
+        ({"text"}, set()),
+    ),
+    "pairs": (({"chosen", "rejected"}, {"prompt", "input", "system", "tools"}),),
+    "prompts": (
+        ({"messages"}, {"completion", "system", "tools"}),
+        ({"prompt"}, {"completion", "input", "system", "tools"}),
+    ),
+}
+_EXPECTED: dict[RowKind, str] = {
+    "replies": "messages, conversations, prompt/completion, instruction/output, question/answer or "
+    "text. Name yours with --set data.columns.prompt=NAME --set data.columns.completion=NAME, "
+    "or with data.columns.messages or data.columns.text.",
+    "pairs": "chosen and rejected, with or without a prompt. Name yours with "
+    "--set data.columns.chosen=NAME --set data.columns.rejected=NAME.",
+    "prompts": "prompt, question, instruction or messages. Name yours with "
+    "--set data.columns.prompt=NAME.",
+}
 
 
-def recognise(columns: Iterable[str], named: Mapping[Role, str]) -> dict[Role, str] | None:
+def recognise(
+    columns: Iterable[str], named: Mapping[Role, str], kind: RowKind = "replies"
+) -> dict[Role, str] | None:
     """The column for each role, or None if these make no row. The user's names come first."""
     unused = {normalise(column): column for column in columns}
     found: dict[Role, str] = {}
@@ -35,18 +55,20 @@ def recognise(columns: Iterable[str], named: Mapping[Role, str]) -> dict[Role, s
         usual = next((name for name in names if name in unused), None)
         if usual and role not in named:
             found[role] = unused.pop(usual)
-    for needed, optional in _KINDS:
+    for needed, optional in _KINDS[kind]:
         if needed <= found.keys() and named.keys() <= (needed | optional) & found.keys():
             return {role: found[role] for role in found if role in needed | optional}
     return None
 
 
-def columns_of(fields: Mapping[str, Any], named: Mapping[Role, str]) -> dict[Role, str]:
+def columns_of(
+    fields: Mapping[str, Any], named: Mapping[Role, str], kind: RowKind = "replies"
+) -> dict[Role, str]:
     """The column for each role of a row; none for a blank one. A null hides no other column."""
     given = [column for column, value in fields.items() if value is not None]
-    columns = recognise(given, named) or recognise(fields, named) or {}
+    columns = recognise(given, named, kind) or recognise(fields, named, kind) or {}
     if not columns and filled(fields):
-        raise unrecognised(fields, named)
+        raise unrecognised(fields, named, kind)
     if "text" in columns and not named and is_message(fields):
         raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
     return columns
@@ -61,19 +83,16 @@ def is_message(value: Any) -> bool:
     return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
-def unrecognised(columns: Iterable[str], named: Mapping[Role, str]) -> UserError:
+def unrecognised(columns: Collection[str], named: Mapping[Role, str], kind: RowKind) -> UserError:
     listed = ", ".join(column[:40] for column in list(columns)[:20]) or "none"
     if named:
         asked = ", ".join(f"{role} = {name}" for role, name in named.items())
         return UserError(
             f"data.columns asks for {asked}, but that makes no row from the columns here: {listed}."
         )
-    return UserError(
-        f"the columns here ({listed}) are not messages, conversations, prompt/completion, "
-        "instruction/output, question/answer or text. Name yours with "
-        "--set data.columns.prompt=NAME --set data.columns.completion=NAME, "
-        "or with data.columns.messages or data.columns.text."
-    )
+    if kind == "replies" and recognise(columns, {}, "pairs"):
+        return UserError("these are chosen and rejected pairs, which --objective dpo trains on.")
+    return UserError(f"the columns here ({listed}) are not {_EXPECTED[kind]}")
 
 
 def normalise(name: str) -> str:

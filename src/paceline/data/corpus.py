@@ -17,13 +17,15 @@ from filelock import FileLock
 
 import paceline
 from paceline.data.encode import Encoder
+from paceline.data.example import Example
 from paceline.data.files import DataFile
+from paceline.data.questions import Prompt, PromptEncoder
 from paceline.data.readers import Source, find_sources
-from paceline.data.shards import Example, Shard, ShardInfo, write_shards
+from paceline.data.shards import Shard, ShardInfo, write_shards
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings
+from paceline.spec.settings import DataSettings, RunSettings
 
 FORMAT = 1
 
@@ -49,14 +51,22 @@ class Corpus:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Example:
+        shard, place = self._find(index)
+        return shard.example(place)
+
+    def prompt(self, index: int) -> Prompt:
+        shard, place = self._find(index)
+        return Prompt.read(shard.example(place).tokens.tolist(), shard.record(place))
+
+    def _find(self, index: int) -> tuple[Shard, int]:
         shard = bisect.bisect_right(self._starts, index) - 1
-        return self._shards[shard].example(index - self._starts[shard])
+        return self._shards[shard], index - self._starts[shard]
 
 
 def load_corpus(
     patterns: Sequence[str],
     tokenizer: Tokenizer,
-    settings: DataSettings,
+    run: RunSettings,
     seq_len: int,
     vocab_size: int,
 ) -> Corpus:
@@ -65,6 +75,7 @@ def load_corpus(
     The cache's name comes from how the sources are read, and its manifest holds a stamp of each,
     so a changed tokenizer, template, setting or file is never served old tokens.
     """
+    settings, kind = run.data, run.training.rows
     sources, passed = find_sources(patterns)
     recipe = {
         "format": FORMAT,
@@ -74,6 +85,8 @@ def load_corpus(
         "seq_len": seq_len,
         "vocab_size": vocab_size,
         **settings.model_dump(include={"long_rows", "columns", "raw_prompts", "encoding"}),
+        "kind": kind,
+        "prompts": [run.rl.system_prompt, bool(run.rl.environment)],
     }
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
     folder = _cache_root(settings) / "tokens" / key
@@ -83,7 +96,11 @@ def load_corpus(
         with FileLock(folder.with_suffix(".lock")):  # one worker writes; the others wait for it
             corpus = _open(folder, wanted, seq_len)
             if corpus is None:
-                encoder = Encoder(tokenizer, settings, seq_len, vocab_size)
+                encoder = (
+                    PromptEncoder(tokenizer, run, seq_len)
+                    if kind == "prompts"
+                    else Encoder(tokenizer, settings, seq_len, vocab_size, kind)
+                )
                 manifest = _write(folder, wanted, encoder, sources)
                 corpus = Corpus(folder, manifest, seq_len)
     except OSError as error:
@@ -115,7 +132,10 @@ def _open(folder: Path, wanted: dict[str, Any], seq_len: int) -> Corpus | None:
 
 
 def _write(
-    folder: Path, wanted: dict[str, Any], encoder: Encoder, sources: Sequence[Source]
+    folder: Path,
+    wanted: dict[str, Any],
+    encoder: Encoder | PromptEncoder,
+    sources: Sequence[Source],
 ) -> dict[str, Any]:
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
     logger.info("Tokenising %s%s", sources[0], more)

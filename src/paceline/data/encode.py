@@ -12,11 +12,11 @@ from paceline.data.columns import columns_of, filled, normalise
 from paceline.data.files import DataFile
 from paceline.data.readers import Source, read_rows, read_text
 from paceline.data.replies import Span
-from paceline.data.samples import Chat, RawPair, to_sample
+from paceline.data.samples import Chat, RawPair, to_pair, to_sample
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings, Role
+from paceline.spec.settings import DataSettings, Role, RowKind
 
 _BLOCK_CHARS = 1 << 15
 _BATCH_CHARS = 1 << 19
@@ -39,6 +39,19 @@ class EncodedText(NamedTuple):
     ends_document: bool
 
 
+class EncodedPair(NamedTuple):
+    chosen: EncodedChat
+    rejected: EncodedChat
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: NDArray[np.int64]
+    record: bytes
+
+
+Encoded = EncodedChat | EncodedText | EncodedPair | EncodedPrompt
+
+
 @dataclass
 class _Pending:
     """Text that waits for the tokenizer: a chat if it has replies, else part of a document."""
@@ -53,7 +66,15 @@ class _Pending:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, settings: DataSettings, seq_len: int, vocab_size: int):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: DataSettings,
+        seq_len: int,
+        vocab_size: int,
+        kind: RowKind,
+    ):
+        self._kind = kind
         self._tokenizer = tokenizer
         self._settings = settings
         self._seq_len = seq_len
@@ -64,7 +85,8 @@ class Encoder:
         self._special_ids = {number for number, token in added.items() if token.special}
         self.summary = Summary()
 
-    def encode(self, sources: Iterable[Source]) -> Iterator[EncodedChat | EncodedText]:
+    def encode(self, sources: Iterable[Source]) -> Iterator[Encoded]:
+        sides: list[EncodedChat] = []
         for batch in _batches(item for source in sources for item in self._read(source)):
             texts = [item.text for item in batch]
             backend = self._tokenizer.backend
@@ -80,28 +102,37 @@ class Encoder:
                     )
                 if item.replies is None:
                     yield EncodedText(tokens, ends_document=bool(item.after))
-                elif chat := self._fit(item.place, tokens, _target_mask(item, encoding)):
-                    yield chat
+                    continue
+                sides.append(EncodedChat(tokens, _target_mask(item, encoding)))
+                if len(sides) == (2 if self._kind == "pairs" else 1):
+                    if kept := self._fit(item.place, sides):
+                        yield EncodedPair(*kept) if self._kind == "pairs" else kept[0]
+                    sides = []
 
     def _read(self, source: Source) -> Iterator[_Pending]:
         if isinstance(source, DataFile) and source.format == "text":
+            if self._kind == "pairs":
+                raise UserError(f"{source} is plain text, and has no chosen and rejected columns.")
             self.summary.rows += 1
             yield from self._document(str(source), read_text(source, self._settings))
             return
         raw = self._settings.raw_prompts or not self._tokenizer.has_template
         named = self._settings.columns
         first_text, texts, has_chats = "", 0, False
-        for place, fields in read_rows(source, self._settings, self.summary):
+        for place, fields in read_rows(source, self._settings, self.summary, self._kind):
             self.summary.rows += 1
             try:
-                columns = columns_of(fields, named)
+                columns = columns_of(fields, named, self._kind)
                 self.summary.ignore(key for key in filled(fields) if key not in columns.values())
+                if self._kind == "pairs":
+                    yield from self._pair(place, to_pair(fields, columns, raw))
+                    continue
                 sample = to_sample(fields, columns, raw and _is_completion(columns, named))
                 if sample is None:
                     self.summary.count("empty", place)
                 elif isinstance(sample, str):
                     first_text, texts = first_text or place, texts + 1
-                    yield from self._document(place, [_whole_characters(sample)])
+                    yield from self._document(place, [whole_characters(sample)])
                 else:
                     has_chats = True
                     yield self._conversation(place, sample)
@@ -109,6 +140,11 @@ class Encoder:
                 raise UserError(f"{place}: {error}") from None
         if texts and has_chats:
             self.summary.count("mixed", first_text, texts)
+
+    def _pair(self, place: str, sides: list[Chat | RawPair] | None) -> list[_Pending]:
+        if sides is None:
+            self.summary.count("empty", place)
+        return [self._conversation(place, side) for side in sides or ()]
 
     def _document(self, place: str, texts: Iterable[str]) -> Iterator[_Pending]:
         last = None
@@ -139,25 +175,28 @@ class Encoder:
                 self.summary.count("rewritten", place)
             if sample.tools and _tool_name(sample.tools[0]) not in rendered.text:
                 self.summary.count("tools", place)
-        item.text = _whole_characters(item.text[: self._seq_len * _MAX_CHARS_PER_TOKEN])
+        item.text = whole_characters(item.text[: self._seq_len * _MAX_CHARS_PER_TOKEN])
         return item
 
-    def _fit(
-        self, place: str, tokens: NDArray[np.int64], is_target: NDArray[np.bool_]
-    ) -> EncodedChat | None:
-        """The chat within the length limit, or None if that leaves nothing to learn."""
-        closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
-        self.summary.stop_ids = sorted(
-            {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
-        )
-        limit = self._seq_len
-        loses_targets = is_target[limit:].any()
-        if not is_target[:limit].any() or (loses_targets and self._settings.long_rows == "drop"):
-            self.summary.count("too_long" if len(tokens) > limit else "empty", place)
+    def _fit(self, place: str, sides: list[EncodedChat]) -> list[EncodedChat] | None:
+        """A row's chats within the length limit, or None if that leaves nothing to learn."""
+        limit, drops = self._seq_len, self._settings.long_rows == "drop"
+        for tokens, is_target in sides:
+            closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
+            self.summary.stop_ids = sorted(
+                {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
+            )
+            if not is_target[:limit].any() or (drops and is_target[limit:].any()):
+                self.summary.count("too_long" if len(tokens) > limit else "empty", place)
+                return None
+        is_cut = any(len(each.tokens) > limit for each in sides)
+        kept = [EncodedChat(tokens[:limit], is_target[:limit]) for tokens, is_target in sides]
+        if len(kept) == 2 and np.array_equal(kept[0].tokens, kept[1].tokens):
+            self.summary.count("too_long" if is_cut else "same", place)
             return None
-        if len(tokens) > limit:
+        if is_cut:
             self.summary.count("cut", place)
-        return EncodedChat(tokens[:limit], is_target[:limit])
+        return kept
 
 
 def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bool:
@@ -220,7 +259,7 @@ def _batches(items: Iterable[_Pending]) -> Iterator[list[_Pending]]:
         yield batch
 
 
-def _whole_characters(text: str) -> str:
+def whole_characters(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

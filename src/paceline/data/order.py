@@ -1,5 +1,6 @@
 """Which examples make up step n: a pure function of the data's size, the seed and n."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,12 +58,18 @@ class ExampleOrder:
 
     @property
     def steps(self) -> int:
-        return self.steps_done + -(-max(self._total - self.examples_done, 0) // self.batch_size)
+        return self.steps_done + -(-max(self.total - self.examples_done, 0) // self.batch_size)
 
     def examples(self, step: int) -> list[int]:
         """The examples of a step, counted from 1. Only the last batch of a run can be short."""
-        positions = np.arange(self._after(step - 1), min(self._after(step), self._total))
-        epochs, places = np.divmod(positions, self.per_epoch)
+        return self.at(self.positions(step))
+
+    def positions(self, step: int) -> range:
+        """Those of a step's examples, in the epochs laid end to end."""
+        return range(self._after(step - 1), min(self._after(step), self.total))
+
+    def at(self, positions: Sequence[int]) -> list[int]:
+        epochs, places = np.divmod(np.array(positions, np.int64), self.per_epoch)
         for epoch in np.unique(epochs).tolist():
             now = epochs == epoch
             places[now] = permute(places[now], self.per_epoch, self.seed, _EPOCH, epoch)
@@ -80,7 +87,7 @@ class ExampleOrder:
         return self.examples_done + (step - self.steps_done) * self.batch_size
 
     @property
-    def _total(self) -> int:
+    def total(self) -> int:
         limits = [] if self.max_steps is None else [self._after(self.max_steps)]
         if self.epochs is not None or not limits:
             limits.append(max(round((self.epochs or 1) * self.per_epoch), 1))

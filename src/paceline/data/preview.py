@@ -4,13 +4,16 @@ import itertools
 
 import numpy as np
 
+from paceline.data.example import NO_TARGET, Example
 from paceline.data.run_data import RunData
-from paceline.data.shards import NO_TARGET, Example
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.preview import Passage, Preview
+from paceline.spec.settings import RowKind
 
 
-def preview_data(data: RunData, tokenizer: Tokenizer, notices: list[str], samples: int) -> Preview:
+def preview_data(
+    data: RunData, tokenizer: Tokenizer, notices: list[str], samples: int, kind: RowKind
+) -> Preview:
     corpus, counts = data.train, data.train.summary.counts
     spread = np.linspace(0, len(corpus) - 1, min(samples, len(corpus))).round().astype(int)
     return Preview(
@@ -25,8 +28,21 @@ def preview_data(data: RunData, tokenizer: Tokenizer, notices: list[str], sample
         too_long_rows=counts.get("too_long", 0),
         cut_rows=counts.get("cut", 0),
         notices=notices,
-        samples=[_passages(corpus[index], tokenizer) for index in spread.tolist()],
+        samples=[_sample(corpus[index], tokenizer, kind) for index in spread.tolist()],
     )
+
+
+def _sample(example: Example, tokenizer: Tokenizer, kind: RowKind) -> list[Passage]:
+    if kind == "prompts":
+        text = tokenizer.backend.decode(example.tokens.tolist(), skip_special_tokens=False)
+        return [Passage(text, False)]
+    if kind == "replies":
+        return _passages(example, tokenizer)
+    middle, passages = example.lengths[0], []
+    for title, side in (("Chosen:\n", slice(middle)), ("\nRejected:\n", slice(middle, None))):
+        own = Example(example.tokens[side], example.labels[side], [])
+        passages += [Passage(title, False), *_passages(own, tokenizer)]
+    return passages
 
 
 def _passages(example: Example, tokenizer: Tokenizer) -> list[Passage]:

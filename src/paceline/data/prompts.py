@@ -8,7 +8,7 @@ from typing import Any
 from paceline.data.columns import is_message, recognise
 from paceline.data.json_reader import json_values
 from paceline.data.row import LineError
-from paceline.data.samples import Chat, Message, to_messages, to_sample
+from paceline.data.samples import Message, to_question
 from paceline.spec.errors import UserError
 from paceline.spec.text_files import find_header, read_text, table_rows
 
@@ -16,7 +16,6 @@ _COLUMN = (
     r'(?<![^,;\t|\r\n])[ "]{0,9}(?:prompt|instruction|question|query|problem|messages)'
     r'[ "]{0,9}(?=[,;\t|\r\n]|$)'
 )
-_ANSWER = "paceline_answer"
 
 
 def read_prompts(path: Path) -> list[tuple[str, list[Message]]]:
@@ -53,17 +52,10 @@ def _chat(row: Any) -> list[Message]:
         row = {"messages" if isinstance(row, list) else "prompt": row}
     if is_message(row):
         raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
-    fields = {key: value for key, value in row.items() if value is not None} | {_ANSWER: "."}
-    if columns := recognise(fields, {"completion": _ANSWER}):
-        chat = to_sample(fields, columns, raw=False)
-        if not isinstance(chat, Chat):
-            raise UserError("the prompt is empty.")
-        return chat.messages[:-1]
-    if not (columns := recognise(row, {})) or "messages" not in columns:
+    fields = {key: value for key, value in row.items() if value is not None}
+    if not (columns := recognise(fields, {}, "prompts")):
         raise UserError("a row needs a prompt or messages.")
-    messages = to_messages(row[columns["messages"]], row.get(columns.get("system", "")))
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise UserError("the chat has nothing to answer.")
-    return messages
+    if (question := to_question(fields, columns)) is None:
+        is_chat = "messages" in columns
+        raise UserError("the chat has nothing to answer." if is_chat else "the prompt is empty.")
+    return question.messages

@@ -12,7 +12,7 @@ from paceline.data.row import LineError, Row
 from paceline.data.summary import Summary
 from paceline.data.table_reader import Table
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings
+from paceline.spec.settings import DataSettings, RowKind
 
 Source = DataFile | HubDataset
 
@@ -43,7 +43,9 @@ def read_text(file: DataFile, settings: DataSettings) -> Iterator[str]:
             yield block
 
 
-def read_rows(source: Source, settings: DataSettings, summary: Summary) -> Iterator[Row]:
+def read_rows(
+    source: Source, settings: DataSettings, summary: Summary, kind: RowKind
+) -> Iterator[Row]:
     name = str(source)
     if isinstance(source, HubDataset) or source.format == "parquet":
         records = source.records() if isinstance(source, HubDataset) else _parquet_records(source)
@@ -53,31 +55,31 @@ def read_rows(source: Source, settings: DataSettings, summary: Summary) -> Itera
     with source.open_text(settings.encoding) as text:
         try:
             if source.format == "table":
-                table = Table(text, settings.columns)
+                table = Table(text, settings.columns, kind)
                 if table.title_lines:
                     summary.count("title", name, table.title_lines)
                 yield from (Row(f"{name}:{line}", fields) for line, fields in table)
             else:
                 for line, value in json_values(text):
-                    yield from _json_rows(f"{name}:{line}", value, settings)
+                    yield from _json_rows(f"{name}:{line}", value, settings, kind)
         except LineError as error:
             raise UserError(f"{name}:{error}") from None
 
 
-def _json_rows(place: str, value: Any, settings: DataSettings) -> Iterator[Row]:
+def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) -> Iterator[Row]:
     """The value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
     if isinstance(value, list) and value and is_message(value[0]):
         value = {"messages": value}
     if not isinstance(value, dict):
         raise UserError(f"{place}: a row must be a JSON object, and this is {value!r:.60}.")
     lists = [key for key, field in value.items() if isinstance(field, list) and field]
-    if len(lists) == 1 and not recognise(value, settings.columns):
+    if len(lists) == 1 and not recognise(value, settings.columns, kind):
         name, items = lists[0], value[lists[0]]
         if is_message(items[0]):
             value["messages"] = value.pop(name)
-        elif isinstance(items[0], dict) and recognise(items[0], settings.columns):
+        elif isinstance(items[0], dict) and recognise(items[0], settings.columns, kind):
             for number, item in enumerate(items, 1):
-                yield from _json_rows(f"{place}, item {number} of {name}", item, settings)
+                yield from _json_rows(f"{place}, item {number} of {name}", item, settings, kind)
             return
     yield Row(place, value)
 

@@ -1,11 +1,12 @@
 """A run's training and held-out examples."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from paceline.data.corpus import Corpus, load_corpus
+from paceline.data.example import Example
 from paceline.data.order import ExampleOrder
-from paceline.data.shards import Example
 from paceline.data.tokenizer import Tokenizer
 from paceline.planner.workload import Examples
 from paceline.spec.architecture import Architecture, config_notices
@@ -24,6 +25,7 @@ class RunData:
         if data.eval and data.holdout:
             raise UserError("Give --eval-data or data.holdout, not both.")
         self._model, self._warmup_steps = model, settings.optimizer.warmup_steps
+        self._settings = settings
         tokenizer = Tokenizer(model)
         self.seq_len = data.seq_len or min(DEFAULT_SEQ_LEN, architecture.max_positions)
         if self.seq_len > architecture.max_positions and not isinstance(architecture, Architecture):
@@ -33,7 +35,7 @@ class RunData:
             )
 
         def load(patterns: Sequence[str]) -> Corpus:
-            return load_corpus(patterns, tokenizer, data, self.seq_len, architecture.vocab_size)
+            return load_corpus(patterns, tokenizer, settings, self.seq_len, architecture.vocab_size)
 
         self.train = load(data.train)
         self.new_template = (
@@ -77,20 +79,51 @@ class RunData:
 
     def describe(self) -> Examples:
         """What the examples are like, judged by an evenly spaced sample."""
-        stride = -(-len(self.train) // _SAMPLE_SIZE)
+        if self._settings.training.is_rl:
+            return self._groups(1)
+        stride, most = -(-len(self.train) // _SAMPLE_SIZE), self.seq_len
         sample = [self.train[index] for index in range(0, len(self.train), stride)]
-        share = self.train.targets / self.train.tokens
-        batch_size = min(self.order.batch_size, len(self.order.examples(1)))
-        examples = Examples.like(batch_size, [each.lengths for each in sample], share)
-        longest = min(examples.longest * min(stride, 2), self.seq_len)  # the sample may miss it
+        lengths, share = [x.lengths for x in sample], self.train.targets / self.train.tokens
+        if self._settings.training.rows == "pairs":
+            lengths, most = [each.forked().lengths for each in sample], 2 * most
+            share = sum(sum(each.targets) for each in sample) / sum(map(sum, lengths))
+        examples = Examples.like(len(self.order.positions(1)), lengths, share)
+        longest = min(examples.longest * min(stride, 2), most)  # the sample may miss it
         return dataclasses.replace(examples, longest=longest)
+
+    def ways_to_describe(self) -> Iterator[Examples]:
+        """The best first. A group shares its prompt, unless memory has it cut into parts."""
+        training = self._settings.training
+        together = self._settings.rl.group_size if training.is_rl else 1
+        while together > 1:
+            if (examples := self._groups(together)).longest <= (
+                training.micro_batch_tokens or math.inf
+            ):
+                yield examples
+            together = -(-together // 2)
+        yield self.describe()
+
+    def _groups(self, together: int) -> Examples:
+        """At their longest, with so many completions to each copy of the prompt."""
+        rl, prompt = self._settings.rl, self.train.summary.longest_prompt
+        each = (
+            self.seq_len - prompt if rl.environment else min(rl.max_tokens, self.seq_len - prompt)
+        )
+        count = len(self.order.positions(1)) * -(-rl.group_size // together)
+        tokens = prompt + together * each
+        return Examples(count, tokens, tokens, prompt + each, together * each / tokens)
 
     def step(self, step: int) -> list[Example]:
         return [self.train[index] for index in self.order.examples(step)]
 
+    @property
+    def held_out_part(self) -> tuple[Corpus, Sequence[int]]:
+        if self.eval:
+            return self.eval, range(len(self.eval))
+        return self.train, self.order.held_out_examples()
+
     def held_out(self, at_a_time: int) -> Iterator[list[Example]]:
         """Every held-out example once."""
-        corpus = self.eval or self.train
-        indices = range(len(corpus)) if self.eval else self.order.held_out_examples()
+        corpus, indices = self.held_out_part
         for start in range(0, len(indices), at_a_time):
             yield [corpus[index] for index in indices[start : start + at_a_time]]

@@ -1,11 +1,14 @@
-"""Make one of three kinds of sample from a row of any shape: a chat, a raw pair, or text."""
+"""Make samples from a row of any shape: a chat, a raw pair or text; two of them; or a question."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from paceline.data.columns import normalise
+from paceline.data.columns import is_message, normalise
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.settings import Role
 
@@ -18,6 +21,7 @@ _ROLES = {
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+_SIDES: tuple[Role, Role] = ("chosen", "rejected")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -39,6 +43,14 @@ class RawPair:
 Sample = Chat | RawPair | str
 
 
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]
+    tools: list[Any] | None
+    reply: str
+    """The row's own, if it has one."""
+
+
 def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool) -> Sample | None:
     """The row's sample, or None if it holds nothing to learn.
 
@@ -58,9 +70,7 @@ def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool)
             raise UserError(f"{columns['input']} has no place in a prompt that is a chat.")
         context, turns = _turns(row["prompt"], "user"), _turns(row["completion"], "assistant")
     else:
-        prompt, completion = (_text(row[role], columns[role]) for role in ("prompt", "completion"))
-        if (extra := _text(row.get("input"), "input")).strip():
-            prompt = f"{prompt}\n\n{extra}" if prompt.strip() else extra
+        prompt, completion = _prompt(row, columns), _text(row["completion"], columns["completion"])
         system = _text(row.get("system"), "system")
         if not prompt.strip() or not completion.strip():
             return None
@@ -68,6 +78,66 @@ def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool)
             return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, completion)
         context, turns = _turns(prompt, "user"), _turns(completion, "assistant")
     return _chat(context, turns, row)
+
+
+def to_pair(
+    fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool
+) -> list[Chat | RawPair] | None:
+    """The chosen and the rejected sample. Without a prompt, it is what both begin with."""
+    if not columns:
+        return None
+    row = {role: fields[column] for role, column in columns.items()}
+    sides, prompt = [_structured(row["chosen"]), _structured(row["rejected"])], row.get("prompt")
+    if all(isinstance(side, list) and side for side in sides):
+        chats = [to_messages(side) for side in sides]
+        shared = sum(1 for _ in takewhile(lambda x: x[0] == x[1], zip(*chats, strict=False)))
+        if chats[0][0]["role"] != "assistant":  # they are whole, whatever the prompt repeats
+            shared = min(shared, *(len(chat) - 1 for chat in chats))
+            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+    elif not prompt and not any(isinstance(side, list) for side in sides):
+        texts = [_text(row[role], columns[role]) for role in _SIDES]
+        if not all(text.strip() for text in texts):
+            return None
+        start = len(os.path.commonprefix(texts).removesuffix(" "))  # noqa: RUF071
+        return [RawPair(text[:start], text[start:]) for text in texts]
+    samples = []
+    for role, side in zip(_SIDES, sides, strict=True):
+        own = {key: value for key, value in columns.items() if key not in _SIDES}
+        own |= {"prompt": columns.get("prompt", "prompt"), "completion": columns[role]}
+        given = {**fields, own["prompt"]: _structured(prompt) or [], columns[role]: side}
+        if not isinstance(sample := to_sample(given, own, raw), Chat | RawPair):
+            return None
+        samples.append(sample)
+    return samples
+
+
+def to_question(fields: Mapping[str, Any], columns: Mapping[Role, str]) -> Question | None:
+    """A chat to answer, or None if the row asks nothing."""
+    row = {role: fields[column] for role, column in columns.items()}
+    given = row["messages"] if "messages" in row else _structured(row.get("prompt"))
+    if row and "messages" not in row and not isinstance(given, list):
+        given = _turns(prompt, "user") if (prompt := _prompt(row, columns)).strip() else []
+    messages, reply = to_messages(given, row.get("system")), row.get("completion")
+    while messages and messages[-1]["role"] == "assistant":
+        reply = messages.pop()["content"]
+    if isinstance(reply, list) and reply and is_message(reply[-1]):
+        reply = to_messages(reply)[-1]["content"]
+    reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
+    tools = _list(row.get("tools"), "tools") or None
+    return Question(messages, tools, _text(reply, "the answer")) if messages else None
+
+
+def _prompt(row: Mapping[Role, Any], columns: Mapping[Role, str]) -> str:
+    prompt, extra = _text(row["prompt"], columns["prompt"]), _text(row.get("input"), "input")
+    return "\n\n".join(part for part in (prompt, extra) if part.strip())
+
+
+def _structured(value: Any) -> Any:
+    """Messages as a list, also where a table holds them as JSON text or a row has just one."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError, RecursionError):
+            value = parsed if is_message((parsed := json.loads(value))[0]) else value
+    return [value] if is_message(value) else value
 
 
 def to_messages(given: Any, system: Any = None) -> list[Message]:

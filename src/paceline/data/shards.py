@@ -4,10 +4,11 @@ A shard is a few flat little-endian arrays:
 
     NAME.tokens   uint16 or uint32, every document's ids, one after another
     NAME.ends     int64, where each document ends
-    NAME.targets  uint8, 1 for each token that is a target; only in shards of chats
+    NAME.targets  uint8, 1 for each token that is a target; only in shards of chats and of pairs
+    NAME.records  bytes, each prompt's row as JSON, and NAME.record_ends; only in shards of prompts
 
-In a shard of chats an example is one document. In a shard of text it is a window of `seq_len`
-tokens, so one shard serves every sequence length.
+In a shard of chats or prompts an example is one document, and in one of pairs it is two. In a shard
+of text it is a window of `seq_len` tokens, so one shard serves every sequence length.
 """
 
 from collections.abc import Iterable
@@ -19,21 +20,19 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.encode import EncodedChat, EncodedText
+from paceline.data.encode import Encoded, EncodedChat, EncodedPair, EncodedPrompt, EncodedText
+from paceline.data.example import NO_TARGET, Example
 
 SHARD_TOKENS = 1 << 27
-NO_TARGET = -1
 
-Kind = Literal["chat", "text"]
-
-
-@dataclass(frozen=True)
-class Example:
-    tokens: NDArray[np.int64]
-    labels: NDArray[np.int64]
-    """What each position must predict, or `NO_TARGET`."""
-    lengths: list[int]
-    """The documents that the tokens are cut into. None of them sees another."""
+Kind = Literal["chat", "text", "pair", "prompt"]
+_KINDS: dict[type, Kind] = {
+    EncodedChat: "chat",
+    EncodedText: "text",
+    EncodedPair: "pair",
+    EncodedPrompt: "prompt",
+}
+_MORE_PARTS = {"chat": ["targets"], "pair": ["targets"], "prompt": ["records", "record_ends"]}
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,13 @@ class ShardInfo:
     documents: int
 
 
-def write_shards(
-    items: Iterable[EncodedChat | EncodedText], folder: Path, vocab_size: int
-) -> list[ShardInfo]:
+def write_shards(items: Iterable[Encoded], folder: Path, vocab_size: int) -> list[ShardInfo]:
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
     writers: dict[Kind, _Writer] = {}
     written: list[ShardInfo] = []
     with ExitStack() as cleanup:
         for item in items:
-            kind: Kind = "chat" if isinstance(item, EncodedChat) else "text"
+            kind = _KINDS[type(item)]
             full = writers.get(kind)
             if full is None or full.tokens >= SHARD_TOKENS:
                 name = f"{kind}-{len(written) + len(writers):05d}"
@@ -75,19 +72,26 @@ class _Writer:
         self.files = ExitStack()
         self._streams = {
             part: self.files.enter_context((folder / f"{name}.{part}").open("wb"))
-            for part in ("tokens", "ends", *["targets"] * (kind == "chat"))
+            for part in ("tokens", "ends", *_MORE_PARTS.get(kind, ()))
         }
         self.tokens = self._targets = self._documents = 0
         self.open_tail: NDArray[np.int64] = np.empty(0, np.int64)
         """The last token of a document that has not ended yet."""
 
-    def add(self, item: EncodedChat | EncodedText) -> None:
+    def add(self, item: Encoded) -> None:
+        if isinstance(item, EncodedPair):
+            self.add(item.chosen)
+            self.add(item.rejected)
+            return
         self._streams["tokens"].write(item.tokens.astype(self._dtype).tobytes())
         self.tokens += len(item.tokens)
         if isinstance(item, EncodedChat):
             self._streams["targets"].write(item.is_target.tobytes())
             self._targets += int(item.is_target.sum())
-        if isinstance(item, EncodedChat) or item.ends_document:
+        if isinstance(item, EncodedPrompt):
+            (records := self._streams["records"]).write(item.record)
+            self._streams["record_ends"].write(records.tell().to_bytes(8, "little"))
+        if not isinstance(item, EncodedText) or item.ends_document:
             self._end_document()
         elif len(item.tokens):
             self.open_tail = item.tokens[-1:]
@@ -96,7 +100,7 @@ class _Writer:
         if len(self.open_tail):
             self._end_document()
         self.files.close()
-        targets = self._targets if self._kind == "chat" else self.tokens - self._documents
+        targets = self.tokens - self._documents if self._kind == "text" else self._targets
         return ShardInfo(self._name, self._kind, self._dtype, self.tokens, targets, self._documents)
 
     def _end_document(self) -> None:
@@ -116,19 +120,30 @@ class Shard:
         self._seq_len = seq_len
         self._tokens = mapped("tokens", info.dtype, info.tokens)
         self._ends = mapped("ends", "<i8", info.documents)
-        self._is_target = mapped("targets", "u1", info.tokens) if info.kind == "chat" else None
+        has_targets = info.kind in ("chat", "pair")
+        self._is_target = mapped("targets", "u1", info.tokens) if has_targets else None
+        self._documents_each = 2 if info.kind == "pair" else 1
+        if info.kind == "prompt":
+            self._record_ends = mapped("record_ends", "<i8", info.documents)
+            self._records = mapped("records", "u1", int(self._record_ends[-1]))
 
     def __len__(self) -> int:
-        if self._is_target is not None:
-            return self._info.documents
+        if self._info.kind != "text":
+            return self._info.documents // self._documents_each
         return -(-(self._info.tokens - 1) // self._seq_len)  # the last token predicts nothing
 
+    def record(self, index: int) -> bytes:
+        start = self._record_ends[index - 1] if index else 0
+        return self._records[start : self._record_ends[index]].tobytes()
+
     def example(self, index: int) -> Example:
-        if self._is_target is None:
+        if self._info.kind == "text":
             start = index * self._seq_len
             end = min(start + self._seq_len, self._info.tokens)
         else:
-            start, end = int(self._ends[index - 1]) if index else 0, int(self._ends[index])
+            document = index * self._documents_each
+            start = int(self._ends[document - 1]) if index else 0
+            end = int(self._ends[document + self._documents_each - 1])
         tokens = np.array(self._tokens[start : end + 1], dtype=np.int64)
         labels = np.full(end - start, NO_TARGET, dtype=np.int64)
         labels[: len(tokens) - 1] = tokens[1:]

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Outcome = Literal["empty", "too_long", "cut", "rewritten", "tools", "mixed", "title"]
+Outcome = Literal["empty", "too_long", "cut", "rewritten", "tools", "mixed", "title", "same"]
 
 _DESCRIPTIONS: dict[Outcome, str] = {
     "empty": "Rows left out because they are empty or have no reply",
     "too_long": "Rows left out because they are longer than --seq-len {seq_len}",
+    "same": "Pairs left out because their two sides are the same",
     "cut": "Rows cut to --seq-len {seq_len}",
     "rewritten": "Rows whose reasoning the chat template leaves out in part",
     "tools": "Rows whose list of tools the chat template leaves out",
@@ -28,6 +29,7 @@ class Summary:
     ignored_columns: list[str] = field(default_factory=list)
     stop_ids: list[int] = field(default_factory=list)
     """The special tokens that replies end with."""
+    longest_prompt: int = 0
 
     def ignore(self, columns: Iterable[str]) -> None:
         for column in columns:

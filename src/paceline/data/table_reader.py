@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 from paceline.data.columns import normalise, recognise, unrecognised
 from paceline.data.row import MAX_ROW_CHARS, LineError
-from paceline.spec.settings import Role
+from paceline.spec.settings import Role, RowKind
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -29,11 +29,11 @@ class _Header(NamedTuple):
 class Table:
     """The rows of a table, each with the line that it starts on."""
 
-    def __init__(self, text: IO[str], named: Mapping[Role, str]) -> None:
+    def __init__(self, text: IO[str], named: Mapping[Role, str], kind: RowKind) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         lines = _lines(text)
         top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-        self._header = header = _find_header(top, named)
+        self._header = header = _find_header(top, named, kind)
         self._lines = itertools.chain(top[header.lines_above + 1 :], lines)
         self.title_lines = sum(
             bool(x.strip(_DELIMITERS + " \n")) for x in top[: header.lines_above]
@@ -88,10 +88,10 @@ def _lines(text: IO[str]) -> Iterator[str]:
         yield line.removesuffix("\x1a")  # the end-of-file mark of old Windows programs
 
 
-def _find_header(top: Sequence[str], named: Mapping[Role, str]) -> _Header:
+def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -> _Header:
     """A title or a row may hold a word such as "text", so take the line that makes most sense."""
     lines = [
-        _Header(above, delimiter, cells, recognise(cells, named) or {})
+        _Header(above, delimiter, cells, recognise(cells, named, kind) or {})
         for above, line in enumerate(top)
         for delimiter in _DELIMITERS
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
@@ -104,7 +104,7 @@ def _find_header(top: Sequence[str], named: Mapping[Role, str]) -> _Header:
         first_row.lines_above < header.lines_above and first_row.width >= header.width > 1
     )
     if not header.roles or (is_below_rows and "text" in header.roles):
-        raise LineError(first_row.lines_above + 1, str(unrecognised(first_row.cells, named)))
+        raise LineError(first_row.lines_above + 1, str(unrecognised(first_row.cells, named, kind)))
     names = [normalise(cell) for cell in header.cells]
     if twice := [name for name in header.roles.values() if names.count(normalise(name)) > 1]:
         raise LineError(header.lines_above + 1, f"two columns are named {twice[0]}.")

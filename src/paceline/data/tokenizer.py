@@ -49,9 +49,10 @@ class Tokenizer:
             return self._templates["tool_use"]
         return self._templates.get("default") or plain_template(add_bos=bool(self.start_ids))
 
-    def prompt(self, messages: list[dict[str, Any]]) -> str:
+    def prompt(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
         """The text after which the model answers this chat."""
-        return self._template(self.template_source()).render(messages, add_generation_prompt=True)
+        template = self._template(self.template_source(bool(tools)))
+        return template.render(messages, tools, add_generation_prompt=True)
 
     def reply_finder(self, with_tools: bool) -> ReplyFinder:
         source = self.template_source(with_tools)

@@ -16,6 +16,8 @@ class Table:
     note: str = ""
     is_detail: bool = False
     """Left out in the terminal."""
+    is_prose: bool = False
+    """Whether its cells are long text, which is wrapped."""
 
 
 @dataclass(frozen=True)

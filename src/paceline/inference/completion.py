@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.inference import sampling
+from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.grammar import Grammar
 from paceline.inference.options import Sampling
 from paceline.inference.sampling import Choice, Draw
@@ -45,6 +46,24 @@ class Progress:
     vocabulary: Vocabulary
     stream: TextStream
     grammar: Grammar | None
+
+    @classmethod
+    def begin(
+        cls,
+        prompt: list[int],
+        sampling: Sampling,
+        seed: tuple[int, int],
+        most_tokens: int,
+        vocabulary: Vocabulary,
+        is_reply: bool = True,
+        adapter: AdapterFile | None = None,
+        grammar: Grammar | None = None,
+    ) -> "Progress":
+        sequence = Sequence(list(prompt), adapter, adapter.cost if adapter else 1)
+        stream = TextStream(vocabulary.tokenizer.backend, [] if is_reply else prompt, sampling.stop)
+        return cls(
+            Completion(prompt), sequence, sampling, seed, most_tokens, vocabulary, stream, grammar
+        )
 
     def draw(self) -> Draw:
         number = sampling.uniform(*self.seed, len(self.completion.tokens))

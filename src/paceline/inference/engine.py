@@ -4,25 +4,19 @@ import dataclasses
 import os
 import secrets
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import wait
-from functools import partial
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from paceline.inference import scheduler
 from paceline.inference.adapter_files import AdapterFile, open_adapter
-from paceline.inference.adapters import AdapterCache
-from paceline.inference.completion import Completion, Ending, Progress
+from paceline.inference.batching import Batching
+from paceline.inference.completion import Completion, Progress
 from paceline.inference.options import BadRequest, EngineSettings, Sampling
-from paceline.inference.pages import PageTree
 from paceline.inference.runner import Runner
-from paceline.inference.sampling import sample
-from paceline.inference.sizing import require_fit, size_cache
+from paceline.inference.sizing import require_fit
 from paceline.inference.team import Team
-from paceline.inference.text import TextStream
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime import devices
@@ -32,7 +26,6 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.source import ModelSource, locate_adapter, locate_model, locate_with_adapter
 
 _Path = str | os.PathLike[str]
-_ADAPTER_WAIT_S = 0.005
 
 
 class _Model(NamedTuple):
@@ -40,7 +33,7 @@ class _Model(NamedTuple):
     vocabulary: Vocabulary
 
 
-class Engine:
+class Engine(Batching):
     """Continuous batching over a paged cache. It is for one thread, except for `prepare`."""
 
     def __init__(self, model: _Path, settings: EngineSettings | None = None) -> None:
@@ -70,19 +63,7 @@ class Engine:
         )
         self._close = weakref.finalize(self, team.close)
         team.call(Runner.load, files)
-        free_bytes = team.call(Runner.free_bytes)
-        self.sizes = size_cache(
-            shape, settings, team.runner.page_bytes, free_bytes, device.type == "cuda"
-        )
-        self._failed: dict[Hashable, str] = {}
-        pages = PageTree(self.sizes.pages, settings.prefix_cache)
-        self.scheduler = scheduler.Scheduler(
-            pages,
-            self.sizes.max_batch,
-            self.sizes.batch_tokens,
-            partial(_is_loaded, team.runner.adapters, self._failed),
-        )
-        self._progress: dict[scheduler.Sequence, Progress] = {}
+        super().__init__(team.runner, shape, settings, call=team.call)
         team.call(Runner.make_cache, self.sizes.pages)
 
     @property
@@ -91,10 +72,6 @@ class Engine:
 
     def vocabulary(self, adapter: str | None = None) -> Vocabulary:
         return self._models[adapter].vocabulary
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._progress)
 
     def add_adapter(self, name: str, adapter: _Path) -> None:
         """A Hub name, or a PEFT or run folder. It is loaded when it is asked for.
@@ -152,41 +129,6 @@ class Engine:
         """Its `n` completions, which grow as `step` is called."""
         return self.start(self.prepare(prompt, sampling, adapter))
 
-    def step(self) -> list[Completion]:
-        """Run one batch, and give the completions that have grown or ended."""
-        sequences, batch = self.scheduler.schedule()
-        changed = self._end_those_that_cannot_load()
-        if not sequences:
-            loads = [
-                self._team.runner.adapters.fetch(x.adapter)
-                for x in self.scheduler.waiting
-                if isinstance(x.adapter, AdapterFile)
-            ]
-            wait(loads[:1], _ADAPTER_WAIT_S)
-            return changed
-        try:
-            logits = self._team.call(Runner.run, batch)
-        except BaseException:  # its pages may be half written, so all is computed anew
-            self.scheduler.forget()
-            raise
-        self.scheduler.commit(sequences, batch)
-        due = [
-            self._progress[x]
-            for x, segment in zip(sequences, batch.segments, strict=True)
-            if segment.is_last
-        ]
-        for progress, choice in zip(
-            due, sample(logits, [x.draw() for x in due]) if due else [], strict=True
-        ):
-            progress.take(choice)
-        self._retire([each for each in due if each.completion.finish_reason])
-        return changed + [each.completion for each in due]
-
-    def cancel(self, completions: Iterable[Completion]) -> None:
-        """End those that are unfinished, and free their cache."""
-        chosen = set(completions)
-        self._end([x for x in self._progress.values() if x.completion in chosen], "cancelled")
-
     def close(self) -> None:
         self._close()
 
@@ -218,25 +160,18 @@ class Engine:
         grammar = None if sampling.json_schema is None else vocabulary.grammar(sampling.json_schema)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         return [
-            Progress(
-                Completion(ids),
-                scheduler.Sequence(list(ids), file, file.cost if file else 1),
+            Progress.begin(
+                ids,
                 sampling,
                 (seed, choice),
                 sampling.max_tokens or most - len(ids),
                 vocabulary,
-                TextStream(vocabulary.tokenizer.backend, [] if is_reply else ids, sampling.stop),
+                is_reply,
+                file,
                 grammar and grammar.copy(),
             )
             for choice in range(sampling.n)
         ]
-
-    def start(self, request: Sequence[Progress]) -> list[Completion]:
-        """The other half."""
-        for each in request:
-            self._progress[each.sequence] = each
-            self.scheduler.add(each.sequence)
-        return [each.completion for each in request]
 
     def warm_up(self) -> None:
         """Take all of the cache's memory and run a request, so that neither is left to a user."""
@@ -259,34 +194,3 @@ class Engine:
         files = WeightFiles(locate_model(source.name, source.revision, weights=True))
         files.require_exactly(whole_pieces(self._shape))
         return files
-
-    def _end_those_that_cannot_load(self) -> list[Completion]:
-        ended = []
-        while self._failed:
-            adapter, error = self._failed.popitem()
-            self._team.runner.adapters.drop(adapter)
-            doomed = [self._progress[x] for x in self.scheduler.waiting if x.adapter == adapter]
-            self._end(doomed, "error", error)
-            ended += [each.completion for each in doomed]
-        return ended
-
-    def _end(self, some: list[Progress], reason: Ending, error: str | None = None) -> None:
-        for each in some:
-            each.end(reason, error)
-        self._retire(some)
-
-    def _retire(self, some: list[Progress]) -> None:
-        for each in some:
-            self.scheduler.remove(each.sequence)
-            del self._progress[each.sequence]
-        if any(each.sequence.adapter for each in some):
-            self._team.call(Runner.trim_adapters, {each.adapter for each in self._progress})
-
-
-def _is_loaded(cache: AdapterCache, failed: dict[Hashable, str], adapter: Hashable) -> bool:
-    if not isinstance(adapter, AdapterFile):
-        return True
-    load = cache.fetch(adapter)
-    if load.done() and (error := load.exception()):
-        failed[adapter] = str(error)
-    return load.done() and adapter not in failed

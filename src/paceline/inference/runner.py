@@ -35,36 +35,49 @@ Weights = WeightFiles | Mapping[str, Tensor]
 
 class Runner:
     def __init__(
-        self, shape: Architecture, dtype: torch.dtype, bits: int | None, world: World
+        self,
+        shape: Architecture,
+        dtype: torch.dtype,
+        bits: int | None,
+        world: World,
+        tp: int | None = None,
+        lora: LoraSettings | None = None,
+        shared: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """It is of use once it has been given weights and a cache."""
-        self._shape, self._dtype, self._world = shape, dtype, world
-        self._decoder = decoder = (
-            Decoder(shape, dtype, LoraSettings()).requires_grad_(False).to(dtype)
-        )
-        if world.size > 1:
-            mesh = Mesh(Layout(tp=world.size), world)
+        """It needs a cache, and weights unless a like decoder's are `shared` with it.
+
+        Each `tp` neighbouring ranks hold a model, by default all. `lora` builds an adapter in.
+        """
+        self._shape, self._dtype, self._world, self.device = shape, dtype, world, world.device
+        self._tp = tp = tp or world.size
+        decoder = Decoder(shape, dtype, lora or LoraSettings())
+        self._decoder = decoder.requires_grad_(False).to(dtype)
+        if tp > 1:
+            mesh = Mesh(Layout(dp=world.size // tp, tp=tp), world)
             TensorParallel(mesh, shape, sequence_parallel=False).apply(decoder)
-            self._group = mesh.neighbours(world.size)
-            if shape.experts and shape.experts.count % world.size == 0:
+            self._group = mesh.neighbours(tp)
+            if shape.experts and shape.experts.count % tp == 0:
                 spread_experts(decoder, self._group)
         if bits:
             decoder.pack(bits)
-        decoder.to_empty(device=world.device)
+        if shared is None:
+            decoder.to_empty(device=world.device)
+        else:
+            decoder.load_state_dict(shared, assign=True)
         self.adapters = AdapterCache(decoder, world.device, dtype)
         self._mixer = Mixer(world.device)
         self._frequencies = np.array([shape.rope.frequencies(0)], np.float32)
-        self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // world.size, 1), shape.head_dim)
+        self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // tp, 1), shape.head_dim)
         self.page_bytes = shape.n_layers * int(np.prod(self._page)) * dtype.itemsize
         self._cache, self._taped = torch.empty(0), TapedDecoder(decoder)
         # A tape would keep each matrix that is unpacked or widened, and cannot follow a router.
         is_native = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
-        is_alone = world.device.type == "cpu" and world.size == 1
+        is_alone = world.device.type == "cpu" and tp == 1
         self._can_tape = is_native and is_alone and shape.experts is None
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        """In place. A mapping need not have every tensor."""
+        """In place. A mapping need not have every tensor, and files have no adapter."""
 
         def write(piece: Piece, into: Tensor) -> None:
             if isinstance(weights, WeightFiles):
@@ -74,7 +87,11 @@ class Runner:
 
         for parameter, pieces in stacks(self._decoder):
             for piece, values in unstack(pieces, parameter):
-                if isinstance(weights, WeightFiles) or piece.name in weights:
+                if (
+                    not piece.is_adapter
+                    if isinstance(weights, WeightFiles)
+                    else piece.name in weights
+                ):
                     fill(piece, values, write)
 
     def free_bytes(self) -> int:
@@ -102,7 +119,7 @@ class Runner:
         )
         self._cache[:, 0] = 0
         # A kernel is first tried on a copy of what it is given, which had better be a small cache.
-        q = self._cache.new_zeros(1, self._shape.n_heads // self._world.size, self._shape.head_dim)
+        q = self._cache.new_zeros(1, self._shape.n_heads // self._tp, self._shape.head_dim)
         zero = q.new_zeros(1, dtype=torch.int64)
         for window in {*self._shape.windows}:
             decode(q, self._cache[0, :1], zero, zero, zero + 1, window or 0)
@@ -121,7 +138,7 @@ class Runner:
         last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
         is_taped = self._can_tape and len(last) == len(tokens) <= MOST_TAPED_ROWS
         # Ranks share out a mixture's tokens, and a few tapes are to serve for all small batches.
-        multiple = 1 << (len(tokens) - 1).bit_length() if is_taped else self._world.size
+        multiple = 1 << (len(tokens) - 1).bit_length() if is_taped else self._tp
         padding = [0] * (-len(tokens) % multiple)
         rows = torch.tensor(last, dtype=torch.int64).to(device, non_blocking=True)
 
@@ -163,7 +180,7 @@ class Runner:
 
     def _gathered(self, logits: Tensor) -> Tensor:
         """The ranks' parts of the vocabulary may differ by one."""
-        size, vocabulary = self._world.size, self._shape.vocab_size
+        size, vocabulary = self._tp, self._shape.vocab_size
         if size == 1 or not len(logits):
             return logits
         widths = np.diff(vocabulary * np.arange(size + 1) // size).tolist()

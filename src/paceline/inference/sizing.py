@@ -54,7 +54,12 @@ def require_fit(shape: Architecture, settings: EngineSettings, precision: Precis
 
 
 def size_cache(
-    shape: Architecture, settings: EngineSettings, page_bytes: int, free_bytes: int, is_gpu: bool
+    shape: Architecture,
+    settings: EngineSettings,
+    page_bytes: int,
+    free_bytes: int,
+    is_gpu: bool,
+    batches_kept: int = 4,
 ) -> Sizes:
     context = shape.rope.steady_positions
     if (settings.max_len or 0) > context:
@@ -74,7 +79,7 @@ def size_cache(
         asked = (each + 1) * page_bytes if settings.max_len else 0
         budget = min(max(_USUAL_HOST_BYTES, asked), _HOST_SHARE * free_bytes)
     # More than some whole batches would be of little use. One page is the blank one.
-    pages = min(int(budget // page_bytes) - 1, 4 * max_batch * each)
+    pages = min(int(budget // page_bytes) - 1, batches_kept * max_batch * each)
     if pages < (each if settings.max_len else 1):
         needed = (1 + (each if settings.max_len else 1)) * page_bytes
         raise UserError(

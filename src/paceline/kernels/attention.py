@@ -1,7 +1,7 @@
 """Causal attention over packed documents, none of which sees another."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class PackedAttention:
     """The attention for one run of tokens, cut into documents of these lengths."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        bounds = _bounds(lengths)
         self._host_bounds, self._bounds = bounds, bounds.to(device, non_blocking=True)
         self._longest, self._has_flash = max(lengths), compat.has_flash_attention(device)
         # Given a plain batch, PyTorch can pick cuDNN's faster kernel. That is built anew for
@@ -42,6 +42,45 @@ class PackedAttention:
     @compat.outside_compiler
     def _portable(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         return portable_attention(q, k, v, _runs(self._host_bounds), window)
+
+
+class ForkedAttention:
+    """For documents of which some continue another, whose keys and values they see too."""
+
+    def __init__(
+        self, lengths: Sequence[int], parents: Mapping[int, int], device: torch.device
+    ) -> None:
+        self._lengths, self._has_flash = list(lengths), compat.has_flash_attention(device)
+        self._seen = [[parents[n], n] if n in parents else [n] for n in range(len(lengths))]
+        self._key_lengths = [sum(lengths[n] for n in each) for each in self._seen]
+        self._bounds, self._key_bounds = (
+            _bounds(each).to(device, non_blocking=True) for each in (lengths, self._key_lengths)
+        )
+
+    @compat.outside_compiler
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        k, v = (
+            torch.cat([parts[n] for each in self._seen for n in each])
+            for parts in (k.split(self._lengths), v.split(self._lengths))
+        )
+        if self._has_flash and compat.suits_flash_attention(q.dtype, q.shape[-1]):
+            longest = max(self._key_lengths)
+            return compat.varlen_attention(q, k, v, self._bounds, longest, window, self._key_bounds)
+        if not q.is_cpu:
+            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+        outputs, sizes = [], self._key_lengths
+        for parts in zip(q.split(self._lengths), k.split(sizes), v.split(sizes), strict=True):
+            qs, ks, vs = (x[None].transpose(1, 2) for x in parts)
+            mask = _mask(qs, window, earlier=ks.shape[2] - qs.shape[2])
+            output = scaled_dot_product_attention(
+                qs, ks, vs, mask, is_causal=mask is None, enable_gqa=q.is_cpu
+            )
+            outputs.append(output.transpose(1, 2).squeeze(0))
+        return torch.cat(outputs)
+
+
+def _bounds(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
 def _batch_attention(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
@@ -118,10 +157,10 @@ def _each_run(runs: Runs, *tensors: Tensor) -> Iterator[list[Tensor]]:
         yield [part.unflatten(0, run).transpose(1, 2) for part in parts]
 
 
-def _mask(q: Tensor, window: int | None) -> Tensor | None:
-    """What to add to the scores; None if causal attention is all that the window asks for."""
-    length = q.shape[2]
-    if window is None or length <= window:
+def _mask(q: Tensor, window: int | None, earlier: int = 0) -> Tensor | None:
+    """What to add to the scores, with so many `earlier` keys; None if it is plainly causal."""
+    length = q.shape[2] + earlier
+    if not earlier and (window is None or length <= window):
         return None
-    visible = q.new_ones(length, length).tril_().triu_(1 - window)
+    visible = q.new_ones(q.shape[2], length).tril_(earlier).triu_(earlier + 1 - (window or length))
     return visible.log_()

@@ -41,11 +41,7 @@ class Rendezvous:
 
     @property
     def environment(self) -> dict[str, str]:
-        """gloo would go by the host's name, which often stands for the loopback address."""
-        for name, entries in psutil.net_if_addrs().items():
-            if any(entry.address == self.address for entry in entries):
-                return {"GLOO_SOCKET_IFNAME": name}
-        return {}
+        return interface_of(self.address)
 
     def join(self, is_over: Callable[[], bool]) -> DynamicRendezvousHandler | None:
         """Wait until the store can be reached, or the job `is_over`."""
@@ -96,3 +92,11 @@ class Rendezvous:
         family = socket.getaddrinfo(self._host, self._port)[0][0]
         socket.create_server((self._host, self._port), family=family).close()
         return True
+
+
+def interface_of(address: str) -> dict[str, str]:
+    """gloo would go by the host's name, which often stands for the loopback address."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return {"GLOO_SOCKET_IFNAME": name}
+    return {}

@@ -1,6 +1,6 @@
 """All that the decoder is handed beside its input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,9 +61,17 @@ class Documents:
         self.lengths, self.read_out = lengths, read_out
 
 
-def rotation_for(rope: Rope, lengths: Sequence[int], device: torch.device) -> Rotation:
-    """The angles of documents laid end to end, each of which counts its positions from 0."""
-    positions = np.concatenate([np.arange(length, dtype=np.float32) for length in lengths])
+def rotation_for(
+    rope: Rope,
+    lengths: Sequence[int],
+    device: torch.device,
+    parents: Mapping[int, int] | None = None,
+) -> Rotation:
+    """The angles of documents laid end to end. Each counts from 0, or on from its parent."""
+    starts = {child: lengths[parent] for child, parent in (parents or {}).items()}
+    positions = np.concatenate(
+        [np.arange(length, dtype=np.float32) + starts.get(n, 0) for n, length in enumerate(lengths)]
+    )
     if rope.depends_on_length:
         each = np.array([rope.frequencies(length) for length in lengths], dtype=np.float32)
         frequencies = np.repeat(each, lengths, axis=0)

@@ -27,6 +27,7 @@ class Linear(Weighted):
         self._prefix, self._sizes, self._inputs = prefix, dict(outputs), inputs
         self._adapted: list[str] = []
         self._scale = 0.0
+        self.uses_adapters = True
         self.is_exact = False
         """Never in float8, and never packed."""
         weights = {f"{prefix}.{name}.weight": (size, inputs) for name, size in outputs.items()}
@@ -56,7 +57,7 @@ class Linear(Weighted):
             context.adapt(self, x, y)
             return y
         adapters = None
-        if self._adapted:
+        if self._adapted and self.uses_adapters:
             outputs = self.outputs()
             adapted = [outputs[name] for name in self._adapted]
             adapters = Adapters(self.lora_a, self.lora_b, adapted, self._scale)

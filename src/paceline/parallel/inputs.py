@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.data.batches import MicroBatch
-from paceline.kernels.attention import PackedAttention
+from paceline.kernels.attention import ForkedAttention, PackedAttention
 from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.loss import Head, TokenLoss, linear_loss
+from paceline.kernels.logits import Scores
+from paceline.kernels.loss import Head, TokenLoss, linear_loss, linear_scores
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
 from paceline.model.context import Attend, Context, Documents, rotation_for
@@ -29,6 +30,9 @@ class Objective:
     token_loss: Callable[[MicroBatch], TokenLoss]
     balance_weight: float = 0.0
     """What each token counts for in the experts' balancing loss."""
+    temperature: float = 1.0
+    is_local: bool = True
+    """Whether a token's loss needs only its own scores. If not, it gets a micro-batch's at once."""
 
 
 class Inputs:
@@ -54,11 +58,15 @@ class Inputs:
         length = len(batch.tokens) // self._mesh.layout.cp
         mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
         tokens = self._on_device(batch.tokens[mine])
-        read_out = partial(self._loss, batch, mine, objective.token_loss(batch), sink)
+        read_out = partial(self._loss, batch, mine, objective, objective.token_loss(batch), sink)
         if self._shape is None:
             return tokens, Documents(batch.lengths, read_out)
-        rotation = rotation_for(self._shape.rope, batch.lengths, self._device)
-        attend: Attend = PackedAttention(batch.lengths, self._device)
+        rotation = rotation_for(self._shape.rope, batch.lengths, self._device, batch.parents)
+        attend: Attend = (
+            ForkedAttention(batch.lengths, batch.parents, self._device)
+            if batch.parents
+            else PackedAttention(batch.lengths, self._device)
+        )
         if self._context_group is not None:
             attend = AttentionOverRanks(attend, self._context_group)
         context = Context(
@@ -75,6 +83,7 @@ class Inputs:
         self,
         batch: MicroBatch,
         mine: slice,
+        objective: Objective,
         token_loss: TokenLoss,
         sink: GradientSink,
         hidden: Tensor,
@@ -82,13 +91,30 @@ class Inputs:
     ) -> Tensor:
         first, last = np.searchsorted(batch.target_rows, [mine.start, mine.stop]).tolist()
         rows = self._on_device(batch.target_rows[first:last] - mine.start)
-        return linear_loss(
-            (self._tensor.enter(hidden) if self._tensor else hidden).index_select(0, rows),
-            head._replace(shard=self._tensor.vocabulary) if self._tensor else head,
-            self._on_device(batch.target_ids[first:last]),
-            lambda scores, at: token_loss(scores, slice(first + at.start, first + at.stop)),
-            sink=sink,
+        hidden = (self._tensor.enter(hidden) if self._tensor else hidden).index_select(0, rows)
+        shaping = head.shaping._replace(
+            temperature=head.shaping.temperature * objective.temperature
         )
+        head = head._replace(
+            shaping=shaping, shard=self._tensor.vocabulary if self._tensor else None
+        )
+        targets = self._on_device(batch.target_ids[first:last])
+        if objective.is_local:
+            return linear_loss(
+                hidden,
+                head,
+                targets,
+                lambda scores, at: token_loss(scores, slice(first + at.start, first + at.stop)),
+                sink=sink,
+            )
+        count, scores = len(batch.target_ids), torch.stack(linear_scores(hidden, head, targets))
+        if self._context_group is None:
+            return token_loss(Scores(*scores), slice(0, count)).sum()
+        # Each rank has the whole loss, and the gradient of its own scores. It counts only once.
+        own = torch.nn.functional.pad(scores, (first, count - last))
+        whole = plain_all_reduce(own.detach(), self._context_group) + (own - own.detach())
+        loss = token_loss(Scores(*whole), slice(0, count)).sum()
+        return loss - loss.detach() if self._mesh.cp_rank else loss
 
     def _balance(self, batch: MicroBatch, weight: float) -> Balance | None:
         if self._shape is None or self._shape.experts is None:

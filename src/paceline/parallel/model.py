@@ -1,6 +1,7 @@
 """This rank's part of a model, behind calls that are the same in every layout."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from paceline.kernels.gradients import GradientSink, sum_of_squares
 from paceline.model.context import Context, Documents
 from paceline.model.decoder import Decoder
 from paceline.model.foreign import ForeignModel
+from paceline.model.layers import Linear
 from paceline.model.pieces import Held, Piece, fill, stacks, unstack
 from paceline.parallel.experts import spread_experts
 from paceline.parallel.inputs import Inputs, Objective
@@ -52,8 +54,10 @@ class ParallelModel:
         settings: ParallelSettings,
         stages: Sequence[range],
         tuning: Tuning,
+        is_frozen: bool = False,
     ) -> None:
         """`stages` gives each pipeline stage's layers. `fill` gives a decoder's weights values."""
+        self._is_frozen = is_frozen
         self._world, self._mesh = world, Mesh(Layout.parse(settings.layout), world)
         self._shape = shape = model if isinstance(model, Architecture) else None
         self._experts = shape.experts if shape else None
@@ -96,6 +100,8 @@ class ParallelModel:
             self._pipeline = Pipeline(parts, mesh, settings)
         expert_group = mesh.neighbours(layout.ep) if layout.ep > 1 else None
         for part in parts:
+            if self._is_frozen:
+                part.requires_grad_(False).to(dtype)
             if self._tensor:
                 self._tensor.apply(part)
             if expert_group is not None:
@@ -120,6 +126,9 @@ class ParallelModel:
 
     def gradients(self, copies: bool = False) -> Iterator[Held]:
         return self._held(lambda parameter: parameter.grad, copies)
+
+    def trained_weights(self) -> Iterator[Held]:
+        return self._held(lambda each: each if each.requires_grad else None, copies=False)
 
     def saved_weights(self) -> Iterator[Held]:
         """With copies. A decoder's frozen weights are not among them, as they are read again."""
@@ -161,6 +170,22 @@ class ParallelModel:
             losses = [self._parts[0](*each) for each in inputs]
         self._sharding.release()
         return self._totals(losses, [context for _, context in inputs])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The weights themselves, for another decoder on this one device to share."""
+        assert self._world.size == 1
+        return self._parts[0].state_dict()
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        layers = [x for part in self._parts for x in part.modules() if isinstance(x, Linear)]
+        for layer in layers:
+            layer.uses_adapters = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.uses_adapters = True
 
     def reschedule(self, timing: Timing | None) -> None:
         """Have the pipeline follow a schedule that is made for these times, or the planned one."""

@@ -6,7 +6,7 @@ needs is counted: the causal half of attention, and the output layer at target t
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from paceline.planner.matrices import block_matrices, table_weights
 from paceline.spec.settings import LoraSettings
@@ -33,12 +33,12 @@ class FlopCounter:
         self._per_pair = 2 * 3 * shape.n_heads * score_channels(shape)
         self._layers_by_window = Counter(shape.windows)
 
-    def __call__(self, lengths: Iterable[int], targets: int) -> int:
-        """For documents of these lengths, which hold so many targets in all."""
-        return targets * self.per_target + sum(
-            length * self._per_token + self._attended_pairs(length) * self._per_pair
-            for length in lengths
-        )
+    def __call__(self, lengths: Sequence[int], targets: int, is_forked: bool = False) -> int:
+        """For documents with so many targets in all. If forked, the others continue the first."""
+        shared = lengths[0] if is_forked else 0
+        pairs = sum(self._attended_pairs(shared + length) for length in lengths[is_forked:])
+        pairs -= (len(lengths) - 2) * self._attended_pairs(shared)
+        return targets * self.per_target + sum(lengths) * self._per_token + pairs * self._per_pair
 
     def by_layer(self, length: int) -> list[int]:
         """For one document, without the output layer."""

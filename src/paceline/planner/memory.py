@@ -11,7 +11,8 @@ from paceline.planner.placement import HEAD, Layer, Layers, place, rank_weights
 from paceline.planner.recomputation import mix
 from paceline.planner.schedules import peak_in_flight
 from paceline.planner.shards import shards_of
-from paceline.planner.workload import Slice, Strategy, Workload, micro_batches
+from paceline.planner.workload import Slice, Strategy, Workload, micro_batches, shares_weights
+from paceline.spec.layout import Layout
 
 GIB = 1 << 30
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}
@@ -101,11 +102,22 @@ def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) ->
     return max(saved.blocks, saved.deferred * is_split) + saved.head
 
 
+def _other_copies(workload: Workload, layout: Layout, trained_bytes: float) -> float:
+    """A reference's weights and a sampler's. The sampler's cache is gone before an update."""
+    frozen = trained_bytes * workload.value_bytes / 4 * workload.has_frozen_copy
+    if workload.sampler_tp is None or shares_weights(workload, layout.devices):
+        return frozen
+    tp, (layers,) = workload.sampler_tp or layout.tp, place(workload, 1, 1).ranks
+    held = rank_weights(workload, layers, tp, 1).all
+    return frozen + (held.dense + held.routed / tp) * workload.value_bytes
+
+
 def _rank_memory(
     model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int, deferred: int
 ) -> Memory:
     constants = model.constants.memory
     weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
+    weights += _other_copies(model.workload, strategy.layout, weights)
     saved = _activations(model.workload, layers, cut, model.is_cpu)
     blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
     activations = blocks / strategy.chunks + saved.head

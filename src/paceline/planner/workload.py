@@ -58,6 +58,9 @@ class Workload:
     flash_attention: bool = True
     compiled: bool = False
     offloads_optimizer: bool = False
+    sampler_tp: int | None = None
+    """If the same devices sample: how many share one copy, or 0 for the layout's `tp`."""
+    has_frozen_copy: bool = False
 
     @property
     def value_bytes(self) -> int:
@@ -87,7 +90,7 @@ class Workload:
 
 def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Workload:
     """As Paceline trains it. The settings' precision must not be `auto`."""
-    training = settings.training
+    training, rl = settings.training, settings.rl
     traits = catalogue.framework("paceline" + "-fallback" * isinstance(shape, ForeignShape))
     assert training.precision != "auto" and traits is not None
     return Workload(
@@ -98,7 +101,14 @@ def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Wor
         settings.lora,
         compiled=training.compile,
         offloads_optimizer=training.offload_optimizer,
+        sampler_tp=rl.sampler_tp or 0 if training.is_rl and rl.placement == "together" else None,
+        has_frozen_copy=bool(rl.kl_weight and not settings.lora.rank),
     )
+
+
+def shares_weights(workload: Workload, devices: int) -> bool:
+    """Whether a sampler can run on the trainer's own, which are whole and of the right type."""
+    return devices == 1 and (workload.precision == "fp32" or workload.lora.rank > 0)
 
 
 class Strategy(NamedTuple):

@@ -67,7 +67,13 @@ def _cards(recording: Recording) -> Sequence[dict[str, object]]:
                 2 + max(len(name), *(len(row[name]) for row in each.rows)) for name in columns
             )
             cards.append(
-                card | {"rows": each.rows, "columns": columns, "is_wide": width > _NARROW_CHARS}
+                card
+                | {
+                    "is_prose": each.is_prose,
+                    "rows": each.rows,
+                    "columns": columns,
+                    "is_wide": width > _NARROW_CHARS,
+                }
             )
     narrow = [card for card in cards if not card["is_wide"]]
     for card in narrow[len(narrow) // 2 * 2 :]:

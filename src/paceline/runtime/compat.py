@@ -154,10 +154,20 @@ def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:
 
 
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor,
+    longest: int,
+    window: int | None,
+    key_bounds: Tensor | None = None,
 ) -> Tensor:
-    """Causal flash attention within each segment of (tokens, heads, head_dim) inputs."""
+    """Causal flash attention within each segment of (tokens, heads, head_dim) inputs.
+
+    Where a segment has more keys than queries, FlashAttention 2 lines the last of each up.
+    """
+    keys = bounds if key_bounds is None else key_bounds
     options = {"window_size": (-1 if window is None else window - 1, 0), **_GROUPED_QUERIES}
-    output = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type]
+    output = varlen.varlen_attn(q, k, v, bounds, keys, longest, longest, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output

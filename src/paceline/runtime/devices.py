@@ -30,6 +30,12 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def release_cached(device: torch.device) -> None:
+    """Have the allocator give back what is free, so that it can be cut up anew."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 class SideStream:
     """Lets copies to and from a GPU run beside its other work. On a CPU it does nothing."""
 

@@ -2,7 +2,7 @@
 
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError, require_extra
-from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.settings import DpoSettings, LoraSettings, RlSettings, RunSettings
 from paceline.spec.shape import Shape
 
 
@@ -10,6 +10,7 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
     lora, is_fp8 = settings.lora, settings.training.precision == "fp8"
     if isinstance(shape, ForeignShape):
         _require_suits_fallback(settings, shape)
+    _require_suits_objective(settings)
     if settings.training.fp8_scaling != "tensor" and not is_fp8:
         raise UserError("training.fp8_scaling needs --precision fp8.")
     if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
@@ -45,8 +46,41 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         require_extra("wandb", "output.wandb_project")
 
 
+def _require_suits_objective(settings: RunSettings) -> None:
+    training, rl, defaults = settings.training, settings.rl, RlSettings()
+    if settings.dpo != DpoSettings() and training.objective != "dpo":
+        raise UserError("The dpo settings have no effect without --objective dpo.")
+    if training.balance_weight and training.objective != "next_token":
+        raise UserError(f"training.balance_weight is not a part of {training.objective}. Drop it.")
+    if not training.is_rl:
+        if rl != defaults:
+            raise UserError("The rl settings are for `paceline rl`.")
+        return
+    if not rl.rewards:
+        raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
+    if len(rl.reward_weights) not in (0, len(rl.rewards)):
+        raise UserError(
+            f"rl.reward_weights has {len(rl.reward_weights)} weights for {len(rl.rewards)} rewards."
+        )
+    if rl.overlong_tokens >= rl.max_tokens:
+        raise UserError("rl.overlong_tokens must be less than rl.max_tokens.")
+    is_apart = rl.placement == "apart"
+    needs = {
+        "rl.placement=apart": (is_apart, ["samplers", "ahead", "ray_address"]),
+        "rl.placement=together": (not is_apart, ["sampler_tp"]),
+        "rl.environment": (rl.environment, ["max_turns"]),
+    }
+    for needed, (holds, keys) in needs.items():
+        for key in () if holds else keys:
+            if getattr(rl, key) != getattr(defaults, key):
+                raise UserError(f"rl.{key} has no effect without {needed}.")
+    if is_apart and settings.parallel.nodes:
+        raise UserError("Ray places the workers of rl.placement=apart, so drop --nodes.")
+
+
 def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
     asked = {
+        "paceline rl": settings.training.is_rl,
         "--lora-rank": settings.lora.rank,
         "--precision fp8": settings.training.precision == "fp8",
         "training.balance_weight": settings.training.balance_weight,

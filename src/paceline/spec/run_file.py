@@ -64,7 +64,8 @@ def override(settings: RunSettings, values: Mapping[str, Any]) -> RunSettings:
     sections = settings.model_dump()
     for name, value in values.items():
         section, key, *entry = _known(name).split(".", 2)
-        if isinstance(value, bool) and not (name in FIELDS and FIELDS[name].annotation is bool):
+        is_switch = name in FIELDS and FIELDS[name].annotation in (bool, bool | None)
+        if isinstance(value, bool) and not is_switch:
             raise UserError(f"{name} is not a switch, so it cannot be {str(value).lower()}.")
         if entry:
             sections[section][key][entry[0]] = value

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 RECORD_FORMAT = 1
 
 _METRICS, _EVENTS, _PHASES = "metrics.jsonl", "events.jsonl", "phases.jsonl"
+_SAMPLES = "samples.jsonl"
 _MOST_SAMPLED_BYTES = 32 << 20
 
 
@@ -49,6 +50,10 @@ class RunFolder:
     @property
     def traces_dir(self) -> Path:
         return self.path / "traces"
+
+    @property
+    def reference_file(self) -> Path:
+        return self.path / "reference.npz"
 
     @property
     def report_file(self) -> Path:
@@ -86,11 +91,17 @@ class RunFolder:
     def record_phases(self, phases: Mapping[str, Any]) -> None:
         self._append(_PHASES, phases)
 
+    def record_samples(self, samples: Mapping[str, Any]) -> None:
+        self._append(_SAMPLES, samples)
+
     def record_event(self, event: str, **facts: Any) -> None:
         self._append(_EVENTS, {"time": time.time(), "event": event, **facts})
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(self._records(_METRICS))
+
+    def samples(self) -> Iterator[dict[str, Any]]:
+        return self._records(_SAMPLES)
 
     def phases(self, most: int | None = None) -> list[dict[str, Any]]:
         """With `most`, no more than about so many, from all over the run. A large job has fewer."""
@@ -115,6 +126,7 @@ class RunFolder:
     def rewind(self, step: int) -> int:
         """Drop the records of later steps, which are to be taken again, and count them."""
         self._rewind(_PHASES, step)
+        self._rewind(_SAMPLES, step)
         return self._rewind(_METRICS, step)
 
     def _rewind(self, name: str, step: int) -> int:

@@ -1,7 +1,7 @@
 """The totals of a run, from its records."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,11 @@ class TrainResult:
     resumes: int
     lost_steps: int
     """That had to be taken again."""
+    held_out: dict[str, float] = field(default_factory=dict)
+    """The last step's figures, such as `loss`, `accuracy`, `reward` and `pass_at_1`."""
+    reward: float | None = None
+    """Of `rl`: the mean in the last step."""
+    samples_per_s: float | None = None
 
 
 def result_of(folder: RunFolder) -> TrainResult:
@@ -44,6 +49,7 @@ def result_of(folder: RunFolder) -> TrainResult:
     replanned = max((event["step"] for event in folder.events("replanned")), default=0)
     warm = [step for step in taken if step["step"] > replanned + 1] or steps[-1:]
     warm_tokens, warm_s = (sum(step[key] for step in warm) for key in ("tokens", "step_time_s"))
+    last = steps[-1] if steps else {}
     planned_tokens = plan["tokens_per_s"] * plan["step_time_s"]
     return TrainResult(
         run_dir=folder.path,
@@ -54,7 +60,7 @@ def result_of(folder: RunFolder) -> TrainResult:
         skipped_steps=len(steps) - len(taken),
         tokens=tokens,
         loss=taken[-1]["loss"] if taken else None,
-        eval_loss=steps[-1].get("eval_loss") if steps else None,
+        eval_loss=last.get("eval_loss"),
         train_time_s=seconds,
         tokens_per_s=tokens / seconds if steps else 0,
         mfu=sum(useful) / seconds if useful else None,
@@ -65,6 +71,20 @@ def result_of(folder: RunFolder) -> TrainResult:
         goodput=seconds / max(job_time_s(folder.events()), seconds, 1e-9),
         resumes=len(resumes),
         lost_steps=sum(event["lost_steps"] for event in resumes),
+        held_out={k[len("eval_") :]: v for k, v in last.items() if k.startswith("eval_")},
+        reward=last.get("reward"),
+        samples_per_s=sum(x["samples"] for x in steps) / seconds if "samples" in last else None,
+    )
+
+
+def headline(figures: Mapping[str, float | None]) -> str:
+    """The held-out figures that a person looks at first."""
+    forms = {"loss": ".4f", "accuracy": ".1%", "reward": ".3f"}
+    forms |= {name: ".1%" for name in figures if name.startswith("pass_at_")}
+    return ", ".join(
+        f"{name.replace('_at_', '@')} {figures[name]:{form}}"
+        for name, form in forms.items()
+        if figures.get(name) is not None
     )
 
 

@@ -5,7 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-Role = Literal["messages", "tools", "system", "prompt", "input", "completion", "text"]
+Role = Literal[
+    "messages", "tools", "system", "prompt", "input", "completion", "text", "chosen", "rejected"
+]
+Algorithm = Literal["grpo", "dapo", "dr_grpo", "rloo"]
+RowKind = Literal["replies", "pairs", "prompts"]
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
@@ -27,6 +31,10 @@ def _one_or_many(value: Any) -> Any:
 
 def _comma_separated(value: Any) -> Any:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _numbers(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else _comma_separated(value)
 
 
 def _text(value: Any) -> Any:
@@ -103,12 +111,14 @@ class DataSettings(Section):
 
 
 class TrainingSettings(Section):
+    objective: Literal["next_token", "dpo"] | Algorithm = "next_token"
+    """`paceline train` takes the first two. `paceline rl` takes the others, by default `grpo`."""
     steps: int | None = Field(None, ge=1)
     """Stop after this many optimiser steps."""
     epochs: float | None = Field(None, gt=0)
     """Stop after this many passes over the data. One, if `steps` is not given either."""
     batch_size: int | None = Field(None, ge=1, le=1 << 20)
-    """Examples in one optimiser step, over all ranks. By default 8."""
+    """Examples, pairs or prompts in one step, over all ranks. By default 8."""
     seed: int = Field(0, ge=0, lt=1 << 63)
     """Decides the order of the examples and any fresh weights."""
     precision: Literal["auto"] | Precision | Literal["fp8"] = "auto"
@@ -128,6 +138,17 @@ class TrainingSettings(Section):
     """The weight of the experts' balancing loss. By default the config's `router_aux_loss_coef`."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between held-out losses. They are always taken at the start and the end."""
+
+    @property
+    def rows(self) -> RowKind:
+        """What the objective reads from the data."""
+        if self.objective == "next_token":
+            return "replies"
+        return "pairs" if self.objective == "dpo" else "prompts"
+
+    @property
+    def is_rl(self) -> bool:
+        return self.rows == "prompts"
 
 
 class OptimizerSettings(Section):
@@ -166,6 +187,70 @@ class LoraSettings(Section):
     @property
     def scale(self) -> float:
         return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class DpoSettings(Section):
+    beta: float = Field(0.1, gt=0)
+    """The larger it is, the nearer the model stays to the one that it started from."""
+
+
+class RlSettings(Section):
+    rewards: Paths = ()
+    """`FILE.py:NAME`, `exact_match`, `final_number`, `boxed_math` or `regex:PATTERN`."""
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_numbers)] = ()
+    """One for each reward, such as `1,0.2`. By default all are 1."""
+    environment: str | None = None
+    """`FILE.py:NAME` of a class that answers the model's turns, or of a list of tools."""
+    max_turns: int = Field(8, ge=1, le=10_000)
+    """The model's, in an environment."""
+    timeout_s: float = Field(30.0, ge=0.1, le=1e6)
+    """For one call of a reward or of the environment."""
+    reward_workers: int = Field(4, ge=1, le=1024)
+    """The most processes that run those."""
+    system_prompt: str | None = None
+    """For the prompts that have none of their own."""
+    group_size: int = Field(8, ge=2, le=1024)
+    """Completions of each prompt."""
+    max_tokens: int = Field(256, ge=1)
+    """That the model may write in one completion, over all its turns."""
+    temperature: float = Field(1.0, ge=0.01, le=100)
+    """Of sampling, and so of the policy that is trained."""
+    cut_off: Literal["train", "mask"] = "train"
+    """A completion that does not end in time is scored as it is, and then trained on or not."""
+    overlong_tokens: int = Field(0, ge=0)
+    """DAPO's soft penalty: it grows from 0 to 1 over so many tokens before `max_tokens`."""
+    drop_flat_groups: bool = False
+    """DAPO's filter: groups whose rewards are all alike do not count in the loss's average."""
+    average: Literal["sequence", "token", "constant", "sum"] | None = None
+    """How the tokens' losses are averaged. By default as the objective has it."""
+    scale_advantages: bool | None = None
+    """By the standard deviation of their group. By default as the objective has it."""
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """How far below 1 the ratio to the old policy may go."""
+    clip_high: float | None = Field(None, gt=0)
+    """How far above. By default 0.2, and 0.28 under `dapo`."""
+    passes: int = Field(1, ge=1, le=64)
+    """Updates on each step's completions. The clipping acts from the second on."""
+    kl_weight: float = Field(0.0, ge=0)
+    """Of the KL divergence from the model that the run started from."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The most that a token is weighted up for being likelier to the trainer than the sampler."""
+    tail_batching: float = Field(0.0, ge=0, le=4)
+    """Start this share more prompts than a step needs, such as 0.25, and put the longest off."""
+    eval_samples: int = Field(4, ge=1, le=1024)
+    """Completions of each held-out prompt: the k of pass@k."""
+    pass_reward: float = 1.0
+    """A held-out completion passes if its first reward is at least this."""
+    placement: Literal["together", "apart"] = "together"
+    """Whether the devices that train also sample, or others do, on Ray."""
+    sampler_tp: int | None = Field(None, ge=1)
+    """Together: the devices that share one copy of the sampler. By default the layout's `tp`."""
+    samplers: int = Field(1, ge=1, le=4096)
+    """Apart: the devices that sample, beside the `--devices` that train."""
+    ahead: int = Field(1, ge=0, le=16)
+    """Apart: by how many versions the samplers' weights are behind the trainer's."""
+    ray_address: str | None = None
+    """Apart: a Ray cluster's `HOST:PORT`. By default Ray finds one, or starts one here."""
 
 
 class ParallelSettings(Section):
@@ -287,8 +372,15 @@ class RunSettings(Section):
     training: TrainingSettings = TrainingSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings = LoraSettings()
+    dpo: DpoSettings = DpoSettings()
+    rl: RlSettings = RlSettings()
     parallel: ParallelSettings = ParallelSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     recovery: RecoverySettings = RecoverySettings()
     health: HealthSettings = HealthSettings()
     output: OutputSettings = OutputSettings()
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss looks back at the weights that the run started from."""
+        return self.training.objective == "dpo" or self.rl.kl_weight > 0

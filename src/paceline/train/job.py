@@ -14,7 +14,7 @@ from paceline.model.foreign_files import require_causal_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.parallel.tuning import Tuning
 from paceline.planner.cost_model import CostModel
-from paceline.planner.layouts import given_layout
+from paceline.planner.layouts import given_layout, obstacle
 from paceline.planner.placement import layer_costs, stage_ranges
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
@@ -26,15 +26,18 @@ from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
 from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import UserError
+from paceline.spec.functions import digest_of, made_absolute
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
+from paceline.spec.shape import Shape
 from paceline.spec.source import ModelSource, locate_model
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
 # goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.
 _RATES = {"scratch": (3e-4, 3e-3), "full": (2e-5, 2e-4), "lora": (2e-4, 1e-3)}
+_POST_TRAINING_SHARE = 0.05  # of those, for preferences and rewards
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,12 @@ class Job:
     @cached_property
     def digests(self) -> dict[str, str]:
         """Of the inputs that a resumed run reads again."""
-        frozen = (
-            {"weights": self.weights.digest()} if self.weights and self.settings.lora.rank else {}
-        )
-        return {"data": self.data.train.digest, **frozen}
+        settings, rl, digests = self.settings, self.settings.rl, {"data": self.data.train.digest}
+        if self.weights and (settings.lora.rank or settings.has_reference):
+            digests["weights"] = self.weights.digest()
+        if rl.rewards:
+            digests["rewards"] = digest_of(rl)
+        return digests
 
     @property
     def layout(self) -> Layout:
@@ -116,10 +121,31 @@ def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
     settings = override(settings, _resolved(settings, source, data))
     if settings.training.precision == "fp8" and not compat.has_float8(device := default_device()):
         raise UserError(f"{device_name(device)} has no float8 matmuls. Use --precision bf16.")
-    costs = CostModel(own_workload(settings, source.architecture, data.describe()), cluster)
-    (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
-    plan = make_plan(costs, strategy)
+    if settings.training.is_rl:
+        _require_can_sample(settings, source.architecture, cluster.devices)
+    for examples in data.ways_to_describe():
+        costs = CostModel(own_workload(settings, source.architecture, examples), cluster)
+        (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
+        plan = make_plan(costs, strategy)
+        if plan.fits and strategy.recompute in ("none", settings.training.recompute):
+            break
     return Job(override(settings, plan.settings), source, data, weights, costs, plan)
+
+
+def _require_can_sample(settings: RunSettings, shape: Shape, devices: int) -> None:
+    assert isinstance(shape, Architecture) and settings.data.seq_len
+    if settings.data.seq_len > (context := shape.rope.steady_positions):
+        raise UserError(
+            f"--seq-len is {settings.data.seq_len:,}, and the model can sample {context:,} tokens."
+        )
+    if tp := settings.rl.sampler_tp:
+        reason = (
+            f"it does not divide {devices} devices"
+            if devices % tp
+            else obstacle(Layout(tp=tp), shape, 1)
+        )
+        if reason:
+            raise UserError(f"rl.sampler_tp = {tp} cannot work: {reason}.")
 
 
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
@@ -130,7 +156,9 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
     exported = "fp32" if lora.merge or precision == "fp32" else "bf16"
     way = "scratch" if settings.model.from_scratch else "lora" if lora.rank else "full"
     usual, most = _RATES[way]
-    lr = float(f"{min(usual * 4096 / source.architecture.hidden_size, most):.2g}")
+    is_next_token = training.objective == "next_token"
+    lr = min(usual * 4096 / source.architecture.hidden_size, most)
+    lr = float(f"{lr if is_next_token or way == 'scratch' else lr * _POST_TRAINING_SHARE:.2g}")
     warmup = min(-(-data.order.steps // 20), 2000)
     return {
         "model.name": source.name,
@@ -142,13 +170,15 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         "training.precision": precision,
         "training.batch_size": data.order.batch_size,
         "training.balance_weight": experts.balance_weight
-        if experts and training.balance_weight is None
+        if experts and training.balance_weight is None and is_next_token
         else training.balance_weight,
         "optimizer.lr": lr if optimizer.lr is None else optimizer.lr,
         "optimizer.warmup_steps": warmup
         if optimizer.warmup_steps is None
         else optimizer.warmup_steps,
         "lora.alpha": lora.scale * lora.rank or None,
+        "rl.rewards": [made_absolute(each) for each in settings.rl.rewards],
+        "rl.environment": settings.rl.environment and made_absolute(settings.rl.environment),
         "checkpoint.dir": _place(settings.checkpoint.dir),
         "checkpoint.fast_dir": _place(settings.checkpoint.fast_dir),
         "output.dir": _place(settings.output.dir),

@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import time
+from contextlib import ExitStack
 
 from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
 from paceline.runtime import affinity, garbage, signals
@@ -22,12 +23,14 @@ from paceline.train.trainer import Trainer
 _MOST_FAILED_STEPS_IN_A_ROW = 20
 
 
-def work(request: Request, world: World, heart: Heartbeat) -> None:
+def work(kind: type[Trainer], request: Request, world: World, heart: Heartbeat) -> None:
     """One of the workers that the launcher starts."""
-    run(settle(request, world, world.size), request, world, heart)
+    run(kind, settle(request, world, world.size), request, world, heart)
 
 
-def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
+def run(
+    kind: type[Trainer], start: Start, request: Request, world: World, heart: Heartbeat
+) -> None:
     if start.is_finished:
         return
     folder = start.job.folder
@@ -38,7 +41,7 @@ def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
     facts = {"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()}
     folder.record_event("worker_started", **facts)
     try:
-        _Loop(start, world, heart).run()
+        _Loop(kind, start, world, heart).run()
     except Exception as error:
         if out_of_memory.is_out_of_memory(error):
             raise RunError(
@@ -48,13 +51,14 @@ def run(start: Start, request: Request, world: World, heart: Heartbeat) -> None:
 
 
 class _Loop:
-    def __init__(self, start: Start, world: World, heart: Heartbeat) -> None:
+    def __init__(self, kind: type[Trainer], start: Start, world: World, heart: Heartbeat) -> None:
+        self._kind, self._step_in_hand, self._running = kind, 0, ExitStack()
+        self._longest_step_s: float | None = None
         self._start, self._job, self._world, self._heart = start, start.job, world, heart
         self._build()
         self._stop = signals.StopRequest()
         chosen, last = self._job.settings.output.profiled_steps, self._job.data.order.steps
         self._tracer = Tracer(chosen, last, self._job.folder, world)
-        self._longest_step_s: float | None = None
 
     def run(self) -> None:
         with signals.handling(self._stop, *signals.STOP, signals.PAUSE):
@@ -64,18 +68,22 @@ class _Loop:
                 if self._world.size == 1:  # peers might never join the commit
                     self._trainer.saver.settle()
                 raise
+            finally:
+                self._running.close()
             self._finish()
 
     def _build(self) -> None:
         start = time.perf_counter()
-        self._trainer = Trainer(self._job, self._world)
+        self._trainer = self._kind(self._job, self._world, self._tick)
+        self._running.callback(self._trainer.close)
+        self._be_patient()
         self._building_s = time.perf_counter() - start
 
     def _take_steps(self) -> None:
         data, done = self._job.data, self._trainer.progress.step
         with open_reporter(self._start, self._world, done, self._trainer.path) as reporter:
             if data.held_out_size and done == 0:
-                reporter.held_out(0, self._held_out_loss())
+                reporter.held_out(0, self._trainer.evaluate())
             pacer = Pacer(self._job, self._world, reporter)
             while self._trainer.progress.step < data.order.steps:
                 with garbage.on_schedule():
@@ -124,6 +132,7 @@ class _Loop:
         if saver.saved_step != step:
             return  # the failure has been reported, and the run goes on as it was
         saver.close()
+        self._running.close()
         del saver, self._trainer
         gc.collect()
         self._job, self._longest_step_s = dataclasses.replace(self._job, moved_stages=stages), None
@@ -140,7 +149,8 @@ class _Loop:
     def _step(self, reporter: Reporter) -> None:
         job, trainer = self._job, self._trainer
         step, last = trainer.progress.step + 1, job.data.order.steps
-        self._heart.expect(step, self._timeout_s())
+        self._step_in_hand = step
+        self._tick()
         with self._tracer.step(step):
             metrics = trainer.step(self._tracer.takes(step))
             if self._tracer.takes(step):
@@ -148,12 +158,14 @@ class _Loop:
         self._longest_step_s = max(self._longest_step_s or 0, metrics["step_time_s"])
         every = job.settings.training.eval_every
         if job.data.held_out_size and (step == last or (every and step % every == 0)):
-            metrics["eval_loss"] = self._held_out_loss()
+            metrics |= {f"eval_{name}": value for name, value in trainer.evaluate().items()}
         reporter.step(metrics)
 
         failed = trainer.progress.skipped_in_a_row
         # One bad batch at the very end costs no model, but two are a sign of bad weights.
-        if failed >= (min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW):
+        if "skipped" in metrics and failed >= (
+            min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW
+        ):
             trainer.saver.settle()
             raise RunError(
                 f"Training stopped at step {step}: {failed} in a row were skipped, the last "
@@ -176,9 +188,8 @@ class _Loop:
         cause = None if self._stop.cause == signals.PAUSE else self._stop.cause
         raise Stopped(cause, f"Step {step:,} {state}. The same command goes on {where}.")
 
-    def _held_out_loss(self) -> float:
-        step = self._trainer.progress.step
-        return self._trainer.held_out_loss(lambda: self._heart.expect(step, self._timeout_s()))
+    def _tick(self) -> None:
+        self._heart.expect(self._step_in_hand, self._timeout_s())
 
     def _timeout_s(self) -> float:
         if given := self._job.settings.recovery.hang_timeout_s:

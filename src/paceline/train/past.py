@@ -16,16 +16,26 @@ from paceline.spec.settings import RunSettings
 from paceline.spec.shape import Shape
 from paceline.train.job import Job
 
+_RL_MECHANICS = (
+    *("rewards", "environment"),  # their digest speaks for them
+    *("timeout_s", "reward_workers", "eval_samples", "pass_reward"),
+    *("sampler_tp", "samplers", "ray_address"),
+)
 # Every other setting changes only the time, the rounding or what is reported.
 _MATHS = (
-    *(name for name in FIELDS if name.startswith(("model.", "optimizer."))),
+    *(name for name in FIELDS if name.startswith(("model.", "optimizer.", "dpo."))),
+    *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_MECHANICS),
     *(f"data.{key}" for key in ("holdout", "seq_len")),
-    *(f"training.{key}" for key in ("steps", "epochs", "batch_size", "seed", "precision")),
+    *(
+        f"training.{key}"
+        for key in ("objective", "steps", "epochs", "batch_size", "seed", "precision")
+    ),
     *(f"training.{key}" for key in ("balance_weight", "fp8_scaling")),
     *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
 _READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
+_TOKENISING = ("data.seq_len", "model.name", "training.objective", "rl.system_prompt")
 _EXPORTING = ("lora.merge", "output.dtype")
 
 
@@ -81,9 +91,12 @@ def changes(past: Past, job: Job) -> list[str]:
     names = [*_MATHS, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
     changed = [name for name in names if before[name] != now[name]]
     found = [f"{name} was {_shown(before[name])} and is {_shown(now[name])}" for name in changed]
-    if "data" in other and not {*changed} & {*_READING, "data.seq_len", "model.name"}:
+    if "data" in other and not {*changed} & {*_READING, *_TOKENISING}:
         found.append("the data, or its tokenizer or template, is not as it was")
-    if "weights" in other and not {*changed} & {"model.name", "model.revision", "lora.rank"}:
+    if "rewards" in other and "rewards" in past.digests:
+        found.append("the rewards or the environment are not as they were")
+    is_explained = {*changed} & {"model.name", "model.revision", "lora.rank"}
+    if "weights" in other and "weights" in past.digests and not is_explained:
         found.append(f"the weights of {job.source.name} are not as they were")
     return found
 

@@ -41,9 +41,7 @@ class ProgressDisplay:
         self._recent_times.append(metrics["step_time_s"])
         left = (self._steps - step) * sum(self._recent_times) / len(self._recent_times)
         parts = [
-            "no loss" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}",
-            f"{metrics['tokens_per_s']:,.0f} tokens/s",
-            *([] if metrics["mfu"] is None else [f"MFU {metrics['mfu']:.0%}"]),
+            *(_sampling(metrics) if "reward" in metrics else _training(metrics)),
             f"{datetime.timedelta(seconds=round(left))} left",
         ]
         self._bar.update(self._task, completed=step, description="  ".join(parts))
@@ -51,3 +49,22 @@ class ProgressDisplay:
         if self._bar.disable and is_due:
             self.say("  ".join([f"step {step}/{self._steps}", *parts]))
             self._last_line = now
+
+
+def _training(metrics: Mapping[str, Any]) -> list[str]:
+    return [
+        "no loss" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}",
+        *([f"accuracy {metrics['accuracy']:.0%}"] if "accuracy" in metrics else []),
+        f"{metrics['tokens_per_s']:,.0f} tokens/s",
+        *([] if metrics["mfu"] is None else [f"MFU {metrics['mfu']:.0%}"]),
+    ]
+
+
+def _sampling(metrics: Mapping[str, Any]) -> list[str]:
+    return [
+        f"reward {metrics['reward']:.3f}",
+        f"length {metrics['completion_tokens']:,.0f}",
+        f"cut off {metrics['cut_off_share']:.0%}",
+        *([f"failed {metrics['failed_samples']:,}"] if metrics["failed_samples"] else []),
+        f"{metrics['samples'] / metrics['step_time_s']:,.1f} samples/s",
+    ]

@@ -11,6 +11,7 @@ from paceline.planner.recomputation import Level
 from paceline.runtime.devices import device_name
 from paceline.runtime.world import World
 from paceline.spec.run_file import PLANNED, values_of
+from paceline.spec.run_result import headline
 from paceline.train.job import Job
 from paceline.train.past import Past
 from paceline.train.progress import ProgressDisplay
@@ -29,7 +30,7 @@ class Reporter:
 
     def step(self, metrics: Mapping[str, Any]) -> None: ...
 
-    def held_out(self, step: int, loss: float) -> None: ...
+    def held_out(self, step: int, figures: Mapping[str, float]) -> None: ...
 
     def phases(self, step: int, phases: Phases, factors: Floats) -> None: ...
 
@@ -72,19 +73,20 @@ class _FirstRankReporter(Reporter):
         step = metrics["step"]
         self._folder.record_metrics(metrics)
         self._display.show(metrics)
-        self._track(step, {k: v for k, v in metrics.items() if k not in ("step", "eval_loss")})
+        self._track(
+            step, {k: v for k, v in metrics.items() if not k.startswith("eval_") and k != "step"}
+        )
         if "skipped" in metrics:
             self._folder.record_event("step_skipped", step=step, cause=metrics["skipped"])
             self._display.say(f"Step {step} was skipped: {metrics['skipped']}.")
-        if "eval_loss" in metrics:
-            self.held_out(step, metrics["eval_loss"])
+        if held_out := {k[len("eval_") :]: v for k, v in metrics.items() if k.startswith("eval_")}:
+            self.held_out(step, held_out)
 
-    def held_out(self, step: int, loss: float) -> None:
-        self._folder.record_event("evaluated", step=step, loss=loss)
-        self._display.say(
-            f"Held-out loss {loss:.4f} " + (f"at step {step}" if step else "at the start")
-        )
-        self._track(step, {"eval_loss": loss})
+    def held_out(self, step: int, figures: Mapping[str, float]) -> None:
+        self._folder.record_event("evaluated", step=step, **figures)
+        when = f"at step {step}" if step else "at the start"
+        self._display.say(f"Held-out {headline(figures)} {when}")
+        self._track(step, {f"eval_{name}": value for name, value in figures.items()})
 
     def phases(self, step: int, phases: Phases, factors: Floats) -> None:
         # Whole numbers are several times quicker to write, which counts with thousands of ranks.
@@ -126,9 +128,12 @@ def _describe(job: Job, world: World) -> str:
     way = "from scratch" if settings.model.from_scratch else "all weights"
     if settings.lora.rank:
         way = f"LoRA of rank {settings.lora.rank}"
+    if (training := settings.training).objective != "next_token":
+        way += f", {training.objective}"
+    rows = training.rows.replace("replies", "examples")
     return (
         f"Training {job.source.name} ({way}) on {world.size} x {device_name(world.device)} "
-        f"{layout}in {settings.training.precision}: {order.per_epoch:,} examples, "
+        f"{layout}in {settings.training.precision}: {order.per_epoch:,} {rows}, "
         f"{order.steps:,} steps of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
     )
 

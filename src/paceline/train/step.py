@@ -19,6 +19,8 @@ class StepResult:
     """Why no weight changed, if none did."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """Those of a model with experts, and of float8."""
+    is_idle: bool = False
+    """Whether it was skipped only for having nothing to teach, which is no sign of a fault."""
 
 
 def train_step(

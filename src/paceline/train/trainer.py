@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from paceline.checkpoint.export import export
 from paceline.checkpoint.run_state import Progress
 from paceline.data.batches import Batch, Batcher
+from paceline.data.example import Example
 from paceline.health.options import Step
 from paceline.health.phases import Phases
 from paceline.measure.rates import matmul_rate
@@ -34,9 +34,11 @@ from paceline.train.step import StepResult, train_step
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World) -> None:
-        """Starts from the newest sound checkpoint, if there is one."""
-        self._job, self._world = job, world
+    """It teaches the next token. Other objectives replace `_examples`, `_update` and `evaluate`."""
+
+    def __init__(self, job: Job, world: World, tick: Callable[[], None]) -> None:
+        """Starts from the newest sound checkpoint, if any. Long work calls `tick` as it goes on."""
+        self._job, self._world, self._tick = job, world, tick
         settings, shape = job.settings, job.source.architecture
         training, dtype = settings.training, devices.DTYPES[settings.training.precision]
         assert training.micro_batch_tokens is not None
@@ -65,13 +67,22 @@ class Trainer:
             FlopCounter(shape, settings.lora),
             isinstance(model, ForeignModel) and not model.packs,
         )
-        self._batcher = Batcher(flops, training.micro_batch_tokens, job.layout, world.rank, pads)
+        can_fork = (
+            isinstance(shape, Architecture) and shape.rope.steady_positions >= job.data.seq_len
+        )
+        self._batcher = Batcher(
+            flops,
+            training.micro_batch_tokens,
+            job.layout,
+            world.rank,
+            pads,
+            forks=can_fork and training.rows != "replies",
+        )
         self.saver = Saver(job, world, self.model, self.optimizer)
         self.progress = self.saver.restore() or Progress()
-        if isinstance(shape, Architecture):
-            self.model.fill(partial(self._first_values, shape))
-        elif self.saver.has_read and not self.progress.step:  # a damaged checkpoint was half read
-            self.model.fill(ForeignModel(job.source, dtype, seed).read)
+        # A model from transformers has its weights, unless a damaged checkpoint was half read.
+        if isinstance(shape, Architecture) or (self.saver.has_read and not self.progress.step):
+            self._fill_with_first(self.model, only_frozen=bool(self.progress.step))
         job.data.continue_from(self.progress.step, self.progress.examples)
         self._stage_share = job.stage_share(world.rank)
         self.timed: Step | None = None
@@ -85,7 +96,7 @@ class Trainer:
         was_saving = self.saver.is_saving
         STOPWATCH.start(world.device)
         with phase("data"):
-            batch = self._batcher(examples := job.data.step(step), turn=step)
+            batch = self._batcher(examples := self._examples(step), turn=step)
         lr = learning_rate(job.settings.optimizer, step, job.data.order.steps)
         result = self._train_on(batch, lr)
         garbage.collect(step)
@@ -100,11 +111,12 @@ class Trainer:
             seconds, Phases(*phases), len(examples), len(batch.micro_batches), is_disturbed
         )
         self.longest_micro_batch = max(len(each.tokens) for each in batch.micro_batches)
+        failed = before.skipped_in_a_row + (not result.is_idle) if result.skipped else 0
         self.progress = Progress(
             step=step,
-            examples=before.examples + len(examples),
+            examples=job.data.order.positions(step).stop,
             optimizer_steps=self.optimizer.steps,
-            skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
+            skipped_in_a_row=failed,
         )
         peak = self._peak_flops if batch.targets else None
         return {
@@ -125,15 +137,19 @@ class Trainer:
     def rebalance(self, speeds: Sequence[float] | None) -> None:
         self._batcher = dataclasses.replace(self._batcher, speeds=speeds)
 
-    def held_out_loss(self, after_each_batch: Callable[[], None]) -> float:
+    def evaluate(self) -> dict[str, float]:
+        """On the held-out data."""
         total, targets = 0.0, 0
         for examples in self._job.data.held_out(self._job.data.order.batch_size):
             batch = self._batcher(examples)
             mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
             total += mean.item() * batch.targets
             targets += batch.targets
-            after_each_batch()
-        return total / targets if targets else float("nan")
+            self._tick()
+        return {"loss": total / targets if targets else float("nan")}
+
+    def close(self) -> None:
+        """End whatever runs beside the training."""
 
     def export(self) -> None:
         job, settings = self._job, self._job.settings
@@ -145,25 +161,60 @@ class Trainer:
         base = (job.weights, job.digests["weights"]) if job.weights and lora.merge else None
         export(weights, self._world, folder, job.description, lora, dtype, base)
 
+    def _examples(self, step: int) -> Sequence[Example]:
+        return self._job.data.step(step)
+
+    def _update(self, batch: Batch, lr: float) -> StepResult:
+        objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
+        return train_step(self.model, self.optimizer, batch, objective, lr)
+
     def _train_on(self, batch: Batch, lr: float) -> StepResult:
         job, world = self._job, self._world
-        objective = next_token(batch, job.settings.training.balance_weight or 0.0)
         try:
-            return train_step(self.model, self.optimizer, batch, objective, lr)
+            return self._update(batch, lr)
         except Exception as error:
             if not out_of_memory.is_out_of_memory(error):
                 raise
             step = self.progress.step + 1
             failure = out_of_memory.explain(job, world, self.model, self.optimizer, step, batch)
-        if world.size == 1:  # no weight has changed, and no peer is left waiting in a collective
+        # If no weight has changed, and no peer is left waiting in a collective.
+        if world.size == 1 and self.optimizer.steps == self.progress.optimizer_steps:
             self.saver.save_now(self.progress)
         raise failure
 
-    def _first_values(self, shape: Architecture, piece: Piece, into: Tensor) -> None:
-        job = self._job
-        if self.progress.step and (piece.is_adapter or not job.settings.lora.rank):
-            return  # it came from the checkpoint
-        if job.weights is None or piece.is_adapter:
-            initialise(piece, into, job.settings.training.seed, shape.init_std)
-        else:
-            job.weights.read(piece, into)
+    def _starting_model(self) -> ParallelModel:
+        """A frozen copy of it, in the same layout."""
+        job, settings, shape = self._job, self._job.settings, self._job.source.architecture
+        assert isinstance(shape, Architecture)
+        dtype = devices.DTYPES[settings.training.precision]
+        model = ParallelModel(
+            shape,
+            dtype,
+            settings.lora,
+            self._world,
+            settings.parallel,
+            job.stages,
+            job.tuning,
+            is_frozen=True,
+        )
+        self._fill_with_first(model)
+        return model
+
+    def _fill_with_first(self, model: ParallelModel, only_frozen: bool = False) -> None:
+        """Give it the weights that the run started from, or only those that no checkpoint has."""
+        job, settings, shape = self._job, self._job.settings, self._job.source.architecture
+        if not isinstance(shape, Architecture):
+            seed = settings.training.seed if settings.model.from_scratch else None
+            dtype = devices.DTYPES[settings.training.precision]
+            model.fill(ForeignModel(job.source, dtype, seed).read)
+            return
+
+        def write(piece: Piece, into: Tensor) -> None:
+            if only_frozen and (piece.is_adapter or not settings.lora.rank):
+                return
+            if job.weights is None or piece.is_adapter:
+                initialise(piece, into, settings.training.seed, shape.init_std)
+            else:
+                job.weights.read(piece, into)
+
+        model.fill(write)

@@ -8,9 +8,9 @@ from paceline.diagnose.exhibits import Bars, Gantt, Lines, Table
 from paceline.diagnose.findings import Recording
 from paceline.diagnose.logs import explain as logs
 from paceline.diagnose.logs.log import Log
-from paceline.diagnose.runs import against_plan
+from paceline.diagnose.runs import against_plan, post_training
 from paceline.diagnose.runs.incidents import MARKED, find_incidents
-from paceline.diagnose.runs.records import Run, read_run
+from paceline.diagnose.runs.records import Event, Run, read_run
 from paceline.diagnose.schedules import draw_schedule
 from paceline.diagnose.timelines import phases as timelines
 from paceline.diagnose.timelines.phases import Phases
@@ -26,6 +26,11 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
     run, found = read_run(folder), Recording("run", str(folder.path), [str(folder.path)])
     log, marked = _log(run, found), [each for each in run.of(*MARKED) if each.step is not None]
     found.figures["Layout"] = run.plan.layout
+    if "samples" in (curves := post_training.read_curves(run)) and run.steps:
+        post_training.explain_rewards(run, curves, found)
+        find_incidents(run, found)
+        found.exhibits += [_memory(run), _events(marked)]
+        return found, log
     marks = [(each.step or 0, each.event.replace("_", " ")) for each in marked]
     logs.explain(
         log, found, marks, "The report's heat map and events show whether it was one rank, or all."
@@ -37,6 +42,7 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
         found.figures["MFU"] = f"{np.median(rates):.0%}"
     find_incidents(run, found)
     _add_held_out(run, found)
+    post_training.explain_preferences(curves, found)
     if run.phases is not None:
         found.exhibits.append(_breakdown(run.phases))
         if run.layout.devices > 1:
@@ -46,6 +52,11 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
     against_plan.compare(run, found)
     if run.steps:
         found.exhibits.append(_memory(run))
+    found.exhibits.append(_events(marked))
+    return found, log
+
+
+def _events(marked: list[Event]) -> Table:
     rows = [
         {
             "Event": x.event.replace("_", " "),
@@ -56,8 +67,7 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
         for x in marked[-_MOST_EVENTS:]
     ]
     note = f"The last {_MOST_EVENTS}; events.jsonl has all." * (len(marked) > _MOST_EVENTS)
-    found.exhibits.append(Table("Events", rows, note, is_detail=True))
-    return found, log
+    return Table("Events", rows, note, is_detail=True)
 
 
 def _log(run: Run, into: Recording) -> Log:

@@ -33,6 +33,8 @@ MARKED = (
     "worker_lost",
     "out_of_memory",
     "step_skipped",
+    "reward_failed",
+    "sampler_lost",
     "checkpoint_saved",
     "checkpoint_failed",
     "profiled",
@@ -48,7 +50,7 @@ def find_incidents(run: Run, into: Recording) -> None:
     _faults(run, total_s, into)
     _slowdowns(run, total_s, into)
     _saves(run, total_s, into)
-    if skipped := [each for each in run.steps if each.skipped]:
+    if skipped := [each for each in run.steps if each.skipped and each.flat_share != 1]:
         into.find(
             f"{counted(len(skipped), 'step')} changed no weight",
             f"{named('step', [x.step for x in skipped]).capitalize()}: the last since "

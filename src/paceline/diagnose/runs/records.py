@@ -40,6 +40,7 @@ class Step(msgspec.Struct):
     grad_norm: float | None = None
     mfu: _Figure | None = None
     skipped: str | None = None
+    flat_share: float | None = None
 
 
 class Event(msgspec.Struct):

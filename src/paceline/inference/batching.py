@@ -1,0 +1,121 @@
+"""Continuous batching: one step for all the completions under way."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import Any
+
+from paceline.inference import scheduler
+from paceline.inference.adapter_files import AdapterFile
+from paceline.inference.adapters import AdapterCache
+from paceline.inference.completion import Completion, Ending, Progress
+from paceline.inference.options import EngineSettings
+from paceline.inference.pages import PageTree
+from paceline.inference.runner import Runner
+from paceline.inference.sampling import sample
+from paceline.inference.sizing import size_cache
+from paceline.spec.architecture import Architecture
+
+_ADAPTER_WAIT_S = 0.005
+
+
+class Batching:
+    def __init__(
+        self,
+        runner: Runner,
+        shape: Architecture,
+        settings: EngineSettings,
+        batches_kept: int = 4,
+        call: Callable[..., Any] | None = None,
+    ) -> None:
+        """The cache is sized, and is for the caller to make. `call` reaches every rank's runner."""
+        self._runner = runner
+        self._call = call or (lambda method, *arguments: method(runner, *arguments))
+        is_gpu, free_bytes = runner.device.type == "cuda", self._call(Runner.free_bytes)
+        self.sizes = size_cache(
+            shape, settings, runner.page_bytes, free_bytes, is_gpu, batches_kept
+        )
+        self._failed: dict[Hashable, str] = {}
+        self.scheduler = scheduler.Scheduler(
+            PageTree(self.sizes.pages, settings.prefix_cache),
+            self.sizes.max_batch,
+            self.sizes.batch_tokens,
+            partial(_is_loaded, runner.adapters, self._failed),
+        )
+        self._progress: dict[scheduler.Sequence, Progress] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._progress)
+
+    def start(self, request: Sequence[Progress]) -> list[Completion]:
+        for each in request:
+            self._progress[each.sequence] = each
+            self.scheduler.add(each.sequence)
+        return [each.completion for each in request]
+
+    def step(self) -> list[Completion]:
+        """Run one batch, and give the completions that have grown or ended."""
+        sequences, batch = self.scheduler.schedule()
+        changed = self._end_those_that_cannot_load()
+        if not sequences:
+            loads = [
+                self._runner.adapters.fetch(x.adapter)
+                for x in self.scheduler.waiting
+                if isinstance(x.adapter, AdapterFile)
+            ]
+            wait(loads[:1], _ADAPTER_WAIT_S)
+            return changed
+        try:
+            logits = self._call(Runner.run, batch)
+        except BaseException:  # its pages may be half written, so all is computed anew
+            self.scheduler.forget()
+            raise
+        self.scheduler.commit(sequences, batch)
+        due = [
+            self._progress[x]
+            for x, segment in zip(sequences, batch.segments, strict=True)
+            if segment.is_last
+        ]
+        for progress, choice in zip(
+            due, sample(logits, [x.draw() for x in due]) if due else [], strict=True
+        ):
+            progress.take(choice)
+        self._retire([each for each in due if each.completion.finish_reason])
+        return changed + [each.completion for each in due]
+
+    def cancel(self, completions: Iterable[Completion]) -> None:
+        """End those that are unfinished, and free their cache."""
+        chosen = set(completions)
+        self._end([x for x in self._progress.values() if x.completion in chosen], "cancelled")
+
+    def _end_those_that_cannot_load(self) -> list[Completion]:
+        ended = []
+        while self._failed:
+            adapter, error = self._failed.popitem()
+            self._runner.adapters.drop(adapter)
+            doomed = [self._progress[x] for x in self.scheduler.waiting if x.adapter == adapter]
+            self._end(doomed, "error", error)
+            ended += [each.completion for each in doomed]
+        return ended
+
+    def _end(self, some: list[Progress], reason: Ending, error: str | None = None) -> None:
+        for each in some:
+            each.end(reason, error)
+        self._retire(some)
+
+    def _retire(self, some: list[Progress]) -> None:
+        for each in some:
+            self.scheduler.remove(each.sequence)
+            del self._progress[each.sequence]
+        if any(each.sequence.adapter for each in some):
+            self._call(Runner.trim_adapters, {each.adapter for each in self._progress})
+
+
+def _is_loaded(cache: AdapterCache, failed: dict[Hashable, str], adapter: Hashable) -> bool:
+    if not isinstance(adapter, AdapterFile):
+        return True
+    load = cache.fetch(adapter)
+    if load.done() and (error := load.exception()):
+        failed[adapter] = str(error)
+    return load.done() and adapter not in failed

@@ -1,0 +1,112 @@
+"""Run a job's workers as Ray actors, and start them all again when one is lost."""
+
+import itertools
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from paceline.launch.rendezvous import interface_of
+from paceline.runtime import ray_cluster, signals
+from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_MOST_FAULTS_AT_ONE_STEP, _GLANCE_S, _PATIENCE_S = 3, 0.25, 15.0
+
+
+def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folder: RunFolder) -> T:
+    """Rank 0's result. Each calls `work` as under torchrun, and room is left for the samplers."""
+    with ray_cluster.connected(settings.rl.ray_address):
+        start = ray.remote(**ray_cluster.share_of_each(workers + settings.rl.samplers))(_Worker)
+        steps: list[int] = []
+        for restarts in itertools.count():
+            try:
+                return _attempt(work, [start.remote() for _ in range(workers)], restarts)
+            except (RayActorError, RayTaskError, TryAgain) as error:
+                cause = "died" if isinstance(error, RayActorError) else f"failed: {error}"
+            steps.append(step := len(folder.metrics()) + 1)
+            if folder.holds_run:
+                folder.record_event("worker_lost", step=step, cause=cause)
+            is_stuck = steps[-_MOST_FAULTS_AT_ONE_STEP:].count(step) == _MOST_FAULTS_AT_ONE_STEP
+            if is_stuck or restarts == settings.recovery.max_restarts:
+                break
+            logger.warning("A worker %s. The workers start again.", cause.partition(":")[0])
+    raise RunError(f"The run stops after {restarts} restarts. At step {step}, a worker {cause}")
+
+
+def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
+    with ExitStack() as cleanup:
+        for each in actors:
+            cleanup.callback(ray.kill, each)
+        asked = [each.whereabouts.remote() for each in actors]
+        if ray.wait(asked, num_returns=len(asked), timeout=_PATIENCE_S)[1]:
+            logger.info("Waiting for Ray to have room for the workers.")
+        places = ray.get(asked)
+        environment = {
+            "MASTER_ADDR": places[0]["address"],
+            "MASTER_PORT": str(places[0]["port"]),
+            "WORLD_SIZE": str(len(actors)),
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        }
+        calls = [
+            each.run.remote(work, environment | {"RANK": str(rank)}, os.getcwd())  # noqa: PTH109
+            for rank, each in enumerate(actors)
+        ]
+        stop, pending, is_passed_on = signals.StopRequest(), calls, False
+        cleanup.enter_context(signals.handling(stop, *signals.STOP))
+        while pending:
+            if stop.cause and not is_passed_on:
+                node = NodeAffinitySchedulingStrategy(places[0]["node"], soft=False)
+                send = ray.remote(num_cpus=0, scheduling_strategy=node)(_signal)
+                send.remote(places[0]["pid"], signal.SIGTERM)
+                is_passed_on = True
+            done, pending = ray.wait(pending, timeout=_GLANCE_S)
+            try:
+                outcomes = ray.get(done)
+            except RayActorError:
+                if stop.cause:  # it had not got as far as handling signals
+                    raise Stopped(stop.cause) from None
+                raise
+            for kind, message in (each for each in outcomes if isinstance(each, tuple)):
+                raise Stopped(stop.cause, message) if kind is Stopped else kind(message)
+        result: T = ray.get(calls[0])
+        return result
+
+
+def _signal(pid: int, number: int) -> None:
+    os.kill(pid, number)
+
+
+class _Worker:
+    def whereabouts(self) -> dict[str, Any]:
+        address = ray.util.get_node_ip_address()
+        with socket.create_server((address, 0)) as free:
+            port = free.getsockname()[1]
+        node = ray.get_runtime_context().get_node_id()
+        return {"address": address, "port": port, "node": node, "pid": os.getpid()}
+
+    def run(self, work: Callable[[], Any], environment: dict[str, str], folder: str) -> Any:
+        """The result, or the kind and the words of the error that ended it."""
+        os.environ.update(interface_of(ray.util.get_node_ip_address()) | environment)
+        with suppress(OSError):
+            os.chdir(folder)
+        if environment["RANK"] == "0":
+            (own := logging.getLogger("paceline")).addHandler(logging.StreamHandler(sys.stderr))
+            own.setLevel(logging.INFO)
+        try:
+            return work()
+        except (UserError, RunError, Stopped) as error:
+            return Stopped if isinstance(error, Stopped) else type(error), str(error)

@@ -1,0 +1,114 @@
+"""Turn scored groups into the examples and the objective of an update."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.data.batches import MicroBatch
+from paceline.kernels.logits import Scores
+from paceline.kernels.loss import TokenLoss
+from paceline.parallel.inputs import Objective
+from paceline.rl import losses
+from paceline.rl.episodes import Episode, Group, as_example
+from paceline.rl.losses import Recipe
+from paceline.spec.settings import RlSettings
+from paceline.train.objectives import on_device
+
+
+def rewards_of(groups: Sequence[Group], settings: RlSettings) -> Tensor:
+    """(groups, samples): the weighted sums less any penalty, and NaN for those that are missing."""
+    weights = list(settings.reward_weights or [1.0] * len(settings.rewards))
+    totals = [[each.total_reward(weights) for each in group.episodes] for group in groups]
+    penalty = losses.overlong_penalty(
+        _lengths(groups), settings.max_tokens, settings.overlong_tokens
+    )
+    return torch.tensor(totals, dtype=torch.float64) - penalty
+
+
+class Lesson:
+    """Episodes whose gradient would be zero are counted in the average, and not computed."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        advantages: Tensor,
+        recipe: Recipe,
+        settings: RlSettings,
+        token_budget: int,
+        device: torch.device,
+    ) -> None:
+        self._recipe, self._temperature, self._device = recipe, settings.temperature, device
+        lengths, weights = _lengths(groups), torch.zeros_like(advantages)
+        if settings.cut_off == "mask":
+            lengths *= torch.tensor([[not x.is_cut_off for x in each.episodes] for each in groups])
+        counted = advantages.any(1) | (not settings.drop_flat_groups)
+        weights[counted] = losses.token_weights(
+            lengths[counted].flatten(), recipe.average, settings.max_tokens
+        ).view(-1, lengths.shape[1])
+        is_taught = (lengths * weights > 0) & ((advantages != 0) | (recipe.kl_weight > 0))
+        taught = [
+            [episode for episode, is_in in zip(group.episodes, row, strict=True) if is_in]
+            for group, row in zip(groups, is_taught.tolist(), strict=True)
+        ]
+        self.examples = [as_example(x) for each in taught for x in _within(each, token_budget)]
+        self._advantages, self._weights = (
+            each[is_taught].repeat_interleave(lengths[is_taught]).to(device, torch.float32)
+            for each in (advantages, weights)
+        )
+        sampled = [value for some in taught for each in some for value in each.log_probs]
+        self._sampled = torch.tensor(sampled, device=device)
+
+    def objective(self, old: Tensor | None, reference: Tensor | None) -> Objective:
+        """Both are for all targets. In the first pass, the old policy is the one in hand."""
+
+        def for_micro_batch(batch: MicroBatch) -> TokenLoss:
+            places = on_device(batch.target_places, self._device)
+
+            def loss(scores: Scores, chunk: slice) -> Tensor:
+                at, log_probs = places[chunk], scores.log_probs
+                return self._weights[at] * losses.policy_loss(
+                    log_probs,
+                    log_probs.detach() if old is None else old[at],
+                    self._sampled[at],
+                    None if reference is None else reference[at],
+                    self._advantages[at],
+                    self._recipe,
+                )
+
+            return loss
+
+        return Objective(for_micro_batch, temperature=self._temperature)
+
+    def metrics(self, passes: Sequence[Tensor], reference: Tensor | None) -> dict[str, float]:
+        """From the log-probabilities that each pass saw."""
+        old, recipe = passes[0], self._recipe
+        gap = old - self._sampled
+        clipped = [losses.is_clipped(each, old, self._advantages, recipe) for each in passes]
+        figures = {
+            "clipped_share": torch.stack(clipped).float().mean(),
+            "capped_share": (gap.exp() > recipe.importance_cap).float().mean(),
+            "log_prob_gap": gap.abs().mean(),
+            "max_log_prob_gap": gap.abs().max(),
+        }
+        if reference is not None:
+            figures["kl"] = losses.kl_estimate(old, reference).mean()
+        return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+
+
+def _lengths(groups: Sequence[Group]) -> Tensor:
+    return torch.tensor([[len(each.drawn) for each in group.episodes] for group in groups])
+
+
+def _within(episodes: list[Episode], budget: int) -> Iterator[list[Episode]]:
+    """A group that is too much for one micro-batch goes in parts, each with the prompt."""
+    part: list[Episode] = []
+    size = 0
+    for each in episodes:
+        shared, own = each.drawn[0] - 1, each.drawn[-1] - each.drawn[0] + 1
+        if part and shared + size + own > budget:
+            yield part
+            part, size = [], 0
+        part, size = [*part, each], size + own
+    if part:
+        yield part

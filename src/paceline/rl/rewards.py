@@ -1,0 +1,92 @@
+"""The built-in rewards. Each gives 1 or 0, or None where a row has no answer to compare with."""
+
+import math
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from paceline.spec.errors import UserError, require_extra, suggest
+
+Check = Callable[[str, Any], bool | None]
+"""Of the model's last message, and the row's answer."""
+
+# A minus that follows a digit or a letter is a dash or a subtraction.
+_NUMBER = re.compile(
+    r"((?<![\w)])[-\N{MINUS SIGN}])?\$?"
+    r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/(\d+))?"
+)
+_MOST_DIGITS = 1000
+
+
+def exact_match(text: str, answer: Any) -> bool | None:
+    """But for the spaces at either end."""
+    return text.strip() == wanted if (wanted := _text(answer)) else None
+
+
+def final_number(text: str, answer: Any) -> bool | None:
+    """Whether the last number in each is the same. 1,000 and 1000.0 are, and so are 1/2 and 0.5."""
+    is_number = isinstance(answer, float) and math.isfinite(answer)
+    wanted = Fraction(repr(answer)) if is_number else _last_number(_text(answer))
+    return None if wanted is None else _last_number(text) == wanted
+
+
+def boxed_math(text: str, answer: Any) -> bool | None:
+    """Whether the last `\\boxed{...}` in each, or else its whole text, is the same maths."""
+    from math_verify import parse, verify
+
+    def maths(given: str) -> list[Any]:
+        boxed = _last_box(given)
+        return list(parse(rf"$\boxed{{{given.strip(' $') if boxed is None else boxed}}}$"))
+
+    wanted = maths(_text(answer)) if _text(answer) else []
+    return bool(verify(wanted, maths(text))) if wanted else None
+
+
+def _matches(pattern: re.Pattern[str], text: str, _: Any) -> bool:
+    return pattern.search(text) is not None
+
+
+_BY_NAME: dict[str, Check] = {x.__name__: x for x in (exact_match, final_number, boxed_math)}
+
+
+def built_in(name: str) -> Check | None:
+    """None if the name is that of a user's function."""
+    if name.startswith("regex:"):
+        try:
+            return partial(_matches, re.compile(name.removeprefix("regex:"), re.DOTALL))
+        except re.error as error:
+            raise UserError(f"--reward {name} is not a regular expression: {error}.") from None
+    if ":" in name:
+        return None
+    if name not in _BY_NAME:
+        raise UserError(
+            f"--reward {name} is neither built in nor FILE.py:NAME. "
+            + suggest(name, [*_BY_NAME, "regex:PATTERN"])
+        )
+    if name == "boxed_math":
+        require_extra("math", "--reward boxed_math", "math_verify")
+    return _BY_NAME[name]
+
+
+def _text(answer: Any) -> str:
+    return "" if answer is None or answer != answer else str(answer).strip()
+
+
+def _last_number(text: str) -> Fraction | None:
+    if not (found := _NUMBER.findall(text)) or sum(map(len, found[-1])) > _MOST_DIGITS:
+        return None
+    sign, digits, divisor = found[-1]
+    if divisor and not int(divisor):
+        return None
+    return Fraction(digits.replace(",", "")) / int(divisor or 1) * (-1 if sign else 1)
+
+
+def _last_box(text: str) -> str | None:
+    _, found, rest = text.rpartition(r"\boxed{")
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", rest) if found else ():
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return rest[: brace.start()]
+    return None

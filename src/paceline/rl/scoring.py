@@ -1,0 +1,108 @@
+"""Have the pool score groups and answer turns, so that a failure costs only its own sample."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from types import SimpleNamespace
+from typing import Any
+
+from paceline.data.questions import Prompt
+from paceline.data.samples import Message
+from paceline.rl.episodes import Episode, Group
+from paceline.rl.functions import Functions
+from paceline.rl.pool import Failure, Pool
+from paceline.spec.errors import UserError
+from paceline.spec.settings import RlSettings
+
+Turn = list[Message]
+
+ENVIRONMENT = "environment"
+
+
+class Scorer:
+    def __init__(self, settings: RlSettings, steps: int) -> None:
+        """The functions are loaded now, so that a mistake in them shows before any work."""
+        self.names, self._settings, self._steps = reward_names(settings), settings, steps
+        self._pool = pool = Pool(
+            settings.reward_workers, settings.rewards, settings.environment, settings.timeout_s
+        )
+        try:
+            self.tools = pool.submit(pool.call, Functions.tools).result()
+        except BaseException as error:
+            pool.close()
+            if isinstance(error, Failure):
+                raise UserError(
+                    f"The rewards or the environment cannot be loaded.\n{error}"
+                ) from None
+            raise
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def score(self, group: Group, step: int) -> Future[Group]:
+        return self._pool.submit(self._score, group, step)
+
+    def answer(self, prompt: Prompt, episode: Episode) -> Future[Turn]:
+        """The environment's replies to the last message. None end the episode."""
+        return self._pool.submit(self._answer, prompt, episode)
+
+    def _answer(self, prompt: Prompt, episode: Episode) -> Turn:
+        row = prompt.columns | {"prompt": prompt.messages}
+        try:
+            episode.environment, episode.messages[-1], replies = self._pool.call(
+                Functions.answer, episode.environment, row, episode.messages[-1]
+            )
+        except (Failure, UserError) as failure:
+            episode.failures[ENVIRONMENT] = str(failure)
+            return []
+        return replies
+
+    def _score(self, group: Group, step: int) -> Group:
+        if episodes := [each for each in group.episodes if not each.failures]:
+            for number in range(len(self.names)):
+                self._try(number, group, episodes, step)
+        return group
+
+    def _try(self, number: int, group: Group, episodes: list[Episode], step: int) -> None:
+        """A reward gets a whole group at once. If that fails, it gets each sample by itself."""
+        name, last = self.names[number], [each.messages[-1]["content"] for each in episodes]
+        given = self._keywords(group.prompt, episodes, step)
+        try:
+            scored = self._pool.call(Functions.score, number, given, group.prompt.answer, last)
+        except (Failure, UserError) as failure:
+            for each in episodes:
+                if len(episodes) > 1:
+                    self._try(number, group, [each], step)
+                else:
+                    each.failures[name] = str(failure)
+            return
+        group.logged += scored.metrics
+        for place, (each, reward) in enumerate(zip(episodes, scored.rewards, strict=True)):
+            each.notes |= {key: x[place] for key, x in scored.notes.items() if place < len(x)}
+            if reward is not None and math.isnan(reward):
+                each.failures[name] = "It gave NaN or infinity."
+            else:
+                each.rewards[name] = reward
+
+    def _keywords(self, prompt: Prompt, episodes: Sequence[Episode], step: int) -> dict[str, Any]:
+        """As TRL gives them: text for a prompt that is text, and messages for a chat."""
+        is_text = prompt.text is not None and not self._settings.environment
+        given = {name: [value] * len(episodes) for name, value in prompt.columns.items()}
+        if self._settings.environment:
+            given["environments"] = [each.environment for each in episodes]
+        return given | {
+            "prompts": [prompt.text if is_text else prompt.messages] * len(episodes),
+            "completions": [x.messages[-1]["content"] if is_text else x.messages for x in episodes],
+            "completion_ids": [each.completion_ids for each in episodes],
+            "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
+        }
+
+
+def reward_names(settings: RlSettings) -> list[str]:
+    """As metrics show them. One that comes twice gets a number."""
+    names, seen = [], Counter[str]()
+    for each in settings.rewards:
+        seen[name := "regex" if each.startswith("regex:") else each.rpartition(":")[2]] += 1
+        names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return names

@@ -1,0 +1,57 @@
+"""The tokens around the model's turns. What the model drew is never tokenised again."""
+
+from typing import Any
+
+from paceline.data.questions import Prompt
+from paceline.data.samples import Message
+from paceline.data.tokenizer import Tokenizer
+from paceline.rl.episodes import Episode
+from paceline.spec.errors import RunError, UserError
+
+_MARK = "zq7pl4mk"
+
+
+class Turns:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: set[int], tools: list[Any] | None, seq_len: int
+    ) -> None:
+        """`tools` are the environment's, for the prompts that list none."""
+        self._tokenizer, self._stop_ids, self._seq_len = tokenizer, stop_ids, seq_len
+        self._tools = tools
+
+    def opening(self, prompt: Prompt) -> list[int]:
+        if prompt.tools or not self._tools:
+            return prompt.tokens
+        tokens = self._ids(self._tokenizer.prompt(prompt.messages, self._tools))
+        if len(tokens) >= self._seq_len:
+            raise RunError(
+                f"With the environment's tools, a prompt has {len(tokens):,} tokens. Raise "
+                "--seq-len."
+            )
+        return tokens
+
+    def text(self, tokens: list[int]) -> str:
+        spoken = tokens[:-1] if tokens[-1] in self._stop_ids else tokens
+        return str(self._tokenizer.backend.decode(spoken, skip_special_tokens=True))
+
+    def between(self, prompt: Prompt, episode: Episode, replies: list[Message]) -> list[int]:
+        """From the token that ended the model's turn to where its next begins.
+
+        The template lays the replies out after a stand-in for that turn, since it may rewrite the
+        real one, as by dropping its reasoning.
+        """
+        stand_in = episode.messages[-1] | {"content": _MARK}
+        stand_in.pop("tool_calls", None)
+        messages = [*prompt.messages, stand_in, *replies]
+        try:
+            text = self._tokenizer.prompt(messages, prompt.tools or self._tools)
+        except UserError as error:
+            raise RunError(f"The environment's reply cannot be laid out: {error}") from None
+        tokens = self._ids(text.partition(_MARK)[2])
+        # The template ends the turn too, perhaps after a space.
+        ends = [place for place, token in enumerate(tokens[:2]) if token in self._stop_ids]
+        return tokens[ends[0] + 1 :] if ends else tokens
+
+    def _ids(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        return list(self._tokenizer.backend.encode(text, add_special_tokens=False).ids)
