@@ -1,6 +1,6 @@
 """GRPO and DPO on SmolLM2-135M-Instruct in fp32 beside TRL, and tail batching. Usage:
 
-python -m benchmarks.post_training [short long dpo tail]
+python -m benchmarks.post_training [short long dpo tail broad]
 """
 
 import argparse
@@ -153,18 +153,13 @@ def dpo() -> None:
     compare("Pairs", len(rows), {"Paceline": partial(paceline_dpo, rows), **peers})
 
 
-def tail() -> None:
+def tail(temperature: float) -> None:
     """One prompt in eight asks for a story, and the others for a sum."""
-    values = {
-        "rl.rewards": f"{rewards.__file__}:constant",
-        "rl.group_size": 4,
-        "rl.max_tokens": 512,
-    }
+    values = {"rl.rewards": f"{rewards.__file__}:constant", "rl.temperature": temperature}
     table = []
     for surplus in (0, 0.25):
-        steps, _ = isolated(
-            paceline_run, sums(56) + stories(), values | {"rl.tail_batching": surplus}
-        )
+        values |= {"rl.group_size": 4, "rl.max_tokens": 512, "rl.tail_batching": surplus}
+        steps, _ = isolated(paceline_run, sums(56) + stories(), values)
         table.append(
             {
                 "rl.tail_batching": surplus,
@@ -180,7 +175,8 @@ PARTS: dict[str, Callable[[], None]] = {
     "short": lambda: grpo(sums(3 * PROMPTS), 20, (8, 32)),
     "long": lambda: grpo(stories()[:PROMPTS], 200, (2, 8)),
     "dpo": dpo,
-    "tail": tail,
+    "tail": partial(tail, 0.5),
+    "broad": partial(tail, 1.0),  # the model then rambles on after many sums too
 }
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from examples.learn_sums import write_sums
 from paceline import api
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +19,10 @@ def output_of(*command):
 def test_each_run_file_trains_a_tiny_model(path, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     values = {"model.name": str(tiny()), "output.dir": str(tmp_path / "run"), "training.steps": 2}
-    assert api.train(api.load_settings(path, values | {"training.precision": "fp32"})).steps == 2
+    if is_rl := api.load_settings(path).training.is_rl:
+        values |= {"data.train": str(write_sums(tmp_path)[0]), "data.holdout": 0.02}
+    settings = api.load_settings(path, values | {"training.precision": "fp32"})
+    assert (api.rl if is_rl else api.train)(settings).steps == 2
 
 
 def test_the_settings_page_is_up_to_date():

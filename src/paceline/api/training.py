@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from paceline.api.diagnosing import diagnose
 from paceline.planner.clusters import load_cluster
 from paceline.planner.layouts import given_layout
+from paceline.runtime import ray_cluster
 from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import TryAgain, UserError, require_extra
 from paceline.spec.functions import digest_of
@@ -64,6 +65,7 @@ def rl(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
     _require(settings, needs_output=True)
     if settings.rl.placement == "apart":
         require_extra("ray", "rl.placement=apart")
+        ray_cluster.configure(settings.rl.ray_address)
 
     from paceline.rl.loop import PolicyTrainer
 

@@ -84,16 +84,15 @@ class PromptEncoder:
         if (question := to_question(fields, columns)) is None:
             return None
         own = columns.get("messages") or columns["prompt"]
-        is_text = "messages" not in columns and not isinstance(fields[own], list | dict)
-        is_raw = is_text and (data.raw_prompts or not self._tokenizer.has_template)
-        is_raw = is_raw and not rl.environment
+        is_raw = data.raw_prompts or not self._tokenizer.has_template
+        is_raw = is_raw and question.is_text and not rl.environment
         others = {normalise(key): value for key, value in fields.items() if key != own}
         given = None if "completion" in data.columns else others.get("answer")
         return Prompt(
             self._tokenizer.start_ids if is_raw else [],
             to_messages(question.messages, rl.system_prompt),
             question.tools,
-            question.messages[-1]["content"] if is_text else None,
+            question.messages[-1]["content"] if question.is_text else None,
             is_raw,
             question.reply,
             question.reply if given is None else given,

@@ -49,6 +49,8 @@ class Question:
     tools: list[Any] | None
     reply: str
     """The row's own, if it has one."""
+    is_text: bool
+    """Whether the row gives the prompt as plain text, and not as a chat."""
 
 
 def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool) -> Sample | None:
@@ -115,7 +117,7 @@ def to_question(fields: Mapping[str, Any], columns: Mapping[Role, str]) -> Quest
     """A chat to answer, or None if the row asks nothing."""
     row = {role: fields[column] for role, column in columns.items()}
     given = row["messages"] if "messages" in row else _structured(row.get("prompt"))
-    if row and "messages" not in row and not isinstance(given, list):
+    if is_text := "prompt" in row and not isinstance(given, list):
         given = _turns(prompt, "user") if (prompt := _prompt(row, columns)).strip() else []
     messages, reply = to_messages(given, row.get("system")), row.get("completion")
     while messages and messages[-1]["role"] == "assistant":
@@ -124,7 +126,7 @@ def to_question(fields: Mapping[str, Any], columns: Mapping[Role, str]) -> Quest
         reply = to_messages(reply)[-1]["content"]
     reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
     tools = _list(row.get("tools"), "tools") or None
-    return Question(messages, tools, _text(reply, "the answer")) if messages else None
+    return Question(messages, tools, _text(reply, "the answer"), is_text) if messages else None
 
 
 def _prompt(row: Mapping[Role, Any], columns: Mapping[Role, str]) -> str:

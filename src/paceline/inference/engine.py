@@ -5,6 +5,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -183,10 +184,15 @@ class Engine(Batching):
     def _open(self, adapter: Path | None) -> _Model:
         """A run may have given its adapter a chat template and stop tokens that the base lacks."""
         base, file = self._base, open_adapter(adapter, self._shape) if adapter else None
-        has_own = adapter and (adapter / "tokenizer.json").is_file()
-        new = Vocabulary(dataclasses.replace(base, folder=adapter) if adapter and has_own else base)
+        if not (adapter and (adapter / "tokenizer.json").is_file()):
+            return _Model(file, self._base_vocabulary)
+        new = Vocabulary(dataclasses.replace(base, folder=adapter))
         known = (each.vocabulary for each in self._models.values())
         return _Model(file, next((x for x in known if x.identity == new.identity), new))
+
+    @cached_property
+    def _base_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._base)
 
     def _checked(self, source: ModelSource) -> WeightFiles:
         if source.architecture != self._shape:

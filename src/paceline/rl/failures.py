@@ -1,13 +1,13 @@
 """Show each new way in which a reward fails, and stop the run for one that never works."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 
 from paceline.rl.episodes import Group
 from paceline.rl.scoring import ENVIRONMENT
 from paceline.spec.errors import RunError
 from paceline.spec.run_folder import RunFolder
+from paceline.spec.units import counted
 
 logger = logging.getLogger(__name__)
 
@@ -19,34 +19,29 @@ _MOST_AT_FIRST, _MOST_LATER = 4, 64
 class FailureWatch:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._shown = folder, set[tuple[str, str]]()
-        self._failed_prompts, self._has_worked = Counter[str](), set[str]()
-        self._unscored_prompts = 0
+        self._prompts, self._has_applied = 0, False
+        self._worked_at: dict[str, int] = {}
+        """For each function, how many prompts there had been when it last did."""
 
     def check(self, groups: Sequence[Group], step: int, is_last: bool = False) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
-        failures = {name: text for each in episodes for name, text in each.failures.items()}
+        self._prompts += len(groups)
+        is_overdue = is_last or self._prompts >= _MOST_AT_FIRST
         working = {name for each in episodes for name in each.rewards}
         working |= {ENVIRONMENT for each in episodes if ENVIRONMENT not in each.failures}
-        self._has_worked |= working
-        for name in working:
-            self._failed_prompts[name] = 0
-        for name in failures.keys() - working:
-            self._failed_prompts[name] += len(groups)
-            most = _MOST_LATER if name in self._has_worked else 1 if is_last else _MOST_AT_FIRST
-            if (count := self._failed_prompts[name]) >= most:
-                raise RunError(
-                    f"{_called(name)} failed on every sample of {count} prompts in a row, so the "
-                    f"run stops.\n{failures[name]}"
-                )
+        self._worked_at |= dict.fromkeys(working, self._prompts)
         for name, text in (each for episode in episodes for each in episode.failures.items()):
+            count = self._prompts - self._worked_at.get(name, 0)
+            if count >= _MOST_LATER if name in self._worked_at else is_overdue:
+                raise RunError(
+                    f"{_called(name)} failed on every sample of {counted(count, 'prompt')} in a "
+                    f"row, so the run stops.\n{text}"
+                )
             self._show(name, text, step)
-        if not failures and all(x is None for each in episodes for x in each.rewards.values()):
-            self._unscored_prompts += len(groups)
-        else:
-            self._unscored_prompts = -(2**62)
-        if self._unscored_prompts >= (1 if is_last else _MOST_AT_FIRST):
+        self._has_applied |= any(x is not None for each in episodes for x in each.rewards.values())
+        if is_overdue and not self._has_applied:
             raise RunError(
-                "No reward applies to any sample, so the run stops. The built-in ones need an "
+                "No reward has applied to any sample, so the run stops. The built-in ones need an "
                 "answer column, which --set data.columns.completion=NAME names."
             )
 

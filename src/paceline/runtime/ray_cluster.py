@@ -1,25 +1,31 @@
 """Reach a Ray cluster, and share it out."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import ray
 
 from paceline.spec.errors import UserError
 
 
+def configure(address: str | None) -> None:
+    """Ray reads these as it is imported. One that is started for this run stays on loopback."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if _resolved(address) == "local" and "ray" not in sys.modules:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Without an address, Ray finds a cluster or else starts one on this machine."""
+    import ray
+
     if ray.is_initialized():
         yield
         return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, include_dashboard=False, logging_level="warning")
+        ray.init(_resolved(address), include_dashboard=False, logging_level="warning")
     except (ConnectionError, ValueError) as error:
-        raise UserError(f"Ray cannot be reached at {address or 'its address'}: {error}") from None
+        raise UserError(f"Ray cannot be reached at {_resolved(address)}: {error}") from None
     try:
         yield
     finally:
@@ -28,6 +34,8 @@ def connected(address: str | None) -> Iterator[None]:
 
 def share_of_each(workers: int) -> dict[str, float]:
     """Ray's options for one of so many workers: a GPU if there are any, or else some cores."""
+    import ray
+
     resources = ray.cluster_resources()
     if gpus := resources.get("GPU", 0):
         if workers > gpus:
@@ -37,3 +45,7 @@ def share_of_each(workers: int) -> dict[str, float]:
     nodes = [cores for cores in nodes if cores] or [0]
     cores = min(nodes) / -(-workers // len(nodes))
     return {"num_cpus": int(cores) or int(cores * 100) / 100}
+
+
+def _resolved(address: str | None) -> str:
+    return address or os.environ.get("RAY_ADDRESS") or "local"

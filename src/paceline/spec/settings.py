@@ -250,7 +250,7 @@ class RlSettings(Section):
     ahead: int = Field(1, ge=0, le=16)
     """Apart: by how many versions the samplers' weights are behind the trainer's."""
     ray_address: str | None = None
-    """Apart: a Ray cluster's `HOST:PORT`. By default Ray finds one, or starts one here."""
+    """Apart: a Ray cluster's `HOST:PORT`, or `auto`. By default `$RAY_ADDRESS`, or a new one."""
 
 
 class ParallelSettings(Section):

@@ -1,0 +1,129 @@
+import math
+
+import pytest
+import torch
+
+from paceline.rl import losses
+from paceline.rl.figures import pass_at
+from tests.support import oracle, rewards
+from tests.support.models import EOS
+from tests.support.post_training import rl_settings, trl_gradients, trl_trainer, watched
+
+NAN = math.nan
+
+
+def trl_batch(trainer, weights, groups):
+    """TRL renders the prompts, scores the completions and finds the advantages by itself."""
+    written = [torch.tensor(x.completion_ids) for group in groups for x in group.episodes]
+    padded = torch.nn.utils.rnn.pad_sequence(written, batch_first=True, padding_value=EOS)
+    trainer.model.load_state_dict(weights)
+    trainer.model.generate = lambda input_ids, **_: torch.cat([input_ids, padded], 1)
+    rows = [
+        {"prompt": x.prompt.messages, "answer": x.prompt.answer} for x in groups for _ in x.episodes
+    ]
+    return trainer._generate_and_score_completions(rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ours", "theirs"),
+    [
+        ("GRPO", {}, {"loss_type": "grpo"}),
+        (
+            "GRPO",
+            {"rl__kl_weight": 0.3, "rl__temperature": 0.7, "training__micro_batch_tokens": 45},
+            {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7},
+        ),
+        (
+            "GRPO",
+            {"training__objective": "dapo", "rl__cut_off": "mask", "rl__passes": 2},
+            {"epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 2},
+        ),
+        (
+            "GRPO",
+            {"training__objective": "dr_grpo"},
+            {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        ),
+        ("RLOO", {"training__objective": "rloo"}, {"beta": 0.0}),
+    ],
+    ids=["grpo", "kl", "dapo", "dr_grpo", "rloo"],
+)
+def test_losses_and_gradients_equal_trls(terse, tmp_path, kind, ours, theirs):
+    seen = watched(
+        rl_settings(
+            terse,
+            tmp_path / "run",
+            "flat_on_even_rows",
+            training__batch_size=5,
+            optimizer__lr=0.02,
+            **ours,
+        )
+    )
+    options = {"num_generations": 4, "per_device_train_batch_size": 20, "max_completion_length": 12}
+
+    def reward(completion_ids, answer, **_):
+        return [
+            rewards.flat_on_even_rows([x], [y])[0]
+            for x, y in zip(completion_ids, answer, strict=True)
+        ]
+
+    trainer = trl_trainer(
+        kind, terse, [{"prompt": "a"}], tmp_path, reward_funcs=reward, **options, **theirs
+    )
+    passes, step = ours.get("rl__passes", 1), seen.folder.metrics()[1]
+    batch = trl_batch(trainer, seen.weights[passes], seen.groups[1])
+    for update in range(passes, 2 * passes):
+        loss, gradients = trl_gradients(trainer, seen.weights[update], batch)
+        oracle.assert_equal(seen.gradients[update], gradients, 2e-5)
+        if update == passes and kind == "GRPO":  # RLOO's has the same gradient, and another value
+            assert step["loss"] == pytest.approx(loss, abs=2e-6)
+    assert 0 < step["flat_share"] < 1 and 0 < step["cut_off_share"] < 1
+    assert (step["clipped_share"] > 0) == (passes > 1) and step["max_log_prob_gap"] < 1e-4
+    assert step.get("kl", 1) > 1e-4
+
+
+@pytest.mark.parametrize("name", losses.RECIPES)
+def test_a_missing_reward_moves_no_baseline(name):
+    given = [[0.1] * 3, [1, NAN, NAN], [NAN] * 3, [1, 0, NAN]]
+    found = losses.advantages(torch.tensor(given, dtype=torch.float64), losses.RECIPES[name])
+    high = {"dr_grpo": 0.5, "rloo": 1}.get(name, 0.5 / (0.5**0.5 + 1e-4))
+    assert not found[:3].any() and found[3].tolist() == pytest.approx([high, -high, 0])
+
+
+def test_a_stale_sample_is_weighted_by_its_ratio_up_to_the_cap():
+    log_probs = torch.tensor([0.3, 0.1, 0.9]).log().requires_grad_()
+    sampled, recipe = torch.full((3,), 0.2).log(), losses.RECIPES["grpo"]
+    losses.policy_loss(
+        log_probs, log_probs.detach(), sampled, None, torch.ones(3), recipe
+    ).sum().backward()
+    assert log_probs.grad.tolist() == pytest.approx([-1.5, -0.5, -2])
+
+
+def test_the_overlong_penalty_equals_trls():
+    from trl.rewards import get_soft_overlong_punishment
+
+    theirs = get_soft_overlong_punishment(20, 8)([[0] * n for n in range(1, 21)])
+    assert (-losses.overlong_penalty(torch.arange(1, 21), 20, 8)).tolist() == pytest.approx(theirs)
+    assert not losses.overlong_penalty(torch.arange(1, 21), 20, 0).any()
+
+
+def test_flat_groups_can_be_left_out_of_the_average(terse, tmp_path):
+    kept, dropped = (
+        watched(
+            rl_settings(
+                terse,
+                tmp_path / str(x),
+                "flat_on_even_rows",
+                training__steps=1,
+                training__batch_size=6,
+                rl__drop_flat_groups=x,
+            )
+        )
+        for x in (False, True)
+    )
+    share = 1 - kept.folder.metrics()[0]["flat_share"]
+    assert 0 < share < 1
+    oracle.assert_equal(kept.gradients[0], {k: x * share for k, x in dropped.gradients[0].items()})
+
+
+def test_pass_at_k_is_the_share_of_choices_with_a_pass():
+    assert [pass_at(k, 4, 1) for k in (1, 2, 4)] == [0.25, 0.5, 1] and pass_at(4, 4, 0) == 0

@@ -1,0 +1,115 @@
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline.data.questions import Prompt
+from paceline.data.tokenizer import Tokenizer
+from paceline.rl.environments import tool_calls
+from paceline.rl.episodes import Episode, Group
+from paceline.rl.rewards import boxed_math, exact_match, final_number
+from paceline.rl.sampler import Sampled
+from paceline.rl.scoring import Scorer
+from paceline.rl.turns import Turns
+from paceline.spec.settings import RlSettings
+from paceline.spec.source import locate_model
+from tests.support.examples import chat
+from tests.support.models import save_description
+from tests.support.post_training import REWARDS
+
+PROMPT = Prompt([1], chat("Hi"), None, "Hi", False, "", "", {})
+
+
+def saying(text):
+    (episode := Episode([1])).take(Sampled([2], [0.0], True), text)
+    return episode
+
+
+@pytest.mark.parametrize(
+    ("check", "text", "answer", "expected"),
+    [
+        (exact_match, " Paris\n", "Paris", True),
+        (exact_match, "paris", "Paris", False),
+        (exact_match, "", None, None),
+        (final_number, "3 + 4 is 1,200.00.", "Two steps: 5\n#### 1200", True),
+        (final_number, "It is 12, not 15", 12, False),
+        (final_number, "It is -$5", -5, True),
+        (final_number, "pages 3-5", 5, True),
+        (final_number, "1/2", 0.5, True),
+        (final_number, "0.0000001", 1e-7, True),
+        (final_number, "1,2,3", 3, True),
+        (final_number, "no idea", 0, False),
+        (final_number, "9" * 9000, 9, False),
+        (final_number, "1", "none", None),
+        (boxed_math, r"\boxed{3}, no: \boxed{\frac{2}{4}}. 7", "0.5", True),
+        (boxed_math, r"\boxed{x+1}", r"Thus $\boxed{1+x}$.", True),
+        (boxed_math, r"\boxed{2}", "3", False),
+        (boxed_math, "It may be 2 or 3", "3", False),
+        (boxed_math, "3", 3, True),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_built_in_rewards(check, text, answer, expected):
+    assert check(text, answer) is expected
+
+
+@given(st.text('0123456789,./-$ {}":a', max_size=30), st.integers())
+def test_nothing_that_a_model_writes_breaks_a_reader(text, number):
+    assert final_number(f"{text} so {number:,}.", number) and final_number(text, 7) in (True, False)
+    assert not [*tool_calls('{"name":' + text)]
+
+
+@pytest.mark.timeout(60)
+def test_a_failure_costs_only_its_own_sample_and_no_process_is_left():
+    before, texts = (
+        {*psutil.Process().children()},
+        ["1", "hang", "raise", "nan", "die", "text", "2"],
+    )
+    settings = RlSettings(rewards=[f"{REWARDS}:troubled"], timeout_s=0.5)
+    with closing(Scorer(settings, 1)) as scorer:
+        group = scorer.score(Group(0, PROMPT, [*map(saying, texts)]), 1).result()
+        scorer.score(Group(0, PROMPT, [saying("hang")] * 99), 1)
+        began = time.monotonic()
+    assert time.monotonic() - began < 20 and {*psutil.Process().children()} == before
+    assert [each.rewards.get("troubled") for each in group.episodes] == [1, *[None] * 5, 2]
+    hung, raised, nan, died, text = (x.failures["troubled"] for x in group.episodes[1:-1])
+    assert "rewards.py" in hung and hung.endswith("rl.timeout_s = 0.5.")
+    assert "1 / 0" in raised and "NaN" in nan and "died" in died and "not 'one'" in text
+
+
+def test_tools_are_described_called_and_their_errors_told_to_the_model():
+    calls = [
+        '"divide", "arguments": {"a": 6, "b": "4"}',
+        '"divide", "parameters": {"a": 1, "b": 0}',
+    ]
+    calls += ['"divide", "arguments": {}', '"pi", "arguments": {}']
+    episode = saying("".join(f'<tool_call>\n{{"name": {each}}}\n</tool_call>' for each in calls))
+    with closing(Scorer(RlSettings(environment=f"{REWARDS}:TOOLS"), 1)) as scorer:
+        replies = [each["content"] for each in scorer.answer(PROMPT, episode).result()]
+        assert scorer.answer(PROMPT, saying("It is 1.5.")).result() == []
+    function = scorer.tools[0]["function"]
+    assert (function["description"], function["parameters"]["required"]) == (
+        "Divide a by b.",
+        ["a"],
+    )
+    assert replies[0] == "1.5" and "by zero" in replies[1] and "a: Missing" in replies[2]
+    assert (
+        replies[3] == "Error: there is no tool pi." and len(episode.messages[0]["tool_calls"]) == 4
+    )
+
+
+def test_a_template_that_drops_reasoning_changes_nothing_that_was_drawn(tmp_path):
+    import trl
+
+    template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
+    folder = save_description(tmp_path, template=template, specials=("<|im_end|>", "<|im_start|>"))
+    tokenizer = Tokenizer(locate_model(str(folder), weights=False))
+    turns, episode = Turns(tokenizer, {256}, None, 999), saying("<think>\nHm\n</think>\n\nNo")
+    for role, text in (("user", "Sure?"), ("tool", "<tool_response>\nSure?\n</tool_response>")):
+        ids = turns.between(PROMPT, episode, [{"role": role, "content": "Sure?"}])
+        expected = f"\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+        assert tokenizer.backend.decode(ids, skip_special_tokens=False) == expected

@@ -1,0 +1,123 @@
+"""Run DPO and reinforcement learning on a tiny model, and see what each update was given."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline import api
+from paceline.checkpoint.assemble import Assembly
+from paceline.rl.controller import Controller
+from paceline.spec.run_folder import RunFolder
+from paceline.train.trainer import Trainer
+from tests.support import oracle, training
+from tests.support.examples import chat, write_jsonl
+from tests.support.models import EOS, save_tokenizer
+
+REWARDS = __file__.replace("post_training", "rewards")
+
+
+def save_terse_model(source, folder):
+    """It ends a completion after some eight tokens, so that their lengths differ."""
+    model, tokens = oracle.load(source), torch.arange(256).view(8, 32)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 1
+        while model(tokens).logits.softmax(-1)[..., EOS].mean() < 0.12:
+            model.lm_head.weight[EOS, 0] += 0.05
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def prompt_rows(count=12):
+    return [{"prompt": chat(f"Please say {n}" + "!" * (n % 5)), "answer": n} for n in range(count)]
+
+
+def rl_settings(model, out, reward="scrambled", rows=None, **values):
+    data = out.with_suffix(".jsonl")
+    if not data.exists():
+        write_jsonl(data, rows or prompt_rows())
+    rewards = [f"{REWARDS}:{name}" for name in reward.split()]
+    usual = {"rl__rewards": rewards, "rl__group_size": 4, "rl__max_tokens": 12}
+    usual |= {"training__batch_size": 3, "training__steps": 2, "health__respond": False}
+    # With a tiny epsilon, Adam would blow rounding up wherever a gradient is near zero.
+    usual |= {"optimizer__lr": 3e-3, "optimizer__eps": 1e-3, "rl__reward_workers": 1}
+    return training.settings(model, data, out, **usual | values)
+
+
+@dataclass
+class Seen:
+    """On rank 0."""
+
+    folder: RunFolder
+    groups: list = field(default_factory=list)
+    """For each step."""
+    weights: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    """For each update, as are the weights that it began with."""
+
+    @property
+    def tokens(self):
+        return [[x.tokens for group in step for x in group.episodes] for step in self.groups]
+
+
+@contextmanager
+def watching(out):
+    seen, train_on, experience = Seen(RunFolder(out)), Trainer._train_on, Controller.experience
+
+    def noting_updates(trainer, *arguments):
+        def note():
+            wait()
+            weights = (held for held in trainer.model.weights() if not held[0].packing)
+            seen.weights.append(dict(Assembly(weights, trainer._world)))
+            seen.gradients.append(dict(Assembly(trainer.model.gradients(), trainer._world)))
+
+        wait, trainer.optimizer.before_step = trainer.optimizer.before_step, note
+        try:
+            return train_on(trainer, *arguments)
+        finally:
+            trainer.optimizer.before_step = wait
+
+    def noting_groups(*arguments):
+        seen.groups.append((found := experience(*arguments)).played.groups)
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_train_on", noting_updates)
+        patch.setattr(Controller, "experience", noting_groups)
+        yield seen
+
+
+def watched(settings):
+    with watching(Path(settings.output.dir)) as seen:
+        (api.rl if settings.rl.rewards else api.train)(settings)
+    return seen
+
+
+def each_watched(_, jobs):
+    return [watched(settings) for settings in jobs]
+
+
+def trl_trainer(kind, model, rows, out, **options):
+    import trl
+    from datasets import Dataset
+
+    given = {key: options.pop(key) for key in ["reward_funcs"] if key in options}
+    usual = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    usual |= {"model_init_kwargs": {"dtype": torch.float32, "attn_implementation": "eager"}}
+    config = getattr(trl, f"{kind}Config")(str(out), **usual | options)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        str(model), args=config, train_dataset=Dataset.from_list(rows), **given
+    )
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer
+
+
+def trl_gradients(trainer, weights, batch):
+    trainer.model.load_state_dict(weights)
+    trainer.model.zero_grad()
+    (loss := trainer.compute_loss(trainer.model, batch)).backward()
+    return loss.item(), {name: each.grad for name, each in trainer.model.named_parameters()}
