@@ -53,6 +53,17 @@ def test_adapters_of_any_rank_share_a_batch_but_no_prefix_and_equal_peft(
         assert_follows(reference(tiny(), folders.get(name)), own)
 
 
+def test_adapters_share_a_batch_in_bf16_too(tiny, folders):
+    with engine_for(tiny(), precision="bf16") as engine:
+        for name, folder in folders.items():
+            engine.add_adapter(name, folder)
+            engine.generate([[1]], SAMPLED, name)
+        results = {name: engine.submit(prompts(9)[0], SAMPLED, name) for name in folders}
+        finish(engine)
+    for name, own in results.items():
+        assert_follows(reference(tiny(), folders[name]), own, 0.1)
+
+
 def test_an_adapter_that_is_replaced_under_its_name_has_a_cold_cache(tiny, engine, folders):
     engine.generate(prompts(40), SAMPLED, "all")
     running = engine.submit(prompts(9)[0], SAMPLED, "all")

@@ -51,7 +51,7 @@ def strike(process, folder, steps, name, number):
 
 def test_without_a_lag_it_equals_together_even_if_a_sampler_and_a_trainer_die(terse, tmp_path):
     values = {"training__steps": 40, "rl__tail_batching": 0.3, "checkpoint__every": 2}
-    values |= {"optimizer__lr": 1e-3}
+    values |= {"optimizer__lr": 1e-4}
     api.rl(rl_settings(terse, tmp_path / "together", **values))
     values |= {"rl__placement": "apart", "rl__ahead": 0, "rl__samplers": 2}
     folder = RunFolder(tmp_path / "run")

@@ -6,7 +6,7 @@ from tests.support.ranks import on_ranks
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 USUAL = {"rl__kl_weight": 0.2, "rl__tail_batching": 0.5, "data__holdout": 0.2}
-KINDS = {"full": {}, "lora": {"lora__rank": 3, "optimizer__lr": 0.03}, "experts": {}}
+KINDS = {"full": {}, "lora": {"lora__rank": 3, "optimizer__lr": 3e-3}, "experts": {}}
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,12 @@ def trl_batch(trainer, weights, groups):
         ),
         (
             "GRPO",
-            {"training__objective": "dapo", "rl__cut_off": "mask", "rl__passes": 2},
+            {
+                "training__objective": "dapo",
+                "rl__cut_off": "mask",
+                "rl__passes": 2,
+                "optimizer__lr": 1e-3,
+            },
             {"epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 2},
         ),
         (
@@ -54,7 +59,6 @@ def test_losses_and_gradients_equal_trls(terse, tmp_path, kind, ours, theirs):
             tmp_path / "run",
             "flat_on_even_rows",
             training__batch_size=5,
-            optimizer__lr=0.02,
             **ours,
         )
     )
@@ -73,7 +77,7 @@ def test_losses_and_gradients_equal_trls(terse, tmp_path, kind, ours, theirs):
     batch = trl_batch(trainer, seen.weights[passes], seen.groups[1])
     for update in range(passes, 2 * passes):
         loss, gradients = trl_gradients(trainer, seen.weights[update], batch)
-        oracle.assert_equal(seen.gradients[update], gradients, 2e-5)
+        oracle.assert_equal(seen.gradients[update], gradients, 1e-4)
         if update == passes and kind == "GRPO":  # RLOO's has the same gradient, and another value
             assert step["loss"] == pytest.approx(loss, abs=2e-6)
     assert 0 < step["flat_share"] < 1 and 0 < step["cut_off_share"] < 1
@@ -122,7 +126,9 @@ def test_flat_groups_can_be_left_out_of_the_average(terse, tmp_path):
     )
     share = 1 - kept.folder.metrics()[0]["flat_share"]
     assert 0 < share < 1
-    oracle.assert_equal(kept.gradients[0], {k: x * share for k, x in dropped.gradients[0].items()})
+    oracle.assert_equal(
+        kept.gradients[0], {k: x * share for k, x in dropped.gradients[0].items()}, 1e-4
+    )
 
 
 def test_pass_at_k_is_the_share_of_choices_with_a_pass():

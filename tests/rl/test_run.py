@@ -40,11 +40,11 @@ def test_a_tiny_model_learns_to_write_letters(tiny, tmp_path, rank):
 
 
 def test_each_step_samples_from_its_own_weights_and_computes_a_prompt_once(terse, tmp_path):
-    seen = watched(rl_settings(terse, tmp_path / "run", rl__temperature=0.5, optimizer__lr=0.05))
+    seen = watched(rl_settings(terse, tmp_path / "run", rl__temperature=1.5))
     model = oracle.load(terse)
     for weights, groups, step in zip(seen.weights, seen.groups, seen.folder.metrics(), strict=True):
         model.load_state_dict(weights)
-        assert_drawn_from(model, groups, 0.5)
+        assert_drawn_from(model, groups, 1.5)
         prompts = sum(len(group.prompt.tokens) - 1 for group in groups)
         assert (
             step["trained_tokens"] == prompts + step["targets"] and step["max_log_prob_gap"] < 1e-4
@@ -69,7 +69,7 @@ def test_the_sampler_computes_a_prompt_once(terse, tmp_path, monkeypatch):
     [({"training__precision": "bf16"}, 0.03), ({"lora__rank": 2, "lora__base_bits": 4}, 1e-5)],
 )
 def test_the_sampler_follows_the_trainer_in_fewer_bits(terse, tmp_path, values, most):
-    seen = watched(rl_settings(terse, tmp_path / "run", optimizer__lr=0.05, **values))
+    seen = watched(rl_settings(terse, tmp_path / "run", **values))
     assert 0 < seen.folder.metrics()[1]["log_prob_gap"] < most
 
 

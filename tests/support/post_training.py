@@ -23,9 +23,9 @@ def save_terse_model(source, folder):
     """It ends a completion after some eight tokens, so that their lengths differ."""
     model, tokens = oracle.load(source), torch.arange(256).view(8, 32)
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 1
+        model.get_input_embeddings().weight[:, 0] = 6
         while model(tokens).logits.softmax(-1)[..., EOS].mean() < 0.12:
-            model.lm_head.weight[EOS, 0] += 0.05
+            model.lm_head.weight[EOS, 0] += 0.01
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
@@ -43,7 +43,7 @@ def rl_settings(model, out, reward="scrambled", rows=None, **values):
     usual = {"rl__rewards": rewards, "rl__group_size": 4, "rl__max_tokens": 12}
     usual |= {"training__batch_size": 3, "training__steps": 2, "health__respond": False}
     # With a tiny epsilon, Adam would blow rounding up wherever a gradient is near zero.
-    usual |= {"optimizer__lr": 3e-3, "optimizer__eps": 1e-3, "rl__reward_workers": 1}
+    usual |= {"optimizer__lr": 3e-4, "optimizer__eps": 1e-3, "rl__reward_workers": 1}
     return training.settings(model, data, out, **usual | values)
 
 

@@ -10,7 +10,8 @@ from paceline.spec.errors import UserError
 
 def configure(address: str | None) -> None:
     """Ray reads these as it is imported. One that is started for this run stays on loopback."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):
+        os.environ.setdefault(name, "0")
     if _resolved(address) == "local" and "ray" not in sys.modules:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
