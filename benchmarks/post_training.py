@@ -21,8 +21,8 @@ from paceline.spec.run_folder import RunFolder
 Rows = list[dict[str, Any]]
 
 PROMPTS, GROUP, PAIRS, LR = 4, 8, 8, 1e-6
-TOPICS = ("a lighthouse", "a lost dog", "the first snow", "a long train ride")
-TOPICS += ("a baker", "an old map", "a storm at sea", "two rivals")
+TOPICS = ["a lighthouse", "a lost dog", "the first snow", "a long train ride"]
+TOPICS += ["a baker", "an old map", "a storm at sea", "two rivals"]
 
 
 class Timing(NamedTuple):

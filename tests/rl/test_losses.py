@@ -39,9 +39,15 @@ def trl_batch(trainer, weights, groups):
                 "training__objective": "dapo",
                 "rl__cut_off": "mask",
                 "rl__passes": 2,
-                "optimizer__lr": 1e-3,
+                "rl__clip_high": 0.02,
+                "rl__clip_low": 0.01,
             },
-            {"epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 2},
+            {
+                "epsilon": 0.01,
+                "epsilon_high": 0.02,
+                "mask_truncated_completions": True,
+                "num_iterations": 2,
+            },
         ),
         (
             "GRPO",
