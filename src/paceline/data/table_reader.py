@@ -29,7 +29,7 @@ class _Header(NamedTuple):
 class Table:
     """The rows of a table, each with the line that it starts on."""
 
-    def __init__(self, text: IO[str], named: Mapping[Role, str], kind: RowKind) -> None:
+    def __init__(self, text: IO[str], named: Mapping[Role, str], kind: RowKind = "replies") -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         lines = _lines(text)
         top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
