@@ -98,6 +98,13 @@ def test_either_matmul_routine_takes_any_strides(monkeypatch, onednn):
             assert error(add_matmul(torch.ones(9000, 300), a, b), exact + 1) < 1e-6
 
 
+@pytest.mark.parametrize("rows", [1, 5, 48])
+def test_a_few_rows_by_a_large_weight(monkeypatch, rows):
+    monkeypatch.setattr(cpu, "thin_rows", lambda: range(1, 49))
+    a, b = torch.randn(rows, 300), torch.randn(402, 300).T
+    assert error(matmul(a, b), a.double() @ b.double()) < 1e-6
+
+
 def test_the_sum_of_many_squares_is_accurate():
     tensors = [torch.rand(20000, 1000), torch.rand(7)]
     exact = sum(each.double().square().sum() for each in tensors)

@@ -56,6 +56,7 @@ class ForkedAttention:
         self._bounds, self._key_bounds = (
             _bounds(each).to(device, non_blocking=True) for each in (lengths, self._key_lengths)
         )
+        self._masks: dict[tuple[int, int, int | None], Tensor | None] = {}  # for all layers
 
     @compat.outside_compiler
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
@@ -71,7 +72,9 @@ class ForkedAttention:
         outputs, sizes = [], self._key_lengths
         for parts in zip(q.split(self._lengths), k.split(sizes), v.split(sizes), strict=True):
             qs, ks, vs = (x[None].transpose(1, 2) for x in parts)
-            mask = _mask(qs, window, earlier=ks.shape[2] - qs.shape[2])
+            if (shape := (qs.shape[2], ks.shape[2], window)) not in self._masks:
+                self._masks[shape] = _mask(qs, window, earlier=ks.shape[2] - qs.shape[2])
+            mask = self._masks[shape]
             output = scaled_dot_product_attention(
                 qs, ks, vs, mask, is_causal=mask is None, enable_gqa=q.is_cpu
             )

@@ -43,11 +43,10 @@ def _is_emulated(a: Tensor) -> bool:
 def _is_thin(a: Tensor, b: Tensor) -> bool:
     """A few rows by a large weight, as in decoding."""
     return (
-        0 < a.shape[0] <= 16
+        a.shape[0] in cpu.thin_rows()
         and a.dtype == torch.float32
         and b.stride(0) == 1
         and b.numel() >= 1 << 16
-        and cpu.prefers_onednn(True)
     )
 
 

@@ -49,11 +49,19 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
+@cache
+def thin_rows() -> range:
+    """With how many rows `thin_matmul` is the faster, on the processors that it was timed on."""
+    if prefers_onednn(True):
+        return range(1, 17)
+    return range(5, 49) if torch.cpu.get_capabilities().get("avx512_f") else range(0)
+
+
 def thin_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, where the time goes into reading `b` down its columns.
 
-    On AMD's processors MKL is twice as fast with the factors swapped, and it gives a single row to
-    one thread unless that is a batch.
+    MKL is up to twice as fast with the factors swapped. On AMD's processors it gives a single row
+    to one thread unless that is a batch.
     """
     (inputs, outputs), parts = b.shape, math.gcd(b.shape[1], torch.get_num_threads())
     if a.shape[0] > 1:
