@@ -10,7 +10,7 @@ demo: .venv/installed-demo
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -m "not slow"
 
-test-slow: .venv/installed-dev .venv/minio
+test-slow: .venv/installed-dev .venv/services
 	$(BIN)/python -m pytest -m slow
 
 # It installs nothing, so it needs no network: PYTHON must have Paceline's needs, pytest and transformers.
@@ -26,9 +26,10 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python docs/write_settings.py > docs/settings.md
 
-# A real S3 server. Without micromamba, its test uses a `minio` on the PATH, or is skipped.
-.venv/minio: | $(BIN)/python
-	if command -v micromamba; then micromamba create -q -y -p $(abspath $@) -c conda-forge minio-server; fi
+# Real S3 and Kubernetes servers. Without micromamba, their tests use any on the PATH, or are skipped.
+.venv/services: | $(BIN)/python
+	if command -v micromamba; then micromamba create -q -y -p $(abspath $@) -c conda-forge \
+		minio-server etcd kubernetes-server kubernetes-client; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

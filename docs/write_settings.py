@@ -4,12 +4,13 @@ import json
 
 from paceline.spec.cluster import Cluster, Device, Link
 from paceline.spec.settings import RunSettings
+from paceline.spec.site import Site
 
 
 def print_keys(heading, model):
     print(f"\n## {heading}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in model.model_fields.items():
-        is_blank = field.is_required() or field.default in (None, "", (), {})
+        is_blank = field.is_required() or field.default in (None, "", (), [], {})
         default = "" if is_blank else f"`{json.dumps(field.default)}`"
         print(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
 
@@ -31,3 +32,5 @@ A cluster file has `format = 1` and these keys. [Planning](planning.md#clusters)
 print_keys("Top level", Cluster)
 print_keys("[device]", Device)
 print_keys("[node_link] and [network]", Link)
+for section, defaults in Site():
+    print_keys(f"[{section}]", type(defaults))

@@ -61,6 +61,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def terse(tiny, tmp_path_factory):
+    from tests.support.post_training import save_terse_model
+
+    return save_terse_model(tiny(), tmp_path_factory.mktemp("terse"))
+
+
+@pytest.fixture(scope="session")
 def shared():
     path = Path(os.environ.get("PACELINE_SHARED", Path(__file__).parents[2] / "shared"))
     if not (path / "data").is_dir():

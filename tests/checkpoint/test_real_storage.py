@@ -19,7 +19,7 @@ from tests.support.training import settings, train
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="unshare needs root")]
 
 ROOT = Path(__file__).parents[2]
-MINIO = shutil.which("minio", path=f"{ROOT}/.venv/minio/bin:{os.environ['PATH']}")
+MINIO = shutil.which("minio", path=f"{ROOT}/.venv/services/bin:{os.environ['PATH']}")
 KEY = "only-for-this-test"
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
     from paceline.api.serving import serve
+    from paceline.api.submitting import Submission, cancel, logs, status, submit
     from paceline.api.training import preview, preview_rl, rl, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
     from paceline.diagnose.findings import Diagnosis, Finding
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from paceline.spec.run_file import load_settings, save_settings
     from paceline.spec.run_result import TrainResult
     from paceline.spec.settings import RunSettings
+    from paceline.submit.jobs import JobStatus
 else:
 
     def __getattr__(name: str) -> Any:
@@ -53,6 +55,7 @@ _HOMES = {
     "api.measuring": "probe profile profile_model",
     "api.planning": "plan plan_serving plan_table planned_settings",
     "api.serving": "serve",
+    "api.submitting": "Submission cancel logs status submit",
     "api.training": "preview preview_rl rl train",
     "checkpoint.checkpointer": "Checkpointer Saved",
     "diagnose.findings": "Diagnosis Finding",
@@ -71,6 +74,7 @@ _HOMES = {
     "spec.run_file": "load_settings save_settings",
     "spec.run_result": "TrainResult",
     "spec.settings": "RunSettings",
+    "submit.jobs": "JobStatus",
 }
 __all__ = [
     "CheckpointError",
@@ -84,6 +88,7 @@ __all__ = [
     "Environment",
     "ExportResult",
     "Finding",
+    "JobStatus",
     "ModuleProfile",
     "Passage",
     "Plan",
@@ -100,11 +105,14 @@ __all__ = [
     "ServingReport",
     "Slowdown",
     "Stopped",
+    "Submission",
     "TrainResult",
     "UserError",
+    "cancel",
     "diagnose",
     "export",
     "load_settings",
+    "logs",
     "plan",
     "plan_serving",
     "plan_table",
@@ -117,5 +125,7 @@ __all__ = [
     "rl",
     "save_settings",
     "serve",
+    "status",
+    "submit",
     "train",
 ]

@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import logging
 import os
-import socket
 import sys
 import time
 import uuid
@@ -14,12 +13,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paceline.api.diagnosing import diagnose
+from paceline.launch.slurm_step import join_slurm_step
 from paceline.planner.clusters import load_cluster
 from paceline.planner.layouts import given_layout
 from paceline.runtime import ray_cluster
 from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import TryAgain, UserError, require_extra
 from paceline.spec.functions import digest_of
+from paceline.spec.hosts import host_name
 from paceline.spec.layout import Layout
 from paceline.spec.preview import Preview
 from paceline.spec.run_file import override
@@ -44,8 +45,8 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     from paceline.data.tokenizer import Tokenizer
     from paceline.rl.preview import check_rewards
 
-    _require(settings, needs_output=False)
-    source = _check(settings)
+    require_inputs(settings, needs_output=False)
+    source = check(settings)
     data = RunData(settings, source)
     tokenizer, rows = Tokenizer(source), settings.training.rows
     found = preview_data(data, tokenizer, data.notices, samples, rows)
@@ -56,23 +57,20 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
 
 def preview_rl(settings: RunSettings, samples: int = 3) -> Preview:
     """Read the prompts as `rl` would, and score the data's own answers with the rewards."""
-    return preview(_for_rl(settings), samples)
+    return preview(for_rl(settings), samples)
 
 
 def rl(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
     """Reinforcement learning from `settings.rl.rewards`. In all else it is like `train`."""
-    settings, began = _for_rl(settings), time.time()
-    _require(settings, needs_output=True)
-    if settings.rl.placement == "apart":
-        require_extra("ray", "rl.placement=apart")
-        ray_cluster.configure(settings.rl.ray_address)
+    settings, began = for_rl(settings), time.time()
+    require_inputs(settings, needs_output=True)
 
     from paceline.rl.loop import PolicyTrainer
 
     return _train(PolicyTrainer, settings, accept_changes, began)
 
 
-def _for_rl(settings: RunSettings) -> RunSettings:
+def for_rl(settings: RunSettings) -> RunSettings:
     if settings.training.objective == "dpo":
         raise UserError("--objective dpo is for `paceline train`.")
     return (
@@ -89,7 +87,7 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
     Raises `UserError` before step 1 for a mistake in the input, `RunError` later, and `Stopped`
     once it has saved after SIGTERM or Ctrl-C.
     """
-    _require(settings, needs_output=True)
+    require_inputs(settings, needs_output=True)
     began = time.time()
     if settings.training.is_rl:
         raise UserError(f"--objective {settings.training.objective} is for `paceline rl`.")
@@ -108,11 +106,16 @@ def _train(
     from paceline.runtime.world import launched_size
     from paceline.train.start import Request
 
+    if settings.is_on_ray:
+        require_extra("ray", "Running on Ray")
+        ray_cluster.configure(settings.parallel.ray_address)
+    elif not launched_size():
+        settings = join_slurm_step(settings)
     request, parallel = Request(settings, accept_changes), settings.parallel
     if launched_size() and parallel.nodes:
         raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
     workers = _workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
-    if settings.rl.placement == "apart" and not launched_size():
+    if settings.is_on_ray and not launched_size():
         return _launch_on_ray(kind, request, workers, began)
     if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
         return _launch(kind, request, workers, began)
@@ -124,7 +127,7 @@ def _launch_on_ray(
 ) -> TrainResult:
     from paceline.launch.on_ray import run_on_ray
 
-    _check(request.settings)  # before Ray is started
+    check(request.settings)  # before Ray is started
     work = partial(_train_here, kind, request, began)
     return run_on_ray(work, workers, request.settings, request.folder)
 
@@ -211,7 +214,7 @@ def _leave_if_hung(folder: RunFolder, rank: int, pulse: "Pulse") -> None:
     from paceline.launch.faults import Fault
 
     if pulse.time > pulse.deadline:
-        fault = Fault("hung", "hung", rank, pulse.step, socket.gethostname(), pulse.stack)
+        fault = Fault("hung", "hung", rank, pulse.step, host_name(), pulse.stack)
         facts = {"rank": rank, "step": fault.step, "host": fault.host, "stack": fault.stack}
         try:
             print(fault.headline + fault.details, file=sys.stderr, flush=True)
@@ -238,7 +241,7 @@ def _named(settings: RunSettings) -> int:
     return cluster.devices if cluster.devices <= most.get(cluster.device.kind, 0) else 1
 
 
-def _check(settings: RunSettings) -> ModelSource:
+def check(settings: RunSettings) -> ModelSource:
     """All that can be without the data, the weights and the devices."""
     source = locate_model(settings.model.name, settings.model.revision, weights=False)
     require_consistent(settings, source.architecture)
@@ -248,7 +251,7 @@ def _check(settings: RunSettings) -> ModelSource:
     return source
 
 
-def _require(settings: RunSettings, needs_output: bool) -> None:
+def require_inputs(settings: RunSettings, needs_output: bool) -> None:
     needed = {
         "--model": settings.model.name,
         "--data": settings.data.train,

@@ -7,13 +7,35 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Protocol
 
 import paceline
-from paceline.cli import diagnose, export, generate, plan, probe, profile, rl, serve, train
+from paceline.cli import (
+    diagnose,
+    export,
+    generate,
+    jobs,
+    plan,
+    probe,
+    profile,
+    rl,
+    serve,
+    submit,
+    train,
+)
 from paceline.cli.output import printable
 from paceline.spec.errors import RunError, Stopped, UserError
 
-_COMMANDS = {
+
+class _Command(Protocol):
+    HELP: str
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, arguments: argparse.Namespace) -> None: ...
+
+
+_COMMANDS: dict[str, _Command] = {
     "train": train,
     "rl": rl,
     "plan": plan,
@@ -23,6 +45,10 @@ _COMMANDS = {
     "export": export,
     "generate": generate,
     "serve": serve,
+    "submit": submit,
+    "status": jobs.Status(),
+    "logs": jobs.Logs(),
+    "cancel": jobs.Cancel(),
 }
 
 

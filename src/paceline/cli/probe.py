@@ -1,11 +1,10 @@
 """`paceline probe`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
-from paceline.cli.output import printable
+from paceline.cli.output import is_first_of_job, printable
 from paceline.spec.errors import UserError
 
 HELP = "measure the devices at hand, and write a cluster file for plan and train"
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     cluster = api.probe(
         arguments.devices, cluster=arguments.cluster, recordings=arguments.recordings
     )
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_of_job():
         return
     as_json = cluster.model_dump_json(indent=2, exclude_none=True)
     print(as_json if arguments.json else printable(cluster.to_toml().strip()))

@@ -1,11 +1,10 @@
 """`paceline rl`."""
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_run_flags, overrides_from
-from paceline.cli.output import print_json, print_table, printable
+from paceline.cli.output import is_first_of_job, print_json, print_table, printable
 from paceline.cli.train import print_samples, shortened
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.dry_run
         else api.rl(settings, accept_changes=arguments.accept_changes)
     )
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_of_job():
         return
     if arguments.json:
         print_json(result)

@@ -1,11 +1,10 @@
 """`paceline train`."""
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_run_flags, overrides_from
-from paceline.cli.output import print_json, printable
+from paceline.cli.output import is_first_of_job, print_json, printable
 from paceline.spec.units import duration
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.dry_run
         else api.train(settings, accept_changes=arguments.accept_changes)
     )
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_of_job():
         return
     if arguments.json:
         print_json(result)

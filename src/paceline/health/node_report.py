@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from paceline.spec.hosts import host_name
 
 _PRESSURE, _INFINIBAND = Path("/proc/pressure/cpu"), Path("/sys/class/infiniband")
 _LINK_COUNTERS = ("symbol_error", "port_rcv_errors", "link_downed", "link_error_recovery")
@@ -25,7 +26,7 @@ _THROTTLES = {
 
 
 def node_report(gpu_uuid: str | None) -> dict[str, Any]:
-    report: dict[str, Any] = {"host": socket.gethostname()}
+    report: dict[str, Any] = {"host": host_name()}
     if sys.platform == "linux":
         report["cores"] = sorted(os.sched_getaffinity(0))
     with suppress(OSError, IndexError, ValueError):  # some avg10=1.23 avg60=...

@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import os
 import signal
-import socket
 import time
 from typing import Any
 
@@ -28,6 +27,7 @@ from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
 from paceline.runtime import compat, signals
 from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
+from paceline.spec.hosts import host_name
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S, RecoverySettings
 
@@ -73,7 +73,7 @@ class Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         post, group, rendezvous = self._post, worker_group, self._post.rendezvous
         assert group.store and group.group_rank is not None and group.group_world_size
-        host = "" if rendezvous.is_local else f"{socket.gethostname()} ({rendezvous.address})"
+        host = "" if rendezvous.is_local else f"{host_name()} ({rendezvous.address})"
         place = (group.group_rank, group.group_world_size, post.workers, host)
         self._peers = Peers(group.store, *place, post.recovery.node_timeout_s)
         shared = {
@@ -166,7 +166,7 @@ class Agent(SimpleElasticAgent):
         stop = reason_to_stop([*post.faults, fault], post.recovery.max_restarts)
         if not self._peers.announce(fault, stop) or fault.kind in ("mistake", "retry"):
             return
-        facts = {"rank": fault.rank, "step": fault.step, "host": fault.host or socket.gethostname()}
+        facts = {"rank": fault.rank, "step": fault.step, "host": fault.host or host_name()}
         if is_out_of_memory and fault.step:
             post.folder.record_event("out_of_memory", **facts)
         event = "failed" if fault.kind == "fatal" else "worker_lost"

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ from paceline.launch.agent import Post
 from paceline.launch.crew import Crew, Finished
 from paceline.measure.checkup import wait_until_fit
 from paceline.runtime.heartbeat import PATIENCE_S
+from paceline.spec.hosts import host_name
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,4 @@ def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None
     finally:
         crew.kill()
     logger.info("This node asks for a place in the job again.")
-    post.folder.record_event(
-        "node_returned", host=socket.gethostname(), after_s=time.monotonic() - start
-    )
+    post.folder.record_event("node_returned", host=host_name(), after_s=time.monotonic() - start)

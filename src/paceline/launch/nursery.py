@@ -5,7 +5,6 @@ but it runs the user's main module again in each child. The nursery never touche
 thread pool, so it is safe to fork.
 """
 
-import ctypes
 import importlib
 import os
 import signal
@@ -21,7 +20,6 @@ from paceline.launch import worker
 from paceline.launch.worker import Assignment
 from paceline.runtime import signals
 
-_PR_SET_PDEATHSIG = 1
 _LAZY_IMPORTS = ("torch._dynamo", "torch._refs")  # which the first step would wait for
 
 
@@ -102,8 +100,7 @@ def _main(descriptor: int, module: str) -> None:
     if assignment is None:
         os.killpg(0, signal.SIGKILL)  # the launcher was killed outright, so end all that it began
         return
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signals.end_with_parent()
     for each, handler in usual.items():
         signal.signal(each, handler)
     worker.main(assignment)

@@ -6,13 +6,17 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from paceline.launch.rendezvous import interface_of
 from paceline.runtime import ray_cluster, signals
@@ -29,12 +33,13 @@ _MOST_FAULTS_AT_ONE_STEP, _GLANCE_S, _PATIENCE_S = 3, 0.25, 15.0
 
 def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folder: RunFolder) -> T:
     """Rank 0's result. Each calls `work` as under torchrun, and room is left for the samplers."""
-    with ray_cluster.connected(settings.rl.ray_address):
-        start = ray.remote(**ray_cluster.share_of_each(workers + settings.rl.samplers))(_Worker)
-        steps: list[int] = []
+    with ray_cluster.connected(settings.parallel.ray_address):
+        samplers = settings.rl.samplers if settings.rl.placement == "apart" else 0
+        share, steps = ray_cluster.share_of_each(workers + samplers), list[int]()
         for restarts in itertools.count():
             try:
-                return _attempt(work, [start.remote() for _ in range(workers)], restarts)
+                with _actors(workers, share) as actors:
+                    return _attempt(work, actors, restarts)
             except (RayActorError, RayTaskError, TryAgain) as error:
                 cause = "died" if isinstance(error, RayActorError) else f"failed: {error}"
             steps.append(step := len(folder.metrics()) + 1)
@@ -47,26 +52,36 @@ def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folde
     raise RunError(f"The run stops after {restarts} restarts. At step {step}, a worker {cause}")
 
 
-def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
-    with ExitStack() as cleanup:
-        for each in actors:
-            cleanup.callback(ray.kill, each)
-        asked = [each.whereabouts.remote() for each in actors]
-        if ray.wait(asked, num_returns=len(asked), timeout=_PATIENCE_S)[1]:
+@contextmanager
+def _actors(count: int, share: dict[str, float]) -> Iterator[list[Any]]:
+    """In a placement group, so that two jobs never hold half of their workers each."""
+    bundle = {"CPU": share["num_cpus"], "GPU": share.get("num_gpus", 0)}
+    group = ray.util.placement_group([{key: x for key, x in bundle.items() if x}] * count, "PACK")
+    try:
+        if not group.wait(_PATIENCE_S):
             logger.info("Waiting for Ray to have room for the workers.")
-        places = ray.get(asked)
-        environment = {
-            "MASTER_ADDR": places[0]["address"],
-            "MASTER_PORT": str(places[0]["port"]),
-            "WORLD_SIZE": str(len(actors)),
-            "TORCHELASTIC_RESTART_COUNT": str(restarts),
-        }
-        calls = [
-            each.run.remote(work, environment | {"RANK": str(rank)}, os.getcwd())  # noqa: PTH109
-            for rank, each in enumerate(actors)
-        ]
-        stop, pending, is_passed_on = signals.StopRequest(), calls, False
-        cleanup.enter_context(signals.handling(stop, *signals.STOP))
+        start = ray.remote(**share, scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+        yield [start(_Worker).remote() for _ in range(count)]
+    finally:
+        ray.util.remove_placement_group(group)  # which ends its actors
+
+
+def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
+    places = ray.get([each.whereabouts.remote() for each in actors])
+    order = sorted(range(len(actors)), key=lambda n: (places[n]["node"], places[n]["gpus"]))
+    actors, places = [actors[n] for n in order], [places[n] for n in order]
+    shared = {
+        "MASTER_ADDR": places[0]["address"],
+        "MASTER_PORT": str(places[0]["port"]),
+        "WORLD_SIZE": str(len(actors)),
+        "TORCHELASTIC_RESTART_COUNT": str(restarts),
+    }
+    calls = [
+        actor.run.remote(work, shared | own | {"RANK": str(rank)}, str(Path.cwd()))
+        for rank, (actor, own) in enumerate(zip(actors, node_environments(places), strict=True))
+    ]
+    stop, pending, is_passed_on = signals.StopRequest(), calls, False
+    with signals.handling(stop, *signals.STOP):
         while pending:
             if stop.cause and not is_passed_on:
                 node = NodeAffinitySchedulingStrategy(places[0]["node"], soft=False)
@@ -86,6 +101,20 @@ def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
         return result
 
 
+def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """For workers in the order of their nodes. If those have unlike counts, each stands alone."""
+    nodes = [[*same] for _, same in itertools.groupby(places, lambda each: each["node"])]
+    if len({*map(len, nodes)}) > 1:
+        nodes = [[each] for each in places]
+    environments = []
+    for node in nodes:
+        # NCCL reaches a neighbour's memory directly only if it can see that GPU.
+        gpus = ",".join(each["gpus"] for each in node if each["gpus"])
+        shared = {"LOCAL_WORLD_SIZE": str(len(node)), "CUDA_VISIBLE_DEVICES": gpus}
+        environments += [shared | {"LOCAL_RANK": str(number)} for number in range(len(node))]
+    return environments
+
+
 def _signal(pid: int, number: int) -> None:
     os.kill(pid, number)
 
@@ -96,7 +125,8 @@ class _Worker:
         with socket.create_server((address, 0)) as free:
             port = free.getsockname()[1]
         node = ray.get_runtime_context().get_node_id()
-        return {"address": address, "port": port, "node": node, "pid": os.getpid()}
+        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        return {"address": address, "port": port, "node": node, "pid": os.getpid(), "gpus": gpus}
 
     def run(self, work: Callable[[], Any], environment: dict[str, str], folder: str) -> Any:
         """The result, or the kind and the words of the error that ended it."""

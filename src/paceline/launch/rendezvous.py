@@ -1,5 +1,6 @@
 """Where a job's nodes meet: PyTorch's elastic rendezvous, on a store that one of them hosts."""
 
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from datetime import timedelta
 
 import psutil
 import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
     RendezvousTimeout,
 )
 
+from paceline.launch.ordering import Whereabouts, renumbered
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.settings import RunSettings
 
@@ -29,7 +32,8 @@ class Rendezvous:
         self._host, self._port = settings.parallel.rendezvous_address or ("127.0.0.1", 0)
         self._server: dist.Store | None = None
         try:
-            socket.getaddrinfo(self._host, self._port)
+            if "JOB_COMPLETION_INDEX" not in os.environ:  # a pod has no name until it runs
+                socket.getaddrinfo(self._host, self._port)
         except (OSError, UnicodeError) as error:
             raise UserError(f"--rendezvous names {self._host}, which is unknown: {error}") from None
         self.address = self._host
@@ -59,7 +63,7 @@ class Rendezvous:
             join=timedelta(seconds=recovery.wait_s),
             last_call=timedelta(seconds=recovery.node_timeout_s / 2),
         )
-        handler: DynamicRendezvousHandler = DynamicRendezvousHandler.from_backend(
+        handler: _Handler = _Handler.from_backend(
             _NAME,
             store,
             C10dRendezvousBackend(store, _NAME),
@@ -70,6 +74,8 @@ class Rendezvous:
             keep_alive_interval=max(round(recovery.node_timeout_s / _KEEP_ALIVES), 1),
             keep_alive_max_attempt=_KEEP_ALIVES,
         )
+        switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1]
+        handler.address, handler.whereabouts = self.address, Whereabouts(self.is_host, switches)
         return handler
 
     def _connect(self) -> dist.Store | None:
@@ -92,6 +98,20 @@ class Rendezvous:
         family = socket.getaddrinfo(self._host, self._port)[0][0]
         socket.create_server((self._host, self._port), family=family).close()
         return True
+
+
+class _Handler(DynamicRendezvousHandler):
+    """PyTorch's own numbers the nodes by their addresses."""
+
+    address: str
+    whereabouts: Whereabouts
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        met = super().next_rendezvous()
+        store = dist.PrefixStore("paceline/order", met.store)
+        number = renumbered(store, met.rank, met.world_size, self.whereabouts)
+        first = RendezvousStoreInfo.build(number, store, self.address)
+        return RendezvousInfo(met.store, number, met.world_size, first)
 
 
 def interface_of(address: str) -> dict[str, str]:

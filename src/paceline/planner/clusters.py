@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,18 @@ from pydantic import BaseModel, ValidationError
 from paceline.planner import catalogue
 from paceline.spec.cluster import FORMAT, Cluster, Device, Link
 from paceline.spec.errors import UserError, suggest
+from paceline.spec.site import SecretGiven, Site
 from paceline.spec.toml_files import explain, read_toml
 
 _SECTIONS: dict[str, type[BaseModel]] = {"device": Device, "node_link": Link, "network": Link}
+_SECTIONS |= {name: type(section) for name, section in Site()}
 
 
 def load_cluster(name: str | os.PathLike[str]) -> Cluster:
     """From a cluster file, or from a name such as `64xh100`. `h100` leaves the count open."""
     text = os.fspath(name)
     if is_cluster_file(text):
-        try:
-            return make_cluster(read_toml(Path(text).expanduser(), "cluster file", FORMAT))
-        except UserError as error:
-            raise UserError(f"{text}: {error}") from None
+        return _read(text)[0]
     match = re.fullmatch(r"\s*(?:(\d[\d,_]{0,12})\s*[x*\u00d7]\s*)?(.*)", text, re.I | re.S)
     assert match is not None
     if stray := catalogue.stray_words(match[2]):
@@ -33,6 +32,29 @@ def load_cluster(name: str | os.PathLike[str]) -> Cluster:
         )
     count = {"devices": int(re.sub(r"\D", "", match[1]))} if match[1] else {}
     return make_cluster({"device": {"name": match[2]}} | count)
+
+
+def load_site(name: str) -> Site:
+    """What a cluster file says about sending jobs there."""
+    return _read(name)[1] if is_cluster_file(name) else Site()
+
+
+def _read(name: str) -> tuple[Cluster, Site]:
+    try:
+        values = read_toml(Path(name).expanduser(), "cluster file", FORMAT)
+        _require_known(values, Cluster.model_fields | Site.model_fields)
+        site = {key: values.pop(key) for key in Site.model_fields if key in values}
+        return make_cluster(values), Site.model_validate(site, strict=True)
+    except ValidationError as error:
+        cause = explain(error)
+    except SecretGiven as secret:
+        cause = (
+            f"{secret} looks like a secret, which would be stored with the job. Slurm passes your "
+            'own environment on. Kubernetes takes NAME = "SECRET/KEY" in [kubernetes.secrets].'
+        )
+    except UserError as error:
+        cause = str(error)
+    raise UserError(f"{name}: {cause}")
 
 
 def datasheet_flops(device: str, precision: str) -> float | None:
@@ -50,7 +72,7 @@ def make_cluster(values: Mapping[str, Any]) -> Cluster:
     """From a cluster file's keys, with the catalogue's entry for the device beneath them."""
     if isinstance(values.get("device"), str):
         values = {**values, "device": {"name": values["device"]}}
-    _require_known(values, Cluster)
+    _require_known(values, Cluster.model_fields)
     device = values.get("device")
     if not isinstance(device, dict) or not isinstance(device.get("name"), str):
         raise UserError('the device needs a name, as in device.name = "h100".')
@@ -67,9 +89,9 @@ def make_cluster(values: Mapping[str, Any]) -> Cluster:
         raise UserError(explain(error)) from None
 
 
-def _require_known(values: Mapping[str, Any], model: type[BaseModel], prefix: str = "") -> None:
+def _require_known(values: Mapping[str, Any], known: Collection[str], prefix: str = "") -> None:
     for key, value in values.items():
-        if key not in model.model_fields:
-            raise UserError(f"unknown key {prefix}{key}. {suggest(key, model.model_fields)}")
-        if key in _SECTIONS and isinstance(value, dict):
-            _require_known(value, _SECTIONS[key], f"{key}.")
+        if key not in known:
+            raise UserError(f"unknown key {prefix}{key}. {suggest(key, known)}")
+        if not prefix and key in _SECTIONS and isinstance(value, dict):
+            _require_known(value, _SECTIONS[key].model_fields, f"{key}.")

@@ -69,7 +69,7 @@ class Apart:
 class _Fleet:
     def __init__(self, job: Job, trainers: int, cleanup: ExitStack) -> None:
         rl = job.settings.rl
-        cleanup.enter_context(ray_cluster.connected(rl.ray_address))
+        cleanup.enter_context(ray_cluster.connected(job.settings.parallel.ray_address))
         options = ray_cluster.share_of_each(trainers + rl.samplers)
         start = partial(ray.remote(**options)(_Actor).remote, Demand.of(job, rl.samplers))
         self._members = [_Member(number, start, job) for number in range(rl.samplers)]

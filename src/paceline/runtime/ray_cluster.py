@@ -1,11 +1,19 @@
 """Reach a Ray cluster, and share it out."""
 
+import json
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from paceline.spec.errors import UserError
+
+WORKERS_ENV = "PACELINE_WORKERS_ENV"
+"""Variables for a driver to hand to its actors, which do not inherit its own, as JSON."""
+
+_PATIENCE_S = 15
 
 
 def configure(address: str | None) -> None:
@@ -23,9 +31,18 @@ def connected(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    variables = json.loads(os.environ.get(WORKERS_ENV, "{}"))
     try:
-        ray.init(_resolved(address), include_dashboard=False, logging_level="warning")
-    except (ConnectionError, ValueError) as error:
+        if (place := urlsplit("//" + _resolved(address).removeprefix("ray://"))).port:
+            # Ray itself would keep trying for many minutes.
+            socket.create_connection((place.hostname, place.port), _PATIENCE_S).close()
+        ray.init(
+            _resolved(address),
+            include_dashboard=False,
+            logging_level="warning",
+            runtime_env={"env_vars": variables} if variables else None,
+        )
+    except (OSError, ValueError) as error:
         raise UserError(f"Ray cannot be reached at {_resolved(address)}: {error}") from None
     try:
         yield

@@ -1,6 +1,8 @@
 """Turn the signals that ask a job to leave into requests that it can answer when it is ready."""
 
+import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +11,14 @@ STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 PAUSE = signal.SIGUSR1
 """Save and leave, so that the launcher can start the workers anew."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent() -> None:
+    """On Linux, this process is killed when the thread that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextmanager

@@ -30,6 +30,8 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
         raise UserError("training.eval_every needs --eval-data or data.holdout.")
     parallel, saving = settings.parallel, settings.checkpoint
+    if settings.is_on_ray and parallel.nodes:
+        raise UserError("Ray places the workers, so drop --nodes. --devices counts them all.")
     if parallel.node_range[1] > 1 and not parallel.rendezvous:
         raise UserError("--nodes needs --rendezvous HOST, the node at which they meet.")
     if parallel.rendezvous and not parallel.nodes:
@@ -66,7 +68,7 @@ def _require_suits_objective(settings: RunSettings) -> None:
         raise UserError("rl.overlong_tokens must be less than rl.max_tokens.")
     is_apart = rl.placement == "apart"
     needs = {
-        "rl.placement=apart": (is_apart, ["samplers", "ahead", "ray_address"]),
+        "rl.placement=apart": (is_apart, ["samplers", "ahead"]),
         "rl.placement=together": (not is_apart, ["sampler_tp"]),
         "rl.environment": (rl.environment, ["max_turns"]),
     }
@@ -74,8 +76,6 @@ def _require_suits_objective(settings: RunSettings) -> None:
         for key in () if holds else keys:
             if getattr(rl, key) != getattr(defaults, key):
                 raise UserError(f"rl.{key} has no effect without {needed}.")
-    if is_apart and settings.parallel.nodes:
-        raise UserError("Ray places the workers of rl.placement=apart, so drop --nodes.")
 
 
 def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:

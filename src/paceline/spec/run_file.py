@@ -89,6 +89,26 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     return name, text if _takes_text(name) and not isinstance(value, str) else value
 
 
+def assignments(settings: RunSettings) -> list[str]:
+    """What `--set` must be given to arrive at these settings."""
+    changed = settings.model_dump(exclude_defaults=True, exclude_none=True)
+    return [
+        f"{section}.{key}={_inline(value)}"
+        for section, table in changed.items()
+        for key, value in table.items()
+    ]
+
+
+def _inline(value: Any) -> str:
+    """TOML on one line."""
+    if isinstance(value, dict):
+        pairs = (f"{_inline(str(key))} = {_inline(x)}" for key, x in value.items() if x is not None)
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    return tomli_w.dumps({"x": value}).removeprefix("x = ").removesuffix("\n")
+
+
 def values_of(settings: RunSettings) -> dict[str, Any]:
     """Every setting, by its dotted name."""
     return {f"{name}.{key}": value for name, section in settings for key, value in section}

@@ -60,6 +60,14 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def submission_file(self) -> Path:
+        return self.path / "submission.json"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "job.log"
+
+    @property
     def holds_run(self) -> bool:
         return self.settings_file.exists() and self.plan_file.exists()
 
@@ -72,18 +80,20 @@ class RunFolder:
         return settings.checkpoint.dir or str(self.path / "checkpoints")
 
     def record_start(self, settings_text: str, plan: Mapping[str, Any]) -> None:
-        self._replace(
-            self.plan_file, json.dumps({"format": RECORD_FORMAT, **plan}, indent=2) + "\n"
-        )
+        self.store(self.plan_file, plan)
         self._replace(self.settings_file, settings_text)
 
     def plan(self) -> dict[str, Any]:
-        plan = read_json_object(self.plan_file)
-        if (found := plan.get("format")) != RECORD_FORMAT:
-            raise UserError(
-                f"{self.plan_file} has format {found!r}, and Paceline reads {RECORD_FORMAT}."
-            )
-        return plan
+        return self.stored(self.plan_file)
+
+    def store(self, path: Path, record: Mapping[str, Any]) -> None:
+        self._replace(path, json.dumps({"format": RECORD_FORMAT, **record}, indent=2) + "\n")
+
+    def stored(self, path: Path) -> dict[str, Any]:
+        record = read_json_object(path)
+        if (found := record.get("format")) != RECORD_FORMAT:
+            raise UserError(f"{path} has format {found!r}, and Paceline reads {RECORD_FORMAT}.")
+        return record
 
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append(_METRICS, metrics)

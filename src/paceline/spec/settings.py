@@ -249,8 +249,6 @@ class RlSettings(Section):
     """Apart: the devices that sample, beside the `--devices` that train."""
     ahead: int = Field(1, ge=0, le=16)
     """Apart: by how many versions the samplers' weights are behind the trainer's."""
-    ray_address: str | None = None
-    """Apart: a Ray cluster's `HOST:PORT`, or `auto`. By default `$RAY_ADDRESS`, or a new one."""
 
 
 class ParallelSettings(Section):
@@ -264,6 +262,8 @@ class ParallelSettings(Section):
     """Machines that run this command, with `devices` workers each: `4`, or a range like `2:4`."""
     rendezvous: str | None = None
     """`HOST[:PORT]` of the one among them at which they meet. The port is 29400 by default."""
+    ray_address: str | None = None
+    """A Ray cluster's `HOST:PORT`, or `auto`, on which to place all `devices` workers."""
     reshard_after_forward: bool = True
     """Free gathered weights after each layer. Off, they stay for the step: faster, and larger."""
     prefetch: int = Field(1, ge=0)
@@ -379,6 +379,10 @@ class RunSettings(Section):
     recovery: RecoverySettings = RecoverySettings()
     health: HealthSettings = HealthSettings()
     output: OutputSettings = OutputSettings()
+
+    @property
+    def is_on_ray(self) -> bool:
+        return self.parallel.ray_address is not None or self.rl.placement == "apart"
 
     @property
     def has_reference(self) -> bool:

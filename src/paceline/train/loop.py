@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import os
-import socket
 import time
 from contextlib import ExitStack
 
@@ -12,6 +11,7 @@ from paceline.runtime import affinity, garbage, signals
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.errors import LeftOut, RunError, Stopped
+from paceline.spec.hosts import host_name
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
 from paceline.train.pacing import Pacer, Probe
@@ -38,7 +38,7 @@ def run(
     folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
     if start.job.settings.health.bind_cores:
         affinity.bind(world.device, world.node_size)
-    facts = {"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()}
+    facts = {"rank": world.rank, "pid": os.getpid(), "host": host_name()}
     folder.record_event("worker_started", **facts)
     try:
         _Loop(kind, start, world, heart).run()

@@ -19,7 +19,7 @@ from paceline.train.job import Job
 _RL_MECHANICS = (
     *("rewards", "environment"),  # their digest speaks for them
     *("timeout_s", "reward_workers", "eval_samples", "pass_reward"),
-    *("sampler_tp", "samplers", "ray_address"),
+    *("sampler_tp", "samplers"),
 )
 # Every other setting changes only the time, the rounding or what is reported.
 _MATHS = (

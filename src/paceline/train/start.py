@@ -150,7 +150,7 @@ def _can_keep_plan(asked: RunSettings, past: Past, cluster: Cluster) -> bool:
     given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))
     if given["parallel.layout"] != "auto":
         given["parallel.layout"] = str(Layout.parse(given["parallel.layout"]))
-    elsewhere = ("parallel.devices", "parallel.nodes", "parallel.rendezvous", "parallel.cluster")
+    elsewhere = ("devices", "nodes", "rendezvous", "ray_address", "cluster")
     return (
         past.settings.parallel.layout != "auto"
         and Layout.parse(past.settings.parallel.layout).devices == cluster.devices
@@ -158,7 +158,7 @@ def _can_keep_plan(asked: RunSettings, past: Past, cluster: Cluster) -> bool:
         and all(
             value == before[name] or (name in PLANNED and value == defaults[name])
             for name, value in given.items()
-            if name.startswith("parallel.") and name not in elsewhere
+            if name.startswith("parallel.") and name.partition(".")[2] not in elsewhere
         )
     )
 

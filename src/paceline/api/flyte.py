@@ -1,0 +1,78 @@
+"""Tasks for Flyte 2. Runs pass between them as the text of a run file.
+
+`$PACELINE_IMAGE` names their image, and `task.override(resources=...)` gives one its GPUs.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import paceline
+from paceline import api
+from paceline.api.training import for_rl
+from paceline.spec.errors import require_extra
+from paceline.spec.run_file import dump_settings, override
+from paceline.spec.source import locate_model
+
+require_extra("flyte", "paceline.api.flyte")
+
+import flyte  # noqa: E402
+from flyte.io import Dir  # noqa: E402
+
+__all__ = ["environment", "export", "fingerprint", "plan", "train"]
+
+environment = flyte.TaskEnvironment(
+    name="paceline",
+    image=os.environ.get("PACELINE_IMAGE", "auto"),
+    cache=flyte.Cache("auto", salt=paceline.__version__),
+)
+
+
+@environment.task(cache="disable")
+def fingerprint(run: str) -> str:
+    """Of the data, the weights and the rewards. A cache sees only their names in `run`."""
+    from paceline.data.run_data import RunData
+    from paceline.model.weight_files import WeightFiles
+    from paceline.spec.functions import digest_of
+
+    settings = _settings(run)
+    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    data, has_files = (
+        RunData(settings, source),
+        not (source.revision or settings.model.from_scratch),
+    )
+    weights = WeightFiles(source).digest() if has_files else source.revision
+    return (
+        f"{data.train.digest} {data.eval and data.eval.digest} {weights} {digest_of(settings.rl)}"
+    )
+
+
+@environment.task
+def plan(run: str, inputs: str) -> str:
+    """The run with its plan filled in. It fails if nothing fits. `inputs` is the fingerprint."""
+    settings = _settings(run)
+    return dump_settings(api.planned_settings(settings, api.plan(settings)))
+
+
+@environment.task(retries=3)
+def train(run: str, inputs: str) -> Dir:
+    """The run folder. A retry resumes, if `output.dir` or `checkpoint.dir` outlives the pod."""
+    settings = _settings(run)
+    if not settings.output.dir:
+        settings = override(settings, {"output.dir": tempfile.mkdtemp(prefix="paceline-")})
+    result = (api.rl if settings.training.is_rl else api.train)(settings)
+    return Dir.from_local_sync(result.run_dir)
+
+
+@environment.task
+def export(run: Dir, merge: bool = False) -> Dir:
+    """A Hugging Face folder, from the run's last checkpoint."""
+    result = api.export(run.download_sync(), tempfile.mkdtemp(prefix="paceline-"), merge=merge)
+    return Dir.from_local_sync(result.model_dir)
+
+
+def _settings(run: str) -> api.RunSettings:
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "run.toml")).write_text(run, encoding="utf-8")
+        settings = api.load_settings(file)
+    return for_rl(settings) if settings.rl.rewards else settings

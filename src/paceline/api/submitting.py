@@ -1,0 +1,166 @@
+"""Send a run to a cluster, and follow it there."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.api.planning import plan
+from paceline.api.training import check, for_rl, require_inputs
+from paceline.data.run_data import RunData
+from paceline.planner.clusters import load_cluster, load_site
+from paceline.planner.plans import Plan, PlanReport
+from paceline.report.plans import remedy
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Cluster
+from paceline.spec.errors import UserError
+from paceline.spec.run_file import assignments, override
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+from paceline.spec.site import Site, Target
+from paceline.spec.source import locate_model
+from paceline.submit import jobs
+from paceline.submit.jobs import JobStatus, SentJob
+from paceline.submit.order import Order
+from paceline.submit.slow_nodes import slow_nodes
+
+logger = logging.getLogger(__name__)
+
+_USUAL_CLUSTER = "cluster.toml"
+_NOWHERE = {f"parallel.{key}": None for key in ("devices", "nodes", "rendezvous", "ray_address")}
+_SAVED_BYTES = 12  # for each parameter: its fp32 weight and two moments
+_NODE_BYTES_PER_S, _MOST_BYTES_PER_S = 250e6, 5e9  # of a slow shared file system
+
+
+@dataclass(frozen=True)
+class Submission:
+    run_dir: Path
+    scheduler: str
+    job: str | None
+    """Its number or name there; None after a dry run."""
+    nodes: int
+    """With the spares."""
+    plan: Plan
+    sent: str
+
+
+def submit(
+    settings: RunSettings, to: Target, *, dry_run: bool = False, accept_changes: bool = False
+) -> Submission:
+    """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
+    scheduler = jobs.scheduler_for(to)
+    require_inputs(settings, needs_output=True)
+    name = settings.parallel.cluster or _USUAL_CLUSTER
+    if settings.parallel.cluster is None and not Path(name).is_file():
+        raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")
+    cluster, site = load_cluster(name), load_site(name)
+    settings = override(
+        for_rl(settings) if settings.rl.rewards else settings, {"parallel.cluster": name}
+    )
+    _require_suits(settings, to, site)
+    settings, report, nodes = _planned(settings, cluster, sees_files=not to.startswith("kube"))
+    best, folder = report.plans[0], RunFolder(Path(settings.output.dir).expanduser().absolute())
+    if to == "slurm" and site.slurm.offline:
+        model = settings.model
+        source = locate_model(
+            model.name, model.revision, weights=not (dry_run or model.from_scratch)
+        )
+        settings = override(settings, {"model.revision": source.revision})
+    flags = [f"--set={each}" for each in assignments(settings)] + [
+        "--accept-changes"
+    ] * accept_changes
+    saving_s = (
+        _SAVED_BYTES * report.parameters / min(nodes[1] * _NODE_BYTES_PER_S, _MOST_BYTES_PER_S)
+    )
+    order = Order(
+        name=jobs.next_name(folder),
+        arguments=["rl" if settings.training.is_rl else "train", *flags],
+        out=settings.output.dir,
+        nodes=nodes,
+        devices=best.devices // nodes[1],
+        has_gpus=cluster.device.kind == "gpu",
+        is_whole_node=best.devices // nodes[1] == cluster.per_node,
+        grace_s=site.job.grace_s or min(120 + math.ceil(2 * best.step_time_s + saving_s), 65535),
+        site=site,
+        samplers=settings.rl.samplers if settings.rl.placement == "apart" else 0,
+        slow_nodes=[*dict.fromkeys([*slow_nodes(folder), *(cluster.bad_nodes or ())])],
+    )
+    sent = scheduler.render(order)
+    job = None if dry_run else jobs.send(order, to)
+    return Submission(folder.path, to, job, order.all_nodes, best, sent)
+
+
+def status(run: str | os.PathLike[str]) -> JobStatus:
+    """Of the job that this run folder was last submitted as."""
+    return _job(run).status()
+
+
+def logs(run: str | os.PathLike[str], *, follow: bool = False) -> Iterator[str]:
+    """That job's output, in pieces. With `follow`, they come until it has ended."""
+    return _job(run).logs(follow)
+
+
+def cancel(run: str | os.PathLike[str]) -> JobStatus:
+    """Have that job save and end. Submitting the run again resumes it."""
+    return _job(run).cancel()
+
+
+def _job(run: str | os.PathLike[str]) -> SentJob:
+    return SentJob(RunFolder(Path(run).expanduser().absolute()))
+
+
+def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
+    if settings.rl.placement == "apart" and not to.endswith("ray"):
+        raise UserError("rl.placement=apart runs on Ray. Use --to ray or --to kuberay.")
+    if to.endswith("ray") and len({*settings.parallel.node_range}) > 1:
+        raise UserError("On Ray a job keeps its size, so give --nodes one number.")
+    if to == "ray" and site.job.spares:
+        logger.warning(
+            "job.spares has no effect on Ray, where any free node can take a lost one's place."
+        )
+    for place in (settings.checkpoint.dir or "", *settings.data.train, *settings.data.eval):
+        if re.match(r"\w+://[^/@:]*:[^/@]*@", place):
+            raise UserError("A URL has a password, which would be stored with the job. Remove it.")
+
+
+def _planned(
+    settings: RunSettings, cluster: Cluster, sees_files: bool
+) -> tuple[RunSettings, PlanReport, tuple[int, int]]:
+    """The settings for the job, its plan, and its fewest and most nodes.
+
+    The job keeps the layout, which rests on the cluster file's network. It settles its
+    micro-batches and recomputation on the devices that it finds.
+    """
+    parallel = settings.parallel
+    given = parallel.nodes and (parallel.devices or cluster.per_node) * parallel.node_range[1]
+    settings = override(settings, _NOWHERE | {"parallel.devices": given or parallel.devices})
+    is_own = isinstance((source := check(settings)).architecture, Architecture)
+    if sees_files:  # or else the plan makes do without
+        RunData(settings, source)
+    report = plan(settings, top=1)
+    best = report.plans[0]
+    for notice in report.notices:
+        logger.warning("%s", notice)
+    if not best.fits:
+        raise UserError(
+            f"Nothing was sent, as the job does not fit: it needs {best.peak_memory_gib:,.1f} GiB "
+            f"on each of {best.devices:,} devices of {report.device_memory_gib:,.1f} GiB. "
+            + remedy(report)
+        )
+    if is_own and best.plan_only:
+        raise UserError(f"Nothing was sent, as Paceline cannot train this: {best.plan_only}.")
+    nodes = parallel.node_range if parallel.nodes else (-(-best.devices // cluster.per_node),) * 2
+    if best.devices % nodes[1] or best.devices > nodes[1] * cluster.per_node:
+        raise UserError(
+            f"{best.devices:,} devices do not go evenly on {nodes[1]:,} nodes of "
+            f"{cluster.per_node}."
+        )
+    if "devices" in cluster.model_fields_set and best.devices > cluster.devices:
+        raise UserError(
+            f"The job needs {best.devices:,} devices, and the cluster has {cluster.devices:,}."
+        )
+    kept = {key: x for key, x in best.settings.items() if is_own and key.startswith("parallel.")}
+    return override(settings, kept | _NOWHERE | {"parallel.cluster": None}), report, nodes

@@ -1,0 +1,1 @@
+"""Send a job to a scheduler, and follow it there."""

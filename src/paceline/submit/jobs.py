@@ -1,0 +1,119 @@
+"""Keep track of the job that a run folder was last sent away as."""
+
+import dataclasses
+import hashlib
+import logging
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.spec.errors import UserError, suggest
+from paceline.spec.hosts import host_name
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_lock import claim
+from paceline.submit import manifests, ray, slurm
+from paceline.submit.kubernetes import Kubernetes
+from paceline.submit.order import Order, Scheduler, State, Ticket
+
+logger = logging.getLogger(__name__)
+
+SCHEDULERS: dict[str, Scheduler] = {
+    "slurm": slurm,
+    "kubernetes": Kubernetes(manifests.indexed_job),
+    "kuberay": Kubernetes(manifests.ray_job),
+    "ray": ray,
+}
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    run_dir: Path
+    scheduler: str
+    job: str
+    """Its number or name there."""
+    state: State
+    detail: str
+    """In the scheduler's words."""
+    step: int | None
+    """The last that was taken, if the run folder that is seen from here has any."""
+    loss: float | None
+    resumes: int
+
+
+def scheduler_for(name: str) -> Scheduler:
+    if name not in SCHEDULERS:
+        raise UserError(f"{name!r} is no scheduler. {suggest(name, SCHEDULERS)}")
+    return SCHEDULERS[name]
+
+
+def next_name(folder: RunFolder) -> str:
+    """A DNS label with room to spare, and the same for a dry run as for the job that follows."""
+    count = folder.stored(folder.submission_file)["count"] if folder.submission_file.exists() else 0
+    words = re.sub(r"[^a-z0-9]+", "-", folder.path.name.lower())[:20].strip("-")
+    mark = hashlib.sha256(repr((host_name(), folder.path, count)).encode()).hexdigest()[:8]
+    return "-".join(filter(None, ["paceline", words, mark]))
+
+
+def send(order: Order, to: str) -> str:
+    """The job's number or name. If it is refused, no trace of it is left."""
+    folder, scheduler, count = order.folder, scheduler_for(to), 0
+    if folder.submission_file.exists():
+        count = folder.stored(folder.submission_file)["count"]
+        _require_ended(SentJob(folder))
+    with claim(folder, uuid.uuid4().hex):
+        ticket = scheduler.send(order)
+        record = {"time": time.time(), "to": to, "ticket": ticket, "count": count + 1}
+        try:
+            folder.store(folder.submission_file, record)
+        except BaseException:
+            scheduler.cancel(ticket)
+            raise
+    return ticket["id"]
+
+
+def _require_ended(last: "SentJob") -> None:
+    try:
+        is_live = last.is_live()
+    except UserError as error:  # its cluster may be gone for good, and the folder has a lock too
+        logger.warning("Whether job %s has ended is unknown. %s", last.ticket["id"], error)
+        return
+    if is_live:
+        raise UserError(f"Job {last.ticket['id']} still has this run. `paceline cancel` ends it.")
+
+
+class SentJob:
+    def __init__(self, folder: RunFolder) -> None:
+        if not folder.submission_file.is_file():
+            raise UserError(f"{folder.path} is not the folder of a run that was submitted.")
+        self._folder, self._record = folder, folder.stored(folder.submission_file)
+        self._scheduler = scheduler_for(self._record["to"])
+        self.ticket: Ticket = self._record["ticket"]
+
+    def is_live(self) -> bool:
+        return self._scheduler.standing(self.ticket).is_live
+
+    def status(self) -> JobStatus:
+        folder = self._folder
+        state, detail = self._scheduler.standing(self.ticket)
+        if state == "ended" and folder.is_finished:
+            state = "finished"
+        elif state in ("ended", "failed") and self._record.get("is_cancelled"):
+            state = "cancelled"
+        last, resumes = next(reversed(folder.metrics()), {}), len(folder.events("resumed"))
+        job = (folder.path, self._record["to"], self.ticket["id"])
+        return JobStatus(*job, state, detail, last.get("step"), last.get("loss"), resumes)
+
+    def logs(self, follow: bool) -> Iterator[str]:
+        return self._scheduler.logs(self.ticket, self._folder, follow)
+
+    def cancel(self) -> JobStatus:
+        """One that has ended is left as it is."""
+        if not self.is_live():
+            return self.status()
+        self._scheduler.cancel(self.ticket)
+        self._record["is_cancelled"] = True
+        self._folder.store(self._folder.submission_file, self._record)
+        return dataclasses.replace(self.status(), state="cancelled")
