@@ -3,7 +3,7 @@
 import json
 
 from paceline.spec.cluster import Cluster, Device, Link
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings import RunSettings, SourceSettings
 from paceline.spec.site import Site
 
 
@@ -23,6 +23,8 @@ directory. A run's `run.toml` holds every setting as resolved.""")
 
 for section, defaults in RunSettings():
     print_keys(f"[{section}]", type(defaults))
+    if section == "data":
+        print_keys("[data.mixture.NAME]", SourceSettings)
 
 print("""
 # Cluster files

@@ -1,6 +1,6 @@
-"""Plan, train and export as a Flyte workflow. A second run skips the steps that are finished.
+"""Prepare, plan, train, evaluate and export with Flyte. A second run skips what is finished.
 
-python examples/flyte_workflow.py examples/fine_tune.toml
+python examples/flyte_workflow.py examples/fine_tune.toml runs/tokens
 """
 
 import sys
@@ -17,12 +17,14 @@ environment = flyte.TaskEnvironment(
 
 
 @environment.task
-def fine_tune(run: str) -> Dir:
+def fine_tune(run: str, tokens: str) -> tuple[Dir, float]:
+    run = tasks.prepare(run, tokens)
     inputs = tasks.fingerprint(run)
-    return tasks.export(tasks.train(tasks.plan(run, inputs), inputs))
+    trained = tasks.train(tasks.plan(run, inputs), inputs)
+    return tasks.export(trained), tasks.evaluate(trained, run, inputs)
 
 
 if __name__ == "__main__":
     flyte.init()  # on this machine; `flyte.init_from_config()` is for a cluster
-    done = flyte.run(fine_tune, run=Path(sys.argv[1]).read_text())
-    print(f"The model is in {done.outputs()[0].path}")
+    model, loss = flyte.run(fine_tune, Path(sys.argv[1]).read_text(), sys.argv[2]).outputs()
+    print(f"Loss {loss:.4f}. The model is in {model.path}")

@@ -6,6 +6,9 @@ import pytest
 
 from examples.learn_sums import write_sums
 from paceline import api
+from tests.data.test_templates import FOLDER as TEMPLATES
+from tests.support import training
+from tests.support.examples import write_chats, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,10 +22,27 @@ def output_of(*command):
 def test_each_run_file_trains_a_tiny_model(path, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     values = {"model.name": str(tiny()), "output.dir": str(tmp_path / "run"), "training.steps": 2}
-    if is_rl := api.load_settings(path).training.is_rl:
+    full = api.load_settings(path)
+    if full.training.is_rl:
         values |= {"data.train": str(write_sums(tmp_path)[0]), "data.holdout": 0.02}
+    if full.model.template_args:
+        values |= {"model.chat_template": str(TEMPLATES / "qwen3.jinja"), "data.seq_len": 256}
+        values |= {"data.train": str(write_chats(tmp_path / "logs.jsonl"))}
+    for name in full.data.mixture:
+        raw = write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name * 900}])
+        api.prepare(training.settings(tiny(), raw), tmp_path / name)
+        values |= {f"data.mixture.{name}.data": str(tmp_path / name), "data.seq_len": 16}
     settings = api.load_settings(path, values | {"training.precision": "fp32"})
-    assert (api.rl if is_rl else api.train)(settings).steps == 2
+    assert (api.rl if full.training.is_rl else api.train)(settings).steps == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("qwen3_8b_chats", 1), ("llama3_70b_continued", 256)]
+)
+def test_the_real_jobs_fit_at_their_full_size(name, devices, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # the catalogue has both
+    best = api.plan(api.load_settings(ROOT / f"examples/{name}.toml")).plans[0]
+    assert best.fits and best.devices == devices and not best.plan_only
 
 
 def test_the_settings_page_is_up_to_date():

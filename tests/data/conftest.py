@@ -1,7 +1,7 @@
 import pytest
 
+from paceline.data.changed_model import open_model
 from paceline.data.run_data import RunData
-from paceline.spec.source import locate_model
 from tests.support.models import save_description
 from tests.support.training import settings
 
@@ -16,8 +16,7 @@ def read(model):
     """`read(path, **settings)` gives the corpus."""
 
     def corpus(path, **values):
-        return RunData(
-            settings(model, path, **values), locate_model(str(model), weights=False)
-        ).train
+        asked = settings(model, path, **values)
+        return RunData(asked, open_model(asked, weights=False)).train
 
     return corpus

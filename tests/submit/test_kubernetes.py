@@ -110,6 +110,16 @@ def test_a_job_is_accepted_followed_and_cancelled(server, project):
     assert not objects(server)
 
 
+def test_prepare_goes_as_a_job_without_gpus(server, project):
+    everything(project)
+    project.submit(server, "kubernetes", "--prepare=5", f"--out={project.out}")
+    (job,) = objects(server)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert job["spec"]["completions"] == 5 and [*container["resources"]["limits"]] == ["memory"]
+    assert expanded(container["command"][-1], {"JOB_COMPLETION_INDEX": "3"}) == "--shard=3/5"
+    project.ask(server, "cancel")
+
+
 def test_a_ray_job_is_accepted_followed_and_cancelled(server, project, shared, tmp_path):
     everything(project, queue="team")
     assert "Is KubeRay installed?" in project.submit(server, "kuberay", status=2).stderr

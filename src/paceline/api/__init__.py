@@ -13,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.api.diagnosing import diagnose
+    from paceline.api.evaluating import evaluate
     from paceline.api.exporting import ExportResult, export
+    from paceline.api.forking import fork_settings
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
+    from paceline.api.preparing import Prepared, prepare
     from paceline.api.serving import serve
-    from paceline.api.submitting import Submission, cancel, logs, status, submit
+    from paceline.api.submitting import Submission, cancel, logs, status, submit, submit_prepare
     from paceline.api.training import preview, preview_rl, rl, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
     from paceline.diagnose.findings import Diagnosis, Finding
+    from paceline.evaluation.worker import EvalResult
     from paceline.health.detector import Detector, Slowdown
     from paceline.inference.completion import Completion
     from paceline.inference.engine import Engine
@@ -51,14 +55,18 @@ else:
 
 _HOMES = {
     "api.diagnosing": "diagnose",
+    "api.evaluating": "evaluate",
     "api.exporting": "ExportResult export",
+    "api.forking": "fork_settings",
     "api.measuring": "probe profile profile_model",
     "api.planning": "plan plan_serving plan_table planned_settings",
+    "api.preparing": "Prepared prepare",
     "api.serving": "serve",
-    "api.submitting": "Submission cancel logs status submit",
+    "api.submitting": "Submission cancel logs status submit submit_prepare",
     "api.training": "preview preview_rl rl train",
     "checkpoint.checkpointer": "Checkpointer Saved",
     "diagnose.findings": "Diagnosis Finding",
+    "evaluation.worker": "EvalResult",
     "health.detector": "Detector Slowdown",
     "inference.completion": "Completion",
     "inference.engine": "Engine",
@@ -86,6 +94,7 @@ __all__ = [
     "Engine",
     "EngineSettings",
     "Environment",
+    "EvalResult",
     "ExportResult",
     "Finding",
     "JobStatus",
@@ -93,6 +102,7 @@ __all__ = [
     "Passage",
     "Plan",
     "PlanReport",
+    "Prepared",
     "Preview",
     "Profile",
     "RewardCheck",
@@ -110,13 +120,16 @@ __all__ = [
     "UserError",
     "cancel",
     "diagnose",
+    "evaluate",
     "export",
+    "fork_settings",
     "load_settings",
     "logs",
     "plan",
     "plan_serving",
     "plan_table",
     "planned_settings",
+    "prepare",
     "preview",
     "preview_rl",
     "probe",
@@ -127,5 +140,6 @@ __all__ = [
     "serve",
     "status",
     "submit",
+    "submit_prepare",
     "train",
 ]

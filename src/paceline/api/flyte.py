@@ -12,14 +12,14 @@ from paceline import api
 from paceline.api.training import for_rl
 from paceline.spec.errors import require_extra
 from paceline.spec.run_file import dump_settings, override
-from paceline.spec.source import locate_model
+from paceline.spec.settings import ModelSettings
 
 require_extra("flyte", "paceline.api.flyte")
 
 import flyte  # noqa: E402
 from flyte.io import Dir  # noqa: E402
 
-__all__ = ["environment", "export", "fingerprint", "plan", "train"]
+__all__ = ["environment", "evaluate", "export", "fingerprint", "plan", "prepare", "train"]
 
 environment = flyte.TaskEnvironment(
     name="paceline",
@@ -28,15 +28,25 @@ environment = flyte.TaskEnvironment(
 )
 
 
+@environment.task(cache="disable", retries=3)
+def prepare(run: str, out: str, shard: int = 0, shards: int = 1) -> str:
+    """The run with its data in `out`, which all tasks must see. It skips what is done by itself."""
+    settings = _settings(run)
+    folders = [str(each.folder) for each in api.prepare(settings, out, shard=(shard, shards))]
+    names = [f"data.mixture.{name}.data" for name in settings.data.mixture] or ["data.train"]
+    return dump_settings(override(settings, dict(zip(names, folders, strict=True))))
+
+
 @environment.task(cache="disable")
 def fingerprint(run: str) -> str:
     """Of the data, the weights and the rewards. A cache sees only their names in `run`."""
+    from paceline.data.changed_model import open_model
     from paceline.data.run_data import RunData
     from paceline.model.weight_files import WeightFiles
     from paceline.spec.functions import digest_of
 
     settings = _settings(run)
-    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    source = open_model(settings, weights=False)
     data, has_files = (
         RunData(settings, source),
         not (source.revision or settings.model.from_scratch),
@@ -69,6 +79,13 @@ def export(run: Dir, merge: bool = False) -> Dir:
     """A Hugging Face folder, from the run's last checkpoint."""
     result = api.export(run.download_sync(), tempfile.mkdtemp(prefix="paceline-"), merge=merge)
     return Dir.from_local_sync(result.model_dir)
+
+
+@environment.task
+def evaluate(model: Dir, run: str, inputs: str) -> float:
+    """The loss of a model or a run folder on the run's `data.eval`, or else its training data."""
+    own = {f"model.{key}": value for key, value in ModelSettings(name=model.download_sync())}
+    return api.evaluate(override(_settings(run), own)).loss
 
 
 def _settings(run: str) -> api.RunSettings:

@@ -25,7 +25,6 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.layout import MAX_DEVICES, Layout
 from paceline.spec.run_file import override
 from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
-from paceline.spec.source import locate_model
 
 if TYPE_CHECKING:
     from paceline.data.run_data import RunData
@@ -108,7 +107,8 @@ def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
         "training.batch_size": settings.training.batch_size or report.batch_size,
         "training.precision": report.precision,
     }
-    if report.tokens and not (settings.training.steps or settings.training.epochs):
+    training = settings.training
+    if report.tokens and not (training.steps or training.epochs or training.tokens):
         step_tokens = chosen.tokens_per_s * chosen.step_time_s
         values["training.steps"] = math.ceil(report.tokens / step_tokens - 1e-6)
     return override(settings, values | chosen.settings)
@@ -120,7 +120,9 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
         raise UserError("--new-tokens must be from 1 up.")
     if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
         raise UserError("--serve lists each tp and width of weights. Drop --layout and fp8.")
-    question = _Question(override(settings, {"data.train": (), "lora.rank": 0}), "megatron", None)
+    question = _Question(
+        override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0}), "megatron", None
+    )
     model, most = question.costs(1), question.devices or question.cluster.domain
     sizes = [tp for tp in range(1, min(most, 64) + 1) if question.shape.n_heads % tp == 0]
     widths = dict.fromkeys((8 * model.workload.value_bytes, 8, 4))
@@ -162,7 +164,7 @@ class _Question:
             raise UserError(f"For {framework}, --recompute is none, selective or full.")
         context = self.shape.max_positions if isinstance(self.shape, Architecture) else 1 << 30
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
-        self.data = self._read_data() if settings.data.train else None
+        self.data = self._read_data() if settings.data.patterns else None
         self._examples = self.data.describe() if self.data else None
 
     def costs(self, devices: int) -> CostModel:
@@ -175,14 +177,14 @@ class _Question:
 
     def run_tokens(self, examples: Examples) -> float | None:
         steps = self.data.order.steps if self.data else self.settings.training.steps
-        return steps * examples.tokens if steps else None
+        return steps * examples.tokens if steps else self.settings.training.tokens
 
     def _read_data(self) -> "RunData | None":
+        from paceline.data.changed_model import open_model
         from paceline.data.run_data import RunData
 
-        model = self.settings.model
         try:
-            return RunData(self.settings, locate_model(model.name, model.revision, weights=False))
+            return RunData(self.settings, open_model(self.settings, weights=False))
         except UserError as error:
             self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
             return None

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from paceline.api.planning import plan
 from paceline.api.training import check, for_rl, require_inputs
+from paceline.data.changed_model import open_model
+from paceline.data.readers import find_sources
 from paceline.data.run_data import RunData
 from paceline.planner.clusters import load_cluster, load_site
 from paceline.planner.plans import Plan, PlanReport
@@ -29,7 +31,7 @@ from paceline.submit.slow_nodes import slow_nodes
 
 logger = logging.getLogger(__name__)
 
-_USUAL_CLUSTER = "cluster.toml"
+_USUAL_CLUSTER, _MOST_TASKS = "cluster.toml", 10_000
 _NOWHERE = {f"parallel.{key}": None for key in ("devices", "nodes", "rendezvous", "ray_address")}
 _SAVED_BYTES = 12  # for each parameter: its fp32 weight and two moments
 _NODE_BYTES_PER_S, _MOST_BYTES_PER_S = 250e6, 5e9  # of a slow shared file system
@@ -43,7 +45,8 @@ class Submission:
     """Its number or name there; None after a dry run."""
     nodes: int
     """With the spares."""
-    plan: Plan
+    plan: Plan | None
+    """None for `prepare`."""
     sent: str
 
 
@@ -51,30 +54,18 @@ def submit(
     settings: RunSettings, to: Target, *, dry_run: bool = False, accept_changes: bool = False
 ) -> Submission:
     """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
-    scheduler = jobs.scheduler_for(to)
-    require_inputs(settings, needs_output=True)
-    name = settings.parallel.cluster or _USUAL_CLUSTER
-    if settings.parallel.cluster is None and not Path(name).is_file():
-        raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")
-    cluster, site = load_cluster(name), load_site(name)
-    settings = override(
-        for_rl(settings) if settings.rl.rewards else settings, {"parallel.cluster": name}
-    )
-    _require_suits(settings, to, site)
+    settings, cluster, site = _at_site(settings, to)
     settings, report, nodes = _planned(settings, cluster, sees_files=not to.startswith("kube"))
-    best, folder = report.plans[0], RunFolder(Path(settings.output.dir).expanduser().absolute())
+    best, folder = report.plans[0], _folder(settings.output.dir)
     if to == "slurm" and site.slurm.offline:
         model = settings.model
         source = locate_model(
             model.name, model.revision, weights=not (dry_run or model.from_scratch)
         )
         settings = override(settings, {"model.revision": source.revision})
-    flags = [f"--set={each}" for each in assignments(settings)] + [
-        "--accept-changes"
-    ] * accept_changes
-    saving_s = (
-        _SAVED_BYTES * report.parameters / min(nodes[1] * _NODE_BYTES_PER_S, _MOST_BYTES_PER_S)
-    )
+    flags = _flags(settings) + ["--accept-changes"] * accept_changes
+    bytes_per_s = min(nodes[1] * _NODE_BYTES_PER_S, _MOST_BYTES_PER_S)
+    saving_s = _SAVED_BYTES * report.parameters / bytes_per_s
     order = Order(
         name=jobs.next_name(folder),
         arguments=["rl" if settings.training.is_rl else "train", *flags],
@@ -88,9 +79,46 @@ def submit(
         samplers=settings.rl.samplers if settings.rl.placement == "apart" else 0,
         slow_nodes=[*dict.fromkeys([*slow_nodes(folder), *(cluster.bad_nodes or ())])],
     )
-    sent = scheduler.render(order)
-    job = None if dry_run else jobs.send(order, to)
-    return Submission(folder.path, to, job, order.all_nodes, best, sent)
+    return _send(order, to, best, dry_run)
+
+
+def submit_prepare(
+    settings: RunSettings, to: Target, tasks: int, *, dry_run: bool = False
+) -> Submission:
+    """Send `prepare` as an array of so many tasks without GPUs. It writes to `output.dir`."""
+    if to not in ("slurm", "kubernetes") or not 1 <= tasks <= _MOST_TASKS:
+        raise UserError(f"--prepare takes 1 to {_MOST_TASKS:,} tasks, to slurm or kubernetes.")
+    settings, _, site = _at_site(settings, to)
+    settings = override(settings, {"parallel.cluster": None})
+    open_model(settings, weights=False)
+    if to == "slurm":
+        find_sources(settings.data.patterns)
+    changes = {
+        "job": {
+            "spares": 0,
+            "cores_per_device": site.job.prepare_cores,
+            "host_memory_gib": site.job.prepare_cores,
+        },
+        "slurm": {"partition": site.slurm.cpu_partition or site.slurm.partition},
+        "kubernetes": {"node_selector": {}, "rdma": {}},
+    }
+    site = site.model_copy(
+        update={x: getattr(site, x).model_copy(update=changes[x]) for x in changes}
+    )
+    out, flags = settings.output.dir, _flags(settings)
+    order = Order(
+        name=jobs.next_name(_folder(out)),
+        arguments=["prepare", *flags, f"--out={out}"],
+        out=out,
+        nodes=(tasks, tasks),
+        devices=1,
+        has_gpus=False,
+        is_whole_node=False,
+        grace_s=1,
+        site=site,
+        is_array=True,
+    )
+    return _send(order, to, None, dry_run)
 
 
 def status(run: str | os.PathLike[str]) -> JobStatus:
@@ -108,8 +136,33 @@ def cancel(run: str | os.PathLike[str]) -> JobStatus:
     return _job(run).cancel()
 
 
+def _at_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, Site]:
+    require_inputs(settings, needs_output=True)
+    name = settings.parallel.cluster or _USUAL_CLUSTER
+    if settings.parallel.cluster is None and not Path(name).is_file():
+        raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")
+    cluster, site = load_cluster(name), load_site(name)
+    settings = for_rl(settings) if settings.rl.rewards else settings
+    _require_suits(settings, to, site)
+    return override(settings, {"parallel.cluster": name}), cluster, site
+
+
+def _send(order: Order, to: Target, best: Plan | None, dry_run: bool) -> Submission:
+    sent = jobs.scheduler_for(to).render(order)
+    job = None if dry_run else jobs.send(order, to)
+    return Submission(order.folder.path, to, job, order.all_nodes, best, sent)
+
+
+def _flags(settings: RunSettings) -> list[str]:
+    return [f"--set={each}" for each in assignments(settings)]
+
+
+def _folder(run: str | os.PathLike[str]) -> RunFolder:
+    return RunFolder(Path(run).expanduser().absolute())
+
+
 def _job(run: str | os.PathLike[str]) -> SentJob:
-    return SentJob(RunFolder(Path(run).expanduser().absolute()))
+    return SentJob(_folder(run))
 
 
 def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
@@ -121,7 +174,7 @@ def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
         logger.warning(
             "job.spares has no effect on Ray, where any free node can take a lost one's place."
         )
-    for place in (settings.checkpoint.dir or "", *settings.data.train, *settings.data.eval):
+    for place in (settings.checkpoint.dir or "", *settings.data.patterns, *settings.data.eval):
         if re.match(r"\w+://[^/@:]*:[^/@]*@", place):
             raise UserError("A URL has a password, which would be stored with the job. Remove it.")
 

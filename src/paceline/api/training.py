@@ -28,7 +28,7 @@ from paceline.spec.run_folder import RunFolder
 from paceline.spec.run_lock import claim
 from paceline.spec.run_result import TrainResult, result_of
 from paceline.spec.settings import RunSettings
-from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.source import ModelSource
 
 if TYPE_CHECKING:
     from paceline.runtime.heartbeat import Pulse
@@ -114,7 +114,7 @@ def _train(
     request, parallel = Request(settings, accept_changes), settings.parallel
     if launched_size() and parallel.nodes:
         raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
-    workers = _workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
+    workers = workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
     if settings.is_on_ray and not launched_size():
         return _launch_on_ray(kind, request, workers, began)
     if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
@@ -223,7 +223,7 @@ def _leave_if_hung(folder: RunFolder, rank: int, pulse: "Pulse") -> None:
             os._exit(1)
 
 
-def _workers_here(settings: RunSettings, default: int) -> int:
+def workers_here(settings: RunSettings, default: int) -> int:
     parallel = settings.parallel
     if parallel.devices or parallel.layout == "auto":
         return parallel.devices or default
@@ -243,9 +243,11 @@ def _named(settings: RunSettings) -> int:
 
 def check(settings: RunSettings) -> ModelSource:
     """All that can be without the data, the weights and the devices."""
-    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    from paceline.data.changed_model import open_model
+
+    source = open_model(settings, weights=False)
     require_consistent(settings, source.architecture)
-    workers = _workers_here(settings, 1) * settings.parallel.node_range[1]
+    workers = workers_here(settings, 1) * settings.parallel.node_range[1]
     given_layout(settings.parallel, workers, source.architecture)
     digest_of(settings.rl)
     return source
@@ -254,7 +256,7 @@ def check(settings: RunSettings) -> ModelSource:
 def require_inputs(settings: RunSettings, needs_output: bool) -> None:
     needed = {
         "--model": settings.model.name,
-        "--data": settings.data.train,
+        "--data": settings.data.patterns,
         "--out": settings.output.dir or not needs_output,
     }
     if missing := [flag for flag, value in needed.items() if not value]:

@@ -12,13 +12,13 @@ import torch
 from paceline.checkpoint.assemble import Assembly
 from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.tensor_files import write_file, write_sharded
-from paceline.model.pieces import Held
+from paceline.model.pieces import NEW_ROWS, Held
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import TOKENIZER_FILES, ModelSource, read_json_object
+from paceline.spec.source import ModelSource, read_json_object
 
 
 @dataclass(frozen=True)
@@ -29,23 +29,20 @@ class Description:
     revision: str | None
     files: Mapping[str, bytes]
     """The config, the tokenizer and the like, by their paths in the folder."""
+    new_tokens: range = range(0)
 
     @classmethod
     def of(
         cls, source: ModelSource, chat_template: str | None = None, stop_ids: Collection[int] = ()
     ) -> "Description":
-        files = {
-            path.relative_to(source.folder).as_posix(): path.read_bytes()
-            for pattern in (*TOKENIZER_FILES, "generation_config.json")
-            for path in source.folder.glob(pattern)
-            if not path.name.startswith(".")
-        }
+        files = source.files()
         shape = source.architecture
         rope = shape.rope.to_config() if isinstance(shape, Architecture) else {}
         files["config.json"] = _json(source.config | rope)
         if chat_template is not None:
             files["chat_template.jinja"] = chat_template.encode()
-        return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids))
+        new = shape.new_tokens if isinstance(shape, Architecture) else range(0)
+        return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids), new)
 
 
 def export(
@@ -121,6 +118,8 @@ def _write_adapter(
     shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
     values = (tensor for _, tensor in tensors)
     write_file(folder / "adapter_model.safetensors", shapes, values, torch.float32)
+    tables = [name.removesuffix(NEW_ROWS).split(".")[-1] for name in shapes if NEW_ROWS in name]
+    new = {name: [*description.new_tokens] for name in tables}
     return _json(
         {
             "peft_type": "LORA",
@@ -131,7 +130,8 @@ def _write_adapter(
             "lora_alpha": lora.scale * lora.rank,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": sorted({name.split(".")[-3] for name in shapes}),
+            "target_modules": sorted({name.split(".")[-3] for name in shapes if ".lora_" in name}),
+            **({"trainable_token_indices": new} if new else {}),
             "inference_mode": True,
         }
     )

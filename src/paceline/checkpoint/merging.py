@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.model.decoder import Decoder
-from paceline.model.pieces import Piece, fill, stacks
+from paceline.model.pieces import NEW_ROWS, Piece, fill, stacks
 from paceline.model.weight_files import WeightFiles
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
@@ -40,6 +40,7 @@ class Merged:
         self._pieces = sorted(pieces, key=lambda piece: piece.name)
         self._adapters, self._base, self._scale = adapters, base, lora.scale
         self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
+        self._new = shape.new_tokens
         self.shapes = {piece.name: piece.full_shape for piece in self._pieces}
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
@@ -49,6 +50,8 @@ class Merged:
             if piece.name in self._adapted:
                 a, b = next(adapters), next(adapters)
                 whole.addmm_(b, a, alpha=self._scale)
+            elif piece.name.removesuffix(".weight") + NEW_ROWS in self._adapters.shapes:
+                whole[self._new.start : self._new.stop] = next(adapters)
             yield piece.name, whole
 
     def _read(self, piece: Piece) -> Tensor:

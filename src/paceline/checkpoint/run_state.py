@@ -22,6 +22,10 @@ class Progress(BaseModel, frozen=True):
     skipped_in_a_row: int = 0
     deferred: tuple[int, ...] = ()
     """The positions of the prompts that tail batching has put off."""
+    cursors: dict[str, int] = {}
+    """The examples that have been taken of each source, by its digest."""
+    best: tuple[int, float] | None = None
+    """The step with the best held-out figure, and that as a loss."""
 
 
 class RunState(BaseModel, frozen=True):

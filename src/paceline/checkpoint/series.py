@@ -71,6 +71,8 @@ class Series:
         self._snapshot: Snapshot | None = None
         self._save: _Save | None = None
         self._is_swept = False
+        self.is_needed: Callable[[int], bool] = lambda step: False
+        """Whether a step that has expired must stay for now. The writer's thread asks."""
         self.world.agree_on_first(self._prepare)
         self._steps = self.world.agree_on_first(lambda: newest_first(self._storage))
 
@@ -148,6 +150,21 @@ class Series:
             self.world.agree_on_first(self._sweep)
         self._is_swept = True
 
+    @property
+    def steps(self) -> list[int]:
+        """Those that are committed, as rank 0 has them."""
+        return [*self._steps]
+
+    def drop_after(self, step: int) -> None:
+        self.wait()
+
+        def drop() -> None:
+            for each in self.steps:
+                if each > step:
+                    self._remove(each)
+
+        self.world.agree(drop)
+
     def drop_snapshot(self) -> None:
         self.wait()
         self._snapshot = None
@@ -209,13 +226,17 @@ class Series:
         if self.fast_tier:
             self.fast_tier.keep_only(newest)
         for step in expired(self._steps, self._keep, self._keep_every):
-            self._steps.remove(step)
             try:
-                if self.world.rank == 0:
-                    with worded(f"{self._storage.name(step)} could not be removed"):
-                        self._storage.remove(step)
+                if not self.is_needed(step):
+                    self._remove(step)
             except CheckpointError as error:
                 logger.warning("%s", error)
+
+    def _remove(self, step: int) -> None:
+        self._steps.remove(step)
+        if self.world.rank == 0:
+            with worded(f"{self._storage.name(step)} could not be removed"):
+                self._storage.remove(step)
 
 
 @dataclass

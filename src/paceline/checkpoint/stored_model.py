@@ -1,6 +1,7 @@
 """Turn a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,12 +13,14 @@ from paceline.checkpoint.export import Description, write_folder
 from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
+from paceline.data.changed_model import open_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime.devices import DTYPES
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.settings import LoraSettings, Precision
-from paceline.spec.source import locate_model
+from paceline.spec.run_file import override
+from paceline.spec.settings import LoraSettings, Precision, RunSettings
+from paceline.spec.source import ModelSource, locate_model
 
 
 def export_checkpoint(
@@ -39,13 +42,33 @@ def export_checkpoint(
     base = (model, None) if model else (settings.model.name, settings.model.revision)
     if merge or lora.merge:
         lora, dtype = lora.model_copy(update={"merge": True}), dtype or "fp32"
-        files = WeightFiles(locate_model(*base, weights=True))
+        files = WeightFiles(open_base(settings, *base))
         tensors = Merged(tensors, files, state.digests["weights"], lora)
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
     assert settings.output.dtype != "auto"
-    description = Description(*base, model_files(checkpoint))
+    described = model_files(checkpoint)
+    description = Description(*base, described, _new_ids(described, settings.model.new_tokens))
     return write_folder(folder, tensors, description, lora, DTYPES[dtype or settings.output.dtype])
+
+
+def open_base(settings: RunSettings, name: str, revision: str | None) -> ModelSource:
+    """An adapter's, with the run's changes but for the template, whose file may be gone."""
+    values: dict[str, object] = {
+        "name": name,
+        "revision": revision,
+        "chat_template": None,
+        "template_args": {},
+    }
+    return open_model(
+        override(settings, {f"model.{k}": x for k, x in values.items()}), weights=True
+    )
+
+
+def _new_ids(files: Mapping[str, bytes], tokens: Sequence[str]) -> range:
+    added = json.loads(files["tokenizer.json"])["added_tokens"] if tokens else []
+    first = next((each["id"] for each in added if each["content"] == tokens[0]), 0)
+    return range(first, first + len(tokens))
 
 
 def _describe_foreign(checkpoint: Checkpoint, tensors: Tensors, model: str | None) -> Description:

@@ -1,7 +1,10 @@
 """The flags that stand for run settings. They mean the same in every command."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline.api import RunSettings
 
 # Each flag's setting, and what else argparse needs. The settings themselves check the values.
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -99,10 +102,28 @@ def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
         metavar="STEPS",
         help="trace these steps on every rank, such as 10-12 (default 3-5)",
     )
+    parser.add_argument(
+        "--tokens", dest="training.tokens", metavar="N", help="stop after N tokens, such as 1.5T"
+    )
+    parser.add_argument("--fork", metavar="RUN", help="go on from this run, with its settings")
+    parser.add_argument("--step", metavar="N|best", help="of --fork; by default its last")
     parser.add_argument("--dry-run", action="store_true", help=dry_run)
     parser.add_argument(
         "--accept-changes", action="store_true", help="resume even if the maths is not as it was"
     )
+
+
+def run_settings(arguments: argparse.Namespace) -> "RunSettings":
+    """From what `add_run_flags` takes."""
+    from paceline import api
+
+    if arguments.fork is None and arguments.step:
+        raise api.UserError("--step says where to fork, so it needs --fork RUN.")
+    if arguments.fork is None:
+        return api.load_settings(arguments.run_file, overrides_from(arguments))
+    if arguments.run_file:
+        raise api.UserError("--fork takes that run's settings. Change them with flags.")
+    return api.fork_settings(arguments.fork, overrides_from(arguments), step=arguments.step)
 
 
 def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="RUN_OR_CHECKPOINT", help="a path or URL; of a run, the newest is taken")
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--step", metavar="N|best", help="of a run, another than the newest")
     add("--merge", action="store_true", help="fold a LoRA adapter into its base")
     add("--dtype", choices=("fp32", "bf16"), help="by default, as the run would have written it")
     add("--model", metavar="NAME_OR_DIR", help="an adapter's base, if that has moved")
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    options = {name: getattr(arguments, name) for name in ("merge", "dtype", "model")}
+    options = {name: getattr(arguments, name) for name in ("merge", "dtype", "model", "step")}
     result = api.export(arguments.source, arguments.out, **options)
     if arguments.json:
         print_json(result)

@@ -12,10 +12,12 @@ from typing import Protocol
 import paceline
 from paceline.cli import (
     diagnose,
+    evaluate,
     export,
     generate,
     jobs,
     plan,
+    prepare,
     probe,
     profile,
     rl,
@@ -42,6 +44,8 @@ _COMMANDS: dict[str, _Command] = {
     "probe": probe,
     "profile": profile,
     "diagnose": diagnose,
+    "prepare": prepare,
+    "eval": evaluate,
     "export": export,
     "generate": generate,
     "serve": serve,

@@ -4,7 +4,6 @@ import argparse
 import csv
 import dataclasses
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -12,14 +11,12 @@ from typing import TYPE_CHECKING
 from paceline.cli.arguments import add_setting_flags, overrides_from
 from paceline.cli.output import print_json, print_table, printable
 from paceline.spec.errors import UserError
-from paceline.spec.units import duration, scaled
+from paceline.spec.units import duration, read_count, scaled
 
 if TYPE_CHECKING:
     from paceline.api import PlanReport, RowPrediction, ServingReport
 
 HELP = "predict a job's speed, memory and cost, and find its best layout"
-
-_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,12 +69,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _count(text: str) -> float:
-    digits = re.sub(r",(?=\d{3}(\D|$))", "", text.lower())
-    factor = _SUFFIXES.get(digits[-1:])
     try:
-        return float(digits[:-1]) * factor if factor else float(digits)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 2e9 or 15T") from None
+        return read_count(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _print_report(report: "PlanReport") -> None:

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from paceline.cli.arguments import add_run_flags, overrides_from
+from paceline.cli.arguments import add_run_flags, run_settings
 from paceline.cli.output import is_first_of_job, print_json, print_table, printable
 from paceline.cli.train import print_samples, shortened
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
+    settings = run_settings(arguments)
     result = (
         api.preview_rl(settings)
         if arguments.dry_run

@@ -4,7 +4,7 @@ import argparse
 import shlex
 import sys
 
-from paceline.cli.arguments import add_run_flags, overrides_from
+from paceline.cli.arguments import add_run_flags, run_settings
 from paceline.cli.output import print_json, printable
 from paceline.spec.units import counted, duration
 
@@ -13,6 +13,9 @@ HELP = "plan a run, and send it to Slurm, Kubernetes or Ray"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, dry_run="print what would be sent, and stop")
+    parser.add_argument(
+        "--prepare", type=int, metavar="TASKS", help="send `prepare` instead, as an array job"
+    )
     parser.add_argument(
         "--to",
         required=True,
@@ -24,17 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
-    options = {"dry_run": arguments.dry_run, "accept_changes": arguments.accept_changes}
-    result = api.submit(settings, arguments.to, **options)
+    settings = run_settings(arguments)
+    if arguments.prepare is None:
+        options = {"dry_run": arguments.dry_run, "accept_changes": arguments.accept_changes}
+        result = api.submit(settings, arguments.to, **options)
+    elif vars(arguments)["output.dir"] is None:
+        raise api.UserError("Give --out, the folder to prepare the data into.")
+    else:
+        result = api.submit_prepare(
+            settings, arguments.to, arguments.prepare, dry_run=arguments.dry_run
+        )
     if arguments.json:
         return print_json(result)
-    plan = result.plan
-    print(
-        f"Planned for {counted(plan.devices, 'device')} on {counted(result.nodes, 'node')}: "
-        f"{plan.layout}, {duration(plan.step_time_s)} a step, {plan.peak_memory_gib:.1f} GiB.",
-        file=sys.stderr,
-    )
+    if plan := result.plan:
+        print(
+            f"Planned for {counted(plan.devices, 'device')} on {counted(result.nodes, 'node')}: "
+            f"{plan.layout}, {duration(plan.step_time_s)} a step, {plan.peak_memory_gib:.1f} GiB.",
+            file=sys.stderr,
+        )
     if result.job is None:
         return print(printable(result.sent) if sys.stdout.isatty() else result.sent, end="")
     folder = printable(shlex.quote(settings.output.dir))

@@ -1,6 +1,7 @@
 """Recognise what a row's columns mean from their names."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from paceline.spec.errors import UserError
@@ -17,6 +18,8 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "text": ("text", "content"),
     "chosen": ("chosen", "chosen_response", "preferred"),
     "rejected": ("rejected", "rejected_response"),
+    "input_ids": ("input_ids", "token_ids"),
+    "labels": ("labels",),
 }
 # Each kind of row: the roles that it needs, and those that it may have.
 _KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
@@ -24,6 +27,7 @@ _KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
         ({"messages"}, {"system", "tools"}),
         ({"prompt", "completion"}, {"input", "system", "tools"}),
         ({"text"}, set()),
+        ({"input_ids"}, {"labels"}),
     ),
     "pairs": (({"chosen", "rejected"}, {"prompt", "input", "system", "tools"}),),
     "prompts": (
@@ -32,8 +36,9 @@ _KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
     ),
 }
 _EXPECTED: dict[RowKind, str] = {
-    "replies": "messages, conversations, prompt/completion, instruction/output, question/answer or "
-    "text. Name yours with --set data.columns.prompt=NAME --set data.columns.completion=NAME, "
+    "replies": "messages, conversations, prompt/completion, instruction/output, question/answer, "
+    "text or input_ids. Name yours with --set data.columns.prompt=NAME --set "
+    "data.columns.completion=NAME, "
     "or with data.columns.messages or data.columns.text.",
     "pairs": "chosen and rejected, with or without a prompt. Name yours with "
     "--set data.columns.chosen=NAME --set data.columns.rejected=NAME.",
@@ -65,13 +70,20 @@ def columns_of(
     fields: Mapping[str, Any], named: Mapping[Role, str], kind: RowKind = "replies"
 ) -> dict[Role, str]:
     """The column for each role of a row; none for a blank one. A null hides no other column."""
-    given = [column for column, value in fields.items() if value is not None]
-    columns = recognise(given, named, kind) or recognise(fields, named, kind) or {}
+    given = tuple([column for column, value in fields.items() if value is not None])
+    columns = _recognised(given, tuple(named.items()), kind) or recognise(fields, named, kind) or {}
     if not columns and filled(fields):
         raise unrecognised(fields, named, kind)
     if "text" in columns and not named and is_message(fields):
         raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
     return columns
+
+
+@lru_cache(64)
+def _recognised(
+    columns: tuple[str, ...], named: tuple[tuple[Role, str], ...], kind: RowKind
+) -> dict[Role, str] | None:
+    return recognise(columns, dict(named), kind)
 
 
 def filled(fields: Mapping[str, Any]) -> list[str]:
@@ -95,5 +107,6 @@ def unrecognised(columns: Collection[str], named: Mapping[Role, str], kind: RowK
     return UserError(f"the columns here ({listed}) are not {_EXPECTED[kind]}")
 
 
+@lru_cache(1024)
 def normalise(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").casefold().split())

@@ -1,8 +1,11 @@
 """Turn sources into token ids, with the targets marked, a bounded batch at a time."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +13,10 @@ from numpy.typing import NDArray
 
 from paceline.data.columns import columns_of, filled, normalise
 from paceline.data.files import DataFile
+from paceline.data.megatron import read_sequences
 from paceline.data.readers import Source, read_rows, read_text
 from paceline.data.replies import Span
-from paceline.data.samples import Chat, RawPair, to_pair, to_sample
+from paceline.data.samples import Chat, RawPair, to_ids, to_pair, to_sample
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
@@ -63,6 +67,8 @@ class _Pending:
     after: list[int] = field(default_factory=list)
     drop: int = 0
     """Tokens at the start that only stand in for what came before."""
+    given: EncodedChat | EncodedText | None = None
+    """In the place of text, if the source has the ids."""
 
 
 class Encoder:
@@ -83,31 +89,45 @@ class Encoder:
         self._line_end_tokens = len(tokenizer.backend.encode("\n", add_special_tokens=False))
         added = tokenizer.backend.get_added_tokens_decoder()
         self._special_ids = {number for number, token in added.items() if token.special}
+        self._may_overrun = max(tokenizer.backend.get_vocab().values()) >= vocab_size
         self.summary = Summary()
 
     def encode(self, sources: Iterable[Source]) -> Iterator[Encoded]:
         sides: list[EncodedChat] = []
-        for batch in _batches(item for source in sources for item in self._read(source)):
-            texts = [item.text for item in batch]
-            backend = self._tokenizer.backend
-            needs_offsets = any(item.replies for item in batch)
-            encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
-            for item, encoding in zip(batch, encode(texts, add_special_tokens=False), strict=True):
-                ids = [*item.before, *encoding.ids[item.drop :], *item.after]
-                tokens = np.array(ids, dtype=np.int64)
-                if ids and tokens.max() >= self._vocab_size:
-                    raise UserError(
-                        f"{item.place}: the token {backend.id_to_token(tokens.max())!r} has id "
-                        f"{tokens.max()}, but the model's vocab_size is {self._vocab_size}."
-                    )
-                if item.replies is None:
-                    yield EncodedText(tokens, ends_document=bool(item.after))
-                    continue
-                sides.append(EncodedChat(tokens, _target_mask(item, encoding)))
-                if len(sides) == (2 if self._kind == "pairs" else 1):
-                    if kept := self._fit(item.place, sides):
-                        yield EncodedPair(*kept) if self._kind == "pairs" else kept[0]
-                    sides = []
+        for item, encoding in self._tokenised(x for each in sources for x in self._read(each)):
+            encoded = item.given or _encoded(item, encoding)
+            if item.given or self._may_overrun:
+                self._require_known(item.place, encoded.tokens)
+            if isinstance(encoded, EncodedText):
+                yield encoded
+                continue
+            sides.append(encoded)
+            if len(sides) == (2 if self._kind == "pairs" else 1):
+                if kept := self._fit(item.place, sides):
+                    yield EncodedPair(*kept) if self._kind == "pairs" else kept[0]
+                sides = []
+
+    def _tokenised(self, items: Iterable[_Pending]) -> Iterator[tuple[_Pending, Any]]:
+        """The tokenizer's threads work on one batch while this one reads and writes the others."""
+        backend, begun = self._tokenizer.backend, deque[tuple[list[_Pending], Future[Any]]]()
+        with ThreadPoolExecutor(1) as thread:
+            for batch in chain(_batches(items), [[]]):
+                needs_offsets = any(item.replies for item in batch)
+                encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
+                texts = [item.text for item in batch]
+                begun.append((batch, thread.submit(encode, texts, add_special_tokens=False)))
+                if len(begun) > 1:
+                    earlier, encodings = begun.popleft()
+                    yield from zip(earlier, encodings.result(), strict=True)
+
+    def _require_known(self, place: str, tokens: NDArray[np.int64]) -> None:
+        if len(unknown := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
+            is_named = 0 <= unknown[0] < 1 << 32
+            name = self._tokenizer.backend.id_to_token(unknown[0]) if is_named else None
+            raise UserError(
+                f"{place}: {'a token' if name is None else f'the token {name!r}'} has id "
+                f"{unknown[0]}, but the model's vocab_size is {self._vocab_size}."
+            )
 
     def _read(self, source: Source) -> Iterator[_Pending]:
         if isinstance(source, DataFile) and source.format == "text":
@@ -115,6 +135,12 @@ class Encoder:
                 raise UserError(f"{source} is plain text, and has no chosen and rejected columns.")
             self.summary.rows += 1
             yield from self._document(str(source), read_text(source, self._settings))
+            return
+        if isinstance(source, DataFile) and (source.format, self._kind) == ("megatron", "replies"):
+            name = str(source)
+            for ids, is_last in read_sequences(source):
+                self.summary.rows += is_last
+                yield _Pending(name, "", given=EncodedText(ids, is_last))
             return
         raw = self._settings.raw_prompts or not self._tokenizer.has_template
         named = self._settings.columns
@@ -127,6 +153,9 @@ class Encoder:
                 if self._kind == "pairs":
                     yield from self._pair(place, to_pair(fields, columns, raw))
                     continue
+                if "input_ids" in columns:
+                    yield from self._given(place, *to_ids(fields, columns))
+                    continue
                 sample = to_sample(fields, columns, raw and _is_completion(columns, named))
                 if sample is None:
                     self.summary.count("empty", place)
@@ -135,11 +164,32 @@ class Encoder:
                     yield from self._document(place, [whole_characters(sample)])
                 else:
                     has_chats = True
-                    yield self._conversation(place, sample)
+                    yield from self._turns(place, sample)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
         if texts and has_chats:
             self.summary.count("mixed", first_text, texts)
+
+    def _given(
+        self, place: str, ids: NDArray[np.int64], is_target: NDArray[np.bool_] | None
+    ) -> Iterator[_Pending]:
+        if len(ids) < 2:
+            self.summary.count("empty", place)
+        else:
+            given = EncodedText(ids, True) if is_target is None else EncodedChat(ids, is_target)
+            yield _Pending(place, "", given=given)
+
+    def _turns(self, place: str, sample: Chat | RawPair) -> Iterator[_Pending]:
+        if isinstance(sample, RawPair) or self._settings.turns == "all":
+            yield self._conversation(place, sample)
+            return
+        replies = [number for number, is_trained in enumerate(sample.trained) if is_trained]
+        for reply in replies[-1:] if self._settings.turns == "last" else replies:
+            # Each message takes a token, so this also bounds the work on an endless chat.
+            if reply < self._seq_len:
+                yield self._conversation(place, sample.ending_at(reply))
+            else:
+                self.summary.count("too_long", place)
 
     def _pair(self, place: str, sides: list[Chat | RawPair] | None) -> list[_Pending]:
         if sides is None:
@@ -204,6 +254,13 @@ def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bo
     return bool(named) or normalise(columns.get("completion", "")) == "completion"
 
 
+def _encoded(item: _Pending, encoding: Any) -> EncodedChat | EncodedText:
+    tokens = np.array([*item.before, *encoding.ids[item.drop :], *item.after], dtype=np.int64)
+    if item.replies is None:
+        return EncodedText(tokens, ends_document=bool(item.after))
+    return EncodedChat(tokens, _target_mask(item, encoding))
+
+
 def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
     """A token is a target if any of its characters is in a reply."""
     starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
@@ -251,7 +308,7 @@ def _batches(items: Iterable[_Pending]) -> Iterator[list[_Pending]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
-        size += len(item.text) + 64  # for the overhead of a short row
+        size += len(item.given.tokens if item.given else item.text) + 64  # a row's overhead
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

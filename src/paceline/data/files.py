@@ -7,17 +7,25 @@ import hashlib
 import io
 import os
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
+from paceline.data.line_slices import slice_of_lines
 from paceline.spec.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 FORMATS = {
     ".csv": "table",
+    ".idx": "megatron",
     ".json": "json",
     ".jsonl": "json",
     ".md": "text",
@@ -27,7 +35,9 @@ FORMATS = {
     ".tsv": "table",
     ".txt": "text",
 }
-_KNOWN = f"Paceline reads {', '.join(FORMATS)}, plain or with .gz"
+RECIPE = "paceline-recipe.json"
+"""Marks a folder of tokens."""
+_KNOWN = f"Paceline reads {', '.join(FORMATS)}, plain or with .gz or .zst"
 
 # Files that describe a data set and sit beside it.
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict)(\.\w+)?", re.IGNORECASE)
@@ -41,19 +51,36 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _SAMPLED_BYTES = 1 << 20
+_ZSTANDARD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # the second, from pzstd
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: Path
+    share: tuple[int, int] = (0, 1)
+    """Which of how many slices of it is meant."""
 
     def __str__(self) -> str:
         here = Path.cwd()
         return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
 
     @property
+    def address(self) -> str:
+        """The same from every working directory."""
+        return str(self.path)
+
+    @property
     def format(self) -> str | None:
-        return FORMATS.get(Path(self.path.name.lower().removesuffix(".gz")).suffix)
+        return FORMATS.get(Path(re.sub(r"\.(gz|zstd?)$", "", self.path.name.lower())).suffix)
+
+    def beside(self, suffix: str) -> "DataFile":
+        return DataFile(self.path.with_suffix(suffix))
+
+    def mark(self) -> tuple[int, str]:
+        """Its size and its version, without reading any of it."""
+        with self._named_errors():
+            status = self.path.stat()
+        return status.st_size, str(status.st_mtime_ns)
 
     def stamp(self) -> str:
         """Changes whenever the content does, without reading all of a large file.
@@ -61,7 +88,7 @@ class DataFile:
         The change time cannot be set back, as the modification time can. The two ends of the
         content cover a rewrite within one tick of a coarse file-system clock.
         """
-        with self._named_errors(), self.path.open("rb") as file:
+        with self.open_raw() as file:
             status = self.path.stat()
             digest = hashlib.sha256(file.read(_SAMPLED_BYTES))
             file.seek(max(status.st_size - _SAMPLED_BYTES, 0))
@@ -69,11 +96,26 @@ class DataFile:
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {digest.hexdigest()}"
 
     @contextmanager
-    def open_bytes(self) -> Iterator[IO[bytes]]:
-        """The content, unzipped if it is gzip, whatever the file is called."""
+    def open_raw(self) -> Iterator[IO[bytes]]:
         with self._named_errors(), self.path.open("rb") as file:
-            zipped = file.peek(2).startswith(b"\x1f\x8b")
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file
+            yield file
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[IO[bytes]]:
+        """The content, unpacked if it is gzip or Zstandard, whatever the file is called."""
+        with self.open_raw() as file:
+            start = file.read(4)
+            file.seek(0)
+            if start.startswith(b"\x1f\x8b"):
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
+            elif _ZSTANDARD.match(start):
+                widest = {
+                    int(zstd.DecompressionParameter.window_log_max): 31
+                }  # as `zstd --long` writes
+                yield cast(IO[bytes], zstd.ZstdFile(file, options=widest))
+            else:
+                is_sliced = self.share[1] > 1 and self.format == "json"
+                yield slice_of_lines(file, *self.share) if is_sliced else file
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
@@ -99,7 +141,7 @@ class DataFile:
     def _named_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UserError(f"{self} cannot be read: {reason}.") from None
 
@@ -107,6 +149,8 @@ class DataFile:
 def find_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
     """The data files that a file, folder or glob names, in order, and the files passed over."""
     path = Path(pattern).expanduser().absolute()
+    if (index := Path(f"{str(path).removesuffix('.bin')}.idx")).is_file():  # as Megatron names it
+        return [DataFile(index)], []
     if path.is_file():
         if DataFile(path).format is None:
             raise UserError(f"{pattern} has an ending that names no format. {_KNOWN}.")
@@ -115,13 +159,23 @@ def find_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
         raise UserError(f"{pattern} is not a regular file. Save its content to one first.")
     found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
     matches = [path] if path.is_dir() else [Path(each).absolute() for each in found]
+    files = {DataFile(file): x for file, x in sorted(dict(_files_under(matches)).items())}
+    return sort_out(pattern, files, path.is_dir())
+
+
+def sort_out(
+    pattern: str, files: Mapping[DataFile, bool], exists: bool
+) -> tuple[list[DataFile], list[DataFile]]:
+    """`files` says of each whether it was found in a folder, and not by its own name."""
     taken: list[DataFile] = []
     passed: list[DataFile] = []
-    for file, found_in_folder in sorted(dict(_files_under(matches)).items()):
-        describes = found_in_folder and _NOT_DATA.fullmatch(file.name)
-        (taken if DataFile(file).format and not describes else passed).append(DataFile(file))
+    indexed = {file.path.with_suffix(".bin") for file in files if file.format == "megatron"}
+    for file, found_in_folder in files.items():
+        describes = found_in_folder and _NOT_DATA.fullmatch(file.path.name)
+        if file.path not in indexed:
+            (taken if file.format and not describes else passed).append(file)
     if not taken:
-        problem = f"holds no data files. {_KNOWN}" if passed or path.is_dir() else "does not exist"
+        problem = f"holds no data files. {_KNOWN}" if passed or exists else "does not exist"
         raise UserError(f"{pattern} {problem}.")
     return taken, passed
 
@@ -134,17 +188,21 @@ def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
         seen = set()
         for name, inner, files in os.walk(path, followlinks=True):
             folder = Path(name)
-            if folder.resolve() in seen or {"run.toml", "events.jsonl"} <= set(files):
-                inner.clear()  # a loop of links, or a run's own records
+            if (
+                folder.resolve() in seen
+                or {"run.toml", "events.jsonl"} <= {*files}
+                or RECIPE in files
+            ):
+                inner.clear()  # a loop of links, a run's own records, or prepared tokens
                 continue
             seen.add(folder.resolve())
-            inner[:] = sorted(filter(_is_shown, inner))
+            inner[:] = sorted(filter(is_shown, inner))
             yield from (
-                (folder / f, True) for f in filter(_is_shown, files) if (folder / f).is_file()
+                (folder / f, True) for f in filter(is_shown, files) if (folder / f).is_file()
             )
 
 
-def _is_shown(name: str) -> bool:
+def is_shown(name: str) -> bool:
     return not name.startswith((".", "__"))
 
 
@@ -157,3 +215,10 @@ def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
         except UnicodeDecodeError as error:
             return line + error.object[: error.start].count(b"\n")
     return line
+
+
+def made_absolute(pattern: str) -> str:
+    """For a file, a folder or a glob."""
+    path = Path(pattern).expanduser()
+    is_plain = path.exists() or Path(f"{path}.idx").exists()
+    return str(path.absolute() if is_plain else Path(glob.escape(str(Path.cwd()))) / path)

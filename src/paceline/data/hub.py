@@ -24,12 +24,21 @@ class HubDataset:
     def is_named_by(text: str) -> bool:
         """True unless the text could as well be a path, even a mistyped one."""
         name = Path(text.partition(":")[0])
+        if "://" in text or Path(f"{text}.idx").exists():
+            return False
         return text.startswith("hf:") or bool(
             HUB_NAME.fullmatch(name.as_posix())
             and not name.parent.exists()
             and DataFile(name).format is None
             and not text.startswith(".")
         )
+
+    @property
+    def address(self) -> str:
+        return self.reference
+
+    def mark(self) -> tuple[int, str]:
+        return self._dataset.data.nbytes, self.stamp()
 
     def stamp(self) -> str:
         return str(self._dataset._fingerprint)  # the key of datasets' own cache

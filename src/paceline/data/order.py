@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDS = 8
-_SPLIT, _EPOCH = 0, 1  # keep the two uses of one seed apart
+_SPLIT, _EPOCH, _BLOCKS = 0, 1, 2  # keep the uses of one seed apart
+BLOCK_TOKENS, WINDOW_BLOCKS = 1 << 21, 64
 
 
 def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.int64]:
@@ -51,6 +52,8 @@ class ExampleOrder:
     steps_done: int = 0
     examples_done: int = 0
     """Where a resumed run goes on. The batches until then may have had another size."""
+    block: int = 0
+    """Neighbours that are read together, in a corpus that is too large to be read at random."""
 
     @property
     def per_epoch(self) -> int:
@@ -72,15 +75,40 @@ class ExampleOrder:
         epochs, places = np.divmod(np.array(positions, np.int64), self.per_epoch)
         for epoch in np.unique(epochs).tolist():
             now = epochs == epoch
-            places[now] = permute(places[now], self.per_epoch, self.seed, _EPOCH, epoch)
+            places[now] = self._shuffled(places[now], epoch)
         return self._split(places + self.held_out)
 
     def held_out_examples(self) -> list[int]:
         return self._split(np.arange(self.held_out))
 
+    def _shuffled(self, places: NDArray[np.int64], epoch: int) -> NDArray[np.int64]:
+        """With blocks, those are shuffled, and then the examples within each window of them."""
+        if not self.block:
+            return permute(places, self.per_epoch, self.seed, _EPOCH, epoch)
+        width = self.block * WINDOW_BLOCKS
+        windows, places = np.divmod(places, width)
+        for window in np.unique(windows).tolist():
+            now, size = windows == window, min(width, self.per_epoch - window * width)
+            places[now] = permute(places[now], size, self.seed, _EPOCH, epoch, window)
+        blocks, within = np.divmod(windows * width + places, self.block)
+        is_whole = blocks < (whole := self.per_epoch // self.block)
+        blocks[is_whole] = permute(blocks[is_whole], whole, self.seed, _BLOCKS, epoch)
+        shuffled: NDArray[np.int64] = blocks * self.block + within
+        return shuffled
+
     def _split(self, places: NDArray[np.int64]) -> list[int]:
-        """The held-out examples are the first of one fixed shuffle, and the rest are trained on."""
-        indices: list[int] = permute(places, self.size, self.seed, _SPLIT).tolist()
+        """The held-out examples are the first of one fixed shuffle, and the rest are trained on.
+
+        With blocks, they are evenly spaced instead, so that neighbours stay neighbours.
+        """
+        stride = self.size // max(self.held_out, 1)
+        if self.block and stride > 1:
+            trained = places - self.held_out
+            passed = np.minimum(trained // (stride - 1) + 1, self.held_out)
+            places = np.where(trained < 0, places * stride, trained + passed)
+        else:
+            places = permute(places, self.size, self.seed, _SPLIT)
+        indices: list[int] = places.tolist()
         return indices
 
     def _after(self, step: int) -> int:

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from paceline.data.columns import is_message, recognise
-from paceline.data.files import DataFile, find_files
+from paceline.data.files import DataFile, find_files, made_absolute
 from paceline.data.hub import HubDataset
 from paceline.data.json_reader import json_values
+from paceline.data.remote import find_remote_files
 from paceline.data.row import LineError, Row
 from paceline.data.summary import Summary
 from paceline.data.table_reader import Table
@@ -25,10 +26,24 @@ def find_sources(patterns: Iterable[str]) -> tuple[list[Source], list[DataFile]]
         if HubDataset.is_named_by(pattern):
             sources.append(HubDataset(pattern))
         else:
-            files, others = find_files(pattern)
+            files, others = (find_remote_files if "://" in pattern else find_files)(pattern)
             sources += files
             passed += others
     return sources, passed
+
+
+def absolute(pattern: str) -> str:
+    """The same sources from any working directory."""
+    return (
+        pattern if "://" in pattern or HubDataset.is_named_by(pattern) else made_absolute(pattern)
+    )
+
+
+def files_of(source: Source) -> list[Source]:
+    """Megatron's index has its ids in a second."""
+    if isinstance(source, DataFile) and source.format == "megatron":
+        return [source, source.beside(".bin")]
+    return [source]
 
 
 def read_text(file: DataFile, settings: DataSettings) -> Iterator[str]:
@@ -48,10 +63,15 @@ def read_rows(
 ) -> Iterator[Row]:
     name = str(source)
     if isinstance(source, HubDataset) or source.format == "parquet":
-        records = source.records() if isinstance(source, HubDataset) else _parquet_records(source)
-        for number, record in enumerate(records, 1):
+        for number, record in (
+            enumerate(source.records(), 1)
+            if isinstance(source, HubDataset)
+            else _parquet_records(source)
+        ):
             yield Row(f"{name}, row {number}", {k: _without_nulls(v) for k, v in record.items()})
         return
+    if source.format == "megatron":
+        raise UserError(f"{source} holds tokens of plain text, and no {kind}.")
     with source.open_text(settings.encoding) as text:
         try:
             if source.format == "table":
@@ -84,15 +104,19 @@ def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) ->
     yield Row(place, value)
 
 
-def _parquet_records(file: DataFile) -> Iterator[dict[str, Any]]:
+def _parquet_records(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Those of its share of the row groups, with their numbers."""
     import pyarrow
     import pyarrow.parquet
 
     with file.open_bytes() as stream:
         try:
             parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for batch in parquet.iter_batches(batch_size=256):
-                yield from batch.to_pylist()
+            number, count = file.share
+            first, last = (parquet.num_row_groups * x // count for x in (number, number + 1))
+            before = sum(parquet.metadata.row_group(each).num_rows for each in range(first))
+            batches = parquet.iter_batches(256, range(first, last), use_threads=False)
+            yield from enumerate((row for each in batches for row in each.to_pylist()), before + 1)
         except pyarrow.ArrowException as error:
             raise UserError(f"{file} cannot be read as Parquet: {error}") from None
 
@@ -101,4 +125,5 @@ def _without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others, as nulls. Take those away again."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    is_nested = isinstance(value, list) and value and not isinstance(value[0], int)
+    return [_without_nulls(item) for item in value] if is_nested else value

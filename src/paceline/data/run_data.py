@@ -1,63 +1,85 @@
 """A run's training and held-out examples."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from paceline.data.corpus import Corpus, load_corpus
+from paceline.data.blend import Blend, share_out
+from paceline.data.cache import load_corpus
+from paceline.data.corpus import Corpus
 from paceline.data.example import Example
-from paceline.data.order import ExampleOrder
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.order import BLOCK_TOKENS, WINDOW_BLOCKS, ExampleOrder
+from paceline.data.store import Reading
 from paceline.planner.workload import Examples
 from paceline.spec.architecture import Architecture, config_notices
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
+from paceline.spec.settings import DEFAULT_BATCH_SIZE, RunSettings
 from paceline.spec.source import ModelSource
 
-_SAMPLE_SIZE = 1024
+_SAMPLE_SIZE, _STEPS_AHEAD = 1024, 2
+
+
+@dataclasses.dataclass
+class _Source:
+    """One of a mixture's, or the only one."""
+
+    name: str
+    corpus: Corpus
+    first: int
+    """The number of its first example among those of all."""
+    order: ExampleOrder
+    shift: int = 0
+    """By how much the steps before a resume took more of it than these settings would have."""
+
+    def at(self, positions: Sequence[int]) -> list[int]:
+        return [self.first + index for index in self.order.at(positions)]
 
 
 class RunData:
-    """Reads and checks all the data, so that any fault in it shows before step 1."""
+    """Reads and checks all the data that is not prepared, so that a fault shows before step 1."""
 
     def __init__(self, settings: RunSettings, model: ModelSource) -> None:
         data, training, architecture = settings.data, settings.training, model.architecture
-        if data.eval and data.holdout:
-            raise UserError("Give --eval-data or data.holdout, not both.")
-        self._model, self._warmup_steps = model, settings.optimizer.warmup_steps
-        self._settings = settings
-        tokenizer = Tokenizer(model)
-        self.seq_len = data.seq_len or min(DEFAULT_SEQ_LEN, architecture.max_positions)
+        _require_consistent(settings)
+        self._model, self._settings, reading = model, settings, Reading(settings, model)
+        self.seq_len = reading.seq_len
         if self.seq_len > architecture.max_positions and not isinstance(architecture, Architecture):
             raise UserError(  # it may have a table of positions, which ends there
                 f"--seq-len {self.seq_len} is past the {architecture.max_positions} positions "
                 f"that {model.name} can be trained at."
             )
-
-        def load(patterns: Sequence[str]) -> Corpus:
-            return load_corpus(patterns, tokenizer, settings, self.seq_len, architecture.vocab_size)
-
-        self.train = load(data.train)
+        batch_size = training.batch_size or DEFAULT_BATCH_SIZE
+        self._blend = Blend.of([*data.sources.values()], data.skip, batch_size)
+        corpora = {name: load_corpus(each.data, reading) for name, each in data.sources.items()}
+        if len({each.digest for each in corpora.values()}) < len(corpora):
+            raise UserError("Two sources of data.mixture hold the same data.")
+        firsts = itertools.accumulate(map(len, corpora.values()), initial=0)
+        self._sources = [
+            _Source(name, corpus, first, self._order_of(corpus))
+            for (name, corpus), first in zip(corpora.items(), firsts, strict=False)
+        ]
+        self.train = Corpus.joined([*corpora.values()])
         self.new_template = (
-            tokenizer.template_source() if self.train.summary.plain_template else None
+            reading.tokenizer.template_source() if self.train.summary.plain_template else None
         )
         """The chat template that a model without one is taught."""
-        self.eval = load(data.eval) if data.eval else None
-        held_out = max(round(data.holdout * len(self.train)), 1) if data.holdout else 0
-        if held_out >= len(self.train):
-            raise UserError(
-                f"data.holdout = {data.holdout} leaves none of the {len(self.train)} examples "
-                "to train on."
-            )
-        self.order = ExampleOrder(
+        self.eval = load_corpus(data.eval, reading) if data.eval else None
+        held_out = sum(each.order.held_out for each in self._sources)
+        self.held_out_size = len(self.eval) if self.eval else held_out
+        limits = [training.steps, training.tokens and self._steps_for(training.tokens)]
+        self.order = dataclasses.replace(
+            self._sources[0].order,
             size=len(self.train),
             held_out=held_out,
-            batch_size=training.batch_size or DEFAULT_BATCH_SIZE,
-            seed=training.seed,
-            max_steps=training.steps,
+            max_steps=min(filter(None, limits), default=None),
             epochs=training.epochs,
         )
-        self.held_out_size = len(self.eval) if self.eval else held_out
+        """The run's length. It gives the examples too, if there is no mixture and no skip."""
+        self._reader = ThreadPoolExecutor(1, "reader")
+        self._ahead: dict[int, Future[list[Example]]] = {}
 
     @property
     def notices(self) -> list[str]:
@@ -67,28 +89,97 @@ class RunData:
             notices.append(f"{both[0]} is trained on too, so its loss is not a held-out one.")
         if self.seq_len > (context := self._model.architecture.max_positions):
             notices.append(
-                f"--seq-len {self.seq_len} is past the model's context of {context} tokens."
+                f"--seq-len {self.seq_len} is past the model's context of {context} tokens. "
+                "model.rope extends that."
             )
-        if (self._warmup_steps or 0) > self.order.steps:
+        if (self._settings.optimizer.warmup_steps or 0) > self.order.steps:
             notices.append(f"The run ends at step {self.order.steps}, before its warm-up does.")
+        if epochs := self.epochs(self.order.steps):
+            shown = ", ".join(f"{name} {each:.3g}" for name, each in epochs.items())
+            notices.append(f"Epochs of each source by the end: {shown}.")
         is_own = isinstance(self._model.architecture, Architecture)
         return [*(config_notices(self._model.config) if is_own else ()), *notices]
 
-    def continue_from(self, step: int, examples: int) -> None:
+    def continue_from(self, step: int, examples: int, cursors: Mapping[str, int]) -> None:
+        """A source goes on where it was, under any name. A mixture's new one starts at 0."""
         self.order = dataclasses.replace(self.order, steps_done=step, examples_done=examples)
+        unknown = 0 if self._settings.data.mixture else examples
+        for each, taken in zip(
+            self._sources, self._blend.taken(step, self.order.batch_size), strict=True
+        ):
+            each.shift = cursors.get(each.corpus.digest, unknown) - taken
+        self._ahead = {}
+
+    def cursors(self, step: int) -> dict[str, int]:
+        """The examples of each source that the steps until this one use up, by its digest."""
+        return {each.corpus.digest: span.stop for each, span in self._spans(step)}
+
+    def epochs(self, step: int) -> dict[str, float]:
+        """Of a mixture's sources."""
+        return {x.name: span.stop / x.order.per_epoch for x, span in self._spans(step) if x.name}
+
+    def indices(self, step: int) -> list[int]:
+        """Of the step's examples in `train`, source after source."""
+        return [index for each, span in self._spans(step) for index in each.at(span)]
+
+    def counts(self, step: int) -> dict[str, int]:
+        """How many of those each of a mixture's sources has."""
+        return {each.name: len(span) for each, span in self._spans(step) if each.name}
+
+    def indices_after(self, step: int) -> Iterator[int]:
+        """Of all that later steps use. Any two epochs' worth of positions hold a whole epoch."""
+        for (each, first), (_, last) in zip(
+            self._spans(step + 1), self._spans(self.order.steps), strict=True
+        ):
+            yield from each.at(range(first.start, last.stop)[: 2 * each.order.per_epoch])
+
+    def step(self, step: int) -> list[Example]:
+        """The next few are read meanwhile."""
+        self._ahead = {
+            each: self._ahead.get(each) or self._reader.submit(self._read, each)
+            for each in range(step, max(min(step + _STEPS_AHEAD, self.order.steps), step) + 1)
+        }
+        return self._ahead[step].result()
+
+    @property
+    def held_out_part(self) -> tuple[Corpus, Sequence[int]]:
+        return self.eval or self.train, [n for some in self._held_out().values() for n in some]
+
+    def held_out(self, at_a_time: int) -> Iterator[tuple[str, list[Example]]]:
+        """Every held-out example once, with the name of its source."""
+        corpus = self.eval or self.train
+        for name, indices in self._held_out().items():
+            for start in range(0, len(indices), at_a_time):
+                yield name, [corpus[index] for index in indices[start : start + at_a_time]]
+
+    def sample(self, size: int) -> list[Example]:
+        """From all over a small source. Of a large one, some that step 1 would have fetched."""
+        indices: list[int] = []
+        for each, count in zip(
+            self._sources, share_out(size, self._blend.weights_at(1)), strict=True
+        ):
+            total = len(each.corpus)
+            spread: Sequence[int] = range(
+                each.first, each.first + total, -(-total // max(count, 1))
+            )
+            if self._settings.data.mixture:
+                spread = [spread[n % len(spread)] for n in range(count)]
+            indices += each.at(range(count)) if each.order.block else spread
+        return [self.train[index] for index in indices]
 
     def describe(self) -> Examples:
-        """What the examples are like, judged by an evenly spaced sample."""
+        """What the examples are like, judged by a sample."""
         if self._settings.training.is_rl:
             return self._groups(1)
-        stride, most = -(-len(self.train) // _SAMPLE_SIZE), self.seq_len
-        sample = [self.train[index] for index in range(0, len(self.train), stride)]
+        sample, most = self.sample(_SAMPLE_SIZE), self.seq_len
         lengths, share = [x.lengths for x in sample], self.train.targets / self.train.tokens
         if self._settings.training.rows == "pairs":
             lengths, most = [each.forked().lengths for each in sample], 2 * most
+        if self._settings.training.rows == "pairs" or self._settings.data.mixture:
             share = sum(sum(each.targets) for each in sample) / sum(map(sum, lengths))
         examples = Examples.like(len(self.order.positions(1)), lengths, share)
-        longest = min(examples.longest * min(stride, 2), most)  # the sample may miss it
+        is_all = len(self.train) <= _SAMPLE_SIZE and not self._settings.data.mixture
+        longest = min(examples.longest * (1 if is_all else 2), most)  # the sample may miss it
         return dataclasses.replace(examples, longest=longest)
 
     def ways_to_describe(self) -> Iterator[Examples]:
@@ -113,17 +204,50 @@ class RunData:
         tokens = prompt + together * each
         return Examples(count, tokens, tokens, prompt + each, together * each / tokens)
 
-    def step(self, step: int) -> list[Example]:
-        return [self.train[index] for index in self.order.examples(step)]
+    def _order_of(self, corpus: Corpus) -> ExampleOrder:
+        share, size = self._settings.data.holdout, len(corpus)
+        held_out = max(round(share * size), 1) if share else 0
+        if held_out >= size:
+            raise UserError(
+                f"data.holdout = {share} leaves none of the {size} examples to train on."
+            )
+        is_large = corpus.tokens > BLOCK_TOKENS * WINDOW_BLOCKS
+        block = max(BLOCK_TOKENS * size // corpus.tokens, 1) if is_large else 0
+        seed = self._settings.training.seed
+        return ExampleOrder(size, held_out, self._blend.batch_size, seed, block=block)
 
-    @property
-    def held_out_part(self) -> tuple[Corpus, Sequence[int]]:
+    def _steps_for(self, tokens: int) -> int:
+        """By the mean example of each source, stage after stage of the weights."""
+        blend, left = self._blend, float(tokens)
+        means = [each.corpus.tokens / len(each.corpus) for each in self._sources]
+        for first, stop in itertools.pairwise([*blend.firsts, math.inf]):
+            weights = blend.weights_at(int(first))
+            each = blend.batch_size * sum(map(operator.mul, means, weights)) / sum(weights)
+            if left <= each * (stop - first):
+                break
+            left -= each * (stop - first)
+        return int(first) - 1 + math.ceil(left / each - 1e-9)
+
+    def _spans(self, step: int) -> list[tuple[_Source, range]]:
+        """The step's positions in each source's epochs, laid end to end."""
+        starts, stops = (self._blend.taken(step, n) for n in (0, len(self.order.positions(step))))
+        spans = zip(self._sources, starts, stops, strict=True)
+        return [(each, range(each.shift + start, each.shift + stop)) for each, start, stop in spans]
+
+    def _read(self, step: int) -> list[Example]:
+        return [self.train[index] for index in self.indices(step)]
+
+    def _held_out(self) -> dict[str, Sequence[int]]:
         if self.eval:
-            return self.eval, range(len(self.eval))
-        return self.train, self.order.held_out_examples()
+            return {"": range(len(self.eval))}
+        return {x.name: [x.first + n for n in x.order.held_out_examples()] for x in self._sources}
 
-    def held_out(self, at_a_time: int) -> Iterator[list[Example]]:
-        """Every held-out example once."""
-        corpus, indices = self.held_out_part
-        for start in range(0, len(indices), at_a_time):
-            yield [corpus[index] for index in indices[start : start + at_a_time]]
+
+def _require_consistent(settings: RunSettings) -> None:
+    data, training = settings.data, settings.training
+    if data.eval and data.holdout:
+        raise UserError("Give --eval-data or data.holdout, not both.")
+    if data.mixture and data.train:
+        raise UserError("Give --data or data.mixture, not both.")
+    if data.mixture and (training.epochs or not (training.steps or training.tokens)):
+        raise UserError("A mixture has no one epoch. Give its length with --steps or --tokens.")

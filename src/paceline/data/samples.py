@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paceline.data.columns import is_message, normalise
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.settings import Role
@@ -22,6 +25,7 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _SIDES: tuple[Role, Role] = ("chosen", "rejected")
+_NO_LABEL = -100
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -32,6 +36,10 @@ class Chat:
     trained: list[bool]
     """For each message, whether it is a reply to learn."""
     tools: list[Any] | None = None
+
+    def ending_at(self, reply: int) -> "Chat":
+        """With that reply last, and so laid out as it was when the model would have written it."""
+        return Chat(self.messages[: reply + 1], [*[False] * reply, True], self.tools)
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,27 @@ def to_question(fields: Mapping[str, Any], columns: Mapping[Role, str]) -> Quest
     reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
     tools = _list(row.get("tools"), "tools") or None
     return Question(messages, tools, _text(reply, "the answer"), is_text) if messages else None
+
+
+def to_ids(
+    fields: Mapping[str, Any], columns: Mapping[Role, str]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
+    """A row's own token ids and, if it has labels as transformers takes them, its targets."""
+    ids = _numbers(fields[columns["input_ids"]], columns["input_ids"])
+    if "labels" not in columns:
+        return ids, None
+    labels = _numbers(fields[columns["labels"]], columns["labels"])
+    if len(labels) != len(ids) or ((labels != ids) & (labels != _NO_LABEL)).any():
+        raise UserError(f"each label must be the id in its place, or {_NO_LABEL}.")
+    return ids, (labels != _NO_LABEL) & (np.arange(len(ids)) > 0)
+
+
+def _numbers(value: Any, name: str) -> NDArray[np.int64]:
+    with suppress(ValueError):
+        numbers = np.array(_list(value, name))
+        if numbers.ndim == 1 and (numbers.dtype == np.int64 or not len(numbers)):
+            return numbers.astype(np.int64)
+    raise UserError(f"{name} must be a list of whole numbers, and is {value!r:.60}.")
 
 
 def _prompt(row: Mapping[Role, Any], columns: Mapping[Role, str]) -> str:

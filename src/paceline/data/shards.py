@@ -7,6 +7,8 @@ A shard is a few flat little-endian arrays:
     NAME.targets  uint8, 1 for each token that is a target; only in shards of chats and of pairs
     NAME.records  bytes, each prompt's row as JSON, and NAME.record_ends; only in shards of prompts
 
+Each has a NAME.PART.sums beside it, with a checksum for each piece of it.
+
 In a shard of chats or prompts an example is one document, and in one of pairs it is two. In a shard
 of text it is a window of `seq_len` tokens, so one shard serves every sequence length.
 """
@@ -20,6 +22,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.checked import CheckedArray
 from paceline.data.encode import Encoded, EncodedChat, EncodedPair, EncodedPrompt, EncodedText
 from paceline.data.example import NO_TARGET, Example
 
@@ -44,6 +47,11 @@ class ShardInfo:
     targets: int
     documents: int
 
+    def examples(self, seq_len: int) -> int:
+        if self.kind == "text":
+            return -(-(self.tokens - 1) // seq_len)  # the last token predicts nothing
+        return self.documents // (2 if self.kind == "pair" else 1)
+
 
 def write_shards(items: Iterable[Encoded], folder: Path, vocab_size: int) -> list[ShardInfo]:
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
@@ -63,7 +71,7 @@ def write_shards(items: Iterable[Encoded], folder: Path, vocab_size: int) -> lis
                     written.append(full.finish())
             writers[kind].add(item)
         written += [writer.finish() for writer in writers.values()]
-    return sorted(written, key=lambda shard: shard.name)
+    return sorted((each for each in written if each.tokens), key=lambda shard: shard.name)
 
 
 class _Writer:
@@ -74,7 +82,7 @@ class _Writer:
             part: self.files.enter_context((folder / f"{name}.{part}").open("wb"))
             for part in ("tokens", "ends", *_MORE_PARTS.get(kind, ()))
         }
-        self.tokens = self._targets = self._documents = 0
+        self.tokens = self._targets = self._documents = self._ended = 0
         self.open_tail: NDArray[np.int64] = np.empty(0, np.int64)
         """The last token of a document that has not ended yet."""
 
@@ -104,33 +112,37 @@ class _Writer:
         return ShardInfo(self._name, self._kind, self._dtype, self.tokens, targets, self._documents)
 
     def _end_document(self) -> None:
+        if self.tokens == self._ended:  # Megatron's files may have empty ones
+            return
+        self._ended = self.tokens
         self._streams["ends"].write(self.tokens.to_bytes(8, "little"))
         self._documents += 1
         self.open_tail = self.open_tail[:0]
 
 
 class Shard:
-    """The examples of one shard. Opening it raises OSError or ValueError if a file is short."""
+    """The examples of one shard. Any damage that a read meets raises `Damaged`."""
 
     def __init__(self, folder: Path, info: ShardInfo, seq_len: int) -> None:
-        def mapped(part: str, dtype: str, length: int) -> NDArray[np.integer]:
-            return np.memmap(folder / f"{info.name}.{part}", dtype, "r", shape=(length,))
+        def mapped(part: str, dtype: str, length: int) -> CheckedArray:
+            self._arrays.append(CheckedArray(folder / f"{info.name}.{part}", dtype, length))
+            return self._arrays[-1]
 
+        self._arrays: list[CheckedArray] = []
         self._info = info
         self._seq_len = seq_len
         self._tokens = mapped("tokens", info.dtype, info.tokens)
-        self._ends = mapped("ends", "<i8", info.documents)
+        self._ends = mapped("ends", "<i8", info.documents)[:]
         has_targets = info.kind in ("chat", "pair")
         self._is_target = mapped("targets", "u1", info.tokens) if has_targets else None
         self._documents_each = 2 if info.kind == "pair" else 1
         if info.kind == "prompt":
-            self._record_ends = mapped("record_ends", "<i8", info.documents)
+            self._record_ends = mapped("record_ends", "<i8", info.documents)[:]
             self._records = mapped("records", "u1", int(self._record_ends[-1]))
 
-    def __len__(self) -> int:
-        if self._info.kind != "text":
-            return self._info.documents // self._documents_each
-        return -(-(self._info.tokens - 1) // self._seq_len)  # the last token predicts nothing
+    def check(self) -> None:
+        for each in self._arrays:
+            each[:]
 
     def record(self, index: int) -> bytes:
         start = self._record_ends[index - 1] if index else 0

@@ -43,6 +43,15 @@ class Summary:
         self.counts[outcome] = self.counts.get(outcome, 0) + times
         self.first_places.setdefault(outcome, place)
 
+    def add(self, later: "Summary") -> None:
+        self.rows += later.rows
+        for outcome, times in later.counts.items():
+            self.count(outcome, later.first_places[outcome], times)
+        self.ignore(later.ignored_columns)
+        self.plain_template |= later.plain_template
+        self.stop_ids = sorted({*self.stop_ids, *later.stop_ids})
+        self.longest_prompt = max(self.longest_prompt, later.longest_prompt)
+
     def notices(self, seq_len: int) -> list[str]:
         notices = [
             f"{description.format(seq_len=seq_len)}: {self.counts[outcome]:,} "

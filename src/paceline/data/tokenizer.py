@@ -34,20 +34,26 @@ class Tokenizer:
         self.start_ids = self._start_ids(config)
         """What the tokenizer puts before plain text: its BOS, or nothing."""
 
-        self._templates = _load_templates(model.folder, config)
-        self.has_template = bool(self._templates)
+        self.templates = _load_templates(model.folder, config)
+        self.has_template = bool(self.templates)
         self._finders: dict[str, ReplyFinder] = {}
         self._template = cache(partial(ChatTemplate, special_tokens=self._special))
 
-    def fingerprint(self) -> str:
-        """Changes with anything that could change an id."""
-        parts = [self.backend.to_str(), self._special, self.start_ids, self._templates]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    def fingerprints(self) -> dict[str, str]:
+        """The first changes with anything that could change an id of plain text."""
+        parts = {
+            "tokenizer": [self.backend.to_str(), self.eos_id, self.start_ids],
+            "chat template": [self._special, self.templates],
+        }
+        return {
+            name: hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest()
+            for name, each in parts.items()
+        }
 
     def template_source(self, with_tools: bool = False) -> str:
-        if with_tools and "tool_use" in self._templates:
-            return self._templates["tool_use"]
-        return self._templates.get("default") or plain_template(add_bos=bool(self.start_ids))
+        if with_tools and "tool_use" in self.templates:
+            return self.templates["tool_use"]
+        return self.templates.get("default") or plain_template(add_bos=bool(self.start_ids))
 
     def prompt(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
         """The text after which the model answers this chat."""

@@ -46,6 +46,11 @@ def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
         raise UserError(
             f"{folder} uses {unsupported[0]}, which is not supported. Merge it with PEFT."
         )
+    if config.get("trainable_token_indices"):
+        raise UserError(
+            f"{folder} has new tokens, which an adapter cannot be served with. "
+            "`paceline export RUN --merge` makes a whole model of it."
+        )
     if not isinstance(alpha := config.get("lora_alpha"), int | float):
         raise UserError(f"{folder / ADAPTER_CONFIG} has no lora_alpha.")
     try:

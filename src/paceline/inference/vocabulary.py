@@ -78,7 +78,7 @@ class Vocabulary:
 
     @cached_property
     def identity(self) -> tuple[str, frozenset[int]]:
-        return self.tokenizer.fingerprint(), frozenset(self.stop_ids)
+        return " ".join(self.tokenizer.fingerprints().values()), frozenset(self.stop_ids)
 
     @cached_property
     def _longest_token(self) -> int:

@@ -34,6 +34,20 @@ class VocabularyShard(NamedTuple):
     group: dist.ProcessGroup
 
 
+class TrainedRows(NamedTuple):
+    """Of a frozen output layer, which has their values from row `first` on, as far as it goes."""
+
+    first: int
+    values: Tensor
+
+
+def overlap(rows: slice, first: int, count: int) -> tuple[slice, slice]:
+    """What `count` rows from `first` on share with `rows`, counted from the start of each."""
+    start = max(rows.start, first)
+    stop = max(min(rows.stop, first + count), start)
+    return slice(start - rows.start, stop - rows.start), slice(start - first, stop - first)
+
+
 class Head(NamedTuple):
     """The output layer."""
 
@@ -42,6 +56,8 @@ class Head(NamedTuple):
     shaping: Shaping = Shaping()
     shard: VocabularyShard | None = None
     """With one, every rank gets the whole result and its own term of the gradient of `hidden`."""
+    trained: TrainedRows | None = None
+    """With these, `linear_loss` forms their gradient and not the weight's."""
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) -> TokenLoss:
@@ -71,7 +87,8 @@ def linear_loss(
     """
     with torch.autocast(hidden.device.type, enabled=False):
         options = head, targets, token_loss, sink, chunk_tokens, torch.is_grad_enabled()
-        return _LinearLoss.run(hidden, head.weight, head.bias, *options)
+        weight = head.trained.values if head.trained else head.weight
+        return _LinearLoss.run(hidden, weight, head.bias, *options)
 
 
 @compat.outside_compiler
@@ -202,7 +219,11 @@ class _Tiles:
         hidden_sum, weight_sum, bias_sum = sums
         if hidden_sum is not None:
             add_matmul(hidden_sum[chunk], logits, self._weight[at])
-        if weight_sum is not None:
+        if weight_sum is not None and self._head.trained:
+            columns, rows = overlap(at, self._head.trained.first, len(weight_sum))
+            if rows.start < rows.stop:
+                add_matmul(weight_sum[rows], logits[:, columns].T.contiguous(), self._hidden[chunk])
+        elif weight_sum is not None:
             add_matmul(weight_sum[at], logits.T, self._hidden[chunk])
         if bias_sum is not None:
             bias_sum[at] += logits.sum(0, dtype=bias_sum.dtype)

@@ -40,13 +40,16 @@ def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folde
             try:
                 with _actors(workers, share) as actors:
                     return _attempt(work, actors, restarts)
-            except (RayActorError, RayTaskError, TryAgain) as error:
+            except TryAgain as error:  # each try differs from the last, and they know when to stop
+                logger.warning("%s", error)
+                continue
+            except (RayActorError, RayTaskError) as error:
                 cause = "died" if isinstance(error, RayActorError) else f"failed: {error}"
-            steps.append(step := len(folder.metrics()) + 1)
+            steps.append(step := max((each["step"] for each in folder.metrics()), default=0) + 1)
             if folder.holds_run:
                 folder.record_event("worker_lost", step=step, cause=cause)
             is_stuck = steps[-_MOST_FAULTS_AT_ONE_STEP:].count(step) == _MOST_FAULTS_AT_ONE_STEP
-            if is_stuck or restarts == settings.recovery.max_restarts:
+            if is_stuck or len(steps) - 1 == settings.recovery.max_restarts:
                 break
             logger.warning("A worker %s. The workers start again.", cause.partition(":")[0])
     raise RunError(f"The run stops after {restarts} restarts. At step {step}, a worker {cause}")

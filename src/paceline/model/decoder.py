@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.kernels.loss import Head
 from paceline.kernels.rope import rotate
 from paceline.model.context import Context
 from paceline.model.experts import Experts, Mixture
@@ -128,6 +127,8 @@ class Decoder(nn.Module):
             for module in self.modules():
                 if isinstance(module, Linear):
                     module.adapt(lora, lora.targets or shape.adaptable)
+                elif isinstance(module, Vocabulary) and shape.new_tokens:
+                    module.adapt(shape.new_tokens)
 
     def each_block(self) -> list[Block]:
         return [each for each in self.blocks if isinstance(each, Block)]
@@ -158,4 +159,4 @@ class Decoder(nn.Module):
             return x
         head = self.head or self.embedding
         assert head is not None
-        return context.read_out(self.norm(x), Head(head.weight))
+        return context.read_out(self.norm(x), head.as_head())

@@ -36,10 +36,10 @@ def build_model(source: ModelSource, seed: int | None) -> Any:
     with worded(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(source.weights_folder, trust_remote_code=False)
             return kind.from_config(config, **options)
         model, report = kind.from_pretrained(
-            source.folder,
+            source.weights_folder,
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from paceline.kernels.embedding import embedding
 from paceline.kernels.glu import swiglu
 from paceline.kernels.linear import Adapters, linear
+from paceline.kernels.loss import Head, TrainedRows, overlap
 from paceline.kernels.norm import add_rms_norm, rms_norm
 from paceline.model.context import Context
-from paceline.model.pieces import Piece, Weighted
+from paceline.model.pieces import NEW_ROWS, Piece, Weighted
 from paceline.spec.settings import LoraSettings
 
 
@@ -99,11 +100,37 @@ class Vocabulary(Weighted):
     """A row for each token: the embedding, the output layer, or both when they are tied."""
 
     weight: nn.Parameter
+    new_rows: nn.Parameter | None
 
     def __init__(self, name: str, shape: tuple[int, int], pad_token_id: int | None = None) -> None:
         super().__init__()
-        self.pad_token_id = pad_token_id
+        self.pad_token_id, self._first_new = pad_token_id, 0
         self.declare("weight", [Piece.whole(f"{name}.weight", shape, "normal")])
+        self.register_parameter("new_rows", None)
+
+    def adapt(self, ids: range) -> None:
+        """Train these tokens' rows, in a parameter of their own."""
+        (table,), self._first_new = self.pieces["weight"], ids.start
+        name, shape = table.name.removesuffix(".weight") + NEW_ROWS, (len(ids), table.shape[1])
+        self.declare("new_rows", [Piece.whole(name, shape, "normal")])
 
     def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
-        return embedding(tokens, self.weight, self.pad_token_id, context.sink).to(dtype)
+        rows = embedding(tokens, self.weight, self.pad_token_id, context.sink).to(dtype)
+        if self.new_rows is None:
+            return rows
+        places = tokens - self._first_new_here()
+        nearest = places.clamp(0, len(self.new_rows) - 1)
+        new = embedding(nearest, self.new_rows, None, context.sink).to(dtype)
+        return new.where((nearest == places)[:, None], rows)
+
+    def as_head(self) -> Head:
+        """The frozen table takes a copy of the new rows, so that the logits are one matmul."""
+        if self.new_rows is None:
+            return Head(self.weight)
+        first = self._first_new_here()
+        here, own = overlap(slice(0, len(self.weight)), first, len(self.new_rows))
+        self.weight.data[here] = self.new_rows.detach()[own]
+        return Head(self.weight, trained=TrainedRows(first, self.new_rows))
+
+    def _first_new_here(self) -> int:
+        return self._first_new - self.pieces["weight"][0].region[0].start

@@ -18,6 +18,9 @@ from paceline.kernels.packing import Packing
 
 Start = Literal["normal", "uniform", "ones", "zeros"]
 
+NEW_ROWS = ".token_adapter.trainable_tokens_delta"
+"""After a table's name, PEFT's for the rows that train while the others are frozen."""
+
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -47,7 +50,11 @@ class Piece:
 
     @property
     def is_adapter(self) -> bool:
-        return ".lora_" in self.name
+        return ".lora_" in self.name or self.is_new_rows
+
+    @property
+    def is_new_rows(self) -> bool:
+        return self.name.endswith(NEW_ROWS)
 
     def narrow(self, dim: int, part: range) -> "Piece":
         """A part of this piece, counted from the piece's own start."""

@@ -1,5 +1,6 @@
 """Read parts of tensors from a Hugging Face model's safetensors files."""
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paceline.model.decoder import EMBEDDING, HEAD, Decoder
-from paceline.model.pieces import Piece, stacks
+from paceline.model.pieces import NEW_ROWS, Piece, stacks
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.settings import LoraSettings
 from paceline.spec.source import ModelSource, read_json_object
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 _ROWS_AT_ONCE_BYTES = 64 << 20
 
 
@@ -56,6 +58,8 @@ class WeightFiles:
             )
         for name, shape in wanted.items():
             stored_shape, dtype = self._kinds[name]
+            if name in _TABLES and self.model.original:  # which may have grown
+                shape = (self.model.original.architecture.vocab_size, *shape[1:])
             if stored_shape != shape:
                 raise UserError(
                     f"{name} of {model} has shape {stored_shape}, but config.json makes it {shape}."
@@ -76,7 +80,34 @@ class WeightFiles:
         return digest.hexdigest()
 
     def read(self, piece: Piece, into: Tensor) -> None:
-        """Copy a piece, a few rows at a time, so that little of the file is in memory at once."""
+        """A new token's row is the mean of those that its text had.
+
+        So it starts near its meaning, and is never likelier than the likeliest of them.
+        """
+        shape = self.model.architecture
+        if not (
+            isinstance(shape, Architecture)
+            and shape.new_tokens
+            and piece.name.startswith((EMBEDDING, HEAD))
+        ):
+            return self._copy(piece, into)
+        ids, (rows, columns) = shape.new_tokens, piece.region
+        name = piece.name.replace(NEW_ROWS, ".weight")
+        if piece.is_new_rows:
+            rows = ids[rows.start : rows.stop]
+        stored = range(rows.start, min(rows.stop, self._kinds[self._stored_name(name)][0][0]))
+        self._copy(
+            dataclasses.replace(piece, name=name, region=(stored, columns)), into[: len(stored)]
+        )
+        with _open(self._paths[name := self._stored_name(name)]) as file:
+            for token, spelling in zip(ids, self.model.spellings, strict=True):
+                if token in rows:
+                    old = torch.stack([file.get_slice(name)[each] for each in spelling]).float()
+                    into[token - rows.start] = old.mean(0)[columns.start : columns.stop]
+        return None
+
+    def _copy(self, piece: Piece, into: Tensor) -> None:
+        """A few rows at a time, so that little of the file is in memory at once."""
         name, rows = self._stored_name(piece.name), len(into)
         height = max(_ROWS_AT_ONCE_BYTES // (4 * piece.full_shape[-1]), 1)
         for top in range(0, rows, height):
@@ -97,8 +128,8 @@ class WeightFiles:
 
 def _weight_paths(model: ModelSource) -> list[Path]:
     single, index = (
-        model.folder / "model.safetensors",
-        model.folder / "model.safetensors.index.json",
+        model.weights_folder / "model.safetensors",
+        model.weights_folder / "model.safetensors.index.json",
     )
     if single.is_file():
         return [single]
@@ -110,7 +141,7 @@ def _weight_paths(model: ModelSource) -> list[Path]:
     listed = read_json_object(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(each, str) for each in listed.values()):
         raise UserError(f"{index} has no weight_map from tensors to files.")
-    return [model.folder / Path(name).name for name in sorted(set(listed.values()))]
+    return [model.weights_folder / Path(name).name for name in sorted(set(listed.values()))]
 
 
 def _open(path: Path) -> Any:

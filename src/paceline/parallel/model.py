@@ -57,7 +57,7 @@ class ParallelModel:
         is_frozen: bool = False,
     ) -> None:
         """`stages` gives each pipeline stage's layers. `fill` gives a decoder's weights values."""
-        self._is_frozen = is_frozen
+        self._is_frozen, self._is_adapted = is_frozen, lora.rank > 0
         self._world, self._mesh = world, Mesh(Layout.parse(settings.layout), world)
         self._shape = shape = model if isinstance(model, Architecture) else None
         self._experts = shape.experts if shape else None
@@ -113,7 +113,8 @@ class ParallelModel:
             part.to_empty(device=self._world.device)  # only now does anything take memory
         if shape.tied_embeddings and layout.pp > 1:
             table = parts[0].embedding or parts[-1].head
-            self._tied_table = None if table is None else table.weight
+            if table is not None:  # whichever trains
+                self._tied_table = table.weight if table.new_rows is None else table.new_rows
         return parts
 
     def fill(self, write: Callable[[Piece, Tensor], None]) -> None:
@@ -131,10 +132,19 @@ class ParallelModel:
         return self._held(lambda each: each if each.requires_grad else None, copies=False)
 
     def saved_weights(self) -> Iterator[Held]:
-        """With copies. A decoder's frozen weights are not among them, as they are read again."""
+        """With copies. An adapter's base is not among them, as it is read again."""
         return self._held(
-            lambda each: each if each.requires_grad or not self._shape else None, True
+            lambda each: each if each.requires_grad or not self._is_adapted else None, True
         )
+
+    def matrices(self) -> list[nn.Parameter]:
+        """The blocks' that train, without the routers."""
+        return [
+            parameter
+            for parameter, (piece, *_) in self._stacks
+            if parameter.requires_grad and parameter.ndim == 2 and ".layers." in piece.name
+            if not piece.name.endswith(".gate.weight")
+        ]
 
     def like_weights(self, rows: Mapping[nn.Parameter, Tensor]) -> Iterator[Held]:
         """The pieces of tensors that are shaped as this rank's rows of some parameters."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from paceline.data.changed_model import open_model
 from paceline.inference.batching import Batching
 from paceline.inference.completion import Completion, Progress
 from paceline.inference.options import EngineSettings, Sampling
@@ -18,7 +19,6 @@ from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
 from paceline.spec.settings import RunSettings
-from paceline.spec.source import locate_model
 from paceline.train.job import Job
 
 MOST_AT_ONCE = 256
@@ -47,7 +47,7 @@ class EngineSampler:
     ) -> None:
         """It runs on the trainer's own weights if they are `shared`, and else needs `load`."""
         settings, lora = demand.settings, demand.settings.lora
-        source = locate_model(settings.model.name, settings.model.revision, weights=bool(lora.rank))
+        source = open_model(settings, weights=bool(lora.rank))
         shape = source.architecture
         assert isinstance(shape, Architecture)
         dtype = devices.DTYPES[settings.training.precision]

@@ -1,7 +1,7 @@
 """A decoder's shape, read from a Hugging Face `config.json`. Families differ only in fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.spec.errors import UserError
@@ -121,6 +121,8 @@ class Architecture(Shape):
     init_std: float
     pad_token_id: int | None
     """As in transformers, looking this token up sends no gradient to its embedding."""
+    new_tokens: range = field(default=range(0), compare=False)
+    """The ids that this run adds."""
 
     @property
     def max_positions(self) -> int:

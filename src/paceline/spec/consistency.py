@@ -2,7 +2,13 @@
 
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError, require_extra
-from paceline.spec.settings import DpoSettings, LoraSettings, RlSettings, RunSettings
+from paceline.spec.settings import (
+    DpoSettings,
+    LoraSettings,
+    OptimizerSettings,
+    RlSettings,
+    RunSettings,
+)
 from paceline.spec.shape import Shape
 
 
@@ -11,6 +17,7 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
     if isinstance(shape, ForeignShape):
         _require_suits_fallback(settings, shape)
     _require_suits_objective(settings)
+    _require_suits_changes(settings)
     if settings.training.fp8_scaling != "tensor" and not is_fp8:
         raise UserError("training.fp8_scaling needs --precision fp8.")
     if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
@@ -38,6 +45,12 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         raise UserError("--rendezvous needs --nodes, as in --nodes 2:4.")
     if saving.every == 0 and (saving.keep_every or saving.fast_dir):
         raise UserError("--save-every 0 saves nothing, so drop checkpoint.keep_every and fast_dir.")
+    if saving.every == 0 and (saving.keep_best or saving.on_save or settings.recovery.rewinds):
+        raise UserError(
+            "--save-every 0 saves nothing to keep, to call a command on or to rewind to."
+        )
+    if saving.keep_best and not (settings.data.eval or settings.data.holdout):
+        raise UserError("checkpoint.keep_best needs --eval-data or data.holdout.")
     if "://" in settings.output.dir + (saving.fast_dir or ""):
         raise UserError(
             "--out and checkpoint.fast_dir are folders. Only checkpoint.dir takes a URL."
@@ -48,16 +61,40 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         require_extra("wandb", "output.wandb_project")
 
 
+def _require_suits_changes(settings: RunSettings) -> None:
+    model, optimizer, lora = settings.model, settings.optimizer, settings.lora
+    if (model.rope or model.context) and lora.rank and not lora.merge:
+        raise UserError(
+            "An adapter has no config.json to carry model.rope and model.context. "
+            "Add --set lora.merge=true."
+        )
+    if model.new_tokens and lora.rank and settings.training.objective != "next_token":
+        raise UserError("Under LoRA, teach model.new_tokens in a run on the next token first.")
+    if optimizer.name == "muon" and settings.training.offload_optimizer:
+        raise UserError("training.offload_optimizer is for AdamW. Drop it, or optimizer.name.")
+    if optimizer.name != "muon" and optimizer.momentum != OptimizerSettings().momentum:
+        raise UserError("optimizer.momentum is Muon's. AdamW has optimizer.betas.")
+
+
 def _require_suits_objective(settings: RunSettings) -> None:
     training, rl, defaults = settings.training, settings.rl, RlSettings()
     if settings.dpo != DpoSettings() and training.objective != "dpo":
         raise UserError("The dpo settings have no effect without --objective dpo.")
     if training.balance_weight and training.objective != "next_token":
         raise UserError(f"training.balance_weight is not a part of {training.objective}. Drop it.")
+    if settings.data.turns != "all" and training.objective != "next_token":
+        raise UserError(f"data.turns is not a part of {training.objective}. Drop it.")
     if not training.is_rl:
         if rl != defaults:
             raise UserError("The rl settings are for `paceline rl`.")
         return
+    unfit: dict[str, object] = {
+        "data.mixture": settings.data.mixture,
+        "data.skip": settings.data.skip,
+    }
+    unfit |= {"--tokens": training.tokens, "recovery.rewinds": settings.recovery.rewinds}
+    if name := next(filter(unfit.get, unfit), None):
+        raise UserError(f"{name} is for `paceline train`.")
     if not rl.rewards:
         raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
     if len(rl.reward_weights) not in (0, len(rl.rewards)):
@@ -82,6 +119,7 @@ def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
     asked = {
         "paceline rl": settings.training.is_rl,
         "--lora-rank": settings.lora.rank,
+        "optimizer.name=muon": settings.optimizer.name == "muon",
         "--precision fp8": settings.training.precision == "fp8",
         "training.balance_weight": settings.training.balance_weight,
     }

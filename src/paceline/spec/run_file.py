@@ -1,5 +1,6 @@
 """Read and write run settings: defaults, then a TOML file, then overrides."""
 
+import copy
 import os
 import tomllib
 import types
@@ -35,6 +36,14 @@ PLANNED = (
 )
 """The settings that the planner chooses if they are left open."""
 
+# To override one of a group replaces whichever of them the file gives.
+_RIVALS = (
+    ("training.steps", "training.epochs", "training.tokens"),
+    ("parallel.devices", "parallel.layout"),
+    ("data.train", "data.mixture"),
+)
+_TABLES = tuple(f"{name}." for name, field in FIELDS.items() if field.default == {})
+
 
 def load_settings(
     run_file: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
@@ -50,27 +59,32 @@ def load_settings(
         folder = RunFolder((path := Path(run_file).absolute()).parent)
         if path == folder.settings_file and folder.holds_run:  # which may have been moved or copied
             settings = override(settings, {"output.dir": str(folder.path)})
-    if overrides.keys() & {"training.steps", "training.epochs"}:  # replaces the file's length
-        overrides = {"training.steps": None, "training.epochs": None} | overrides
+    return with_overrides(settings, overrides)
+
+
+def with_overrides(settings: RunSettings, overrides: Mapping[str, Any]) -> RunSettings:
+    """A user's, which also undo what they are meant to replace."""
+    overrides = dict(overrides)
     if "model.name" in overrides:  # the file's revision is of the file's model
         overrides = {"model.revision": None} | overrides
-    if is_other_layout:  # either replaces both
-        overrides = {"parallel.devices": None, "parallel.layout": "auto"} | overrides
-    return override(settings, overrides)
+    given = {".".join(name.split(".")[:2]) for name in overrides}
+    rivals = [name for names in _RIVALS if given & {*names} for name in names if name not in given]
+    return override(settings, {name: FIELDS[name].default for name in rivals} | overrides)
 
 
 def override(settings: RunSettings, values: Mapping[str, Any]) -> RunSettings:
     """A copy of `settings` with new values, by dotted name."""
-    sections = settings.model_dump()
+    sections = settings.model_dump(mode="json")
     for name, value in values.items():
-        section, key, *entry = _known(name).split(".", 2)
-        is_switch = name in FIELDS and FIELDS[name].annotation in (bool, bool | None)
+        *path, key = _known(name).split(".")
+        is_switch = name not in FIELDS or FIELDS[name].annotation in (bool, bool | None)
         if isinstance(value, bool) and not is_switch:
             raise UserError(f"{name} is not a switch, so it cannot be {str(value).lower()}.")
-        if entry:
-            sections[section][key][entry[0]] = value
-        else:
-            sections[section][key] = value
+        table = sections
+        for each in path:
+            if not isinstance(table := table.setdefault(each, {}), dict):
+                raise UserError(f"{name} is within {each}, which is not a table.")
+        table[key] = copy.deepcopy(value)
     try:
         return RunSettings.model_validate(sections)
     except ValidationError as error:
@@ -91,7 +105,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 def assignments(settings: RunSettings) -> list[str]:
     """What `--set` must be given to arrive at these settings."""
-    changed = settings.model_dump(exclude_defaults=True, exclude_none=True)
+    changed = settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
     return [
         f"{section}.{key}={_inline(value)}"
         for section, table in changed.items()
@@ -117,12 +131,12 @@ def values_of(settings: RunSettings) -> dict[str, Any]:
 def dump_settings(settings: RunSettings, planned: Sequence[str] = ()) -> str:
     """`planned` names the values that hold only for this layout, as the planner chose them."""
     head = {"format": FORMAT, "planned": list(planned)}
-    return tomli_w.dumps(head | settings.model_dump(exclude_none=True))
+    return tomli_w.dumps(head | settings.model_dump(mode="json", exclude_none=True))
 
 
 def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> None:
     """Write those that are not at their defaults to a new run file."""
-    changed = settings.model_dump(exclude_defaults=True, exclude_none=True)
+    changed = settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
     write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | changed))
 
 
@@ -141,7 +155,7 @@ def _read(path: Path, with_plan: bool) -> dict[str, Any]:
 
 
 def _known(name: str) -> str:
-    if name in FIELDS or name.startswith("data.columns."):
+    if name in FIELDS or name.startswith(_TABLES):
         return name
     section, _, key = name.partition(".")
     same_key = [known for known in FIELDS if known.endswith(f".{key or section}")]
@@ -152,6 +166,6 @@ def _known(name: str) -> str:
 
 def _takes_text(name: str) -> bool:
     if name not in FIELDS:
-        return True
+        return name.startswith("data.columns.")
     kind = FIELDS[name].annotation
     return kind is str or (isinstance(kind, types.UnionType) and str in typing.get_args(kind))

@@ -3,10 +3,30 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+)
+
+from paceline.spec.units import read_count
 
 Role = Literal[
-    "messages", "tools", "system", "prompt", "input", "completion", "text", "chosen", "rejected"
+    "messages",
+    "tools",
+    "system",
+    "prompt",
+    "input",
+    "completion",
+    "text",
+    "chosen",
+    "rejected",
+    "input_ids",
+    "labels",
 ]
 Algorithm = Literal["grpo", "dapo", "dr_grpo", "rloo"]
 RowKind = Literal["replies", "pairs", "prompts"]
@@ -41,6 +61,10 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
+def _count(value: Any) -> Any:
+    return round(read_count(value)) if isinstance(value, str | float) else value
+
+
 def _node_range(text: str) -> tuple[int, int]:
     match = _NODES.fullmatch(text)
     if not match or int(match[1]) > int(match[2] or match[1]):
@@ -72,6 +96,9 @@ def _steps(text: str) -> list[range]:
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Step = Annotated[int, Field(ge=1, le=1 << 40)]
+Weight = Annotated[float, Field(ge=0, le=1e18)]
+Name = Annotated[str, Field(pattern=r"^[\w-]{1,40}$")]
 
 
 class Section(BaseModel):
@@ -87,11 +114,34 @@ class ModelSettings(Section):
     """The Hub branch, tag or commit. By default the latest, which is then recorded."""
     from_scratch: bool = False
     """Take only the shape and the tokenizer, and start from random weights."""
+    new_tokens: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
+    """To add to the vocabulary. Those written like `<|this|>` are special."""
+    chat_template: str | None = None
+    """A Jinja file to use in the place of the model's own template."""
+    template_args: dict[str, JsonValue] = {}
+    """For the template, such as `{enable_thinking = false}`. They are the result's defaults."""
+    rope: dict[str, JsonValue] = {}
+    """Keys of `rope_parameters` to change, such as `{rope_type = "yarn", factor = 4}`."""
+    context: int | None = Field(None, ge=2, le=1 << 30)
+    """The result's `max_position_embeddings`. By default it follows `rope` and `data.seq_len`."""
+
+
+class SourceSettings(Section):
+    data: Paths = Field(min_length=1)
+    """As for `data.train`."""
+    weight: Weight
+    """Its share of the examples is this over the sum of all weights."""
+    weight_from: dict[Step, Weight] = {}
+    """Other weights from these steps on, such as `{9000 = 0.3}`."""
 
 
 class DataSettings(Section):
     train: Paths = ()
-    """Files, folders, globs or Hub data sets to train on."""
+    """Files, folders, globs, URLs, Hub data sets or prepared folders to train on."""
+    mixture: dict[Name, SourceSettings] = Field({}, max_length=256)
+    """In its place, named sources with weights: a table `[data.mixture.NAME]` for each."""
+    skip: dict[Step, Step] = {}
+    """Batches to pass over before a step, such as `{1200 = 20}`. The run keeps its length."""
     eval: Paths = ()
     """The same, for the held-out loss."""
     holdout: float = Field(0.0, ge=0, lt=1)
@@ -100,6 +150,8 @@ class DataSettings(Section):
     """The most tokens in one example. By default 2048, or the model's context if that is less."""
     long_rows: Literal["cut", "drop"] = "cut"
     """What happens to a chat that is longer than `seq_len`."""
+    turns: Literal["all", "last", "each"] = "all"
+    """The replies of a chat to learn. `each` makes an example of each, with what came before it."""
     columns: dict[Role, str] = {}
     """Your own column names, such as `{prompt = "title", completion = "body"}`."""
     raw_prompts: bool = False
@@ -109,6 +161,16 @@ class DataSettings(Section):
     cache_dir: str | None = None
     """Where tokenised data is kept. By default `paceline` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
+    @property
+    def sources(self) -> dict[str, SourceSettings]:
+        """Without a mixture, there is one that has no name."""
+        alone = {"": SourceSettings(data=self.train, weight=1)} if self.train else {}
+        return self.mixture or alone
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern for each in self.sources.values() for pattern in each.data]
+
 
 class TrainingSettings(Section):
     objective: Literal["next_token", "dpo"] | Algorithm = "next_token"
@@ -116,7 +178,9 @@ class TrainingSettings(Section):
     steps: int | None = Field(None, ge=1)
     """Stop after this many optimiser steps."""
     epochs: float | None = Field(None, gt=0)
-    """Stop after this many passes over the data. One, if `steps` is not given either."""
+    """Stop after this many passes over the data. One, if nothing else gives a length."""
+    tokens: Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_count)] = None
+    """Stop after about this many, such as `2e9` or `"1.5T"`."""
     batch_size: int | None = Field(None, ge=1, le=1 << 20)
     """Examples, pairs or prompts in one step, over all ranks. By default 8."""
     seed: int = Field(0, ge=0, lt=1 << 63)
@@ -152,6 +216,10 @@ class TrainingSettings(Section):
 
 
 class OptimizerSettings(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the blocks' matrices, at the same rate. AdamW still trains the rest."""
+    momentum: Beta = 0.95
+    """Muon's."""
     lr: float | None = Field(None, ge=0)
     """The peak learning rate. By default it follows the model's width and the way of training."""
     schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
@@ -309,6 +377,12 @@ class CheckpointSettings(Section):
     """How many of the newest are kept."""
     keep_every: int | None = Field(None, ge=1)
     """Also save each step that is a multiple of this, and keep it for good."""
+    keep_best: bool = False
+    """Also save the step with the best held-out loss or reward so far, and keep that."""
+    on_save: str | None = None
+    """A shell command to run after each save, with `$PACELINE_CHECKPOINT` and `$PACELINE_STEP`."""
+    fork_from: str | None = None
+    """Another run's checkpoint, to go on from until this run has one. `--fork` sets it."""
     dir: str | None = None
     """A folder that all nodes share, or such as `s3://bucket/run`. By default in the run folder."""
     fast_dir: str | None = None
@@ -326,6 +400,10 @@ class RecoverySettings(Section):
     """A node that is silent for this long is lost."""
     wait_s: float = Field(3600.0, ge=1, le=1e7)
     """How long a node waits for enough others."""
+    rewinds: int = Field(0, ge=0, le=1000)
+    """How often the run may go back to before a loss spike, and skip the batches around it."""
+    spike_steps: int = Field(5, ge=1, le=100)
+    """For how long the loss must stay up to be such a spike."""
 
 
 class HealthSettings(Section):

@@ -57,6 +57,8 @@ class JobSite(Section):
     """Nodes that stand by for one that is lost or slow."""
     cores_per_device: int | None = Field(None, ge=1, le=4096)
     """By default 8 for a GPU, or 1 for a CPU worker. Slurm gives whole GPU nodes all theirs."""
+    prepare_cores: int = Field(16, ge=1, le=4096)
+    """For each task of `submit --prepare`."""
     host_memory_gib: int | None = Field(None, ge=1, le=1 << 20)
     """To ask for, for each device. By default the scheduler's own."""
     grace_s: int | None = Field(None, ge=1, le=65535)
@@ -68,6 +70,8 @@ class JobSite(Section):
 class SlurmSite(Section):
     partition: Line | None = None
     """As for `sbatch`."""
+    cpu_partition: Line | None = None
+    """For `submit --prepare`. By default `partition`."""
     account: Line | None = None
     """As for `sbatch`."""
     time: Line | None = None

@@ -43,12 +43,29 @@ class ModelSource:
     folder: Path
     config: dict[str, Any]
     architecture: Architecture | ForeignShape
+    original: "ModelSource | None" = None
+    """Which has the weights, if a run has changed the config, the tokenizer or the template."""
+    spellings: tuple[list[int], ...] = ()
+    """For each of the architecture's new tokens, the ids that its text had before."""
+
+    @property
+    def weights_folder(self) -> Path:
+        return (self.original or self).folder
+
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer's, and the settings for generating."""
+        return {
+            path.relative_to(self.folder).as_posix(): path.read_bytes()
+            for pattern in (*TOKENIZER_FILES, "generation_config.json")
+            for path in self.folder.glob(pattern)
+            if not path.name.startswith(".")
+        }
 
 
 def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
     """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
     name, revision, folder = _locate(name, revision)
-    config, architecture = _read_config(name, folder)
+    config, architecture = read_config(name, folder)
     if weights and revision:
         _download(name, revision, _WEIGHT_FILES)
     return ModelSource(name, revision, folder, config, architecture)
@@ -66,7 +83,7 @@ def locate_with_adapter(name: str) -> tuple[ModelSource, Path | None]:
     """A model without its weights; or if this names an adapter, its base and its folder."""
     name, revision, folder = _locate(name, None)
     if (folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file():
-        return ModelSource(name, revision, folder, *_read_config(name, folder)), None
+        return ModelSource(name, revision, folder, *read_config(name, folder)), None
     config = read_json_object(folder / ADAPTER_CONFIG)
     try:
         base = locate_model(
@@ -126,7 +143,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
+def read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
     path = folder / "config.json"
     if not path.is_file():
         if (folder / ADAPTER_CONFIG).is_file():

@@ -41,7 +41,8 @@ def write_new(path: Path, text: str) -> None:
 
 def explain(error: ValidationError) -> str:
     first = error.errors()[0]
-    place = first["loc"][:2]
+    depth = 4 if first["loc"][1:2] == ("mixture",) else 2
+    place = first["loc"][:depth]
     name = ".".join(map(str, place))
     if first["type"] == "missing":
         return f"{name} is missing."
@@ -49,7 +50,7 @@ def explain(error: ValidationError) -> str:
     needs = dict.fromkeys(
         problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
         for problem in error.errors()
-        if problem["loc"][:2] == place and problem["input"] == first["input"]
+        if problem["loc"][:depth] == place and problem["input"] == first["input"]
     )
     lead = "should be " if first["msg"].startswith("Input should be ") else "is not valid: "
     return f"{name} = {first['input']!r} {lead}{' or '.join(needs).rstrip('.')}."

@@ -1,6 +1,22 @@
 """Figures as people read them."""
 
+import math
+import re
 from collections.abc import Collection, Iterable
+
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+
+
+def read_count(given: str | float) -> float:
+    digits = re.sub(r",(?=\d{3}(\D|$))", "", str(given).lower())
+    factor = _SUFFIXES.get(digits[-1:])
+    try:
+        count = float(digits[:-1]) * factor if factor else float(digits)
+    except ValueError:
+        count = math.nan
+    if not math.isfinite(count):
+        raise ValueError(f"{given!r} is not a number such as 2e9 or 15T")
+    return count
 
 
 def duration(seconds: float) -> str:

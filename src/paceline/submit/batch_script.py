@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -23,12 +22,14 @@ _ASKS_FOR = {
 
 def batch_script(order: Order) -> str:
     job, slurm = order.site.job, order.site.slurm
-    templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
+    )
     templates.filters["quote"] = shlex.quote
-    source = resources.files(__package__).joinpath("batch.sh.j2").read_text()
     # A job that can do without a node must outlive it. Any other is better off in the queue again.
     options = ["--no-kill", "--wait=0"] if _is_elastic(order) else ["--wait=60"]
-    return templates.from_string(source).render(
+    return templates.get_template("array.sh.j2" if order.is_array else "batch.sh.j2").render(
+        tasks=order.all_nodes,
         directives=_directives(order),
         grace_s=order.grace_s,
         setup=slurm.setup,
@@ -37,7 +38,7 @@ def batch_script(order: Order) -> str:
         run=str(order.folder.path),
         python=[*_container(order), job.python or ("python" if job.image else sys.executable)],
         arguments=order.on_nodes,
-        port=(job.port or _PORT) if order.all_nodes > 1 else None,
+        port=(job.port or _PORT) if order.meets else None,
         options=["--kill-on-bad-exit=0", *options],
     )
 
@@ -55,11 +56,14 @@ def _directives(order: Order) -> list[str]:
         "cores": "--exclusive" if is_whole else f"--cpus-per-task={order.cores}",
         "memory": (is_whole or order.memory_gib) and f"--mem={order.memory_gib}G",
     }
+    if order.is_array:
+        raw = [line for line in raw if not _ASKS_FOR["gpus"].match(line)]
+    array = [f"--array=0-{order.all_nodes - 1}", "--nodes=1"]
+    shape = [f"--nodes={order.all_nodes}", f"--signal=B:USR1@{order.grace_s}"]
     return [
-        f"--nodes={order.all_nodes}",
+        *(array if order.is_array else shape),
         "--ntasks-per-node=1",
         *(x for name, x in sizes.items() if x and not any(map(_ASKS_FOR[name].match, raw))),
-        f"--signal=B:USR1@{order.grace_s}",
         "--requeue",
         *["--no-kill"] * _is_elastic(order),
         "--open-mode=append",

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.data.prepared import are_all_finished
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.hosts import host_name
 from paceline.spec.run_folder import RunFolder
@@ -98,11 +99,11 @@ class SentJob:
     def status(self) -> JobStatus:
         folder = self._folder
         state, detail = self._scheduler.standing(self.ticket)
-        if state == "ended" and folder.is_finished:
+        if state == "ended" and (folder.is_finished or are_all_finished(folder.path)):
             state = "finished"
         elif state in ("ended", "failed") and self._record.get("is_cancelled"):
             state = "cancelled"
-        last, resumes = next(reversed(folder.metrics()), {}), len(folder.events("resumed"))
+        last, resumes = (folder.metrics() or [{}])[-1], len(folder.events("resumed"))
         job = (folder.path, self._record["to"], self.ticket["id"])
         return JobStatus(*job, state, detail, last.get("step"), last.get("loss"), resumes)
 

@@ -22,9 +22,10 @@ _KEPT_S = 7 * 86400  # after its end, for its logs
 def indexed_job(order: Order) -> list[Manifest]:
     """The nodes meet at pod 0, which the headless Service gives a name."""
     name, port = order.name, order.site.job.port or DEFAULT_PORT
-    meeting = [f"--rendezvous={name}-0.{name}:{port}"] * (order.all_nodes > 1)
+    meeting = [f"--rendezvous={name}-0.{name}:{port}"] * order.meets
     command = [order.site.job.python or "python", "-m", "paceline", *order.on_nodes, *meeting]
-    pod = _pod(order, {"command": [*map(_literal, command)]})
+    shard = [f"--shard=$(JOB_COMPLETION_INDEX)/{order.all_nodes}"] * order.is_array
+    pod = _pod(order, {"command": [*map(_literal, command), *shard]})
     pod["spec"] |= {"restartPolicy": "Never", "subdomain": name}
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},

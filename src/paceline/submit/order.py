@@ -31,6 +31,8 @@ class Order:
     samplers: int = 0
     """Devices beside those, on Ray."""
     slow_nodes: list[str] = field(default_factory=list)
+    is_array: bool = False
+    """If so, the nodes never meet, and each is to be told its `--shard`."""
 
     @property
     def folder(self) -> RunFolder:
@@ -39,6 +41,10 @@ class Order:
     @property
     def all_nodes(self) -> int:
         return self.nodes[1] + self.site.job.spares
+
+    @property
+    def meets(self) -> bool:
+        return self.all_nodes > 1 and not self.is_array
 
     @property
     def cores(self) -> int:
@@ -52,8 +58,10 @@ class Order:
 
     @property
     def on_nodes(self) -> list[str]:
-        """The arguments for each node. If there are several, they need `--rendezvous` too."""
-        nodes = [f"--nodes={self.nodes[0]}:{self.nodes[1]}"] * (self.all_nodes > 1)
+        """The arguments for each node. If it `meets` others, it needs `--rendezvous` too."""
+        if self.is_array:
+            return [*self.arguments, f"--cores={self.cores}"]
+        nodes = [f"--nodes={self.nodes[0]}:{self.nodes[1]}"] * self.meets
         return [*self.arguments, f"--devices={self.devices}", *nodes]
 
     def on_ray(self, address: str) -> list[str]:

@@ -14,10 +14,11 @@ from paceline.submit.order import Order, Standing, State, Ticket
 
 _PATIENCE_S = 120
 _STATES: dict[State, str] = {
-    "queued": "PENDING CONFIGURING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
     "running": "RUNNING COMPLETING RESIZING SIGNALING STAGE_OUT STOPPED SUSPENDED",
-    "finished": "COMPLETED",
+    "queued": "PENDING CONFIGURING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
     "cancelled": "CANCELLED",
+    "failed": "",  # and all others
+    "finished": "COMPLETED",
 }
 
 
@@ -31,7 +32,12 @@ def render(order: Order) -> str:
 def send(order: Order) -> Ticket:
     answer = _call(*_sbatch(order), given=batch_script(order)).strip().splitlines()[-1]
     number, _, cluster = answer.partition(";")
-    return {"id": number, "name": order.name, "cluster": cluster}
+    return {
+        "id": number,
+        "name": order.name,
+        "cluster": cluster,
+        "saves": "" if order.is_array else "yes",
+    }
 
 
 def logs(ticket: Ticket, folder: RunFolder, follow: bool) -> Iterator[str]:
@@ -40,19 +46,21 @@ def logs(ticket: Ticket, folder: RunFolder, follow: bool) -> Iterator[str]:
 
 def cancel(ticket: Ticket) -> None:
     """A plain `scancel` leaves only the site's `KillWait` to save in, which is often 30 s."""
-    gently = ["--batch", "--signal=USR2"] * standing(ticket).detail.startswith("RUNNING")
+    can_save = bool(ticket["saves"]) and standing(ticket).detail.startswith("RUNNING")
+    gently = ["--batch", "--signal=USR2"] * can_save
     _call("scancel", *_cluster(ticket), *gently, ticket["id"])
 
 
 def standing(ticket: Ticket) -> Standing:
     """By name, since asking for a job that Slurm has forgotten is an error."""
-    which = [*_cluster(ticket), f"--name={ticket['name']}", "--states=all"]
-    for line in _call("squeue", "--noheader", *which, "--format=%i|%T|%r").splitlines():
+    which, found = [*_cluster(ticket), f"--name={ticket['name']}", "--states=all"], []
+    for line in _call("squeue", "--noheader", *which, "--format=%F|%T|%r").splitlines():
         number, *words = line.split("|", 2)
         if number == ticket["id"]:
             state = next((x for x, names in _STATES.items() if words[0] in names.split()), None)
-            return Standing(state or "failed", ", ".join(x for x in words if x != "None"))
-    return Standing("ended")
+            found.append(Standing(state or "failed", ", ".join(x for x in words if x != "None")))
+    # Of an array's tasks, one that is least done speaks for all.
+    return min(found, key=lambda each: [*_STATES].index(each.state), default=Standing("ended"))
 
 
 def _cluster(ticket: Ticket) -> list[str]:

@@ -1,14 +1,14 @@
 """Check a run's inputs and settle its defaults, before anything is written or any worker starts."""
 
-import glob
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.storage import is_url
-from paceline.data.hub import HubDataset
+from paceline.data.changed_model import open_model
+from paceline.data.readers import absolute
 from paceline.data.run_data import RunData
 from paceline.model.foreign_files import require_causal_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
@@ -30,7 +30,7 @@ from paceline.spec.functions import digest_of, made_absolute
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings import LoraSettings, RunSettings
 from paceline.spec.shape import Shape
 from paceline.spec.source import ModelSource, locate_model
 
@@ -104,10 +104,10 @@ class Job:
         }
 
 
-def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
+def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = True) -> Job:
     """Preparing a job's own settings again gives the same job."""
     from_scratch = settings.model.from_scratch
-    source = locate_model(settings.model.name, settings.model.revision, weights=False)
+    source = open_model(settings, weights=False)
     given_layout(settings.parallel, cluster.devices, source.architecture)
     require_consistent(settings, source.architecture)
     if not isinstance(shape := source.architecture, Architecture):
@@ -124,7 +124,10 @@ def prepare_job(settings: RunSettings, cluster: Cluster) -> Job:
     if settings.training.is_rl:
         _require_can_sample(settings, source.architecture, cluster.devices)
     for examples in data.ways_to_describe():
-        costs = CostModel(own_workload(settings, source.architecture, examples), cluster)
+        workload = own_workload(settings, shape, examples)
+        if not is_training and isinstance(shape, Architecture) and not settings.lora.rank:
+            workload = replace(workload, lora=LoraSettings(rank=1))  # which holds next to no state
+        costs = CostModel(workload, cluster)
         (strategy,) = best_strategies(Space(costs, cluster.devices, settings), 1)
         plan = make_plan(costs, strategy)
         if plan.fits and strategy.recompute in ("none", settings.training.recompute):
@@ -163,10 +166,15 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
     return {
         "model.name": source.name,
         "model.revision": source.revision,
-        "data.train": [_absolute(each) for each in settings.data.train],
-        "data.eval": [_absolute(each) for each in settings.data.eval],
+        "data.train": [absolute(each) for each in settings.data.train],
+        "data.eval": [absolute(each) for each in settings.data.eval],
+        **{
+            f"data.mixture.{name}.data": [*map(absolute, each.data)]
+            for name, each in settings.data.mixture.items()
+        },
         "data.seq_len": data.seq_len,
-        "training.epochs": training.epochs or (None if training.steps else 1),
+        "model.chat_template": _place(settings.model.chat_template),
+        "training.epochs": training.epochs or (None if training.steps or training.tokens else 1),
         "training.precision": precision,
         "training.batch_size": data.order.batch_size,
         "training.balance_weight": experts.balance_weight
@@ -180,6 +188,7 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         "rl.rewards": [made_absolute(each) for each in settings.rl.rewards],
         "rl.environment": settings.rl.environment and made_absolute(settings.rl.environment),
         "checkpoint.dir": _place(settings.checkpoint.dir),
+        "checkpoint.fork_from": _place(settings.checkpoint.fork_from),
         "checkpoint.fast_dir": _place(settings.checkpoint.fast_dir),
         "output.dir": _place(settings.output.dir),
         "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
@@ -188,10 +197,3 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
 
 def _place(name: str | None) -> str | None:
     return name if not name or is_url(name) else str(Path(name).expanduser().absolute())
-
-
-def _absolute(pattern: str) -> str:
-    path = Path(pattern).expanduser()
-    if HubDataset.is_named_by(pattern):
-        return pattern
-    return str(path.absolute() if path.exists() else Path(glob.escape(str(Path.cwd()))) / path)

@@ -10,13 +10,14 @@ from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
 from paceline.runtime import affinity, garbage, signals
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
-from paceline.spec.errors import LeftOut, RunError, Stopped
+from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain
 from paceline.spec.hosts import host_name
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
 from paceline.train.pacing import Pacer, Probe
 from paceline.train.profiling import Tracer
 from paceline.train.reporting import Reporter, open_reporter
+from paceline.train.rewinding import Rewind, SpikeWatch
 from paceline.train.start import Request, Start, record_start, settle
 from paceline.train.trainer import Trainer
 
@@ -82,9 +83,13 @@ class _Loop:
     def _take_steps(self) -> None:
         data, done = self._job.data, self._trainer.progress.step
         with open_reporter(self._start, self._world, done, self._trainer.path) as reporter:
-            if data.held_out_size and done == 0:
-                reporter.held_out(0, self._trainer.evaluate())
+            if data.held_out_size and (done == 0 or self._start.forking is not None):
+                reporter.held_out(done, self._trainer.evaluate())
             pacer = Pacer(self._job, self._world, reporter)
+            is_watched = self._job.settings.recovery.rewinds and self._world.rank == 0
+            self._spikes = (
+                SpikeWatch(self._job.settings, self._job.folder, done) if is_watched else None
+            )
             while self._trainer.progress.step < data.order.steps:
                 with garbage.on_schedule():
                     stages = self._go_on(reporter, pacer)
@@ -97,17 +102,20 @@ class _Loop:
         """To the last step, or until the layers are to be cut into these stages."""
         trainer, last = self._trainer, self._job.data.order.steps
         while True:
-            self._step(reporter)
+            is_best = self._step(reporter)
             assert trainer.timed is not None
             pacer.restart_s = self._building_s + 2 * trainer.saver.write_s + trainer.timed.seconds
-            step = trainer.progress.step
-            own = (trainer.saver.is_due(step), pacer.order(step, trainer.timed, step == last))
+            step, is_spiking = trainer.progress.step, bool(self._spikes and self._spikes.since)
+            is_due = is_best or (trainer.saver.is_due(step) and not is_spiking)
+            own = (is_due, pacer.order(step, trainer.timed, step == last), self._way_back(step))
+            wishes = self._world.gather((*own, self._stop.cause))
+            is_due, order, rewind, _ = wishes[0]
+            if rewind:
+                self._rewind(rewind)
             if step == last:
                 return None
-            wishes = self._world.gather((*own, self._stop.cause))
             if any(cause for *_, cause in wishes):
                 self._leave()
-            is_due, order, _ = wishes[0]
             if isinstance(order, Probe):
                 order = pacer.probe(order, step, trainer.timed, trainer.longest_micro_batch)
             match order:
@@ -131,6 +139,7 @@ class _Loop:
         saver.save_now(self._trainer.progress)
         if saver.saved_step != step:
             return  # the failure has been reported, and the run goes on as it was
+        saver.wait_for_commands(self._be_patient)
         saver.close()
         self._running.close()
         del saver, self._trainer
@@ -138,15 +147,37 @@ class _Loop:
         self._job, self._longest_step_s = dataclasses.replace(self._job, moved_stages=stages), None
         self._build()
 
+    def _way_back(self, step: int) -> Rewind | None:
+        if self._spikes is None or self._spikes.since is None:
+            return None
+        return self._spikes.rewind(step, self._trainer.saver.steps)
+
+    def _rewind(self, rewind: Rewind) -> None:
+        """The workers start again, and find the skips among the events."""
+        self._be_patient()
+        saver, step = self._trainer.saver, self._trainer.progress.step
+        saver.settle()
+        saver.wait_for_commands(self._be_patient)
+        saver.drop_after(rewind.to_step)
+        if self._world.rank == 0:
+            self._job.folder.record_event("rewound", step=step, **rewind._asdict())
+        self._world.gather(None)
+        raise TryAgain(
+            f"The loss has been high since step {rewind.spike_step:,}. The run goes back to step "
+            f"{rewind.to_step:,}, and skips the batches that led there."
+        )
+
     def _finish(self) -> None:
         self._be_patient()
         self._trainer.saver.save_now(self._trainer.progress)
         self._trainer.export()
+        self._trainer.saver.wait_for_commands(self._be_patient)
         if self._world.rank == 0:
             self._job.folder.record_event("finished", step=self._trainer.progress.step)
         self._world.gather(None)  # no node may take the job for done before it is
 
-    def _step(self, reporter: Reporter) -> None:
+    def _step(self, reporter: Reporter) -> bool:
+        """Whether it is to be kept as the best."""
         job, trainer = self._job, self._trainer
         step, last = trainer.progress.step + 1, job.data.order.steps
         self._step_in_hand = step
@@ -156,10 +187,14 @@ class _Loop:
             if self._tracer.takes(step):
                 self._be_patient()  # for the trace to be written
         self._longest_step_s = max(self._longest_step_s or 0, metrics["step_time_s"])
-        every = job.settings.training.eval_every
+        every, is_best = job.settings.training.eval_every, False
         if job.data.held_out_size and (step == last or (every and step % every == 0)):
-            metrics |= {f"eval_{name}": value for name, value in trainer.evaluate().items()}
+            figures = trainer.evaluate()
+            metrics |= {f"eval_{name}": value for name, value in figures.items()}
+            is_best = job.settings.checkpoint.keep_best and trainer.note_best(figures)
         reporter.step(metrics)
+        if self._spikes:
+            self._spikes.observe(metrics)
 
         failed = trainer.progress.skipped_in_a_row
         # One bad batch at the very end costs no model, but two are a sign of bad weights.
@@ -171,6 +206,7 @@ class _Loop:
                 f"Training stopped at step {step}: {failed} in a row were skipped, the last "
                 f"because {metrics['skipped']}. If it diverged, try a lower --lr."
             )
+        return is_best
 
     def _leave(self, left_out: LeaveOut | None = None) -> None:
         trainer, step = self._trainer, self._trainer.progress.step
@@ -180,6 +216,7 @@ class _Loop:
         saved = trainer.saver.saved_step
         if self._world.rank == 0:
             self._job.folder.record_event("stopped", step=step, saved_step=saved)
+        trainer.saver.wait_for_commands(self._be_patient)
         self._world.gather(None)
         if left_out and left_out.node == self._world.rank // self._world.node_size:
             raise LeftOut(left_out.flops_per_s)

@@ -1,7 +1,8 @@
 """What training minimises: a function of the log-probabilities of the target tokens."""
 
 import dataclasses
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -59,11 +60,10 @@ def documents_of_targets(examples: Sequence[Example]) -> NDArray[np.int64]:
     return np.repeat(np.arange(len(counts)), counts)
 
 
-class Recorder:
-    """Notes the log-probability of each of a step's targets, as an objective is shown them."""
+class _Watcher(ABC):
+    """Is shown the log-probabilities of a step's targets, as an objective is."""
 
-    def __init__(self, batch: Batch, world: World) -> None:
-        self._world, self._seen = world, torch.zeros(batch.targets, device=world.device)
+    _world: World
 
     def watching(self, objective: Objective) -> Objective:
         def for_micro_batch(batch: MicroBatch) -> TokenLoss:
@@ -71,12 +71,52 @@ class Recorder:
             places = on_device(batch.target_places, self._world.device)
 
             def loss(scores: Scores, chunk: slice) -> Tensor:
-                self._seen.index_copy_(0, places[chunk], scores.log_probs.detach())
+                self._see(places[chunk], scores.log_probs.detach())
                 return token_loss(scores, chunk)
 
             return loss
 
         return dataclasses.replace(objective, token_loss=for_micro_batch)
+
+    @abstractmethod
+    def _see(self, places: Tensor, log_probs: Tensor) -> None: ...
+
+
+class SourceTally(_Watcher):
+    """Sums them for each source, whose `counts` of the examples follow one another."""
+
+    def __init__(
+        self, examples: Sequence[Example], counts: Mapping[str, int], world: World
+    ) -> None:
+        ends = np.cumsum([0, *(sum(each.targets) for each in examples)])[
+            np.cumsum([*counts.values()])
+        ]
+        self._targets = dict(zip(counts, np.diff(ends, prepend=0).tolist(), strict=True))
+        self._world, self._ends = world, on_device(ends, world.device)
+        self._sums = torch.zeros(len(counts), dtype=torch.float64, device=world.device)
+
+    @phase("wait")
+    def losses(self, tp: int) -> dict[str, float | None]:
+        """Each of `tp` ranks has seen every target."""
+        if self._world.size > 1:
+            dist.all_reduce(self._sums)
+        sums = zip(self._targets.items(), self._sums.tolist(), strict=True)
+        return {name: -total / tp / count if count else None for (name, count), total in sums}
+
+    def _see(self, places: Tensor, log_probs: Tensor) -> None:
+        self._sums.index_add_(
+            0, torch.bucketize(places, self._ends, right=True), log_probs.double()
+        )
+
+
+class Recorder(_Watcher):
+    """Notes each."""
+
+    def __init__(self, batch: Batch, world: World) -> None:
+        self._world, self._seen = world, torch.zeros(batch.targets, device=world.device)
+
+    def _see(self, places: Tensor, log_probs: Tensor) -> None:
+        self._seen.index_copy_(0, places, log_probs)
 
     @phase("wait")
     def log_probs(self) -> Tensor:

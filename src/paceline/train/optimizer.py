@@ -1,4 +1,4 @@
-"""AdamW on this rank's rows of the fp32 master weights."""
+"""AdamW, with or without Muon, on this rank's rows of the fp32 master weights."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from paceline.parallel.sharding import local_rows
 from paceline.runtime import devices
 from paceline.runtime.host_memory import HostBuffers
 from paceline.spec.settings import OptimizerSettings
+from paceline.train.muon import Muon
 
 _OFFLOADED_AT_ONCE = 1 << 24
 
@@ -26,16 +27,23 @@ class Optimizer:
     """
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], settings: OptimizerSettings, offload: bool = False
+        self,
+        parameters: Sequence[nn.Parameter],
+        settings: OptimizerSettings,
+        offload: bool = False,
+        muon: Muon | None = None,
     ) -> None:
         """With `offload`, the moments stay in host memory and visit the device part by part."""
-        self._settings = settings
-        rows = {each: local for each in parameters if (local := local_rows(each)[0]).numel()}
+        self._settings, self._muon, momenta = settings, muon, muon.momenta if muon else {}
+        own = (each for each in parameters if each not in momenta)
+        rows = {each: local for each in own if (local := local_rows(each)[0]).numel()}
         like = [*rows.values()] * 2
         self._host = HostBuffers(like) if offload else None
         self._streams = [devices.SideStream(each.device) for each in like[:2]] if offload else []
         zeros = self._host.tensors if self._host else [torch.zeros_like(each) for each in like]
-        self.moments = {each: (zeros[n], zeros[len(rows) + n]) for n, each in enumerate(rows)}
+        self.moments: dict[nn.Parameter, tuple[Tensor, ...]] = {
+            each: (zeros[n], zeros[len(rows) + n]) for n, each in enumerate(rows)
+        } | {each: (momentum,) for each, momentum in momenta.items()}
         self.steps = 0
         self.before_step: Callable[[], None] = lambda: None
         """Returns once the weights and moments may change."""
@@ -49,18 +57,20 @@ class Optimizer:
             group = [
                 (local_rows(each)[0], _local_gradient(each), *moments)
                 for each, moments in self.moments.items()
-                if (each.ndim > 1) == is_matrix
+                if (each.ndim > 1) == is_matrix and len(moments) == 2
             ]
             if group and self._host:
                 self._in_parts(group, partial(self._update, lr, decay, excess))
             elif group:
                 self._update(lr, decay, excess, group)
+        if self._muon:
+            self._muon.step(lr, excess)
         self.steps += 1
 
     def release(self) -> None:
         """Give the moments' memory back, after the last step."""
         self.moments.clear()
-        self._host = None
+        self._host = self._muon = None
 
     def _update(
         self, lr: float, decay: float, excess: Tensor | None, group: Sequence[Sequence[Tensor]]

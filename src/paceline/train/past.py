@@ -1,14 +1,18 @@
 """What an earlier job left of this run, and whether the new one is the same run."""
 
+import dataclasses
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.checkpoint.finding import find_checkpoint
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.checkpoint.storage import open_storage
 from paceline.spec.any_config import trainable_shape
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import FIELDS, load_settings, values_of
 from paceline.spec.run_folder import RunFolder
@@ -21,21 +25,33 @@ _RL_MECHANICS = (
     *("timeout_s", "reward_workers", "eval_samples", "pass_reward"),
     *("sampler_tp", "samplers"),
 )
+_IN_THE_DIGEST = ("model.chat_template", "model.template_args")
 # Every other setting changes only the time, the rounding or what is reported.
 _MATHS = (
-    *(name for name in FIELDS if name.startswith(("model.", "optimizer.", "dpo."))),
+    *(
+        name
+        for name in FIELDS
+        if name.startswith(("model.", "optimizer.", "dpo.")) and name not in _IN_THE_DIGEST
+    ),
     *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_MECHANICS),
-    *(f"data.{key}" for key in ("holdout", "seq_len")),
+    *(f"data.{key}" for key in ("holdout", "seq_len", "mixture", "skip")),
     *(
         f"training.{key}"
-        for key in ("objective", "steps", "epochs", "batch_size", "seed", "precision")
+        for key in ("objective", "steps", "epochs", "tokens", "batch_size", "seed", "precision")
     ),
     *(f"training.{key}" for key in ("balance_weight", "fp8_scaling")),
     *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
 _READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
-_TOKENISING = ("data.seq_len", "model.name", "training.objective", "rl.system_prompt")
+_READING += ["data.turns", *_IN_THE_DIGEST]
+_TOKENISING = (
+    "data.seq_len",
+    "model.name",
+    "model.new_tokens",
+    "training.objective",
+    "rl.system_prompt",
+)
 _EXPORTING = ("lora.merge", "output.dtype")
 
 
@@ -51,6 +67,9 @@ class Past:
     architecture: Shape | None
     """Of the checkpoint, if there is one."""
     is_finished: bool
+    step: int = 0
+    examples: int = 0
+    """Both are the checkpoint's."""
 
 
 def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
@@ -73,17 +92,47 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
         return Past(last, device, trained_with, plan["digests"], None, is_finished)
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
-    shape = trainable_shape(json.loads(model_files(checkpoint)["config.json"]))
+    shape = _shape_of(checkpoint)
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
-        return Past(last, device, last, plan["digests"], shape, True)
-    return Past(last or state.settings, device, state.settings, state.digests, shape, is_finished)
+        return Past(last, device, last, plan["digests"], shape, True, sys.maxsize)
+    stored = (state.settings, state.digests, shape)
+    return Past(last or state.settings, device, *stored, is_finished, checkpoint.step)
+
+
+def find_parent(name: str) -> Past:
+    """The run that a new one is forked from."""
+    checkpoint = find_checkpoint(name)
+    if (state := RunState.of(checkpoint)) is None:
+        raise UserError(f"{checkpoint.name} is not of a Paceline run, so it cannot be forked.")
+    stored = (state.settings, state.digests, _shape_of(checkpoint))
+    return Past(state.settings, None, *stored, False, checkpoint.step, state.progress.examples)
+
+
+def fork_changes(parent: Past, job: Job) -> list[str]:
+    if (
+        job.settings.lora.rank
+        and parent.digests.get("weights", job.digests["weights"]) != job.digests["weights"]
+    ):
+        raise UserError(
+            f"The weights of {job.source.name} are not those that the adapter was trained on."
+        )
+    found = changes(parent, job)
+    order = dataclasses.replace(
+        job.data.order, steps_done=parent.step, examples_done=parent.examples
+    )
+    if order.steps <= parent.step:
+        raise UserError(
+            f"The fork starts after step {parent.step:,}, and with that the run is over. "
+            "Give it more --steps, or fork from an earlier --step."
+        )
+    return found
 
 
 def changes(past: Past, job: Job) -> list[str]:
     """Each difference that would alter the result, in words."""
     if past.trained_with is None:
         return []
-    before, now = values_of(past.trained_with), values_of(job.settings)
+    before, now = (_compared(each, past.step) for each in (past.trained_with, job.settings))
     if past.architecture is not None:
         _require_same_tensors(past.architecture, before, job)
     before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
@@ -101,10 +150,38 @@ def changes(past: Past, job: Job) -> list[str]:
     return found
 
 
+def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
+    """Without what bears only on later steps, and a mixture's paths, which the digest covers."""
+    data = settings.data
+    weights = {
+        name: {1: each.weight} | {at: x for at, x in each.weight_from.items() if at <= step}
+        for name, each in data.mixture.items()
+    }
+    skips = {at: count for at, count in data.skip.items() if at <= step}
+    return values_of(settings) | {"data.mixture": weights, "data.skip": skips}
+
+
+def _shape_of(checkpoint: Checkpoint) -> Shape:
+    return trainable_shape(json.loads(model_files(checkpoint)["config.json"]))
+
+
 def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> None:
-    lora = job.settings.lora
-    if shape != job.source.architecture:
+    lora, now = job.settings.lora, job.source.architecture
+    are_moved = any(
+        before[f"model.{key}"] != getattr(job.settings.model, key) for key in ("rope", "context")
+    )
+    if (
+        (are_moved or job.settings.model.rope)
+        and isinstance(shape, Architecture)
+        and isinstance(now, Architecture)
+    ):
+        now = dataclasses.replace(now, rope=shape.rope)  # positions have no weights
+    if shape != now:
         other = "a model with another config.json"
+    elif before["model.new_tokens"] != job.settings.model.new_tokens:
+        other = f"model.new_tokens = {_shown(before['model.new_tokens'])}"
+    elif before["optimizer.name"] != job.settings.optimizer.name:
+        other = f"optimizer.name = {_shown(before['optimizer.name'])}"
     elif before["lora.rank"] != lora.rank:
         other = f"lora.rank = {before['lora.rank']}"
     elif {*(before["lora.targets"] or shape.adaptable)} != {*(lora.targets or shape.adaptable)}:
@@ -112,15 +189,15 @@ def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> Non
     else:
         return
     raise UserError(
-        f"The run in {job.folder.path} has {other}, so its checkpoints cannot serve this one. "
-        "Choose a new --out; nothing was changed."
+        f"The run so far has {other}, so its checkpoints cannot serve this one. "
+        "Start a new run in a new --out; nothing was changed."
     )
 
 
 def _require_model_dir_free(folder: RunFolder, settings: RunSettings) -> None:
     """The run will replace it."""
     model_dir = folder.model_dir.resolve()
-    for name in (settings.model.name, *settings.data.train, settings.checkpoint.dir):
+    for name in (settings.model.name, *settings.data.patterns, settings.checkpoint.dir):
         path = Path(name or "/").expanduser().resolve()
         if path.is_relative_to(model_dir) or (
             name == settings.model.name and path == model_dir.parent

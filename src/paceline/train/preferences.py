@@ -13,6 +13,7 @@ from torch import Tensor
 from paceline.data.batches import Batch
 from paceline.data.example import Example
 from paceline.runtime.world import World
+from paceline.train.building import fill_with_first
 from paceline.train.job import Job
 from paceline.train.objectives import (
     Recorder,
@@ -35,12 +36,11 @@ class PreferenceTrainer(Trainer):
 
     def __init__(self, job: Job, world: World, tick: Callable[[], None]) -> None:
         super().__init__(job, world, tick)
-        data, order, file = job.data, job.data.order, ReferenceFile(job)
+        data, file = job.data, ReferenceFile(job)
         self._beta = job.settings.dpo.beta
         self._held_out = [n + len(data.train) * bool(data.eval) for n in data.held_out_part[1]]
         self._reference = world.first(file.read)
-        # Any two epochs' worth of positions hold a whole epoch.
-        to_come = order.at(range(self.progress.examples, order.total)[: 2 * order.per_epoch])
+        to_come = data.indices_after(self.progress.step)
         needed = np.array([*dict.fromkeys([*to_come, *self._held_out])], np.int64)
         if missing := needed[np.isnan(self._reference[needed, 0])].tolist():
             self._find_reference(missing, file)
@@ -52,7 +52,7 @@ class PreferenceTrainer(Trainer):
         return {"loss": loss.mean().item()} | self._metrics(policy, reference)
 
     def _examples(self, step: int) -> Sequence[Example]:
-        self._numbers = self._job.data.order.examples(step)
+        self._numbers = self._job.data.indices(step)
         self._pairs = [self._pair(number) for number in self._numbers]
         return self._pairs
 
@@ -80,7 +80,7 @@ class PreferenceTrainer(Trainer):
         if is_first:
             logger.info("Scoring %s pairs with the starting model.", f"{len(numbers):,}")
         if self.progress.step:
-            self._fill_with_first(self.model)
+            fill_with_first(self.model, self._job)
         for some, sums in self._score(numbers):
             self._reference[some], done = sums, done + len(some)
             if is_first and done < len(numbers) and time.monotonic() - kept > _KEEP_EVERY_S:

@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 
 from paceline.checkpoint.chunks import Part
+from paceline.checkpoint.finding import with_checkpoint
 from paceline.checkpoint.format import moment_name, weight_name
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import Progress, RunState, attached
@@ -16,6 +18,7 @@ from paceline.planner.save_interval import save_interval_s, time_between_faults_
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError
 from paceline.spec.run_result import job_time_s
+from paceline.train.after_save import AfterSave
 from paceline.train.job import Job
 from paceline.train.optimizer import Optimizer
 
@@ -31,6 +34,10 @@ class Saver:
         place = job.folder.checkpoint_place(job.settings)
         self._series = Series(place, world, each.keep, each.keep_every, each.fast_dir)
         self._series.sweep()
+        self._series.is_needed = self._is_needed
+        self._after = AfterSave(each.on_save, job.folder) if each.on_save else None
+        self._bests: list[int] = []
+        """The last is the one to keep, once it has been saved."""
         optimizer.before_step = self._wait_for_snapshot
         self.waited_s = 0.0
         """By the optimiser, so far."""
@@ -38,7 +45,7 @@ class Saver:
         """Of the newest checkpoint that is known to be committed."""
         self.has_read = False
         """Whether any checkpoint, sound or not, has been read into the weights."""
-        held = 3 * sum(first.nbytes for first, _ in optimizer.moments.values())
+        held = sum(each[0].nbytes * (1 + len(each)) for each in optimizer.moments.values())
         self._cost_s = self._write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
         self._last_begun = self._born = time.monotonic()
         events = job.folder.events() if world.rank == 0 else []
@@ -49,7 +56,7 @@ class Saver:
         self._earlier_s = job_time_s(events)
 
     def restore(self) -> Progress | None:
-        """Fill the trained weights and their moments, if there is a sound checkpoint."""
+        """Fill the trained weights and their moments, from a sound checkpoint or the fork's."""
         try:
             progress = self._series.load(self._read, self._note_damage)
         except NoneSound as error:
@@ -58,9 +65,16 @@ class Saver:
             for moments in self._optimizer.moments.values():
                 for each in moments:
                     each.zero_()
-            return None
+            progress = None
         if progress:
-            self._optimizer.steps, self.saved_step = progress.optimizer_steps, progress.step
+            self.saved_step, self._bests = (
+                progress.step,
+                [progress.best[0]] if progress.best else [],
+            )
+        elif parent := self._settings.fork_from:
+            progress = self._world.agree(lambda: with_checkpoint(parent, None, self._read))
+            progress = progress.model_copy(update={"best": None, "skipped_in_a_row": 0})
+        self._optimizer.steps = progress.optimizer_steps if progress else 0
         self._last_begun = time.monotonic()
         return progress
 
@@ -107,6 +121,17 @@ class Saver:
             if saved := self._series.wait():
                 self.saved_step = saved.step
 
+    @property
+    def steps(self) -> list[int]:
+        return self._series.steps
+
+    def drop_after(self, step: int) -> None:
+        self._series.drop_after(step)
+
+    def wait_for_commands(self, tick: Callable[[], None]) -> None:
+        if self._after:
+            self._after.finish(tick)
+
     def close(self) -> None:
         """Give back the memory of the snapshot and of the fast tier."""
         self.__dict__.pop("_parts", None)
@@ -118,12 +143,17 @@ class Saver:
         start, job = time.perf_counter(), self._job
         self.settle()
         self._last_begun = time.monotonic()
+        self._bests += [progress.step] * bool(progress.best and progress.best[0] == progress.step)
         state = RunState(progress=progress, settings=job.settings, digests=job.digests).dump()
         files = attached(job.description) if self._world.rank == 0 else {}
         step = progress.step
         self._series.save(
             step, self._parts, state, files, snapshot, start, partial(self._note, step)
         )
+
+    def _is_needed(self, step: int) -> bool:
+        saved = [each for each in self._bests if each in self._series.steps]
+        return step in saved[-1:] or bool(self._after and self._after.needs(step))
 
     def _wait_for_snapshot(self) -> None:
         self.waited_s += self._series.wait_for_snapshot()
@@ -142,6 +172,8 @@ class Saver:
         if self._settings.every == "auto":
             facts["next_in_s"] = self.interval_s
         self._job.folder.record_event("checkpoint_saved", step=step, **facts)
+        if self._after:
+            self._after.begin(saved)
 
     def _note_damage(self, step: int, text: str) -> None:
         logger.warning("%s", text)
@@ -160,15 +192,20 @@ class Saver:
         return self._find_parts()
 
     def _find_parts(self) -> list[Part]:
-        def part(name: str, held: Held) -> Part:
-            piece, values = held
-            return Part(name, piece.full_shape, tuple(span.start for span in piece.region), values)
-
         model, moments = self._model, self._optimizer.moments
-        parts = [part(weight_name(held[0].name), held) for held in model.saved_weights()]
+        parts = weight_parts(model)
         for number, key in enumerate(("exp_avg", "exp_avg_sq")):
-            rows = {parameter: pair[number] for parameter, pair in moments.items()}
+            rows = {parameter: own[number] for parameter, own in moments.items() if own[number:]}
             parts += [
-                part(moment_name(held[0].name, key), held) for held in model.like_weights(rows)
+                _part(moment_name(held[0].name, key), held) for held in model.like_weights(rows)
             ]
         return parts
+
+
+def weight_parts(model: ParallelModel) -> list[Part]:
+    return [_part(weight_name(held[0].name), held) for held in model.saved_weights()]
+
+
+def _part(name: str, held: Held) -> Part:
+    piece, values = held
+    return Part(name, piece.full_shape, tuple(span.start for span in piece.region), values)

@@ -15,7 +15,7 @@ from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 from paceline.train.job import Job, prepare_job
-from paceline.train.past import Past, changes, find_past
+from paceline.train.past import Past, changes, find_parent, find_past, fork_changes
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class Start:
     job: Job
     past: Past | None
     changes: list[str]
+    forking: list[str] | None = None
+    """How it differs from its parent, if it starts from that one's checkpoint."""
 
     @property
     def is_finished(self) -> bool:
@@ -52,15 +54,19 @@ def settle(request: Request, world: World, workers: int) -> Start:
     if len(set(sizes := world.gather(world.node_size))) > 1:
         raise UserError(f"All nodes need as many workers, and they have {sorted(set(sizes))}.")
     past = world.agree_on_first(lambda: find_past(folder, asked))
-    cluster = world.agree_on_first(lambda: _cluster(asked, workers, world.node_size))
-    settings = world.first(lambda: _continued(asked, past, cluster, folder))
+    cluster = world.agree_on_first(lambda: cluster_for(asked, workers, world.node_size))
+    name = None if past and past.architecture else asked.checkpoint.fork_from
+    parent = world.agree_on_first(lambda: find_parent(name) if name else None)
+    settings = world.first(
+        lambda: _continued(_rewound(asked, folder), past or parent, cluster, folder)
+    )
     job = world.agree(lambda: prepare_job(settings, cluster))
     if len({str(digests) for digests in world.gather(job.digests)}) > 1:
         raise UserError("The nodes do not all have the same data and weights at these paths.")
     changed = changes(past, job) if past else []
     if past and changed:
         _require_consent(request, past, changed)
-    return Start(job, past, changed)
+    return Start(job, past, changed, fork_changes(parent, job) if parent else None)
 
 
 def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
@@ -87,6 +93,10 @@ def record_start(start: Start, asked: RunSettings) -> None:
     accepted = [event["changes"] for event in folder.events("changes_accepted")]
     if start.changes and [start.changes] != accepted[-1:]:
         folder.record_event("changes_accepted", changes=start.changes)
+    if start.forking is not None and not folder.events("forked"):
+        parent = settings.checkpoint.fork_from
+        logger.info("Forking from %s: %s.", parent, "; ".join(start.forking) or "nothing differs")
+        folder.record_event("forked", parent=parent, changes=start.forking)
 
     found = job.data.notices
     if not job.plan.fits:
@@ -110,13 +120,19 @@ def record_start(start: Start, asked: RunSettings) -> None:
             folder.record_event("notice", text=notice)
 
 
-def _cluster(settings: RunSettings, workers: int, node_size: int) -> Cluster:
+def cluster_for(settings: RunSettings, workers: int, node_size: int) -> Cluster:
     here, named = cluster_at_hand(workers, node_size), settings.parallel.cluster
     return load_cluster(named).with_devices(workers) if named and _suits(named, here) else here
 
 
 def _suits(name: str, here: Cluster) -> bool:
     return load_cluster(name).device.kind == here.device.kind
+
+
+def _rewound(asked: RunSettings, folder: RunFolder) -> RunSettings:
+    """With the skips that the run has decided on by itself."""
+    skips = (folder.events("rewound") or [{"skip": {}}])[-1]["skip"]
+    return override(asked, {f"data.skip.{step}": count for step, count in skips.items()})
 
 
 def _continued(

@@ -1,32 +1,30 @@
 """One worker's model, optimiser and place in the run."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from paceline.checkpoint.export import export
 from paceline.checkpoint.run_state import Progress
-from paceline.data.batches import Batch, Batcher
+from paceline.data.batches import Batch
 from paceline.data.example import Example
 from paceline.health.options import Step
 from paceline.health.phases import Phases
 from paceline.measure.rates import matmul_rate
-from paceline.model.foreign import ForeignModel
-from paceline.model.initialise import initialise
-from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
 from paceline.planner.clusters import datasheet_flops
-from paceline.planner.flops import FlopCounter
 from paceline.runtime import devices, garbage
 from paceline.runtime.stopwatch import STOPWATCH, phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.train import out_of_memory
+from paceline.train.building import build, fill_with_first
+from paceline.train.held_out import losses_on, ticking
 from paceline.train.job import Job
-from paceline.train.objectives import next_token
+from paceline.train.muon import Muon
+from paceline.train.objectives import SourceTally, next_token
 from paceline.train.optimizer import Optimizer
 from paceline.train.saving import Saver
 from paceline.train.schedule import learning_rate
@@ -41,7 +39,6 @@ class Trainer:
         self._job, self._world, self._tick = job, world, tick
         settings, shape = job.settings, job.source.architecture
         training, dtype = settings.training, devices.DTYPES[settings.training.precision]
-        assert training.micro_batch_tokens is not None
         if world.device.type == "cpu":
             peak: float | None = matmul_rate(world.device, dtype)
         else:
@@ -50,40 +47,20 @@ class Trainer:
         peaks = world.gather(peak)
         self._peak_flops = None if None in peaks else sum(filter(None, peaks))
 
-        seed = training.seed if settings.model.from_scratch else None
-        model: Architecture | ForeignModel
-        if isinstance(shape, Architecture):
-            model, self.path = shape, "Paceline's own decoder"
-        else:
-            model = foreign = world.agree(lambda: ForeignModel(job.source, dtype, seed))
-            self.path = foreign.describe()
-        self.model = ParallelModel(
-            model, dtype, settings.lora, world, settings.parallel, job.stages, job.tuning
-        )
+        self.model, self._batcher, self.path = build(job, world)
+        is_muon = settings.optimizer.name == "muon"
         self.optimizer = Optimizer(
-            self.model.trained, settings.optimizer, training.offload_optimizer
-        )
-        flops, pads = (
-            FlopCounter(shape, settings.lora),
-            isinstance(model, ForeignModel) and not model.packs,
-        )
-        can_fork = (
-            isinstance(shape, Architecture) and shape.rope.steady_positions >= job.data.seq_len
-        )
-        self._batcher = Batcher(
-            flops,
-            training.micro_batch_tokens,
-            job.layout,
-            world.rank,
-            pads,
-            forks=can_fork and training.rows != "replies",
+            self.model.trained,
+            settings.optimizer,
+            training.offload_optimizer,
+            Muon(self.model, settings.optimizer, world, dtype) if is_muon else None,
         )
         self.saver = Saver(job, world, self.model, self.optimizer)
         self.progress = self.saver.restore() or Progress()
         # A model from transformers has its weights, unless a damaged checkpoint was half read.
         if isinstance(shape, Architecture) or (self.saver.has_read and not self.progress.step):
-            self._fill_with_first(self.model, only_frozen=bool(self.progress.step))
-        job.data.continue_from(self.progress.step, self.progress.examples)
+            fill_with_first(self.model, job, only_frozen=bool(self.progress.step))
+        job.data.continue_from(self.progress.step, self.progress.examples, self.progress.cursors)
         self._stage_share = job.stage_share(world.rank)
         self.timed: Step | None = None
         """The last step's times, on all ranks."""
@@ -117,6 +94,8 @@ class Trainer:
             examples=job.data.order.positions(step).stop,
             optimizer_steps=self.optimizer.steps,
             skipped_in_a_row=failed,
+            cursors=job.data.cursors(step),
+            best=before.best,
         )
         peak = self._peak_flops if batch.targets else None
         return {
@@ -131,6 +110,7 @@ class Trainer:
             "mfu": batch.flops / seconds / peak if peak else None,
             "peak_memory_gib": memory / 2**30,
             **result.metrics,
+            **{f"epochs_{name}": each for name, each in job.data.epochs(step).items()},
             **({"skipped": result.skipped} if result.skipped else {}),
         }
 
@@ -139,14 +119,16 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """On the held-out data."""
-        total, targets = 0.0, 0
-        for examples in self._job.data.held_out(self._job.data.order.batch_size):
-            batch = self._batcher(examples)
-            mean = self.model.forward(batch.micro_batches, next_token(batch)).loss
-            total += mean.item() * batch.targets
-            targets += batch.targets
-            self._tick()
-        return {"loss": total / targets if targets else float("nan")}
+        batches = self._job.data.held_out(self._job.data.order.batch_size)
+        found = losses_on(self.model, self._batcher, ticking(batches, self._tick))
+        return {"loss": found.loss} | {f"loss_{name}": x for name, x in found.by_source.items()}
+
+    def note_best(self, figures: Mapping[str, float]) -> bool:
+        """Whether these held-out figures are the best so far."""
+        loss, best = figures.get("loss", -figures.get("reward", math.nan)), self.progress.best
+        if is_best := loss < (best[1] if best else math.inf):
+            self.progress = self.progress.model_copy(update={"best": (self.progress.step, loss)})
+        return is_best
 
     def close(self) -> None:
         """End whatever runs beside the training."""
@@ -162,11 +144,17 @@ class Trainer:
         export(weights, self._world, folder, job.description, lora, dtype, base)
 
     def _examples(self, step: int) -> Sequence[Example]:
-        return self._job.data.step(step)
+        self._in_hand = self._job.data.step(step)
+        return self._in_hand
 
     def _update(self, batch: Batch, lr: float) -> StepResult:
         objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
-        return train_step(self.model, self.optimizer, batch, objective, lr)
+        if not (counts := self._job.data.counts(self.progress.step + 1)):
+            return train_step(self.model, self.optimizer, batch, objective, lr)
+        tally = SourceTally(self._in_hand, counts, self._world)
+        result = train_step(self.model, self.optimizer, batch, tally.watching(objective), lr)
+        losses = {f"loss_{name}": x for name, x in tally.losses(self._job.layout.tp).items()}
+        return dataclasses.replace(result, metrics=result.metrics | losses)
 
     def _train_on(self, batch: Batch, lr: float) -> StepResult:
         job, world = self._job, self._world
@@ -184,37 +172,6 @@ class Trainer:
 
     def _starting_model(self) -> ParallelModel:
         """A frozen copy of it, in the same layout."""
-        job, settings, shape = self._job, self._job.settings, self._job.source.architecture
-        assert isinstance(shape, Architecture)
-        dtype = devices.DTYPES[settings.training.precision]
-        model = ParallelModel(
-            shape,
-            dtype,
-            settings.lora,
-            self._world,
-            settings.parallel,
-            job.stages,
-            job.tuning,
-            is_frozen=True,
-        )
-        self._fill_with_first(model)
+        model, _, _ = build(self._job, self._world, is_frozen=True)
+        fill_with_first(model, self._job)
         return model
-
-    def _fill_with_first(self, model: ParallelModel, only_frozen: bool = False) -> None:
-        """Give it the weights that the run started from, or only those that no checkpoint has."""
-        job, settings, shape = self._job, self._job.settings, self._job.source.architecture
-        if not isinstance(shape, Architecture):
-            seed = settings.training.seed if settings.model.from_scratch else None
-            dtype = devices.DTYPES[settings.training.precision]
-            model.fill(ForeignModel(job.source, dtype, seed).read)
-            return
-
-        def write(piece: Piece, into: Tensor) -> None:
-            if only_frozen and (piece.is_adapter or not settings.lora.rank):
-                return
-            if job.weights is None or piece.is_adapter:
-                initialise(piece, into, settings.training.seed, shape.init_std)
-            else:
-                job.weights.read(piece, into)
-
-        model.fill(write)

@@ -1,0 +1,57 @@
+"""Measure a model's loss on some data."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.api.training import require_inputs, workers_here
+from paceline.launch.slurm_step import join_slurm_step
+from paceline.spec.errors import UserError
+from paceline.spec.run_file import override, values_of
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+
+if TYPE_CHECKING:
+    from paceline.evaluation.worker import EvalResult
+
+_USED = (
+    *("model.", "data.", "parallel."),
+    *(f"training.{key}" for key in ("batch_size", "seed", "precision", "micro_batch_tokens")),
+)
+_UNUSED = ("data.eval", "data.holdout", "data.skip", "model.from_scratch")
+
+
+def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalResult":
+    """Of `model.name`: a model, an adapter, a checkpoint, or a run at a `step` or its "best".
+
+    It is on `data.eval` if there is one, and else on the training data: on all of that, or on a
+    random `training.steps` batches of it.
+    """
+    data, training = settings.data, settings.training
+    values = {
+        k: x for k, x in values_of(settings).items() if k.startswith(_USED) and k not in _UNUSED
+    }
+    values |= {"data.train": data.eval, "data.mixture": {}} if data.eval else {}
+    values |= {"training.steps": training.steps, "training.tokens": training.tokens}
+    values |= {} if values["data.mixture"] else {"training.epochs": 1}
+    settings = join_slurm_step(override(RunSettings(), values))
+    require_inputs(settings, needs_output=False)
+    if settings.parallel.nodes or settings.is_on_ray:
+        raise UserError(
+            "For several machines, run `paceline eval` under torchrun, or a task a device."
+        )
+
+    from paceline.evaluation import worker
+    from paceline.launch.launcher import launch_workers
+    from paceline.runtime.heartbeat import Heartbeat
+    from paceline.runtime.world import join_world, launched_size
+
+    if launched_size() or (workers := workers_here(settings, 1)) == 1:
+        with join_world() as world, Heartbeat(None) as heart:
+            return worker.evaluate(settings, step, world, heart)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
+        folder = RunFolder(Path(name))
+        work = partial(worker.work, settings, step, folder)
+        launch_workers(work, worker.__name__, folder, workers)
+        return worker.EvalResult(**folder.events("finished")[0]["result"])

@@ -1,0 +1,115 @@
+"""Tokenise ahead of time."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from paceline.api.training import for_rl, require_inputs
+from paceline.data.changed_model import open_model
+from paceline.data.parts import cut_into_parts
+from paceline.data.prepared import is_prepared, recipe_for, require_same
+from paceline.data.preparing import write_parts
+from paceline.data.readers import find_sources
+from paceline.data.store import Reading, Store
+from paceline.spec.errors import UserError
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.settings import RunSettings
+from paceline.spec.units import duration, scaled
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Path
+    """For `--data`."""
+    parts: int
+    parts_done: int
+    """By any machine."""
+    tokens: int | None
+    """This and the rest are known once all parts are done."""
+    rows: int | None
+    notices: list[str]
+
+
+def prepare(
+    settings: RunSettings,
+    out: str | os.PathLike[str],
+    *,
+    shard: tuple[int, int] = (0, 1),
+    cores: int | None = None,
+) -> list[Prepared]:
+    """Tokenise the training data into `out`, or each source of a mixture into a folder within it.
+
+    With a `shard` of (i, n), this is the machine numbered i, from 0, of n that share the work.
+    """
+    settings = for_rl(settings) if settings.rl.rewards else settings
+    require_inputs(settings, needs_output=False)
+    if not 0 <= shard[0] < shard[1] or (cores is not None and cores < 1):
+        raise UserError("--shard I/N counts I from 0 to N - 1, and --cores from 1.")
+    if "://" in os.fspath(out):
+        raise UserError(
+            "--out is a folder, which training maps into memory. Only --data takes a URL."
+        )
+    reading, root = Reading(settings, open_model(settings, weights=False)), Path(out).expanduser()
+    try:
+        return [
+            _prepare(Store(root.absolute() / name), each.data, reading, shard, cores or _cores())
+            for name, each in settings.data.sources.items()
+        ]
+    except OSError as error:
+        raise UserError(f"--out {root} cannot be written: {error.strerror}.") from None
+
+
+def _prepare(
+    store: Store, patterns: tuple[str, ...], reading: Reading, shard: tuple[int, int], cores: int
+) -> Prepared:
+    if done := next(filter(is_prepared, patterns), None):
+        raise UserError(f"{done} is prepared already. Give it to `paceline train` as --data.")
+    sources, passed = find_sources(patterns)
+    parts = cut_into_parts(sources, reading.settings.data.encoding)
+    recipe = recipe_for(patterns, sources, len(parts), reading)
+    _begin(store, recipe)
+    mine = [(n, parts[n]) for n in store.missing(range(shard[0], len(parts), shard[1]))]
+    logger.info("Tokenising %d of the %d parts of %s", len(mine), len(parts), ", ".join(patterns))
+    began = said = time.monotonic()
+    tokens = 0
+    for count, more in enumerate(write_parts(store, mine, reading, cores), 1):
+        tokens, now = tokens + more, time.monotonic()
+        if now - said > _SECONDS_BETWEEN_LINES:
+            left, said = duration((now - began) * (len(mine) / count - 1)), now
+            rate = scaled(tokens / (now - began))
+            logger.info("part %d/%d  %s tokens/s  %s left", count, len(mine), rate, left)
+    notices = [f"Files passed over: {len(passed):,} (the first is {passed[0]})."] if passed else []
+    if missing := store.missing(range(len(parts))):
+        return Prepared(store.folder, len(parts), len(parts) - len(missing), None, None, notices)
+    store.finish(parts)
+    corpus = store.open([], reading.seq_len)
+    counts = (len(parts), len(parts), corpus.tokens, corpus.summary.rows)
+    return Prepared(store.folder, *counts, [*corpus.notices, *notices])
+
+
+def _begin(store: Store, recipe: dict[str, object]) -> None:
+    """A folder that has no part yet, as after a fault in the first row, may begin anew."""
+    run = RunFolder(store.folder)
+    ours = {store.recipe_file, run.submission_file, run.log_file}
+    held = [x for x in store.folder.glob("[!.]*") if x not in ours]
+    if not held:
+        store.begin(recipe)
+    elif store.recipe_file.exists():
+        require_same(store, recipe)
+    else:
+        raise UserError(
+            f"--out {store.folder} is not empty (it holds {held[0].name}). Choose a new folder."
+        )
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1

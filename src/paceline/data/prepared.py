@@ -1,0 +1,100 @@
+"""Say what a prepared folder was made from, and refuse one that no longer serves."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.data.corpus import Corpus
+from paceline.data.files import find_files
+from paceline.data.readers import Source, absolute, files_of
+from paceline.data.store import Reading, Store
+from paceline.spec.errors import UserError
+
+# What a run must share with the folder. The other terms only say how the files were parsed.
+_FOR_TEXT = ("tokenizer", "--objective")
+_FOR_CHATS = ("chat template", "--seq-len", "data.long_rows", "data.turns")
+_FOR_PROMPTS = ("rl.system_prompt", "rl.environment")
+_ANEW = "Prepare the data again, into a new folder."
+
+
+def is_prepared(pattern: str) -> bool:
+    return os.path.isfile(_store(pattern).recipe_file)  # noqa: PTH113
+
+
+def are_all_finished(folder: Path) -> bool:
+    """The prepared folders that are this one or within it, if there are any."""
+    stores = [Store(each) for each in (folder, *folder.glob("*/")) if is_prepared(str(each))]
+    return bool(stores) and all(each.manifest_file.exists() for each in stores)
+
+
+def recipe_for(
+    patterns: Sequence[str], sources: Sequence[Source], parts: int, reading: Reading
+) -> dict[str, Any]:
+    named = {"model": reading.model.name, "patterns": [*map(absolute, patterns)]}
+    return named | {"terms": reading.terms, "files": _marks(sources), "parts": parts}
+
+
+def require_same(store: Store, recipe: Mapping[str, Any]) -> None:
+    """For `prepare` to go on in it."""
+    stored = store.recipe()
+    _require_terms(store, stored, recipe["terms"], recipe["terms"])
+    _require_files(store, stored["files"], recipe["files"])
+    if stored["parts"] != recipe["parts"]:
+        raise UserError(f"{store.folder} is cut into other parts than this Paceline cuts. {_ANEW}")
+
+
+def open_prepared(pattern: str, reading: Reading) -> Corpus:
+    store = _store(pattern)
+    recipe = store.recipe()
+    if (missing := store.missing(range(recipe["parts"]))) or not store.manifest_file.exists():
+        raise UserError(
+            f"{pattern} has {recipe['parts'] - len(missing):,} of its {recipe['parts']:,} parts, "
+            "and is not finished. The same `paceline prepare` goes on from there."
+        )
+    corpus = store.open([*recipe["files"]], reading.seq_len)
+    is_text = all(info.kind == "text" for _, info in corpus.shards)
+    names = _FOR_TEXT if is_text else (*_FOR_TEXT, *_FOR_CHATS, *_FOR_PROMPTS)
+    _require_terms(store, recipe, reading.terms, names)
+    if os.environ.get("RANK", "0") == "0":  # it may be many files
+        _require_sources_unchanged(store, recipe)
+    return corpus
+
+
+def _store(pattern: str) -> Store:
+    return Store(Path(pattern).expanduser().absolute())
+
+
+def _marks(sources: Sequence[Source]) -> dict[str, list[Any]]:
+    return {each.address: [*each.mark()] for source in sources for each in files_of(source)}
+
+
+def _require_terms(
+    store: Store, recipe: Mapping[str, Any], terms: Mapping[str, Any], names: Iterable[str]
+) -> None:
+    if name := next((x for x in names if recipe["terms"].get(x) != terms[x]), None):
+        before = recipe["terms"].get(name)
+        is_digest = name in ("tokenizer", "chat template")
+        how = f"that of {recipe['model']} as it was" if is_digest else repr(before)
+        raise UserError(f"{store.folder} was prepared with another {name}: {how}. {_ANEW}")
+
+
+def _require_sources_unchanged(store: Store, recipe: Mapping[str, Any]) -> None:
+    """They may have been deleted, and those behind a URL or on the Hub are not asked for."""
+    found: list[Source] = []
+    for pattern in (each for each in recipe["patterns"] if each.startswith("/")):
+        try:
+            found += find_files(pattern)[0]
+        except UserError:
+            continue
+    now = _marks(found)
+    _require_files(store, {name: x for name, x in recipe["files"].items() if name in now}, now)
+
+
+def _require_files(store: Store, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for name in {**now, **before}:
+        if before.get(name) != now.get(name):
+            how = "is new" if name not in before else "has changed" if name in now else "is gone"
+            raise UserError(f"{name} {how} since {store.folder} was prepared. {_ANEW}")
+    if [*before] != [*now]:
+        raise UserError(f"{store.folder} was prepared from these files in another order. {_ANEW}")

@@ -1,0 +1,83 @@
+"""Data files behind a URL, through fsspec."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from paceline.data.files import DataFile, is_shown, sort_out
+from paceline.spec.errors import UserError
+
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "created")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoteFile(DataFile):
+    url: str
+    size: int
+    version: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def address(self) -> str:
+        return self.url
+
+    def beside(self, suffix: str) -> DataFile:
+        return next(
+            iter(_listing(self.url.removesuffix(self.path.suffix) + suffix, must_exist=True))
+        )
+
+    def mark(self) -> tuple[int, str]:
+        return self.size, self.version
+
+    def stamp(self) -> str:
+        return f"{self.size} {self.version}"
+
+    @contextmanager
+    def open_raw(self) -> Iterator[IO[bytes]]:
+        import fsspec
+
+        with _worded(self.url):
+            files, path = fsspec.url_to_fs(self.url)
+            file = files.open(path, "rb")
+        with self._named_errors(), file:
+            yield file
+
+
+def find_remote_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
+    """As `find_files` does."""
+    return sort_out(pattern, _listing(pattern, must_exist=False), exists=False)
+
+
+def _listing(pattern: str, must_exist: bool) -> dict[DataFile, bool]:
+    import fsspec
+
+    with _worded(pattern):
+        files, root = fsspec.url_to_fs(pattern, use_listings_cache=False)
+        is_folder = not must_exist and not any(x in root for x in "*?[") and files.isdir(root)
+        if must_exist:
+            found = {root: files.info(root)}
+        else:
+            found = (files.find if is_folder else files.glob)(root, detail=True)
+    return {
+        RemoteFile(
+            Path(path),
+            url=files.unstrip_protocol(path),
+            size=facts["size"] or 0,
+            version=next((str(facts[key]) for key in _VERSION_KEYS if facts.get(key)), ""),
+        ): is_folder
+        for path, facts in sorted(found.items())
+        if facts["type"] == "file"
+        and (not is_folder or all(map(is_shown, path.removeprefix(root).split("/"))))
+    }
+
+
+@contextmanager
+def _worded(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each store's client has errors of its own
+        raise UserError(f"{url} cannot be read: {type(error).__name__}: {error}") from None

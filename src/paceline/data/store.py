@@ -1,0 +1,160 @@
+"""A folder of tokens, as both `prepare` and a run's own cache write it.
+
+paceline-recipe.json   how the sources are read, and which they are
+part-00000/            a part's shards and part.json; it is whole or is not there
+manifest.json          all the shards, once every part is there
+"""
+
+import dataclasses
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from paceline.data.checked import seal
+from paceline.data.corpus import Corpus, joined_digest
+from paceline.data.encode import Encoder
+from paceline.data.files import RECIPE
+from paceline.data.parts import Part, with_true_lines
+from paceline.data.questions import PromptEncoder
+from paceline.data.shards import ShardInfo, write_shards
+from paceline.data.summary import Summary
+from paceline.data.tokenizer import Tokenizer
+from paceline.spec.errors import UserError
+from paceline.spec.settings import DEFAULT_SEQ_LEN, RunSettings
+from paceline.spec.source import ModelSource, read_json_object
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that decides the tokens of a source."""
+
+    settings: RunSettings
+    model: ModelSource
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.model)
+
+    @property
+    def seq_len(self) -> int:
+        most = self.model.architecture.max_positions
+        return self.settings.data.seq_len or min(DEFAULT_SEQ_LEN, most)
+
+    @cached_property
+    def terms(self) -> dict[str, Any]:
+        """By the names that a user knows them by."""
+        data, rl = self.settings.data, self.settings.rl
+        keys = {"long_rows", "turns", "columns", "raw_prompts", "encoding"}
+        return self.tokenizer.fingerprints() | {
+            "vocabulary size": self.model.architecture.vocab_size,
+            "--objective": self.settings.training.rows,
+            "--seq-len": self.seq_len,
+            **{f"data.{key}": value for key, value in data.model_dump(include=keys).items()},
+            "rl.system_prompt": rl.system_prompt,
+            "rl.environment": bool(rl.environment),
+        }
+
+    @cached_property
+    def encoder(self) -> Encoder | PromptEncoder:
+        settings, size = self.settings, self.model.architecture.vocab_size
+        if settings.training.is_rl:
+            return PromptEncoder(self.tokenizer, settings, self.seq_len)
+        return Encoder(self.tokenizer, settings.data, self.seq_len, size, settings.training.rows)
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.folder / RECIPE
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.folder / "manifest.json"
+
+    def recipe(self) -> dict[str, Any]:
+        return _read(self.recipe_file)
+
+    def begin(self, recipe: Mapping[str, Any]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _write(self.recipe_file, recipe)
+
+    def missing(self, numbers: Iterable[int]) -> list[int]:
+        there = {each.name for each in self.folder.iterdir()}
+        return [number for number in numbers if _name(number) not in there]
+
+    def write_part(self, number: int, part: Part, reading: Reading) -> int:
+        """Its tokens. Two workers that both write it do no harm."""
+        scratch, encoder = self.folder / f".{_name(number)}.{uuid.uuid4().hex}", reading.encoder
+        encoder.summary = Summary()
+        try:
+            scratch.mkdir()
+            shards = write_shards(encoder.encode(part), scratch, reading.terms["vocabulary size"])
+            facts = {"digest": seal(scratch), "summary": dataclasses.asdict(encoder.summary)}
+            _write(scratch / "part.json", facts | {"shards": [*map(dataclasses.asdict, shards)]})
+            scratch.rename(self.folder / _name(number))
+        except UserError as error:
+            raise UserError(with_true_lines(str(error), part)) from None
+        except OSError:
+            if self.missing([number]):
+                raise
+            return 0
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return sum(each.tokens for each in shards)
+
+    def finish(self, parts: Sequence[Part]) -> None:
+        summary, shards, digests = Summary(), [], []
+        for number, part in enumerate(parts):
+            facts = _read(self.folder / _name(number) / "part.json")
+            own = Summary(**facts["summary"])
+            for outcome in own.first_places.keys() - summary.first_places.keys():
+                own.first_places[outcome] = with_true_lines(own.first_places[outcome], part)
+            summary.add(own)
+            shards += [x | {"name": f"{_name(number)}/{x['name']}"} for x in facts["shards"]]
+            digests.append(facts["digest"])
+        facts = {"digest": joined_digest(digests), "summary": dataclasses.asdict(summary)}
+        _write(self.manifest_file, facts | {"shards": shards})
+        for leftover in self.folder.glob(".part-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def open(self, sources: list[str], seq_len: int) -> Corpus:
+        """This reads only the manifest."""
+        manifest = _read(self.manifest_file)
+        with suppress(KeyError, TypeError):
+            shards = [(self.folder, ShardInfo(**each)) for each in manifest["shards"]]
+            summary = Summary(**manifest["summary"])
+            notices = summary.notices(seq_len)
+            return Corpus(shards, seq_len, summary, sources, manifest["digest"], notices)
+        raise UserError(f"{self.manifest_file} is damaged. `paceline prepare` writes it again.")
+
+
+def _name(number: int) -> str:
+    return f"part-{number:05d}"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    content = read_json_object(path)
+    if (found := content.pop("format", None)) != FORMAT:
+        raise UserError(f"{path} has format {found!r}, and Paceline reads {FORMAT}.")
+    return content
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with partial.open("w", encoding="utf-8") as file:
+        json.dump({"format": FORMAT, **content}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

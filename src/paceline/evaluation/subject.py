@@ -1,0 +1,102 @@
+"""Find what is to be evaluated, and load it into a model."""
+
+from dataclasses import dataclass
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from paceline.checkpoint.finding import NoCheckpoint, find_checkpoint
+from paceline.checkpoint.reader import Checkpoint
+from paceline.checkpoint.run_state import RunState, model_files
+from paceline.checkpoint.stored_model import open_base
+from paceline.data.changed_model import folder_of
+from paceline.inference.adapter_files import AdapterFile, open_adapter
+from paceline.model.pieces import Piece
+from paceline.model.weight_files import WeightFiles
+from paceline.parallel.model import ParallelModel
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import CheckpointError, UserError
+from paceline.spec.run_file import override, values_of
+from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.source import locate_with_adapter
+from paceline.train.building import fill_with_first
+from paceline.train.job import Job
+from paceline.train.saving import weight_parts
+
+
+@dataclass(frozen=True)
+class Subject:
+    settings: RunSettings
+    """Of a job that has such a model."""
+    checkpoint: Checkpoint | None = None
+    adapter: AdapterFile | None = None
+
+    @classmethod
+    def find(cls, settings: RunSettings, step: int | str | None) -> "Subject":
+        """Of a run, a checkpoint comes before the result, which may have been rounded."""
+        name = settings.model.name
+        try:
+            return cls._stored(settings, find_checkpoint(name, step))
+        except NoCheckpoint:
+            if step is not None or "://" in name:
+                raise
+        settings = override(settings, {f"lora.{key}": x for key, x in LoraSettings()})
+        if settings.model.revision:
+            return cls(settings)
+        base, folder = locate_with_adapter(name)
+        if folder is None or not isinstance(base.architecture, Architecture):
+            return cls(settings)
+        values = {"model.name": base.name, "model.revision": base.revision}
+        if (template := folder / "chat_template.jinja").is_file():
+            values["model.chat_template"] = settings.model.chat_template or str(template)
+        return cls(override(settings, values), adapter=open_adapter(folder, base.architecture))
+
+    @classmethod
+    def _stored(cls, settings: RunSettings, checkpoint: Checkpoint) -> "Subject":
+        if (state := RunState.of(checkpoint)) is None:
+            raise UserError(f"{checkpoint.name} is not of a Paceline run. Export it first.")
+        run, files = state.settings, model_files(checkpoint)
+        values = {name: x for name, x in values_of(run).items() if name.startswith("lora.")}
+        values["data.seq_len"] = settings.data.seq_len or run.data.seq_len
+        described = folder_of(files, settings.data)
+        if not run.lora.rank:
+            values |= {
+                "model.name": str(described),
+                "model.from_scratch": True,
+                "model.new_tokens": (),
+            }
+            return cls(override(settings, values | {"model.revision": None}), checkpoint)
+        base = open_base(run, run.model.name, run.model.revision)
+        if WeightFiles(base).digest() != state.digests["weights"]:
+            raise UserError(
+                f"The weights of {base.name} are not those that the adapter was trained on."
+            )
+        for key in ("name", "revision", "new_tokens", "rope", "context"):
+            values[f"model.{key}"] = getattr(run.model, key)
+        if "chat_template.jinja" in files and not settings.model.chat_template:
+            values["model.chat_template"] = str(described / "chat_template.jinja")
+        return cls(override(settings, values), checkpoint)
+
+    def load(self, model: ParallelModel, job: Job) -> None:
+        if self.adapter:
+            self._load_merged(model, job, self.adapter)
+        elif isinstance(job.source.architecture, Architecture):
+            fill_with_first(model, job, only_frozen=self.checkpoint is not None)
+        try:
+            if self.checkpoint:
+                self.checkpoint.read(weight_parts(model))
+        except CheckpointError as error:
+            raise UserError(str(error)) from None
+
+    def _load_merged(self, model: ParallelModel, job: Job, adapter: AdapterFile) -> None:
+        tensors = load_file(adapter.path)
+
+        def write(piece: Piece, into: Tensor) -> None:
+            assert job.weights is not None
+            job.weights.read(piece, whole := into.new_empty(into.shape, device="cpu").float())
+            if piece.name in adapter.layers:
+                (a, b, scale), (rows, columns) = adapter.layers[piece.name], piece.index
+                whole.addmm_(tensors[b][rows].float(), tensors[a][:, columns].float(), alpha=scale)
+            into.copy_(whole)
+
+        model.fill(write)

@@ -1,0 +1,49 @@
+"""Call the user's command on each checkpoint, beside the training and one at a time."""
+
+import logging
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from paceline.checkpoint.series import Saved
+from paceline.spec.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+# With these, a `paceline` in the command would take itself for one of the job's workers.
+_OF_THE_JOB = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_STEP_")
+_STDERR = 2
+
+
+class AfterSave:
+    def __init__(self, command: str, folder: RunFolder) -> None:
+        self._command, self._folder = command, folder
+        self._thread = ThreadPoolExecutor(1, "after-save")
+        self._calls: dict[int, Future[None]] = {}
+
+    def begin(self, saved: Saved) -> None:
+        self._calls[saved.step] = self._thread.submit(self._call, saved)
+
+    def needs(self, step: int) -> bool:
+        return step in self._calls and not self._calls[step].done()
+
+    def finish(self, tick: Callable[[], None]) -> None:
+        while wait(self._calls.values(), 1).not_done:
+            tick()
+
+    def _call(self, saved: Saved) -> None:
+        variables = {key: x for key, x in os.environ.items() if not key.startswith(_OF_THE_JOB)}
+        variables |= {"PACELINE_CHECKPOINT": saved.place, "PACELINE_STEP": str(saved.step)}
+        variables |= {"PACELINE_RUN": str(self._folder.path)}
+        start = time.monotonic()
+        status = subprocess.call(
+            self._command, shell=True, env=variables, stdin=subprocess.DEVNULL, stdout=_STDERR
+        )
+        if status:
+            logger.warning(
+                "checkpoint.on_save ended with status %d for step %d.", status, saved.step
+            )
+        facts = {"step": saved.step, "status": status, "seconds": time.monotonic() - start}
+        self._folder.record_event("on_save_ended", **facts)

@@ -1,0 +1,52 @@
+"""Muon (Jordan et al., 2024), scaled so that AdamW's rates suit it (arXiv 2502.16982)."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.matmul import matmul
+from paceline.parallel.matrices import WholeMatrices
+from paceline.parallel.model import ParallelModel
+from paceline.parallel.sharding import local_rows
+from paceline.runtime.world import World
+from paceline.spec.settings import OptimizerSettings
+
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_ADAMW_RMS = 0.2
+
+
+def orthogonalise(update: Tensor, dtype: torch.dtype) -> Tensor:
+    """Newton-Schulz steps bring all singular values near 1."""
+    (a, b, c), is_tall = _COEFFICIENTS, update.shape[0] > update.shape[1]
+    x = update.T if is_tall else update
+    x = (x / x.norm(dim=1).norm().clamp(min=1e-20)).to(dtype)
+    for _ in range(_ITERATIONS):
+        gram = matmul(x, x.T)
+        x = a * x + matmul(b * gram + c * matmul(gram, gram), x)
+    return (x.T if is_tall else x).float() * (_ADAMW_RMS * math.sqrt(max(update.shape)))
+
+
+class Muon:
+    """It works on each Hugging Face matrix whole, however that is merged or sharded."""
+
+    def __init__(
+        self, model: ParallelModel, settings: OptimizerSettings, world: World, dtype: torch.dtype
+    ) -> None:
+        self._model, self._settings = model, settings
+        self.momenta = {each: torch.zeros_like(local_rows(each)[0]) for each in model.matrices()}
+        self._matrices = WholeMatrices((x for x, _ in model.like_weights(self.momenta)), world)
+        self._orthogonalise = partial(orthogonalise, dtype=dtype)
+
+    def step(self, lr: float, excess: Tensor | None) -> None:
+        """With Nesterov's momentum. The gradients' memory is used up for the updates."""
+        settings, updates = self._settings, {}
+        for parameter, momentum in self.momenta.items():
+            assert parameter.grad is not None
+            gradient = updates[parameter] = local_rows(parameter.grad)[0]
+            gradient /= 1 if excess is None else excess
+            gradient.lerp_(momentum.lerp_(gradient, 1 - settings.momentum), settings.momentum)
+        self._matrices.apply(self._orthogonalise, self._model.like_weights(updates))
+        for parameter, update in updates.items():
+            local_rows(parameter)[0].mul_(1 - lr * settings.weight_decay).sub_(update, alpha=lr)
