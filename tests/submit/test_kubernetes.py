@@ -106,7 +106,10 @@ def test_a_job_is_accepted_followed_and_cancelled(server, project):
     set_status(server, "pod", f"{name}-0", {"phase": "Running"})
     assert project.ask(server)["state"] == "running"
     assert project.ask(server, "logs") == {"log": ""}  # of a pod on no node
-    assert project.ask(server, "cancel")["state"] == project.ask(server)["state"] == "cancelled"
+    assert project.ask(server, "cancel")["state"] == "cancelled"
+    assert project.ask(server)["detail"] == "its pods are ending"
+    server.kubectl("delete", "pod", f"{name}-0")
+    assert project.ask(server)["state"] == "cancelled"
     assert not objects(server)
 
 
@@ -179,7 +182,7 @@ def test_the_jobs_own_command_trains_on_two_hosts_and_outlives_a_pod(
     (container,) = job["spec"]["template"]["spec"]["containers"]
     (names := tmp_path / "hosts").write_text("127.0.0.1 localhost\n")
 
-    def pod(index):
+    def pod(index, names=names):
         variables = {"JOB_COMPLETION_INDEX": str(index), "OMP_NUM_THREADS": "1"}
         variables |= {each["name"]: each.get("value", f"node-{index}") for each in container["env"]}
         command = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names]
@@ -191,11 +194,10 @@ def test_the_jobs_own_command_trains_on_two_hosts_and_outlives_a_pod(
         project.wait_until(project.folder.lock_file.exists)
         with pytest.raises(subprocess.TimeoutExpired):  # the name does not resolve yet
             pods[0].wait(3)
-        with names.open("a") as file:
-            file.write(
-                f"{ADDRESSES[0]} {job['metadata']['name']}-0.{service['metadata']['name']}\n"
-            )
-        pods.append(pod(0))
+        first = f"{job['metadata']['name']}-0.{service['metadata']['name']}"
+        names.write_text(f"{ADDRESSES[0]} {first}\n")
+        (inward := tmp_path / "inward").write_text(f"127.0.1.1 {first}\n")  # as Debian has it
+        pods.append(pod(0, inward))
         project.wait_for_steps(3)
         pods[1].terminate()
         assert pods.pop().wait(60) == 128 + signal.SIGTERM

@@ -62,6 +62,17 @@ def test_text_stays_text_in_a_batch_script(project, tmp_path, container):
     assert "--gpus-per-node" not in text and "#SBATCH --exclusive" in text
 
 
+def test_a_job_for_gpus_asks_for_them_beside_other_resources_and_never_runs_without(
+    project, monkeypatch
+):
+    project.cluster(**H100S, slurm={"sbatch": ["--gres=scratch:100"]})
+    text = sent("slurm")
+    assert "#SBATCH --gpus-per-node=2" in text and "export PACELINE_NEEDS_GPUS=1" in text
+    monkeypatch.setenv("PACELINE_NEEDS_GPUS", "1")
+    with pytest.raises(api.UserError, match="planned for GPUs"):
+        api.train(api.load_settings("run.toml", {"parallel.devices": 1}))
+
+
 def test_offline_nodes_get_a_pinned_model(project, smollm):
     source = smollm(weights=False)
     project.cluster(slurm={"offline": True})
@@ -87,6 +98,8 @@ def test_a_dry_run_loads_no_torch_and_writes_nothing(project):
         ({}, "--to=slurm --data=missing.jsonl", "missing.jsonl does not exist"),
         ({}, "--to=slurm --set=checkpoint.dir=s3://me:pw@bucket", "has a password"),
         ({}, "--to=slurm --set=rl.rewards=exact_match --set=rl.placement=apart", "--to ray"),
+        ({}, "--to=slurm --reward=final_numbr", "Did you mean final_number?"),
+        ({"job": {"env": {"PROXY": "http://me:hf_abc@host"}}}, "--to=slurm", "looks like a secret"),
         ({}, "--to=kubernetes", "needs an image"),
         ({"job": {"image": "x"}}, "--to=kubernetes", "on no volume"),
         ({"job": {"image": "x"}}, "--to=slurm --out=a,b", "cannot mount"),

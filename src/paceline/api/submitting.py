@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +15,15 @@ from paceline.data.run_data import RunData
 from paceline.planner.clusters import load_cluster, load_site
 from paceline.planner.plans import Plan, PlanReport
 from paceline.report.plans import remedy
+from paceline.rl.rewards import built_in
+from paceline.rl.scoring import Scorer
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import assignments, override
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
-from paceline.spec.site import Site, Target
+from paceline.spec.site import URL_WITH_PASSWORD, Site, Target
 from paceline.spec.source import locate_model
 from paceline.submit import jobs
 from paceline.submit.jobs import JobStatus, SentJob
@@ -55,7 +56,9 @@ def submit(
 ) -> Submission:
     """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
     settings, cluster, site = _at_site(settings, to)
-    settings, report, nodes = _planned(settings, cluster, sees_files=not to.startswith("kube"))
+    settings, report, nodes = _planned(
+        settings, cluster, site, sees_files=not to.startswith("kube")
+    )
     best, folder = report.plans[0], _folder(settings.output.dir)
     if to == "slurm" and site.slurm.offline:
         model = settings.model
@@ -175,12 +178,12 @@ def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
             "job.spares has no effect on Ray, where any free node can take a lost one's place."
         )
     for place in (settings.checkpoint.dir or "", *settings.data.patterns, *settings.data.eval):
-        if re.match(r"\w+://[^/@:]*:[^/@]*@", place):
+        if URL_WITH_PASSWORD.search(place):
             raise UserError("A URL has a password, which would be stored with the job. Remove it.")
 
 
 def _planned(
-    settings: RunSettings, cluster: Cluster, sees_files: bool
+    settings: RunSettings, cluster: Cluster, site: Site, sees_files: bool
 ) -> tuple[RunSettings, PlanReport, tuple[int, int]]:
     """The settings for the job, its plan, and its fewest and most nodes.
 
@@ -193,6 +196,12 @@ def _planned(
     is_own = isinstance((source := check(settings)).architecture, Architecture)
     if sees_files:  # or else the plan makes do without
         RunData(settings, source)
+    for each in settings.rl.rewards:
+        built_in(each)
+    if (
+        sees_files and settings.rl.rewards and site.job.image is None
+    ):  # which may have more to import
+        Scorer(settings.rl, 1).close()
     report = plan(settings, top=1)
     best = report.plans[0]
     for notice in report.notices:

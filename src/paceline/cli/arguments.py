@@ -113,6 +113,16 @@ def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
     )
 
 
+def add_reward_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reward",
+        dest="rl.rewards",
+        action="append",
+        metavar="REWARD",
+        help="FILE.py:NAME, exact_match, final_number, boxed_math or regex:PATTERN; repeatable",
+    )
+
+
 def run_settings(arguments: argparse.Namespace) -> "RunSettings":
     """From what `add_run_flags` takes."""
     from paceline import api

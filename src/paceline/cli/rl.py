@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from paceline.cli.arguments import add_run_flags, run_settings
+from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
 from paceline.cli.output import is_first_of_job, print_json, print_table, printable
 from paceline.cli.train import print_samples, shortened
 
@@ -15,13 +15,7 @@ HELP = "improve a model by reinforcement learning from rewards"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, dry_run="show the prompts, score the data's own answers, and stop")
-    parser.add_argument(
-        "--reward",
-        dest="rl.rewards",
-        action="append",
-        metavar="REWARD",
-        help="FILE.py:NAME, exact_match, final_number, boxed_math or regex:PATTERN; repeatable",
-    )
+    add_reward_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

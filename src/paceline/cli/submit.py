@@ -4,7 +4,7 @@ import argparse
 import shlex
 import sys
 
-from paceline.cli.arguments import add_run_flags, run_settings
+from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
 from paceline.cli.output import print_json, printable
 from paceline.spec.units import counted, duration
 
@@ -13,6 +13,7 @@ HELP = "plan a run, and send it to Slurm, Kubernetes or Ray"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, dry_run="print what would be sent, and stop")
+    add_reward_flag(parser)
     parser.add_argument(
         "--prepare", type=int, metavar="TASKS", help="send `prepare` instead, as an array job"
     )

@@ -67,7 +67,8 @@ class Corpus:
 
     def prompt(self, index: int) -> Prompt:
         shard, place = self._find(index)
-        return Prompt.read(shard.example(place).tokens.tolist(), shard.record(place))
+        found = Prompt.read(shard.example(place).tokens.tolist(), shard.record(place))
+        return found._replace(columns=self.summary.columns | found.columns)
 
     def check(self) -> None:
         """Read all of it."""

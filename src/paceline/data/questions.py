@@ -17,7 +17,7 @@ from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings import RunSettings
 
-_AT_ONCE, _MAX_CHARS_PER_TOKEN = 256, 512
+_AT_ONCE, _MAX_CHARS_PER_TOKEN, _MOST_COLUMNS = 256, 512, 256
 
 
 class Prompt(NamedTuple):
@@ -68,6 +68,8 @@ class PromptEncoder:
                 if (prompt := self._prompt(fields)) is None:
                     self.summary.count("empty", place)
                     continue
+                if len(self.summary.columns) < _MOST_COLUMNS:
+                    self.summary.columns |= dict.fromkeys(prompt.columns)
                 if prompt.is_raw:
                     text = "\n\n".join(each["content"] for each in prompt.messages)
                 else:

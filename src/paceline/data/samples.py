@@ -25,7 +25,7 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _SIDES: tuple[Role, Role] = ("chosen", "rejected")
-_NO_LABEL = -100
+_NO_LABEL, _LEAST_SHARED_CHARS = -100, 4
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -109,6 +109,8 @@ def to_pair(
         if not all(text.strip() for text in texts):
             return None
         start = len(os.path.commonprefix(texts).removesuffix(" "))  # noqa: RUF071
+        if start < _LEAST_SHARED_CHARS:
+            return None  # they begin alike only by chance, and the prompt is missing
         return [RawPair(text[:start], text[start:]) for text in texts]
     samples = []
     for role, side in zip(_SIDES, sides, strict=True):

@@ -30,6 +30,8 @@ class Summary:
     stop_ids: list[int] = field(default_factory=list)
     """The special tokens that replies end with."""
     longest_prompt: int = 0
+    columns: dict[str, None] = field(default_factory=dict)
+    """That any prompt has for the rewards."""
 
     def ignore(self, columns: Iterable[str]) -> None:
         for column in columns:
@@ -48,6 +50,7 @@ class Summary:
         for outcome, times in later.counts.items():
             self.count(outcome, later.first_places[outcome], times)
         self.ignore(later.ignored_columns)
+        self.columns |= later.columns
         self.plain_template |= later.plain_template
         self.stop_ids = sorted({*self.stop_ids, *later.stop_ids})
         self.longest_prompt = max(self.longest_prompt, later.longest_prompt)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 
 import psutil
 import torch.distributed as dist
@@ -36,8 +37,8 @@ class Rendezvous:
                 socket.getaddrinfo(self._host, self._port)
         except (OSError, UnicodeError) as error:
             raise UserError(f"--rendezvous names {self._host}, which is unknown: {error}") from None
-        self.address = self._host
-        """This node's, as the others can reach it."""
+        self.address = self.host_address = self._host
+        """This node's, as the others can reach it; and the host's, as this one reaches it."""
 
     @property
     def is_host(self) -> bool:
@@ -74,8 +75,7 @@ class Rendezvous:
             keep_alive_interval=max(round(recovery.node_timeout_s / _KEEP_ALIVES), 1),
             keep_alive_max_attempt=_KEEP_ALIVES,
         )
-        switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1]
-        handler.address, handler.whereabouts = self.address, Whereabouts(self.is_host, switches)
+        handler.rendezvous = self
         return handler
 
     def _connect(self) -> dist.Store | None:
@@ -89,7 +89,7 @@ class Rendezvous:
         with suppress(OSError, dist.DistError):
             # A plain connection first, since the store's client logs pages for each that fails.
             with socket.create_connection((self._host, self._port), timeout=2) as trial:
-                self.address = trial.getsockname()[0]
+                self.address, self.host_address = trial.getsockname()[0], trial.getpeername()[0]
             return dist.TCPStore(self._host, self._port, timeout=timeout)
         return None
 
@@ -103,14 +103,19 @@ class Rendezvous:
 class _Handler(DynamicRendezvousHandler):
     """PyTorch's own numbers the nodes by their addresses."""
 
-    address: str
-    whereabouts: Whereabouts
+    rendezvous: Rendezvous
 
     def next_rendezvous(self) -> RendezvousInfo:
-        met = super().next_rendezvous()
+        met, own = super().next_rendezvous(), self.rendezvous
         store = dist.PrefixStore("paceline/order", met.store)
-        number = renumbered(store, met.rank, met.world_size, self.whereabouts)
-        first = RendezvousStoreInfo.build(number, store, self.address)
+        # On Debian a machine's own name stands for a loopback address, so the others must say.
+        if not (is_inward := ip_address(own.host_address).is_loopback):
+            store.set("host", own.host_address)
+        switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1]
+        number = renumbered(store, met.rank, met.world_size, Whereabouts(own.is_host, switches))
+        if is_inward and store.check(["host"]):
+            own.address = store.get("host").decode()
+        first = RendezvousStoreInfo.build(number, store, own.address)
         return RendezvousInfo(met.store, number, met.world_size, first)
 
 

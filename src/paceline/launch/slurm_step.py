@@ -11,7 +11,7 @@ def join_slurm_step(settings: RunSettings) -> RunSettings:
     """A lone task on each node is its launcher. Otherwise each is a worker, as under torchrun."""
     found = os.environ
     tasks, nodes = (int(found.get(f"SLURM_STEP_NUM_{x}", 1)) for x in ("TASKS", "NODES"))
-    if tasks == 1 or settings.parallel.rendezvous:
+    if tasks == 1 or settings.parallel.rendezvous or "SLURM_PTY_PORT" in found:  # or in a shell
         return settings
     host, port = (
         first_host(found["SLURM_STEP_NODELIST"]),
@@ -22,6 +22,8 @@ def join_slurm_step(settings: RunSettings) -> RunSettings:
         return override(settings, {f"parallel.{key}": value for key, value in values.items()})
     found.update(RANK=found["SLURM_PROCID"], WORLD_SIZE=str(tasks))
     found.update(LOCAL_RANK=found["SLURM_LOCALID"], LOCAL_WORLD_SIZE=str(-(-tasks // nodes)))
+    if "SLURM_GPUS_PER_TASK" in found:  # it sees only its own
+        found.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     found.setdefault("MASTER_ADDR", host)
     found.setdefault("MASTER_PORT", str(port))
     return settings

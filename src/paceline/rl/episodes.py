@@ -53,6 +53,8 @@ class Group:
     position: int
     prompt: Prompt
     episodes: list[Episode]
+    setbacks: dict[str, str] = field(default_factory=dict)
+    """How a reward failed on the whole group, though on none of its samples alone."""
     logged: list[tuple[str, float]] = field(default_factory=list)
     """What rewards gave `log_metric`."""
 

@@ -37,7 +37,9 @@ class FailureWatch:
                     f"{_called(name)} failed on every sample of {counted(count, 'prompt')} in a "
                     f"row, so the run stops.\n{text}"
                 )
-            self._show(name, text, step)
+            self._show(name, text, step, "a sample, which is left out")
+        for name, text in (each for group in groups for each in group.setbacks.items()):
+            self._show(name, text, step, "a whole group, and so scored each sample by itself")
         self._has_applied |= any(x is not None for each in episodes for x in each.rewards.values())
         if is_overdue and not self._has_applied:
             raise RunError(
@@ -45,11 +47,11 @@ class FailureWatch:
                 "answer column, which --set data.columns.completion=NAME names."
             )
 
-    def _show(self, name: str, text: str, step: int) -> None:
+    def _show(self, name: str, text: str, step: int, what: str) -> None:
         kind = name, text.rpartition("\n")[2].partition(":")[0]
         if kind not in self._shown and len(self._shown) < _MOST_SHOWN:
             self._shown.add(kind)
-            logger.warning("%s failed on a sample, which is left out.\n%s", _called(name), text)
+            logger.warning("%s failed on %s.\n%s", _called(name), what, text)
             cause = f"{name}: {text.splitlines()[-1]}"
             self._folder.record_event("reward_failed", step=step, cause=cause, traceback=text)
 

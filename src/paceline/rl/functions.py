@@ -17,6 +17,8 @@ from paceline.rl.rewards import built_in
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.functions import file_of
 
+_ONE_LOOP = asyncio.Runner()  # a function may keep a connection from call to call
+
 
 class Scored(NamedTuple):
     rewards: list[float | None]
@@ -90,7 +92,7 @@ def _call(function: Callable[..., Any] | None, keywords: dict[str, Any]) -> Any:
 
 
 def _settled(result: Any) -> Any:
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return _ONE_LOOP.run(result) if inspect.iscoroutine(result) else result
 
 
 def _number(value: Any) -> float | None:

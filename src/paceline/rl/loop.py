@@ -101,7 +101,11 @@ class PolicyTrainer(Trainer):
     def _update(self, batch: Batch, lr: float) -> StepResult:
         if not batch.targets:
             why = "every completion with a signal was cut off, and rl.cut_off masks those"
-            why = why if self._has_signal else "no group has a signal, as its rewards are all alike"
+            why = (
+                why
+                if self._has_signal
+                else "no group has a signal, as its rewards are all alike or failed"
+            )
             return StepResult(None, None, skipped=why, is_idle=True)
         reference, seen, results = self._reference(batch), list[Tensor](), []
         for _ in range(self._rl.passes):

@@ -15,8 +15,10 @@ Check = Callable[[str, Any], bool | None]
 # A minus that follows a digit or a letter is a dash or a subtraction.
 _NUMBER = re.compile(
     r"((?<![\w)])[-\N{MINUS SIGN}])?\$?"
-    r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/(\d+))?"
+    r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"([eE][-+]?\d{1,3}(?!\d))?(?:/(\d+))?"
 )
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)}\{(\d+)}")
 _MOST_DIGITS = 1000
 
 
@@ -27,6 +29,8 @@ def exact_match(text: str, answer: Any) -> bool | None:
 
 def final_number(text: str, answer: Any) -> bool | None:
     """Whether the last number in each is the same. 1,000 and 1000.0 are, and so are 1/2 and 0.5."""
+    if re.fullmatch(r"[-\d\s.,']+", _text(answer)) and len(_NUMBER.findall(_text(answer))) > 1:
+        raise ValueError(f"the answer {answer!r:.40} is not one number, written as in 1,000.5")
     is_number = isinstance(answer, float) and math.isfinite(answer)
     wanted = Fraction(repr(answer)) if is_number else _last_number(_text(answer))
     return None if wanted is None else _last_number(text) == wanted
@@ -75,12 +79,13 @@ def _text(answer: Any) -> str:
 
 
 def _last_number(text: str) -> Fraction | None:
-    if not (found := _NUMBER.findall(text)) or sum(map(len, found[-1])) > _MOST_DIGITS:
+    found = _NUMBER.findall(_FRACTION.sub(r"\1/\2", text))
+    if not found or sum(map(len, found[-1])) > _MOST_DIGITS:
         return None
-    sign, digits, divisor = found[-1]
+    sign, digits, exponent, divisor = found[-1]
     if divisor and not int(divisor):
         return None
-    return Fraction(digits.replace(",", "")) / int(divisor or 1) * (-1 if sign else 1)
+    return Fraction(digits.replace(",", "") + exponent) / int(divisor or 1) * (-1 if sign else 1)
 
 
 def _last_box(text: str) -> str | None:

@@ -76,6 +76,8 @@ class Scorer:
                     self._try(number, group, [each], step)
                 else:
                     each.failures[name] = str(failure)
+            if not any(name in each.failures for each in episodes):
+                group.setbacks[name] = str(failure)
             return
         group.logged += scored.metrics
         for place, (each, reward) in enumerate(zip(episodes, scored.rewards, strict=True)):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from paceline.spec.errors import UserError
+from paceline.spec.hosts import NEEDS_GPUS
 
 WORKERS_ENV = "PACELINE_WORKERS_ENV"
 """Variables for a driver to hand to its actors, which do not inherit its own, as JSON."""
@@ -55,12 +56,13 @@ def share_of_each(workers: int) -> dict[str, float]:
     import ray
 
     resources = ray.cluster_resources()
-    if gpus := resources.get("GPU", 0):
-        if workers > gpus:
+    can_wait = NEEDS_GPUS in os.environ  # for a cluster that grows, or gets a lost node back
+    if (gpus := resources.get("GPU", 0)) or can_wait:
+        if workers > gpus and not can_wait:
             raise UserError(f"The run needs {workers} GPUs, and Ray has {gpus:g}.")
         return {"num_gpus": 1, "num_cpus": 0}
     nodes = [each["Resources"].get("CPU", 0) for each in ray.nodes() if each["Alive"]]
-    nodes = [cores for cores in nodes if cores] or [0]
+    nodes = [cores for cores in nodes if cores] or [workers]
     cores = min(nodes) / -(-workers // len(nodes))
     return {"num_cpus": int(cores) or int(cores * 100) / 100}
 

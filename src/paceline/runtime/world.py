@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from paceline.runtime import compat, cpu
 from paceline.runtime.devices import gpu_count
 from paceline.spec.errors import RunError, UserError
+from paceline.spec.hosts import NEEDS_GPUS, host_name
 
 T = TypeVar("T")
 
@@ -173,6 +174,10 @@ def _init(device: torch.device, store: dist.Store, rank: int, size: int) -> None
 def _take_device(local_rank: int, node_size: int) -> torch.device:
     cpu.share_cores(node_size)
     if not gpu_count():
+        if NEEDS_GPUS in os.environ:
+            raise UserError(
+                f"The job was planned for GPUs, and PyTorch finds none on {host_name()}."
+            )
         cpu.tune_memory()
         return torch.device("cpu")
     require_gpus(max(node_size, local_rank + 1))

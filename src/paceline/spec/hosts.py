@@ -1,9 +1,11 @@
-"""This machine's name."""
+"""What a scheduler's job is told about its machines."""
 
 import os
 import socket
 
 NODE_NAME = "PACELINE_NODE"
+NEEDS_GPUS = "PACELINE_NEEDS_GPUS"
+"""Set for a job that was planned for them, so that it never falls back on the CPU."""
 
 
 def host_name() -> str:

@@ -9,12 +9,14 @@ from paceline.spec.settings import Section
 
 Target = Literal["slurm", "kubernetes", "kuberay", "ray"]
 
+URL_WITH_PASSWORD = re.compile(r"://[^/@:]*:[^/@]*@")
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)($|_(?!.*(FILE|PATH)$))", re.I)
 
 
 def _without_secrets(values: dict[str, str]) -> dict[str, str]:
-    if name := next(filter(_SECRET.search, values), None):
-        raise SecretGiven(name)
+    for name, value in values.items():
+        if _SECRET.search(name) or URL_WITH_PASSWORD.search(value):
+            raise SecretGiven(name)
     return values
 
 

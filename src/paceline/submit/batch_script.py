@@ -14,7 +14,7 @@ from paceline.submit.order import Order
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 _PORT = "$((20000 + SLURM_JOB_ID % 10000))"  # jobs may share a node
 _ASKS_FOR = {
-    "gpus": re.compile(r"--gres\b|--gpus|-G"),
+    "gpus": re.compile(r"--gres[= ]\S*gpu|--gpus|-G"),
     "cores": re.compile(r"--cpus-per-|-c"),
     "memory": re.compile(r"--mem\b"),
 }
@@ -34,7 +34,7 @@ def batch_script(order: Order) -> str:
         grace_s=order.grace_s,
         setup=slurm.setup,
         workdir=str(Path.cwd()),
-        env=(_OFFLINE if slurm.offline else {}) | _for_container(order) | job.env,
+        env=(_OFFLINE if slurm.offline else {}) | _hub_cache(order) | order.env,
         run=str(order.folder.path),
         python=[*_container(order), job.python or ("python" if job.image else sys.executable)],
         arguments=order.on_nodes,
@@ -71,8 +71,9 @@ def _directives(order: Order) -> list[str]:
     ]
 
 
-def _for_container(order: Order) -> dict[str, str]:
-    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE} if order.site.job.image else {}
+def _hub_cache(order: Order) -> dict[str, str]:
+    is_needed = order.site.job.image or order.site.slurm.offline
+    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE} if is_needed else {}
 
 
 def _container(order: Order) -> list[str]:
@@ -87,8 +88,10 @@ def _container(order: Order) -> list[str]:
     mounts = ",".join(f"{each}:{each}" for each in folders)
     if slurm.container == "pyxis":
         values = {"image": image, "mounts": mounts, "workdir": here}
-        values |= {"env": ",".join([*_for_container(order), *order.site.job.env])}
-        return [f"--container-{key}={value}" for key, value in values.items()]
+        values |= {"env": ",".join([*_hub_cache(order), *order.env])}
+        # A hook of enroot's may set these, as if each node's launcher were a worker.
+        unset = ["env", *(f"--unset={name}" for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))]
+        return [*(f"--container-{key}={value}" for key, value in values.items()), *unset]
     return [
         "apptainer",
         "exec",

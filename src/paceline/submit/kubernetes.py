@@ -57,7 +57,8 @@ class Kubernetes:
         try:
             status = server.get(ticket["kind"], ticket["id"]).get("status", {})
         except NotFound:
-            return Standing("ended")
+            is_saving = any(x["status"]["phase"] == "Running" for x in _pods(server, ticket))
+            return Standing("running", "its pods are ending") if is_saving else Standing("ended")
         if ticket["kind"] == "RayJob":
             state = _DEPLOYMENTS.get(words := status.get("jobDeploymentStatus", ""), "queued")
             is_failed = state == "finished" and status.get("jobStatus") != "SUCCEEDED"

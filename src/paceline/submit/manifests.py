@@ -30,7 +30,7 @@ def indexed_job(order: Order) -> list[Manifest]:
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {"action": "Ignore", "onExitCodes": _exits(128 + signal.SIGTERM)},
-        {"action": "FailJob", "onExitCodes": _exits(1, 2)},  # it has restarted as often as helps
+        {"action": "FailJob", "onExitCodes": _exits(2)},  # a mistake in the input
     ]
     job = {
         "completionMode": "Indexed",
@@ -91,8 +91,8 @@ def _labels(order: Order) -> dict[str, str]:
     return {"app.kubernetes.io/part-of": "paceline", "app.kubernetes.io/instance": order.name}
 
 
-def _exits(*codes: int) -> Manifest:
-    return {"containerName": CONTAINER, "operator": "In", "values": [*codes]}
+def _exits(code: int) -> Manifest:
+    return {"containerName": CONTAINER, "operator": "In", "values": [code]}
 
 
 def _pod(order: Order, own: Manifest, more_env: dict[str, str] | None = None) -> Manifest:
@@ -140,7 +140,7 @@ def _workdir(order: Order) -> str:
 
 
 def _environment(order: Order, more: dict[str, str]) -> list[Manifest]:
-    values = {"PYTHONUNBUFFERED": "1"} | order.site.job.env | more
+    values = {"PYTHONUNBUFFERED": "1"} | order.env | more
     sources = {NODE_NAME: {"fieldRef": {"fieldPath": "spec.nodeName"}}} | {
         name: {"secretKeyRef": dict(zip(("name", "key"), reference.split("/"), strict=True))}
         for name, reference in order.site.kubernetes.secrets.items()

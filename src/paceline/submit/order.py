@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+from paceline.spec.hosts import NEEDS_GPUS
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.site import Site
 
@@ -41,6 +42,10 @@ class Order:
     @property
     def all_nodes(self) -> int:
         return self.nodes[1] + self.site.job.spares
+
+    @property
+    def env(self) -> dict[str, str]:
+        return ({NEEDS_GPUS: "1"} if self.has_gpus else {}) | self.site.job.env
 
     @property
     def meets(self) -> bool:

@@ -28,7 +28,6 @@ def render(order: Order) -> str:
 def send(order: Order) -> Ticket:
     request = _request(order)
     with _connected(request["address"]) as ray:
-        ray_cluster.share_of_each(order.devices * order.nodes[1] + order.samplers)
         options = {"namespace": _NAMESPACE, "lifetime": "detached", "max_restarts": _MOST_RESTARTS}
         keeper = ray.remote(num_cpus=0)(_Keeper).options(name=order.name, **options).remote(request)
         try:
@@ -65,7 +64,7 @@ def _request(order: Order) -> dict[str, Any]:
         "python": order.site.job.python,
         "arguments": order.on_ray("auto"),
         "workdir": str(Path.cwd()),
-        "env": order.site.job.env,
+        "env": order.env,
         "log": str(order.folder.log_file),
         "grace_s": order.grace_s,
     }

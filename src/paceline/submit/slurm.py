@@ -53,7 +53,7 @@ def cancel(ticket: Ticket) -> None:
 
 def standing(ticket: Ticket) -> Standing:
     """By name, since asking for a job that Slurm has forgotten is an error."""
-    which, found = [*_cluster(ticket), f"--name={ticket['name']}", "--states=all"], []
+    which, found = [*_cluster(ticket), f"--name={ticket['name']}", "--states=all", "--all"], []
     for line in _call("squeue", "--noheader", *which, "--format=%F|%T|%r").splitlines():
         number, *words = line.split("|", 2)
         if number == ticket["id"]:

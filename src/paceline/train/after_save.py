@@ -8,12 +8,21 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from paceline.checkpoint.series import Saved
+from paceline.spec.hosts import NEEDS_GPUS
 from paceline.spec.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 # With these, a `paceline` in the command would take itself for one of the job's workers.
-_OF_THE_JOB = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_STEP_")
+_OF_THE_JOB: tuple[str, ...] = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "SLURM_STEP_",
+)
+_OF_THE_JOB += ("SLURM_PROCID", NEEDS_GPUS)
 _STDERR = 2
 
 
