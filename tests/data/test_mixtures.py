@@ -103,7 +103,7 @@ def test_a_source_goes_on_where_it_was_under_other_weights(mixed):
         mixed({"a": 1, "b": 1}, training__steps=9),
         mixed({"c": 1, "a": 3}, training__steps=9),
     )
-    after.continue_from(5, 40, before.cursors(5))
+    after.continue_from(before.place_after(5))
     assert [n - 100 for n in after.indices(6)[2:6]] == before.indices(6)[:4]
     assert after.epochs(6) == {"c": 0.02, "a": 0.26}
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data import cache, parts
+from paceline.data import cache, checked, corpus, parts
 from paceline.data.example import NO_TARGET
 from paceline.data.files import zstd
 from paceline.data.line_slices import lines_before, slice_of_lines
@@ -161,6 +161,24 @@ def test_a_changed_corpus_is_named_and_refused(prepare, read, texts, tmp_path):
             use()
 
 
+@pytest.mark.parametrize("bad", ['{"text": [1]}', ""])
+def test_a_file_that_stopped_it_can_be_mended_and_only_its_parts_are_made_again(
+    prepare, read, texts, tmp_path, bad
+):
+    (raw := tmp_path / "raw").mkdir()
+    if bad:
+        texts.rename(raw / "a.jsonl")
+    (raw / "b.jsonl").write_text(bad)
+    with pytest.raises(api.UserError, match="must be text" if bad else "nothing to train on"):
+        prepare(raw)
+    done = {x: x.stat().st_mtime_ns for x in tmp_path.glob("out/part-*/*.tokens")}
+    write_jsonl(raw / "b.jsonl", [{"text": "z"}])
+    result = prepare(raw)
+    assert documents(read(result.folder)) == [*IDS * bool(bad), [*b"z", EOS]]
+    assert all(x.stat().st_mtime_ns == done[x] for x in done) and bool(done) == bool(bad)
+    assert len([*result.folder.glob("part-*")]) == result.parts
+
+
 def test_another_tokenizer_is_refused_and_another_template_only_for_chats(
     model, prepare, read, texts, tmp_path
 ):
@@ -182,14 +200,24 @@ def test_a_damaged_shard_is_named_when_it_is_read_and_can_be_made_again(
     prepare, read, texts, monkeypatch, content
 ):
     folder = prepare(texts).folder
-    (path,) = folder.glob("part-00002/*.tokens")
+    path = min(folder.glob("part-*/*.tokens"))
     path.write_bytes(content(path.read_bytes()))
     monkeypatch.setattr(cache, "_MOST_CHECKED_AT_ONCE", 0)
-    corpus = read(folder)  # which opens no shard
+    opened = read(folder)  # which opens no shard
     with pytest.raises(api.UserError, match=f"{path} is damaged"):
-        documents(corpus)
+        documents(opened)
     shutil.rmtree(path.parent)
     assert prepare(texts).parts_done > 2 and documents(read(folder)) == IDS
+
+
+def test_a_piece_is_fetched_once_though_its_map_is_let_go(prepare, read, texts, monkeypatch):
+    folder, fetched, real = prepare(texts).folder, [], checked.CheckedArray._fetch
+    monkeypatch.setattr(corpus, "_MOST_MAPS", 1)
+    monkeypatch.setattr(
+        checked.CheckedArray, "_fetch", lambda x, n: (fetched.append((x._path, n)), real(x, n))
+    )
+    opened = read(folder)
+    assert documents(opened) == documents(opened) == IDS and len(fetched) == len({*fetched}) > 2
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(model, texts, capsys):

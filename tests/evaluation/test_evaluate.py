@@ -67,6 +67,13 @@ def test_a_run_its_checkpoint_and_its_result_agree_with_their_exports(
     assert evaluate(run.path, data).loss == late != early.expected
 
 
+def test_a_run_is_judged_on_the_targets_that_it_was_trained_on(tiny, tmp_path):
+    turns = [{"role": role, "content": "abc"} for role in ("user", "assistant") * 2]
+    chats = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])
+    run = training.train(tiny(), chats, tmp_path / "run", data__turns="last")
+    assert evaluate(run.path, chats).targets == evaluate(tiny(), chats).targets / 2
+
+
 def test_each_source_of_a_mixture_has_its_loss_in_training_too(tiny, tmp_path):
     parts = {"a": ROWS[:4], "b": ROWS[4:8]}
     sources = {

@@ -105,7 +105,7 @@ def test_a_run_resumes_exactly_and_transformers_loads_its_result(
     values |= {"checkpoint__keep_every": 2, "model__from_scratch": from_scratch}
     whole = train(folder_of("gpt2"), data, tmp_path / "whole", **values)
     assert "It runs on transformers' GPT2LMHeadModel" in capsys.readouterr().err
-    examples = next(
+    _, examples = next(
         RunData(
             api.load_settings(whole.settings_file), locate_model(str(whole.path), weights=False)
         ).held_out(99)

@@ -180,7 +180,7 @@ def test_the_jobs_own_command_trains_on_two_hosts_and_outlives_a_pod(
     settings = api.load_settings("run.toml", {"recovery.node_timeout_s": 6})
     job, service = yaml.safe_load_all(api.submit(settings, "kubernetes", dry_run=True).sent)
     (container,) = job["spec"]["template"]["spec"]["containers"]
-    (names := tmp_path / "hosts").write_text("127.0.0.1 localhost\n")
+    (names := tmp_path / "hosts").write_text(local := "127.0.0.1 localhost\n")
 
     def pod(index, names=names):
         variables = {"JOB_COMPLETION_INDEX": str(index), "OMP_NUM_THREADS": "1"}
@@ -195,8 +195,8 @@ def test_the_jobs_own_command_trains_on_two_hosts_and_outlives_a_pod(
         with pytest.raises(subprocess.TimeoutExpired):  # the name does not resolve yet
             pods[0].wait(3)
         first = f"{job['metadata']['name']}-0.{service['metadata']['name']}"
-        names.write_text(f"{ADDRESSES[0]} {first}\n")
-        (inward := tmp_path / "inward").write_text(f"127.0.1.1 {first}\n")  # as Debian has it
+        names.write_text(f"{local}{ADDRESSES[0]} {first}\n")
+        (inward := tmp_path / "inward").write_text(f"{local}127.0.1.1 {first}\n")  # as Debian has it
         pods.append(pod(0, inward))
         project.wait_for_steps(3)
         pods[1].terminate()

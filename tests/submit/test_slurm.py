@@ -29,6 +29,7 @@ TopologyPlugin=topology/tree
 MailProg=/bin/true
 AuthType=auth/munge
 CredType=cred/munge
+NodeName=DEFAULT RealMemory=4000
 NodeName=node[1-3] NodeHostname={host} NodeAddr=127.0.0.1 Port=[17001-17003] CPUs=2
 PartitionName=main Nodes=ALL Default=YES
 """

@@ -11,6 +11,7 @@ from paceline import api
 from paceline.cli.main import main
 from paceline.data.run_data import RunData
 from paceline.spec.run_folder import RunFolder
+from paceline.train.rewinding import SpikeWatch
 from paceline.train.trainer import Trainer
 from tests.support import training
 from tests.support.examples import write_chats, write_jsonl
@@ -59,12 +60,46 @@ def test_a_fork_into_a_mixture_reports_each_source(parent, tmp_path):
         assert min(both := [last[f"{kind}_old"], last[f"{kind}_new"]]) < last[kind] < max(both)
 
 
+def test_a_fork_onto_other_data_has_a_whole_epoch_of_it_and_keeps_its_parent(parent, tmp_path):
+    new = str(write_jsonl(tmp_path / "b.jsonl", [{"text": "z" * 99}]))
+    values = {"data.train": new, "data.seq_len": 10, "training.epochs": 1, "training.steps": 99}
+    values |= {"output.dir": str(tmp_path / "run")}
+    train_until(6, settings := api.fork_settings(parent.path, values, step=4))
+    steps = log(RunFolder(api.train(settings).run_dir), "step", "tokens")
+    assert steps == [(5, 30), (6, 30), (7, 30), (8, 10)]
+    with pytest.raises(api.UserError, match=r"checkpoint\.fork_from was"):
+        api.train(api.fork_settings(parent.path, values, step=8))
+
+
+def test_a_budget_of_tokens_holds_over_a_fork_to_another_batch_and_length(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "z" * 1600}])
+    values = KEPT | {"training__steps": 99, "training__tokens": 480, "data__seq_len": 10}
+    parent = training.train(tiny(), data, tmp_path / "parent", **values)
+    child = fork(parent, tmp_path / "child", data__seq_len=20, training__batch_size=6)
+    assert log(parent, "tokens") == [(30,)] * 16 and log(child, "tokens") == [(120,)] * 3
+
+
+def test_a_planned_change_of_weights_is_no_spike(tmp_path):
+    def since(turn):
+        source = {"data": "a", "weight": 1, "weight_from": {turn: 2}}
+        settings = api.load_settings(None, {"data.mixture.a": source, "recovery.rewinds": 1})
+        watch = SpikeWatch(settings, RunFolder(tmp_path), 0)
+        for step in range(1, 40):
+            watch.observe(
+                {"step": step, "targets": 1, "loss": 1 + step % 2 / 99 + 3 * (step >= 30)}
+            )
+        return watch.since
+
+    assert (since(30), since(99)) == (None, 30)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ("--step=5", "no checkpoint of step 5. It has 4, 8"),
         ("--step=best", "has no best step"),
         ("", "with that the run is over"),
+        ("--step=4 --set=data.skip.4=1", "comes before the fork's first step, 5"),
         ("--step=4 --lora-rank=2", "lora.rank = 0"),
         ("--step=4 --set=optimizer.name=muon", 'optimizer.name = "adamw"'),
     ],
@@ -126,6 +161,7 @@ def test_a_slow_command_finds_each_checkpoint_and_its_failure_stops_nothing(tiny
         (3, 0),
         (4, 0),
     ]
+    assert [each.name for each in (run.path / "checkpoints").iterdir()] == ["step-00000004"]
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def test_a_merged_qlora_is_the_model_that_was_trained(tiny, data, tmp_path):
         PeftModel.from_pretrained(base, adapter.model_dir),
         *map(oracle.load, (merged.model_dir, exported)),
     ]
-    examples = next(
+    _, examples = next(
         RunData(settings(tiny(), data, **values), locate_model(str(tiny()), weights=True)).held_out(
             99
         )

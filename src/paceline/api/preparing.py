@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 
 from paceline.api.training import for_rl, require_inputs
+from paceline.data.cache import require_examples
 from paceline.data.changed_model import open_model
 from paceline.data.parts import cut_into_parts
-from paceline.data.prepared import is_prepared, recipe_for, require_same
+from paceline.data.prepared import go_on_in, is_prepared, recipe_for
 from paceline.data.preparing import write_parts
 from paceline.data.readers import find_sources
 from paceline.data.store import Reading, Store
@@ -74,9 +75,9 @@ def _prepare(
         raise UserError(f"{done} is prepared already. Give it to `paceline train` as --data.")
     sources, passed = find_sources(patterns)
     parts = cut_into_parts(sources, reading.settings.data.encoding)
-    recipe = recipe_for(patterns, sources, len(parts), reading)
+    recipe = recipe_for(patterns, sources, parts, reading)
     _begin(store, recipe)
-    mine = [(n, parts[n]) for n in store.missing(range(shard[0], len(parts), shard[1]))]
+    mine = store.undone(parts[shard[0] :: shard[1]])
     logger.info("Tokenising %d of the %d parts of %s", len(mine), len(parts), ", ".join(patterns))
     began = said = time.monotonic()
     tokens = 0
@@ -87,10 +88,13 @@ def _prepare(
             rate = scaled(tokens / (now - began))
             logger.info("part %d/%d  %s tokens/s  %s left", count, len(mine), rate, left)
     notices = [f"Files passed over: {len(passed):,} (the first is {passed[0]})."] if passed else []
-    if missing := store.missing(range(len(parts))):
+    if missing := store.undone(parts):
         return Prepared(store.folder, len(parts), len(parts) - len(missing), None, None, notices)
     store.finish(parts)
     corpus = store.open([], reading.seq_len)
+    if not len(corpus):
+        store.manifest_file.unlink()  # so that the files may be mended
+    require_examples(corpus, patterns)
     counts = (len(parts), len(parts), corpus.tokens, corpus.summary.rows)
     return Prepared(store.folder, *counts, [*corpus.notices, *notices])
 
@@ -103,7 +107,7 @@ def _begin(store: Store, recipe: dict[str, object]) -> None:
     if not held:
         store.begin(recipe)
     elif store.recipe_file.exists():
-        require_same(store, recipe)
+        go_on_in(store, recipe)
     else:
         raise UserError(
             f"--out {store.folder} is not empty (it holds {held[0].name}). Choose a new folder."

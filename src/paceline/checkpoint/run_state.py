@@ -7,25 +7,26 @@ from pydantic import BaseModel
 
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.reader import Checkpoint
+from paceline.data.place import Place
 from paceline.spec.settings import RunSettings
 
 _MODEL_FILES = "model/"
 
 
-class Progress(BaseModel, frozen=True):
+class Progress(Place, frozen=True):
     """The schedule and the order of the examples are functions of these."""
 
-    step: int = 0
-    examples: int = 0
     optimizer_steps: int = 0
     """Skipped steps do not count."""
     skipped_in_a_row: int = 0
     deferred: tuple[int, ...] = ()
     """The positions of the prompts that tail batching has put off."""
-    cursors: dict[str, int] = {}
-    """The examples that have been taken of each source, by its digest."""
     best: tuple[int, float] | None = None
     """The step with the best held-out figure, and that as a loss."""
+
+    def forked(self, examples: int) -> "Progress":
+        own = {"examples": examples, "best": None, "skipped_in_a_row": 0}
+        return self.model_copy(update=own | ({} if examples == self.examples else {"deferred": ()}))
 
 
 class RunState(BaseModel, frozen=True):

@@ -225,6 +225,9 @@ class Series:
     def _prune(self, newest: int) -> None:
         if self.fast_tier:
             self.fast_tier.keep_only(newest)
+        self.drop_expired()
+
+    def drop_expired(self) -> None:
         for step in expired(self._steps, self._keep, self._keep_every):
             try:
                 if not self.is_needed(step):

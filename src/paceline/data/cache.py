@@ -34,10 +34,14 @@ def load_corpus(patterns: Sequence[str], reading: Reading) -> Corpus:
             corpora += [_checked(open_prepared(each, reading)) for each in some]
         else:
             corpora.append(_cached([*some], reading))
-    if not len(corpus := Corpus.joined(corpora)):
+    require_examples(corpus := Corpus.joined(corpora), patterns)
+    return corpus
+
+
+def require_examples(corpus: Corpus, patterns: Sequence[str]) -> None:
+    if not len(corpus):
         reasons = " ".join(corpus.notices) or "It has no rows."
         raise UserError(f"{', '.join(patterns)} leaves nothing to train on. {reasons}")
-    return corpus
 
 
 def cache_root(settings: DataSettings) -> Path:
@@ -80,7 +84,7 @@ def _filled(
     with suppress(UserError):  # not there yet, or damaged; either way it can be made again
         if not (is_true := store.recipe() == recipe):
             logger.info("The data has changed since it was last tokenised.")
-        elif not store.missing(range(len(parts))):
+        elif not store.undone(parts):
             is_true = False
             return _checked(store.open(recipe["sources"], reading.seq_len))
     if not is_true:  # runs that have the old shards mapped keep them
@@ -88,8 +92,8 @@ def _filled(
         store.begin(recipe)
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
     logger.info("Tokenising %s%s", sources[0], more)
-    for number in store.missing(range(len(parts))):
-        store.write_part(number, parts[number], reading)
+    for part in store.undone(parts):
+        store.write_part(part, reading)
     store.finish(parts)
     return store.open(recipe["sources"], reading.seq_len)
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import xxhash
 
+from paceline.data.checked import map_file
 from paceline.data.example import Example
 from paceline.data.questions import Prompt
 from paceline.data.shards import Shard, ShardInfo
 from paceline.data.summary import Summary
 
-_MOST_OPEN_SHARDS = 192  # each holds up to three file descriptors
+_MOST_MAPS = 512
+_MOST_SHARDS = 4096  # whose checked pieces are remembered: a window of each of 64 sources
 
 
 @dataclass
@@ -32,7 +34,8 @@ class Corpus:
     def __post_init__(self) -> None:
         shards, seq_len = self.shards, self.seq_len
         self._starts = [0, *itertools.accumulate(info.examples(seq_len) for _, info in shards)]
-        self._shard = lru_cache(_MOST_OPEN_SHARDS)(lambda number: Shard(*shards[number], seq_len))
+        mapper = lru_cache(_MOST_MAPS)(map_file)
+        self._shard = lru_cache(_MOST_SHARDS)(lambda n: Shard(*shards[n], seq_len, mapper))
 
     @classmethod
     def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":

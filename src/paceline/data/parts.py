@@ -3,38 +3,52 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
 
 from paceline.data.files import DataFile
 from paceline.data.line_slices import has_a_row_on_each_line, lines_before
 from paceline.data.readers import Source, files_of
 
-Part = list[Source]
-"""Some whole sources, or a slice of one."""
-
 _LEAST_BYTES, _MOST_BYTES, _USUAL_PARTS = 8 << 20, 512 << 20, 1024
 
 
+class Part(NamedTuple):
+    name: str
+    """It changes with any of the files, so a part that is there is never out of date."""
+    sources: list[Source]
+    """Some whole ones, or a slice of one."""
+
+
 def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
-    sizes = [sum(each.mark()[0] for each in files_of(source)) for source in sources]
-    most = min(max(sum(sizes) // _USUAL_PARTS, _LEAST_BYTES), _MOST_BYTES)
-    parts: list[Part] = []
+    marks = [[(each.address, *each.mark()) for each in files_of(source)] for source in sources]
+    sizes = [sum(size for _, size, _ in each) for each in marks]
+    usual = 1 << (sum(sizes) // _USUAL_PARTS).bit_length()  # so that an edit seldom moves a cut
+    most = min(max(usual, _LEAST_BYTES), _MOST_BYTES)
+    groups: list[list[tuple[Source, object]]] = []
     room = 0
-    for source, size in zip(sources, sizes, strict=True):
+    for source, mark, size in zip(sources, marks, sizes, strict=True):
         if size > most and isinstance(source, DataFile) and _can_slice(source, encoding):
             count, room = -(-size // most), 0
-            parts += [[dataclasses.replace(source, share=(n, count))] for n in range(count)]
+            shares = [(number, count) for number in range(count)]
+            groups += [[(dataclasses.replace(source, share=x), (mark, x))] for x in shares]
             continue
         if size >= room:
-            parts.append([])
+            groups.append([])
             room = most
-        parts[-1].append(source)
+        groups[-1].append((source, mark))
         room -= size
-    return parts
+    names = (xxhash.xxh3_64_hexdigest(ascii([x for _, x in each]).encode()) for each in groups)
+    return [
+        Part(f"part-{name}", [source for source, _ in each])
+        for name, each in zip(names, groups, strict=True)
+    ]
 
 
 def with_true_lines(text: str, part: Part) -> str:
     """A slice's readers count lines from its own start. This must read all that comes before it."""
-    file = part[0]
+    file = part.sources[0]
     if not isinstance(file, DataFile) or not file.share[0] or file.format != "json":
         return text
     with file.open_raw() as stream:

@@ -1,5 +1,6 @@
 """Say what a prepared folder was made from, and refuse one that no longer serves."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 from paceline.data.corpus import Corpus
 from paceline.data.files import find_files
+from paceline.data.parts import Part
 from paceline.data.readers import Source, absolute, files_of
 from paceline.data.store import Reading, Store
 from paceline.spec.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # What a run must share with the folder. The other terms only say how the files were parsed.
 _FOR_TEXT = ("tokenizer", "--objective")
@@ -29,27 +33,34 @@ def are_all_finished(folder: Path) -> bool:
 
 
 def recipe_for(
-    patterns: Sequence[str], sources: Sequence[Source], parts: int, reading: Reading
+    patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], reading: Reading
 ) -> dict[str, Any]:
     named = {"model": reading.model.name, "patterns": [*map(absolute, patterns)]}
-    return named | {"terms": reading.terms, "files": _marks(sources), "parts": parts}
+    names = [each.name for each in parts]
+    return named | {"terms": reading.terms, "files": _marks(sources), "parts": names}
 
 
-def require_same(store: Store, recipe: Mapping[str, Any]) -> None:
-    """For `prepare` to go on in it."""
+def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
+    """Until the folder is finished, its files may be mended. Only their parts are made again."""
     stored = store.recipe()
     _require_terms(store, stored, recipe["terms"], recipe["terms"])
-    _require_files(store, stored["files"], recipe["files"])
+    change = _change(stored["files"], recipe["files"])
+    if change and (store.manifest_file.exists() or stored["patterns"] != recipe["patterns"]):
+        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
+    if change:
+        logger.info("%s since %s was begun.", change, store.folder)
     if stored["parts"] != recipe["parts"]:
-        raise UserError(f"{store.folder} is cut into other parts than this Paceline cuts. {_ANEW}")
+        store.manifest_file.unlink(missing_ok=True)
+        store.begin(recipe)
 
 
 def open_prepared(pattern: str, reading: Reading) -> Corpus:
     store = _store(pattern)
     recipe = store.recipe()
-    if (missing := store.missing(range(recipe["parts"]))) or not store.manifest_file.exists():
+    count = len(recipe["parts"])
+    if (missing := store.missing(recipe["parts"])) or not store.manifest_file.exists():
         raise UserError(
-            f"{pattern} has {recipe['parts'] - len(missing):,} of its {recipe['parts']:,} parts, "
+            f"{pattern} has {count - len(missing):,} of its {count:,} parts, "
             "and is not finished. The same `paceline prepare` goes on from there."
         )
     corpus = store.open([*recipe["files"]], reading.seq_len)
@@ -88,13 +99,13 @@ def _require_sources_unchanged(store: Store, recipe: Mapping[str, Any]) -> None:
         except UserError:
             continue
     now = _marks(found)
-    _require_files(store, {name: x for name, x in recipe["files"].items() if name in now}, now)
+    if change := _change({name: x for name, x in recipe["files"].items() if name in now}, now):
+        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
 
 
-def _require_files(store: Store, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     for name in {**now, **before}:
         if before.get(name) != now.get(name):
             how = "is new" if name not in before else "has changed" if name in now else "is gone"
-            raise UserError(f"{name} {how} since {store.folder} was prepared. {_ANEW}")
-    if [*before] != [*now]:
-        raise UserError(f"{store.folder} was prepared from these files in another order. {_ANEW}")
+            return f"{name} {how}"
+    return None if [*before] == [*now] else "The order of the files has changed"

@@ -16,9 +16,7 @@ from paceline.runtime import signals
 from paceline.spec.errors import RunError, UserError
 
 
-def write_parts(
-    store: Store, parts: Sequence[tuple[int, Part]], reading: Reading, cores: int
-) -> Iterator[int]:
+def write_parts(store: Store, parts: Sequence[Part], reading: Reading, cores: int) -> Iterator[int]:
     """Each part's tokens, as it is done. One Python process could not feed many cores."""
     left, count = iter(parts), min(len(parts), cores)
     with ExitStack() as cleanup:
@@ -57,9 +55,9 @@ def _serve(connection: Connection) -> None:
     store, settings, model = connection.recv()
     reading = Reading(settings, model)
     while True:
-        number, part = connection.recv()
+        part = connection.recv()
         try:
-            outcome: int | Exception = store.write_part(number, part, reading)
+            outcome: int | Exception = store.write_part(part, reading)
         except UserError as error:
             outcome = UserError(str(error))
         except OSError as error:

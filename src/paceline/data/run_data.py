@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.data.blend import Blend, share_out
@@ -12,6 +13,7 @@ from paceline.data.cache import load_corpus
 from paceline.data.corpus import Corpus
 from paceline.data.example import Example
 from paceline.data.order import BLOCK_TOKENS, WINDOW_BLOCKS, ExampleOrder
+from paceline.data.place import Place
 from paceline.data.store import Reading
 from paceline.planner.workload import Examples
 from paceline.spec.architecture import Architecture, config_notices
@@ -33,6 +35,11 @@ class _Source:
     order: ExampleOrder
     shift: int = 0
     """By how much the steps before a resume took more of it than these settings would have."""
+
+    @property
+    def key(self) -> str:
+        """Text that is cut into other windows has another order, and is another source."""
+        return f"{self.corpus.digest}/{len(self.corpus)}"
 
     def at(self, positions: Sequence[int]) -> list[int]:
         return [self.first + index for index in self.order.at(positions)]
@@ -69,12 +76,13 @@ class RunData:
         self.eval = load_corpus(data.eval, reading) if data.eval else None
         held_out = sum(each.order.held_out for each in self._sources)
         self.held_out_size = len(self.eval) if self.eval else held_out
-        limits = [training.steps, training.tokens and self._steps_for(training.tokens)]
+        self._spent = (0, 0.0)
+        """A step, and the tokens of the budget until then."""
         self.order = dataclasses.replace(
             self._sources[0].order,
             size=len(self.train),
             held_out=held_out,
-            max_steps=min(filter(None, limits), default=None),
+            max_steps=self._last_step(),
             epochs=training.epochs,
         )
         """The run's length. It gives the examples too, if there is no mixture and no skip."""
@@ -100,19 +108,34 @@ class RunData:
         is_own = isinstance(self._model.architecture, Architecture)
         return [*(config_notices(self._model.config) if is_own else ()), *notices]
 
-    def continue_from(self, step: int, examples: int, cursors: Mapping[str, int]) -> None:
+    def continue_from(self, place: Place) -> None:
         """A source goes on where it was, under any name. A mixture's new one starts at 0."""
-        self.order = dataclasses.replace(self.order, steps_done=step, examples_done=examples)
+        step, examples = place.step, place.examples
+        self._spent = (step, place.tokens) if place.tokens else (0, 0.0)
+        self.order = dataclasses.replace(
+            self.order, steps_done=step, examples_done=examples, max_steps=self._last_step()
+        )
         unknown = 0 if self._settings.data.mixture else examples
         for each, taken in zip(
             self._sources, self._blend.taken(step, self.order.batch_size), strict=True
         ):
-            each.shift = cursors.get(each.corpus.digest, unknown) - taken
+            each.shift = place.cursors.get(each.key, unknown) - taken
         self._ahead = {}
 
-    def cursors(self, step: int) -> dict[str, int]:
-        """The examples of each source that the steps until this one use up, by its digest."""
-        return {each.corpus.digest: span.stop for each, span in self._spans(step)}
+    def examples_at_fork(self, parents: Place) -> int:
+        """Other data than the parent's counts its own epochs."""
+        key = self._sources[0].key
+        if self._settings.data.mixture or parents.cursors.keys() <= {key}:
+            return parents.examples
+        return parents.cursors.get(key, 0)
+
+    def place_after(self, step: int) -> Place:
+        tokens = self._spent[1] + sum(
+            each * max(min(stop, step + 1) - first, 0) for first, stop, each in self._stages()
+        )
+        cursors = {each.key: span.stop for each, span in self._spans(step)}
+        examples = self.order.positions(step).stop
+        return Place(step=step, examples=examples, tokens=tokens, cursors=cursors)
 
     def epochs(self, step: int) -> dict[str, float]:
         """Of a mixture's sources."""
@@ -216,17 +239,27 @@ class RunData:
         seed = self._settings.training.seed
         return ExampleOrder(size, held_out, self._blend.batch_size, seed, block=block)
 
-    def _steps_for(self, tokens: int) -> int:
-        """By the mean example of each source, stage after stage of the weights."""
-        blend, left = self._blend, float(tokens)
-        means = [each.corpus.tokens / len(each.corpus) for each in self._sources]
-        for first, stop in itertools.pairwise([*blend.firsts, math.inf]):
-            weights = blend.weights_at(int(first))
-            each = blend.batch_size * sum(map(operator.mul, means, weights)) / sum(weights)
-            if left <= each * (stop - first):
+    def _last_step(self) -> int | None:
+        training = self._settings.training
+        if not training.tokens:
+            return training.steps
+        last, left = self._spent[0], max(training.tokens - self._spent[1], 0)
+        for first, stop, each in self._stages():
+            last = first - 1 + math.ceil(left / each - 1e-6)
+            if last < stop:
                 break
             left -= each * (stop - first)
-        return int(first) - 1 + math.ceil(left / each - 1e-9)
+        return min(last, training.steps or last)
+
+    def _stages(self) -> Iterator[tuple[int, int, float]]:
+        """Spans of the steps to come, and the tokens of one by each source's mean example."""
+        blend, start = self._blend, self._spent[0] + 1
+        means = [each.corpus.tokens / len(each.corpus) for each in self._sources]
+        later = [each for each in blend.firsts if each > start]
+        for first, stop in itertools.pairwise([start, *later, sys.maxsize]):
+            weights = blend.weights_at(first)
+            mean = sum(map(operator.mul, means, weights)) / sum(weights)
+            yield first, stop, blend.batch_size * mean
 
     def _spans(self, step: int) -> list[tuple[_Source, range]]:
         """The step's positions in each source's epochs, laid end to end."""

@@ -22,7 +22,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.checked import CheckedArray
+from paceline.data.checked import CheckedArray, Mapper
 from paceline.data.encode import Encoded, EncodedChat, EncodedPair, EncodedPrompt, EncodedText
 from paceline.data.example import NO_TARGET, Example
 
@@ -123,47 +123,48 @@ class _Writer:
 class Shard:
     """The examples of one shard. Any damage that a read meets raises `Damaged`."""
 
-    def __init__(self, folder: Path, info: ShardInfo, seq_len: int) -> None:
+    def __init__(self, folder: Path, info: ShardInfo, seq_len: int, mapper: Mapper) -> None:
         def mapped(part: str, dtype: str, length: int) -> CheckedArray:
-            self._arrays.append(CheckedArray(folder / f"{info.name}.{part}", dtype, length))
+            self._arrays.append(CheckedArray(folder / f"{info.name}.{part}", dtype, length, mapper))
             return self._arrays[-1]
 
         self._arrays: list[CheckedArray] = []
         self._info = info
         self._seq_len = seq_len
         self._tokens = mapped("tokens", info.dtype, info.tokens)
-        self._ends = mapped("ends", "<i8", info.documents)[:]
+        self._ends = mapped("ends", "<i8", info.documents)
         has_targets = info.kind in ("chat", "pair")
         self._is_target = mapped("targets", "u1", info.tokens) if has_targets else None
         self._documents_each = 2 if info.kind == "pair" else 1
         if info.kind == "prompt":
-            self._record_ends = mapped("record_ends", "<i8", info.documents)[:]
-            self._records = mapped("records", "u1", int(self._record_ends[-1]))
+            self._record_ends = mapped("record_ends", "<i8", info.documents)
+            self._records = mapped("records", "u1", int(self._record_ends[:][-1]))
 
     def check(self) -> None:
         for each in self._arrays:
             each[:]
 
     def record(self, index: int) -> bytes:
-        start = self._record_ends[index - 1] if index else 0
-        return self._records[start : self._record_ends[index]].tobytes()
+        ends = self._record_ends[:]
+        return self._records[ends[index - 1] if index else 0 : ends[index]].tobytes()
 
     def example(self, index: int) -> Example:
+        all_ends = self._ends[:]
         if self._info.kind == "text":
             start = index * self._seq_len
             end = min(start + self._seq_len, self._info.tokens)
         else:
             document = index * self._documents_each
-            start = int(self._ends[document - 1]) if index else 0
-            end = int(self._ends[document + self._documents_each - 1])
+            start = int(all_ends[document - 1]) if index else 0
+            end = int(all_ends[document + self._documents_each - 1])
         tokens = np.array(self._tokens[start : end + 1], dtype=np.int64)
         labels = np.full(end - start, NO_TARGET, dtype=np.int64)
         labels[: len(tokens) - 1] = tokens[1:]
         if self._is_target is not None:
             labels[:-1][self._is_target[start + 1 : end] == 0] = NO_TARGET
 
-        first, last = np.searchsorted(self._ends, [start, end], "right")
-        ends = np.array(self._ends[first:last]) - start
+        first, last = np.searchsorted(all_ends, [start, end], "right")
+        ends = np.array(all_ends[first:last]) - start
         labels[ends - 1] = NO_TARGET  # no target crosses into the next document
         lengths = np.diff(ends, prepend=0, append=end - start)
         return Example(tokens[: end - start], labels, lengths[lengths > 0].tolist())

@@ -1,7 +1,7 @@
 """A folder of tokens, as both `prepare` and a run's own cache write it.
 
 paceline-recipe.json   how the sources are read, and which they are
-part-00000/            a part's shards and part.json; it is whole or is not there
+part-DIGEST/           a part's shards and part.json; it is whole or is not there
 manifest.json          all the shards, once every part is there
 """
 
@@ -90,24 +90,29 @@ class Store:
         self.folder.mkdir(parents=True, exist_ok=True)
         _write(self.recipe_file, recipe)
 
-    def missing(self, numbers: Iterable[int]) -> list[int]:
+    def missing(self, names: Iterable[str]) -> list[str]:
         there = {each.name for each in self.folder.iterdir()}
-        return [number for number in numbers if _name(number) not in there]
+        return [name for name in names if name not in there]
 
-    def write_part(self, number: int, part: Part, reading: Reading) -> int:
+    def undone(self, parts: Sequence[Part]) -> list[Part]:
+        missing = set(self.missing(each.name for each in parts))
+        return [each for each in parts if each.name in missing]
+
+    def write_part(self, part: Part, reading: Reading) -> int:
         """Its tokens. Two workers that both write it do no harm."""
-        scratch, encoder = self.folder / f".{_name(number)}.{uuid.uuid4().hex}", reading.encoder
+        scratch, encoder = self.folder / f".{part.name}.{uuid.uuid4().hex}", reading.encoder
         encoder.summary = Summary()
         try:
             scratch.mkdir()
-            shards = write_shards(encoder.encode(part), scratch, reading.terms["vocabulary size"])
+            encoded = encoder.encode(part.sources)
+            shards = write_shards(encoded, scratch, reading.terms["vocabulary size"])
             facts = {"digest": seal(scratch), "summary": dataclasses.asdict(encoder.summary)}
             _write(scratch / "part.json", facts | {"shards": [*map(dataclasses.asdict, shards)]})
-            scratch.rename(self.folder / _name(number))
+            scratch.rename(self.folder / part.name)
         except UserError as error:
             raise UserError(with_true_lines(str(error), part)) from None
         except OSError:
-            if self.missing([number]):
+            if self.undone([part]):
                 raise
             return 0
         finally:
@@ -116,17 +121,18 @@ class Store:
 
     def finish(self, parts: Sequence[Part]) -> None:
         summary, shards, digests = Summary(), [], []
-        for number, part in enumerate(parts):
-            facts = _read(self.folder / _name(number) / "part.json")
+        for part in parts:
+            facts = _read(self.folder / part.name / "part.json")
             own = Summary(**facts["summary"])
             for outcome in own.first_places.keys() - summary.first_places.keys():
                 own.first_places[outcome] = with_true_lines(own.first_places[outcome], part)
             summary.add(own)
-            shards += [x | {"name": f"{_name(number)}/{x['name']}"} for x in facts["shards"]]
+            shards += [x | {"name": f"{part.name}/{x['name']}"} for x in facts["shards"]]
             digests.append(facts["digest"])
         facts = {"digest": joined_digest(digests), "summary": dataclasses.asdict(summary)}
         _write(self.manifest_file, facts | {"shards": shards})
-        for leftover in self.folder.glob(".part-*"):
+        used = {self.folder / each.name for each in parts}
+        for leftover in {*self.folder.glob(".part-*"), *self.folder.glob("part-*")} - used:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def open(self, sources: list[str], seq_len: int) -> Corpus:
@@ -138,10 +144,6 @@ class Store:
             notices = summary.notices(seq_len)
             return Corpus(shards, seq_len, summary, sources, manifest["digest"], notices)
         raise UserError(f"{self.manifest_file} is damaged. `paceline prepare` writes it again.")
-
-
-def _name(number: int) -> str:
-    return f"part-{number:05d}"
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from paceline.model.weight_files import WeightFiles
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_file import override, values_of
+from paceline.spec.run_file import FIELDS, override, values_of
 from paceline.spec.settings import LoraSettings, RunSettings
 from paceline.spec.source import locate_with_adapter
 from paceline.train.building import fill_with_first
@@ -57,7 +57,9 @@ class Subject:
             raise UserError(f"{checkpoint.name} is not of a Paceline run. Export it first.")
         run, files = state.settings, model_files(checkpoint)
         values = {name: x for name, x in values_of(run).items() if name.startswith("lora.")}
-        values["data.seq_len"] = settings.data.seq_len or run.data.seq_len
+        for key in ("seq_len", "turns", "long_rows", "raw_prompts"):  # they choose the targets
+            if getattr(settings.data, key) == FIELDS[f"data.{key}"].default:
+                values[f"data.{key}"] = getattr(run.data, key)
         described = folder_of(files, settings.data)
         if not run.lora.rank:
             values |= {

@@ -48,7 +48,7 @@ def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
         )
     if config.get("trainable_token_indices"):
         raise UserError(
-            f"{folder} has new tokens, which an adapter cannot be served with. "
+            f"{folder} has new tokens, so it cannot be used as an adapter here. "
             "`paceline export RUN --merge` makes a whole model of it."
         )
     if not isinstance(alpha := config.get("lora_alpha"), int | float):

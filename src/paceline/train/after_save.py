@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from paceline.checkpoint.series import Saved
@@ -38,9 +37,8 @@ class AfterSave:
     def needs(self, step: int) -> bool:
         return step in self._calls and not self._calls[step].done()
 
-    def finish(self, tick: Callable[[], None]) -> None:
-        while wait(self._calls.values(), 1).not_done:
-            tick()
+    def ends_soon(self) -> bool:
+        return not wait(self._calls.values(), 1).not_done
 
     def _call(self, saved: Saved) -> None:
         variables = {key: x for key, x in os.environ.items() if not key.startswith(_OF_THE_JOB)}

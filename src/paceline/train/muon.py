@@ -25,7 +25,8 @@ def orthogonalise(update: Tensor, dtype: torch.dtype) -> Tensor:
     for _ in range(_ITERATIONS):
         gram = matmul(x, x.T)
         x = a * x + matmul(b * gram + c * matmul(gram, gram), x)
-    return (x.T if is_tall else x).float() * (_ADAMW_RMS * math.sqrt(max(update.shape)))
+    step: Tensor = (x.T if is_tall else x).float()
+    return step * (_ADAMW_RMS * math.sqrt(max(update.shape)))
 
 
 class Muon:

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.checkpoint.finding import find_checkpoint
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
-from paceline.checkpoint.run_state import RunState, model_files
+from paceline.checkpoint.run_state import Progress, RunState, model_files
 from paceline.checkpoint.storage import open_storage
 from paceline.spec.any_config import trainable_shape
 from paceline.spec.architecture import Architecture
@@ -68,7 +68,7 @@ class Past:
     """Of the checkpoint, if there is one."""
     is_finished: bool
     step: int = 0
-    examples: int = 0
+    progress: Progress | None = None
     """Both are the checkpoint's."""
 
 
@@ -96,7 +96,9 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True, sys.maxsize)
     stored = (state.settings, state.digests, shape)
-    return Past(last or state.settings, device, *stored, is_finished, checkpoint.step)
+    return Past(
+        last or state.settings, device, *stored, is_finished, checkpoint.step, state.progress
+    )
 
 
 def find_parent(name: str) -> Past:
@@ -105,7 +107,7 @@ def find_parent(name: str) -> Past:
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run, so it cannot be forked.")
     stored = (state.settings, state.digests, _shape_of(checkpoint))
-    return Past(state.settings, None, *stored, False, checkpoint.step, state.progress.examples)
+    return Past(state.settings, None, *stored, False, checkpoint.step, state.progress)
 
 
 def fork_changes(parent: Past, job: Job) -> list[str]:
@@ -117,10 +119,13 @@ def fork_changes(parent: Past, job: Job) -> list[str]:
             f"The weights of {job.source.name} are not those that the adapter was trained on."
         )
     found = changes(parent, job)
-    order = dataclasses.replace(
-        job.data.order, steps_done=parent.step, examples_done=parent.examples
-    )
-    if order.steps <= parent.step:
+    for step, count in job.settings.data.skip.items():
+        if step <= parent.step and parent.settings.data.skip.get(step) != count:
+            raise UserError(
+                f"data.skip.{step} comes before the fork's first step, {parent.step + 1:,}. "
+                "Skip there, or fork from an earlier --step."
+            )
+    if job.data.order.steps <= parent.step:
         raise UserError(
             f"The fork starts after step {parent.step:,}, and with that the run is over. "
             "Give it more --steps, or fork from an earlier --step."
@@ -128,7 +133,7 @@ def fork_changes(parent: Past, job: Job) -> list[str]:
     return found
 
 
-def changes(past: Past, job: Job) -> list[str]:
+def changes(past: Past, job: Job, *more_names: str) -> list[str]:
     """Each difference that would alter the result, in words."""
     if past.trained_with is None:
         return []
@@ -137,7 +142,7 @@ def changes(past: Past, job: Job) -> list[str]:
         _require_same_tensors(past.architecture, before, job)
     before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
     other = [name for name, digest in job.digests.items() if past.digests.get(name) != digest]
-    names = [*_MATHS, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
+    names = [*_MATHS, *more_names, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
     changed = [name for name in names if before[name] != now[name]]
     found = [f"{name} was {_shown(before[name])} and is {_shown(now[name])}" for name in changed]
     if "data" in other and not {*changed} & {*_READING, *_TOKENISING}:

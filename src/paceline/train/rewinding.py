@@ -30,6 +30,7 @@ class SpikeWatch:
             settings,
             settings.recovery.rewinds - len(folder.events("rewound")),
         )
+        self._turns = {x for each in settings.data.mixture.values() for x in each.weight_from}
         self._losses = deque[tuple[int, float]](maxlen=_REMEMBERED)
         self.since: int | None = None
         """The first step of the spike that the run is in."""
@@ -39,6 +40,8 @@ class SpikeWatch:
             self.observe(each)
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
+        if metrics["step"] in self._turns:  # another mixture has another loss
+            self._losses.clear()
         if self._left <= 0 or not metrics["targets"]:
             return
         self._losses.append(

@@ -73,7 +73,7 @@ class Saver:
             )
         elif parent := self._settings.fork_from:
             progress = self._world.agree(lambda: with_checkpoint(parent, None, self._read))
-            progress = progress.model_copy(update={"best": None, "skipped_in_a_row": 0})
+            progress = progress.forked(self._job.data.examples_at_fork(progress))
         self._optimizer.steps = progress.optimizer_steps if progress else 0
         self._last_begun = time.monotonic()
         return progress
@@ -129,8 +129,11 @@ class Saver:
         self._series.drop_after(step)
 
     def wait_for_commands(self, tick: Callable[[], None]) -> None:
-        if self._after:
-            self._after.finish(tick)
+        """All ranks do, so that none takes rank 0 for hung."""
+        if after := self._after:
+            while not self._world.first(after.ends_soon):
+                tick()
+            self._series.drop_expired()
 
     def close(self) -> None:
         """Give back the memory of the snapshot and of the fast tier."""

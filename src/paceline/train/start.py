@@ -63,7 +63,11 @@ def settle(request: Request, world: World, workers: int) -> Start:
     job = world.agree(lambda: prepare_job(settings, cluster))
     if len({str(digests) for digests in world.gather(job.digests)}) > 1:
         raise UserError("The nodes do not all have the same data and weights at these paths.")
-    changed = changes(past, job) if past else []
+    if parent and (place := parent.progress):
+        job.data.continue_from(place.forked(job.data.examples_at_fork(place)))
+    elif past and past.progress:
+        job.data.continue_from(past.progress)
+    changed = changes(past, job, "checkpoint.fork_from") if past else []
     if past and changed:
         _require_consent(request, past, changed)
     return Start(job, past, changed, fork_changes(parent, job) if parent else None)

@@ -60,7 +60,7 @@ class Trainer:
         # A model from transformers has its weights, unless a damaged checkpoint was half read.
         if isinstance(shape, Architecture) or (self.saver.has_read and not self.progress.step):
             fill_with_first(self.model, job, only_frozen=bool(self.progress.step))
-        job.data.continue_from(self.progress.step, self.progress.examples, self.progress.cursors)
+        job.data.continue_from(self.progress)
         self._stage_share = job.stage_share(world.rank)
         self.timed: Step | None = None
         """The last step's times, on all ranks."""
@@ -90,11 +90,9 @@ class Trainer:
         self.longest_micro_batch = max(len(each.tokens) for each in batch.micro_batches)
         failed = before.skipped_in_a_row + (not result.is_idle) if result.skipped else 0
         self.progress = Progress(
-            step=step,
-            examples=job.data.order.positions(step).stop,
+            **dict(job.data.place_after(step)),
             optimizer_steps=self.optimizer.steps,
             skipped_in_a_row=failed,
-            cursors=job.data.cursors(step),
             best=before.best,
         )
         peak = self._peak_flops if batch.targets else None
