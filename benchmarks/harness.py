@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import platform
-import resource
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -43,7 +42,9 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def peak_rss_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Linux's `ru_maxrss` would start from that of the parent."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 2**20
 
 
 def print_table(rows: Sequence[Mapping[str, object]], *packages: str) -> None:

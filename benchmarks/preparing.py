@@ -71,7 +71,7 @@ def prepare(path: Path, out: Path) -> tuple[float, float]:
 
 def rate(folder: Path) -> None:
     path, rows = write_corpus(folder / "corpus.jsonl", 100), []
-    for number in range(2):
+    for number in range(5):
         bare, (seconds, _) = isolated(bare_s, path), prepare(path, folder / str(number))
         rates = {"Bare, MB/s": f"{100 / bare:.2f}", "prepare, MB/s": f"{100 / seconds:.2f}"}
         rows.append(rates | {"Share": f"{bare / seconds:.0%}"})
@@ -89,6 +89,7 @@ def scaling(folder: Path) -> None:
 def locate(values: dict[str, Any]) -> dict[str, str]:
     start, settings = time.perf_counter(), api.load_settings(None, values)
     data = RunData(settings, open_model(settings, weights=False))
+    data.indices(2)  # for which NumPy imports two more of its modules
     opening_s, times = time.perf_counter() - start, []
     for step in range(1, data.order.steps, data.order.steps // 1000):
         start = time.perf_counter()

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_ROUNDS = 8
+_Bits = Any  # an integer, or an array of uint64
+
+_ROUNDS, _ALL_BITS = 8, (1 << 64) - 1
+_FEW = 16  # values, which are quicker one by one than as an array
 _SPLIT, _EPOCH, _BLOCKS = 0, 1, 2  # keep the uses of one seed apart
 BLOCK_TOKENS, WINDOW_BLOCKS = 1 << 21, 64
 
@@ -17,25 +21,34 @@ def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.in
     A Feistel network permutes the next power of four. Applying it again to any result that is too
     large ("cycle walking") makes that a permutation of the smaller range.
     """
-    half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = np.random.SeedSequence(key).generate_state(_ROUNDS, np.uint64)
+    half = max(((size - 1).bit_length() + 1) // 2, 2)
+    keys: list[int] = np.random.SeedSequence(key).generate_state(_ROUNDS, np.uint64).tolist()
     values = positions.astype(np.uint64)
     pending = np.arange(len(values))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (_mix(right ^ round_key) & mask)
-        values[pending] = (left << half) | right
+    while len(pending) > _FEW:
+        values[pending] = _feistel(values[pending], half, keys)
         pending = pending[values[pending] >= size]
+    for place in pending:
+        value = _feistel(int(values[place]), half, keys)
+        while value >= size:
+            value = _feistel(value, half, keys)
+        values[place] = value
     return values.astype(np.int64)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _feistel(x: _Bits, half: int, keys: Sequence[int]) -> _Bits:
+    mask = (1 << half) - 1
+    left, right = x >> half, x & mask
+    for key in keys:
+        left, right = right, left ^ (_mix(right ^ key) & mask)
+    return (left << half) | right
+
+
+def _mix(x: _Bits) -> _Bits:
     """The finaliser of SplitMix64: every input bit affects every output bit."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _ALL_BITS
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _ALL_BITS
+    return x ^ (x >> 31)
 
 
 @dataclass(frozen=True)
