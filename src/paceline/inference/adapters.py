@@ -38,10 +38,8 @@ class AdapterCache:
     def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]
         self._device, self._dtype, self._stream = device, dtype, SideStream(device)
-        self._reader, self._mover = (
-            ThreadPoolExecutor(1, "adapter-reader"),
-            ThreadPoolExecutor(1, "adapter-mover"),
-        )
+        self._reader = ThreadPoolExecutor(1, "adapter-reader")
+        self._mover = ThreadPoolExecutor(1, "adapter-mover")
         self._loaded: dict[Hashable, _Copies] = {}
         """Least recently used first."""
 

@@ -91,10 +91,8 @@ class PageTree:
         for start in range(held * PAGE_TOKENS, len(tokens), PAGE_TOKENS):
             if not self._free:
                 self._drop(next(iter(self._idle)))
-            parent, own = (
-                path[-1] if path else self._root,
-                list(tokens[start : start + PAGE_TOKENS]),
-            )
+            parent = path[-1] if path else self._root
+            own = list(tokens[start : start + PAGE_TOKENS])
             path.append(Page(self._free.pop(), parent, (space, own[0]), own))
             parent.children.setdefault(path[-1].key, []).append(path[-1])
         return [page.number for page in path[held:]]

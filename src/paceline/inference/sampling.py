@@ -57,10 +57,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
         totals = weights.cumsum(1)
         marks = totals[:, -1:] * totals.new_tensor([[draws[row].uniform] for row in rows])
         chosen = torch.searchsorted(totals, marks, right=True).clamp_(max=totals.shape[1] - 1)
-        tokens[rows], drawn[rows] = (
-            chosen[:, 0],
-            (weights.gather(1, chosen)[:, 0] / totals[:, -1]).log(),
-        )
+        tokens[rows] = chosen[:, 0]
+        drawn[rows] = (weights.gather(1, chosen)[:, 0] / totals[:, -1]).log()
     tops: list[dict[int, float]] = [{} for _ in draws]
     if rows := [row for row, each in enumerate(draws) if each.sampling.top_logprobs]:
         most = min(max(draws[row].sampling.top_logprobs for row in rows), logits.shape[1])

@@ -25,10 +25,8 @@ def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None
     # The others may come to need it, and they do not wait for ever.
     longest_s = min(post.recovery.wait_s / 2, PATIENCE_S if flops_per_s else _UNSEEN_FAULT_WAIT_S)
     # A node that passed its probes before and was slow again must wait longer each time.
-    least_s, post.times_left_out = (
-        _SECOND_WAIT_S * (2**post.times_left_out - 1),
-        post.times_left_out + 1,
-    )
+    least_s = _SECOND_WAIT_S * (2**post.times_left_out - 1)
+    post.times_left_out = post.times_left_out + 1
     places = {
         rank: {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(post.workers)}
         for rank in range(post.workers if flops_per_s else 0)

@@ -123,10 +123,8 @@ def _close(handler: RendezvousHandler, rendezvous: Rendezvous) -> None:
 @contextmanager
 def _contained() -> Iterator[None]:
     """Keep PyTorch from logging each fault again, and from giving each round the same store."""
-    torch_logger, switch = (
-        logging.getLogger("torch.distributed"),
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE",
-    )
+    torch_logger = logging.getLogger("torch.distributed")
+    switch = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
     level, before = torch_logger.level, os.environ.get(switch)
     torch_logger.setLevel(logging.CRITICAL)
     os.environ[switch] = "1"

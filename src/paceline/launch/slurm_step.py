@@ -13,10 +13,8 @@ def join_slurm_step(settings: RunSettings) -> RunSettings:
     tasks, nodes = (int(found.get(f"SLURM_STEP_NUM_{x}", 1)) for x in ("TASKS", "NODES"))
     if tasks == 1 or settings.parallel.rendezvous or "SLURM_PTY_PORT" in found:  # or in a shell
         return settings
-    host, port = (
-        first_host(found["SLURM_STEP_NODELIST"]),
-        20000 + int(found["SLURM_JOB_ID"]) % 10000,
-    )
+    host = first_host(found["SLURM_STEP_NODELIST"])
+    port = 20000 + int(found["SLURM_JOB_ID"]) % 10000
     if tasks == nodes:
         values = {"nodes": settings.parallel.nodes or nodes, "rendezvous": f"{host}:{port}"}
         return override(settings, {f"parallel.{key}": value for key, value in values.items()})

@@ -127,10 +127,8 @@ class WeightFiles:
 
 
 def _weight_paths(model: ModelSource) -> list[Path]:
-    single, index = (
-        model.weights_folder / "model.safetensors",
-        model.weights_folder / "model.safetensors.index.json",
-    )
+    single = model.weights_folder / "model.safetensors"
+    index = model.weights_folder / "model.safetensors.index.json"
     if single.is_file():
         return [single]
     if not index.is_file():

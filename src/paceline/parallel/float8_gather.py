@@ -35,10 +35,8 @@ class Float8Gather(Allocating, AllGather):
     ) -> Any:
         if group.size() != self._ranks:  # of the secondary shards, which lie otherwise
             return compat.all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
-        sizes, dtype = (
-            [s.numel() for s, _ in self._shards],
-            compat.float8_types(input_tensor.device)[0],
-        )
+        sizes = [s.numel() for s, _ in self._shards]
+        dtype = compat.float8_types(input_tensor.device)[0]
         sent: list[Tensor] = []
         for shard, (shape, is_matrix) in zip(input_tensor.split(sizes), self._shards, strict=True):
             sent += (

@@ -123,10 +123,8 @@ class Inputs:
         owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)
         if batch.filler:
             lengths[-1] = 0
-        mine, weight = (
-            owners[self._mesh.world.rank % parts],
-            weight / len(self._shape.experts.layers),
-        )
+        mine = owners[self._mesh.world.rank % parts]
+        weight = weight / len(self._shape.experts.layers)
         return Balance(self._on_device(mine), self._on_device(lengths), weight, self._sum_counts)
 
     def _on_device(self, array: NDArray[np.int64]) -> Tensor:

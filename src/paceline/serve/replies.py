@@ -60,10 +60,8 @@ class Reply:
         """A prompt counts once, however many completions it has."""
         count = self._request.n
         groups = [completions[first : first + count] for first in range(0, len(completions), count)]
-        prompts, made = (
-            sum(len(x[0].prompt) for x in groups),
-            sum(len(x.tokens) for x in completions),
-        )
+        prompts = sum(len(x[0].prompt) for x in groups)
+        made = sum(len(x.tokens) for x in completions)
         cached = sum(min(each.cached_tokens for each in group) for group in groups)
         usage = {
             "prompt_tokens": prompts,

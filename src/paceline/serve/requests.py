@@ -170,10 +170,8 @@ def parse(kind: type[R], body: bytes) -> R:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        name, is_union = (
-            str(first["loc"][0]),
-            first["loc"][0] in ("prompt", "stop") and first["type"] != "missing",
-        )
+        name = str(first["loc"][0])
+        is_union = first["loc"][0] in ("prompt", "stop") and first["type"] != "missing"
         problem = "Input should be text, or a list of one kind" if is_union else first["msg"]
         place = name if is_union else ".".join(map(str, first["loc"]))[:200]
         raise BadRequest(f"{place}: {problem}.", name) from None

@@ -26,10 +26,8 @@ class SpikeWatch:
     """On rank 0."""
 
     def __init__(self, settings: RunSettings, folder: RunFolder, step: int) -> None:
-        self._settings, self._left = (
-            settings,
-            settings.recovery.rewinds - len(folder.events("rewound")),
-        )
+        self._settings = settings
+        self._left = settings.recovery.rewinds - len(folder.events("rewound"))
         self._turns = {x for each in settings.data.mixture.values() for x in each.weight_from}
         self._losses = deque[tuple[int, float]](maxlen=_REMEMBERED)
         self.since: int | None = None

@@ -67,10 +67,8 @@ class Saver:
                     each.zero_()
             progress = None
         if progress:
-            self.saved_step, self._bests = (
-                progress.step,
-                [progress.best[0]] if progress.best else [],
-            )
+            self.saved_step = progress.step
+            self._bests = [progress.best[0]] if progress.best else []
         elif parent := self._settings.fork_from:
             progress = self._world.agree(lambda: with_checkpoint(parent, None, self._read))
             progress = progress.forked(self._job.data.examples_at_fork(progress))
