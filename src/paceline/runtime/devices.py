@@ -4,9 +4,13 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from paceline.runtime import cpu
 from paceline.spec.settings import Precision
@@ -23,6 +27,11 @@ def fastest_precision(device: torch.device) -> Precision:
     if device.type == "cpu":
         return "bf16" if cpu.is_fast_at_bf16() else "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
+def on_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """The array as a tensor there, without waiting for the device. A CPU shares its memory."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:
@@ -73,5 +82,9 @@ def peak_memory_bytes(device: torch.device) -> int:
     """The most so far: what the allocator reserved on a GPU, and the resident set on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's `ru_maxrss` starts from the peak of the program that started this one.
+    _, found, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+    kib = int(rest.split()[0]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return kib * 1024
