@@ -9,6 +9,7 @@ import torch.distributed as dist
 from paceline.launch.faults import Fault
 
 _INTERVAL_S = 0.5
+_FAULT_QUESTIONS_PER_S = 400  # of all nodes together, until each asks once in an interval
 _FAULT = "paceline/fault"
 
 
@@ -21,6 +22,8 @@ class Peers:
         self._store, self._node, self._next = store, node, (node + 1) % nodes
         self._node_size, self._timeout_s = node_size, timeout_s
         self._beats, self._heard, self._polled = 0, time.monotonic(), float("-inf")
+        self._ask_every_s = min(nodes / _FAULT_QUESTIONS_PER_S, _INTERVAL_S)
+        self._ask_at = float("-inf")
         store.set(f"paceline/host/{node}", host)
 
     def poll(self, step: int) -> Fault | None:
@@ -32,15 +35,13 @@ class Peers:
         self._store.add(f"paceline/beats/{self._node}", 1)
         if (beats := self._store.add(f"paceline/beats/{self._next}", 0)) != self._beats:
             self._beats, self._heard = beats, now
-        if now - self._heard < self._timeout_s or self._store.check(
-            [f"paceline/done/{self._next}"]
-        ):
+        is_silent = now - self._heard >= self._timeout_s
+        if not is_silent or self._store.check([f"paceline/done/{self._next}"]):
             return None
         key = f"paceline/host/{self._next}"
         host = self._store.get(key).decode() if self._store.check([key]) else ""
-        return Fault(
-            "unreachable", "was lost with its node", self._next * self._node_size, step, host
-        )
+        rank = self._next * self._node_size
+        return Fault("unreachable", "was lost with its node", rank, step, host)
 
     def say_done(self) -> None:
         """This node's silence from now on is no fault."""
@@ -49,10 +50,15 @@ class Peers:
     def announce(self, fault: Fault, stop: str | None) -> bool:
         """With the reason to stop, if there is one. True if this is the round's first."""
         text = json.dumps({"node": self._node, "stop": stop, "fault": dataclasses.asdict(fault)})
+        self._ask_at = float("-inf")
         return self._store.compare_set(_FAULT, "", text).decode() == text
 
     def announced(self) -> tuple[Fault, str | None] | None:
+        """The round's first fault and the reason to stop. A large job's nodes ask less often."""
+        if (now := time.monotonic()) < self._ask_at:
+            return None
         if not self._store.check([_FAULT]):
+            self._ask_at = now + self._ask_every_s
             return None
         content = json.loads(self._store.get(_FAULT))
         return Fault(**content["fault"]), content["stop"]
