@@ -21,6 +21,17 @@ def test_the_distribution_that_is_reported_is_the_one_that_is_drawn_from():
     assert [cut.token, *map(math.exp, cut[1:3])] == pytest.approx([1, 0.3, 0.375])
 
 
+def test_a_token_that_is_ruled_out_is_not_drawn_however_the_running_sum_rounds(monkeypatch):
+    """A GPU adds in a tree, so its running sum can rise by a rounding step where it adds 0."""
+    exact = torch.Tensor.cumsum
+    monkeypatch.setattr(
+        torch.Tensor, "cumsum", lambda x, dim: exact(x, dim) + torch.tensor([0, 2**-24, 0])
+    )
+    draw = Draw(api.Sampling(), 0.5, allowed=np.array([True, False, True]))
+    (choice,) = sample(torch.zeros(1, 3), [draw])
+    assert choice.token != 1 and math.exp(choice.sampling_logprob) == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize("scale", [0.3, 4])
 @pytest.mark.parametrize(
     ("top_k", "top_p"), [(None, 1), (5, 1), (None, 0.8), (40, 0.5), (None, 0), (9999, 1)]

@@ -41,45 +41,53 @@ def uniform(seed: int, choice: int, place: int) -> float:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
+    """A choice for each row of (sequences, vocabulary). Rows with like settings go together."""
     logprobs, alike = logits.log_softmax(1), defaultdict(list)
     for row, (sampling, _, _) in enumerate(draws):
         alike[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
     tokens = logits.new_empty(len(draws), dtype=torch.int64)
     drawn = logits.new_zeros(len(draws))
     for (temperature, top_k, top_p), rows in alike.items():
-        scores = _allowed(
-            logprobs if len(alike) == 1 else logprobs[rows], [draws[row] for row in rows]
-        )
+        theirs = [draws[row] for row in rows]
+        scores = _allowed(logprobs if len(alike) == 1 else logprobs[rows], theirs)
         if temperature < _LEAST_TEMPERATURE:
             tokens[rows] = scores.argmax(1)
-            continue
-        weights = _truncated((scores / temperature).softmax(1), top_k, top_p)
-        totals = weights.cumsum(1)
-        marks = totals[:, -1:] * totals.new_tensor([[draws[row].uniform] for row in rows])
-        chosen = torch.searchsorted(totals, marks, right=True).clamp_(max=totals.shape[1] - 1)
-        tokens[rows] = chosen[:, 0]
-        drawn[rows] = (weights.gather(1, chosen)[:, 0] / totals[:, -1]).log()
-    tops: list[dict[int, float]] = [{} for _ in draws]
-    if rows := [row for row, each in enumerate(draws) if each.sampling.top_logprobs]:
-        most = min(max(draws[row].sampling.top_logprobs for row in rows), logits.shape[1])
-        values, ids = (each.tolist() for each in logprobs[rows].topk(most, 1))
-        for row, own_ids, own_values in zip(rows, ids, values, strict=True):
-            tops[row] = dict(
-                zip(own_ids[: draws[row].sampling.top_logprobs], own_values, strict=False)
-            )
-    own = logprobs.gather(1, tokens[:, None])[:, 0]
+        else:
+            weights = _truncated((scores / temperature).softmax(1), top_k, top_p)
+            tokens[rows], drawn[rows] = _picked(weights, theirs)
+    tops, own = _likeliest(logprobs, draws), logprobs.gather(1, tokens[:, None])[:, 0]
     return list(map(Choice, tokens.tolist(), own.tolist(), drawn.tolist(), tops))
 
 
+def _picked(weights: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+    """Each row's token, and its log-probability under these weights."""
+    totals = weights.cumsum(1)
+    marks = totals[:, -1:] * totals.new_tensor([[each.uniform] for each in draws])
+    chosen = torch.searchsorted(totals, marks, right=True).clamp_(max=totals.shape[1] - 1)
+    # A GPU adds in a tree, so its running sum can rise by a rounding step at a weight of 0.
+    if (is_ruled_out := weights.gather(1, chosen) == 0).any():
+        chosen = weights.argmax(1, keepdim=True).where(is_ruled_out, chosen)
+    return chosen[:, 0], (weights.gather(1, chosen)[:, 0] / totals[:, -1]).log()
+
+
+def _likeliest(logprobs: Tensor, draws: Sequence[Draw]) -> list[dict[int, float]]:
+    """For each row, as many tokens as it asks to have listed."""
+    tops: list[dict[int, float]] = [{} for _ in draws]
+    counts = [each.sampling.top_logprobs for each in draws]
+    if rows := [row for row, count in enumerate(counts) if count]:
+        top = logprobs[rows].topk(min(max(counts), logprobs.shape[1]), 1)
+        for row, ids, values in zip(rows, top.indices.tolist(), top.values.tolist(), strict=True):
+            tops[row] = dict(zip(ids[: counts[row]], values, strict=False))
+    return tops
+
+
 def _allowed(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
-    if not (
-        masks := {row: each.allowed for row, each in enumerate(draws) if each.allowed is not None}
-    ):
+    """The scores, with -inf for what a row's grammar rules out."""
+    masks = {row: each.allowed for row, each in enumerate(draws) if each.allowed is not None}
+    if not masks:
         return scores
-    scores, allowed = (
-        scores.clone(),
-        torch.from_numpy(np.stack([*masks.values()])).to(scores.device),
-    )
+    allowed = torch.from_numpy(np.stack([*masks.values()])).to(scores.device)
+    scores = scores.clone()
     scores[[*masks]] = scores[[*masks]].where(allowed, -math.inf)
     return scores
 
