@@ -155,3 +155,18 @@ def test_a_stage_that_is_slow_from_the_first_step_is_found_against_its_probe():
         if watch.wants_probes:
             watch.take(Findings([3.0, 1.0], [{"host": "n"}] * 2, {}, 0.01))
     assert events == [("slow_rank", 1)]
+
+
+def test_a_slow_stage_recovers_under_the_rank_that_it_was_named_by():
+    events, none = [], np.zeros(4)
+    watch = Watch(
+        Layout(dp=2, pp=2), 4, lambda name, _, facts: events.append((name, facts["rank"]))
+    )
+    for number in range(1, 60):
+        is_slow = 20 <= number < 40
+        passes = np.array([1.0, 1.0, 1.0 + is_slow, 1.0 + is_slow])
+        watch.observe(number, Step(9.0, Phases(none, passes, passes, *[none] * 3, none + 1), 8, 8))
+        if watch.wants_probes:
+            rates = [1.0, 1.0, 1.0, 1.0 - is_slow / 2]
+            watch.take(Findings(rates, [{"host": "n"}] * 4, {}, 0.01))
+    assert events == [("slow_rank", 3), ("rank_recovered", 3)]

@@ -34,7 +34,7 @@ class Watch:
         self.link_s: dict[Pair, float] = {}
         self.findings: Findings | None = None
         self.usual_overhead_s = 0.0
-        """The least of any step in which nothing was slow."""
+        """The least `Step.overhead_s` since the first probe, at times when no link seemed slow."""
         self.late_steps = 0
         """That it took to find a slowdown, if the latest step has shown one."""
         self.wants_links = layout.pp > 1 or layout.devices > node_size
@@ -42,6 +42,8 @@ class Watch:
         self._stalling = Detector(least_for_group=_LEAST_AGAINST_PAST)
         self._recent: deque[Step] = deque(maxlen=3)
         self._unreported: list[Slowdown] = []
+        self._named: dict[tuple[int, ...], int] = {}
+        """For the ranks of each slowdown, the one that its events are to name."""
         self._best_link_s: dict[Pair, float] = {}
         self._probed_slow = np.zeros(layout.pp, bool)
         """The stages that are slow as a whole, as a probe has seen too."""
@@ -138,6 +140,7 @@ class Watch:
         cause = cause_of(slowdown.ranks, [each.phases for each in self._recent], factor)
         if self._is_whole_job(slowdown):
             return self._report_job(slowdown, cause, {"node": findings.reports[rank]})
+        self._named[slowdown.ranks] = rank
         facts, since = self._described(slowdown, cause)
         facts |= {"node": findings.reports[rank]}
         facts |= {"rank": rank, "ranks": len(slowdown.ranks), "host": findings.host(rank)}
@@ -152,8 +155,8 @@ class Watch:
         if self._is_whole_job(slowdown):
             self._report("job_recovered", "The job is back to its pace.", facts)
         else:
-            rank, count = slowdown.ranks[0], len(slowdown.ranks)
-            facts |= {"rank": rank, "ranks": count}
+            rank = self._named.pop(slowdown.ranks, slowdown.ranks[0])
+            facts |= {"rank": rank, "ranks": len(slowdown.ranks)}
             self._report("rank_recovered", f"Rank {rank} is back to its pace.", facts)
 
     def _judge_stages(self, findings: Findings) -> None:
