@@ -161,6 +161,12 @@ def test_a_live_run_with_half_a_line_a_lost_worker_and_then_silence(made_up):
     assert titles(facts(folder.path))[0] == "The run is stuck, or was killed"
 
 
+def test_an_event_without_a_name_is_passed_over(made_up):
+    folder = made_up("dp=4")
+    (folder.path / "events.jsonl").write_text('{"time": 1, "evnt": "evaluated"}\n')
+    assert facts(folder.path)["step_time_s"] == pytest.approx(1)
+
+
 def test_a_long_file_of_phases_is_sampled_from_end_to_end(tmp_path):
     folder = RunFolder(tmp_path)
     for step in range(5000):

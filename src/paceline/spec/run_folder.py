@@ -130,8 +130,9 @@ class RunFolder:
         return list(filter(None, map(_parse, lines)))
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
-        """Of these kinds, or else all."""
-        return [each for each in self._records(_EVENTS) if not kinds or each["event"] in kinds]
+        """Of these kinds, or else all. A damaged line may have lost its kind."""
+        named = (each for each in self._records(_EVENTS) if "event" in each)
+        return [each for each in named if not kinds or each["event"] in kinds]
 
     def rewind(self, step: int) -> int:
         """Drop the records of later steps, which are to be taken again, and count them."""
