@@ -73,6 +73,15 @@ def test_a_job_for_gpus_asks_for_them_beside_other_resources_and_never_runs_with
         api.train(api.load_settings("run.toml", {"parallel.devices": 1}))
 
 
+@pytest.mark.parametrize(
+    ("line", "is_kept"),
+    [("--mem-bind=local", True), ("--mem=9G", False), ("--mem-per-gpu 9G", False)],
+)
+def test_only_a_raw_line_that_asks_for_memory_replaces_ours(project, line, is_kept):
+    project.cluster(**H100S, job={"host_memory_gib": 64}, slurm={"sbatch": [line]})
+    assert ("#SBATCH --mem=128G" in sent("slurm")) == is_kept
+
+
 def test_offline_nodes_get_a_pinned_model(project, smollm):
     source = smollm(weights=False)
     project.cluster(slurm={"offline": True})

@@ -16,7 +16,7 @@ _PORT = "$((20000 + SLURM_JOB_ID % 10000))"  # jobs may share a node
 _ASKS_FOR = {
     "gpus": re.compile(r"--gres[= ]\S*gpu|--gpus|-G"),
     "cores": re.compile(r"--cpus-per-|-c"),
-    "memory": re.compile(r"--mem\b"),
+    "memory": re.compile(r"--mem[= ]|--mem-per-"),
 }
 
 
