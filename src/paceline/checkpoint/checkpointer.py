@@ -26,8 +26,6 @@ from paceline.spec.errors import CheckpointError, UserError
 
 __all__ = ["Checkpointer", "Saved"]
 
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
-
 
 class Checkpointer:
     """Saves a model, its optimiser and any `others` to a folder or a URL, and loads them back.
@@ -53,7 +51,7 @@ class Checkpointer:
     ) -> None:
         if keep < 1 or (keep_every is not None and keep_every < 1):
             raise UserError("keep and keep_every must be from 1 up.")
-        self._model = _unwrapped(model)
+        self._model = compat.unwrapped(model)
         self._optimizer, self._others = optimizer, dict(others or {})
         device = next((each.device for each in model.parameters()), torch.device("cpu"))
         self._series = Series(place, current_world(device), keep, keep_every, fast_dir)
@@ -68,7 +66,9 @@ class Checkpointer:
         return self._series.load(lambda checkpoint: self._load(checkpoint, held)) or 0
 
     def save(self, step: int) -> Future[Saved]:
-        """Start to save, once the save before has ended. If that failed, this raises its error.
+        """Start to save this step in the background, and give a future of the result.
+
+        It first waits for the save before. If that failed, this raises its error.
 
         Parameters and moments are copied while the next step computes, and `optimizer.step` waits
         for that. Without an optimiser, this waits itself.
@@ -93,14 +93,21 @@ class Checkpointer:
         return outcome
 
     def wait_for_snapshot(self) -> None:
-        """Call this before changing a parameter by other means than the optimiser."""
+        """Wait until the save in flight has copied the tensors.
+
+        Call this before changing a parameter by other means than the optimiser.
+        """
         self._series.wait_for_snapshot()
 
     def wait(self) -> Saved | None:
-        """Until the last save is committed. A failure on any rank raises on all."""
+        """Wait until the save in flight is committed and give it, or None if there is none.
+
+        A failure on any rank raises `CheckpointError` on all.
+        """
         return self._series.wait()
 
     def close(self) -> None:
+        """Wait for the save in flight and let go of the optimiser, as leaving a `with` does."""
         if self._hook:
             self._hook.remove()
         self.wait()
@@ -116,10 +123,11 @@ class Checkpointer:
                 self.close()
 
     def _entries(self) -> dict[str, Any]:
-        return {_plain(name): each for name, each in self._model.state_dict(keep_vars=True).items()}
+        entries = self._model.state_dict(keep_vars=True)
+        return {compat.plain_name(name): each for name, each in entries.items()}
 
     def _optimised(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
-        names = {each: _plain(name) for name, each in self._model.named_parameters()}
+        names = {each: compat.plain_name(name) for name, each in self._model.named_parameters()}
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter not in names:
@@ -159,7 +167,7 @@ class Checkpointer:
         restored = optimizer and self._empty_optimizer_state(optimizer, checkpoint, parts)
         checkpoint.read(parts, self._series.fast_tier)
         if extra := state.get("model"):
-            stored_as = {_plain(name): name for name in self._model.state_dict()}
+            stored_as = {compat.plain_name(name): name for name in self._model.state_dict()}
             own = {stored_as[name]: each for name, each in extra.items() if name in stored_as}
             self._model.load_state_dict(own, strict=False)
         if optimizer and restored:
@@ -200,13 +208,6 @@ class Checkpointer:
         }
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else _unwrapped(compiled)
-
-
 def _loadable(state: dict[str, Any]) -> dict[str, Any]:
     """Find out now, and not when it is needed, that a state cannot be loaded."""
 
@@ -223,13 +224,6 @@ def _loadable(state: dict[str, Any]) -> dict[str, Any]:
         raise UserError(
             "A checkpoint runs no code, so a state may hold only tensors and plain values."
         ) from error
-
-
-def _plain(name: str) -> str:
-    """Without what `torch.compile` and activation checkpointing add to it."""
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name
 
 
 def _part(name: str, tensor: Tensor) -> Part:

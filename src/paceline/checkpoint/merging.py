@@ -6,11 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from paceline.model.decoder import Decoder
-from paceline.model.pieces import NEW_ROWS, Piece, fill, stacks
-from paceline.model.weight_files import WeightFiles
+from paceline.model.pieces import NEW_ROWS, Piece, fill
+from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
 from paceline.spec.architecture import Architecture
-from paceline.spec.errors import UserError
 from paceline.spec.settings import LoraSettings
 
 
@@ -23,21 +21,15 @@ class Tensors(Protocol):
 
 
 class Merged:
-    """A base that was packed for training is rounded in the same way here."""
+    """The base's tensors with the adapters added. A base that was packed is rounded alike here."""
 
     def __init__(
         self, adapters: Tensors, base: WeightFiles, digest: str, lora: LoraSettings
     ) -> None:
         shape = base.model.architecture
         if not isinstance(shape, Architecture) or base.digest() != digest:
-            raise UserError(
-                f"The weights of {base.model.name} are not those that the adapter was trained on."
-            )
-        decoder = Decoder(shape, torch.float32, LoraSettings())
-        if lora.base_bits:
-            decoder.pack(lora.base_bits)
-        pieces = (piece for _, stack in stacks(decoder) for piece in stack)
-        self._pieces = sorted(pieces, key=lambda piece: piece.name)
+            raise other_base(base.model.name)
+        self._pieces = sorted(whole_pieces(shape, lora.base_bits), key=lambda piece: piece.name)
         self._adapters, self._base, self._scale = adapters, base, lora.scale
         self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
         self._new = shape.new_tokens

@@ -12,7 +12,7 @@ from paceline.checkpoint.stored_model import open_base
 from paceline.data.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.model.pieces import Piece
-from paceline.model.weight_files import WeightFiles
+from paceline.model.weight_files import WeightFiles, other_base
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
@@ -26,6 +26,8 @@ from paceline.train.saving import weight_parts
 
 @dataclass(frozen=True)
 class Subject:
+    """What is evaluated: the model in the settings, with any checkpoint or adapter over it."""
+
     settings: RunSettings
     """Of a job that has such a model."""
     checkpoint: Checkpoint | None = None
@@ -33,7 +35,7 @@ class Subject:
 
     @classmethod
     def find(cls, settings: RunSettings, step: int | str | None) -> "Subject":
-        """Of a run, a checkpoint comes before the result, which may have been rounded."""
+        """A run's checkpoint is preferred to its exported model, which may have been rounded."""
         name = settings.model.name
         try:
             return cls._stored(settings, find_checkpoint(name, step))
@@ -70,9 +72,7 @@ class Subject:
             return cls(override(settings, values | {"model.revision": None}), checkpoint)
         base = open_base(run, run.model.name, run.model.revision)
         if WeightFiles(base).digest() != state.digests["weights"]:
-            raise UserError(
-                f"The weights of {base.name} are not those that the adapter was trained on."
-            )
+            raise other_base(base.name)
         for key in ("name", "revision", "new_tokens", "rope", "context"):
             values[f"model.{key}"] = getattr(run.model, key)
         if "chat_template.jinja" in files and not settings.model.chat_template:

@@ -4,7 +4,7 @@ The 4-bit levels are QLoRA's NormalFloat (arXiv 2305.14314). A packed row holds 
 its scales, so any rows of a packed matrix are one too.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -99,10 +99,15 @@ def unpack_rows(codes: Tensor, scales: Tensor, levels: Tensor, dtype: torch.dtyp
 
 @unpack_rows.on_cpu
 def _unpack_rows(codes: Tensor, scales: Tensor, levels: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    if len(levels) == 16:  # a byte's two values are looked up as one
-        levels = torch.cartesian_prod(levels, levels).flip(1).view(torch.int64).flatten()
-    values = levels.index_select(0, codes.int().flatten()).view(torch.float32)
+    table = _pairs(levels) if len(levels) == 16 else levels
+    values = table.index_select(0, codes.int().flatten()).view(torch.float32)
     return [values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(1).to(dtype)]
+
+
+@lru_cache(1)  # by the tensor's identity, which `_levels` keeps the same
+def _pairs(levels: Tensor) -> Tensor:
+    """For each byte, its two fp32 values as one int64, so that they are looked up at once."""
+    return torch.cartesian_prod(levels, levels).flip(1).view(torch.int64).flatten()
 
 
 @cache

@@ -17,6 +17,7 @@ from paceline.kernels import dispatch
 from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import wide
 from paceline.runtime import cpu
+from paceline.runtime.devices import on_device
 from paceline.spec.shape import PAGE_TOKENS
 
 _LEAST_SHARED_PAGES = 4
@@ -29,6 +30,10 @@ class Run(NamedTuple):
     count: int  # type: ignore[assignment]
     start: int
     pages: Sequence[int]
+
+
+_Placed = Sequence[tuple[int, Run]]
+"""Runs, each with its `top`: the row of the step at which it begins."""
 
 
 @kernel(shared=["cache", "pages"])
@@ -45,12 +50,9 @@ def decode(
     for query, first, length in zip(
         q.to(wide(q.dtype)), firsts.tolist(), lengths.tolist(), strict=True
     ):
-        held = cache[pages[first : first + -(-length // PAGE_TOKENS)]].flatten(0, 1)[:length][
-            -window:
-        ]
-        keys, values = (
-            held.to(query.dtype).repeat_interleave(len(query) // held.shape[2], 2).unbind(1)
-        )
+        own = pages[first : first + -(-length // PAGE_TOKENS)]
+        held = cache[own].flatten(0, 1)[:length][-window:].to(query.dtype)
+        keys, values = held.repeat_interleave(len(query) // held.shape[2], 2).unbind(1)
         scores = torch.einsum("hd,thd->ht", query, keys) / query.shape[1] ** 0.5
         results.append(torch.einsum("ht,thd->hd", scores.softmax(1), values))
     return [torch.stack(results).to(q.dtype)]
@@ -86,16 +88,15 @@ class PagedAttention:
             return singles.attend(q, cache)
         mixed = torch.zeros_like(q)
         if singles and singles.rows is not None:
-            mixed.index_copy_(
-                0, singles.rows, singles.attend(q.index_select(0, singles.rows), cache)
-            )
+            own = singles.attend(q.index_select(0, singles.rows), cache)
+            mixed.index_copy_(0, singles.rows, own)
         for chunk in chunks:
             mixed[chunk.rows] = chunk.attend(q[chunk.rows], new[chunk.rows], cache)
         return mixed
 
 
 class _Chunk:
-    """Of a prompt. It has many queries for each key, so gathering its pages costs little."""
+    """A part of a prompt. With many queries for each key, gathering its pages costs little."""
 
     def __init__(self, top: int, run: Run, window: int | None, device: torch.device) -> None:
         stop, skipped = run.start + run.count, _skipped(run.start + 1, window)
@@ -105,17 +106,15 @@ class _Chunk:
         )
         self._mask = None
         if run.start or (window or stop) < stop:
-            ago = torch.arange(run.start, stop, device=device)[:, None] - torch.arange(
-                stop - self._length, stop, device=device
-            )
+            seen = torch.arange(stop - self._length, stop, device=device)
+            ago = torch.arange(run.start, stop, device=device)[:, None] - seen
             self._mask = (ago >= 0) & (ago < (window or stop))
 
     def attend(self, q: Tensor, new: Tensor, cache: Tensor) -> Tensor:
         if self._pages is not None:
             new = cache.index_select(0, self._pages).flatten(0, 1)[: self._length]
-        if (
-            not q.is_cpu
-        ):  # with grouped queries, a GPU might fall back on a kernel that holds all scores
+        # With grouped queries, a GPU might fall back on the kernel that holds all the scores.
+        if not q.is_cpu:
             new = new.repeat_interleave(q.shape[1] // new.shape[2], 2)
         keys, values = new.permute(1, 2, 0, 3)[:, None]
         mixed = scaled_dot_product_attention(
@@ -132,12 +131,7 @@ class _Chunk:
 class _Tables:
     """Single tokens on a GPU, whose kernel reads the pages where they lie."""
 
-    def __init__(
-        self,
-        singles: Sequence[tuple[int, Run]],
-        window: int | None,
-        q: Tensor,
-    ) -> None:
+    def __init__(self, singles: _Placed, window: int | None, q: Tensor) -> None:
         count, device = len(q), q.device
         self.rows = None if len(singles) == count else _indices([top for top, _ in singles], device)
         pages = [run.pages for _, run in singles]
@@ -157,12 +151,7 @@ class _Gathers:
     their queries, and the two softmaxes are then merged by their totals.
     """
 
-    def __init__(
-        self,
-        singles: Sequence[tuple[int, Run]],
-        window: int | None,
-        q: Tensor,
-    ) -> None:
+    def __init__(self, singles: _Placed, window: int | None, q: Tensor) -> None:
         runs, count, device = dict(singles), len(q), q.device
         skipped = {top: _skipped(run.start + 1, window) for top, run in singles}
         prefixes = [] if window else _shared_prefixes(runs)
@@ -232,6 +221,7 @@ def _shared_prefixes(runs: dict[int, Run]) -> list[tuple[Sequence[int], list[int
 
 
 def _group_sizes(longest_first: Sequence[int]) -> list[int]:
+    """Cut sequences with so many pages into groups that need little padding."""
     sizes: list[int] = []
     width = padding = 0
     for length in longest_first:
@@ -254,4 +244,4 @@ def _skipped(length: int, window: int | None) -> int:
 
 
 def _indices(values: Sequence[int], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64)).to(device, non_blocking=True)
+    return on_device(np.array(values, np.int64), device)

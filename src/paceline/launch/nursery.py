@@ -18,9 +18,7 @@ from typing import Any
 
 from paceline.launch import worker
 from paceline.launch.worker import Assignment
-from paceline.runtime import signals
-
-_LAZY_IMPORTS = ("torch._dynamo", "torch._refs")  # which the first step would wait for
+from paceline.runtime import compat, signals
 
 
 class Nursery:
@@ -93,7 +91,7 @@ def _main(descriptor: int, module: str) -> None:
     # A scheduler signals every process of a job, and the workers need their parent while they save.
     usual = {each: signal.signal(each, signal.SIG_IGN) for each in signals.STOP}
     signal.signal(signals.PAUSE, signal.SIG_IGN)
-    for name in (module, *_LAZY_IMPORTS):
+    for name in (module, *compat.LAZY_IMPORTS):
         importlib.import_module(name)
     with Connection(descriptor) as connection:
         assignment = _serve(connection)

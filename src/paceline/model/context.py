@@ -13,6 +13,7 @@ from paceline.kernels.gradients import GradientSink
 from paceline.kernels.loss import Head
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
+from paceline.runtime.devices import on_device
 from paceline.spec.rope import Rope
 
 ReadOut = Callable[[Tensor, Head], Tensor]
@@ -87,8 +88,5 @@ def rotation_at(
     device: torch.device,
 ) -> Rotation:
     """`frequencies` has a row for each position, or one for all."""
-    position, frequency = (
-        torch.from_numpy(array).to(device, non_blocking=True) for array in (positions, frequencies)
-    )
-    angles = position[:, None] * frequency
+    angles = on_device(positions, device)[:, None] * on_device(frequencies, device)
     return Rotation(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)

@@ -22,6 +22,7 @@ from paceline.model.foreign_head import diverted, find_shaping, output_layer
 from paceline.model.pieces import Piece, Weighted
 from paceline.planner.recomputation import Level
 from paceline.runtime.compiling import compile_forward
+from paceline.runtime.devices import on_device
 from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
 from paceline.spec.source import ModelSource
@@ -30,6 +31,8 @@ _FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
 
 
 class ForeignModel(Weighted):
+    """A model from transformers, which takes a flat run of tokens as the decoder does."""
+
     def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int | None) -> None:
         """With a `seed`, its weights are fresh."""
         super().__init__()
@@ -61,10 +64,8 @@ class ForeignModel(Weighted):
         into.copy_(attrgetter(piece.name)(self.inner).detach()[piece.index])
 
     def forward(self, tokens: Tensor, documents: Documents) -> Tensor:
-        places, positions = (
-            torch.from_numpy(each).to(tokens.device, non_blocking=True)
-            for each in lay_out(documents.lengths, self.packs)
-        )
+        laid_out = lay_out(documents.lengths, self.packs)
+        places, positions = (on_device(each, tokens.device) for each in laid_out)
         rows = tokens.new_zeros(positions.numel()).index_copy_(0, places, tokens)
         with torch.autocast(tokens.device.type, self._dtype, self._dtype != torch.float32):
             hidden = self._hidden(rows.view_as(positions), positions if self.packs else None)

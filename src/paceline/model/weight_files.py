@@ -22,10 +22,16 @@ _TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 _ROWS_AT_ONCE_BYTES = 64 << 20
 
 
-def whole_pieces(shape: Architecture) -> list[Piece]:
-    """Each tensor of such a model."""
+def whole_pieces(shape: Architecture, bits: int | None = None) -> list[Piece]:
+    """Each tensor of such a model, with the blocks' matrices packed in so many `bits` if any."""
     decoder = Decoder(shape, torch.float32, LoraSettings())
+    if bits:
+        decoder.pack(bits)
     return [piece for _, pieces in stacks(decoder) for piece in pieces]
+
+
+def other_base(name: str) -> UserError:
+    return UserError(f"The weights of {name} are not those that the adapter was trained on.")
 
 
 class WeightFiles:
@@ -80,31 +86,29 @@ class WeightFiles:
         return digest.hexdigest()
 
     def read(self, piece: Piece, into: Tensor) -> None:
-        """A new token's row is the mean of those that its text had.
+        shape, is_table = self.model.architecture, piece.name.startswith((EMBEDDING, HEAD))
+        if is_table and isinstance(shape, Architecture) and shape.new_tokens:
+            self._read_grown(piece, into, shape.new_tokens)
+        else:
+            self._copy(piece, into)
+
+    def _read_grown(self, piece: Piece, into: Tensor, ids: range) -> None:
+        """Read a table with new tokens. Each gets the mean of the rows that its text had.
 
         So it starts near its meaning, and is never likelier than the likeliest of them.
         """
-        shape = self.model.architecture
-        if not (
-            isinstance(shape, Architecture)
-            and shape.new_tokens
-            and piece.name.startswith((EMBEDDING, HEAD))
-        ):
-            return self._copy(piece, into)
-        ids, (rows, columns) = shape.new_tokens, piece.region
-        name = piece.name.replace(NEW_ROWS, ".weight")
+        (rows, columns), name = piece.region, piece.name.replace(NEW_ROWS, ".weight")
         if piece.is_new_rows:
             rows = ids[rows.start : rows.stop]
-        stored = range(rows.start, min(rows.stop, self._kinds[self._stored_name(name)][0][0]))
-        self._copy(
-            dataclasses.replace(piece, name=name, region=(stored, columns)), into[: len(stored)]
-        )
-        with _open(self._paths[name := self._stored_name(name)]) as file:
+        name = self._stored_name(name)
+        stored = range(rows.start, min(rows.stop, self._kinds[name][0][0]))
+        old_rows = dataclasses.replace(piece, name=name, region=(stored, columns))
+        self._copy(old_rows, into[: len(stored)])
+        with _open(self._paths[name]) as file:
             for token, spelling in zip(ids, self.model.spellings, strict=True):
                 if token in rows:
                     old = torch.stack([file.get_slice(name)[each] for each in spelling]).float()
                     into[token - rows.start] = old.mean(0)[columns.start : columns.stop]
-        return None
 
     def _copy(self, piece: Piece, into: Tensor) -> None:
         """A few rows at a time, so that little of the file is in memory at once."""

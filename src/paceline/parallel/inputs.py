@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.data.batches import MicroBatch
@@ -22,11 +21,14 @@ from paceline.parallel.collectives import plain_all_reduce
 from paceline.parallel.context import AttentionOverRanks
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.tensor import TensorParallel
+from paceline.runtime.devices import on_device
 from paceline.spec.architecture import Architecture
 
 
 @dataclass(frozen=True)
 class Objective:
+    """What a step minimises: for each micro-batch, a loss for each of its targets."""
+
     token_loss: Callable[[MicroBatch], TokenLoss]
     balance_weight: float = 0.0
     """What each token counts for in the experts' balancing loss."""
@@ -57,7 +59,7 @@ class Inputs:
     ) -> tuple[Tensor, Context | Documents]:
         length = len(batch.tokens) // self._mesh.layout.cp
         mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
-        tokens = self._on_device(batch.tokens[mine])
+        tokens = on_device(batch.tokens[mine], self._device)
         read_out = partial(self._loss, batch, mine, objective, objective.token_loss(batch), sink)
         if self._shape is None:
             return tokens, Documents(batch.lengths, read_out)
@@ -89,16 +91,16 @@ class Inputs:
         hidden: Tensor,
         head: Head,
     ) -> Tensor:
+        """Of the targets among `mine`: the micro-batch's tokens that this context rank has."""
         first, last = np.searchsorted(batch.target_rows, [mine.start, mine.stop]).tolist()
-        rows = self._on_device(batch.target_rows[first:last] - mine.start)
+        rows = on_device(batch.target_rows[first:last] - mine.start, self._device)
         hidden = (self._tensor.enter(hidden) if self._tensor else hidden).index_select(0, rows)
-        shaping = head.shaping._replace(
-            temperature=head.shaping.temperature * objective.temperature
-        )
+        temperature = head.shaping.temperature * objective.temperature
         head = head._replace(
-            shaping=shaping, shard=self._tensor.vocabulary if self._tensor else None
+            shaping=head.shaping._replace(temperature=temperature),
+            shard=self._tensor.vocabulary if self._tensor else None,
         )
-        targets = self._on_device(batch.target_ids[first:last])
+        targets = on_device(batch.target_ids[first:last], self._device)
         if objective.is_local:
             return linear_loss(
                 hidden,
@@ -123,9 +125,9 @@ class Inputs:
         owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)
         if batch.filler:
             lengths[-1] = 0
-        mine = owners[self._mesh.world.rank % parts]
-        weight = weight / len(self._shape.experts.layers)
-        return Balance(self._on_device(mine), self._on_device(lengths), weight, self._sum_counts)
-
-    def _on_device(self, array: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return Balance(
+            on_device(owners[self._mesh.world.rank % parts], self._device),
+            on_device(lengths, self._device),
+            weight / len(self._shape.experts.layers),
+            self._sum_counts,
+        )

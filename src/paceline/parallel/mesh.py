@@ -20,7 +20,6 @@ class Mesh:
         self.tp_rank = world.rank % layout.tp
         self.cp_rank = world.rank // layout.tp % layout.cp
         self.pp_rank = world.rank // layout.stage_ranks
-        self.ep_rank = world.rank % layout.ep
         self.view = cache(self._view)
 
     def neighbours(self, size: int, stride: int = 1) -> ProcessGroup:

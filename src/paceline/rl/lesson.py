@@ -12,8 +12,8 @@ from paceline.parallel.inputs import Objective
 from paceline.rl import losses
 from paceline.rl.episodes import Episode, Group, as_example
 from paceline.rl.losses import Recipe
+from paceline.runtime.devices import on_device
 from paceline.spec.settings import RlSettings
-from paceline.train.objectives import on_device
 
 
 def rewards_of(groups: Sequence[Group], settings: RlSettings) -> Tensor:
@@ -27,7 +27,10 @@ def rewards_of(groups: Sequence[Group], settings: RlSettings) -> Tensor:
 
 
 class Lesson:
-    """Episodes whose gradient would be zero are counted in the average, and not computed."""
+    """What one step's groups teach: the examples to run, and each of their targets' loss.
+
+    Episodes whose gradient would be zero are counted in the average, and not computed.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,10 @@ class Lesson:
         self._sampled = torch.tensor(sampled, device=device)
 
     def objective(self, old: Tensor | None, reference: Tensor | None) -> Objective:
-        """Both are for all targets. In the first pass, the old policy is the one in hand."""
+        """From the old and the reference log-probabilities of all targets.
+
+        The first pass has no `old`, as the old policy is the one in hand.
+        """
 
         def for_micro_batch(batch: MicroBatch) -> TokenLoss:
             places = on_device(batch.target_places, self._device)

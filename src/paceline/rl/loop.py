@@ -21,7 +21,7 @@ from paceline.rl.sampler import Sampler
 from paceline.rl.scoring import reward_names
 from paceline.runtime.world import World
 from paceline.train.job import Job
-from paceline.train.objectives import Recorder, log_probs_of
+from paceline.train.log_probs import Recorder, log_probs_of
 from paceline.train.step import StepResult, train_step
 from paceline.train.trainer import Trainer
 

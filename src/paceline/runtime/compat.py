@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import varlen
 
 P = ParamSpec("P")
@@ -23,6 +23,24 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 _GROUPED_QUERIES = dict.fromkeys(
     {"enable_gqa"} & inspect.signature(varlen.varlen_attn).parameters.keys(), True
 )
+
+LAZY_IMPORTS = ("torch._dynamo", "torch._refs")
+"""What PyTorch imports only when a first step needs it."""
+
+_COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """What DDP and `torch.compile` were given."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    compiled = dict(model.named_children()).get(_COMPILED)
+    return model if compiled is None else unwrapped(compiled)
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name, without what `torch.compile` and activation checkpointing add to it."""
+    return name.replace(f"{_COMPILED}.", "").replace(f"{_CHECKPOINTED}.", "")
 
 
 def idle_backend() -> str:
@@ -65,7 +83,7 @@ def leave_rendezvous(handler: Any) -> None:
 
 
 def spare_nodes(handler: Any) -> int:
-    """Those that wait for a place in a job that is full."""
+    """How many nodes wait for a place in a job that is full."""
     return len(handler._state_holder.state.redundancy_list)
 
 
@@ -110,7 +128,7 @@ def has_widening_matmul(x: Tensor) -> bool:
 
 @cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """That depends on the GPU, its maker and PyTorch's version, so it is tried."""
+    """It is found by trying, as it depends on the GPU, its maker and PyTorch's version."""
     ones, total = (torch.ones(16, 16, device=device, dtype=each) for each in (dtype, torch.float32))
     try:
         torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
@@ -120,13 +138,13 @@ def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def has_float8(device: torch.device) -> bool:
-    """A CPU emulates it."""
+    """Whether the device has float8 matmuls. A CPU emulates them."""
     least = (9, 4) if torch.version.hip else (8, 9)
     return device.type == "cpu" or torch.cuda.get_device_capability(device) >= least
 
 
 def float8_types(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """With four bits of exponent, and with five. The MI300 has its own."""
+    """The types with four bits of exponent and with five. The MI300 has its own."""
     is_amd = device.type == "cuda" and torch.version.hip
     if is_amd and torch.cuda.get_device_capability(device) == (9, 4):
         return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz

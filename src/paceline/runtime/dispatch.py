@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "TorchDispatchMode",
+    "detached",
     "graph_nodes",
     "next_node_number",
     "node_number",

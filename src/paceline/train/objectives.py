@@ -1,12 +1,9 @@
 """What training minimises: a function of the log-probabilities of the target tokens."""
 
-import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -16,9 +13,7 @@ from paceline.data.example import Example
 from paceline.kernels.logits import Scores
 from paceline.kernels.loss import TokenLoss, negative_log_likelihood
 from paceline.parallel.inputs import Objective
-from paceline.parallel.model import ParallelModel
-from paceline.runtime.stopwatch import phase
-from paceline.runtime.world import World
+from paceline.runtime.devices import on_device
 
 
 def next_token(batch: Batch, balance_weight: float = 0.0) -> Objective:
@@ -58,83 +53,3 @@ def documents_of_targets(examples: Sequence[Example]) -> NDArray[np.int64]:
     """For each of a step's targets, the number of its document."""
     counts = [count for example in examples for count in example.targets]
     return np.repeat(np.arange(len(counts)), counts)
-
-
-class _Watcher(ABC):
-    """Is shown the log-probabilities of a step's targets, as an objective is."""
-
-    _world: World
-
-    def watching(self, objective: Objective) -> Objective:
-        def for_micro_batch(batch: MicroBatch) -> TokenLoss:
-            token_loss = objective.token_loss(batch)
-            places = on_device(batch.target_places, self._world.device)
-
-            def loss(scores: Scores, chunk: slice) -> Tensor:
-                self._see(places[chunk], scores.log_probs.detach())
-                return token_loss(scores, chunk)
-
-            return loss
-
-        return dataclasses.replace(objective, token_loss=for_micro_batch)
-
-    @abstractmethod
-    def _see(self, places: Tensor, log_probs: Tensor) -> None: ...
-
-
-class SourceTally(_Watcher):
-    """Sums them for each source, whose `counts` of the examples follow one another."""
-
-    def __init__(
-        self, examples: Sequence[Example], counts: Mapping[str, int], world: World
-    ) -> None:
-        ends = np.cumsum([0, *(sum(each.targets) for each in examples)])[
-            np.cumsum([*counts.values()])
-        ]
-        self._targets = dict(zip(counts, np.diff(ends, prepend=0).tolist(), strict=True))
-        self._world, self._ends = world, on_device(ends, world.device)
-        self._sums = torch.zeros(len(counts), dtype=torch.float64, device=world.device)
-
-    @phase("wait")
-    def losses(self, tp: int) -> dict[str, float | None]:
-        """Each of `tp` ranks has seen every target."""
-        if self._world.size > 1:
-            dist.all_reduce(self._sums)
-        sums = zip(self._targets.items(), self._sums.tolist(), strict=True)
-        return {name: -total / tp / count if count else None for (name, count), total in sums}
-
-    def _see(self, places: Tensor, log_probs: Tensor) -> None:
-        self._sums.index_add_(
-            0, torch.bucketize(places, self._ends, right=True), log_probs.double()
-        )
-
-
-class Recorder(_Watcher):
-    """Notes each."""
-
-    def __init__(self, batch: Batch, world: World) -> None:
-        self._world, self._seen = world, torch.zeros(batch.targets, device=world.device)
-
-    def _see(self, places: Tensor, log_probs: Tensor) -> None:
-        self._seen.index_copy_(0, places, log_probs)
-
-    @phase("wait")
-    def log_probs(self) -> Tensor:
-        """Of all ranks. Several may have seen a target, and the others have 0 for it."""
-        if self._world.size > 1:
-            dist.all_reduce(self._seen, dist.ReduceOp.MIN)
-        return self._seen
-
-
-def log_probs_of(
-    model: ParallelModel, batch: Batch, world: World, temperature: float = 1.0
-) -> Tensor:
-    """Of each of a step's targets, without gradients."""
-    recorder = Recorder(batch, world)
-    objective = Objective(lambda _: negative_log_likelihood(), temperature=temperature)
-    model.forward(batch.micro_batches, recorder.watching(objective))
-    return recorder.log_probs()
-
-
-def on_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)

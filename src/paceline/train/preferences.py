@@ -15,13 +15,8 @@ from paceline.data.example import Example
 from paceline.runtime.world import World
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job
-from paceline.train.objectives import (
-    Recorder,
-    documents_of_targets,
-    dpo_loss,
-    log_probs_of,
-    preference,
-)
+from paceline.train.log_probs import Recorder, log_probs_of
+from paceline.train.objectives import documents_of_targets, dpo_loss, preference
 from paceline.train.reference import ReferenceFile
 from paceline.train.step import StepResult, train_step
 from paceline.train.trainer import Trainer
@@ -75,6 +70,7 @@ class PreferenceTrainer(Trainer):
         }
 
     def _find_reference(self, numbers: list[int], file: ReferenceFile) -> None:
+        """Score these pairs. A resumed run takes the starting weights back for as long."""
         is_first, done = self._world.rank == 0, 0
         began = kept = time.monotonic()
         if is_first:
@@ -109,6 +105,6 @@ class PreferenceTrainer(Trainer):
 
 
 def _sums(pairs: Sequence[Example], log_probs: Tensor) -> NDArray[np.float64]:
-    """Of each pair's two sides."""
+    """(pairs, 2): the log-probability of each side, from those of its targets."""
     sums = np.bincount(documents_of_targets(pairs), log_probs.double().cpu().numpy())
     return sums.astype(np.float64).reshape(-1, 2)

@@ -1,6 +1,7 @@
 """Settle what the workers are to do, each time that they start: a new run, or the rest of one."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from paceline.spec.layout import Layout
 from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
+from paceline.train.changes import changes, fork_changes
 from paceline.train.job import Job, prepare_job
-from paceline.train.past import Past, changes, find_parent, find_past, fork_changes
+from paceline.train.past import Past, find_parent, find_past
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Start:
+    """What a set of workers begins with: the job, what is left of the run, and how they differ."""
+
     job: Job
     past: Past | None
     changes: list[str]
@@ -88,6 +92,7 @@ def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
 
 
 def record_start(start: Start, asked: RunSettings) -> None:
+    """Write the settings and the plan, and each event and notice that the folder lacks."""
     job, folder = start.job, start.job.folder
     settings, given, defaults = job.settings, values_of(asked), values_of(RunSettings())
     if asked.parallel.nodes:
@@ -101,30 +106,34 @@ def record_start(start: Start, asked: RunSettings) -> None:
         parent = settings.checkpoint.fork_from
         logger.info("Forking from %s: %s.", parent, "; ".join(start.forking) or "nothing differs")
         folder.record_event("forked", parent=parent, changes=start.forking)
-
-    found = job.data.notices
-    if not job.plan.fits:
-        found.append(
-            f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
-            f"{job.costs.cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
-        )
-    if (chosen := settings.output.profiled_steps) and min(
-        x[0] for x in chosen
-    ) > job.data.order.steps:
-        found.append(f"The run ends before step {settings.output.profile}, so nothing is traced.")
-    if asked.parallel.cluster and not _suits(asked.parallel.cluster, job.costs.cluster):
-        found.append("--cluster describes other devices than these, so the plan is for these.")
-    elif asked.parallel.cluster and not asked.parallel.devices:
-        named, used = load_cluster(asked.parallel.cluster).devices, job.layout.devices
-        found += [f"--cluster has {named:,} devices, and this run has {used:,}."] * (named > used)
     given_before = {event["text"] for event in folder.events("notice")}
-    for notice in found:
+    for notice in _notices(job, asked):
         if notice not in given_before:
             logger.warning("%s", notice)
             folder.record_event("notice", text=notice)
 
 
+def _notices(job: Job, asked: RunSettings) -> Iterator[str]:
+    """What the user may not expect, though the run can go on."""
+    yield from job.data.notices
+    if not job.plan.fits:
+        yield (
+            f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "
+            f"{job.costs.cluster.device.memory_gib:.1f} GiB. `paceline plan` says what would fit."
+        )
+    output = job.settings.output
+    if min((each[0] for each in output.profiled_steps), default=0) > job.data.order.steps:
+        yield f"The run ends before step {output.profile}, so nothing is traced."
+    if asked.parallel.cluster and not _suits(asked.parallel.cluster, job.costs.cluster):
+        yield "--cluster describes other devices than these, so the plan is for these."
+    elif asked.parallel.cluster and not asked.parallel.devices:
+        named, used = load_cluster(asked.parallel.cluster).devices, job.layout.devices
+        if named > used:
+            yield f"--cluster has {named:,} devices, and this run has {used:,}."
+
+
 def cluster_for(settings: RunSettings, workers: int, node_size: int) -> Cluster:
+    """The one that the user has named if its devices are of this kind, or else the one at hand."""
     here, named = cluster_at_hand(workers, node_size), settings.parallel.cluster
     return load_cluster(named).with_devices(workers) if named and _suits(named, here) else here
 
@@ -167,6 +176,7 @@ def _is_same_model(asked: RunSettings, before: RunSettings) -> bool:
 
 
 def _can_keep_plan(asked: RunSettings, past: Past, cluster: Cluster) -> bool:
+    """Whether the devices are those of the last plan, and the user asks for nothing against it."""
     given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))
     if given["parallel.layout"] != "auto":
         given["parallel.layout"] = str(Layout.parse(given["parallel.layout"]))

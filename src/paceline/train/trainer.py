@@ -23,8 +23,9 @@ from paceline.train import out_of_memory
 from paceline.train.building import build, fill_with_first
 from paceline.train.held_out import losses_on, ticking
 from paceline.train.job import Job
+from paceline.train.log_probs import SourceTally
 from paceline.train.muon import Muon
-from paceline.train.objectives import SourceTally, next_token
+from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from paceline.train.saving import Saver
 from paceline.train.schedule import learning_rate
