@@ -92,19 +92,19 @@ def test_each_format_gives_the_same_documents(prepare, read, tmp_path, write):
     (folder := tmp_path / "raw").mkdir()
     result = prepare(write(folder))
     assert (result.parts > 1) == (write is not as_zst)
-    assert documents(read(result.folder, data__seq_len=10_000)) == IDS
+    assert documents(read(result.data_dir, data__seq_len=10_000)) == IDS
 
 
 def test_shards_on_several_machines_make_what_a_run_would_have(prepare, read, texts):
     first = prepare(texts, (1, 2))
     assert 0 < first.parts_done < first.parts and first.tokens is None
     with pytest.raises(api.UserError, match="is not finished"):
-        read(first.folder)
+        read(first.data_dir)
     result = prepare(texts, (0, 2))
     assert (result.tokens, result.rows) == (sum(map(len, IDS)), 200)
-    assert read(result.folder).digest == read(texts).digest
+    assert read(result.data_dir).digest == read(texts).digest
     texts.unlink()
-    assert documents(read(result.folder)) == IDS
+    assert documents(read(result.data_dir)) == IDS
 
 
 def test_labels_choose_the_targets(read, tmp_path):
@@ -150,7 +150,7 @@ def test_slices_hold_each_line_once(texts, count):
 def test_a_changed_corpus_is_named_and_refused(prepare, read, texts, tmp_path):
     (raw := tmp_path / "raw").mkdir()
     texts = texts.rename(raw / texts.name)
-    folder = prepare(raw).folder
+    folder = prepare(raw).data_dir
     extra = write_jsonl(raw / "extra.jsonl", [{"text": "more"}])
     with pytest.raises(api.UserError, match=r"extra\.jsonl is new"):
         read(folder)
@@ -174,22 +174,22 @@ def test_a_file_that_stopped_it_can_be_mended_and_only_its_parts_are_made_again(
     done = {x: x.stat().st_mtime_ns for x in tmp_path.glob("out/part-*/*.tokens")}
     write_jsonl(raw / "b.jsonl", [{"text": "z"}])
     result = prepare(raw)
-    assert documents(read(result.folder)) == [*IDS * bool(bad), [*b"z", EOS]]
+    assert documents(read(result.data_dir)) == [*IDS * bool(bad), [*b"z", EOS]]
     assert all(x.stat().st_mtime_ns == done[x] for x in done) and bool(done) == bool(bad)
-    assert len([*result.folder.glob("part-*")]) == result.parts
+    assert len([*result.data_dir.glob("part-*")]) == result.parts
 
 
 def test_another_tokenizer_is_refused_and_another_template_only_for_chats(
     model, prepare, read, texts, tmp_path
 ):
-    text = prepare(texts).folder
+    text = prepare(texts).data_dir
     (chats,) = api.prepare(settings(model, write_chats(tmp_path / "c.jsonl")), tmp_path / "chats")
     with pytest.raises(api.UserError, match="another --seq-len: 2048"):
-        read(chats.folder, data__seq_len=64)
+        read(chats.data_dir, data__seq_len=64)
     save_tokenizer(model, template="!" + TEMPLATE)
     assert len(read(text, data__seq_len=64))
     with pytest.raises(api.UserError, match="another chat template"):
-        read(chats.folder)
+        read(chats.data_dir)
     save_tokenizer(model, specials=("<eos>", "Doc"))
     with pytest.raises(api.UserError, match="another tokenizer"):
         read(text)
@@ -199,7 +199,7 @@ def test_another_tokenizer_is_refused_and_another_template_only_for_chats(
 def test_a_damaged_shard_is_named_when_it_is_read_and_can_be_made_again(
     prepare, read, texts, monkeypatch, content
 ):
-    folder = prepare(texts).folder
+    folder = prepare(texts).data_dir
     path = min(folder.glob("part-*/*.tokens"))
     path.write_bytes(content(path.read_bytes()))
     monkeypatch.setattr(cache, "_MOST_CHECKED_AT_ONCE", 0)
@@ -211,7 +211,7 @@ def test_a_damaged_shard_is_named_when_it_is_read_and_can_be_made_again(
 
 
 def test_a_piece_is_fetched_once_though_its_map_is_let_go(prepare, read, texts, monkeypatch):
-    folder, fetched, real = prepare(texts).folder, [], checked.CheckedArray._fetch
+    folder, fetched, real = prepare(texts).data_dir, [], checked.CheckedArray._fetch
     monkeypatch.setattr(corpus, "_MOST_MAPS", 1)
     monkeypatch.setattr(
         checked.CheckedArray, "_fetch", lambda x, n: (fetched.append((x._path, n)), real(x, n))

@@ -188,7 +188,7 @@ def test_a_folder_gives_linked_folders_once_and_no_records_of_a_run(read, tmp_pa
 
 def test_a_row_past_the_limit_is_refused(read, tmp_path, monkeypatch):
     monkeypatch.setattr(json_reader, "MAX_ROW_CHARS", 1000)
-    with pytest.raises(UserError, match=r"a.jsonl:2: this row is over the limit"):
+    with pytest.raises(UserError, match=r"a.jsonl:2: this row is past the limit"):
         read(write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "a" * 5000}]))
 
 

@@ -101,7 +101,7 @@ def test_a_cluster_file_changes_only_what_it_gives(tmp_path):
 )
 def test_a_bad_cluster_file_is_refused_with_its_key(tmp_path, text, message):
     (tmp_path / "site.toml").write_text(text)
-    with pytest.raises(UserError, match=f"site.toml: .*{message}"):
+    with pytest.raises(UserError, match=f"site.toml(:| has) .*{message}"):
         load_cluster(tmp_path / "site.toml")
 
 

@@ -74,7 +74,7 @@ def test_memory_is_of_the_kind_that_the_row_names(tmp_path):
     ],
 )
 def test_a_bad_cell_is_named_by_line_and_column(tmp_path, column, text):
-    with pytest.raises(api.UserError, match=f"runs.csv, line 4, column {column}: "):
+    with pytest.raises(api.UserError, match=f"runs.csv:4: column {column}: "):
         predict(tmp_path, {}, {column: text}, start="Title\n")
 
 
@@ -87,10 +87,10 @@ def test_any_cell_gives_a_prediction_or_a_worded_mistake(tmp_path, column, text)
         (row,) = predict(tmp_path, {column: text})
         assert 0 < row.step_time_s < float("inf") and row.peak_memory_gib > 0
     except api.UserError as error:
-        assert "line" in str(error)
+        assert "runs.csv:2: " in str(error)
 
 
 @pytest.mark.parametrize(("column", "value"), [("global_batch", "1"), ("tp", "4096")])
 def test_a_layout_that_the_row_cannot_fill_is_refused(tmp_path, column, value):
-    with pytest.raises(api.UserError, match=f"line 2, column {column}"):
+    with pytest.raises(api.UserError, match=f"runs.csv:2: column {column}"):
         predict(tmp_path, {"n_accelerators": "8192", "dp": "", column: value})

@@ -39,7 +39,6 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("[optimizer]\nlr = nan", "optimizer.lr = nan"),
         ("[lora]\ntargets = 'qproj'", "lora.targets = 'qproj'"),
         ("[training]\nsteps = true", "training.steps is not a switch"),
-        ("format = 2", "format 2"),
         ("[model\n", "line 1"),
     ],
 )
@@ -47,6 +46,15 @@ def test_a_mistake_names_the_file_and_the_setting(tmp_path, content, words):
     (tmp_path / "run.toml").write_text(content)
     with pytest.raises(UserError, match=f"run.toml: .*{re.escape(words)}"):
         load_settings(tmp_path / "run.toml")
+
+
+def test_a_file_of_a_later_format_or_none_is_named_once(tmp_path):
+    path = tmp_path / "run.toml"
+    with pytest.raises(UserError, match=f"^{path} cannot be read"):
+        load_settings(path)
+    path.write_text("format = 2")
+    with pytest.raises(UserError, match=f"^{path} has format 2"):
+        load_settings(path)
 
 
 @given(TEXT, st.lists(TEXT), st.floats(0, 1), st.integers(0, 2**63 - 1))

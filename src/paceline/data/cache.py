@@ -80,14 +80,16 @@ def _cached(patterns: Sequence[str], reading: Reading) -> Corpus:
 def _filled(
     store: Store, recipe: dict[str, Any], sources: Sequence[Source], reading: Reading
 ) -> Corpus:
-    parts, is_true = cut_into_parts(sources, reading.settings.data.encoding), False
+    parts = cut_into_parts(sources, reading.settings.data.encoding)
+    can_go_on = False
     with suppress(UserError):  # not there yet, or damaged; either way it can be made again
-        if not (is_true := store.recipe() == recipe):
+        if store.recipe() != recipe:
             logger.info("The data has changed since it was last tokenised.")
-        elif not store.undone(parts):
-            is_true = False
+        elif store.undone(parts):
+            can_go_on = True
+        else:
             return _checked(store.open(recipe["sources"], reading.seq_len))
-    if not is_true:  # runs that have the old shards mapped keep them
+    if not can_go_on:  # runs that have the old shards mapped keep them
         shutil.rmtree(store.folder, ignore_errors=True)
         store.begin(recipe)
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""

@@ -20,11 +20,11 @@ from paceline.data.files import DataFile
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.rope import TRAINED_LENGTH
 from paceline.spec.settings import DataSettings, ModelSettings, RunSettings
 from paceline.spec.source import ModelSource, locate_model, read_config
 
 _MOST_TEMPLATE_CHARS = 1 << 20
-_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
@@ -55,7 +55,7 @@ def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
 
 
 def folder_of(files: Mapping[str, bytes], settings: DataSettings) -> Path:
-    """One in the cache that holds these."""
+    """A folder in the cache that holds these files, named by their content."""
     digests = [(name, hashlib.sha256(x).hexdigest()) for name, x in sorted(files.items())]
     folder = (
         cache_root(settings) / "models" / hashlib.sha256(repr(digests).encode()).hexdigest()[:24]
@@ -84,11 +84,11 @@ def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -
     given: dict[str, Any] = {"rope_type" if k == "type" else k: x for k, x in asked.rope.items()}
     kind, context = given.get("rope_type", old.kind), old.max_positions
     rope = {"rope_theta": old.theta, "rope_type": kind, **(old.scaling if kind == old.kind else {})}
-    trained = old.scaling.get(_TRAINED_LENGTH, context)
-    rope |= ({_TRAINED_LENGTH: trained} if kind in ("yarn", "llama3", "longrope") else {}) | given
+    trained = old.scaling.get(TRAINED_LENGTH, context)
+    rope |= ({TRAINED_LENGTH: trained} if kind in ("yarn", "llama3", "longrope") else {}) | given
     if kind != "dynamic":  # which starts to scale at that length
         with suppress(TypeError, ValueError):  # reading the config names what is wrong
-            stretched = rope.get(_TRAINED_LENGTH, trained) * float(given.get("factor", 0))
+            stretched = rope.get(TRAINED_LENGTH, trained) * float(given.get("factor", 0))
             context = round(stretched) or max(context, seq_len or 0)
     changed = {"rope_theta": rope["rope_theta"], "rope_scaling": None, "rope_parameters": rope}
     return changed | {"max_position_embeddings": asked.context or context}

@@ -55,11 +55,9 @@ class CheckedArray:
             if (found := path.stat().st_size) != length * width:
                 raise Damaged(path, f"it has {found:,} bytes, and should have {length * width:,}")
             self._sums = _sums_of(path).read_bytes()
-        self._path, self._each, self._values = (
-            path,
-            _PIECE_BYTES // width,
-            partial(mapper, path, dtype),
-        )
+        self._path = path
+        self._each = _PIECE_BYTES // width
+        self._values = partial(mapper, path, dtype)
         self._checked: set[int] = set()
 
     def __getitem__(self, span: slice) -> NDArray[np.integer]:

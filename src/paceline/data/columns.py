@@ -38,8 +38,7 @@ _KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
 _EXPECTED: dict[RowKind, str] = {
     "replies": "messages, conversations, prompt/completion, instruction/output, question/answer, "
     "text or input_ids. Name yours with --set data.columns.prompt=NAME --set "
-    "data.columns.completion=NAME, "
-    "or with data.columns.messages or data.columns.text.",
+    "data.columns.completion=NAME, or with data.columns.messages or data.columns.text.",
     "pairs": "chosen and rejected, with or without a prompt. Name yours with "
     "--set data.columns.chosen=NAME --set data.columns.rejected=NAME.",
     "prompts": "prompt, question, instruction or messages. Name yours with "
@@ -74,8 +73,8 @@ def columns_of(
     columns = _recognised(given, tuple(named.items()), kind) or recognise(fields, named, kind) or {}
     if not columns and filled(fields):
         raise unrecognised(fields, named, kind)
-    if "text" in columns and not named and is_message(fields):
-        raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
+    if "text" in columns and not named:
+        refuse_lone_message(fields)
     return columns
 
 
@@ -93,6 +92,11 @@ def filled(fields: Mapping[str, Any]) -> list[str]:
 def is_message(value: Any) -> bool:
     keys = set(map(normalise, value)) if isinstance(value, dict) else set()
     return {"role", "content"} <= keys or {"from", "value"} <= keys
+
+
+def refuse_lone_message(row: Mapping[str, Any]) -> None:
+    if is_message(row):
+        raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
 
 
 def unrecognised(columns: Collection[str], named: Mapping[Role, str], kind: RowKind) -> UserError:

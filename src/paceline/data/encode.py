@@ -79,7 +79,7 @@ class Encoder:
         seq_len: int,
         vocab_size: int,
         kind: RowKind,
-    ):
+    ) -> None:
         self._kind = kind
         self._tokenizer = tokenizer
         self._settings = settings
@@ -130,18 +130,23 @@ class Encoder:
             )
 
     def _read(self, source: Source) -> Iterator[_Pending]:
-        if isinstance(source, DataFile) and source.format == "text":
-            if self._kind == "pairs":
-                raise UserError(f"{source} is plain text, and has no chosen and rejected columns.")
-            self.summary.rows += 1
-            yield from self._document(str(source), read_text(source, self._settings))
-            return
-        if isinstance(source, DataFile) and (source.format, self._kind) == ("megatron", "replies"):
-            name = str(source)
-            for ids, is_last in read_sequences(source):
-                self.summary.rows += is_last
-                yield _Pending(name, "", given=EncodedText(ids, is_last))
-            return
+        match source:
+            case DataFile(format="text"):
+                if self._kind == "pairs":
+                    raise UserError(
+                        f"{source} is plain text, and has no chosen and rejected columns."
+                    )
+                self.summary.rows += 1
+                yield from self._document(str(source), read_text(source, self._settings))
+            case DataFile(format="megatron") if self._kind == "replies":
+                name = str(source)
+                for ids, is_last in read_sequences(source):
+                    self.summary.rows += is_last
+                    yield _Pending(name, "", given=EncodedText(ids, is_last))
+            case _:
+                yield from self._rows(source)
+
+    def _rows(self, source: Source) -> Iterator[_Pending]:
         raw = self._settings.raw_prompts or not self._tokenizer.has_template
         named = self._settings.columns
         first_text, texts, has_chats = "", 0, False
@@ -161,7 +166,7 @@ class Encoder:
                     self.summary.count("empty", place)
                 elif isinstance(sample, str):
                     first_text, texts = first_text or place, texts + 1
-                    yield from self._document(place, [whole_characters(sample)])
+                    yield from self._document(place, [_whole_characters(sample)])
                 else:
                     has_chats = True
                     yield from self._turns(place, sample)
@@ -225,7 +230,7 @@ class Encoder:
                 self.summary.count("rewritten", place)
             if sample.tools and _tool_name(sample.tools[0]) not in rendered.text:
                 self.summary.count("tools", place)
-        item.text = whole_characters(item.text[: self._seq_len * _MAX_CHARS_PER_TOKEN])
+        item.text = clipped(item.text, self._seq_len)
         return item
 
     def _fit(self, place: str, sides: list[EncodedChat]) -> list[EncodedChat] | None:
@@ -316,7 +321,12 @@ def _batches(items: Iterable[_Pending]) -> Iterator[list[_Pending]]:
         yield batch
 
 
-def whole_characters(text: str) -> str:
+def clipped(text: str, seq_len: int) -> str:
+    """No more of it than could matter to an example of this length."""
+    return _whole_characters(text[: seq_len * _MAX_CHARS_PER_TOKEN])
+
+
+def _whole_characters(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

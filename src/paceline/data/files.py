@@ -109,9 +109,8 @@ class DataFile:
             if start.startswith(b"\x1f\x8b"):
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
             elif _ZSTANDARD.match(start):
-                widest = {
-                    int(zstd.DecompressionParameter.window_log_max): 31
-                }  # as `zstd --long` writes
+                # As `zstd --long` writes.
+                widest = {int(zstd.DecompressionParameter.window_log_max): 31}
                 yield cast(IO[bytes], zstd.ZstdFile(file, options=widest))
             else:
                 is_sliced = self.share[1] > 1 and self.format == "json"
@@ -188,11 +187,8 @@ def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
         seen = set()
         for name, inner, files in os.walk(path, followlinks=True):
             folder = Path(name)
-            if (
-                folder.resolve() in seen
-                or {"run.toml", "events.jsonl"} <= {*files}
-                or RECIPE in files
-            ):
+            is_ours = {"run.toml", "events.jsonl"} <= {*files} or RECIPE in files
+            if folder.resolve() in seen or is_ours:
                 inner.clear()  # a loop of links, a run's own records, or prepared tokens
                 continue
             seen.add(folder.resolve())

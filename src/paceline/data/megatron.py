@@ -20,15 +20,15 @@ _AT_ONCE = 1 << 16
 def read_sequences(file: DataFile) -> Iterator[tuple[NDArray[np.int64], bool]]:
     """Those of the file's share of the documents, each with whether it ends one."""
     with file.open_raw() as index, (ids := file.beside(".bin")).open_raw() as content:
-        mark, version, code, sequences, bounds = _HEADER.unpack(
-            index.read(_HEADER.size).ljust(_HEADER.size)
-        )
+        header = index.read(_HEADER.size).ljust(_HEADER.size)
+        mark, version, code, sequences, bounds = _HEADER.unpack(header)
         if (mark, version) != (b"MMIDIDX\0\0", 1) or code not in _TYPES:
             raise UserError(f"{file} is not an index of token ids, as Megatron-LM writes one.")
         (number, count), dtype = file.share, np.dtype(_TYPES[code])
         first, last = ((bounds - 1) * each // count for each in (number, number + 1))
 
         def column(skipped: int, kind: str, start: int, stop: int) -> list[int]:
+            """`skipped` is the bytes that each sequence has in the columns before this."""
             place = _HEADER.size + skipped * sequences + start * np.dtype(kind).itemsize
             values: list[int] = _array(file, index, place, stop - start, np.dtype(kind)).tolist()
             return values

@@ -11,7 +11,8 @@ from paceline.data.files import DataFile
 from paceline.data.line_slices import has_a_row_on_each_line, lines_before
 from paceline.data.readers import Source, files_of
 
-_LEAST_BYTES, _MOST_BYTES, _USUAL_PARTS = 2 << 20, 512 << 20, 1024
+_LEAST_BYTES, _MOST_BYTES = 2 << 20, 512 << 20  # of a part
+_USUAL_PARTS = 1024
 
 
 class Part(NamedTuple):

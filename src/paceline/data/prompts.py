@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.data.columns import is_message, recognise
+from paceline.data.columns import recognise, refuse_lone_message
 from paceline.data.json_reader import json_values
 from paceline.data.row import LineError
 from paceline.data.samples import Message, to_question
@@ -50,8 +50,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Any]]:
 def _chat(row: Any) -> list[Message]:
     if not isinstance(row, dict):
         row = {"messages" if isinstance(row, list) else "prompt": row}
-    if is_message(row):
-        raise UserError('this row is one message. Put a whole chat in each row, under "messages".')
+    refuse_lone_message(row)
     fields = {key: value for key, value in row.items() if value is not None}
     if not (columns := recognise(fields, {}, "prompts")):
         raise UserError("a row needs a prompt or messages.")

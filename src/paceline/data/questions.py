@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.columns import columns_of, normalise
-from paceline.data.encode import EncodedPrompt, whole_characters
+from paceline.data.encode import EncodedPrompt, clipped
 from paceline.data.files import DataFile
 from paceline.data.readers import Source, read_rows
 from paceline.data.samples import Message, to_messages, to_question
@@ -17,7 +17,7 @@ from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings import RunSettings
 
-_AT_ONCE, _MAX_CHARS_PER_TOKEN, _MOST_COLUMNS = 256, 512, 256
+_AT_ONCE, _MOST_COLUMNS = 256, 256
 
 
 class Prompt(NamedTuple):
@@ -75,7 +75,7 @@ class PromptEncoder:
                 else:
                     text = self._tokenizer.prompt(prompt.messages, prompt.tools)
                     self.summary.plain_template = not self._tokenizer.has_template
-                yield place, whole_characters(text[: self._seq_len * _MAX_CHARS_PER_TOKEN]), prompt
+                yield place, clipped(text, self._seq_len), prompt
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
 
@@ -90,6 +90,8 @@ class PromptEncoder:
         is_raw = is_raw and question.is_text and not rl.environment
         others = {normalise(key): value for key, value in fields.items() if key != own}
         given = None if "completion" in data.columns else others.get("answer")
+        # A reward may also ask for a column by its own spelling, if that is a name in Python.
+        as_spelt = {key: x for key, x in fields.items() if key != own and key.isidentifier()}
         return Prompt(
             self._tokenizer.start_ids if is_raw else [],
             to_messages(question.messages, rl.system_prompt),
@@ -98,6 +100,5 @@ class PromptEncoder:
             is_raw,
             question.reply,
             question.reply if given is None else given,
-            others
-            | {key: value for key, value in fields.items() if key != own and key.isidentifier()},
+            others | as_spelt,
         )

@@ -40,7 +40,7 @@ def absolute(pattern: str) -> str:
 
 
 def files_of(source: Source) -> list[Source]:
-    """Megatron's index has its ids in a second."""
+    """The source itself, and for Megatron's index also the file that has its ids."""
     if isinstance(source, DataFile) and source.format == "megatron":
         return [source, source.beside(".bin")]
     return [source]
@@ -63,11 +63,7 @@ def read_rows(
 ) -> Iterator[Row]:
     name = str(source)
     if isinstance(source, HubDataset) or source.format == "parquet":
-        for number, record in (
-            enumerate(source.records(), 1)
-            if isinstance(source, HubDataset)
-            else _parquet_records(source)
-        ):
+        for number, record in _records(source):
             yield Row(f"{name}, row {number}", {k: _without_nulls(v) for k, v in record.items()})
         return
     if source.format == "megatron":
@@ -102,6 +98,12 @@ def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) ->
                 yield from _json_rows(f"{place}, item {number} of {name}", item, settings, kind)
             return
     yield Row(place, value)
+
+
+def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    if isinstance(source, HubDataset):
+        return enumerate(source.records(), 1)
+    return _parquet_records(source)
 
 
 def _parquet_records(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:

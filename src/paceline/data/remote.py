@@ -26,9 +26,8 @@ class RemoteFile(DataFile):
         return self.url
 
     def beside(self, suffix: str) -> DataFile:
-        return next(
-            iter(_listing(self.url.removesuffix(self.path.suffix) + suffix, must_exist=True))
-        )
+        url = self.url.removesuffix(self.path.suffix) + suffix
+        return next(iter(_listing(url, must_exist=True)))
 
     def mark(self) -> tuple[int, str]:
         return self.size, self.version

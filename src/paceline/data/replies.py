@@ -122,9 +122,9 @@ class ReplyFinder:
             return gap.index(self._header) + len(self._header)
         length = len(_shared_start(prompt, gap[: len(prompt) + 64]))
         # After a tool's result, some templates write a header that their prompt leaves out.
-        return length + len(self._header) * (
-            role == "tool" and gap.startswith(self._header, length)
-        )
+        if role == "tool" and gap.startswith(self._header, length):
+            length += len(self._header)
+        return length
 
     def _prompt_after_user_ending(self, ending: str) -> str:
         return self._prompt_after([{"role": "user", "content": f"q{_MARK}0b{ending}"}], None)
@@ -227,16 +227,14 @@ def _require_tool_calls(reply: str, message: Message) -> None:
 
 
 def _as_logged(message: Message, empty: str | None) -> Message:
-    calls = [
-        call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
-        for call in message.get("tool_calls", ())
-        for function in [call["function"]]
-    ]
-    return (
-        message | {"tool_calls": calls, "content": message["content"] or empty}
-        if calls
-        else message
-    )
+    """With its calls' arguments as JSON text, and `empty` for no content."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"])
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    if not calls:
+        return message
+    return message | {"tool_calls": calls, "content": message["content"] or empty}
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -20,4 +20,4 @@ class LineError(Exception):
 
     @classmethod
     def too_long(cls, line: int) -> "LineError":
-        return cls(line, f"this row is over the limit of {MAX_ROW_CHARS >> 20} million characters.")
+        return cls(line, f"this row is past the limit of {MAX_ROW_CHARS >> 20} million characters.")

@@ -85,7 +85,7 @@ class RunData:
             max_steps=self._last_step(),
             epochs=training.epochs,
         )
-        """The run's length. It gives the examples too, if there is no mixture and no skip."""
+        """It sets the run's length. A step's examples come from each source's own order."""
         self._reader = ThreadPoolExecutor(1, "reader")
         self._ahead: dict[int, Future[list[Example]]] = {}
 
@@ -116,9 +116,8 @@ class RunData:
             self.order, steps_done=step, examples_done=examples, max_steps=self._last_step()
         )
         unknown = 0 if self._settings.data.mixture else examples
-        for each, taken in zip(
-            self._sources, self._blend.taken(step, self.order.batch_size), strict=True
-        ):
+        blended = self._blend.taken(step, self.order.batch_size)
+        for each, taken in zip(self._sources, blended, strict=True):
             each.shift = place.cursors.get(each.key, unknown) - taken
         self._ahead = {}
 
@@ -151,9 +150,8 @@ class RunData:
 
     def indices_after(self, step: int) -> Iterator[int]:
         """Of all that later steps use. Any two epochs' worth of positions hold a whole epoch."""
-        for (each, first), (_, last) in zip(
-            self._spans(step + 1), self._spans(self.order.steps), strict=True
-        ):
+        firsts, lasts = self._spans(step + 1), self._spans(self.order.steps)
+        for (each, first), (_, last) in zip(firsts, lasts, strict=True):
             yield from each.at(range(first.start, last.stop)[: 2 * each.order.per_epoch])
 
     def step(self, step: int) -> list[Example]:
@@ -178,13 +176,11 @@ class RunData:
     def sample(self, size: int) -> list[Example]:
         """From all over a small source. Of a large one, some that step 1 would have fetched."""
         indices: list[int] = []
-        for each, count in zip(
-            self._sources, share_out(size, self._blend.weights_at(1)), strict=True
-        ):
+        counts = share_out(size, self._blend.weights_at(1))
+        for each, count in zip(self._sources, counts, strict=True):
             total = len(each.corpus)
-            spread: Sequence[int] = range(
-                each.first, each.first + total, -(-total // max(count, 1))
-            )
+            stride = -(-total // max(count, 1))
+            spread: Sequence[int] = range(each.first, each.first + total, stride)
             if self._settings.data.mixture:
                 spread = [spread[n % len(spread)] for n in range(count)]
             indices += each.at(range(count)) if each.order.block else spread
@@ -209,10 +205,9 @@ class RunData:
         """The best first. A group shares its prompt, unless memory has it cut into parts."""
         training = self._settings.training
         together = self._settings.rl.group_size if training.is_rl else 1
+        budget = training.micro_batch_tokens or math.inf
         while together > 1:
-            if (examples := self._groups(together)).longest <= (
-                training.micro_batch_tokens or math.inf
-            ):
+            if (examples := self._groups(together)).longest <= budget:
                 yield examples
             together = -(-together // 2)
         yield self.describe()
@@ -220,9 +215,8 @@ class RunData:
     def _groups(self, together: int) -> Examples:
         """At their longest, with so many completions to each copy of the prompt."""
         rl, prompt = self._settings.rl, self.train.summary.longest_prompt
-        each = (
-            self.seq_len - prompt if rl.environment else min(rl.max_tokens, self.seq_len - prompt)
-        )
+        room = self.seq_len - prompt
+        each = room if rl.environment else min(rl.max_tokens, room)
         count = len(self.order.positions(1)) * -(-rl.group_size // together)
         tokens = prompt + together * each
         return Examples(count, tokens, tokens, prompt + each, together * each / tokens)

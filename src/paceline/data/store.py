@@ -7,7 +7,6 @@ manifest.json          all the shards, once every part is there
 
 import dataclasses
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +28,7 @@ from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DEFAULT_SEQ_LEN, RunSettings
 from paceline.spec.source import ModelSource, read_json_object
+from paceline.spec.text_files import replace_text, require_format
 
 FORMAT = 1
 
@@ -99,7 +99,7 @@ class Store:
         return [each for each in parts if each.name in missing]
 
     def write_part(self, part: Part, reading: Reading) -> int:
-        """Its tokens. Two workers that both write it do no harm."""
+        """Give how many tokens it has. Two workers that both write it do no harm."""
         scratch, encoder = self.folder / f".{part.name}.{uuid.uuid4().hex}", reading.encoder
         encoder.summary = Summary()
         try:
@@ -148,15 +148,9 @@ class Store:
 
 def _read(path: Path) -> dict[str, Any]:
     content = read_json_object(path)
-    if (found := content.pop("format", None)) != FORMAT:
-        raise UserError(f"{path} has format {found!r}, and Paceline reads {FORMAT}.")
+    require_format(path, content.pop("format", None), FORMAT)
     return content
 
 
 def _write(path: Path, content: Mapping[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with partial.open("w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, **content}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    replace_text(path, json.dumps({"format": FORMAT, **content}))

@@ -15,9 +15,12 @@ Floats = NDArray[np.float64]
 _BARS = np.array([1.05, 1.12, 1.25, 1.5])[:, None]
 # However quiet the past was, real noise comes in bursts. So a small rise must last longer.
 _LEAST_RATES = np.array([0.15, 0.08, 0.04, 0.02])[:, None]
-_SLOW_RATE, _MOST_RATE, _PRIOR_STEPS = 0.85, 0.4, 30
+_SLOW_RATE = 0.85  # at which a slow series is taken to pass a bar
+_MOST_RATE = 0.4  # and a healthy one at most
+_PRIOR_STEPS = 30  # what the least rates count for, until real steps outweigh them
 _STEPS_TO_A_FALSE_ALARM = 1e6  # over all series, if steps were independent
-_LARGE, _SHORT_WINDOW, _LONG_WINDOW = 1.3, 5, 21
+_LARGE = 1.3  # a rise above this is sized over the short window
+_SHORT_WINDOW, _LONG_WINDOW = 5, 21
 _HISTORY = 64
 
 

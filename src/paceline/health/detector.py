@@ -42,10 +42,8 @@ class Detector:
         if not (0 < groups <= ranks and ranks % groups == 0 and min(least, least_for_group) > 1):
             raise UserError("groups must divide ranks, and the least slowdowns must be above 1.")
         self._shape = (groups, ranks // groups)
-        self._ranks, self._groups = (
-            ChangePoints(ranks, least),
-            ChangePoints(groups, least_for_group),
-        )
+        self._ranks = ChangePoints(ranks, least)
+        self._groups = ChangePoints(groups, least_for_group)
         self._past = np.full((groups, _BASELINE_STEPS), np.nan)
         self._past_counts = np.zeros(groups, np.int64)
         self._steps: list[int] = []
@@ -80,9 +78,8 @@ class Detector:
         size = self._shape[1]
         found = [self._note((turn.series,), turn) for turn in self._ranks.observe(ratios)]
         for turn in self._groups.observe(self._against_past(pace[:, 0])):
-            found.append(
-                self._note(tuple(range(turn.series * size, (turn.series + 1) * size)), turn)
-            )
+            ranks = tuple(range(turn.series * size, (turn.series + 1) * size))
+            found.append(self._note(ranks, turn))
         return found
 
     def revise_past(self, factors: Sequence[float]) -> None:

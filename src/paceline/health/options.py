@@ -14,6 +14,7 @@ from paceline.health.recutting import cut_for_speeds
 from paceline.planner.adapting import Timing, adapted, best_timing
 from paceline.planner.schedules import make_schedule
 from paceline.planner.simulator import StageTimes, simulate
+from paceline.planner.stages import stage_costs
 from paceline.spec.layout import Layout
 
 _LEAST_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
@@ -37,7 +38,10 @@ class Step:
 def rebalancing(
     step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None, tries_even: bool
 ) -> list[Option]:
-    """A hand of examples goes at the pace of the slowest rank that shares it."""
+    """A hand of examples goes at the pace of the slowest rank that shares it.
+
+    `now` has the speeds that are being dealt by, or is None for even hands.
+    """
     slowest = factors.reshape(layout.pp, layout.data_ranks, -1).max((0, 2))
     speeds = np.maximum(slowest.min() / slowest, _LEAST_SPEED)
     if speeds.min() == 1 and now is None:
@@ -70,9 +74,8 @@ class PipelineState:
     most_layers: int
     """That a rank has room for."""
 
-    def cost(self, stages: Sequence[range], stage: int) -> int:
-        blocks = sum(self.layer_costs[stages[stage].start : stages[stage].stop])
-        return blocks + self.head_cost * (stage == len(stages) - 1)
+    def costs(self, stages: Sequence[range]) -> list[int]:
+        return stage_costs(self.layer_costs, self.head_cost, stages)
 
 
 def stage_times(
@@ -83,13 +86,13 @@ def stage_times(
     A stage of few layers seems slow for its fixed costs. So if all are known to be alike, the best
     pace counts for any other cut.
     """
-    costs = [state.cost(state.stages, stage) for stage in range(len(state.stages))]
-    held = np.reshape(np.array(costs, float), (-1, ranks)).sum(0) * step.micro_batches
+    costs = np.array(state.costs(state.stages), float)
+    held = costs.reshape(-1, ranks).sum(0) * step.micro_batches
     passes = (step.phases.forward_s, step.phases.backward_s)
     paces = np.array([each.reshape(ranks, -1).max(1) / held for each in passes]).T
     if is_even and tuple(stages) != state.stages:
         paces[:] = paces[paces.sum(1).argmin()]
-    times = (paces[stage % ranks] * state.cost(stages, stage) for stage in range(len(stages)))
+    times = (paces[stage % ranks] * cost for stage, cost in enumerate(state.costs(stages)))
     return [StageTimes(float(there), float(back / 2), float(back / 2)) for there, back in times]
 
 

@@ -50,8 +50,12 @@ class Responder:
         """
         self._watch, self._report, self._pipeline = watch, report, pipeline
         self._prices, self._share_left, self._unmeasured = prices, share_left, unmeasured
-        self._policy, self._speeds = Policy(), tuple[float, ...]()
+        self._policy = Policy()
+        self._speeds: tuple[float, ...] = ()
+        """That the examples are dealt by, or none for even hands."""
         self._paces: deque[float] = deque(maxlen=_STEPS_TO_MEASURE)
+        """Seconds for each FLOP, in the latest steps since the last decision."""
+        # Only even hands can show a full recovery, so they are tried from time to time.
         self._uneven_steps, self._trial_after, self._is_trying = 0, _STEPS_BETWEEN_TRIALS[0], False
 
     def respond(self, number: int, step: Step) -> Response | None:
@@ -93,37 +97,39 @@ class Responder:
 
     def _options(self, step: Step) -> list[Option]:
         """The cheapest first."""
-        watch, layout, factors = self._watch, self._watch.layout, self._watch.detector.factors
+        layout, factors = self._watch.layout, self._watch.detector.factors
         found = options.rebalancing(step, layout, factors, self._speeds or None, self._is_trying)
-        if self._pipeline:
-            # Other hands can make up for one slow rank of a stage, but not for all of them.
-            by_stage = factors.reshape(layout.pp, layout.data_ranks, -1).max(2).min(1)
-            has_slow_link = any(pair.kind == "pipeline" for pair in watch.slow_links)
-            transfers_s, price_s = (
-                options.transfers(watch.link_s, layout),
-                self._prices().moving_layers,
-            )
-            found += options.reshaping(
-                step, self._pipeline, transfers_s, by_stage, has_slow_link, price_s
-            )
-        rank = watch.culprit()
-        if (
-            rank is not None
-            and (price_s := self._prices().leaving_out)
-            and (share := self._share_left())
-        ):
-            overhead_s = watch.usual_overhead_s if watch.slow_links else step.overhead_s
-            bubble_s = step.phases.passes_s.min() * (layout.pp - 1) / step.micro_batches
-            overhead_s = max(overhead_s, float(bubble_s))
-            after_s = options.healthy_seconds(step, factors, layout.pp, share) + overhead_s
-            probed = watch.findings
-            rate = probed.usual_flops_per_s if probed and probed.factors[rank] >= SLOW_FACTOR else 0
-            found.append(
-                Option(LeaveOut(rank // watch.node_size, rate), price_s, step.seconds - after_s)
-            )
-        return found
+        return [*found, *self._reshaping(step), *self._leaving_out(step)]
+
+    def _reshaping(self, step: Step) -> list[Option]:
+        if self._pipeline is None:
+            return []
+        watch, layout = self._watch, self._watch.layout
+        # Other hands can make up for one slow rank of a stage, but not for all of them.
+        by_stage = watch.detector.factors.reshape(layout.pp, layout.data_ranks, -1).max(2).min(1)
+        has_slow_link = any(pair.kind == "pipeline" for pair in watch.slow_links)
+        transfers_s = options.transfers(watch.link_s, layout)
+        price_s = self._prices().moving_layers
+        return options.reshaping(
+            step, self._pipeline, transfers_s, by_stage, has_slow_link, price_s
+        )
+
+    def _leaving_out(self, step: Step) -> list[Option]:
+        watch, stages = self._watch, self._watch.layout.pp
+        if (rank := watch.culprit()) is None:
+            return []
+        if not ((price_s := self._prices().leaving_out) and (share := self._share_left())):
+            return []
+        overhead_s = watch.usual_overhead_s if watch.slow_links else step.overhead_s
+        bubble_s = float(step.phases.passes_s.min()) * (stages - 1) / step.micro_batches
+        busy_s = options.healthy_seconds(step, watch.detector.factors, stages, share)
+        saving_s = step.seconds - (busy_s + max(overhead_s, bubble_s))
+        probed = watch.findings
+        rate = probed.usual_flops_per_s if probed and probed.factors[rank] >= SLOW_FACTOR else 0
+        return [Option(LeaveOut(rank // watch.node_size, rate), price_s, saving_s)]
 
     def _adopt(self, response: Response) -> tuple[str, str | None, dict[str, Any]]:
+        """Note it as taken, and give its event's name, words and facts."""
         pipeline = self._pipeline
         match response:
             case Rebalance(speeds):
@@ -136,9 +142,8 @@ class Responder:
                 return "rebalanced", words if is_news else None, {"shares": shares}
             case Reschedule(timing) if pipeline:
                 self._pipeline = dataclasses.replace(pipeline, timing=timing)
-                words = "Running the pipeline " + (
-                    "further ahead" if timing else "as planned again"
-                )
+                how = "further ahead" if timing else "as planned again"
+                words = f"Running the pipeline {how}"
                 return "rescheduled", words, {"most_held": timing and timing.most_held}
             case MoveLayers(stages):
                 layers = [len(each) for each in stages]

@@ -15,11 +15,16 @@ from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 
 _PROBE_S, _TRIES = 0.1, 3
-_FIT_SHARE, _FIT_IN_A_ROW, _BETWEEN_PROBES_S = 0.85, 5, 1.0
+# A node returns once it has reached this share of its old rate in so many probes in a row.
+_FIT_SHARE, _FIT_IN_A_ROW = 0.85, 5
+_BETWEEN_PROBES_S = 1.0
 
 
 def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1) -> Findings:
-    """All ranks call it. Links are tested if given `payloads`: any bytes other than the usual."""
+    """All ranks call it. The links are tested unless `payloads` is None.
+
+    It has the bytes to send over each kind of link, where those are not the usual.
+    """
     start = time.perf_counter()
     world.gather(None)  # start together
     rate, seconds = compute_rate(world.device), {}
@@ -65,8 +70,9 @@ def wait_until_fit(flops_per_s: float, world: World, heart: Heartbeat) -> None:
 
 def _one_way_s(world: World, pair: links.Pair, size: int) -> float:
     """Half of the quickest round trip, as the pair's first rank times it."""
-    is_first, payload = world.rank == pair.first, torch.zeros(size, dtype=torch.uint8)
-    payload, peer, times = payload.to(world.device), pair.second if is_first else pair.first, []
+    is_first = world.rank == pair.first
+    peer = pair.second if is_first else pair.first
+    payload, times = torch.zeros(size, dtype=torch.uint8, device=world.device), []
     for _ in range(_TRIES):
         start = time.perf_counter()
         for operation in (dist.isend, dist.irecv) if is_first else (dist.irecv, dist.isend):

@@ -19,7 +19,7 @@ from paceline.planner import catalogue
 from paceline.planner.clusters import datasheet_flops
 from paceline.planner.cost_model import CostModel
 from paceline.planner.operators import operators
-from paceline.planner.placement import place
+from paceline.planner.placement import all_layers
 from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
 from paceline.runtime.heartbeat import Heartbeat
@@ -96,15 +96,13 @@ def _device(world: World, cluster: Cluster) -> dict[str, float]:
 
 def _launch_s(device: torch.device, cluster: Cluster) -> float:
     """A model this small does nothing but start operators."""
-    shape, settings = (
-        Architecture.from_config(_TINY),
-        load_settings(None, {"training.precision": "fp32"}),
-    )
+    shape = Architecture.from_config(_TINY)
+    settings = load_settings(None, {"training.precision": "fp32"})
     decoder, inputs = specimen(shape, torch.float32, settings.lora, 4, device)
     model = CostModel(own_workload(settings, shape, Examples.uniform(1, 4)), cluster)
     launches = sum(
         count * model.roofline.launches(kernel)
-        for layer, count in place(model.workload, 1, 1).ranks[0]
+        for layer, count in all_layers(model.workload)
         for operator in operators(model.workload, layer, Slice(4))
         for kernel in operator.kernels
     )

@@ -95,16 +95,15 @@ class _Owners(ExitStack):
 
 def _count(module: nn.Module, call: Callable[[], Any], owners: _Owners) -> Figures:
     figures: Figures = defaultdict(Counter)
-    # Holding on to each storage keeps its address from being used again.
-    seen = {_local(each).untyped_storage().data_ptr(): None for each in module.buffers()}
-    held: list[Tensor] = []
+    state = (*module.parameters(), *module.buffers())
+    seen = {_local(each).untyped_storage().data_ptr() for each in state}
+    held: list[Tensor] = []  # which keeps the addresses in `seen` from being used again
 
     def save(tensor: Tensor) -> Tensor:
         storage = _local(tensor).untyped_storage()
         base = tensor if tensor._base is None else tensor._base
-        is_weight = isinstance(base, nn.Parameter) or storage.data_ptr() in weights
-        if not is_weight and storage.data_ptr() not in seen:
-            seen[storage.data_ptr()] = None
+        if not isinstance(base, nn.Parameter) and storage.data_ptr() not in seen:
+            seen.add(storage.data_ptr())
             held.append(tensor)
             figures["saved_bytes"][owners.now] += storage.nbytes()
         return tensor
@@ -113,7 +112,6 @@ def _count(module: nn.Module, call: Callable[[], Any], owners: _Owners) -> Figur
         figures[f"{phase}_flops"][owners.now] += flops
         figures["moved_bytes"][owners.now] += moved_bytes
 
-    weights = {_local(each).untyped_storage().data_ptr() for each in module.parameters()}
     phase = "forward"
     saving = torch.autograd.graph.saved_tensors_hooks(save, lambda each: each)
     with Counting(report), saving, _without_fused_layers():

@@ -62,20 +62,20 @@ def adapted(timing: Timing, micro_batches: int) -> tuple[Schedule, float]:
             continue
         stage, (forward_s, input_s, weight_s) = action.stage, stages[action.stage]
         if action.kind is Pass.FORWARD:
-            now, forwards[stage] = now + forward_s, forwards[stage] + 1
+            now += forward_s
+            forwards[stage] += 1
             if stage == last:
                 gradients[stage].append(now)
             else:
                 send(inputs[stage + 1], rank, rank + 1, now)
         elif action.kind is Pass.INPUT_GRADIENT:
-            now, backwards[stage] = (
-                now + input_s,
-                backwards[stage] + 1,
-            )
+            now += input_s
+            backwards[stage] += 1
             if stage:
                 send(gradients[stage - 1], ranks + (rank - 1) % ranks, rank - 1, now)
         else:
-            now, finished[stage] = now + weight_s, finished[stage] + 1
+            now += weight_s
+            finished[stage] += 1
         free[rank] = now
         schedule[rank].append(action)
         heapq.heappush(waking, (now, rank))

@@ -40,8 +40,8 @@ def load_site(name: str) -> Site:
 
 
 def _read(name: str) -> tuple[Cluster, Site]:
+    values = read_toml(Path(name).expanduser(), "cluster file", FORMAT)
     try:
-        values = read_toml(Path(name).expanduser(), "cluster file", FORMAT)
         _require_known(values, Cluster.model_fields | Site.model_fields)
         site = {key: values.pop(key) for key in Site.model_fields if key in values}
         return make_cluster(values), Site.model_validate(site, strict=True)
@@ -78,15 +78,16 @@ def make_cluster(values: Mapping[str, Any]) -> Cluster:
         raise UserError('the device needs a name, as in device.name = "h100".')
     entry = catalogue.device_entry(device["name"])
     if entry is None and len(device) == 1:
-        raise UserError(
-            f"{device['name']!r} is not a known device. "
-            f"{suggest(device['name'], catalogue.names('devices'), most=3)} "
-            "A cluster file can describe any other."
-        )
+        raise UserError(f"{unknown_device(device['name'])} A cluster file can describe any other.")
     try:
         return Cluster.model_validate(catalogue.merged(entry or {}, values), strict=True)
     except ValidationError as error:
         raise UserError(explain(error)) from None
+
+
+def unknown_device(name: str) -> str:
+    """What to say of a name that the catalogue lacks."""
+    return f"{name!r} is not a known device. {suggest(name, catalogue.names('devices'), most=3)}"
 
 
 def _require_known(values: Mapping[str, Any], known: Collection[str], prefix: str = "") -> None:

@@ -53,7 +53,7 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
                 passes[number][name] += roofline.seconds(kernel)
                 launches[number] += roofline.launches(kernel)
     forward, backward, weight = passes
-    for add_traffic in (_tensor, _context, _expert):
+    for add_traffic in (_tensor, _context, _expert):  # each gives its collectives in one pass
         calls = add_traffic(model, layer, cut, forward, backward, weight)
         launches[0] += calls
         launches[1] += calls
@@ -81,6 +81,7 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
 
 
 def _repeated(model: CostModel, cut: Slice, forward: Parts) -> float:
+    """The seconds of recomputation, in a trainer that cannot choose it layer by layer."""
     freed = 1 - model.workload.selective_keeps
     if cut.recompute == "full":
         return sum(forward.values())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from paceline.planner.cost_model import CostModel
 from paceline.planner.matrices import part
 from paceline.planner.operators import operators
-from paceline.planner.placement import HEAD, Layer, Layers, place, rank_weights
+from paceline.planner.placement import HEAD, Layer, Layers, all_layers, place, rank_weights
 from paceline.planner.recomputation import mix
 from paceline.planner.schedules import peak_in_flight
 from paceline.planner.shards import shards_of
@@ -63,17 +63,15 @@ class _Activations(NamedTuple):
 
 def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
     workload, pp = model.workload, strategy.layout.pp
-    batches, is_split = (
-        micro_batches(workload.examples, strategy),
-        strategy.schedule == "zero_bubble",
-    )
+    batches = micro_batches(workload.examples, strategy)
+    is_split = strategy.schedule == "zero_bubble"
     cut = Slice.of(strategy, batches.most_tokens)
+    # Of ranks with the same layers, only the one that holds most micro-batches need be counted.
     most: dict[Layers, tuple[int, int]] = {}
     for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
         in_flight = peak_in_flight(rank, pp, batches.number, strategy.chunks, is_split)
-        most[layers] = max(
-            most.get(layers, (0, 0)), (in_flight, min(rank + 1, in_flight) * is_split)
-        )
+        deferred = min(rank + 1, in_flight) if is_split else 0
+        most[layers] = max(most.get(layers, (0, 0)), (in_flight, deferred))
     memory = max(
         (_rank_memory(model, strategy, cut, key, *held) for key, held in most.items()), key=sum
     )
@@ -97,8 +95,7 @@ def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) ->
 
     If that `is_split`, the most that it keeps before either part.
     """
-    (layers,) = place(workload, 1, 1).ranks
-    saved = _activations(workload, layers, cut, is_cpu=False)
+    saved = _activations(workload, all_layers(workload), cut, is_cpu=False)
     return max(saved.blocks, saved.deferred * is_split) + saved.head
 
 
@@ -107,8 +104,8 @@ def _other_copies(workload: Workload, layout: Layout, trained_bytes: float) -> f
     frozen = trained_bytes * workload.value_bytes / 4 * workload.has_frozen_copy
     if workload.sampler_tp is None or shares_weights(workload, layout.devices):
         return frozen
-    tp, (layers,) = workload.sampler_tp or layout.tp, place(workload, 1, 1).ranks
-    held = rank_weights(workload, layers, tp, 1).all
+    tp = workload.sampler_tp or layout.tp
+    held = rank_weights(workload, all_layers(workload), tp, 1).all
     return frozen + (held.dense + held.routed / tp) * workload.value_bytes
 
 

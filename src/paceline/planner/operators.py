@@ -197,8 +197,8 @@ class _Builder:
             more = (result_bytes - (1 if is_fp8 else size)) * m * n * (groups or 1)
             return kernel._replace(bytes=kernel.bytes + more, is_fp8=is_fp8)
 
-        forward, backward = [product(each, outputs, inputs, size)], []
-        backward.append(product(each, inputs, outputs, size))
+        forward = [product(each, outputs, inputs, size)]
+        backward = [product(each, inputs, outputs, size)]
         summed = 2 * max(self._traits.gradient_bytes, size)  # read, and written back
         weight = () if self._is_frozen else (product(outputs, inputs, each, summed),)
         if is_fp8:  # each operand is read, and written as it is and transposed
@@ -206,10 +206,8 @@ class _Builder:
             backward.append(Kernel("chain", 0, (size + 2) * rows * outputs))
         if is_fp8 and is_own:  # it looks for the largest value first, and keeps no rounded copy
             rounding = _stream((2 * size + 1) * (rows + outputs) * inputs)
-            forward[-1:], backward = (
-                [rounding],
-                [*backward, rounding, _stream(size * rows * outputs)],
-            )
+            forward[-1] = rounding
+            backward += [rounding, _stream(size * rows * outputs)]
         if lora.base_bits:
             unpacking = _stream((self._workload.matrix_bytes + size) * matrix.size * (groups or 1))
             forward, backward = [*forward, unpacking], [*backward, unpacking]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paceline.planner.cost_model import CostModel
 from paceline.planner.layer_time import Parts, layer_time
-from paceline.planner.placement import Layers, place
+from paceline.planner.placement import Layers, all_layers, place
 from paceline.planner.schedules import make_schedule
 from paceline.planner.simulator import StageTimes, simulate
 from paceline.planner.workload import Slice
@@ -32,8 +32,7 @@ class PipelineTime(NamedTuple):
 
 def balanced_time(model: CostModel, pipeline: Pipeline) -> float:
     """A lower bound for any schedule: stages of equal cost, and no bubble."""
-    (layers,) = place(model.workload, 1, 1).ranks
-    one = sum(_stage_times(model, pipeline.cut, layers, 0))
+    one = sum(_stage_times(model, pipeline.cut, all_layers(model.workload), 0))
     return one * max(pipeline.micro_batches / pipeline.ranks, 0 if pipeline.is_split else 1)
 
 

@@ -8,6 +8,7 @@ from paceline.planner.flops import FlopCounter
 from paceline.planner.matrices import Weights, block_weights, table_weights
 from paceline.planner.stages import cut_stages
 from paceline.planner.workload import Workload
+from paceline.spec.shape import Shape
 
 
 class Layer(NamedTuple):
@@ -53,12 +54,19 @@ def stage_ranges(workload: Workload, stages: int) -> list[range]:
     return [range(0)] * spare + cut_stages(costs, head, stages - spare)
 
 
+def blocks_of(shape: Shape, layers: range) -> list[Layer]:
+    return [Layer("block", shape.has_experts(n), shape.windows[n]) for n in layers]
+
+
+def all_layers(workload: Workload) -> Layers:
+    """Of the whole model, as on one rank."""
+    return place(workload, 1, 1).ranks[0]
+
+
 @lru_cache(maxsize=4096)
 def place(workload: Workload, pp: int, chunks: int) -> Placement:
-    shape = workload.shape
     stages = [
-        Counter(Layer("block", shape.has_experts(n), shape.windows[n]) for n in blocks)
-        for blocks in stage_ranges(workload, pp * chunks)
+        Counter(blocks_of(workload.shape, each)) for each in stage_ranges(workload, pp * chunks)
     ]
     stages[0][EMBEDDING] = stages[-1][HEAD] = 1
     ranks = [sum(stages[rank::pp], Counter[Layer]()) for rank in range(pp)]

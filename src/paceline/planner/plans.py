@@ -84,7 +84,7 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
     memory = peak_memory(model, strategy)
     rate, error = workload.examples.tokens / seconds, model.constants.accuracy.time_p90
     hours = None if tokens is None else tokens / rate / 3600
-    price = cluster.price_per_hour
+    price, peak = cluster.price_per_hour, peak_flops(cluster.device, workload.precision)
     return Plan(
         layout=str(layout),
         devices=layout.devices,
@@ -97,10 +97,7 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
         step_time_s=seconds,
         step_time_range_s=(seconds / (1 + error), seconds / (1 - error)),
         tokens_per_s=rate,
-        mfu=workload.flops
-        / seconds
-        / layout.devices
-        / peak_flops(cluster.device, workload.precision),
+        mfu=workload.flops / seconds / layout.devices / peak,
         peak_memory_gib=memory.reserved / GIB,
         fits=fits(model, memory),
         days=None if hours is None else hours / 24,
@@ -115,11 +112,10 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
 
 def _plan_only(model: CostModel) -> str | None:
     workload, device = model.workload, model.cluster.device
+    is_implemented = isinstance(workload.shape, Architecture | ForeignShape)
     reasons = {
         f"it is for {workload.framework.name}": not workload.framework.recomputes,
-        "it does not implement this model": not isinstance(
-            workload.shape, Architecture | ForeignShape
-        ),
+        "it does not implement this model": not is_implemented,
         f"it does not run on {device.name}": device.kind == "other",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from paceline.planner.operators import Operator, operators
-from paceline.planner.placement import Layer
+from paceline.planner.placement import Layer, blocks_of
 from paceline.planner.workload import Slice, Workload
 from paceline.spec.settings import Recompute
 
@@ -52,9 +52,9 @@ def mix(workload: Workload, layer: Layer, cut: Slice) -> Mix:
 
 def block_levels(workload: Workload, cut: Slice, stages: list[range]) -> list[Level]:
     """For each layer. A stage's first blocks do most, as their turn comes when memory is free."""
-    shape, levels = workload.shape, list[Level]()
+    levels: list[Level] = []
     for stage in stages:
-        kinds = [Layer("block", shape.has_experts(n), shape.windows[n]) for n in stage]
+        kinds = blocks_of(workload.shape, stage)
         for place, kind in enumerate(kinds):
             rungs = mix(workload, kind, cut)
             is_raised = kinds[:place].count(kind) < rungs.raised(kinds.count(kind))

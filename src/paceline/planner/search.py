@@ -43,6 +43,7 @@ class Space:
         self._given = given_layout(settings.parallel, devices, model.workload.shape)
         asked = settings.training.recompute
         self._thins = asked == "auto" and model.workload.framework.recomputes is not None
+        """Whether any share of the activations may be recomputed, and not only a named one."""
         every = _SHARES if self._thins else get_args(Recompute)
         self._recomputes: tuple[Recompute | float, ...] = every if asked == "auto" else (asked,)
 
@@ -108,8 +109,10 @@ class Space:
 
     def thinned(self, strategy: Strategy) -> Strategy:
         """With the least recomputation that has room, to a hundredth of the activations."""
-        if not self._thins or self.has_room(least := self.at_least(strategy)):
-            return least if self._thins else strategy
+        if not self._thins:
+            return strategy
+        if self.has_room(least := self.at_least(strategy)):
+            return least
         low, high = (round(100 * share_of(each.recompute)) for each in (least, strategy))
         options = [strategy._replace(recompute=n / 100) for n in range(low + 1, high)]
         return [*options, strategy][bisect.bisect_left(options, True, key=self.has_room)]
@@ -177,6 +180,7 @@ def kind_of(strategy: Strategy) -> tuple[int, ...]:
 
 
 def _fastest_first(space: Space) -> Iterator[Strategy]:
+    """A strategy's level says what was last decided or worked out. Each tightens its bound."""
     model, order, found = space.model, itertools.count(), set()
     slowdown = model.slowdown(space.devices)
     heap: list[tuple[float, int, str, Strategy]] = []
@@ -195,9 +199,8 @@ def _fastest_first(space: Space) -> Iterator[Strategy]:
         elif level == "recomputed":
             has_room = space.has_room(space.leanest(strategy))
             for each in space.with_schedules(strategy) if has_room else ():
-                bound = pipeline_time(
-                    model, pipeline_of(model, space.at_least(each)), False
-                ).seconds
+                pipeline = pipeline_of(model, space.at_least(each))
+                bound = pipeline_time(model, pipeline, False).seconds
                 push(slowdown * bound, "scheduled", each)
         elif level == "scheduled":
             for each in space.with_room(strategy):

@@ -10,7 +10,7 @@ from paceline.planner.flops import score_channels, visible_pairs
 from paceline.planner.matrices import Matrix, block_matrices, part, table_weights
 from paceline.planner.memory import GIB, taken_bytes
 from paceline.planner.operators import Kernel, matmul
-from paceline.planner.placement import Layer, place, rank_weights
+from paceline.planner.placement import Layer, all_layers, rank_weights
 from paceline.planner.search import HEADROOM
 
 _SMALL_KERNELS_IN_A_BLOCK = 5
@@ -72,13 +72,12 @@ class _Replica:
         self._model, self._tp, workload = model, tp, model.workload
         self._shape, self._size = workload.shape, workload.value_bytes
         self._weight_bytes = (bits + 0.25 * (bits < 16)) / 8  # with a 16-bit scale for 64 values
-        (layers,) = place(workload, 1, 1).ranks
+        layers = all_layers(workload)
         self._blocks = [(layer, count) for layer, count in layers if layer.role == "block"]
         blocks = rank_weights(workload, tuple(self._blocks), tp, 1).all
         tables = (2 - self._shape.tied_embeddings) * table_weights(self._shape, tp)
-        self.weights = (
-            blocks.dense + blocks.routed / tp
-        ) * self._weight_bytes + tables * self._size
+        matrices = blocks.dense + blocks.routed / tp
+        self.weights = matrices * self._weight_bytes + tables * self._size
 
     def cache(self, tokens: int) -> float:
         return sum(self._layer_cache(layer, tokens) * count for layer, count in self._blocks)
@@ -90,9 +89,8 @@ class _Replica:
         residual = self._size * rows * shape.hidden_size
         total = model.roofline.seconds(head)
         for layer, count in self._blocks:
-            pairs = visible_pairs(context, layer.window) - visible_pairs(
-                context - tokens, layer.window
-            )
+            earlier = visible_pairs(context - tokens, layer.window)
+            pairs = visible_pairs(context, layer.window) - earlier
             scores = requests * pairs * part(shape.n_heads, self._tp)
             cached = requests * self._layer_cache(layer, context)
             matrices = block_matrices(shape, layer.has_experts, self._tp).values()

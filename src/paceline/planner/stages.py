@@ -33,3 +33,9 @@ def cut_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[
         cuts = ((abs(sums[end] - even), end) for end in ends if fits(end, later, limit))
         starts.append(min(cuts)[1])
     return list(map(range, starts, [*starts[1:], len(layer_costs)]))
+
+
+def stage_costs(layer_costs: Sequence[int], head_cost: int, stages: Sequence[range]) -> list[int]:
+    costs = [sum(layer_costs[each.start : each.stop]) for each in stages]
+    costs[-1] += head_cost
+    return costs

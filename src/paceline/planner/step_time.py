@@ -33,9 +33,8 @@ def step_parts(model: CostModel, strategy: Strategy) -> Parts:
     """Where that time goes on the busiest rank, the largest part first."""
     pipeline = pipeline_of(model, strategy)
     passes = pipeline_time(model, pipeline, True)
-    parts = pipeline_parts(model, pipeline, passes) | _beside_the_passes(
-        model, strategy, pipeline, passes
-    )
+    rest = _beside_the_passes(model, strategy, pipeline, passes)
+    parts = pipeline_parts(model, pipeline, passes) | rest
     largest_first = sorted(parts.items(), key=lambda item: -item[1])
     return {name: model.slowdown(pipeline.devices) * each for name, each in largest_first if each}
 
@@ -82,13 +81,13 @@ def _data_traffic(
     groups: list[Shards],
     bare: float,
 ) -> float:
+    """What gathers and reductions add to a step. No compute hides the share `bare` of each."""
+
     def exposed(seconds: float, beside_s: float) -> float:
         return bare * seconds + model.exposed("data", (1 - bare) * seconds, beside_s)
 
-    gather, regather, scatter, replicas = (
-        sum(times)
-        for times in zip(*(_collectives(model, strategy, pipeline, g) for g in groups), strict=True)
-    )
+    by_group = [_collectives(model, strategy, pipeline, group) for group in groups]
+    gather, regather, scatter, replicas = map(sum, zip(*by_group, strict=True))
     count, (forward, *rest) = pipeline.micro_batches, passes.busiest_passes
     # With several stages on a rank, the first is done with its weights well before the last.
     reach = min(1 + (pipeline.ranks - 1) * (1 - 1 / pipeline.chunks), count)
@@ -134,6 +133,7 @@ def _collectives(
 
 
 def _units(model: CostModel, pipeline: Pipeline) -> float:
+    """That FSDP gathers one by one on a rank."""
     return model.workload.shape.n_layers / pipeline.ranks + 1
 
 

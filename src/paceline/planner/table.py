@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from paceline.planner import catalogue
-from paceline.planner.clusters import make_cluster
+from paceline.planner.clusters import make_cluster, unknown_device
 from paceline.planner.constants import Constants
 from paceline.planner.cost_model import CostModel
 from paceline.planner.framework import Framework
@@ -56,6 +56,7 @@ class Run:
         return kinds.get(self.memory_kind, memory.reserved) / GIB
 
     def settle(self, model: CostModel) -> tuple[Strategy, Memory]:
+        """The first strategy that fits, or else the last."""
         for strategy in self.strategies:
             if fits(model, memory := peak_memory(model, strategy)):
                 break
@@ -71,7 +72,7 @@ def read_runs(path: Path) -> list[Run]:
         try:
             runs.append(_Row(cells).run(str(len(runs) + 1)))
         except UserError as error:
-            raise UserError(f"{path}, line {line}, {error}") from None
+            raise UserError(f"{path}:{line}: {error}") from None
     return runs
 
 
@@ -149,12 +150,9 @@ class _Row:
         for key, column in (("per_node", "per_node"), ("per_domain", "nvlink_domain")):
             if count := self._count(column, 0, MAX_DEVICES):
                 values[key] = count
-        try:
-            cluster = make_cluster(values | {"device": self._cells.get("accelerator", "")})
-        except UserError as error:
-            raise UserError(
-                f"column accelerator: {error}".partition(" A cluster file")[0]
-            ) from None
+        if catalogue.device_entry(device := self._cells.get("accelerator", "")) is None:
+            raise UserError(f"column accelerator: {unknown_device(device)}")
+        cluster = make_cluster(values | {"device": device})
         if gbps := self._number("internode_gbps_per_node"):
             link = cluster.network.model_copy(update={"gb_per_s": gbps / 8 / cluster.per_node})
             cluster = cluster.model_copy(update={"network": link})

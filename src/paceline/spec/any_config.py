@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
+from paceline.spec.rope import TRAINED_LENGTH
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 
 # What the families in transformers call each size. The first name that is there counts.
@@ -53,23 +54,12 @@ def trainable_shape(config: Mapping[str, Any]) -> Architecture | ForeignShape:
         raise UserError(f"model_type must name the kind of model, and is {family!r}.")
     if config.get("quantization_config"):
         raise UserError("quantization_config is not supported. Use unquantised weights.")
-    flat = _flattened(config)
-    # Only the planner needs these sizes, so a guess at one is better than a refusal.
-    kinds = flat.get("layer_types") or flat.get("layers_block_type")
-    guesses = {"n_embed": 1024, "num_layers": len(kinds) if isinstance(kinds, list) else 1}
-    flat = (
-        guesses
-        | {"num_heads": 1, "experts_per_token": 1}
-        | {
-            key: max(value) if isinstance(value, list) and {*map(type, value)} == {int} else value
-            for key, value in flat.items()
-        }
-    )
+    flat = _with_guesses(_flattened(config))
     contexts = [flat.get(key) for key in _NAMES["context"].split()]
     rope = flat.get("rope_parameters") or flat.get("rope_scaling")
     if isinstance(rope, dict) and "long_factor" in rope:
         # Past this, one long document would change the positions of all in its micro-batch.
-        contexts[:0] = (each.get("original_max_position_embeddings") for each in (flat, rope))
+        contexts[:0] = (each.get(TRAINED_LENGTH) for each in (flat, rope))
     context = next((each for each in contexts if type(each) is int and each > 0), 1 << 30)
     return ForeignShape(**vars(_plain_shape(flat, family)), family=family, max_positions=context)
 
@@ -87,6 +77,18 @@ def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     for section in _SECTIONS:
         flat |= config[section] if isinstance(config.get(section), dict) else {}
     return flat
+
+
+def _with_guesses(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the planner needs a fallback's sizes, so a guess at one is better than a refusal."""
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    layers = len(kinds) if isinstance(kinds, list) else 1
+    guesses = {"n_embed": 1024, "num_layers": layers, "num_heads": 1, "experts_per_token": 1}
+    # Of a size that is given for each layer, the largest counts.
+    return guesses | {
+        key: max(value) if isinstance(value, list) and {*map(type, value)} == {int} else value
+        for key, value in config.items()
+    }
 
 
 def _plain_shape(config: Mapping[str, Any], family: str) -> Shape:

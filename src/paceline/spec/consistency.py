@@ -36,13 +36,26 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         raise UserError("training.balance_weight needs a model with experts.")
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
         raise UserError("training.eval_every needs --eval-data or data.holdout.")
-    parallel, saving = settings.parallel, settings.checkpoint
+    _require_nodes_can_meet(settings)
+    _require_suits_saving(settings)
+    if settings.output.tensorboard:
+        require_extra("tensorboard", "output.tensorboard")
+    if settings.output.wandb_project:
+        require_extra("wandb", "output.wandb_project")
+
+
+def _require_nodes_can_meet(settings: RunSettings) -> None:
+    parallel = settings.parallel
     if settings.is_on_ray and parallel.nodes:
         raise UserError("Ray places the workers, so drop --nodes. --devices counts them all.")
     if parallel.node_range[1] > 1 and not parallel.rendezvous:
         raise UserError("--nodes needs --rendezvous HOST, the node at which they meet.")
     if parallel.rendezvous and not parallel.nodes:
         raise UserError("--rendezvous needs --nodes, as in --nodes 2:4.")
+
+
+def _require_suits_saving(settings: RunSettings) -> None:
+    saving = settings.checkpoint
     if saving.every == 0 and (saving.keep_every or saving.fast_dir):
         raise UserError("--save-every 0 saves nothing, so drop checkpoint.keep_every and fast_dir.")
     if saving.every == 0 and (saving.keep_best or saving.on_save or settings.recovery.rewinds):
@@ -55,10 +68,6 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         raise UserError(
             "--out and checkpoint.fast_dir are folders. Only checkpoint.dir takes a URL."
         )
-    if settings.output.tensorboard:
-        require_extra("tensorboard", "output.tensorboard")
-    if settings.output.wandb_project:
-        require_extra("wandb", "output.wandb_project")
 
 
 def _require_suits_changes(settings: RunSettings) -> None:
@@ -91,8 +100,9 @@ def _require_suits_objective(settings: RunSettings) -> None:
     unfit: dict[str, object] = {
         "data.mixture": settings.data.mixture,
         "data.skip": settings.data.skip,
+        "--tokens": training.tokens,
+        "recovery.rewinds": settings.recovery.rewinds,
     }
-    unfit |= {"--tokens": training.tokens, "recovery.rewinds": settings.recovery.rewinds}
     if name := next(filter(unfit.get, unfit), None):
         raise UserError(f"{name} is for `paceline train`.")
     if not rl.rewards:

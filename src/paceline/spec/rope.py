@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.spec.errors import UserError, suggest
 
-_TRAINED_LENGTH = "original_max_position_embeddings"
+TRAINED_LENGTH = "original_max_position_embeddings"
 _YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 
 # For each kind of scaling, the parameters that it needs and those that it may have.
@@ -45,17 +45,17 @@ class Rope:
         required, optional = _PARAMETERS[kind]
         if missing := [key for key in required if key not in scaling]:
             raise UserError(f"RoPE scaling {kind!r} needs {', '.join(missing)}.")
-        if unknown := sorted(scaling.keys() - {*required, *optional, _TRAINED_LENGTH}):
+        if unknown := sorted(scaling.keys() - {*required, *optional, TRAINED_LENGTH}):
             raise UserError(f"RoPE scaling {kind!r} does not support {', '.join(unknown)}.")
-        for key in ("factor", "low_freq_factor", "high_freq_factor", _TRAINED_LENGTH):
+        for key in ("factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH):
             if not isinstance(value := scaling.get(key, 1), int | float) or value <= 0:
                 raise UserError(f"RoPE scaling needs a {key} above 0, and has {value!r}.")
         if any(len(scaling[key]) != head_dim // 2 for key in required if kind == "longrope"):
             raise UserError(f"RoPE scaling {kind!r} needs {head_dim // 2} factors of each kind.")
         if theta <= 1:
             raise UserError(f"rope_theta must be above 1, and is {theta}.")
-        if kind != "default" and _TRAINED_LENGTH in config:
-            scaling[_TRAINED_LENGTH] = config[_TRAINED_LENGTH]
+        if kind != "default" and TRAINED_LENGTH in config:
+            scaling[TRAINED_LENGTH] = config[TRAINED_LENGTH]
         return cls(kind, theta, head_dim, config["max_position_embeddings"], scaling)
 
     def to_config(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Rope:
 
     @property
     def _trained(self) -> int:
-        return int(self.scaling.get(_TRAINED_LENGTH, self.max_positions))
+        return int(self.scaling.get(TRAINED_LENGTH, self.max_positions))
 
     @property
     def _factor(self) -> float:

@@ -52,8 +52,9 @@ def load_settings(
     settings, overrides = RunSettings(), dict(overrides or {})
     is_other_layout = bool(overrides.keys() & {"parallel.devices", "parallel.layout"})
     if run_file is not None:
+        content = read_toml(Path(run_file), "run file", FORMAT)
         try:
-            settings = override(settings, _read(Path(run_file), not is_other_layout))
+            settings = override(settings, _by_dotted_name(content, with_plan=not is_other_layout))
         except UserError as error:
             raise UserError(f"{run_file}: {error}") from None
         folder = RunFolder((path := Path(run_file).absolute()).parent)
@@ -63,7 +64,7 @@ def load_settings(
 
 
 def with_overrides(settings: RunSettings, overrides: Mapping[str, Any]) -> RunSettings:
-    """A user's, which also undo what they are meant to replace."""
+    """Apply a user's overrides. Each also resets the settings that it stands in place of."""
     overrides = dict(overrides)
     if "model.name" in overrides:  # the file's revision is of the file's model
         overrides = {"model.revision": None} | overrides
@@ -140,10 +141,9 @@ def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> No
     write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | changed))
 
 
-def _read(path: Path, with_plan: bool) -> dict[str, Any]:
-    """The file's values by dotted name."""
+def _by_dotted_name(content: dict[str, Any], with_plan: bool) -> dict[str, Any]:
+    """A run file's values. Those that the planner chose are left out unless `with_plan`."""
     values: dict[str, Any] = {}
-    content = read_toml(path, "run file", FORMAT)
     if not isinstance(planned := content.pop("planned", []), list):
         raise UserError("planned must be a list of settings.")
     for section, table in content.items():

@@ -14,13 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.source import read_json_object
+from paceline.spec.text_files import replace_text, require_format
 
 if TYPE_CHECKING:
     from paceline.spec.settings import RunSettings
 
 RECORD_FORMAT = 1
 
-_METRICS, _EVENTS, _PHASES = "metrics.jsonl", "events.jsonl", "phases.jsonl"
+_METRICS = "metrics.jsonl"
+_EVENTS = "events.jsonl"
+_PHASES = "phases.jsonl"
 _SAMPLES = "samples.jsonl"
 _MOST_SAMPLED_BYTES = 32 << 20
 
@@ -91,8 +94,7 @@ class RunFolder:
 
     def stored(self, path: Path) -> dict[str, Any]:
         record = read_json_object(path)
-        if (found := record.get("format")) != RECORD_FORMAT:
-            raise UserError(f"{path} has format {found!r}, and Paceline reads {RECORD_FORMAT}.")
+        require_format(path, record.get("format"), RECORD_FORMAT)
         return record
 
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -152,7 +154,8 @@ class RunFolder:
                     start = content.rfind(b"\n", 0, end - 1) + 1
                     if (record := _parse(content[start:end])) and record["step"] <= step:
                         break
-                    kept, dropped = (start, dropped + 1) if record else (kept, dropped)
+                    if record:
+                        kept, dropped = start, dropped + 1
                     end = start
             file.truncate(kept)
         return dropped
@@ -170,13 +173,8 @@ class RunFolder:
                 file.write(b"\n")
 
     def _replace(self, path: Path, text: str) -> None:
-        partial = path.with_name(f".{path.name}.partial")
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            replace_text(path, text)
         except OSError as error:
             raise RunError(f"{path} cannot be written: {error.strerror}.") from None
 

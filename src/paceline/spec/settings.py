@@ -39,9 +39,10 @@ ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
 DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
 LEAST_HANG_TIMEOUT_S = 300.0
 DEFAULT_PORT = 29400
+_MOST_PROFILED_STEPS = 100
 
 _NODES = re.compile(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?")
-_STEPS, _MOST_PROFILED_STEPS = re.compile(r"([1-9]\d{0,11})(?:[-:](\d{1,12}))?"), 100
+_STEPS = re.compile(r"([1-9]\d{0,11})(?:[-:](\d{1,12}))?")
 _ADDRESS = re.compile(r"(?:\[([\da-fA-F:.]+)]|([\w.-]{1,253}))(?::([1-9]\d{0,4}))?")
 
 

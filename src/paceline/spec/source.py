@@ -10,6 +10,7 @@ from typing import Any
 from paceline.spec.any_config import ForeignShape, trainable_shape
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.text_files import read_bytes
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -131,12 +132,8 @@ def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_JSON_BYTES + 1)
-        if len(raw) > _MAX_JSON_BYTES:
-            raise UserError(f"{path} is past the limit of {_MAX_JSON_BYTES >> 20} MiB.")
-        content = json.loads(raw)
-    except (OSError, ValueError, RecursionError) as error:
+        content = json.loads(read_bytes(path, _MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object.")

@@ -1,9 +1,13 @@
-"""Read a small text file of a user's, whole."""
+"""Read and write small text files, whole."""
 
+import codecs
 import csv
 import io
+import os
 import re
+import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.spec.errors import UserError
@@ -11,15 +15,20 @@ from paceline.spec.errors import UserError
 _MAX_FILE_BYTES = 64 << 20
 
 
-def read_text(path: Path, errors: str = "replace") -> str:
-    """By default for tables and logs, in which a stray byte does no harm."""
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(raw) > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is past the limit of {_MAX_FILE_BYTES >> 20} MiB.")
+    if len(raw) > most_bytes:
+        raise UserError(f"{path} is past the limit of {most_bytes >> 20} MiB.")
+    return raw
+
+
+def read_text(path: Path, errors: str = "replace") -> str:
+    """By default for tables and logs, in which a stray byte does no harm."""
+    raw = read_bytes(path, _MAX_FILE_BYTES)
     try:
         return decode(raw, errors)
     except UnicodeDecodeError as error:
@@ -27,10 +36,34 @@ def read_text(path: Path, errors: str = "replace") -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as that.") from None
 
 
+def replace_text(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, even after a loss of power or with two writers."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def require_format(path: Path, found: object, version: int) -> None:
+    if found != version:
+        raise UserError(f"{path} has format {found!r}, and this Paceline reads format {version}.")
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "utf-16" if is_wide else "utf-8-sig"
+
+
 def decode(raw: bytes, errors: str = "strict") -> str:
-    """As UTF-8, unless a byte-order mark says otherwise."""
-    is_wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return raw.decode("utf-16" if is_wide else "utf-8-sig", errors)
+    return raw.decode(encoding_of(raw), errors)
 
 
 def find_header(text: str, column: str) -> re.Match[str] | None:
@@ -48,12 +81,12 @@ def table_rows(
     try:
         names = ["_".join(name.strip(' "').lower().split()) for name in next(reader)]
         if twice := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"{path}, line {above + 1}: the column {twice[0]} is there twice.")
+            raise UserError(f"{path}:{above + 1}: the column {twice[0]} is there twice.")
         for cells in reader:
             line, cells = above + reader.line_num, [cell.strip() for cell in cells]
             if any(cells[len(names) :]):
-                raise UserError(f"{path}, line {line}: there are more cells than columns.")
+                raise UserError(f"{path}:{line}: there are more cells than columns.")
             if any(cells):
                 yield line, dict(zip(names, cells, strict=False))
     except csv.Error as error:
-        raise UserError(f"{path}, line {above + reader.line_num}: {error}.") from None
+        raise UserError(f"{path}:{above + reader.line_num}: {error}.") from None

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from paceline.spec.errors import UserError
-from paceline.spec.text_files import decode
+from paceline.spec.text_files import decode, read_bytes, require_format
 
 _MAX_FILE_BYTES = 16 << 20
 
@@ -15,17 +15,10 @@ _MAX_FILE_BYTES = 16 << 20
 def read_toml(path: Path, kind: str, version: int) -> dict[str, Any]:
     """The content without its `format`, which may be left out."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-        if len(raw) > _MAX_FILE_BYTES:
-            raise UserError(f"a {kind} may hold at most {_MAX_FILE_BYTES >> 20} MiB.")
-        content = tomllib.loads(decode(raw))
-    except OSError as error:
-        raise UserError(f"cannot read this {kind}: {error.strerror}.") from None
+        content = tomllib.loads(decode(read_bytes(path, _MAX_FILE_BYTES)))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"not a valid TOML {kind}: {error}") from None
-    if (found := content.pop("format", version)) != version:
-        raise UserError(f"this has format {found!r}; this Paceline reads format {version}.")
+        raise UserError(f"{path}: this is not a valid TOML {kind}: {error}") from None
+    require_format(path, content.pop("format", version), version)
     return content
 
 

@@ -52,7 +52,7 @@ def scheduler_for(name: str) -> Scheduler:
 
 def next_name(folder: RunFolder) -> str:
     """A DNS label with room to spare, and the same for a dry run as for the job that follows."""
-    count = folder.stored(folder.submission_file)["count"] if folder.submission_file.exists() else 0
+    count = _jobs_sent(folder)
     words = re.sub(r"[^a-z0-9]+", "-", folder.path.name.lower())[:20].strip("-")
     mark = hashlib.sha256(repr((host_name(), folder.path, count)).encode()).hexdigest()[:8]
     return "-".join(filter(None, ["paceline", words, mark]))
@@ -60,9 +60,8 @@ def next_name(folder: RunFolder) -> str:
 
 def send(order: Order, to: str) -> str:
     """The job's number or name. If it is refused, no trace of it is left."""
-    folder, scheduler, count = order.folder, scheduler_for(to), 0
-    if folder.submission_file.exists():
-        count = folder.stored(folder.submission_file)["count"]
+    folder, scheduler = order.folder, scheduler_for(to)
+    if count := _jobs_sent(folder):
         _require_ended(SentJob(folder))
     with claim(folder, uuid.uuid4().hex):
         ticket = scheduler.send(order)
@@ -73,6 +72,11 @@ def send(order: Order, to: str) -> str:
             scheduler.cancel(ticket)
             raise
     return ticket["id"]
+
+
+def _jobs_sent(folder: RunFolder) -> int:
+    path = folder.submission_file
+    return int(folder.stored(path)["count"]) if path.exists() else 0
 
 
 def _require_ended(last: "SentJob") -> None:

@@ -15,7 +15,9 @@ def read_log(path: Path, standing: Callable[[], Standing] | None) -> Iterator[st
     decoder, place, asked = codecs.getincrementaldecoder("utf-8")("replace"), 0, -_ASKING_S
     while True:
         if standing and time.monotonic() - asked > _ASKING_S:
-            standing, asked = standing if standing().is_live else None, time.monotonic()
+            if not standing().is_live:
+                standing = None  # so what is there now is read, and is the last
+            asked = time.monotonic()
         if path.exists():
             with path.open("rb") as file:  # anew, or a network file system shows the old length
                 file.seek(place)

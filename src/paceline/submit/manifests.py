@@ -160,13 +160,11 @@ def _resources(order: Order) -> Manifest:
 
 def _avoiding(nodes: list[str]) -> Manifest:
     """Only a wish, so that a small cluster still runs the job."""
+    if not nodes:
+        return {}
     fields = [{"key": "metadata.name", "operator": "NotIn", "values": [each]} for each in nodes]
     wishes = [{"weight": 100, "preference": {"matchFields": [each]}} for each in fields]
-    return (
-        {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
-        if nodes
-        else {}
-    )
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
 
 
 def _literal(text: str) -> str:
