@@ -164,7 +164,7 @@ def test_two_logs_differ_in_settings_versions_hosts_and_timers(tmp_path):
 
 def test_a_cell_that_is_no_number_is_named(tmp_path):
     (tmp_path / "log").write_text("step,loss\n1,2.5\n2,two\n")
-    with pytest.raises(api.UserError, match="line 3: loss is 'two'"):
+    with pytest.raises(api.UserError, match="log:3: loss is 'two'"):
         api.diagnose(tmp_path / "log")
 
 

@@ -22,7 +22,7 @@ def test_real_peaks_are_as_expected(shared):
     found = {each["name"].rpartition("/")[2]: each for each in facts(folder)["recordings"]}
     for name, expected in json.loads((folder / "expected.json").read_text()).items():
         assert found[name]["peak_allocated_bytes"] == expected["peak_allocated_bytes"]
-        assert not found[name]["growth_bytes_a_step"]
+        assert not found[name]["growth_bytes_per_step"]
     top = found["medium_1024_training_memory_snapshot.pickle.gz"]["held_at_peak"][0]
     assert top["site"].endswith("in softmax") and top["count"] == 24  # one for each layer
 
@@ -30,7 +30,7 @@ def test_real_peaks_are_as_expected(shared):
 @pytest.mark.parametrize("keep", [None, 25])
 def test_the_peak_is_put_down_to_the_users_own_lines(read, keep):
     found = read(snapshot(keep=keep))
-    assert found["peak_allocated_bytes"] == 192 * MIB + 4096 and not found["growth_bytes_a_step"]
+    assert found["peak_allocated_bytes"] == 192 * MIB + 4096 and not found["growth_bytes_per_step"]
     sites = [(each["site"], each["bytes"]) for each in found["held_at_peak"][:2]]
     assert sites == [("me/net.py:3 in run", 128 * MIB), ("me/net.py:1 in run", 64 * MIB)]
     assert (found["free_reserved_bytes"], found["largest_free_block_bytes"]) == (
@@ -41,8 +41,8 @@ def test_the_peak_is_put_down_to_the_users_own_lines(read, keep):
 
 def test_growth_is_found_with_its_line_and_one_steps_layers_are_not_growth(read):
     found = read(snapshot(leak_bytes=MIB))
-    assert found["growth_bytes_a_step"] == MIB and "net.py:4" in found["findings"][0]["evidence"]
-    assert read(snapshot(steps=1))["growth_bytes_a_step"] is None
+    assert found["growth_bytes_per_step"] == MIB and "net.py:4" in found["findings"][0]["evidence"]
+    assert read(snapshot(steps=1))["growth_bytes_per_step"] is None
 
 
 @pytest.mark.parametrize(("asked_mib", "is_scattered"), [(100, True), (200, False)])

@@ -81,9 +81,9 @@ def test_chosen_steps_are_traced_on_every_rank_and_the_report_has_them(traced):
     terms = [
         x["measured"]
         for name, x in run["plan"].items()
-        if name not in ("step_s", "peak_memory_gib")
+        if name not in ("step_time_s", "peak_memory_gib")
     ]
-    assert sum(terms) == pytest.approx(run["plan"]["step_s"]["measured"], rel=0.05)
+    assert sum(terms) == pytest.approx(run["plan"]["step_time_s"]["measured"], rel=0.05)
     page = traced.report_file.read_text()
     assert all(
         f">{each}<" in page for each in ("The pipeline", "Against the plan", "Top operators")
@@ -142,7 +142,7 @@ def test_the_term_that_misses_its_plan_is_named(made_up):
     assert not facts(made_up("dp=4").path)["findings"]
     found = facts(made_up("dp=4", _scale(slice(None), 11, "optimizer")).path)
     assert titles(found) == ["More time goes to the optimiser than was planned"]
-    assert found["plan"]["optimiser_s"] == pytest.approx({"planned": 0.05, "measured": 0.55})
+    assert found["plan"]["optimizer_s"] == pytest.approx({"planned": 0.05, "measured": 0.55})
 
 
 def test_a_live_run_with_half_a_line_a_lost_worker_and_then_silence(made_up):

@@ -27,7 +27,8 @@ class Lines:
     y_label: str
     series: Mapping[str, tuple[ArrayLike, ArrayLike]]
     marks: Sequence[tuple[float, str]] = ()
-    stretches: Sequence[tuple[float, float, str]] = ()
+    stretches: Sequence[tuple[float, float]] = ()
+    """Of the x axis, to be shaded."""
     points: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     is_from_zero: bool = False
     log_axes: str = ""

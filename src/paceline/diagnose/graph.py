@@ -78,14 +78,10 @@ def _places(measured: Floats, sources: Ints, targets: Ints) -> Ints:
     """In an order that has sources first (Kahn's). In a cycle, the earliest measured goes first."""
     count = len(measured)
     firsts = np.append(0, np.bincount(sources, minlength=count).cumsum()).data
-    onward, unmet = (
-        targets[sources.argsort(kind="stable")].data,
-        np.bincount(targets, minlength=count),
-    )
-    ready, earliest = (
-        np.flatnonzero(unmet == 0).tolist(),
-        iter(measured.argsort(kind="stable").data),
-    )
+    onward = targets[sources.argsort(kind="stable")].data
+    unmet = np.bincount(targets, minlength=count)
+    ready = np.flatnonzero(unmet == 0).tolist()
+    earliest = iter(measured.argsort(kind="stable").data)
     result = np.empty(count, np.int64)
     waiting, places = unmet.data, result.data
     for place in range(count):

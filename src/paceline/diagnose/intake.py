@@ -61,8 +61,9 @@ class Intake:
         self.warnings += faults
 
     def _take_path(self, path: Path) -> Iterator[str]:
-        """This gives the files' faults, as one is not to hide what the others show."""
-        if not os.path.exists(path):  # noqa: PTH110, as this takes a name that is too long for absent
+        """Yields the files' faults, so that one does not hide what the others show."""
+        # Path.exists would raise for a name that is too long.
+        if not os.path.exists(path):  # noqa: PTH110
             raise UserError(f"{path} does not exist.")
         is_any = False
         for source in self._sources(path):
@@ -73,11 +74,8 @@ class Intake:
                 yield str(error)
                 continue
             is_any |= is_known
-            if (
-                is_known
-                and source.is_cut
-                and not (self.works and self.works[-1].trace.path == source.path)
-            ):
+            is_trace = bool(self.works) and self.works[-1].trace.path == source.path
+            if is_known and source.is_cut and not is_trace:  # which has warnings of its own
                 self.warnings.append(f"{source.path} is cut short, and was read as far as it goes.")
         if not (is_any or any(run.path.is_relative_to(path) for run in self.runs)):
             yield f"{path} {'holds' if path.is_dir() else 'is'} no recording. {UNDERSTOOD}"
@@ -89,21 +87,20 @@ class Intake:
         if not path.is_dir():
             raise UserError(f"{path} is not a file or a folder. Save it to a file first.")
         found: list[Path] = []
-        for name, folders, files in os.walk(
-            path,
-            onerror=lambda error: self.warnings.append(
-                f"{error.filename} cannot be read: {error.strerror}."
-            ),
-        ):
+        for name, folders, files in os.walk(path, onerror=self._warn_unreadable):
             folders[:] = sorted(each for each in folders if not each.startswith("."))
             if {"plan.json", "run.toml"} <= {*files}:
-                self.runs += [RunFolder(Path(name))] * (RunFolder(Path(name)) not in self.runs)
+                if (run := RunFolder(Path(name))) not in self.runs:
+                    self.runs.append(run)
                 folders[:] = [each for each in folders if each == "traces"]
                 files = [each for each in files if each.endswith(".pickle")]
             found += [Path(name, each) for each in sorted(files) if not each.startswith(".")]
             if len(found) > _MOST_FILES:
                 raise UserError(f"{path} is past the limit of {_MOST_FILES:,} files.")
         yield from (Source(each, is_named=False) for each in found if each.is_file())
+
+    def _warn_unreadable(self, error: OSError) -> None:
+        self.warnings.append(f"{error.filename} cannot be read: {error.strerror}.")
 
     def _take(self, source: Source) -> bool:
         """Whether it is a recording."""
@@ -116,14 +113,21 @@ class Intake:
             is_likely = source.is_named or _PICKLED.search(head) or len(head) < 1 << 16
             is_known = bool(is_likely) and self._take_data(load_data(source), source)
         elif b"brain.Event:" in head[12:128]:
-            log, files = self.logs.setdefault(source.path.parent, (Log("TensorBoard"), []))
-            tables.read_events(source, log)
-            files.append(str(source.path))
-            is_known = bool(log.values) or not self.logs.pop(source.path.parent)
+            is_known = self._take_events(source)
         else:
             is_known = "\0" not in source.head_text[:1024] and self._take_text(source)
-        self._seen |= {place} if is_known else set()
+        if is_known:
+            self._seen.add(place)
         return is_known
+
+    def _take_events(self, source: Source) -> bool:
+        """A folder's event files make one log."""
+        log, files = self.logs.setdefault(source.path.parent, (Log("TensorBoard"), []))
+        tables.read_events(source, log)
+        files.append(str(source.path))
+        if not log.values:
+            del self.logs[source.path.parent]
+        return bool(log.values)
 
     def _take_text(self, source: Source) -> bool:
         text = source.head_text.lstrip()

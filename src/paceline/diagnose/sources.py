@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from paceline.spec.errors import UserError
-from paceline.spec.text_files import decode
+from paceline.spec.text_files import decode, encoding_of
 from paceline.spec.units import gib
 
 MOST_BYTES = 32 << 30
@@ -18,7 +18,8 @@ MOST_BYTES = 32 << 30
 
 # Recordings shrink 5 to 60 times, and nothing shrinks much more than 1,000 times.
 _MOST_EXPANSION, _FREE_BYTES = 250, 32 << 20
-_CHUNK_BYTES, _HEAD_BYTES, _MOST_LINE_CHARS = 1 << 19, 1 << 18, 1 << 14
+_CHUNK_BYTES, _HEAD_BYTES = 1 << 19, 1 << 18
+_MOST_LINE_CHARS = 1 << 14
 _GZIP, _GZIP_WINDOW = b"\x1f\x8b", zlib.MAX_WBITS | 16
 _RANK = re.compile(r"(?i)rank\D?(\d{1,7})(?!\d)|(?<!\d)(\d{1,7})(?:\.[a-z]+)*$")
 
@@ -58,9 +59,7 @@ class Source:
             yield chunk
 
     def texts(self, most_bytes: int = MOST_BYTES) -> Iterator[str]:
-        is_wide = self.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if is_wide else "utf-8-sig"
-        return codecs.iterdecode(self.chunks(most_bytes), encoding, "replace")
+        return codecs.iterdecode(self.chunks(most_bytes), encoding_of(self.head), "replace")
 
     def lines(self) -> Iterator[str]:
         """A progress bar's carriage return ends a line too. Very long ones are cut."""

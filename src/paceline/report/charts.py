@@ -3,6 +3,8 @@
 import html
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,13 @@ from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Lines, Span
 
 Figure = dict[str, Any]
 
-_BLUE, _ORANGE, _GREEN, _PURPLE, _RED, _GOLD, _GREY = (
-    "#3465c9",
-    "#e8833a",
-    "#2a9d8f",
-    "#8661c1",
-    "#d1495b",
-    "#d9b43c",
-    "#8b95a5",
-)
+_BLUE = "#3465c9"
+_ORANGE = "#e8833a"
+_GREEN = "#2a9d8f"
+_PURPLE = "#8661c1"
+_RED = "#d1495b"
+_GOLD = "#d9b43c"
+_GREY = "#8b95a5"
 _PALETTE = (
     _BLUE,
     _ORANGE,
@@ -44,7 +44,8 @@ _FIXED = {
     "weight gradient": _GOLD,
 }
 _REFERENCES = ("Planned", "Reserved", "Limit")
-_MOST_POINTS, _MOST_MARKS, _MOST_SPANS, _MOST_LABELLED = 2000, 60, 30_000, 600
+_MOST_POINTS, _MOST_MARKS = 2000, 60
+_MOST_SPANS, _MOST_LABELLED = 30_000, 600
 _GRID, _INK = "#e9ecf1", "#475063"
 
 
@@ -101,88 +102,62 @@ def _thinned(x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
     return {"x": _numbers(x), "y": _numbers(y)}
 
 
+def _axis(title: str) -> Figure:
+    return {"title": {"text": title, "standoff": 8}}
+
+
+def _scatter(name: str, points: Figure, mode: str, **style: Any) -> Figure:
+    return points | {"type": "scatter", "name": _text(name), "mode": mode, **style}
+
+
+def _tall(kind: str, start: float, end: float, **style: Any) -> Figure:
+    """A shape behind the curves, from the chart's bottom to its top."""
+    height = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    return {**height, "type": kind, "x0": start, "x1": end, **style}
+
+
 def _lines(chart: Lines) -> tuple[list[Figure], Figure]:
-    data = []
+    marks, shapes = _marks(chart.marks)
+    data = [*_curves(chart), *marks]
+    for first, last in chart.stretches[:_MOST_MARKS]:
+        shapes.append(_tall("rect", first, last, fillcolor=_RED, opacity=0.14, line={"width": 0}))
+    layout: Figure = {"height": 300, "shapes": shapes, "showlegend": len(data) > 1}
+    for axis, title in (("x", chart.x_label), ("y", chart.y_label)):
+        scale = {"type": "log", "minorloglabels": "complete"} if axis in chart.log_axes else {}
+        layout[f"{axis}axis"] = _axis(title) | {"exponentformat": "SI", "minexponent": 4} | scale
+    layout["yaxis"]["rangemode"] = "tozero" if chart.is_from_zero else "normal"
+    layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    return data, layout
+
+
+def _curves(chart: Lines) -> Iterator[Figure]:
+    """Its series, and then its single points."""
     for colour, (name, values) in zip(_PALETTE, chart.series.items(), strict=False):
         line, points = {"color": colour, "width": 1.6}, _thinned(*values)
         if name in _REFERENCES:
             line |= {"color": _GREY, "dash": "dash"}
         mode = "lines+markers" if len(points["x"]) <= 32 and name not in _REFERENCES else "lines"
-        data.append(
-            points
-            | {
-                "type": "scatter",
-                "name": _text(name),
-                "mode": mode,
-                "line": line,
-                "marker": {"size": 5},
-            }
-        )
-    for place, (name, (x, y)) in enumerate(chart.points.items()):
-        marker = {
-            "size": 10,
-            "color": _PALETTE[place % len(_PALETTE)],
-            "line": {"color": "white", "width": 1},
-        }
-        data.append(
-            _thinned([x], [y])
-            | {"type": "scatter", "name": _text(name), "mode": "markers", "marker": marker}
-        )
-    by_kind, shapes = defaultdict(list), []
-    for x, label in chart.marks:
-        by_kind[label].append(x)
-    tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    for place, (label, places) in enumerate(by_kind.items()):
-        colour, places = (
-            _PALETTE[2:][place % len(_PALETTE[2:])],
-            places[:: -(-len(places) // _MOST_MARKS)],
-        )
+        yield _scatter(name, points, mode, line=line, marker={"size": 5})
+    for colour, (name, (x, y)) in zip(cycle(_PALETTE), chart.points.items()):
+        marker = {"size": 10, "color": colour, "line": {"color": "white", "width": 1}}
+        yield _scatter(name, _thinned([x], [y]), "markers", marker=marker)
+
+
+def _marks(marks: Sequence[tuple[float, str]]) -> tuple[list[Figure], list[Figure]]:
+    """A triangle at the top for each, on an axis of their own, and the dotted lines below them."""
+    by_label, data, shapes = defaultdict(list), [], []
+    for x, label in marks:
+        by_label[label].append(x)
+    for colour, (label, places) in zip(cycle(_PALETTE[2:]), by_label.items()):
+        places = places[:: -(-len(places) // _MOST_MARKS)]
+        points = _thinned(places, [0.98] * len(places))
         marker = {"symbol": "triangle-down", "size": 9, "color": colour}
         data.append(
-            _thinned(places, [0.98] * len(places))
-            | {
-                "type": "scatter",
-                "name": _text(label),
-                "mode": "markers",
-                "marker": marker,
-                "yaxis": "y2",
-                "hoverinfo": "x+name",
-            }
+            _scatter(label, points, "markers", marker=marker, yaxis="y2", hoverinfo="x+name")
         )
-        shapes += [
-            tall
-            | {
-                "type": "line",
-                "x0": x,
-                "x1": x,
-                "line": {"color": colour, "width": 1, "dash": "dot"},
-            }
-            for x in places
-        ]
-    for first, last, _ in chart.stretches[:_MOST_MARKS]:
-        shapes.append(
-            tall
-            | {
-                "type": "rect",
-                "x0": first,
-                "x1": last,
-                "fillcolor": _RED,
-                "opacity": 0.14,
-                "line": {"width": 0},
-            }
-        )
-    layout: Figure = {"height": 300, "shapes": shapes, "showlegend": len(data) > 1}
-    for axis, title in (("x", chart.x_label), ("y", chart.y_label)):
-        scale = {"type": "log", "minorloglabels": "complete"} if axis in chart.log_axes else {}
-        layout[f"{axis}axis"] = {
-            "title": {"text": title, "standoff": 8},
-            "exponentformat": "SI",
-            "minexponent": 4,
-        } | scale
-    layout["yaxis"]["rangemode"] = "tozero" if chart.is_from_zero else "normal"
-    return data, layout | {
-        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-    }
+        line = {"color": colour, "width": 1, "dash": "dot"}
+        shapes += [_tall("line", x, x, line=line) for x in places]
+    return data, shapes
 
 
 def _rows(count: int, each: int) -> Figure:
@@ -205,11 +180,8 @@ def _bars(chart: Bars) -> tuple[list[Figure], Figure]:
         shared | {"name": _text(name), "x": _numbers(values), "marker": {"color": colour}}
         for colour, (name, values) in zip(_colours([*parts]), parts.items(), strict=True)
     ]
-    return data, _rows(len(chart.rows), 28) | {
-        "barmode": "stack",
-        "showlegend": True,
-        "xaxis": {"title": {"text": chart.unit, "standoff": 8}},
-    }
+    layout = {"barmode": "stack", "showlegend": True, "xaxis": _axis(chart.unit)}
+    return data, _rows(len(chart.rows), 28) | layout
 
 
 def _heat_map(chart: HeatMap) -> tuple[list[Figure], Figure]:
@@ -226,10 +198,8 @@ def _heat_map(chart: HeatMap) -> tuple[list[Figure], Figure]:
         "ygap": 1 if len(chart.rows) <= 32 else 0,
         "hovertemplate": "%{y}, step %{x}: %{z:.2f}x<extra></extra>",
     }
-    steps = {"type": "category", "nticks": 14, "title": {"text": "Step", "standoff": 8}}
-    return [cells], _rows(len(chart.rows), min(max(360 // len(chart.rows), 4), 28)) | {
-        "xaxis": steps
-    }
+    layout = _rows(len(chart.rows), min(max(360 // len(chart.rows), 4), 28))
+    return [cells], layout | {"xaxis": _axis("Step") | {"type": "category", "nticks": 14}}
 
 
 def _gantt(chart: Gantt) -> tuple[list[Figure], Figure]:
@@ -237,40 +207,30 @@ def _gantt(chart: Gantt) -> tuple[list[Figure], Figure]:
     for span in chart.spans[:_MOST_SPANS]:
         by_kind[span.kind].append(span)
     unit, size = ("s", 1e3) if max((x.end_ms for x in chart.spans), default=0) > 5e3 else ("ms", 1)
-    data, is_layered = [], "communication" in by_kind  # which runs beside the computing
+    data = []
     for colour, (kind, spans) in zip(_colours([*by_kind]), by_kind.items(), strict=True):
-        offset, width = (
-            ((0.1, 0.28) if kind == "communication" else (-0.42, 0.5))
-            if is_layered
-            else (-0.4, 0.8)
-        )
+        offset, width = -0.4, 0.8
+        if "communication" in by_kind:  # which runs beside the computing, and is drawn below it
+            offset, width = (0.1, 0.28) if kind == "communication" else (-0.42, 0.5)
         is_labelled = len(chart.spans) <= _MOST_LABELLED and bool(spans[0].label)
-        bars = {"type": "bar", "orientation": "h", "name": kind, "offset": offset, "width": width}
-        bars |= {
+        bars = {
+            "type": "bar",
+            "orientation": "h",
+            "name": kind,
+            "offset": offset,
+            "width": width,
             "y": [_text(each.row) for each in spans],
             "base": _numbers([each.start_ms / size for each in spans]),
-        }
-        bars |= {
             "x": _numbers([(each.end_ms - each.start_ms) / size for each in spans]),
             "text": [_text(each.label) for each in spans],
-        }
-        bars |= {
             "textposition": "inside" if is_labelled else "none",
             "insidetextanchor": "middle",
             "textangle": 0,
             "textfont": {"color": "white", "size": 10},
+            "marker": {"color": colour, "line": {"color": "white", "width": 0.6 * is_labelled}},
+            "hovertemplate": "%{text} from %{base:,.2f} " + unit,
         }
-        bars |= {
-            "marker": {
-                "color": colour,
-                "line": {"color": "white", "width": 0.6 * is_labelled},
-            }
-        }
-        data.append(bars | {"hovertemplate": "%{text} from %{base:,.2f} " + unit})
-    rows = dict.fromkeys(each.row for each in chart.spans)
-    layout = _rows(len(rows), 34 if len(rows) <= 16 else 12)
-    return data, layout | {
-        "barmode": "overlay",
-        "showlegend": True,
-        "xaxis": {"title": {"text": unit, "standoff": 8}},
-    }
+        data.append(bars)
+    rows = len({each.row for each in chart.spans})
+    layout = _rows(rows, 34 if rows <= 16 else 12)
+    return data, layout | {"barmode": "overlay", "showlegend": True, "xaxis": _axis(unit)}

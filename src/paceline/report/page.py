@@ -23,7 +23,9 @@ KINDS = {
     "comparison": "Comparison",
     "plan": "Plan",
 }
-_MOST_FINDINGS, _MOST_RECORDINGS, _NARROW_CHARS, _NARROW_PARTS = 40, 32, 68, 7
+_MOST_FINDINGS, _MOST_RECORDINGS = 40, 32
+# The most that half the page has room for: in a table's row, and in a bar.
+_NARROW_CHARS, _NARROW_PARTS = 68, 7
 
 
 def write_page(diagnosis: Diagnosis, path: Path) -> None:
@@ -51,31 +53,28 @@ def _cards(recording: Recording) -> Sequence[dict[str, object]]:
     """Narrow ones stand in pairs, and one that is left over takes the row."""
     cards: list[dict[str, object]] = []
     for each in recording.exhibits:
-        card: dict[str, object] = {
-            "title": each.title,
-            "note": each.note.strip(),
-            "rows": [],
-            "figure": None,
-        }
+        card: dict[str, object] = {"title": each.title, "note": each.note.strip()}
         if not isinstance(each, Table):
             has_many_parts = isinstance(each, Bars) and len(each.parts) > _NARROW_PARTS
             is_wide = isinstance(each, Gantt | HeatMap) or has_many_parts
-            cards.append(card | {"figure": charts.figure(each), "is_wide": is_wide})
+            cards.append(card | {"figure": charts.figure(each), "rows": [], "is_wide": is_wide})
         elif each.rows:
-            columns = [name for name in each.rows[0] if any(row[name] for row in each.rows)]
-            width = sum(
-                2 + max(len(name), *(len(row[name]) for row in each.rows)) for name in columns
-            )
-            cards.append(
-                card
-                | {
-                    "is_prose": each.is_prose,
-                    "rows": each.rows,
-                    "columns": columns,
-                    "is_wide": width > _NARROW_CHARS,
-                }
-            )
+            cards.append(card | _table(each))
     narrow = [card for card in cards if not card["is_wide"]]
-    for card in narrow[len(narrow) // 2 * 2 :]:
-        card["is_wide"] = True
+    if len(narrow) % 2:
+        narrow[-1]["is_wide"] = True
     return cards
+
+
+def _table(table: Table) -> dict[str, object]:
+    """Without its empty columns."""
+    rows = table.rows
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    width = sum(2 + max(len(name), *(len(row[name]) for row in rows)) for name in columns)
+    return {
+        "figure": None,
+        "rows": rows,
+        "columns": columns,
+        "is_prose": table.is_prose,
+        "is_wide": width > _NARROW_CHARS,
+    }

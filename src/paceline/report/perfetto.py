@@ -38,33 +38,22 @@ def _events(recordings: Sequence[Recording]) -> Iterator[dict[str, Any]]:
         assert recording.timeline
         for process, span in recording.timeline():
             name = process + f" of {recording.name}" * (len(recordings) > 1)
-            if name not in processes:
-                processes[name] = len(processes) + 1
-                yield {
-                    "ph": "M",
-                    "name": "process_name",
-                    "pid": processes[name],
-                    "args": {"name": name},
-                }
-            if (key := (processes[name], span.row)) not in threads:
-                threads[key] = len(threads) + 1
-                yield {
-                    "ph": "M",
-                    "name": "thread_name",
-                    "pid": key[0],
-                    "tid": threads[key],
-                    "args": {"name": span.row},
-                }
-            start, length = (
-                round(span.start_ms * 1e3, 3),
-                round((span.end_ms - span.start_ms) * 1e3, 3),
-            )
+            if (pid := processes.get(name)) is None:
+                pid = processes[name] = len(processes) + 1
+                yield _naming("process_name", name, pid=pid)
+            if (tid := threads.get((pid, span.row))) is None:
+                tid = threads[pid, span.row] = len(threads) + 1
+                yield _naming("thread_name", span.row, pid=pid, tid=tid)
             yield {
                 "ph": "X",
                 "cat": span.kind,
                 "name": span.label,
-                "pid": key[0],
-                "tid": threads[key],
-                "ts": start,
-                "dur": length,
+                "pid": pid,
+                "tid": tid,
+                "ts": round(span.start_ms * 1e3, 3),
+                "dur": round((span.end_ms - span.start_ms) * 1e3, 3),
             }
+
+
+def _naming(kind: str, name: str, **ids: int) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, **ids, "args": {"name": name}}

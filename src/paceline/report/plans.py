@@ -3,17 +3,17 @@
 from collections import defaultdict
 from pathlib import Path
 
-from paceline.diagnose.exhibits import Bars, Exhibit, Lines, Table
+from paceline.diagnose.exhibits import Bars, Exhibit, Gantt, Lines, Table
 from paceline.diagnose.findings import Diagnosis, Recording
 from paceline.diagnose.schedules import draw_schedule
 from paceline.planner.cost_model import CostModel
 from paceline.planner.operators import operators
 from paceline.planner.pipeline_time import times_of_stages
-from paceline.planner.placement import place
+from paceline.planner.placement import all_layers
 from paceline.planner.plans import Plan, PlanReport
 from paceline.planner.roofline import peak_flops
 from paceline.planner.step_time import pipeline_of
-from paceline.planner.workload import Strategy
+from paceline.planner.workload import Slice, Strategy
 from paceline.spec.units import duration, scaled
 
 _LEVERS = {
@@ -51,40 +51,11 @@ def describe_plan(report: PlanReport, model: CostModel, best: Strategy) -> Diagn
         "This is a prediction. `paceline probe --from` on a short run calibrates it.",
         plan.time_parts_s[plan.bound] / plan.step_time_s,
     )
-    names = [f"{place}. {each.layout}" for place, each in enumerate(report.plans, 1)]
-    times = {
-        part: [x.time_parts_s.get(part, 0) for x in report.plans]
-        for each in report.plans
-        for part in each.time_parts_s
-    }
-    sizes = {
-        part: [x.memory_parts_gib[part] for x in report.plans] for part in plan.memory_parts_gib
-    }
-    note = " ".join(
-        f"* Paceline can plan this but not train it: {x}."
-        for x in {each.plan_only for each in report.plans}
-        if x
-    )
-    found.exhibits = [
-        Table("Layouts", [plan_row(each, report) for each in report.plans], note),
-        Bars("Time of a step", "s", names, times, "On the busiest rank."),
-        Bars(
-            "Memory",
-            "GiB",
-            names,
-            sizes,
-            f"On the fullest rank, which has {report.device_memory_gib:,.1f} GiB.",
-        ),
-        *_about_best(model, best),
-    ]
+    found.exhibits = [*_layouts(report), _roofline(model, best)]
+    if best.layout.pp > 1:
+        found.exhibits.append(_schedule(model, best))
     if report.scaling:
-        series = {
-            "MFU": ([x.devices for x in report.scaling], [100 * x.mfu for x in report.scaling])
-        }
-        found.exhibits.append(
-            Lines("Scaling", "Devices", "MFU, %", series, log_axes="x", is_from_zero=True)
-        )
-        found.exhibits.append(Table("The best layout at each size", scaling_rows(report)))
+        found.exhibits += _scaling(report)
     return Diagnosis([found], report.notices)
 
 
@@ -126,50 +97,66 @@ def plan_row(plan: Plan, report: PlanReport) -> dict[str, str]:
     }
 
 
-def _about_best(model: CostModel, best: Strategy) -> list[Exhibit]:
-    pipeline, device = pipeline_of(model, best), model.cluster.device
-    totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
-    for layer, count in place(model.workload, 1, 1).ranks[0]:
-        for operator in operators(model.workload, layer, pipeline.cut):
-            for kernel in (each for each in operator.kernels if each.flops):
-                for at, figure in enumerate(
-                    (kernel.flops, kernel.bytes, model.roofline.seconds(kernel))
-                ):
-                    totals[operator.name.replace("_", " ")][at] += count * figure
-    points = {
-        name: (flops / max(moved, 1), flops / seconds / 1e12)
-        for name, (flops, moved, seconds) in totals.items()
-    }
-    peak = (
-        (device.fp8_tflops or 0)
-        if model.workload.precision == "fp8"
-        else peak_flops(device, model.workload.precision) / 1e12
-    )
+def _layouts(report: PlanReport) -> list[Exhibit]:
+    plans = report.plans
+    names = [f"{place}. {each.layout}" for place, each in enumerate(plans, 1)]
+    parts = dict.fromkeys(part for each in plans for part in each.time_parts_s)
+    times = {part: [x.time_parts_s.get(part, 0) for x in plans] for part in parts}
+    sizes = {part: [x.memory_parts_gib[part] for x in plans] for part in plans[0].memory_parts_gib}
+    reasons = {each.plan_only for each in plans if each.plan_only}
+    note = " ".join(f"* Paceline can plan this but not train it: {each}." for each in reasons)
+    fullest = f"On the fullest rank, which has {report.device_memory_gib:,.1f} GiB."
+    return [
+        Table("Layouts", [plan_row(each, report) for each in plans], note),
+        Bars("Time of a step", "s", names, times, "On the busiest rank."),
+        Bars("Memory", "GiB", names, sizes, fullest),
+    ]
+
+
+def _scaling(report: PlanReport) -> list[Exhibit]:
+    series = {"MFU": ([x.devices for x in report.scaling], [100 * x.mfu for x in report.scaling])}
+    return [
+        Lines("Scaling", "Devices", "MFU, %", series, log_axes="x", is_from_zero=True),
+        Table("The best layout at each size", scaling_rows(report)),
+    ]
+
+
+def _roofline(model: CostModel, best: Strategy) -> Lines:
+    points, device = _operator_points(model, pipeline_of(model, best).cut), model.cluster.device
+    if model.workload.precision == "fp8":
+        peak = device.fp8_tflops or 0
+    else:
+        peak = peak_flops(device, model.workload.precision) / 1e12
     ridge = peak * 1e3 / device.memory_gb_per_s
     intensities = [ridge, *(x for x, _ in points.values())]
     x = [min(intensities) / 4, ridge, max(intensities) * 2]
-    roof = {"Limit": (x, [peak * min(each / ridge, 1) for each in x])}
-    note = "The best layout's matmuls and attention as predicted, under the device's limits."
-    exhibits: list[Exhibit] = [
-        Lines(
-            "Roofline",
-            "FLOPs for each byte moved",
-            "TFLOP/s",
-            roof,
-            points=points,
-            log_axes="xy",
-            note=note,
-        )
-    ]
-    if pipeline.ranks > 1:
-        stages = times_of_stages(model, pipeline)
-        exhibits.append(
-            draw_schedule(
-                pipeline.ranks,
-                pipeline.micro_batches,
-                stages,
-                pipeline.is_split,
-                "the predicted passes",
-            )
-        )
-    return exhibits
+    return Lines(
+        "Roofline",
+        "FLOPs for each byte moved",
+        "TFLOP/s",
+        {"Limit": (x, [peak * min(each / ridge, 1) for each in x])},
+        points=points,
+        log_axes="xy",
+        note="The best layout's matmuls and attention as predicted, under the device's limits.",
+    )
+
+
+def _operator_points(model: CostModel, cut: Slice) -> dict[str, tuple[float, float]]:
+    """The FLOPs for each byte and the TFLOP/s of each operator, over all layers."""
+    flops, moved, seconds = (defaultdict[str, float](float) for _ in range(3))
+    for layer, count in all_layers(model.workload):
+        for operator in operators(model.workload, layer, cut):
+            name = operator.name.replace("_", " ")
+            for kernel in (each for each in operator.kernels if each.flops):
+                flops[name] += count * kernel.flops
+                moved[name] += count * kernel.bytes
+                seconds[name] += count * model.roofline.seconds(kernel)
+    return {name: (x / max(moved[name], 1), x / seconds[name] / 1e12) for name, x in flops.items()}
+
+
+def _schedule(model: CostModel, best: Strategy) -> Gantt:
+    pipeline = pipeline_of(model, best)
+    stages = times_of_stages(model, pipeline)
+    return draw_schedule(
+        pipeline.ranks, pipeline.micro_batches, stages, pipeline.is_split, "the predicted passes"
+    )

@@ -1,6 +1,5 @@
 """A job's dumps, as facts, findings and a table."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
@@ -16,8 +15,7 @@ _FAULTS: dict[Fault, tuple[str, str, str]] = {
         "never called the collective that the others wait in",
         "No communication is under way there, so the host is stuck or has gone another way.",
         "Take a stack with `py-spy dump`, and read the log there for an error. The usual "
-        "causes are "
-        "a data loader, a lock, or a branch that only some ranks take.",
+        "causes are a data loader, a lock, or a branch that only some ranks take.",
     ),
     "stalled": (
         "stopped seeing collectives finish",
@@ -53,16 +51,11 @@ _MOST_ROWS = 16
 
 
 def explain(dumps: Sequence[Dump]) -> Recording:
-    found = Recording(
-        "flight_recorder", os.fspath(dumps[0].path.parent), [str(x.path) for x in dumps]
-    )
+    found = Recording("flight_recorder", str(dumps[0].path.parent), [str(x.path) for x in dumps])
     waiting = Waiting(dumps)
     culprits = [each.rank for each in waiting.culprits]
     if waiting.missing:
         found.warnings.append(f"{found.name} has no dump of {named('rank', waiting.missing)}.")
-    places: dict[str, list[int]] = defaultdict(list)
-    for rank, entry in sorted(waiting.stuck.items()):
-        places[_place(entry, waiting)].append(rank)
     first = _stuck_collective(waiting)
     found.facts = {
         "culprit_ranks": culprits,
@@ -81,30 +74,42 @@ def explain(dumps: Sequence[Dump]) -> Recording:
         "Stuck": counted(len(waiting.stuck), "rank"),
         "At the root": runs_of(culprits) or "unknown",
     }
+    if culprits:
+        _blame(first, waiting, found)
+    else:
+        _without_culprit(first, waiting, found)
+    found.exhibits.append(_places(waiting))
+    return found
+
+
+def _blame(first: Entry | None, waiting: Waiting, into: Recording) -> None:
+    """A finding for each kind of fault."""
     by_fault: dict[Fault, list[Culprit]] = defaultdict(list)
     for culprit in waiting.culprits:
         by_fault[culprit.fault].append(culprit)
+    others = counted(len(into.facts["waiting_ranks"]), "other rank")
     for fault, some in by_fault.items():
-        (what, why, advice), entry = _FAULTS[fault], some[0].entry
-        entry = first if first and fault == "stalled" else entry
-        others = counted(len(found.facts["waiting_ranks"]), "other rank")
-        unknown = (
-            f" {named('rank', waiting.missing).capitalize()} may be at fault too: give those dumps."
-        )
-        advice += unknown * bool(waiting.missing and fault != "silent")
-        found.find(
+        what, why, advice = _FAULTS[fault]
+        entry = first if first and fault == "stalled" else some[0].entry
+        if waiting.missing and fault != "silent":
+            unknown = named("rank", waiting.missing).capitalize()
+            advice += f" {unknown} may be at fault too: give those dumps."
+        into.find(
             f"{named('rank', [each.rank for each in some]).capitalize()} {what}",
             f"The job is stuck in {_place(entry, waiting)}{_call(entry)}. {why} That holds up "
             f"{others}.",
             advice,
             1,
         )
-    if not culprits:
-        _without_culprit(first, waiting, found)
+
+
+def _places(waiting: Waiting) -> Table:
+    places: dict[str, list[int]] = defaultdict(list)
+    for rank, entry in sorted(waiting.stuck.items()):
+        places[_place(entry, waiting)].append(rank)
     rows = [{"Waiting in": place, "Ranks": runs_of(ranks)} for place, ranks in places.items()]
     more = f"And {len(rows) - _MOST_ROWS:,} more." * (len(rows) > _MOST_ROWS)
-    found.exhibits.append(Table("Each rank's oldest unfinished call", rows[:_MOST_ROWS], more))
-    return found
+    return Table("Each rank's oldest unfinished call", rows[:_MOST_ROWS], more)
 
 
 def _stuck_collective(waiting: Waiting) -> Entry | None:

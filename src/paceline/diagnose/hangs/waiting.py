@@ -79,9 +79,9 @@ class Waiting:
         """A dump of only the unfinished calls is silent on a collective that its rank has done."""
         for group, calls in self._calls.items():
             entry = next(iter(calls[max(calls)].values()))
-            for rank in (
-                x for x in self.members[group] if x in self._dumps and x not in self._reached[group]
-            ):
+            for rank in self.members[group]:
+                if rank not in self._dumps or rank in self._reached[group]:
+                    continue
                 # Members mostly give a group one id, and another group's count would be far off.
                 status = self._dumps[rank].status.get(str(entry.pg_id))
                 if status and abs(status.last_enqueued_collective - entry.number) < _MOST_APART:
@@ -148,7 +148,8 @@ class Waiting:
         found: dict[int, Culprit] = {}
         for entry in self._stuck_collectives():
             kinds = sorted(self._signatures(entry).values(), key=len, reverse=True)
-            odd = kinds[len(kinds) == 1 or len(kinds[0]) > len(kinds[1]) :]
+            has_majority = len(kinds) == 1 or len(kinds[0]) > len(kinds[1])
+            odd = kinds[1:] if has_majority else kinds
             calls = self._calls[entry.group][entry.number]
             found |= {
                 rank: Culprit(rank, "mismatched", calls[rank]) for ranks in odd for rank in ranks
@@ -177,9 +178,8 @@ class Waiting:
                 if other and is_mutual and company[other.group, other.number] <= here:
                     found[rank] = Culprit(rank, "out_of_order", entry)
         for rank, entry in self.stuck.items():  # or both of a pair receive first, or both send
-            for other in filter(
-                None, map(self.stuck.get, self._awaited(entry) * (not entry.is_collective))
-            ):
+            peers = [] if entry.is_collective else self._awaited(entry)
+            for other in filter(None, map(self.stuck.get, peers)):
                 if other.operation[:4] == entry.operation[:4] and self._awaited(other) == [rank]:
                     found[rank] = Culprit(rank, "out_of_order", entry)
         return found

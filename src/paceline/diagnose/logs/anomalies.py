@@ -6,13 +6,19 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats, running_median, stretches
 
-_LEAST_SLOWDOWN, _LEAST_POINTS, _LEAST_LOST, _LONG_INTERVAL = 1.1, 4, 3.0, 20
-_LEVEL_REACH, _LOSS_REACH = 25, 15
-_STALL, _LASTING, _SLOW_START = 2.0, 1.15, 1.5
-_WARM_UP, _LONGEST_TAIL = (
-    0.1,
-    0.67,
-)  # as shares of the log: where the one ends and the other may begin
+# Factors of the usual pace, from which each of these counts.
+_LEAST_SLOWDOWN = 1.1  # a stretch
+_STALL = 2.0  # a single step
+_LASTING = 1.15  # a stretch that goes on to the log's end
+_SLOW_START = 1.5  # a stretch that the log begins with
+# What a stretch must last and cost, in lines of the log.
+_LEAST_POINTS, _LEAST_LOST = 4, 3.0
+_LONG_INTERVAL = 20  # steps from one line to the next
+# As shares of the log: a slow start that ends before the one is a warm-up, and a slow end that
+# begins before the other is a lasting rise.
+_WARM_UP, _LONGEST_TAIL = 0.1, 0.67
+_LEVEL_REACH, _LOSS_REACH = 25, 15  # neighbours on each side, in a running median
+# A spike is so many times the loss's usual move, and at least this share of the loss.
 _SPIKE_DEVIATIONS, _LEAST_SPIKE = 8.0, 0.1
 
 
@@ -102,10 +108,11 @@ def _bridged(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Noise can hide a mild slowdown for a moment."""
     joined: list[tuple[int, int]] = []
     for start, stop in runs:
-        if joined and start - joined[-1][1] <= min(
-            max(stop - start, joined[-1][1] - joined[-1][0]) // 4, 2 * _LEVEL_REACH
-        ):
-            start = joined.pop()[0]
+        if joined:
+            earlier_start, earlier_stop = joined[-1]
+            longer = max(stop - start, earlier_stop - earlier_start)
+            if start - earlier_stop <= min(longer // 4, 2 * _LEVEL_REACH):
+                start = joined.pop()[0]
         joined.append((start, stop))
     return joined
 
@@ -115,21 +122,8 @@ def find_spikes(steps: Floats, losses: Floats) -> list[LossSpike]:
     is_finite = np.isfinite(losses)
     if not is_finite.any():
         return [LossSpike(int(steps[0]), None, 0, None)] if len(steps) else []
-    known = losses[is_finite]
-    width = 2 * _LOSS_REACH + 1
-    before = running_median(np.append(np.full(width, known[0]), known), _LOSS_REACH)[
-        _LOSS_REACH : _LOSS_REACH + len(known)
-    ]
-    recent = np.append(
-        known[:1], running_median(np.append(known[[0, 0]], known), 2)[: len(known) - 1]
-    )
-    before = np.minimum(before, np.maximum(recent, before - np.abs(before) / 2))
-    noise = running_median(np.abs(np.diff(known, prepend=known[0])), min(2 * width, len(known) - 1))
-    place = np.maximum(is_finite.cumsum() - 1, 0)
-    before, margin = (
-        before[place],
-        np.maximum(_SPIKE_DEVIATIONS * noise, _LEAST_SPIKE * np.abs(before))[place],
-    )
+    latest_finite = np.maximum(is_finite.cumsum() - 1, 0)
+    before, margin = (each[latest_finite] for each in _level_and_margin(losses[is_finite]))
     spikes, done = [], 0
     for start in np.flatnonzero(~(losses <= before + margin) | ~is_finite).tolist():
         if start < done:
@@ -143,6 +137,18 @@ def find_spikes(steps: Floats, losses: Floats) -> list[LossSpike]:
     return spikes
 
 
+def _level_and_margin(losses: Floats) -> tuple[Floats, Floats]:
+    """Where the loss was before each step, and how far above that it would be a spike."""
+    width, count = 2 * _LOSS_REACH + 1, len(losses)
+    padded = np.append(np.full(width, losses[0]), losses)
+    level = running_median(padded, _LOSS_REACH)[_LOSS_REACH : _LOSS_REACH + count]
+    # A long median lags behind a loss that falls fast, so a short one may lower it by up to half.
+    recent = running_median(np.append(losses[[0, 0]], losses), 2)[: count - 1]
+    level = np.minimum(level, np.maximum(np.append(losses[:1], recent), level - np.abs(level) / 2))
+    noise = running_median(np.abs(np.diff(losses, prepend=losses[0])), min(2 * width, count - 1))
+    return level, np.maximum(_SPIKE_DEVIATIONS * noise, _LEAST_SPIKE * np.abs(level))
+
+
 def find_climb(steps: Floats, losses: Floats) -> LossSpike | None:
     """A loss that has crept up from its best, too slowly to be a spike."""
     steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
@@ -150,8 +156,7 @@ def find_climb(steps: Floats, losses: Floats) -> LossSpike | None:
         return None
     level = running_median(losses, min(_LOSS_REACH, len(losses) // 16))
     best, noise = int(level.argmin()), np.median(np.abs(np.diff(losses)))
-    if level[-1] - level[best] <= max(
-        _LEAST_SPIKE * abs(level[best]), _SPIKE_DEVIATIONS / 2 * noise
-    ):
+    margin = max(_LEAST_SPIKE * abs(level[best]), _SPIKE_DEVIATIONS / 2 * noise)
+    if level[-1] - level[best] <= margin:
         return None
     return LossSpike(int(steps[best]), None, float(level[best]), float(level[-1]))

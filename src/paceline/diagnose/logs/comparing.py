@@ -13,69 +13,26 @@ from paceline.spec.units import duration
 
 T = TypeVar("T")
 
-_MOST_ROWS, _MOST_NAMED, _LEAST_TIMER_CHANGE = 40, 4, 0.05
+_MOST_ROWS, _MOST_NAMED = 40, 4
+_LEAST_TIMER_CHANGE = 0.05
 
 
 def compare(first: Log, second: Log, names: tuple[str, str]) -> Recording:
     found = Recording("comparison", "The second log against the first")
     logs = {"First": first, "Second": second}
-    timers = _differences(*map(step_timers, logs.values()))
-    timers = {
-        k: (a, b)
-        for k, (a, b) in timers.items()
-        if abs((a or 0) - (b or 0)) > _LEAST_TIMER_CHANGE * max(a or 0, b or 0)
-    }
-    timers = dict(
-        sorted(timers.items(), key=lambda item: -abs((item[1][0] or 0) - (item[1][1] or 0)))
-    )
-    settings, versions = (
-        _differences(first.settings, second.settings),
-        _differences(first.versions, second.versions),
-    )
-    hosts = [sorted(first.hosts - second.hosts), sorted(second.hosts - first.hosts)]
     times = {name: log.step_times() for name, log in logs.items()}
-    medians = [
+    before, after = (
         float(np.median(each)) if len(each) and is_timed else None
         for _, each, is_timed in times.values()
-    ]
-    found.facts["comparison"] = {
-        "step_time_s": medians,
-        "settings": settings,
-        "versions": versions,
-        "hosts": hosts,
-        "timers_ms": timers,
-    }
-
-    changes = [(name, *(x or "" for x in both)) for name, both in (versions | settings).items()]
-    changes += [("hosts of one only", *(", ".join(each[:8]) for each in hosts))] * any(hosts)
-    changes += [
-        (name, *("" if x is None else duration(x / 1e3) for x in both))
-        for name, both in timers.items()
-    ]
-    in_both = [
-        f"{name} ({short(one, 30)}, then {short(other, 30)})"
-        for name, one, other in changes
-        if one and other
-    ]
-    evidence = (
-        "They differ in "
-        f"{'; '.join(in_both[:_MOST_NAMED])}{', and more' * (len(in_both) > _MOST_NAMED)}."
-        if in_both
-        else "Nothing that both logs state differs."
     )
-    advice = (
-        "Change one difference at a time."
-        if in_both
-        else "Keep the logs from their start, with NCCL_DEBUG=INFO, to have their settings, "
-        "versions and hosts."
-    )
-    before, after = medians
+    facts, changes = _changes(first, second)
+    found.facts["comparison"] = {"step_time_s": [before, after]} | facts
+    evidence, advice = _in_words(changes)
     if before and after:
         title, medians_are, share = compare_steps((before, after), names, "run")
         found.find(title, f"{medians_are}. {evidence}", advice, share)
-        found.exhibits.append(
-            Lines("Step time", "Step", "Seconds", {name: each[:2] for name, each in times.items()})
-        )
+        series = {name: each[:2] for name, each in times.items()}
+        found.exhibits.append(Lines("Step time", "Step", "Seconds", series))
     else:
         found.find("The two logs cannot be compared in speed", evidence, advice)
     if losses := {name: log.series("loss") for name, log in logs.items() if log.values.get("loss")}:
@@ -87,6 +44,47 @@ def compare(first: Log, second: Log, names: tuple[str, str]) -> Recording:
     more = f"--json has the other {len(rows) - _MOST_ROWS:,}." * (len(rows) > _MOST_ROWS)
     found.exhibits.append(Table("What differs", rows[:_MOST_ROWS], more))
     return found
+
+
+def _changes(first: Log, second: Log) -> tuple[dict[str, object], list[tuple[str, ...]]]:
+    """As facts, and as rows of a name and what each log says of it."""
+    settings = _differences(first.settings, second.settings)
+    versions = _differences(first.versions, second.versions)
+    hosts = [sorted(first.hosts - second.hosts), sorted(second.hosts - first.hosts)]
+    timers = _changed_timers(first, second)
+    rows = [(name, *(x or "" for x in both)) for name, both in (versions | settings).items()]
+    if any(hosts):
+        rows.append(("hosts of one only", *(", ".join(each[:8]) for each in hosts)))
+    for name, both in timers.items():
+        rows.append((name, *("" if x is None else duration(x / 1e3) for x in both)))
+    return {"settings": settings, "versions": versions, "hosts": hosts, "timers_ms": timers}, rows
+
+
+def _changed_timers(first: Log, second: Log) -> dict[str, tuple[float | None, float | None]]:
+    """The largest change first."""
+    timers, gaps = _differences(step_timers(first), step_timers(second)), {}
+    for name, both in timers.items():
+        shorter, longer = sorted(each or 0 for each in both)
+        if longer - shorter > _LEAST_TIMER_CHANGE * longer:
+            gaps[name] = longer - shorter
+    return {name: timers[name] for name in sorted(gaps, key=lambda name: -gaps[name])}
+
+
+def _in_words(changes: list[tuple[str, ...]]) -> tuple[str, str]:
+    """The evidence and the advice."""
+    in_both = [
+        f"{name} ({short(one, 30)}, then {short(other, 30)})"
+        for name, one, other in changes
+        if one and other
+    ]
+    if not in_both:
+        return (
+            "Nothing that both logs state differs.",
+            "Keep the logs from their start, with NCCL_DEBUG=INFO, to have their settings, "
+            "versions and hosts.",
+        )
+    listed = "; ".join(in_both[:_MOST_NAMED]) + ", and more" * (len(in_both) > _MOST_NAMED)
+    return f"They differ in {listed}.", "Change one difference at a time."
 
 
 def _differences(

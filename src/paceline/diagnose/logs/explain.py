@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from paceline.diagnose.arrays import Floats
 from paceline.diagnose.exhibits import Lines, Table
 from paceline.diagnose.findings import LEAST_SHARE, Recording, short
 from paceline.diagnose.logs.anomalies import Pace, SlowPeriod, find_climb, find_pace, find_spikes
@@ -70,33 +71,7 @@ def explain(
     if len(steps):
         pace = find_pace(steps, times, log.work(steps))
         _pace(pace, is_timed, when_slow, into)
-        shaded = [(x.first_step, x.last_step, f"{x.slowdown:.2f}x slow") for x in pace.periods]
-        rate_steps, rates = log.series("rate")
-        if len(rates):
-            into.exhibits.append(
-                Lines(
-                    "Throughput",
-                    "Step",
-                    "Tokens a second" if log.trainer in ("Paceline", "torchtitan") else "As logged",
-                    {"Throughput": (rate_steps, rates)},
-                    marks,
-                    shaded,
-                    is_from_zero=True,
-                )
-            )
-        else:
-            axes = "y" * bool(times.max() > 5 * np.median(times))
-            into.exhibits.append(
-                Lines(
-                    "Step time",
-                    "Step",
-                    "Seconds",
-                    {"Step time": (steps, times)},
-                    marks,
-                    shaded,
-                    log_axes=axes,
-                )
-            )
+        into.exhibits.append(_speed(log, (steps, times), pace, marks))
         if is_timed:
             into.facts["step_time_s"] = step_s = float(np.median(times))
             into.figures["Median step"] = duration(step_s)
@@ -112,16 +87,24 @@ def explain(
     into.warnings += [f"{into.name} {each}" for each in log.warnings]
 
 
+def _speed(
+    log: Log, times: tuple[Floats, Floats], pace: Pace, marks: Sequence[tuple[float, str]]
+) -> Lines:
+    """The throughput if the log has it, and else each step's time."""
+    shaded = [(each.first_step, each.last_step) for each in pace.periods]
+    if log.values.get("rate"):
+        unit = "Tokens a second" if log.trainer in ("Paceline", "torchtitan") else "As logged"
+        rates = {"Throughput": log.series("rate")}
+        return Lines("Throughput", "Step", unit, rates, marks, shaded, is_from_zero=True)
+    axes = "y" if times[1].max() > 5 * np.median(times[1]) else ""
+    return Lines("Step time", "Step", "Seconds", {"Step time": times}, marks, shaded, log_axes=axes)
+
+
 def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
     def lost(periods: Sequence[SlowPeriod]) -> tuple[float, str]:
         total = max(sum(each.lost for each in periods), 0)
         share = total / pace.total
-        return (
-            share,
-            f"{duration(total)}, or {share:.1%} of the run"
-            if is_timed
-            else f"{share:.1%} of the run",
-        )
+        return share, f"{duration(total)}, or " * is_timed + f"{share:.1%} of the run"
 
     into.facts["slow_periods"] = [
         {
@@ -139,43 +122,37 @@ def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
     if into.facts["lost_share"] >= 0.001:
         into.figures["Lost to slow steps"] = f"{into.facts['lost_share']:.1%}"
     worst = sorted(pace.periods, key=lambda each: -each.lost)
-    for period in worst[:_MOST_FINDINGS]:
-        share, words = lost([period])
-        title = (
-            f"Steps {period.first_step:,} to {period.last_step:,} were {period.slowdown:.2f}x slow"
-        )
+    for x in worst[:_MOST_FINDINGS]:
+        share, words = lost([x])
+        title = f"Steps {x.first_step:,} to {x.last_step:,} were {x.slowdown:.2f}x slow"
         into.find(title, f"Against its pace at other times, that cost {words}.", advice, share)
     if rest := worst[_MOST_FINDINGS:]:
         share, words = lost(rest)
-        firsts = runs_of((each.first_step for each in rest), 6)
-        into.find(
-            "Other stretches were slow too",
-            f"They began at {firsts}, and cost {words}.",
-            advice,
-            share,
-        )
-    if pace.stalls and (cost := lost(pace.stalls))[0] >= LEAST_SHARE / 2:
-        stalled = [each.first_step for each in pace.stalls]
-        gaps = np.diff(stalled)
-        is_regular = len(gaps) > 1 and (gaps == np.median(gaps)).mean() > 0.6
-        into.find(
-            f"{counted(len(stalled), 'single step')} took over twice the usual time",
-            f"They are {runs_of(stalled, 6)}, and cost {cost[1]}.",
-            f"They come every {np.median(gaps):,.0f} steps, as saves and evaluations do: make "
-            "those rarer, or save in the background."
-            if is_regular
-            else "Look for saves, evaluations, garbage collection or a slow file system at "
-            "those steps.",
-            cost[0],
-        )
+        evidence = f"They began at {runs_of((x.first_step for x in rest), 6)}, and cost {words}."
+        into.find("Other stretches were slow too", evidence, advice, share)
+    _stalls([each.first_step for each in pace.stalls], *lost(pace.stalls), into)
     for rise in pace.rises[:1]:
-        share, words = lost(pace.rises)
         into.find(
             f"Steps became slower at step {rise.first_step:,}, and stayed so",
-            f"They have taken {rise.slowdown:.2f}x as long since, which comes to {words}.",
+            f"They have taken {rise.slowdown:.2f}x as long since, which comes to "
+            f"{lost(pace.rises)[1]}.",
             "That is as it should be if the batch, the sequences or the model grew there. If not, "
             "compare the hosts and settings before and after, and trace a few steps on all ranks.",
         )
+
+
+def _stalls(steps: list[int], share: float, cost: str, into: Recording) -> None:
+    if not (steps and share >= LEAST_SHARE / 2):
+        return
+    gaps = np.diff(steps)
+    advice = "Look for saves, evaluations, garbage collection or a slow file system at those steps."
+    if len(gaps) > 1 and (gaps == np.median(gaps)).mean() > 0.6:
+        advice = (
+            f"They come every {np.median(gaps):,.0f} steps, as saves and evaluations do: make "
+            "those rarer, or save in the background."
+        )
+    title = f"{counted(len(steps), 'single step')} took over twice the usual time"
+    into.find(title, f"They are {runs_of(steps, 6)}, and cost {cost}.", advice, share)
 
 
 def _spikes(log: Log, last_step: int, into: Recording) -> None:
@@ -185,9 +162,8 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
     lengths = [
         (last_step if x.last_step is None else x.last_step) - x.first_step + 1 for x in spikes
     ]
-    for length, spike in sorted(zip(lengths, spikes, strict=True), key=lambda each: -each[0])[
-        :_MOST_FINDINGS
-    ]:
+    longest_first = sorted(zip(lengths, spikes, strict=True), key=lambda each: -each[0])
+    for length, spike in longest_first[:_MOST_FINDINGS]:
         peak = "a value that is not finite" if spike.peak is None else f"{spike.peak:.4g}"
         back = (
             "never came back"
@@ -201,9 +177,8 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
             f"It went from {spike.before:.4g} to {peak}, and {back}."
             + (f" The gradient's norm was {norm:.4g}." if norm else "")
             + others,
-            "Look at the batches just before. If spikes recur or last, go back to a "
-            "checkpoint, and "
-            "lower the learning rate, warm up for longer or skip those batches.",
+            "Look at the batches just before. If spikes recur or last, go back to a checkpoint, "
+            "and lower the learning rate, warm up for longer or skip those batches.",
             length / (last_step - first_step + 1),
         )
 
@@ -276,7 +251,7 @@ def _endings(log: Log, last_step: int, into: Recording) -> None:
     if again:
         to, reached = log.restarts[0]
         into.find(
-            f"{counted(again, 'step')} were taken again",
+            f"{counted(again, 'step')} had to be taken again",
             f"The log goes back {counted(len(log.restarts), 'time')}, first from step {reached:,} "
             f"to {to:,}.",
             "If those are restarts, save more often.",

@@ -12,7 +12,8 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 
-_MOST_STEP, _LARGEST, _LEAST_REDONE_LINES = 1 << 40, 1e30, 10
+_MOST_STEP, _LARGEST = 1 << 40, 1e30
+_LEAST_REDONE_LINES = 10  # that a log must go back by, for that to be a restart
 
 _STEP_TIME = (
     r"(train_)?((step|iter|iteration)_(time|duration)|(elapsed_)?time_per_(step|iteration))"
@@ -45,7 +46,7 @@ def quantity(name: str) -> tuple[str, float] | None:
 
 
 def number(value: Any) -> float | None:
-    """NaN and infinity are kept, since a loss may be either."""
+    """None if it is no number. What is not finite is NaN, since a loss may be that."""
     try:
         found = None if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -77,14 +78,11 @@ class Log:
         if (at := number(step)) is None or not 0 <= at < _MOST_STEP:
             return
         for name, given in named:
-            if (
-                (known := quantity(name))
-                and known[0] != "step"
-                and (value := number(given)) is not None
-            ):
-                if known[0] == "loss":
+            kind, factor = quantity(name) or ("", 1)
+            if kind not in ("", "step") and (value := number(given)) is not None:
+                if kind == "loss":
                     self._note_restart(int(at))
-                self.values[known[0]][int(at)] = value * known[1]
+                self.values[kind][int(at)] = value * factor
 
     def _note_restart(self, step: int) -> None:
         """Ranks' lines may be a little out of order."""

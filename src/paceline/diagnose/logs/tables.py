@@ -23,28 +23,25 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
 def read_csv(source: Source) -> Log | None:
-    if (header := find_header(source.head_text, _STEP_COLUMN)) is None or not re.search(
-        "[,;\t|]", header[0]
-    ):
+    header = find_header(source.head_text, _STEP_COLUMN)
+    if header is None or not re.search("[,;\t|]", header[0]):
         return None
     text, log = "".join(source.texts(MOST_TABLE_BYTES)), Log("CSV")
     has_commas = header[0].count(",") >= max(map(header[0].count, ";\t|"))
     # TensorBoard's download has one quantity, as `Value`, and names it in the file's name.
     tag = re.split(r"tag[-_]", source.path.name.partition(".csv")[0])[-1]
     for line, cells in table_rows(text, find_header(text, _STEP_COLUMN) or header, source.path):
-        known = {
-            name: cell
+        names = {
+            column: name
             for name, cell in cells.items()
-            if cell.lower() not in _BLANK and quantity(_column(name, tag))
+            if cell.lower() not in _BLANK and quantity(column := _column(name, tag))
         }
-        values = {_column(name, tag): _cell(cell, has_commas) for name, cell in known.items()}
-        step = _step(values)
-        if step is not None and (
-            bad := [name for name, x in zip(known, values.values(), strict=False) if x is None]
-        ):
+        values = {column: _cell(cells[name], has_commas) for column, name in names.items()}
+        step, bad = _step(values), [names[column] for column, x in values.items() if x is None]
+        if step is not None and bad:
             raise UserError(
-                f"{source.path}, line {line}: {bad[0]} is {known[bad[0]][:40]!r}, which is not a "
-                "plain number."
+                f"{source.path}:{line}: {bad[0]} is {cells[bad[0]][:40]!r}, which is not a plain "
+                "number."
             )
         log.add(step, values.items())
     return log
@@ -140,17 +137,19 @@ def _scalar(value: Any) -> float | None:
 
 
 def _records(source: Source) -> Iterator[bytes]:
-    """A TFRecord is a length of 8 bytes and a checksum of 4, then the data and another checksum."""
     pending = bytearray()
     for chunk in source.chunks():
         pending += chunk
         place = 0
-        while (end := place + 16 + int.from_bytes(pending[place : place + 8], "little")) <= len(
-            pending
-        ):
+        while (end := _record_end(pending, place)) <= len(pending):
             yield bytes(pending[place + 12 : end - 4])
             place = end
         del pending[:place]
         if len(pending) > MOST_TABLE_BYTES >> 2:
             break
     source.is_cut |= bool(pending)
+
+
+def _record_end(content: bytearray, start: int) -> int:
+    """A TFRecord is a length of 8 bytes and a checksum of 4, then the data and another checksum."""
+    return start + 16 + int.from_bytes(content[start : start + 8], "little")

@@ -8,8 +8,10 @@ from itertools import pairwise
 
 from paceline.diagnose.logs.log import Log, number, quantity
 
-_MOST_LINES_TO_A_SIGN, _MOST_NOTES = 2_000_000, 10_000
-_TELLING, _LEAST_TICK_S = {"loss", "seconds", "clock", "rate"}, 20
+_MOST_LINES_TO_A_SIGN = 2_000_000  # that a file is a step log at all
+_MOST_NOTES = 10_000  # of settings, timers or progress bars
+_TELLING = {"loss", "seconds", "clock", "rate"}  # a line with none of these is no step's
+_LEAST_TICK_S = 20  # from which a progress bar's clock is finer than its rate
 _NUMBER = r"([-+]?(?:\d[\d,]{0,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|nan|inf))"
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 _MEGATRON = re.compile(r"iteration\s{1,20}(\d{1,12})\s{0,20}/\s{0,20}\d{1,12}\s{0,20}\|")

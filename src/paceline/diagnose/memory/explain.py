@@ -10,7 +10,9 @@ from paceline.diagnose.memory.growth import Growth, find_growth
 from paceline.diagnose.memory.snapshots import EARLIER, NO_STACK, History, call_site
 from paceline.spec.units import counted, gib
 
-_TOP, _LEAST_UNUSED_SHARE, _LEAST_UNUSED_BYTES, _STEPS_AHEAD = 10, 0.15, 1 << 26, 1000
+_TOP = 10
+_LEAST_UNUSED_SHARE, _LEAST_UNUSED_BYTES = 0.15, 1 << 26
+_STEPS_AHEAD = 1000  # over which growth is weighed
 _RECORD = (
     "Call torch.cuda.memory._record_memory_history() before the model is built, and "
     "torch.cuda.memory._dump_snapshot(path) after four or more steps."
@@ -18,7 +20,8 @@ _RECORD = (
 
 
 def explain(history: History, into: Recording) -> None:
-    moment = int(np.flatnonzero(history.allocated == history.allocated.max())[-1])  # more is known
+    # Of equal peaks, the last has the most allocations whose stacks are in the record.
+    moment = int(np.flatnonzero(history.allocated == history.allocated.max())[-1])
     peak, reserved = int(history.allocated[moment]), int(history.reserved.max())
     sizes, counts = history.by_site(history.live_at(moment))
     growth = find_growth(history)
@@ -33,7 +36,7 @@ def explain(history: History, into: Recording) -> None:
         ],
         "free_reserved_bytes": sum(free),
         "largest_free_block_bytes": max(free, default=0),
-        "growth_bytes_a_step": growth and growth.bytes_a_step,
+        "growth_bytes_per_step": growth and growth.bytes_per_step,
     }
     into.figures = {
         "Peak allocated": gib(peak),
@@ -42,21 +45,11 @@ def explain(history: History, into: Recording) -> None:
     }
     _out_of_memory(history, into)
     _peak(history, moment, sizes, into)
-    if (
-        reserved - peak > max(_LEAST_UNUSED_SHARE * reserved, _LEAST_UNUSED_BYTES)
-        and history.actions
-    ):
-        into.find(
-            "The allocator holds much more than is ever in use",
-            f"It reserves {gib(reserved)} for a peak of {gib(peak)}. At the end "
-            f"{gib(sum(free))} is "
-            f"free in {counted(len(free), 'block')}, the largest of {gib(max(free, default=0))}.",
-            _against_scattering(history),
-            1 - peak / reserved,
-            "memory",
-        )
+    _unused(history, peak, free, into)
     if growth:
-        into.figures["Growth a step"] = gib(growth.bytes_a_step) if growth.bytes_a_step else "none"
+        into.figures["Growth a step"] = (
+            gib(growth.bytes_per_step) if growth.bytes_per_step else "none"
+        )
         _leak(history, growth, peak, into)
     rows = [
         {
@@ -85,6 +78,21 @@ def _out_of_memory(history: History, into: Recording) -> None:
             if is_scattered
             else "Use smaller micro-batches, recompute activations, or shard over more devices.",
             1,
+            "memory",
+        )
+
+
+def _unused(history: History, peak: int, free: list[int], into: Recording) -> None:
+    reserved = int(history.reserved.max())
+    least = max(_LEAST_UNUSED_SHARE * reserved, _LEAST_UNUSED_BYTES)
+    if history.actions and reserved - peak > least:
+        into.find(
+            "The allocator holds much more than is ever in use",
+            f"It reserves {gib(reserved)} for a peak of {gib(peak)}. At the end {gib(sum(free))} "
+            f"is free in {counted(len(free), 'block')}, the largest of "
+            f"{gib(max(free, default=0))}.",
+            _against_scattering(history),
+            1 - peak / reserved,
             "memory",
         )
 
@@ -121,9 +129,8 @@ def _peak(history: History, moment: int, sizes: Counter[str], into: Recording) -
             "If that is weights and their optimiser's state, shard, offload or train adapters. If "
             "it is a result or its gradient, such as logits, make that in chunks or drop it sooner."
         )
-    advice += f" To see more stacks: {_RECORD[0].lower()}{_RECORD[1:]}" * (
-        NO_STACK in top or EARLIER in top
-    )
+    if NO_STACK in top or EARLIER in top:
+        advice += f" To see more stacks: {_RECORD[0].lower()}{_RECORD[1:]}"
     return into.find(
         title,
         f"The peak is {gib(peak)}. The most: {top}.",
@@ -134,16 +141,16 @@ def _peak(history: History, moment: int, sizes: Counter[str], into: Recording) -
 
 
 def _leak(history: History, growth: Growth, peak: int, into: Recording) -> None:
-    if growth.bytes_a_step > 0:
+    if growth.bytes_per_step > 0:
         sites = history.by_site(growth.kept)[0].most_common(2)
         into.find(
-            f"Memory grows by {gib(growth.bytes_a_step)} with each step",
+            f"Memory grows by {gib(growth.bytes_per_step)} with each step",
             f"Over {counted(len(growth.moments), 'step')}, what is never freed comes from "
             f"{' and '.join(short(site) for site, _ in sites)}. In {_STEPS_AHEAD:,} steps that is "
-            f"{gib(_STEPS_AHEAD * growth.bytes_a_step)}.",
+            f"{gib(_STEPS_AHEAD * growth.bytes_per_step)}.",
             "Something keeps those tensors, such as a list of losses. Keep .item() or "
             ".detach().cpu() instead.",
-            _STEPS_AHEAD * growth.bytes_a_step / max(peak, 1),
+            _STEPS_AHEAD * growth.bytes_per_step / max(peak, 1),
             "memory",
         )
 

@@ -7,14 +7,16 @@ import numpy as np
 from paceline.diagnose.arrays import Ints, groups_of
 from paceline.diagnose.memory.snapshots import History
 
-_LEAST_STEPS, _LEAST_SPREAD, _MOST_UNEVEN = 3, 0.6, 0.2
+_LEAST_STEPS = 3
+_LEAST_SPREAD = 0.6  # the share of the record that the steps must cover
+_MOST_UNEVEN = 0.2  # by which a step's length may differ from the usual
 
 
 @dataclass(frozen=True)
 class Growth:
     moments: Ints
     """The same point of each step."""
-    bytes_a_step: int
+    bytes_per_step: int
     kept: Ints
     """The allocations of steps after the first that were never freed."""
 

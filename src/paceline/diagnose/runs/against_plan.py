@@ -1,15 +1,26 @@
 """Hold a run against its plan, term by term."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from paceline.diagnose.arrays import totals
 from paceline.diagnose.exhibits import Table
 from paceline.diagnose.findings import Recording
 from paceline.diagnose.runs.records import Run
 from paceline.spec.units import duration
 
 _LEAST_MISS = 0.1  # of a step: about the planner's own error
+_HEADINGS = {
+    "step_time": "Step",
+    "passes": "Passes",
+    "waiting": "Waiting",
+    "optimizer": "Optimiser",
+    "between_steps": "Between steps",
+}
+# How a finding names each term, and its advice.
 _TERMS = {
     "passes": (
         "the passes",
@@ -21,90 +32,92 @@ _TERMS = {
         "`paceline probe` measures the links, and traces from `train --profile` show which "
         "collectives wait.",
     ),
-    "optimiser": (
+    "optimizer": (
         "the optimiser",
         "Memory is slower than was assumed. `paceline probe` measures it.",
     ),
-    "between steps": (
+    "between_steps": (
         "work between steps",
         "Put data.cache_dir on a local disk. `train --profile` shows what else the host does.",
     ),
 }
 
 
-def term_of(part: str) -> str:
+def _term_of(part: str) -> str:
     """The measured term that holds a part of a plan."""
     if part.endswith("traffic") or part in ("pipeline bubble", "tied embeddings", "weight copies"):
         return "waiting"
-    return (
-        "optimiser"
-        if part in ("optimiser", "offloading")
-        else part
-        if part == "between steps"
-        else "passes"
-    )
+    if part in ("optimiser", "offloading"):
+        return "optimizer"
+    return "between_steps" if part == "between steps" else "passes"
+
+
+class _Pair(NamedTuple):
+    planned: float
+    measured: float
 
 
 def compare(run: Run, into: Recording) -> None:
-    plan, phases = run.plan, run.phases
     if not (tokens := sum(each.tokens for each in run.usual)):
         return
-    step_s = (
-        sum(each.step_time_s for each in run.usual) / tokens * plan.tokens_per_s * plan.step_time_s
-    )
-    terms = {"step": (plan.step_time_s, step_s)}
-    if phases is not None:
-        rank = int(phases.passes_s.mean(0).argmax())
-        timed = {
-            "passes": phases.passes_s,
-            "waiting": phases.seconds["wait"],
-            "optimiser": phases.seconds["optimizer"],
-        }
-        measured = {
-            term: float(np.mean(each[:, rank]) / phases.step_s.mean() * step_s)
-            for term, each in timed.items()
-        }
-        measured["between steps"] = max(step_s - sum(measured.values()), 0)
-        for term, seconds in measured.items():
-            terms[term] = (
-                sum(x for part, x in plan.time_parts_s.items() if term_of(part) == term),
-                seconds,
-            )
-    traced = min((each.first_step or 0 for each in run.of("profiled")), default=math.inf)
-    untraced = [each for each in run.usual if each.step < traced]  # the profiler takes memory too
-    memory = (plan.peak_memory_gib, max(each.peak_memory_gib for each in untraced or run.usual))
-    into.facts["plan"] = {
-        f"{term.replace(' ', '_')}_s": {"planned": a, "measured": b}
-        for term, (a, b) in terms.items()
-    }
-    into.facts["plan"]["peak_memory_gib"] = {"planned": memory[0], "measured": memory[1]}
-    rows = [_row(term.capitalize(), *both, *map(duration, both)) for term, both in terms.items()]
-    rows.append(_row("Peak memory", *memory, *(f"{each:,.2f} GiB" for each in memory)))
+    plan, token_s = run.plan, sum(each.step_time_s for each in run.usual) / tokens
+    step = _Pair(plan.step_time_s, token_s * plan.tokens_per_s * plan.step_time_s)
+    terms, memory = _terms(run, step.measured), _memory_gib(run)
+    times = {"step_time": step} | terms
+    into.facts["plan"] = {f"{name}_s": each._asdict() for name, each in times.items()}
+    into.facts["plan"]["peak_memory_gib"] = memory._asdict()
+    rows = [_row(_HEADINGS[name], each, duration) for name, each in times.items()]
+    rows.append(_row("Peak memory", memory, "{:,.2f} GiB".format))
     note = "For a step of the planned size, on the busiest rank. Waiting includes any bubble."
     into.exhibits.append(Table("Against the plan", rows, note))
-    for term, (planned, taken) in [*terms.items()][1:]:
-        if (
-            taken - planned >= _LEAST_MISS * step_s
-            and step_s > (1 + _LEAST_MISS) * plan.step_time_s
-        ):
+    is_slow = step.measured > (1 + _LEAST_MISS) * step.planned
+    for term, (planned, measured) in terms.items():
+        if is_slow and measured - planned >= _LEAST_MISS * step.measured:
             words, advice = _TERMS[term]
             into.find(
                 f"More time goes to {words} than was planned",
-                f"{duration(taken)} of a step's {duration(step_s)}, against {duration(planned)} of "
-                f"{duration(plan.step_time_s)}.",
+                f"{duration(measured)} of a step's {duration(step.measured)}, against "
+                f"{duration(planned)} of {duration(step.planned)}.",
                 advice,
-                (taken - planned) / step_s,
+                (measured - planned) / step.measured,
             )
-    if memory[1] > (1 + 2 * _LEAST_MISS) * memory[0]:
+    if memory.measured > (1 + 2 * _LEAST_MISS) * memory.planned:
         into.find(
             "The run takes more memory than was planned",
-            f"{memory[1]:,.2f} GiB against {memory[0]:,.2f}.",
+            f"{memory.measured:,.2f} GiB against {memory.planned:,.2f}.",
             "`paceline probe --from` on this folder calibrates later plans.",
-            1 - memory[0] / memory[1],
+            1 - memory.planned / memory.measured,
             "memory",
         )
 
 
-def _row(term: str, planned: float, measured: float, *shown: str) -> dict[str, str]:
-    change = f"{measured / planned - 1:+,.0%}" if planned else ""
-    return {"Term": term, "Planned": shown[0], "Measured": shown[1], "Off by": change}
+def _terms(run: Run, step_s: float) -> dict[str, _Pair]:
+    """The seconds of each on the busiest rank, scaled to a step that takes so long."""
+    if (phases := run.phases) is None:
+        return {}
+    rank = int(phases.passes_s.mean(0).argmax())
+    timed = {
+        "passes": phases.passes_s,
+        "waiting": phases.seconds["wait"],
+        "optimizer": phases.seconds["optimizer"],
+    }
+    measured = {
+        term: float(np.mean(each[:, rank]) / phases.step_s.mean() * step_s)
+        for term, each in timed.items()
+    }
+    measured["between_steps"] = max(step_s - sum(measured.values()), 0)
+    planned = totals((_term_of(part), each) for part, each in run.plan.time_parts_s.items())
+    return {term: _Pair(planned.get(term, 0), each) for term, each in measured.items()}
+
+
+def _memory_gib(run: Run) -> _Pair:
+    traced = min((each.first_step or 0 for each in run.of("profiled")), default=math.inf)
+    untraced = [each for each in run.usual if each.step < traced]  # the profiler takes memory too
+    peak = max(each.peak_memory_gib for each in untraced or run.usual)
+    return _Pair(run.plan.peak_memory_gib, peak)
+
+
+def _row(heading: str, pair: _Pair, shown: Callable[[float], str]) -> dict[str, str]:
+    planned, measured = map(shown, pair)
+    change = f"{pair.measured / pair.planned - 1:+,.0%}" if pair.planned else ""
+    return {"Term": heading, "Planned": planned, "Measured": measured, "Off by": change}

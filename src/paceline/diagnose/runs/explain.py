@@ -18,7 +18,8 @@ from paceline.planner.simulator import StageTimes
 from paceline.spec.errors import UserError
 from paceline.spec.run_folder import RunFolder
 
-_MOST_RANKS, _MOST_EVENTS, _MOST_STAGES = 16, 40, 1024
+_MOST_RANKS, _MOST_EVENTS = 16, 40
+_MOST_STAGES = 1024  # of a schedule that is drawn
 _PARTS = {"wait": "waiting", "optimizer": "optimiser", "gc": "garbage"}
 
 
@@ -86,7 +87,7 @@ def _log(run: Run, into: Recording) -> Log:
         log.settings = {
             name: str(value) for name, value in settings.items() if name != "output.dir"
         }
-        into.figures["Model"] = "/".join(settings["model.name"].split("/")[-1:])
+        into.figures["Model"] = settings["model.name"].rpartition("/")[2]
     except UserError as error:
         into.warnings.append(str(error))
     return log
@@ -113,12 +114,10 @@ def _breakdown(phases: Phases) -> Bars:
         _PARTS.get(name, name): (each.mean(0)[ranks] * 1e3).tolist()
         for name, each in phases.seconds.items()
     }
-    note = f" These are the {len(ranks)} ranks that wait least." * (
-        len(ranks) < phases.flops.shape[1]
-    )
-    return Bars(
-        "Where the time went", "ms", [f"Rank {n}" for n in ranks], parts, f"In a mean step.{note}"
-    )
+    note = "In a mean step."
+    if len(ranks) < phases.flops.shape[1]:
+        note += f" These are the {len(ranks)} ranks that wait least."
+    return Bars("Where the time went", "ms", [f"Rank {n}" for n in ranks], parts, note)
 
 
 def _schedule(run: Run, phases: Phases) -> Gantt:

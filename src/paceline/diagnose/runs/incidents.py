@@ -7,17 +7,18 @@ import msgspec
 
 from paceline.diagnose.findings import LEAST_SHARE, Recording
 from paceline.diagnose.runs.records import Event, Run
+from paceline.health.responder import DECISIONS
 from paceline.spec.run_result import job_time_s
 from paceline.spec.units import counted, duration, named
 
-_SILENT_STEPS, _LEAST_SILENCE_S, _MOST_FINDINGS = 10, 300.0, 3
+_SILENT_STEPS, _LEAST_SILENCE_S = 10, 300.0  # without a record, after which a run seems stuck
+_MOST_FINDINGS = 3
 _ENDINGS = {"finished": "Finished", "stopped": "Stopped", "failed": "Failed"}
 _RECOVERIES = {
     "slow_rank": "rank_recovered",
     "slow_job": "job_recovered",
     "slow_link": "link_recovered",
 }
-_RESPONSES = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
 _SLOW = {
     "compute": ("in computing", "Check the clocks, the temperature and other processes there."),
     "data": ("in reading data", "Put data.cache_dir on a local disk."),
@@ -27,7 +28,7 @@ _SLOW = {
 MARKED = (
     *_RECOVERIES,
     *_RECOVERIES.values(),
-    *_RESPONSES,
+    *DECISIONS,
     "resumed",
     "replanned",
     "worker_lost",
@@ -119,42 +120,43 @@ def _faults(run: Run, total_s: float, into: Recording) -> None:
 def _slowdowns(run: Run, total_s: float, into: Recording) -> None:
     last_step, found = max((each.step for each in run.steps), default=0), []
     for slow in run.of(*_RECOVERIES)[-100:]:
-        ends = (
-            x
-            for x in run.of(_RECOVERIES[slow.event])
-            if x.time > slow.time
-            and (x.rank, x.ranks if slow.event == "slow_link" else 0)
-            == (slow.rank, slow.ranks if slow.event == "slow_link" else 0)
-        )
-        first, end = slow.first_step or slow.step or 0, next(ends, None)
-        last = (end.step or 0) if end else last_step
-        during = [each for each in run.steps if first <= each.step <= last]
-        others = [
-            x.step_time_s / x.tokens for x in run.usual if x.tokens and not first <= x.step <= last
-        ]
-        spent_s = sum(each.step_time_s for each in during)
-        due_s = (
-            median(others) * sum(x.tokens for x in during)
-            if others
-            else spent_s / (slow.factor or 1)
-        )
-        responses = {
-            x.event.replace("_", " ") for x in run.of(*_RESPONSES) if first <= (x.step or 0) <= last
-        }
-        found.append((spent_s - due_s, slow, first, end, sorted(responses)))
-    for lost_s, slow, first, end, done in sorted(found, key=lambda each: -each[0])[:_MOST_FINDINGS]:
+        end = _recovery(run, slow)
+        first, last = slow.first_step or slow.step or 0, (end.step or 0) if end else last_step
+        found.append((_lost_s(run, first, last, slow.factor or 1), slow, first, last, end))
+    for lost_s, slow, first, last, end in sorted(found, key=lambda each: -each[0])[:_MOST_FINDINGS]:
         how, advice = _SLOW.get(slow.cause or "", _SLOW["compute"])
-        if isinstance(slow.ranks, list):
-            who = f"The link between {named('rank', slow.ranks)} was"
-        else:
-            who = "All ranks were" if slow.rank is None else f"Rank {slow.rank} on {slow.host} was"
-        into.find(
-            f"{who} {slow.factor or 1:.1f}x slow {how}".rstrip(),
-            f"From step {first:,} {f'until step {end.step or 0:,}' if end else 'on'}, which cost "
-            f"{duration(max(lost_s, 0))}." + f" The response: {', '.join(done)}." * bool(done),
-            advice,
-            lost_s / total_s,
-        )
+        until = f"until step {last:,}" if end else "on"
+        evidence = f"From step {first:,} {until}, which cost {duration(max(lost_s, 0))}."
+        if done := {x.event for x in run.of(*DECISIONS) if first <= (x.step or 0) <= last}:
+            evidence += f" The response: {', '.join(sorted(done)).replace('_', ' ')}."
+        title = f"{_subject(slow)} {slow.factor or 1:.1f}x slow {how}".rstrip()
+        into.find(title, evidence, advice, lost_s / total_s)
+
+
+def _recovery(run: Run, slow: Event) -> Event | None:
+    """A link is known by its `ranks`. For a rank, those only count its stage."""
+    for each in run.of(_RECOVERIES[slow.event]):
+        is_same = each.rank == slow.rank and (slow.event != "slow_link" or each.ranks == slow.ranks)
+        if is_same and each.time > slow.time:
+            return each
+    return None
+
+
+def _lost_s(run: Run, first: int, last: int, factor: float) -> float:
+    """In these steps, against the pace of the others, or by the factor if there are none."""
+    during = [each for each in run.steps if first <= each.step <= last]
+    spent_s = sum(each.step_time_s for each in during)
+    others = [x for x in run.usual if x.tokens and not first <= x.step <= last]
+    if not others:
+        return spent_s - spent_s / factor
+    token_s = median(each.step_time_s / each.tokens for each in others)
+    return spent_s - token_s * sum(each.tokens for each in during)
+
+
+def _subject(slow: Event) -> str:
+    if isinstance(slow.ranks, list):
+        return f"The link between {named('rank', slow.ranks)} was"
+    return "All ranks were" if slow.rank is None else f"Rank {slow.rank} on {slow.host} was"
 
 
 def _saves(run: Run, total_s: float, into: Recording) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -68,10 +69,7 @@ def explain_preferences(curves: Mapping[str, Curve], into: Recording) -> None:
 
 def explain_rewards(run: Run, curves: Mapping[str, Curve], into: Recording) -> None:
     """The plan and the step's time say little here, since each step samples another amount."""
-
-    def total(name: str) -> float:
-        return float(np.sum(curves.get(name, ([], []))[1]))
-
+    total = partial(_total, curves)
     passes = {x: x.removeprefix("eval_").replace("_at_", "@") for x in curves if "_pass_at_" in x}
     parts = {x: x.removeprefix("reward_") for x in curves if x.startswith("reward_")}
     more = {"Reward": parts, "Held-out prompts passed": passes}
@@ -88,7 +86,12 @@ def explain_rewards(run: Run, curves: Mapping[str, Curve], into: Recording) -> N
     note = "Sampling and scoring ran beside the updates." * (total("lag") > 0)
     into.exhibits.append(Bars("Where the time went", "s", ["A mean step"], times, note))
     into.exhibits.append(_samples(run))
+    _find_troubles(run, curves, into)
 
+
+def _find_troubles(run: Run, curves: Mapping[str, Curve], into: Recording) -> None:
+    total = partial(_total, curves)
+    steps, samples, seconds = len(run.steps), max(total("samples"), 1), total("step_time_s")
     if failed := total("failed_samples"):
         causes = "; ".join(each.cause or "" for each in run.of("reward_failed"))
         advice = "events.jsonl has the tracebacks. Give None where a reward does not apply."
@@ -113,6 +116,10 @@ def explain_rewards(run: Run, curves: Mapping[str, Curve], into: Recording) -> N
             "Raise rl.reward_workers, or use rl.placement=apart.",
             share,
         )
+
+
+def _total(curves: Mapping[str, Curve], name: str) -> float:
+    return float(np.sum(curves[name][1])) if name in curves else 0.0
 
 
 def _draw(

@@ -26,7 +26,6 @@ class Plan(msgspec.Struct):
     tokens_per_s: _Positive
     peak_memory_gib: _Positive
     time_parts_s: dict[str, _Figure]
-    memory_parts_gib: dict[str, _Figure]
     schedule: str | None = None
     stages_per_rank: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
@@ -59,7 +58,6 @@ class Event(msgspec.Struct):
     stall_s: _Figure = 0
     idle_s: _Figure = 0
     lost_steps: _Count = 0
-    measured_gain: _Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -91,10 +89,8 @@ def read_run(folder: RunFolder) -> Run:
     for each in (x for x in events if x.event == "profiled"):
         unusual |= {x.step for x in steps if (each.first_step or 0) <= x.step <= (each.step or 0)}
     planned = [each for each in steps if each.step > since and not each.skipped]
-    usual, layout = (
-        [x for x in planned if x.step not in unusual] or planned[-1:],
-        Layout.parse(plan.layout),
-    )
+    usual = [x for x in planned if x.step not in unusual] or planned[-1:]
+    layout = Layout.parse(plan.layout)
     return Run(folder, plan, layout, steps, events, usual, _phases(records, usual, layout))
 
 
@@ -109,11 +105,8 @@ def _sound(records: list[dict[str, Any]], kind: type[T]) -> list[T]:
 
 
 def _phases(records: list[dict[str, Any]], usual: list[Step], layout: Layout) -> Phases | None:
-    seconds, keys, rows = (
-        {x.step: x.step_time_s for x in usual},
-        [*(f"{x}_us" for x in PHASES), "flops"],
-        {},
-    )
+    seconds = {x.step: x.step_time_s for x in usual}
+    keys, rows = [*(f"{x}_us" for x in PHASES), "flops"], {}
     for record in records:
         try:
             step = msgspec.convert(record.get("step"), int)

@@ -91,21 +91,18 @@ def _whole_steps(given: Operations, source: Source) -> tuple[Operations, list[st
     usual = int(np.median(counts)) if len(counts) else 0
     full = 2 * usual * len(np.unique(passes.replica)) * len(np.unique(passes.chunk))
     is_whole = (np.bincount(places) == full) & (np.bincount(places, counts != usual) == 0)
-    is_whole &= (
-        np.bincount(
-            steps.searchsorted(given.step[given.of(FORWARD, BACKWARD) & np.isin(given.step, steps)])
-        )
-        == full
-    )
+    # Nor may it have more passes beside those, that took no time.
+    steps_of_all = given.step[given.of(FORWARD, BACKWARD) & np.isin(given.step, steps)]
+    is_whole &= np.bincount(steps.searchsorted(steps_of_all)) == full
+    absent = _absent(passes)
     if not is_whole.any():
-        raise UserError(
-            f"{source.path} has no step with all of every worker's passes.{_absent(passes)}"
-        )
-    warnings = [
-        f"{source.path} lacks some passes of {named('step', steps[~is_whole].tolist())}, so those "
-        "are left out."
-    ] * (not is_whole.all())
-    warnings += [f"{source.path} is not of the whole job.{_absent(passes)}"] * bool(_absent(passes))
+        raise UserError(f"{source.path} has no step with all of every worker's passes.{absent}")
+    warnings = []
+    if not is_whole.all():
+        lacking = named("step", steps[~is_whole].tolist())
+        warnings.append(f"{source.path} lacks some passes of {lacking}, so those are left out.")
+    if absent:
+        warnings.append(f"{source.path} is not of the whole job.{absent}")
     return given.only(np.isin(given.step, steps[is_whole])), warnings
 
 
@@ -115,6 +112,5 @@ def _absent(passes: Operations) -> str:
         range(min(x.max(initial=-1) + 1, 1024)) for x in (passes.replica, passes.stage)
     )
     absent = [f"replica {r} at stage {s}" for r in replicas for s in stages if (r, s) not in seen]
-    return f" It has nothing from {', '.join(absent[:8])}{', ...' * (len(absent) > 8)}." * bool(
-        absent
-    )
+    listed = ", ".join(absent[:8]) + ", ..." * (len(absent) > 8)
+    return f" It has nothing from {listed}." if absent else ""

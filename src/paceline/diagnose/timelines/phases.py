@@ -28,6 +28,7 @@ class Phases:
 
 
 def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording) -> None:
+    """Each suspect is made even in turn. Arrays are (steps, stages, ranks of a stage)."""
     shape = (len(phases.steps), layout.pp, layout.stage_ranks)
     given = (phases.passes_s, phases.seconds["data"], phases.seconds["gc"], phases.flops)
     passes, data, garbage, flops = (each.reshape(shape) for each in given)
@@ -48,6 +49,7 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
     step_s, measured = float(phases.step_s.mean()), seconds(passes, stalls + pauses)
 
     def changed(passes_s: Floats, beside_s: Floats = stalls + pauses) -> float:
+        """The mean step with these times. What the formula does not explain stays as it is."""
         return max(step_s - measured + seconds(passes_s, beside_s), step_s / 100)
 
     healthy = passes / slowness

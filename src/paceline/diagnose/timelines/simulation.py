@@ -12,11 +12,9 @@ from paceline.diagnose.graph import Graph, Sketch
 from paceline.diagnose.timelines.operations import BACKWARD, FORWARD, Operations, numbered
 
 _BETWEEN_STAGES = ("forward-send", "forward-recv", "backward-send", "backward-recv")
-_GATHER, _EMBEDDING, _CLIP = (
-    "params-all-gather",
-    "embedding-grads-all-reduce",
-    "optimizer-clip-main-grad",
-)
+_GATHER = "params-all-gather"
+_EMBEDDING = "embedding-grads-all-reduce"
+_CLIP = "optimizer-clip-main-grad"
 _OVER_REPLICAS = (_GATHER, "grads-reduce-scatter", "separate-grads-all-reduce")
 _SLACK_S = 5e-4  # operations that abut can seem to overlap by this much
 _NO_TIME = -1

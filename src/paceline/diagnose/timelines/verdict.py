@@ -40,7 +40,8 @@ _WORDS: dict[Cause, tuple[str, str]] = {
         "Trace a few steps with the PyTorch profiler to see which operations vary.",
     ),
 }
-_MOST_ROWS, _MOST_COLUMNS, _LEAST_EXPLAINED = 128, 400, 0.25
+_MOST_ROWS, _MOST_COLUMNS = 128, 400
+_LEAST_EXPLAINED = 0.25  # of all that unevenness costs, for a suspect to be named the cause
 
 
 class Suspect(NamedTuple):
@@ -64,10 +65,8 @@ def judge(step_s: float, even_s: float, suspects: dict[Cause, Suspect], into: Re
     into.figures["Against an even run"] = f"{step_s / even_s:.2f}x"
     rows = [{"If": "nothing changed", "Step": duration(step_s), "Change": ""}]
     for cause, gain in gains.items():
-        (title, evidence, seconds, advice), (condition, usual_advice) = (
-            suspects[cause],
-            _WORDS[cause],
-        )
+        title, evidence, seconds, advice = suspects[cause]
+        condition, usual_advice = _WORDS[cause]
         rows.append({"If": condition, "Step": duration(seconds), "Change": f"{-gain:+z.1%}"})
         if gain >= LEAST_SHARE:
             evidence += (

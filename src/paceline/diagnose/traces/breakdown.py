@@ -43,10 +43,8 @@ class Breakdown:
 def break_down(work: Work) -> Breakdown:
     trace = work.trace
     busy, compute, comm = map(trace.cover, (work.all, work.compute, work.comm))
-    span, hidden = (
-        float(busy.ends[-1] - busy.starts[0]),
-        compute.within(comm.starts, comm.ends).sum(),
-    )
+    span = float(busy.ends[-1] - busy.starts[0])
+    hidden = compute.within(comm.starts, comm.ends).sum()
     return Breakdown(
         rank=trace.rank,
         device="gpu" if work.is_on_gpu else "cpu",

@@ -12,7 +12,9 @@ from paceline.diagnose.traces.matmuls import tensor_core_misses
 from paceline.diagnose.traces.replay import Change
 from paceline.spec.units import duration, named, scaled
 
-_LEAST_KERNEL_SHARE, _SMALL_MESSAGE_BYTES, _NEARLY = 0.15, 4e6, 0.7
+_LEAST_KERNEL_SHARE = 0.15  # of the critical path
+_SMALL_MESSAGE_BYTES = 4e6
+_NEARLY = 0.7  # of the waiting that the worst rank causes, for another to be named with it
 _IDLE = {
     "data": (
         "while the host loads data",
@@ -56,8 +58,7 @@ _IDLE = {
     "queued": (
         "though work is queued",
         "The profiler may have missed kernels, as those of a CUDA graph, or another process "
-        "has the "
-        "GPU. Check nvidia-smi, and record with Nsight Systems.",
+        "has the GPU. Check nvidia-smi, and record with Nsight Systems.",
     ),
     "python": (
         "between operators",
@@ -145,12 +146,8 @@ def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
         return
     place, gain = int(job.waiting_caused_us.argmax()), gains[Change("rank", ranks=ranks)]
     own, peers = job.breakdowns[place], [x for x in job.breakdowns if x.rank not in ranks]
-    computing = own.compute_us / max(own.span_us, 1) - np.median(
-        [x.compute_us / max(x.span_us, 1) for x in peers]
-    )
-    idling = own.idle_us / max(own.span_us, 1) - np.median(
-        [x.idle_us / max(x.span_us, 1) for x in peers]
-    )
+    shares = [np.divide((x.compute_us, x.idle_us), max(x.span_us, 1)) for x in (own, *peers)]
+    computing, idling = shares[0] - np.median(shares[1:], 0)
     if computing > idling:
         how = f"It computes for {computing:.0%} more of the time than its peers"
         advice = "Check that it is dealt no more work, and then its clocks and temperature."
@@ -203,10 +200,9 @@ def _matmuls(job: Job, into: Recording) -> None:
         advice = 'Use bf16 autocast, or torch.set_float32_matmul_precision("high") for TF32.'
     into.find(
         "Matmuls miss the tensor cores",
-        f"On rank {work.trace.rank}, {duration(misses.scalar_us / 1e6)} goes to kernels "
-        "that do not "
-        f"use them, and {duration(misses.misaligned_us / 1e6)} to kernels for misaligned shapes. "
-        f"The longest is {short(misses.kernel)}.{given}",
+        f"On rank {work.trace.rank}, {duration(misses.scalar_us / 1e6)} goes to kernels that do "
+        f"not use them, and {duration(misses.misaligned_us / 1e6)} to kernels for misaligned "
+        f"shapes. The longest is {short(misses.kernel)}.{given}",
         advice + " Trace with record_shapes=True to see which they are." * (not shapes),
         lost_us / span_us,
     )

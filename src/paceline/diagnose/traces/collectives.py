@@ -89,13 +89,8 @@ def _describe(work: Work) -> Collectives:
     ):
         known, kind = detail if detail.group else groups.get(lane, Detail()), names[name]
         is_sized = not (work.is_on_gpu or kind == "all_to_all")
-        keys[
-            Key(
-                _MESSAGE if kind in ("send", "recv") else kind,
-                known.group,
-                detail.sent_bytes * is_sized,
-            )
-        ].append(row)
+        shared_kind = _MESSAGE if kind in ("send", "recv") else kind
+        keys[Key(shared_kind, known.group, detail.sent_bytes * is_sized)].append(row)
         kinds.append(collective_kind(detail.collective) if detail.collective else kind)
         group_sizes.append(known.group_size)
         size = max(detail.sent_bytes, detail.received_bytes)

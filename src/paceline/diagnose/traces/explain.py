@@ -16,7 +16,9 @@ from paceline.diagnose.traces.job import Job
 from paceline.diagnose.traces.replay import Change
 from paceline.spec.units import counted, duration, named, scaled
 
-_TOP, _MOST_ROWS, _MOST_ERROR, _PIXELS = 10, 16, 0.05, 1500
+_TOP, _MOST_ROWS = 10, 16
+_MOST_ERROR = 0.05  # of a replay, before it gets a warning
+_PIXELS = 1500  # across the timeline
 
 
 def explain(job: Job, changes: Sequence[Change]) -> Recording:
@@ -136,11 +138,9 @@ def _activity(job: Job, shown: list[int]) -> Gantt:
 def _ranks(job: Job, shown: list[int]) -> Table:
     rows = []
     for place in shown:
-        each, caused, offset = (
-            job.breakdowns[place],
-            job.waiting_caused_us[place],
-            job.offsets_us[place],
-        )
+        each = job.breakdowns[place]
+        caused = job.waiting_caused_us[place]
+        offset = job.offsets_us[place]
         rows.append(
             {
                 "Rank": str(each.rank),

@@ -56,10 +56,8 @@ class Job:
         self.is_on_gpu = any(work.is_on_gpu for work in works)
         self.breakdowns = [break_down(work) for work in works]
         self.collectives, self.offsets_us = match(works)
-        self.traffic, self.waiting_caused_us = (
-            traffic(self.collectives),
-            waiting_caused(self.collectives),
-        )
+        self.traffic = traffic(self.collectives)
+        self.waiting_caused_us = waiting_caused(self.collectives)
         self.replay = Replay(self.collectives)
         self.span_us = max(float(np.mean([each.span_us for each in self.breakdowns])), 1e-3)
         self.has_steps = all(len(work.steps) for work in works)

@@ -1,4 +1,4 @@
-"""Take a trace's JSON apart a few megabytes at a time, as far as it can be read."""
+"""Take a trace's JSON apart a chunk at a time, as far as it can be read."""
 
 import re
 from collections.abc import Iterator
