@@ -14,13 +14,18 @@ _CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 
 
 class Environment:
-    """Each episode has one. It is pickled between turns, as any process may take the next."""
+    """What answers the model's turns in an episode: subclass it, and set `tools` or `step`.
+
+    Each episode has its own, made from its row's columns. It is pickled between turns, as any
+    process may take the next.
+    """
 
     tools: ClassVar[Sequence[Callable[..., Any]]] = ()
     """Functions that the model may call. Their signatures and docstrings go into the prompt."""
 
     def __init__(self, **row: Any) -> None:
         self.row = row
+        """The columns of the episode's row, with its messages as `prompt`."""
 
     def step(self, message: Message) -> str | list[Message] | None:
         """Answer the model's message: with the user's next, with any messages, or with None to end.
@@ -31,7 +36,7 @@ class Environment:
         return [{"role": "tool", "name": x["name"], "content": self.call(**x)} for x in calls]
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """What goes wrong in a tool is the model's to read."""
+        """Run a tool, and give its result as text. An error becomes text too, for the model."""
         tool = next((each for each in self.tools if each.__name__ == name), None)
         if tool is None:
             return f"Error: there is no tool {name}."

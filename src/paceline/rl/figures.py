@@ -4,23 +4,60 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from paceline.rl.controller import Experience
 from paceline.rl.episodes import Episode, Group
+from paceline.rl.losses import has_signal
+from paceline.rl.scoring import reward_names
 from paceline.spec.settings import RlSettings
 
 _MOST_SHOWN_CHARS, _MOST_SHOWN_SAMPLES = 4000, 8
 
 
-def of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
+class Times(NamedTuple):
+    """On `time.perf_counter`: when a step began, and when each of its parts ended."""
+
+    began: float
+    waited: float
+    updated: float
+    synced: float
+
+
+def of_step(
+    update: dict[str, Any],
+    experience: Experience,
+    rewards: Tensor,
+    lag: int,
+    times: Times,
+    settings: RlSettings,
+) -> dict[str, Any]:
+    """A step's metrics. Its tokens and its time take the place of those of its `update`."""
+    of_round, seconds = _of_round(experience, settings), times.synced - times.began
+    return {
+        **update,
+        "trained_tokens": update["tokens"],
+        **of_round,
+        **_of_samples(experience.played.groups, rewards.tolist()),
+        "flat_share": 1 - has_signal(rewards).double().mean().item(),
+        "lag": lag,
+        "wait_s": times.waited - times.began,
+        "update_s": times.updated - times.waited,
+        "sync_s": times.synced - times.updated,
+        "step_time_s": seconds,
+        "tokens_per_s": of_round["tokens"] / seconds,
+    }
+
+
+def _of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group.episodes]
     lengths, named = [len(each.drawn) for each in episodes], defaultdict(list)
     for each in episodes:
-        for name, value in (
-            each.rewards.items() if len(each.rewards) + len(each.failures) > 1 else ()
-        ):
-            named[f"reward_{name}"].append(math.nan if value is None else value)
+        if len(each.rewards) + len(each.failures) > 1:  # a lone reward is the total
+            for name, value in each.rewards.items():
+                named[f"reward_{name}"].append(math.nan if value is None else value)
     for name, value in (each for group in groups for each in group.logged):
         named["logged_" + re.sub(r"\W", "_", name, flags=re.ASCII)].append(value)
     return {
@@ -35,7 +72,7 @@ def of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str,
     }
 
 
-def of_round(experience: Experience, settings: RlSettings) -> dict[str, Any]:
+def _of_round(experience: Experience, settings: RlSettings) -> dict[str, Any]:
     played, round = experience.played, experience.round
     tokens = sum(
         len(each.tokens) - each.drawn[0] * bool(number)  # a group's prompt counts once
@@ -49,14 +86,17 @@ def of_round(experience: Experience, settings: RlSettings) -> dict[str, Any]:
 
 
 def of_held_out(
-    groups: Sequence[Group], rewards: list[list[float]], first_reward: str, settings: RlSettings
+    groups: Sequence[Group], rewards: list[list[float]], settings: RlSettings
 ) -> dict[str, float]:
+    """A sample passes by its first reward alone."""
+    first_reward = reward_names(settings)[0]
+
     def passes(episode: Episode) -> bool:
         reward = episode.rewards.get(first_reward)
         return reward is not None and reward >= settings.pass_reward
 
     counts, n = [sum(map(passes, group.episodes)) for group in groups], settings.eval_samples
-    figures = of_samples(groups, rewards)
+    figures = _of_samples(groups, rewards)
     return {name: figures[name] for name in ("reward", "completion_tokens", "cut_off_share")} | {
         f"pass_at_{k}": _mean(pass_at(k, n, count) for count in counts) for k in sorted({1, n})
     }

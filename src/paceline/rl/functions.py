@@ -83,7 +83,7 @@ def users_traceback() -> str:
 
 
 def _call(function: Callable[..., Any] | None, keywords: dict[str, Any]) -> Any:
-    """With those that it takes."""
+    """Call it with those of the keywords that it takes."""
     assert function is not None
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
@@ -114,7 +114,7 @@ def _environment(name: str) -> Any:
 
 
 class _Tools(Environment):
-    """For a plain list of them."""
+    """The environment for a plain list of tools."""
 
 
 def _load(function: str) -> Any:

@@ -54,13 +54,23 @@ class Lesson:
             [episode for episode, is_in in zip(group.episodes, row, strict=True) if is_in]
             for group, row in zip(groups, is_taught.tolist(), strict=True)
         ]
-        self.examples = [as_example(x) for each in taught for x in _within(each, token_budget)]
+        self._has_signal = bool(advantages.any())
+        parts = (part for each in taught for part in _within(each, token_budget))
+        # With no signal at all there is no step, even for the KL term.
+        self.examples = [as_example(part) for part in parts] if self._has_signal else []
         self._advantages, self._weights = (
             each[is_taught].repeat_interleave(lengths[is_taught]).to(device, torch.float32)
             for each in (advantages, weights)
         )
         sampled = [value for some in taught for each in some for value in each.log_probs]
         self._sampled = torch.tensor(sampled, device=device)
+
+    @property
+    def why_empty(self) -> str:
+        """For a lesson without examples."""
+        if self._has_signal:
+            return "every completion with a signal was cut off, and rl.cut_off masks those"
+        return "no group has a signal, as its rewards are all alike or failed"
 
     def objective(self, old: Tensor | None, reference: Tensor | None) -> Objective:
         """From the old and the reference log-probabilities of all targets.

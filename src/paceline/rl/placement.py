@@ -33,6 +33,7 @@ class Placement(Protocol):
 
 
 def _no_order() -> tuple[Sequence[Request], Collection[int]] | None:
+    """What ends the other ranks' obeying. They pass it too, as only rank 0's value counts."""
     return None
 
 
@@ -66,6 +67,8 @@ class Together:
         return self._obey(new, dropped)
 
     def _run(self, work: Callable[[Sampler], T]) -> T:
+        """Rank 0 does the work with this as its sampler, while the others obey its orders."""
+
         def lead() -> T:
             try:
                 result = work(self)

@@ -23,7 +23,7 @@ class Played(NamedTuple):
     groups: list[Group]
     sample_s: float
     score_s: float
-    """That went by after the sampling had ended."""
+    """The wait for the scores, after the sampling had ended."""
 
 
 @dataclass(eq=False)
@@ -39,6 +39,8 @@ class _Play:
 
 
 class Rollouts:
+    """What stays the same from one step's episodes to the next."""
+
     def __init__(self, settings: RlSettings, turns: Turns, scorer: Scorer, seq_len: int) -> None:
         self.settings, self.turns, self.scorer, self.seq_len = settings, turns, scorer, seq_len
         self.numbers = count()
@@ -52,7 +54,10 @@ class Rollouts:
         seed: str,
         step: int,
     ) -> Played:
-        """The groups whose longest episodes have the fewest tokens. No clock decides anything."""
+        """Play `samples` episodes for each prompt, and give the `needed` groups, scored.
+
+        They are those whose longest episodes have the fewest tokens, so no clock decides anything.
+        """
         began, game = time.perf_counter(), _Game(self, step)
         for position, prompt in prompts.items():
             game.add(position, prompt, samples, f"{seed} {position}")
@@ -70,6 +75,8 @@ class Rollouts:
 
 
 class _Game:
+    """One call of `play`. An episode is being sampled, is being answered, or is over."""
+
     def __init__(self, rollouts: Rollouts, step: int) -> None:
         self._rollouts, self._step = rollouts, step
         self._open: dict[int, list[_Play]] = {}
@@ -106,7 +113,7 @@ class _Game:
             self._go_on(self._answering.pop(each), each.result())
 
     def give_up_on_the_longest(self, needed: int) -> None:
-        """On groups that are already longer than enough others are whole."""
+        """Drop each group that is already longer than `needed` others were when they ended."""
         if len(self.finished) < needed:
             return
         bar = sorted(self.finished)[needed - 1]

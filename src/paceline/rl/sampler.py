@@ -19,7 +19,7 @@ class Sampled(NamedTuple):
     log_probs: list[float]
     """After the temperature."""
     has_stopped: bool
-    """Rather than been cut off."""
+    """Whether it ended by itself, and was not cut off."""
 
 
 class Report(NamedTuple):

@@ -21,6 +21,8 @@ ENVIRONMENT = "environment"
 
 
 class Scorer:
+    """Its calls return at once. Rewards and failures are written into the episodes."""
+
     def __init__(self, settings: RlSettings, steps: int) -> None:
         """The functions are loaded now, so that a mistake in them shows before any work."""
         self.names, self._settings, self._steps = reward_names(settings), settings, steps
@@ -44,7 +46,7 @@ class Scorer:
         return self._pool.submit(self._score, group, step)
 
     def answer(self, prompt: Prompt, episode: Episode) -> Future[Turn]:
-        """The environment's replies to the last message. None end the episode."""
+        """The environment's replies to the last message. Without any, the episode is over."""
         return self._pool.submit(self._answer, prompt, episode)
 
     def _answer(self, prompt: Prompt, episode: Episode) -> Turn:
