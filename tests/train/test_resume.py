@@ -250,7 +250,7 @@ def test_out_of_memory_retries_with_smaller_micro_batches(job, run, monkeypatch,
     parameters = sum(
         each.numel() for each in load_file(run.model_dir / "model.safetensors").values()
     )
-    assert held["optimiser"] * 2**30 == 8 * parameters
+    assert held["optimizer"] * 2**30 == 8 * parameters
 
     limit_memory(monkeypatch, 5)
     with pytest.raises(api.RunError, match="cannot be made smaller"):

@@ -13,15 +13,16 @@ from paceline.spec.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # With these, a `paceline` in the command would take itself for one of the job's workers.
-_OF_THE_JOB: tuple[str, ...] = (
+_OF_THE_JOB = (
     "RANK",
     "WORLD_SIZE",
     "LOCAL_",
     "MASTER_",
     "TORCHELASTIC_",
     "SLURM_STEP_",
+    "SLURM_PROCID",
+    NEEDS_GPUS,
 )
-_OF_THE_JOB += ("SLURM_PROCID", NEEDS_GPUS)
 _STDERR = 2
 
 
@@ -38,6 +39,7 @@ class AfterSave:
         return step in self._calls and not self._calls[step].done()
 
     def ends_soon(self) -> bool:
+        """Wait for a second at most, and say whether every call has ended."""
         return not wait(self._calls.values(), 1).not_done
 
     def _call(self, saved: Saved) -> None:
@@ -52,5 +54,5 @@ class AfterSave:
             logger.warning(
                 "checkpoint.on_save ended with status %d for step %d.", status, saved.step
             )
-        facts = {"step": saved.step, "status": status, "seconds": time.monotonic() - start}
+        facts = {"step": saved.step, "status": status, "duration_s": time.monotonic() - start}
         self._folder.record_event("on_save_ended", **facts)

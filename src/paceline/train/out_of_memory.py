@@ -6,6 +6,7 @@ import torch
 
 from paceline.data.batches import Batch
 from paceline.parallel.model import ParallelModel
+from paceline.planner.memory import GIB
 from paceline.runtime import compat, devices
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, TryAgain
@@ -16,6 +17,14 @@ ADVICE = (
     "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices; "
     "or try --recompute full."
 )
+_HOLDERS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimiser",
+    "activations": "activations and buffers",
+    "cache": "free but reserved",
+}
+"""In words, by the keys that a plan's `memory_parts_gib` has too."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -28,7 +37,7 @@ def explain(
 ) -> RunError:
     """Call this while the error is being handled, since its frames still hold the activations."""
     held = _holders_gib(world.device, model, optimizer)
-    shown = ", ".join(f"{name} {gib:.2f}" for name, gib in held.items())
+    shown = ", ".join(f"{_HOLDERS[name]} {gib:.2f}" for name, gib in held.items())
     text = f"Rank {world.rank} ran out of memory at step {step}. It held, in GiB: {shown}."
     if world.device.type == "cuda":
         with suppress(OSError):
@@ -52,7 +61,7 @@ def _holders_gib(
     held = {
         "weights": sum(values.nbytes for _, values in model.weights(copies=True)),
         "gradients": sum(values.nbytes for _, values in model.gradients(copies=True)),
-        "optimiser": sum(
+        "optimizer": sum(
             each.nbytes
             for pair in optimizer.moments.values()
             for each in pair
@@ -60,7 +69,7 @@ def _holders_gib(
         ),
     }
     used, reserved = devices.memory_bytes_now(device)
-    held["activations and buffers"] = max(used - sum(held.values()), 0)
+    held["activations"] = max(used - sum(held.values()), 0)
     if reserved > used:
-        held["free but reserved"] = reserved - used
-    return {name: size / 2**30 for name, size in held.items()}
+        held["cache"] = reserved - used
+    return {name: size / GIB for name, size in held.items()}
