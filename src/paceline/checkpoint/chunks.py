@@ -51,10 +51,8 @@ class Part:
         values, dtype = self.values, str(self.values.dtype).removeprefix("torch.")
         if values.nbytes <= MAX_CHUNK_BYTES or not values.ndim:
             if values.numel() or not math.prod(self.full_shape):
-                yield (
-                    Chunk(self.name, dtype, self.full_shape, self.offsets, (*values.shape,)),
-                    values,
-                )
+                chunk = Chunk(self.name, dtype, self.full_shape, self.offsets, (*values.shape,))
+                yield chunk, values
             return
         height = max(MAX_CHUNK_BYTES // values[0].nbytes, 1)
         for top in range(0, len(values), height):

@@ -96,6 +96,7 @@ def write_folder(
 
 
 def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], list[str]]:
+    """For `copytree` to ignore: the files that an export writes, and not the user's own."""
     weights = ("model*.safetensors*", "adapter_model.safetensors")
     patterns = (*files, *weights, "config.json", "adapter_config.json")
     written = {path for pattern in patterns for path in folder.glob(pattern)}
@@ -105,7 +106,7 @@ def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], li
 def _write_model(
     folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype
 ) -> bytes:
-    """Gives the config."""
+    """Write the weights, and give what config.json is to hold."""
     write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtype)
     name = str(dtype).removeprefix("torch.")
     return _json(config | {"dtype": name, "torch_dtype": name})
@@ -114,7 +115,7 @@ def _write_model(
 def _write_adapter(
     folder: Path, tensors: Tensors, description: Description, lora: LoraSettings
 ) -> bytes:
-    """Gives the config."""
+    """Write the weights, and give what adapter_config.json is to hold."""
     shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
     values = (tensor for _, tensor in tensors)
     write_file(folder / "adapter_model.safetensors", shapes, values, torch.float32)

@@ -65,7 +65,7 @@ def _chosen(storage: Storage, steps: list[int], step: int | str, source: str) ->
 
 
 def _series(source: str) -> tuple[Storage, int | None, RunFolder | None]:
-    """With the step or the run, if one is named."""
+    """The storage that `source` leads to, with the step or the run if it names one."""
     if not is_url(source):
         run = RunFolder(Path(source).expanduser().absolute())
         if run.settings_file.is_file():

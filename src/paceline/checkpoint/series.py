@@ -35,12 +35,13 @@ class Saved:
 
     step: int
     place: str
+    """Its folder or URL."""
     stall_s: float
-    """For which training stood still: in `save`, and waiting for the snapshot."""
+    """How long training stood still: in `save`, and waiting for the snapshot."""
     write_s: float
     """From the call to the commit."""
     cpu_s: float
-    """That the background thread took from the machine's cores."""
+    """The processor time that the background thread took."""
 
 
 class NoneSound(CheckpointError):
@@ -132,11 +133,11 @@ class Series:
         return save.outcome
 
     def wait_for_snapshot(self) -> float:
-        """The seconds that it took."""
+        """Wait until the parts may change, and give the seconds that this took."""
         return self._save.wait_for_release() if self._save else 0.0
 
     def wait(self) -> Saved | None:
-        """For the last save. If it failed on any rank, this raises on all, once."""
+        """Wait for the last save. If it failed on any rank, this raises on all, once."""
         save, self._save = self._save, None
         if save is None:
             return None
@@ -145,7 +146,7 @@ class Series:
         return save.outcome.result()
 
     def sweep(self) -> None:
-        """Once, and only in a writer, since a reader would remove a live writer's files."""
+        """Clear away unfinished checkpoints, once. A reader must not, as a writer may be live."""
         if not self._is_swept:
             self.world.agree_on_first(self._sweep)
         self._is_swept = True

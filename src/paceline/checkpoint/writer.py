@@ -22,7 +22,7 @@ class Writer:
         self._held: list[Chunk] | None = None
         self._contents = _Contents([])
         self.records: list[Record] = []
-        """This rank's."""
+        """What this rank writes, in order."""
 
     def plan(self, held: list[Chunk]) -> bool:
         """Whether a new plan was needed, which is only if a rank holds other chunks than before."""

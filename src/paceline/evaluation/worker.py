@@ -29,23 +29,26 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 @dataclass(frozen=True)
 class EvalResult:
+    """A model's loss on some data, and how much data that was."""
+
     model: str
     step: int | None
-    """Of a checkpoint."""
+    """The checkpoint's, if one was evaluated."""
     examples: int
     tokens: int
     targets: int
+    """The tokens that the loss is taken on."""
     loss: float
-    """Nats for each target."""
+    """The mean over the targets, in nats."""
     perplexity: float
     sources: dict[str, float]
-    """The loss on each of a mixture's."""
+    """The loss on each source of a mixture, by name."""
 
 
 def work(
     settings: RunSettings, step: int | str | None, folder: RunFolder, world: World, heart: Heartbeat
 ) -> None:
-    """For a launcher, which finds the result among the folder's events."""
+    """One of the workers that a launcher starts. The result goes among the folder's events."""
     result = evaluate(settings, step, world, heart)
     if world.rank == 0:
         folder.record_event("finished", result=dataclasses.asdict(result))

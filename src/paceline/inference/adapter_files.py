@@ -35,7 +35,7 @@ class AdapterFile:
     layers: Mapping[str, tuple[str, str, float]] = field(compare=False)
     """By the name of the weight that each adds to: the names of its A and B, and its scale."""
     cost: float = field(compare=False)
-    """Of a token, against one of the base model."""
+    """What a token costs with it, as a multiple of what one costs without."""
 
 
 def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
@@ -65,10 +65,8 @@ def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
     }
     layers = {}
     for name in stored:
-        if (
-            not (match := _TENSOR.fullmatch(name))
-            or (weight := f"{match[1]}.weight") not in matrices
-        ):
+        match = _TENSOR.fullmatch(name)
+        if not match or (weight := f"{match[1]}.weight") not in matrices:
             raise UserError(
                 f"{path} holds {name}, which is no adapter of this model's attention or "
                 "feed-forward layers."

@@ -33,7 +33,7 @@ class _Copies(NamedTuple):
 
 
 class AdapterCache:
-    """This rank's slices of them."""
+    """This rank's slices of the adapters that are in use, and of some that were."""
 
     def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]

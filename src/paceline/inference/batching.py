@@ -20,6 +20,8 @@ _ADAPTER_WAIT_S = 0.005
 
 
 class Batching:
+    """The part of an engine that works on tokens. Reinforcement learning samples with it too."""
+
     def __init__(
         self,
         runner: Runner,
@@ -28,7 +30,7 @@ class Batching:
         batches_kept: int = 4,
         call: Callable[..., Any] | None = None,
     ) -> None:
-        """The cache is sized, and is for the caller to make. `call` reaches every rank's runner."""
+        """This sizes the cache, and the caller makes it. `call` reaches every rank's runner."""
         self._runner = runner
         self._call = call or (lambda method, *arguments: method(runner, *arguments))
         is_gpu, free_bytes = runner.device.type == "cuda", self._call(Runner.free_bytes)
@@ -77,15 +79,14 @@ class Batching:
             for x, segment in zip(sequences, batch.segments, strict=True)
             if segment.is_last
         ]
-        for progress, choice in zip(
-            due, sample(logits, [x.draw() for x in due]) if due else [], strict=True
-        ):
+        choices = sample(logits, [each.draw() for each in due]) if due else []
+        for progress, choice in zip(due, choices, strict=True):
             progress.take(choice)
         self._retire([each for each in due if each.completion.finish_reason])
         return changed + [each.completion for each in due]
 
     def cancel(self, completions: Iterable[Completion]) -> None:
-        """End those that are unfinished, and free their cache."""
+        """End those of the completions that are unfinished, and free their part of the cache."""
         chosen = set(completions)
         self._end([x for x in self._progress.values() if x.completion in chosen], "cancelled")
 

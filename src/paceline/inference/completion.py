@@ -18,25 +18,30 @@ Ending = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(eq=False)
 class Completion:
-    """It grows with each step of the engine, until it has a `finish_reason`."""
+    """What a prompt has been continued with. It grows until it has a `finish_reason`."""
 
     prompt: list[int]
+    """The prompt's token ids."""
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    """With the one that ended it, which `text` is without."""
+    """The ids that were drawn, with any stop token, which `text` is without."""
     logprobs: list[float] = field(default_factory=list)
-    """Of each token, under the model as it is."""
+    """Each token's log-probability under the model as it is."""
     sampling_logprobs: list[float] = field(default_factory=list)
-    """Under what it was drawn from: after the temperature, the truncation and any schema."""
+    """The same after the temperature, the truncation and any schema."""
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """At each place, the likeliest ids and their log-probabilities, if `Sampling` asks."""
     cached_tokens: int = 0
-    """Of the prompt, which did not have to be computed."""
+    """How many of the prompt's tokens were in the cache already."""
     finish_reason: Ending | None = None
     error: str | None = None
+    """What went wrong, if `finish_reason` is "error"."""
 
 
 @dataclass(eq=False)
 class Progress:
+    """The engine's side of a completion: how its next token is drawn, and when it ends."""
+
     completion: Completion
     sequence: Sequence
     sampling: Sampling

@@ -35,10 +35,14 @@ class _Model(NamedTuple):
 
 
 class Engine(Batching):
-    """Continuous batching over a paged cache. It is for one thread, except for `prepare`."""
+    """Generates from a model, with continuous batching over a paged cache.
+
+    `generate` runs prompts to their end, while `submit` and `step` give tokens as they come. Use it
+    from one thread, and `close` it or make it in a `with` block.
+    """
 
     def __init__(self, model: _Path, settings: EngineSettings | None = None) -> None:
-        """Of a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
+        """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
         settings, device = settings or EngineSettings(), default_device()
         require_gpus(settings.devices)
         base, adapter = locate_with_adapter(os.fspath(model))
@@ -48,11 +52,8 @@ class Engine(Batching):
                 "transformers, SGLang and vLLM can run it."
             )
         self._shape = shape = base.architecture
-        precision = (
-            devices.fastest_precision(device)
-            if settings.precision == "auto"
-            else settings.precision
-        )
+        fastest = devices.fastest_precision(device)
+        precision = fastest if settings.precision == "auto" else settings.precision
         require_fit(shape, settings, precision)
         self._base = base
         self._models: dict[str | None, _Model] = {}
@@ -69,23 +70,25 @@ class Engine(Batching):
 
     @property
     def adapters(self) -> list[str]:
+        """The names of those that have been added."""
         return [name for name in self._models if name is not None]
 
     def vocabulary(self, adapter: str | None = None) -> Vocabulary:
         return self._models[adapter].vocabulary
 
     def add_adapter(self, name: str, adapter: _Path) -> None:
-        """A Hub name, or a PEFT or run folder. It is loaded when it is asked for.
+        """Offer a LoRA adapter under this name, from a Hub name, a PEFT folder or a run folder.
 
-        It takes the place of any of that name, which the requests under way still keep.
+        It is checked now, and loaded when a request asks for it. It takes the place of any of that
+        name, which the requests under way still keep.
         """
         self._models[name] = self._open(locate_adapter(os.fspath(adapter)))
 
     def replace_weights(self, weights: _Path | Mapping[str, Tensor]) -> None:
-        """With a like model's and its adapter if any, or with tensors by their Hugging Face names.
+        """Load a model with the same config, or some tensors by their Hugging Face names.
 
-        The cache is emptied. Completions under way go on with the new weights, and the adapter
-        that they began with.
+        An adapter's folder brings its base. The cache is emptied. Completions under way go on with
+        the new weights, and the adapter that they began with.
         """
         if isinstance(weights, Mapping):
             shapes = {piece.name: piece.full_shape for piece in whole_pieces(self._shape)}
@@ -111,7 +114,7 @@ class Engine(Batching):
         sampling: Sampling | None = None,
         adapter: str | None = None,
     ) -> list[list[Completion]]:
-        """Each prompt's `n` completions. A prompt is text, token ids, or a chat's messages."""
+        """Give each prompt's `n` finished completions. A prompt is text, token ids or messages."""
         if isinstance(prompts, str) or is_chat(listed := list[Any](prompts)):
             raise UserError("generate takes a list of prompts, so put this one in a list.")
         requests = [self.prepare(each, sampling, adapter) for each in listed]
@@ -127,10 +130,11 @@ class Engine(Batching):
     def submit(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[Completion]:
-        """Its `n` completions, which grow as `step` is called."""
+        """Queue a prompt and give its `n` completions, which grow as `step` is called."""
         return self.start(self.prepare(prompt, sampling, adapter))
 
     def close(self) -> None:
+        """End the engine's threads and processes, as leaving a `with` block does."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -153,11 +157,8 @@ class Engine(Batching):
         ids, is_reply = vocabulary.encode(prompt, most), is_chat(prompt)
         if len(ids) + (sampling.max_tokens or 1) > most:
             more = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
-            raise too_long(
-                f"The prompt has {len(ids):,} tokens{more}",
-                most,
-                "messages" if is_reply else "prompt",
-            )
+            param = "messages" if is_reply else "prompt"
+            raise too_long(f"The prompt has {len(ids):,} tokens{more}", most, param)
         grammar = None if sampling.json_schema is None else vocabulary.grammar(sampling.json_schema)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         return [

@@ -11,6 +11,8 @@ MOST_CHOICES, _MOST_TOP_LOGPROBS, _MOST_STOPS, _MOST_STOP_CHARS = 128, 20, 16, 2
 
 
 class BadRequest(UserError):
+    """With the `param` and the `code` that OpenAI's API gives such an error."""
+
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.code = param, code
@@ -18,21 +20,28 @@ class BadRequest(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """How a request's tokens are drawn, and when its completions end."""
+
     max_tokens: int | None = None
     """By default, as many as the context has room for."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     top_k: int | None = None
+    """Draw only from so many of the likeliest tokens."""
     top_p: float = 1.0
+    """Draw only from the likeliest tokens that make up this share of what `top_k` leaves."""
     n: int = 1
+    """Completions for each prompt."""
     seed: int | None = None
     """It gives the same random draws whatever else is in the batch."""
     stop: Sequence[str] = ()
     """Text that ends a completion, and is left out of it."""
     ignore_eos: bool = False
+    """Go on past the model's stop tokens."""
     top_logprobs: int = 0
     """How many of the likeliest tokens to list at each place."""
     json_schema: Mapping[str, Any] | None = None
+    """Draw only text that is JSON of this schema."""
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
@@ -61,6 +70,8 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """How an engine holds its model and its cache, and how large its batches are."""
+
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     weight_bits: Literal[4, 8] | None = None
     """Hold the blocks' matrices in so many bits. Lossy."""
@@ -75,6 +86,7 @@ class EngineSettings:
     batch_tokens: int | None = None
     """Tokens in one step; a longer prompt goes in chunks. By default 4096, and 512 on a CPU."""
     prefix_cache: bool = True
+    """Compute only once what prompts begin with in common."""
 
     def __post_init__(self) -> None:
         for name in ("devices", "max_len", "max_batch", "batch_tokens"):

@@ -34,6 +34,8 @@ Weights = WeightFiles | Mapping[str, Tensor]
 
 
 class Runner:
+    """Runs the batches that the scheduler makes. All ranks of a model make each call together."""
+
     def __init__(
         self,
         shape: Architecture,
@@ -85,38 +87,31 @@ class Runner:
             else:
                 into.copy_(weights[piece.name][piece.index])
 
+        def has(piece: Piece) -> bool:
+            if isinstance(weights, WeightFiles):
+                return not piece.is_adapter
+            return piece.name in weights
+
         for parameter, pieces in stacks(self._decoder):
             for piece, values in unstack(pieces, parameter):
-                if (
-                    not piece.is_adapter
-                    if isinstance(weights, WeightFiles)
-                    else piece.name in weights
-                ):
+                if has(piece):
                     fill(piece, values, write)
 
     def free_bytes(self) -> int:
-        """The least on any rank."""
-        device = self._world.device
-        is_gpu = device.type == "cuda"
-        own = (
-            torch.cuda.mem_get_info(device)[0]
-            if is_gpu
-            else cpu.free_memory_bytes(self._world.size) // self._world.size
-        )
+        """The memory that is free, on the rank that has least."""
+        if self.device.type == "cuda":
+            own = torch.cuda.mem_get_info(self.device)[0]
+        else:
+            own = cpu.free_memory_bytes(self._world.size) // self._world.size
         return min(self._world.gather(own))
 
     @torch.no_grad()
     def make_cache(self, pages: int, is_touched: bool = False) -> None:
         """A host gives memory only as it is first written to, unless all of it `is_touched` now."""
         make = torch.zeros if is_touched else torch.empty
-        self._cache = torch.empty(0)
-        self._cache = make(
-            self._shape.n_layers,
-            1 + pages,
-            *self._page,
-            dtype=self._dtype,
-            device=self._world.device,
-        )
+        size = (self._shape.n_layers, 1 + pages, *self._page)
+        self._cache = torch.empty(0)  # the old one goes first
+        self._cache = make(size, dtype=self._dtype, device=self.device)
         self._cache[:, 0] = 0
         # A kernel is first tried on a copy of what it is given, which had better be a small cache.
         q = self._cache.new_zeros(1, self._shape.n_heads // self._tp, self._shape.head_dim)
@@ -179,7 +174,7 @@ class Runner:
         return self._mixer(sizes, weights)
 
     def _gathered(self, logits: Tensor) -> Tensor:
-        """The ranks' parts of the vocabulary may differ by one."""
+        """The whole vocabulary's logits, from the ranks' parts, whose widths may differ by one."""
         size, vocabulary = self._tp, self._shape.vocab_size
         if size == 1 or not len(logits):
             return logits

@@ -88,12 +88,8 @@ class Scheduler:
         budget = self._batch_tokens - sum(each.cost for each in counts)
         for sequence in [each for each in self.running if each not in counts]:
             budget -= self._give(sequence, budget, counts)
-        for sequence in self._candidates() if budget > 0 and self.preemptions == before else ():
-            if budget <= 0 or len(self.running) >= self._max_batch:
-                break
-            if (is_admitted := self._admit(sequence, batch)) is False:
-                break
-            budget -= self._give(sequence, budget, counts) if is_admitted else 0
+        if budget > 0 and self.preemptions == before:  # after one, there is no room for more
+            self._admit_some(batch, budget, counts)
         places = {adapter: place for place, adapter in enumerate(each.adapter for each in counts)}
         chosen = sorted(counts, key=lambda each: places[each.adapter])
         for each in chosen:
@@ -108,7 +104,10 @@ class Scheduler:
             self.pages.fill(sequence.path, segment.start, sequence.done)
 
     def _make_room(self, batch: Batch) -> None:
-        """For each one's next token. The youngest gives way, and its pages stay while they can."""
+        """Find pages for each running sequence's next token.
+
+        If there are too few, the youngest gives way. Its pages stay in the cache while they can.
+        """
         place = 0
         while place < len(self.running):
             sequence = self.running[place]
@@ -133,7 +132,19 @@ class Scheduler:
         counts[sequence] = min(left, max(int(budget / sequence.cost), 1))
         return counts[sequence] * sequence.cost
 
+    def _admit_some(self, batch: Batch, budget: float, counts: dict[Sequence, int]) -> None:
+        """Start waiting sequences, for as long as the budget, the batch and the cache have room."""
+        for sequence in self._candidates():
+            if budget <= 0 or len(self.running) >= self._max_batch:
+                return
+            if (is_admitted := self._admit(sequence, batch)) is False:
+                return
+            if is_admitted:
+                budget -= self._give(sequence, budget, counts)
+
     def _candidates(self) -> list[Sequence]:
+        """The overdue in their order, and then the others by how much of them the cache has."""
+
         def turn(sequence: Sequence) -> tuple[bool, int]:
             if self.steps - sequence.arrived > PATIENCE_STEPS:
                 return False, 0

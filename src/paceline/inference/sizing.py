@@ -29,7 +29,7 @@ class Sizes:
 
 
 def require_fit(shape: Architecture, settings: EngineSettings, precision: Precision) -> None:
-    """The planner says so before any weight is read, and which width would fit."""
+    """Refuse a model that is too large before any weight is read, and say what would fit."""
     devices = settings.devices
     run = load_settings(None, {"training.precision": precision, "parallel.layout": f"tp={devices}"})
     given_layout(run.parallel, devices, shape)
@@ -40,16 +40,13 @@ def require_fit(shape: Architecture, settings: EngineSettings, precision: Precis
     asked = serving_plan(model, devices, settings.weight_bits or 8 * model.workload.value_bytes, 1)
     if not asked.fits:
         fitting = [bits for bits in (8, 4) if serving_plan(model, devices, bits, 1).fits]
-        way = (
-            f"It fits with --weight-bits {fitting[0]}, or use"
-            if fitting
-            else "Even 4 bits do not fit. Use"
-        )
+        way_out = "Even 4 bits do not fit. Use more --devices."
+        if fitting:
+            way_out = f"It fits with --weight-bits {fitting[0]}, or use more --devices."
         raise UserError(
             f"The weights take {asked.weights_gib:,.1f} GiB of a device's "
             f"{model.cluster.device.memory_gib:,.1f}, which leaves no room for a request. "
-            f"{way} more "
-            "--devices. `paceline plan --serve` lists the choices."
+            f"{way_out} `paceline plan --serve` lists the choices."
         )
 
 
@@ -80,8 +77,8 @@ def size_cache(
         budget = min(max(_USUAL_HOST_BYTES, asked), _HOST_SHARE * free_bytes)
     # More than some whole batches would be of little use. One page is the blank one.
     pages = min(int(budget // page_bytes) - 1, batches_kept * max_batch * each)
-    if pages < (each if settings.max_len else 1):
-        needed = (1 + (each if settings.max_len else 1)) * page_bytes
+    if pages < (least := each if settings.max_len else 1):
+        needed = (1 + least) * page_bytes
         raise UserError(
             f"A cache of {gib(budget)} is too small: a request needs {gib(needed)}. Raise "
             "--cache-gib or lower --max-len."

@@ -36,11 +36,9 @@ class Team:
             raise UserError("An engine on several devices needs a process without a process group.")
         self._followers: list[subprocess.Popen[bytes]] = []
         with ExitStack() as cleanup:
-            meeting = (
-                Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
-                if size > 1
-                else None
-            )
+            meeting = None
+            if size > 1:
+                meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
             cleanup.callback(self._dismiss)
             # They find modules as this process does. Ctrl-C is for it alone, which ends them.
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -63,7 +61,7 @@ class Team:
     def call(
         self, method: Callable[Concatenate[Runner, P], R], *arguments: P.args, **named: P.kwargs
     ) -> R:
-        """On every rank. This gives the first's result."""
+        """Call a method of every rank's runner, and give the first's result."""
         if not self._followers:
             return method(self.runner, *arguments, **named)
         try:

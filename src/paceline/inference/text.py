@@ -27,9 +27,8 @@ class TextStream:
         new = self._new_text()
         if not new or new.endswith("\ufffd"):
             # A token may end one character and begin the next, and a stop string may end there.
-            return (
-                self._release(new.rstrip("\ufffd")) if self._has_stop(new.rstrip("\ufffd")) else ""
-            )
+            whole = new.rstrip("\ufffd")
+            return self._release(whole) if self._has_stop(whole) else ""
         self._tokens = self._tokens[self._shown :]
         self._shown = len(self._tokens)
         return self._release(new)

@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x + residual)`, and that sum."""
+    """Give `rms_norm(x + residual, weight)` and that sum, in one pass."""
     require_shape("residual", residual, x.shape, x)
     require_shape("weight", weight, x.shape[-1:], x)
     normed, total = norm.add_rms_norm(*_rows_of_both(x, residual), weight, eps)
@@ -28,7 +28,7 @@ def add_rms_norm(
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotate (..., heads, head_dim) by each token's own angles, (..., head_dim / 2).
+    """Rotate q and k, (..., heads, head_dim), by each token's own angles, (..., head_dim / 2).
 
     Channel i is paired with i + head_dim / 2. The angles get no gradient.
     """
@@ -44,13 +44,13 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+    """`silu(gate) * up`, which keeps only its inputs for the backward pass."""
     require_shape("up", up, gate.shape, gate)
     return glu(*_rows_of_both(gate, up), is_gelu=False).view(gate.shape)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`gelu(gate, approximate="tanh") * up`."""
+    """`gelu(gate, approximate="tanh") * up`, which keeps only its inputs for the backward pass."""
     require_shape("up", up, gate.shape, gate)
     return glu(*_rows_of_both(gate, up), is_gelu=True).view(gate.shape)
 

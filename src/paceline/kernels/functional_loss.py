@@ -37,11 +37,12 @@ def cross_entropy(
     z_loss: float = 0.0,
     inplace: bool = False,
 ) -> Tensor:
-    """Each token's `weight * (z_loss * logsumexp**2 - log_prob)`, for (..., vocabulary).
+    """The cross-entropy of logits (..., vocabulary) against token ids (...).
 
-    The mean is over the targets that are not ignored, and is 0 if there are none. With `inplace`,
-    the backward pass writes the gradient over the logits. On a GPU, a target outside the
-    vocabulary gives NaN, since an error would have to wait for the device.
+    Each token's loss is `weight * (z_loss * logsumexp**2 - log_prob)`. The mean is over the targets
+    that are not ignored, and is 0 if there are none. With `inplace`, the backward pass writes the
+    gradient over the logits. On a GPU, a target outside the vocabulary gives NaN, since an error
+    would have to wait for the device.
     """
     _require_targets(targets, weights, logits, reduction)
     ids, shaping = targets.flatten().long(), _shaping(temperature, soft_cap)
@@ -113,9 +114,14 @@ def linear_log_probs(
     soft_cap: float | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """Each target's log-probability, and 0 where it is ignored. Any loss can be made of them."""
+    """Each target's log-probability under `hidden @ weight.T + bias`, or 0 where it is ignored.
+
+    Any loss can be made of them, and the logits are never all held.
+    """
     return -linear_cross_entropy(
-        *(hidden, weight, targets),
+        hidden,
+        weight,
+        targets,
         bias=bias,
         reduction="none",
         ignore_index=ignore_index,
@@ -149,7 +155,7 @@ def _shaping(temperature: float, soft_cap: float | None) -> Shaping:
 
 
 def _sharded(head: Head, group: dist.ProcessGroup) -> tuple[Head, int]:
-    """With the size of the whole vocabulary."""
+    """The head as this rank's shard of the group's, and the size of the whole vocabulary."""
     sizes = torch.empty(group.size(), dtype=torch.int64, device=head.weight.device)
     compat.all_gather(sizes, sizes.new_tensor([len(head.weight)]), group=group)
     rows = sizes.tolist()

@@ -54,6 +54,8 @@ class Post:
 
 
 class Agent(SimpleElasticAgent):
+    """PyTorch's `run` calls the first four methods, whose names and arguments are its own."""
+
     _peers: Peers
 
     def __init__(self, post: Post, handler: RendezvousHandler) -> None:
@@ -150,6 +152,7 @@ class Agent(SimpleElasticAgent):
         return announced and self._face(*announced)
 
     def _unless_echo(self, fault: Fault | None) -> Fault | None:
+        """Hold back a fault that looks like the effect of another, to give that time to show."""
         if fault is None or not fault.is_echo:
             return fault
         self._echo_since = self._echo_since or time.monotonic()
@@ -159,6 +162,7 @@ class Agent(SimpleElasticAgent):
         return fault if time.monotonic() - self._echo_since > wait_s else None
 
     def _announce(self, fault: Fault, crew: Crew) -> None:
+        """Tell all nodes. The one whose fault is the round's first records it."""
         post = self._post
         is_out_of_memory = fault.kind == "killed" and crew.met_memory_killer
         if is_out_of_memory:
@@ -173,6 +177,7 @@ class Agent(SimpleElasticAgent):
         post.folder.record_event(event, **facts, cause=fault.cause, stack=fault.stack)
 
     def _face(self, fault: Fault, stop: str | None) -> Fault:
+        """On every node: raise if the fault ends the job, or else say that it goes on."""
         self._post.faults.append(fault)
         if fault.kind == "mistake":
             raise UserError(fault.cause)

@@ -82,27 +82,24 @@ class Crew:
         return was_killed and cpu.memory_kills() > self._memory_kills
 
     def poll(self) -> Outcome | None:
-        """None while they are at work."""
+        """How the workers have ended, or None while they are at work."""
         self._update()
         failed = [(each, each.mailbox.last_words()) for each in self._workers if each.status]
-        if ended := [
-            -each.status for each, _ in failed if each.status and -each.status in signals.STOP
-        ]:
-            return Left(signal.Signals(ended[0]), "")  # it had not yet begun to train
+        for each, _ in failed:
+            if each.status and -each.status in signals.STOP:  # it had not yet begun to train
+                return Left(signal.Signals(-each.status), "")
         left = [said for _, said in failed if said.get("kind") == "stopped"]
-        faults = [self._fault(each, said) for each, said in failed if said not in left]
         if unsaved := [said for said in left if not said["cause"]]:
             return Left(signal.Signals(unsaved[0]["signal"]), "")
+        faults = [self._fault(each, said) for each, said in failed if said not in left]
         if faults := faults + self._hangs():
             return first_cause(faults)
         if self._running():
             return None
+        if not left:
+            return Finished()
         causes = (signal.Signals(said["signal"]) for said in left if said["signal"])
-        return (
-            Left(next(causes, None), left[0]["cause"], left[0].get("flops_per_s"))
-            if left
-            else Finished()
-        )
+        return Left(next(causes, None), left[0]["cause"], left[0].get("flops_per_s"))
 
     def send(self, number: signal.Signals) -> None:
         for worker in self._running():
@@ -110,7 +107,7 @@ class Crew:
                 os.kill(worker.pid, number)
 
     def kill(self) -> None:
-        """And wait, since the next workers need their devices' memory."""
+        """Kill them and wait, since the next workers need their devices' memory."""
         self.send(signal.SIGKILL)
         deadline = time.monotonic() + _KILL_WAIT_S
         while self._running() and time.monotonic() < deadline:
@@ -137,6 +134,7 @@ class Crew:
         return Fault("killed", describe_exit(worker.status or 0), *where, worker.pulse.stack)
 
     def _hangs(self) -> list[Fault]:
+        """Once any is overdue: those that are frozen, or else all that still run."""
         now, running = time.monotonic(), self._running()
         if all(now < min(w.pulse.deadline, w.pulse.time + self._silence_s) for w in running):
             return []

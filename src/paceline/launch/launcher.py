@@ -17,9 +17,9 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from paceline.launch.agent import Agent, Post
-from paceline.launch.bench import sit_out
 from paceline.launch.nursery import Nursery
 from paceline.launch.rendezvous import Rendezvous
+from paceline.launch.sitting_out import sit_out
 from paceline.launch.worker import Work
 from paceline.runtime import compat, signals
 from paceline.runtime.world import require_gpus
@@ -46,7 +46,7 @@ class Launcher:
         self._nursery.close()
 
     def run(self, work: Work, folder: RunFolder) -> None:
-        """Until all workers have done `work`. After a fault, they are all started again."""
+        """Return once all workers have done `work`. After a fault, they are all started again."""
         rendezvous, recovery = self._rendezvous, self._settings.recovery
         post = Post(pickle.dumps(work), self._workers, self._nursery, rendezvous, folder, recovery)
         finishes = len(folder.events("finished"))
@@ -76,7 +76,7 @@ class Launcher:
 
 
 def launch_workers(work: Work, module: str, folder: RunFolder, workers: int) -> None:
-    """On this machine alone, and only once."""
+    """Run work on this machine alone, with no restart after a fault."""
     settings = RunSettings.model_validate({"recovery": {"max_restarts": 0}})
     with closing(Launcher(module, workers, settings)) as launcher:
         launcher.run(work, folder)

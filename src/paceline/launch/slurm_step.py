@@ -28,5 +28,5 @@ def join_slurm_step(settings: RunSettings) -> RunSettings:
 
 
 def first_host(node_list: str) -> str:
-    """Of a list such as `rack[1-2]-gpu[08-12,20],login`."""
+    """The first name in a list such as `rack[1-2]-gpu[08-12,20],login`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", node_list).partition(",")[0]

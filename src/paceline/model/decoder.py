@@ -54,7 +54,7 @@ class FeedForward(nn.Module):
         self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """As far as a block may compute it again."""
+        """The first matmul, which a block may compute again. `finish` does the rest."""
         gate_up: Tensor = self.gate_up(x, context)
         return gate_up
 

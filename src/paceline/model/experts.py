@@ -72,5 +72,5 @@ class Mixture(nn.Module):
         return balance(self._layer, probabilities, chosen)
 
     def finish(self, y: Tensor, context: Context) -> Tensor:
-        """Nothing is left, as its backward pass needs the results of its last matmul too."""
+        """`forward` has done it all, as the backward pass needs the last matmul's results too."""
         return y

@@ -45,6 +45,11 @@ class Totals:
 
 
 class ParallelModel:
+    """Each stage is built without memory, is split, packed and sharded, and only then allocated.
+
+    All ranks call together whatever runs the model or sums over it.
+    """
+
     def __init__(
         self,
         model: Architecture | ForeignModel,
@@ -132,13 +137,13 @@ class ParallelModel:
         return self._held(lambda each: each if each.requires_grad else None, copies=False)
 
     def saved_weights(self) -> Iterator[Held]:
-        """With copies. An adapter's base is not among them, as it is read again."""
+        """What a checkpoint holds, with copies. An adapter's base is read again, and not saved."""
         return self._held(
             lambda each: each if each.requires_grad or not self._is_adapted else None, True
         )
 
     def matrices(self) -> list[nn.Parameter]:
-        """The blocks' that train, without the routers."""
+        """The blocks' matrices that train, without the routers."""
         return [
             parameter
             for parameter, (piece, *_) in self._stacks
@@ -153,7 +158,7 @@ class ParallelModel:
                 yield from unstack(pieces, rows[parameter], local_rows(parameter)[1])
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
-        """Leave the gradients of all ranks' micro-batches together."""
+        """Run both passes. The gradients are then the sums over all ranks' micro-batches."""
         inputs = self._prepared(micro_batches, objective)
         if self._pipeline:
             losses = self._pipeline.run(inputs, backward=True)

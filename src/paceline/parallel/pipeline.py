@@ -42,7 +42,7 @@ class Pipeline:
 
     @property
     def sink(self) -> DeferringSink | None:
-        """If the backward pass is split."""
+        """What takes the weights' gradients, if the schedule splits the backward pass."""
         is_split = self.timing is not None or self._settings.schedule == "zero_bubble"
         return self._deferring if is_split else None
 

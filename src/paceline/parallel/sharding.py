@@ -46,11 +46,7 @@ class Sharding:
         if self._dense is None:  # no weight is on a second rank for data parallelism's sake
             return
         steps = []
-        if (
-            isinstance(decoder, Decoder)
-            and decoder.embedding is not None
-            and not decoder.shares_embedding
-        ):
+        if isinstance(decoder, Decoder) and decoder.embedding and not decoder.shares_embedding:
             steps.append([self._shard(decoder.embedding, self._dense, self._reshards)])
         for block in decoder.blocks:
             experts = [

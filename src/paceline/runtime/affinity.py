@@ -15,7 +15,7 @@ _SYSTEM = Path("/sys")
 
 
 def bind(device: torch.device, workers: int) -> None:
-    """Unless it is alone here, or whoever started it has bound it already."""
+    """Bind this worker, unless it is alone here or whoever started it has done so already."""
     if sys.platform != "linux" or workers == 1:
         return
     allowed = cpu.allowed_cores()
@@ -32,13 +32,13 @@ def bind(device: torch.device, workers: int) -> None:
 
 
 def share(cores: Sequence[set[int]], worker: int, workers: int) -> set[int]:
-    """Neighbours, and none if there are too few to go round."""
+    """A worker's run of neighbouring cores; none if there are too few to go round."""
     each = len(cores) // workers
     return set().union(*cores[worker * each : (worker + 1) * each])
 
 
 def _physical_cores(allowed: frozenset[int]) -> list[set[int]]:
-    """The hardware threads of each, in order of NUMA node."""
+    """The hardware threads of each core, in order of NUMA node."""
     nodes = [_listed(path) for path in sorted(_SYSTEM.glob("devices/system/node/node*/cpulist"))]
     cores: dict[tuple[int, int], set[int]] = {}
     for number in allowed:
@@ -55,7 +55,7 @@ def _near(device: torch.device) -> set[int]:
 
 
 def _listed(path: Path) -> set[int]:
-    """From such as `0-15,32-47`."""
+    """The numbers in a file that holds a list such as `0-15,32-47`."""
     try:
         spans = [each.split("-") for each in path.read_text().strip().split(",") if each]
         return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}

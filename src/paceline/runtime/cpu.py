@@ -73,7 +73,7 @@ def thin_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def allowed_cores() -> frozenset[int]:
-    """As they were before this worker was bound to its share of them."""
+    """Those that this process might use before it was bound to its share of them."""
     is_linux = sys.platform == "linux"
     return frozenset(os.sched_getaffinity(0) if is_linux else range(os.cpu_count() or 1))
 
@@ -102,7 +102,7 @@ def memory_bytes() -> int:
 
 
 def free_memory_bytes(workers: int) -> int:
-    """If the machine has so many workers of this one's size."""
+    """What is left to take, if the machine has so many workers of this one's size."""
     under_limit = memory_bytes() - workers * psutil.Process().memory_info().rss
     return int(min(psutil.virtual_memory().available, under_limit))
 

@@ -29,6 +29,8 @@ _joins = itertools.count()
 
 @dataclass(frozen=True)
 class World:
+    """All workers call each method together. Values travel on the host, over `control`."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -132,7 +134,7 @@ def join_world() -> Iterator[World]:
 
 @contextmanager
 def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[World]:
-    """Of processes on this machine, which meet through that file and so open no port to meet on."""
+    """Join processes on this machine. They meet through that file, and so on no port."""
     threads, device = torch.get_num_threads(), _take_device(rank, size)
     if size == 1:
         yield World(device)

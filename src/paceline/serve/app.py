@@ -51,15 +51,10 @@ class Service:
         """Completions that have been accepted and have not ended."""
 
     def app(self) -> Starlette:
+        chat, text = (_Endpoint(partial(self._complete, x)) for x in (ChatRequest, TextRequest))
         routes = [
-            Route(
-                "/v1/chat/completions",
-                _Endpoint(partial(self._complete, ChatRequest)),
-                methods=["POST"],
-            ),
-            Route(
-                "/v1/completions", _Endpoint(partial(self._complete, TextRequest)), methods=["POST"]
-            ),
+            Route("/v1/chat/completions", chat, methods=["POST"]),
+            Route("/v1/completions", text, methods=["POST"]),
             Route("/v1/models", self._list_models),
             Route("/v1/models/{name:path}", self._show_model),
             Route("/health", self._health),

@@ -45,14 +45,13 @@ class Reply:
             "logprobs": None,
         }
         if self._request.listed_logprobs is not None:
-            choice["logprobs"] = (self._chat_logprobs if self._is_chat else self._text_logprobs)(
-                piece
-            )
+            listed = self._chat_logprobs if self._is_chat else self._text_logprobs
+            choice["logprobs"] = listed(piece)
         if not self._is_chat:
             return choice | {"text": piece.text}
-        message = {"content": piece.text} | (
-            {} if piece.choice in self._begun else {"role": "assistant"}
-        )
+        message = {"content": piece.text}
+        if piece.choice not in self._begun:
+            message["role"] = "assistant"
         self._begun.add(piece.choice)
         return choice | {"delta" if self._request.stream else "message": message}
 
@@ -63,12 +62,12 @@ class Reply:
         prompts = sum(len(x[0].prompt) for x in groups)
         made = sum(len(x.tokens) for x in completions)
         cached = sum(min(each.cached_tokens for each in group) for group in groups)
-        usage = {
+        return {
             "prompt_tokens": prompts,
             "completion_tokens": made,
             "total_tokens": prompts + made,
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
-        return {**usage, "prompt_tokens_details": {"cached_tokens": cached}}
 
     def _chat_logprobs(self, piece: Piece) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -112,7 +111,6 @@ class Reply:
 def error_body(
     status: int, message: str, param: str | None = None, code: str | None = None
 ) -> Json:
-    kind = {429: "rate_limit_error"}.get(
-        status, "server_error" if status >= 500 else "invalid_request_error"
-    )
+    usual = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else usual
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}

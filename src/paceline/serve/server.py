@@ -32,18 +32,19 @@ def bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
         listener.close()
-        raise UserError(
-            f"Port {port} of {host} cannot be used: {getattr(error, 'strerror', error)}."
-        ) from None
+        raise _unusable(host, port, error) from None
     return listener
 
 
 def run(
     engine: Engine, listener: socket.socket, name: str, api_key: str | None, max_queue: int
 ) -> None:
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
     engine.warm_up()
     metrics = Metrics(engine)
-    worker = Worker(engine, metrics, on_failure=lambda: setattr(server, "should_exit", True))
+    worker = Worker(engine, metrics, on_failure=stop)
     app = Service(engine, worker, metrics, name, api_key, max_queue).app()
     server = uvicorn.Server(
         uvicorn.Config(
@@ -60,12 +61,10 @@ def run(
     try:
         listener.listen(server.config.backlog)
     except OSError as error:
-        raise UserError(f"Port {port} of {host} cannot be used: {error.strerror}.") from None
+        raise _unusable(host, port, error) from None
     sizes, address = engine.sizes, f"[{host}]" if ":" in host else host
     # uvicorn raises the signal again once it is done, which must not cut the cleaning up short.
-    with signals.handling(
-        lambda *_: setattr(server, "should_exit", True), signal.SIGTERM, signal.SIGINT
-    ):
+    with signals.handling(stop, signal.SIGTERM, signal.SIGINT):
         logger.info(
             "Serving %s at http://%s:%d/v1, with a context of %s tokens.",
             name,
@@ -79,3 +78,7 @@ def run(
             worker.stop()
     if worker.failure:
         raise worker.failure
+
+
+def _unusable(host: str, port: int, error: Exception) -> UserError:
+    return UserError(f"Port {port} of {host} cannot be used: {getattr(error, 'strerror', error)}.")

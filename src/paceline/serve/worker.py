@@ -113,7 +113,7 @@ class Worker:
                 logger.warning("A request has failed. %s", each.error)
 
     def _give_up(self, error: Exception) -> None:
-        """On the requests under way. After such as running out of memory, later ones may do."""
+        """Fail the requests under way. Later ones may still run, as after running out of memory."""
         logger.error("A step has failed: %s", error, exc_info=not isinstance(error, RunError))
         unfinished = list(self._jobs)
         with suppress(RunError):

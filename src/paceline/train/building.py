@@ -15,7 +15,10 @@ from paceline.train.job import Job
 
 
 def build(job: Job, world: World, is_frozen: bool = False) -> tuple[ParallelModel, Batcher, str]:
-    """With what makes its batches, and whose modules it has. Only transformers' come filled."""
+    """The model, what makes its batches, and in words whose modules it has.
+
+    A model from transformers comes with its weights. The decoder needs `fill_with_first`.
+    """
     settings, shape, training = job.settings, job.source.architecture, job.settings.training
     assert training.micro_batch_tokens is not None
     inner = shape if isinstance(shape, Architecture) else world.agree(lambda: _foreign(job))
@@ -30,11 +33,8 @@ def build(job: Job, world: World, is_frozen: bool = False) -> tuple[ParallelMode
         pads=isinstance(inner, ForeignModel) and not inner.packs,
         forks=can_fork and training.rows != "replies",
     )
-    return (
-        model,
-        batcher,
-        inner.describe() if isinstance(inner, ForeignModel) else "Paceline's own decoder",
-    )
+    path = inner.describe() if isinstance(inner, ForeignModel) else "Paceline's own decoder"
+    return model, batcher, path
 
 
 def fill_with_first(model: ParallelModel, job: Job, only_frozen: bool = False) -> None:

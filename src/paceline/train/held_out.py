@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass
 class Losses:
-    """Each by the name of a source."""
+    """Totals over some batches. The sums and the targets are by the name of their source."""
 
     sums: dict[str, float] = field(default_factory=dict)
     targets: Counter[str] = field(default_factory=Counter)
@@ -33,6 +33,7 @@ class Losses:
 
 
 def ticking(batches: Iterable[T], tick: Callable[[], None]) -> Iterator[T]:
+    """Give a sign of life after each."""
     for each in batches:
         yield each
         tick()

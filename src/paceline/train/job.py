@@ -42,6 +42,8 @@ _POST_TRAINING_SHARE = 0.05  # of those, for preferences and rewards
 
 @dataclass(frozen=True)
 class Job:
+    """A run's checked inputs and its plan. Every rank has the same."""
+
     settings: RunSettings
     """With a value for everything that has a default."""
     source: ModelSource
@@ -82,7 +84,7 @@ class Job:
         return list(self.moved_stages) or stage_ranges(self.costs.workload, count)
 
     def stage_share(self, rank: int) -> float:
-        """Of a micro-batch's operations, for this rank."""
+        """The share of a micro-batch's operations that this rank does."""
         (blocks, head), layout = layer_costs(self.costs.workload), self.layout
         costs = [sum(blocks[each.start : each.stop]) for each in self.stages]
         costs[-1] += head
@@ -105,7 +107,7 @@ class Job:
 
 
 def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = True) -> Job:
-    """Preparing a job's own settings again gives the same job."""
+    """Check the inputs, fill in the defaults and plan. A job's own settings give it again."""
     from_scratch = settings.model.from_scratch
     source = open_model(settings, weights=False)
     given_layout(settings.parallel, cluster.devices, source.architecture)
@@ -152,17 +154,19 @@ def _require_can_sample(settings: RunSettings, shape: Shape, devices: int) -> No
 
 
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
+    """Values for what the settings leave open, and their paths made absolute."""
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
     device, experts = default_device(), source.architecture.experts
     precision = fastest_precision(device) if training.precision == "auto" else training.precision
     # bf16 would round much of an adapter away.
     exported = "fp32" if lora.merge or precision == "fp32" else "bf16"
-    way = "scratch" if settings.model.from_scratch else "lora" if lora.rank else "full"
-    usual, most = _RATES[way]
-    is_next_token = training.objective == "next_token"
-    lr = min(usual * 4096 / source.architecture.hidden_size, most)
-    lr = float(f"{lr if is_next_token or way == 'scratch' else lr * _POST_TRAINING_SHARE:.2g}")
-    warmup = min(-(-data.order.steps // 20), 2000)
+    lr, warmup, balance_weight = optimizer.lr, optimizer.warmup_steps, training.balance_weight
+    if lr is None:
+        lr = _usual_rate(settings, source.architecture.hidden_size)
+    if warmup is None:
+        warmup = min(-(-data.order.steps // 20), 2000)
+    if balance_weight is None and experts and training.objective == "next_token":
+        balance_weight = experts.balance_weight
     return {
         "model.name": source.name,
         "model.revision": source.revision,
@@ -177,13 +181,9 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         "training.epochs": training.epochs or (None if training.steps or training.tokens else 1),
         "training.precision": precision,
         "training.batch_size": data.order.batch_size,
-        "training.balance_weight": experts.balance_weight
-        if experts and training.balance_weight is None and is_next_token
-        else training.balance_weight,
-        "optimizer.lr": lr if optimizer.lr is None else optimizer.lr,
-        "optimizer.warmup_steps": warmup
-        if optimizer.warmup_steps is None
-        else optimizer.warmup_steps,
+        "training.balance_weight": balance_weight,
+        "optimizer.lr": lr,
+        "optimizer.warmup_steps": warmup,
         "lora.alpha": lora.scale * lora.rank or None,
         "rl.rewards": [made_absolute(each) for each in settings.rl.rewards],
         "rl.environment": settings.rl.environment and made_absolute(settings.rl.environment),
@@ -193,6 +193,15 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
         "output.dir": _place(settings.output.dir),
         "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
     }
+
+
+def _usual_rate(settings: RunSettings, width: int) -> float:
+    way = "scratch" if settings.model.from_scratch else "lora" if settings.lora.rank else "full"
+    usual, most = _RATES[way]
+    lr = min(usual * 4096 / width, most)
+    if settings.training.objective != "next_token" and way != "scratch":
+        lr *= _POST_TRAINING_SHARE
+    return float(f"{lr:.2g}")
 
 
 def _place(name: str | None) -> str | None:

@@ -5,6 +5,7 @@ import gc
 import os
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
 from paceline.runtime import affinity, garbage, signals
@@ -14,7 +15,7 @@ from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain
 from paceline.spec.hosts import host_name
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
-from paceline.train.pacing import Pacer, Probe
+from paceline.train.pacing import Order, Pacer, Probe
 from paceline.train.profiling import Tracer
 from paceline.train.reporting import Reporter, open_reporter
 from paceline.train.rewinding import Rewind, SpikeWatch
@@ -22,6 +23,16 @@ from paceline.train.start import Request, Start, record_start, settle
 from paceline.train.trainer import Trainer
 
 _MOST_FAILED_STEPS_IN_A_ROW = 20
+
+
+class _Decision(NamedTuple):
+    """What all ranks do after a step."""
+
+    is_due: bool
+    """Whether to save."""
+    order: Order
+    rewind: Rewind | None
+    is_leaving: bool
 
 
 def work(kind: type[Trainer], request: Request, world: World, heart: Heartbeat) -> None:
@@ -52,6 +63,8 @@ def run(
 
 
 class _Loop:
+    """All that happens between steps: reports, saves, responses to slow ranks, and leaving."""
+
     def __init__(self, kind: type[Trainer], start: Start, world: World, heart: Heartbeat) -> None:
         self._kind, self._step_in_hand, self._running = kind, 0, ExitStack()
         self._longest_step_s: float | None = None
@@ -99,24 +112,20 @@ class _Loop:
             pacer.close(self._trainer.progress.step)
 
     def _go_on(self, reporter: Reporter, pacer: Pacer) -> tuple[range, ...] | None:
-        """To the last step, or until the layers are to be cut into these stages."""
+        """Take steps up to the last; or until layers are to move, and give their new stages."""
         trainer, last = self._trainer, self._job.data.order.steps
         while True:
             is_best = self._step(reporter)
-            assert trainer.timed is not None
-            pacer.restart_s = self._building_s + 2 * trainer.saver.write_s + trainer.timed.seconds
-            step, is_spiking = trainer.progress.step, bool(self._spikes and self._spikes.since)
-            is_due = is_best or (trainer.saver.is_due(step) and not is_spiking)
-            own = (is_due, pacer.order(step, trainer.timed, step == last), self._way_back(step))
-            wishes = self._world.gather((*own, self._stop.cause))
-            is_due, order, rewind, _ = wishes[0]
+            is_due, order, rewind, is_leaving = self._decide(pacer, is_best)
+            step = trainer.progress.step
             if rewind:
                 self._rewind(rewind)
             if step == last:
                 return None
-            if any(cause for *_, cause in wishes):
+            if is_leaving:
                 self._leave()
             if isinstance(order, Probe):
+                assert trainer.timed is not None
                 order = pacer.probe(order, step, trainer.timed, trainer.longest_micro_batch)
             match order:
                 case Rebalance(speeds):
@@ -131,6 +140,21 @@ class _Loop:
             if is_due and trainer.progress.skipped_in_a_row < 2:
                 self._be_patient()
                 trainer.saver.save(trainer.progress)
+
+    def _decide(self, pacer: Pacer, is_best: bool) -> _Decision:
+        """In one gather. Rank 0 decides, except that a signal to any rank makes all leave."""
+        trainer, last = self._trainer, self._job.data.order.steps
+        assert trainer.timed is not None
+        pacer.restart_s = self._building_s + 2 * trainer.saver.write_s + trainer.timed.seconds
+        step, is_spiking = trainer.progress.step, bool(self._spikes and self._spikes.since)
+        own = _Decision(
+            is_due=is_best or (trainer.saver.is_due(step) and not is_spiking),
+            order=pacer.order(step, trainer.timed, step == last),
+            rewind=self._way_back(step),
+            is_leaving=self._stop.cause is not None,
+        )
+        wishes = self._world.gather(own)
+        return wishes[0]._replace(is_leaving=any(each.is_leaving for each in wishes))
 
     def _move_layers(self, stages: tuple[range, ...]) -> None:
         """Through a checkpoint, which loads into any layout."""
@@ -177,7 +201,7 @@ class _Loop:
         self._world.gather(None)  # no node may take the job for done before it is
 
     def _step(self, reporter: Reporter) -> bool:
-        """Whether it is to be kept as the best."""
+        """Take and report a step. True if it is to be kept as the best."""
         job, trainer = self._job, self._trainer
         step, last = trainer.progress.step + 1, job.data.order.steps
         self._step_in_hand = step
@@ -198,9 +222,8 @@ class _Loop:
 
         failed = trainer.progress.skipped_in_a_row
         # One bad batch at the very end costs no model, but two are a sign of bad weights.
-        if "skipped" in metrics and failed >= (
-            min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW
-        ):
+        most = min(2, last) if step == last else _MOST_FAILED_STEPS_IN_A_ROW
+        if "skipped" in metrics and failed >= most:
             trainer.saver.settle()
             raise RunError(
                 f"Training stopped at step {step}: {failed} in a row were skipped, the last "
@@ -209,6 +232,7 @@ class _Loop:
         return is_best
 
     def _leave(self, left_out: LeaveOut | None = None) -> None:
+        """Save, and then raise `Stopped`; or `LeftOut`, on the node that is."""
         trainer, step = self._trainer, self._trainer.progress.step
         self._be_patient()
         self._tracer.close(step)
@@ -235,4 +259,5 @@ class _Loop:
         return PATIENCE_S if longest is None else max(10 * longest, LEAST_HANG_TIMEOUT_S)
 
     def _be_patient(self) -> None:
+        """Tell the launcher that what comes next may take far longer than a step."""
         self._heart.expect(self._trainer.progress.step, max(PATIENCE_S, self._timeout_s()))

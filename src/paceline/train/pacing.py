@@ -26,6 +26,8 @@ _SECONDS_BETWEEN_SPARE_COUNTS = 5.0
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
+    """An order to time every rank's device, and perhaps the links between them."""
+
     tests_links: bool
 
 
@@ -100,6 +102,7 @@ class Pacer:
         )
 
     def _share_left(self) -> float | None:
+        """Of the nodes, if one were left out; None if the job could not go on without it."""
         nodes = self._world.size // self._world.node_size
         if time.monotonic() - self._counted > _SECONDS_BETWEEN_SPARE_COUNTS:
             counts = self._job.folder.events("spares")
@@ -116,6 +119,7 @@ class Pacer:
 
 
 def _pipeline_state(job: Job) -> PipelineState:
+    """With how many micro-batches in flight, and how many layers, a rank has memory for."""
     workload, layout, plan, stages = job.costs.workload, job.layout, job.plan, tuple(job.stages)
     memory_gib = HEADROOM * job.costs.cluster.device.memory_gib
     needed_gib = sum(plan.memory_parts_gib.values()) - plan.memory_parts_gib["cache"]
@@ -133,5 +137,6 @@ def _pipeline_state(job: Job) -> PipelineState:
 
 
 def _unmeasured(job: Job) -> dict[str, Any] | None:
+    """The decision that ended the last set of workers, if its gain is still to be measured."""
     events = job.folder.events(*DECISIONS, "gain_measured")
     return events[-1] if events and events[-1]["event"] == "node_left_out" else None

@@ -34,10 +34,9 @@ class Tracer:
             yield
             return
         if self._profile is None:
-            activities = [
-                ProfilerActivity.CPU,
-                *[ProfilerActivity.CUDA] * (self._world.device.type == "cuda"),
-            ]
+            activities = [ProfilerActivity.CPU]
+            if self._world.device.type == "cuda":
+                activities.append(ProfilerActivity.CUDA)
             self._profile, self._first = profile(activities=activities, record_shapes=True), step
             self._profile.start()
             self._world.gather(None)  # starting takes each rank another time, which is no lateness
@@ -57,11 +56,8 @@ class Tracer:
             return
         recorded, self._profile = self._profile, None
         recorded.stop()
-        path = (
-            self._folder.traces_dir
-            / f"steps-{self._first}-{step}"
-            / f"rank-{self._world.rank}.json.gz"
-        )
+        folder = self._folder.traces_dir / f"steps-{self._first}-{step}"
+        path = folder / f"rank-{self._world.rank}.json.gz"
         try:
             _export(recorded, path)
         except (OSError, RuntimeError) as error:

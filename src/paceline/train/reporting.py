@@ -41,11 +41,10 @@ class Reporter:
 def open_reporter(start: Start, world: World, steps_done: int, path: str) -> Iterator[Reporter]:
     """`path` says whose modules run."""
     with ExitStack() as cleanup:
-        yield (
-            Reporter()
-            if world.rank
-            else _FirstRankReporter(start, world, steps_done, path, cleanup)
-        )
+        if world.rank:
+            yield Reporter()
+        else:
+            yield _FirstRankReporter(start, world, steps_done, path, cleanup)
 
 
 class _FirstRankReporter(Reporter):

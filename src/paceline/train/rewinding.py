@@ -23,7 +23,7 @@ class Rewind(NamedTuple):
 
 
 class SpikeWatch:
-    """On rank 0."""
+    """Follows the loss on rank 0, from the metrics that the run folder already has."""
 
     def __init__(self, settings: RunSettings, folder: RunFolder, step: int) -> None:
         self._settings = settings

@@ -28,6 +28,8 @@ _ASSUMED_BYTES_PER_S, _ASSUMED_LEAST_S = 1e9, 0.05  # until a save has been time
 
 
 class Saver:
+    """A run's series of checkpoints. All ranks call each method that saves or loads together."""
+
     def __init__(self, job: Job, world: World, model: ParallelModel, optimizer: Optimizer) -> None:
         self._job, self._world, self._model, self._optimizer = job, world, model, optimizer
         self._settings = each = job.settings.checkpoint
@@ -40,13 +42,15 @@ class Saver:
         """The last is the one to keep, once it has been saved."""
         optimizer.before_step = self._wait_for_snapshot
         self.waited_s = 0.0
-        """By the optimiser, so far."""
+        """How long the optimiser has waited for snapshots so far."""
         self.saved_step = 0
         """Of the newest checkpoint that is known to be committed."""
         self.has_read = False
         """Whether any checkpoint, sound or not, has been read into the weights."""
         held = sum(each[0].nbytes * (1 + len(each)) for each in optimizer.moments.values())
-        self._cost_s = self._write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
+        self.write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
+        """How long a save takes: as last measured, or else a guess."""
+        self._cost_s = self.write_s
         self._last_begun = self._born = time.monotonic()
         events = job.folder.events() if world.rank == 0 else []
         kinds = [event["event"] for event in events]
@@ -92,15 +96,10 @@ class Saver:
         return self._series.is_saving
 
     @property
-    def write_s(self) -> float:
-        """As last measured, or else a guess."""
-        return self._write_s
-
-    @property
     def interval_s(self) -> float:
         elapsed_s = self._earlier_s + time.monotonic() - self._born
         between_s = time_between_faults_s(self._world.size, self._faults, elapsed_s)
-        return save_interval_s(self._cost_s, self._write_s, between_s)
+        return save_interval_s(self._cost_s, self.write_s, between_s)
 
     def save(self, progress: Progress) -> None:
         """In the background. If it fails, that is reported and the run goes on."""
@@ -127,7 +126,7 @@ class Saver:
         self._series.drop_after(step)
 
     def wait_for_commands(self, tick: Callable[[], None]) -> None:
-        """All ranks do, so that none takes rank 0 for hung."""
+        """Wait for `checkpoint.on_save`. All ranks do, so that none takes rank 0 for hung."""
         if after := self._after:
             while not self._world.first(after.ends_soon):
                 tick()
@@ -168,7 +167,7 @@ class Saver:
             self._job.folder.record_event("checkpoint_failed", step=step, cause=str(saved))
             return
         self._cost_s = saved.stall_s + saved.cpu_s * (self._world.device.type == "cpu")
-        self._write_s = saved.write_s
+        self.write_s = saved.write_s
         facts = {"stall_s": saved.stall_s, "write_s": saved.write_s, "place": saved.place}
         if self._settings.every == "auto":
             facts["next_in_s"] = self.interval_s

@@ -15,6 +15,7 @@ from paceline.health.phases import Phases
 from paceline.measure.rates import matmul_rate
 from paceline.parallel.model import ParallelModel
 from paceline.planner.clusters import datasheet_flops
+from paceline.planner.memory import GIB
 from paceline.runtime import devices, garbage
 from paceline.runtime.stopwatch import STOPWATCH, phase
 from paceline.runtime.world import World
@@ -40,13 +41,7 @@ class Trainer:
         self._job, self._world, self._tick = job, world, tick
         settings, shape = job.settings, job.source.architecture
         training, dtype = settings.training, devices.DTYPES[settings.training.precision]
-        if world.device.type == "cpu":
-            peak: float | None = matmul_rate(world.device, dtype)
-        else:
-            usual = training.precision.replace("fp8", "bf16")  # as others report MFU
-            peak = datasheet_flops(devices.device_name(world.device), usual)
-        peaks = world.gather(peak)
-        self._peak_flops = None if None in peaks else sum(filter(None, peaks))
+        self._peak_flops = _peak_flops(world, training.precision)
 
         self.model, self._batcher, self.path = build(job, world)
         is_muon = settings.optimizer.name == "muon"
@@ -96,7 +91,12 @@ class Trainer:
             skipped_in_a_row=failed,
             best=before.best,
         )
-        peak = self._peak_flops if batch.targets else None
+        return self._step_metrics(batch, result, lr, seconds, memory)
+
+    def _step_metrics(
+        self, batch: Batch, result: StepResult, lr: float, seconds: float, memory_bytes: float
+    ) -> dict[str, Any]:
+        step, peak = self.progress.step, self._peak_flops if batch.targets else None
         return {
             "step": step,
             "loss": result.loss,
@@ -107,9 +107,9 @@ class Trainer:
             "step_time_s": seconds,
             "tokens_per_s": batch.tokens / seconds,
             "mfu": batch.flops / seconds / peak if peak else None,
-            "peak_memory_gib": memory / 2**30,
+            "peak_memory_gib": memory_bytes / GIB,
             **result.metrics,
-            **{f"epochs_{name}": each for name, each in job.data.epochs(step).items()},
+            **{f"epochs_{name}": each for name, each in self._job.data.epochs(step).items()},
             **({"skipped": result.skipped} if result.skipped else {}),
         }
 
@@ -117,7 +117,7 @@ class Trainer:
         self._batcher = dataclasses.replace(self._batcher, speeds=speeds)
 
     def evaluate(self) -> dict[str, float]:
-        """On the held-out data."""
+        """The figures on the held-out data, by name."""
         batches = self._job.data.held_out(self._job.data.order.batch_size)
         found = losses_on(self.model, self._batcher, ticking(batches, self._tick))
         return {"loss": found.loss} | {f"loss_{name}": x for name, x in found.by_source.items()}
@@ -156,6 +156,7 @@ class Trainer:
         return dataclasses.replace(result, metrics=result.metrics | losses)
 
     def _train_on(self, batch: Batch, lr: float) -> StepResult:
+        """`_update`, with an account of the memory if that runs out."""
         job, world = self._job, self._world
         try:
             return self._update(batch, lr)
@@ -164,13 +165,25 @@ class Trainer:
                 raise
             step = self.progress.step + 1
             failure = out_of_memory.explain(job, world, self.model, self.optimizer, step, batch)
-        # If no weight has changed, and no peer is left waiting in a collective.
+        # A save is sound only if no weight has changed, and no peer waits in a collective.
         if world.size == 1 and self.optimizer.steps == self.progress.optimizer_steps:
             self.saver.save_now(self.progress)
         raise failure
 
     def _starting_model(self) -> ParallelModel:
-        """A frozen copy of it, in the same layout."""
+        """A frozen copy of the model that the run started from, in the same layout."""
         model, _, _ = build(self._job, self._world, is_frozen=True)
         fill_with_first(model, self._job)
         return model
+
+
+def _peak_flops(world: World, precision: str) -> float | None:
+    """What MFU is a share of, over all ranks. None if a GPU has no known datasheet."""
+    peak: float | None
+    if world.device.type == "cpu":
+        peak = matmul_rate(world.device, devices.DTYPES[precision])
+    else:
+        usual = precision.replace("fp8", "bf16")  # as others report MFU
+        peak = datasheet_flops(devices.device_name(world.device), usual)
+    peaks = world.gather(peak)
+    return None if None in peaks else sum(filter(None, peaks))

@@ -20,13 +20,16 @@ _POLL_S = 0.5
 
 
 def sit_out(post: Post, flops_per_s: float, is_over: Callable[[], bool]) -> None:
-    """Until its devices reach that rate. Without one, only trying the job again can tell."""
+    """Wait until this node's devices reach that rate, or for a fixed time at most.
+
+    A rate of 0 means that no probe showed the fault, so only trying the job again can tell.
+    """
     logger.warning("This node is slow, and the job goes on without it.")
     # The others may come to need it, and they do not wait for ever.
     longest_s = min(post.recovery.wait_s / 2, PATIENCE_S if flops_per_s else _UNSEEN_FAULT_WAIT_S)
     # A node that passed its probes before and was slow again must wait longer each time.
     least_s = _SECOND_WAIT_S * (2**post.times_left_out - 1)
-    post.times_left_out = post.times_left_out + 1
+    post.times_left_out += 1
     places = {
         rank: {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(post.workers)}
         for rank in range(post.workers if flops_per_s else 0)
