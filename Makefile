@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 docs: .venv/installed-dev
-	$(BIN)/python docs/write_settings.py > docs/settings.md
+	for page in api settings support; do $(BIN)/python docs/write_$$page.py > docs/$$page.md || exit; done
 
 # Real S3 and Kubernetes servers. Without micromamba, their tests use any on the PATH, or are skipped.
 .venv/services: | $(BIN)/python

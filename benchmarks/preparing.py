@@ -110,7 +110,7 @@ def trillion(folder: Path) -> None:
         None, values | {"data.train": str(write_corpus(folder / "a.jsonl", 1))}
     )
     for name, weight in WEIGHTS.items():
-        path = api.prepare(small, folder / name)[0].folder / "manifest.json"
+        path = api.prepare(small, folder / name)[0].data_dir / "manifest.json"
         manifest = json.loads(path.read_text())
         shard = manifest["shards"][0] | {"tokens": 125_000_000, "targets": 124_000_000}
         path.write_text(

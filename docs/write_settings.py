@@ -2,17 +2,20 @@
 
 import json
 
+from pydantic import BaseModel
+
 from paceline.spec.cluster import Cluster, Device, Link
 from paceline.spec.settings import RunSettings, SourceSettings
 from paceline.spec.site import Site
 
 
-def print_keys(heading, model):
+def print_keys(heading: str, model: type[BaseModel]) -> None:
     print(f"\n## {heading}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in model.model_fields.items():
         is_blank = field.is_required() or field.default in (None, "", (), [], {})
         default = "" if is_blank else f"`{json.dumps(field.default)}`"
-        print(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
+        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
+        print(f"| `{key}` | {default} | {meaning} |")
 
 
 print("""# Settings

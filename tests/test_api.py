@@ -1,6 +1,18 @@
+"""The public API, and the promise that a program written against a release keeps working."""
+
+import inspect
+from pathlib import Path
+
 import pytest
 
+from docs.write_api import calls, members, parameters, public
 from paceline import api
+from paceline.api import kernels
+from paceline.cli.main import _parser
+from paceline.spec.run_file import FIELDS
+from paceline.spec.site import Site
+
+PROMISED = Path(__file__).parent / "fixtures/promised.txt"
 
 
 def test_every_public_name_loads_and_no_other():
@@ -8,3 +20,25 @@ def test_every_public_name_loads_and_no_other():
     assert sorted(" ".join(api._HOMES.values()).split()) == sorted(api.__all__)
     with pytest.raises(AttributeError):
         _ = api.nothing
+
+
+def offered():
+    """A line for each thing that a program can rest on."""
+    for module in (api, kernels):
+        for name, thing in public(module).items():
+            yield name
+            yield from (f"{name}.{x}" for x in (members(thing) if inspect.isclass(thing) else ()))
+        for name, function in calls(module):
+            for place, each in enumerate(parameters(function)):
+                yield f"{name}({each})" + f" at {place}" * (each.kind < each.VAR_POSITIONAL)
+    for name, parser in next(x.choices for x in _parser()._actions if x.choices).items():
+        yield from (f"paceline {name} {flag}" for flag in parser._option_string_actions)
+    yield from (f"setting {name}" for name in FIELDS)
+    yield from (f"cluster {name}.{key}" for name, section in Site() for key, _ in section)
+
+
+def test_all_that_was_promised_is_still_offered():
+    """Lines are added to that file, and none is ever changed or taken out."""
+    promised, now = {*PROMISED.read_text().splitlines()}, {*offered()}
+    assert not promised - now, "this would break users' programs"
+    assert not now - promised, f"add these to {PROMISED.name}"

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from examples.learn_sums import write_sums
 from paceline import api
+from paceline.spec.run_folder import RunFolder
 from tests.data.test_templates import FOLDER as TEMPLATES
 from tests.support import training
 from tests.support.examples import write_chats, write_jsonl
@@ -45,10 +47,6 @@ def test_the_real_jobs_fit_at_their_full_size(name, devices, monkeypatch):
     assert best.fits and best.devices == devices and not best.plan_only
 
 
-def test_the_settings_page_is_up_to_date():
-    assert output_of("docs/write_settings.py") == (ROOT / "docs/settings.md").read_text()
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(700)
 def test_the_demo_teaches_the_real_model_its_answer(smollm, tmp_path):
@@ -70,3 +68,23 @@ def test_the_own_loop_goes_on_sharded_from_where_one_process_left_off(tmp_path, 
         output_of(*torchrun, "examples/own_loop.py", tmp_path / "run", "100").splitlines()
         == whole[1:]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(700)
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it needs two Linux cores"
+)
+def test_the_journey_ends_with_the_right_answer(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shown = output_of("examples/journey.py", tmp_path / "journey")
+    base, rl = (RunFolder(tmp_path / "journey" / name) for name in ("base", "rl"))
+
+    assert [each["step"] for each in base.metrics()] == list(range(1, 301))
+    assert [each["rank"] for each in base.events("worker_lost")] == [1]
+    assert 0 in {each["rank"] for each in base.events("slow_rank")}
+    assert base.events("rebalanced") and len(base.events("resumed")) >= 2
+    assert api.load_settings(base.path / "run.toml").parallel.layout == "tp=2"
+    assert any(each["grad_norm"] for each in rl.metrics())
+    assert "1 worker died or hung" in shown and "Rank 0 on" in shown
+    assert shown.split()[-1] == "15."

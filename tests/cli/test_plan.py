@@ -52,7 +52,7 @@ def test_it_answers_in_words(capsys, line, shown):
         ("--model qwen3-8b --cluster 8xh10", "Did you mean h100"),
         ("--model qwen3-8b --cluster 8xa100 --precision fp8", "a100 has no fp8 rate"),
         ("--model qwen3-8b --cluster 8xh100 --layout tp=3", "The nearest that can"),
-        ("--model qwen3-8b --cluster 8xh100 --tokens=-5", "--tokens must be above 0"),
+        ("--model qwen3-8b --cluster 8xh100 --tokens=-5", "training.tokens"),
         ("--cluster 8xh100", "Give --model"),
     ],
 )
@@ -67,7 +67,7 @@ def test_the_run_file_follows_the_plan_and_is_never_overwritten(capsys, tmp_path
         tmp_path / "run.toml",
     )
     best, settings = json.loads(plan(capsys, line, path)[1])["plans"][0], api.load_settings(path)
-    assert (settings.model.name, settings.training.steps) == ("Qwen/Qwen3-8B", 3815)
+    assert (settings.model.name, settings.training.tokens) == ("Qwen/Qwen3-8B", 10**9)
     assert [each.step_time_s for each in api.plan(settings).plans] == [best["step_time_s"]]
     assert plan(capsys, line, path)[0] == 2 and api.load_settings(path) == settings
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.island import island, program, wait_until
+from tests.support.manual import commands
 
 pytestmark = pytest.mark.slow
 
@@ -165,3 +166,14 @@ def test_prepare_goes_as_an_array(slurm, project):
     project.wait_until(lambda: project.ask(slurm)["state"] == "finished")
     assert project.ask(slurm, "logs")["log"].count("Tokenising 1 of the 2 parts") == 2
     assert (project.folder.path / "manifest.json").exists()
+
+
+def test_the_commands_of_the_manual_run(slurm, project):
+    """The log is followed to the job's end, so there is then nothing left to cancel."""
+    (run_file := project.path / "run.toml").write_text(
+        run_file.read_text().partition("[output]")[0] + '[output]\ndir = "runs/first"\n'
+    )
+    lines = [each.replace("--devices 64", "--devices 2") for each in commands("clusters")]
+    shown = [slurm.paceline(*each.split()[1:], cwd=project.path).stdout for each in lines]
+    assert "Sent as job" in shown[0] and "on slurm" in shown[1]
+    assert "Trained 40 steps" in shown[2] and "finished" in shown[3]

@@ -24,11 +24,11 @@ def before_step(step, action):
         yield
 
 
-def train_until(step, settings, is_victim=True, **options):
+def train_until(step, settings, is_victim=True, command=api.train, **options):
     """SIGTERM comes during that step."""
     send = (lambda: os.kill(os.getpid(), signal.SIGTERM)) if is_victim else lambda: None
     with before_step(step, send), pytest.raises(api.Stopped, match=f"Step {step} is"):
-        api.train(settings, **options)
+        command(settings, **options)
 
 
 def log(folder, *names):

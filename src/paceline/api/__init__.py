@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from paceline.api.forking import fork_settings
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
-    from paceline.api.preparing import Prepared, prepare
+    from paceline.api.preparing import PrepareResult, prepare
     from paceline.api.serving import serve
-    from paceline.api.submitting import Submission, cancel, logs, status, submit, submit_prepare
+    from paceline.api.submitting import SubmitResult, cancel, logs, status, submit, submit_prepare
     from paceline.api.training import preview, preview_rl, rl, train
     from paceline.checkpoint.checkpointer import Checkpointer, Saved
     from paceline.diagnose.findings import Diagnosis, Finding
@@ -60,9 +60,9 @@ _HOMES = {
     "api.forking": "fork_settings",
     "api.measuring": "probe profile profile_model",
     "api.planning": "plan plan_serving plan_table planned_settings",
-    "api.preparing": "Prepared prepare",
+    "api.preparing": "PrepareResult prepare",
     "api.serving": "serve",
-    "api.submitting": "Submission cancel logs status submit submit_prepare",
+    "api.submitting": "SubmitResult cancel logs status submit submit_prepare",
     "api.training": "preview preview_rl rl train",
     "checkpoint.checkpointer": "Checkpointer Saved",
     "diagnose.findings": "Diagnosis Finding",
@@ -102,7 +102,7 @@ __all__ = [
     "Passage",
     "Plan",
     "PlanReport",
-    "Prepared",
+    "PrepareResult",
     "Preview",
     "Profile",
     "RewardCheck",
@@ -115,7 +115,7 @@ __all__ = [
     "ServingReport",
     "Slowdown",
     "Stopped",
-    "Submission",
+    "SubmitResult",
     "TrainResult",
     "UserError",
     "cancel",

@@ -16,7 +16,7 @@ def diagnose(
     html: _Path | None = None,
     perfetto: _Path | None = None,
 ) -> Diagnosis:
-    """Of traces, timelines, dumps, snapshots, logs and run folders, each known by its content.
+    """Explain traces, timelines, dumps, snapshots, logs and run folders, known by their content.
 
     `what_if` has changes to replay the traces with, such as `network=2`. `html` and `perfetto` name
     files for the page and for the merged timeline. It needs neither torch nor a GPU.

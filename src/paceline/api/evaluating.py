@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.api.training import require_inputs, workers_here
+from paceline.api.checks import require_inputs, workers_here
 from paceline.launch.slurm_step import join_slurm_step
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import override, values_of
@@ -23,7 +23,7 @@ _UNUSED = ("data.eval", "data.holdout", "data.skip", "model.from_scratch")
 
 
 def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalResult":
-    """Of `model.name`: a model, an adapter, a checkpoint, or a run at a `step` or its "best".
+    """Measure the loss of a model, an adapter, a checkpoint, or a run at a `step` or its "best".
 
     It is on `data.eval` if there is one, and else on the training data: on all of that, or on a
     random `training.steps` batches of it.

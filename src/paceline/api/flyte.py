@@ -9,7 +9,7 @@ from pathlib import Path
 
 import paceline
 from paceline import api
-from paceline.api.training import for_rl
+from paceline.api.checks import as_meant
 from paceline.spec.errors import require_extra
 from paceline.spec.run_file import dump_settings, override
 from paceline.spec.settings import ModelSettings
@@ -32,14 +32,14 @@ environment = flyte.TaskEnvironment(
 def prepare(run: str, out: str, shard: int = 0, shards: int = 1) -> str:
     """The run with its data in `out`, which all tasks must see. It skips what is done by itself."""
     settings = _settings(run)
-    folders = [str(each.folder) for each in api.prepare(settings, out, shard=(shard, shards))]
+    folders = [str(each.data_dir) for each in api.prepare(settings, out, shard=(shard, shards))]
     names = [f"data.mixture.{name}.data" for name in settings.data.mixture] or ["data.train"]
     return dump_settings(override(settings, dict(zip(names, folders, strict=True))))
 
 
 @environment.task(cache="disable")
 def fingerprint(run: str) -> str:
-    """Of the data, the weights and the rewards. A cache sees only their names in `run`."""
+    """A digest of the data, the weights and the rewards. A cache sees only their names in `run`."""
     from paceline.data.changed_model import open_model
     from paceline.data.run_data import RunData
     from paceline.model.weight_files import WeightFiles
@@ -92,4 +92,4 @@ def _settings(run: str) -> api.RunSettings:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "run.toml")).write_text(run, encoding="utf-8")
         settings = api.load_settings(file)
-    return for_rl(settings) if settings.rl.rewards else settings
+    return as_meant(settings)

@@ -36,20 +36,18 @@ def plan(
     settings: RunSettings,
     *,
     framework: str = "paceline",
-    tokens: float | None = None,
     price_per_hour: float | None = None,
     top: int = 5,
     scale: bool = False,
     html: str | os.PathLike[str] | None = None,
 ) -> PlanReport:
-    """Search whatever the settings leave open, on `parallel.cluster`.
+    """Predict a job on `parallel.cluster`, and search whatever the settings leave open.
 
-    If nothing gives a number of devices, it is the fewest that fit. `tokens` is the length of
-    the run, and `scale` adds the best plans for other numbers of devices. `html` names a file
-    for the result as a page.
+    If nothing gives a number of devices, it is the fewest that fit. `scale` adds the best plans
+    for other numbers of devices, and `html` names a file for the result as a page.
     """
-    if top < 1 or not 0 < (tokens or 1) < 1e30 or not 0 <= (price_per_hour or 0) < math.inf:
-        raise UserError("--top and --tokens must be above 0, and --price at least 0.")
+    if top < 1 or not 0 <= (price_per_hour or 0) < math.inf:
+        raise UserError("--top must be above 0, and --price at least 0.")
     question = _Question(settings, framework, price_per_hour)
     settings, devices, notices = question.settings, question.devices, question.notices
     if devices is None:
@@ -61,7 +59,7 @@ def plan(
             notices.append(f"The fewest devices that it fits on: {devices:,}.")
     model = question.costs(devices)
     examples = model.workload.examples
-    tokens = tokens or question.run_tokens(examples)
+    tokens = question.run_tokens(examples)
 
     strategies = best_strategies(Space(model, devices, settings), top)
     plans, scaling = [make_plan(model, each, tokens) for each in strategies], []
@@ -107,15 +105,11 @@ def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
         "training.batch_size": settings.training.batch_size or report.batch_size,
         "training.precision": report.precision,
     }
-    training = settings.training
-    if report.tokens and not (training.steps or training.epochs or training.tokens):
-        step_tokens = chosen.tokens_per_s * chosen.step_time_s
-        values["training.steps"] = math.ceil(report.tokens / step_tokens - 1e-6)
     return override(settings, values | chosen.settings)
 
 
 def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingReport:
-    """For prompts of `data.seq_len` tokens, with each width of weights and each size of `tp`."""
+    """Estimate serving prompts of `data.seq_len` tokens, at each width of weights and each `tp`."""
     if not 1 <= new_tokens <= 1 << 30:
         raise UserError("--new-tokens must be from 1 up.")
     if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
@@ -176,8 +170,9 @@ class _Question:
         return CostModel(dataclasses.replace(workload, framework=self._traits), self.cluster)
 
     def run_tokens(self, examples: Examples) -> float | None:
-        steps = self.data.order.steps if self.data else self.settings.training.steps
-        return steps * examples.tokens if steps else self.settings.training.tokens
+        training = self.settings.training
+        steps = self.data.order.steps if self.data else training.steps
+        return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
     def _read_data(self) -> "RunData | None":
         from paceline.data.changed_model import open_model

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from paceline.api.training import for_rl, require_inputs
+from paceline.api.checks import as_meant, require_inputs
 from paceline.data.cache import require_examples
 from paceline.data.changed_model import open_model
 from paceline.data.parts import cut_into_parts
@@ -27,8 +27,10 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 @dataclass(frozen=True)
-class Prepared:
-    folder: Path
+class PrepareResult:
+    """Of one source."""
+
+    data_dir: Path
     """For `--data`."""
     parts: int
     parts_done: int
@@ -45,12 +47,12 @@ def prepare(
     *,
     shard: tuple[int, int] = (0, 1),
     cores: int | None = None,
-) -> list[Prepared]:
+) -> list[PrepareResult]:
     """Tokenise the training data into `out`, or each source of a mixture into a folder within it.
 
     With a `shard` of (i, n), this is the machine numbered i, from 0, of n that share the work.
     """
-    settings = for_rl(settings) if settings.rl.rewards else settings
+    settings = as_meant(settings)
     require_inputs(settings, needs_output=False)
     if not 0 <= shard[0] < shard[1] or (cores is not None and cores < 1):
         raise UserError("--shard I/N counts I from 0 to N - 1, and --cores from 1.")
@@ -70,7 +72,7 @@ def prepare(
 
 def _prepare(
     store: Store, patterns: tuple[str, ...], reading: Reading, shard: tuple[int, int], cores: int
-) -> Prepared:
+) -> PrepareResult:
     if done := next(filter(is_prepared, patterns), None):
         raise UserError(f"{done} is prepared already. Give it to `paceline train` as --data.")
     sources, passed = find_sources(patterns)
@@ -89,14 +91,16 @@ def _prepare(
             logger.info("part %d/%d  %s tokens/s  %s left", count, len(mine), rate, left)
     notices = [f"Files passed over: {len(passed):,} (the first is {passed[0]})."] if passed else []
     if missing := store.undone(parts):
-        return Prepared(store.folder, len(parts), len(parts) - len(missing), None, None, notices)
+        return PrepareResult(
+            store.folder, len(parts), len(parts) - len(missing), None, None, notices
+        )
     store.finish(parts)
     corpus = store.open([], reading.seq_len)
     if not len(corpus):
         store.manifest_file.unlink()  # so that the files may be mended
     require_examples(corpus, patterns)
     counts = (len(parts), len(parts), corpus.tokens, corpus.summary.rows)
-    return Prepared(store.folder, *counts, [*corpus.notices, *notices])
+    return PrepareResult(store.folder, *counts, [*corpus.notices, *notices])
 
 
 def _begin(store: Store, recipe: dict[str, object]) -> None:

@@ -20,7 +20,7 @@ def serve(
     api_key: str | None = None,
     max_queue: int = 256,
 ) -> None:
-    """Until SIGTERM or Ctrl-C, after which the requests that have been accepted are finished.
+    """Serve OpenAI's API until SIGTERM or Ctrl-C, and then finish the requests that are accepted.
 
     Requests name the model as `name`, by default as it is given here, or one of the `adapters`.
     `max_queue` completions may wait beyond a full batch.

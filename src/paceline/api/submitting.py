@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.api.checks import as_meant, check, require_inputs
 from paceline.api.planning import plan
-from paceline.api.training import check, for_rl, require_inputs
 from paceline.data.changed_model import open_model
 from paceline.data.readers import find_sources
 from paceline.data.run_data import RunData
@@ -39,7 +39,7 @@ _NODE_BYTES_PER_S, _MOST_BYTES_PER_S = 250e6, 5e9  # of a slow shared file syste
 
 
 @dataclass(frozen=True)
-class Submission:
+class SubmitResult:
     run_dir: Path
     scheduler: str
     job: str | None
@@ -53,7 +53,7 @@ class Submission:
 
 def submit(
     settings: RunSettings, to: Target, *, dry_run: bool = False, accept_changes: bool = False
-) -> Submission:
+) -> SubmitResult:
     """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
     settings, cluster, site = _at_site(settings, to)
     settings, report, nodes = _planned(
@@ -87,7 +87,7 @@ def submit(
 
 def submit_prepare(
     settings: RunSettings, to: Target, tasks: int, *, dry_run: bool = False
-) -> Submission:
+) -> SubmitResult:
     """Send `prepare` as an array of so many tasks without GPUs. It writes to `output.dir`."""
     if to not in ("slurm", "kubernetes") or not 1 <= tasks <= _MOST_TASKS:
         raise UserError(f"--prepare takes 1 to {_MOST_TASKS:,} tasks, to slurm or kubernetes.")
@@ -125,17 +125,17 @@ def submit_prepare(
 
 
 def status(run: str | os.PathLike[str]) -> JobStatus:
-    """Of the job that this run folder was last submitted as."""
+    """How the job stands that this run folder was last submitted as."""
     return _job(run).status()
 
 
 def logs(run: str | os.PathLike[str], *, follow: bool = False) -> Iterator[str]:
-    """That job's output, in pieces. With `follow`, they come until it has ended."""
+    """A submitted run's output, in pieces. With `follow`, they come until its job has ended."""
     return _job(run).logs(follow)
 
 
 def cancel(run: str | os.PathLike[str]) -> JobStatus:
-    """Have that job save and end. Submitting the run again resumes it."""
+    """Have a submitted run save and end. Submitting it again resumes it."""
     return _job(run).cancel()
 
 
@@ -145,15 +145,15 @@ def _at_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, S
     if settings.parallel.cluster is None and not Path(name).is_file():
         raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")
     cluster, site = load_cluster(name), load_site(name)
-    settings = for_rl(settings) if settings.rl.rewards else settings
+    settings = as_meant(settings)
     _require_suits(settings, to, site)
     return override(settings, {"parallel.cluster": name}), cluster, site
 
 
-def _send(order: Order, to: Target, best: Plan | None, dry_run: bool) -> Submission:
+def _send(order: Order, to: Target, best: Plan | None, dry_run: bool) -> SubmitResult:
     sent = jobs.scheduler_for(to).render(order)
     job = None if dry_run else jobs.send(order, to)
-    return Submission(order.folder.path, to, job, order.all_nodes, best, sent)
+    return SubmitResult(order.folder.path, to, job, order.all_nodes, best, sent)
 
 
 def _flags(settings: RunSettings) -> list[str]:

@@ -25,6 +25,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "--steps": ("training.steps", {"metavar": "N", "help": "stop after N optimiser steps"}),
     "--epochs": ("training.epochs", {"metavar": "N", "help": "passes over the data (default 1)"}),
+    "--tokens": ("training.tokens", {"metavar": "N", "help": "stop after N tokens, such as 1.5T"}),
     "--batch-size": (
         "training.batch_size",
         {"metavar": "N", "help": "examples in a step, over all ranks (default 8)"},
@@ -101,9 +102,6 @@ def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
         const="3-5",
         metavar="STEPS",
         help="trace these steps on every rank, such as 10-12 (default 3-5)",
-    )
-    parser.add_argument(
-        "--tokens", dest="training.tokens", metavar="N", help="stop after N tokens, such as 1.5T"
     )
     parser.add_argument("--fork", metavar="RUN", help="go on from this run, with its settings")
     parser.add_argument("--step", metavar="N|best", help="of --fork; by default its last")

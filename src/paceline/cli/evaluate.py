@@ -9,7 +9,7 @@ HELP = "measure the loss and perplexity of a model, run or checkpoint"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    data = ("--model", "--data", "--seq-len", "--batch-size", "--steps", "--seed")
+    data = ("--model", "--data", "--seq-len", "--batch-size", "--steps", "--tokens", "--seed")
     add_setting_flags(parser, *data, "--devices", "--layout", "--precision")
     parser.add_argument("--step", metavar="N|best", help="of a run, another than the newest")
 

@@ -95,5 +95,6 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in _COMMANDS.items():
         options = commands.add_parser(name, help=command.HELP, allow_abbrev=False)
         command.add_arguments(options)
-        options.add_argument("--json", action="store_true", help="print the result as JSON")
+        if command is not serve:  # which has no result
+            options.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

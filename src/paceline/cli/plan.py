@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from paceline.cli.arguments import add_setting_flags, overrides_from
 from paceline.cli.output import print_json, print_table, printable
 from paceline.spec.errors import UserError
-from paceline.spec.units import duration, read_count, scaled
+from paceline.spec.units import duration, scaled
 
 if TYPE_CHECKING:
     from paceline.api import PlanReport, RowPrediction, ServingReport
@@ -22,7 +22,6 @@ HELP = "predict a job's speed, memory and cost, and find its best layout"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser)
     add = parser.add_argument
-    add("--tokens", type=_count, metavar="N", help="the run's length, such as 15T, for its cost")
     add("--price", type=float, metavar="COST", help="of one device for an hour")
     add("--framework", default="paceline", metavar="NAME", help="plan for another trainer")
     add("--top", type=int, default=5, metavar="N", help="how many layouts to show (default 5)")
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.html and (arguments.table or arguments.serve):
         raise UserError("--html is for a plan of training, not for --table or --serve.")
     if arguments.table:
-        others = (arguments.run_file, arguments.tokens, arguments.price, arguments.scale)
+        others = (arguments.run_file, arguments.price, arguments.scale)
         if overrides or any(others) or arguments.framework != "paceline":
             raise UserError("--table takes every setting from the table. Drop the others.")
         _print_rows(api.plan_table(arguments.table), arguments.json)
@@ -55,7 +54,6 @@ def run(arguments: argparse.Namespace) -> None:
     report = api.plan(
         settings,
         framework=arguments.framework,
-        tokens=arguments.tokens,
         price_per_hour=arguments.price,
         top=arguments.top,
         scale=arguments.scale,
@@ -66,13 +64,6 @@ def run(arguments: argparse.Namespace) -> None:
         planned = api.planned_settings(settings, report)
         api.save_settings(planned, arguments.write)
         print(f"Wrote {arguments.write}, for {planned.parallel.layout}.", file=sys.stderr)
-
-
-def _count(text: str) -> float:
-    try:
-        return read_count(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _print_report(report: "PlanReport") -> None:

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             )
         else:
             line = f"has {counted(each.tokens, 'token')} from {counted(each.rows, 'row')}"
-        print(printable("\n".join([*each.notices, f"{each.folder} {line}."])))
+        print(printable("\n".join([*each.notices, f"{each.data_dir} {line}."])))
 
 
 def _shard(text: str) -> tuple[int, int]:

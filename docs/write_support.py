@@ -1,0 +1,90 @@
+"""Print support.md, by asking the rules that a run is checked with. `make docs` runs this."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.planner.layouts import given_layout
+from paceline.spec.any_config import trainable_shape
+from paceline.spec.consistency import require_consistent
+from paceline.spec.errors import UserError
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import load_settings
+
+Values = dict[str, Any]
+
+_INTRODUCTION = """# What works with what
+
+This page is generated from the rules that refuse a run before it starts. Any run can be resumed in
+another layout, and [Parallelism](parallelism.md) has the sizes that a layout needs.
+
+A seeded test draws 40 runs on two CPU ranks, from the model, objective, layout, precision,
+recomputation, adapter and a resume in a second layout. Each is refused as below, or changes the
+weights as one unbroken process does: within 0.01% of that change in fp32, 3% in bf16 and 15% in fp8.
+"""
+
+_SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+
+OBJECTIVES: dict[str, Values] = {
+    "Next token": {},
+    "DPO": {"training.objective": "dpo"},
+    "`rl`": {"training.objective": "grpo", "rl.rewards": "final_number"},
+}
+LAYOUTS: dict[str, Values] = {
+    f"`{name}`": {"parallel.layout": f"{name}=2"} for name in ("dp", "fsdp", "tp", "cp", "pp")
+} | {"`ep`": {"parallel.layout": "dp=2,ep=2"}}
+PRECISIONS: dict[str, Values] = {x: {"training.precision": x} for x in ("fp32", "bf16", "fp8")}
+ADAPTERS: dict[str, Values] = {
+    "LoRA": {"lora.rank": 4},
+    "QLoRA": {"lora.rank": 4, "lora.base_bits": 4},
+}
+OTHERS: dict[str, Values] = {
+    "Recomputation": {"training.recompute": "selective"},
+    "Offloading": {"training.offload_optimizer": True},
+    "Compiling": {"training.compile": True},
+    "Muon": {"optimizer.name": "muon"},
+    "From scratch": {"model.from_scratch": True},
+    "New tokens": {"model.new_tokens": "<new>"},
+    "`model.rope`": {"model.rope": {"rope_theta": 1e6}},
+    "Mixtures": {"data.mixture.a": {"data": "a", "weight": 1}},
+    "Rewinding": {"recovery.rewinds": 1},
+}
+FEATURES = OBJECTIVES | LAYOUTS | PRECISIONS | ADAPTERS | OTHERS
+MODELS = {"Dense": "llama", "Experts": "mixtral", "[Other](training.md#other-models)": "gemma2"}
+
+
+def refusal(family: str, values: Mapping[str, Any]) -> str | None:
+    settings = load_settings(None, values)
+    shape = trainable_shape({"model_type": family, "num_local_experts": 4} | _SIZES)
+    try:
+        require_consistent(settings, shape)
+        if (layout := settings.parallel.layout) != "auto":
+            given_layout(settings.parallel, Layout.parse(layout).devices, shape)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _clash(one: str, other: str) -> str | None:
+    """Of two features that are not each other's alternatives."""
+    if any({one, other} <= each.keys() for each in (OBJECTIVES, LAYOUTS, PRECISIONS, ADAPTERS)):
+        return None
+    return refusal("mixtral", FEATURES[one] | FEATURES[other])
+
+
+def main() -> None:
+    print(_INTRODUCTION)
+    print(f"| Feature | {' | '.join(MODELS)} | Not with |\n|---|---|---|---|---|")
+    for name, values in FEATURES.items():
+        cells = ["no" if refusal(family, values) else "yes" for family in MODELS.values()]
+        clashes = ", ".join(other for other in FEATURES if _clash(name, other))
+        print(f"| {name} | {' | '.join(cells)} | {clashes} |")
+    print("\n| Together | Paceline says |\n|---|---|")
+    for place, one in enumerate(FEATURES, 1):
+        for other in [*FEATURES][place:]:
+            if reason := _clash(one, other):
+                print(f"| {one}, {other} | {reason} |")
+
+
+if __name__ == "__main__":
+    main()

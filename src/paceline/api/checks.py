@@ -1,0 +1,52 @@
+"""What each entry point asks of its settings before any work."""
+
+from paceline.planner.layouts import given_layout
+from paceline.spec.consistency import require_consistent
+from paceline.spec.errors import UserError
+from paceline.spec.functions import digest_of
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import override
+from paceline.spec.settings import RunSettings
+from paceline.spec.source import ModelSource
+
+
+def check(settings: RunSettings) -> ModelSource:
+    """All that can be checked without the data, the weights and the devices."""
+    from paceline.data.changed_model import open_model
+
+    source = open_model(settings, weights=False)
+    require_consistent(settings, source.architecture)
+    workers = workers_here(settings, 1) * settings.parallel.node_range[1]
+    given_layout(settings.parallel, workers, source.architecture)
+    digest_of(settings.rl)
+    return source
+
+
+def require_inputs(settings: RunSettings, needs_output: bool) -> None:
+    needed = {
+        "--model": settings.model.name,
+        "--data": settings.data.patterns,
+        "--out": settings.output.dir or not needs_output,
+    }
+    if missing := [flag for flag, value in needed.items() if not value]:
+        raise UserError(f"Give {' and '.join(missing)}, as flags or in a run file.")
+
+
+def for_rl(settings: RunSettings) -> RunSettings:
+    if settings.training.objective == "dpo":
+        raise UserError("--objective dpo is for `paceline train`.")
+    return (
+        settings if settings.training.is_rl else override(settings, {"training.objective": "grpo"})
+    )
+
+
+def as_meant(settings: RunSettings) -> RunSettings:
+    """For a command that serves both `train` and `rl`: rewards are what tells them apart."""
+    return for_rl(settings) if settings.rl.rewards else settings
+
+
+def workers_here(settings: RunSettings, default: int) -> int:
+    parallel = settings.parallel
+    if parallel.devices or parallel.layout == "auto":
+        return parallel.devices or default
+    return max(Layout.parse(parallel.layout).devices // parallel.node_range[1], 1)

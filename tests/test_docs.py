@@ -1,0 +1,179 @@
+"""The manual is true: its commands and programs run, and what it names exists."""
+
+import contextlib
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from paceline import api
+from paceline.cli.main import _parser, main
+from paceline.spec.run_file import FIELDS
+from paceline.spec.site import Site
+from tests.support.examples import chat, write_chats, write_jsonl
+from tests.support.manual import PAGES, ROOT, blocks, commands, prose
+from tests.support.ranks import on_ranks
+
+# What only a large job or a site has, and what stands in for it.
+SMALLER = {
+    "s3://corpus/web": "web.jsonl",
+    "s3://bucket/run/step-00004000": "runs/first/checkpoints/step-00000002",
+    "--tokens 100B --out": "--tokens 2k --out",
+    "--devices 8": "--devices 2",
+    "runs/70b --step 40000": "runs/first --step 1",
+    "skip.40210=50": "skip.2=1",
+    "--out /shared/run --nodes 6:8 --rendezvous node-1": "--out run --nodes 1 --rendezvous localhost",
+    "profile --model qwen3-8b --layers 1 --seq-len 1024": "profile --model tiny --layers 1",
+}
+# A folder of that name is taken before the Hub is asked.
+ON_THE_HUB = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "meta-llama/Llama-3.1-70B",
+    "distilbert/distilgpt2",
+    "tiny",
+]
+NEED_SLURM = ("submit", "status", "logs", "cancel")  # so tests/submit/test_slurm.py runs them
+RUN_FILE = """
+model.name = "tiny"
+data = { train = "chat.jsonl", seq_len = 64 }
+output.dir = "runs/file"
+"""
+
+
+@pytest.fixture(scope="module")
+def furnished(terse, tmp_path_factory):
+    """A folder with all that the pages take for granted."""
+    folder = tmp_path_factory.mktemp("manual")
+    for name in ON_THE_HUB:
+        shutil.copytree(terse, folder / name)
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "run.toml").write_text(RUN_FILE)
+    for name in ("chat", "held_out"):
+        write_chats(folder / f"{name}.jsonl")
+    sums = [{"prompt": f"{n} + 1?", "answer": n + 1} for n in range(8)]
+    write_jsonl(folder / "sums.jsonl", sums)
+    write_jsonl(folder / "prompts.jsonl", sums)
+    write_jsonl(folder / "pairs.jsonl", [{"chosen": chat("A", "B"), "rejected": chat("A", "C")}])
+    write_jsonl(folder / "web.jsonl", [{"text": f"Page {n}. " * 50} for n in range(20)])
+    with contextlib.chdir(folder):
+        best = "--eval-data held_out.jsonl --set checkpoint.keep_best=true --save-every 1"
+        run(f"paceline train run.toml {best} --profile 2 --out runs/first")
+        run("paceline train run.toml --model runs/first --lora-rank 4 --out runs/legal")
+        run("paceline prepare --model tiny --data web.jsonl --out tokens/web")
+    return folder
+
+
+@pytest.fixture
+def desk(furnished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(furnished, tmp_path / "desk"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    return tmp_path / "desk"
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    command = [sys.executable, "-m", "paceline", *arguments, "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(x[0] for line in server.stderr if (x := re.search(r"http\S+/v1", line)))
+        finally:
+            server.terminate()
+
+
+def run(line):
+    arguments = shlex.split(line.partition(" > ")[0])[1:]
+    if arguments[0] == "serve":
+        with serving(*arguments) as url:
+            assert url.startswith("http://127.0.0.1:")
+    else:
+        assert main(arguments) == 0, line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_each_command_runs(page, desk, monkeypatch):
+    for line in commands(page):
+        for large, small in SMALLER.items():
+            line = line.replace(large, small)
+        if made := re.search(r"--out (\S+)", line):
+            shutil.rmtree(desk / made[1], ignore_errors=True)
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+        if line.split()[1] in NEED_SLURM:
+            assert line.replace(" --devices 2", " --devices 64") in commands("clusters")
+        else:
+            run(line)
+
+
+def run_program(_, source):
+    """With a loop's usual names."""
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    names = {"model": model, "optimizer": optimizer, "steps": 100, "dist": dist}
+    names |= {"schedule": torch.optim.lr_scheduler.ConstantLR(optimizer), "loader": range(3)}
+    names |= {"rows": [None], "seconds": 1.0, "tokens": 8}
+    exec(source, names | ({"tokens": torch.arange(8)[None]} if "input_ids" in source else {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_each_program_runs(page, desk):
+    for source in blocks(page, "python"):
+        if "OpenAI(" in source:
+            with serving("serve", "--model", "runs/first") as url:
+                run_program(None, source.replace("http://127.0.0.1:8000/v1", url))
+        elif "dist." in source:
+            on_ranks(1, run_program, source)
+        else:
+            run_program(None, source)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+def test_each_run_or_cluster_file_loads(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (path := tmp_path / "file.toml").write_text(text)
+        if "device" in tomllib.loads(text):
+            values = {"model.name": "llama3-8b", "parallel.cluster": str(path)}
+            assert api.plan(api.load_settings(None, values)).plans[0].fits
+        else:
+            assert api.load_settings(path) != api.RunSettings()
+
+
+@pytest.mark.parametrize("page", ["api", "settings", "support"])
+def test_a_generated_page_is_up_to_date(page):
+    script = [sys.executable, ROOT / f"docs/write_{page}.py"]
+    assert subprocess.check_output(script, text=True, timeout=120) == PAGES[page].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_flags_settings_and_files_in_the_text_exist(page):
+    parsers = next(x.choices for x in _parser()._actions if x.choices)
+    known = {*FIELDS, *(f"{name}.{key}" for name, section in Site() for key, _ in section)}
+    sections = "|".join({name.partition(".")[0] for name in known})
+    for code in re.findall(r"`([^`]+)`", prose(page)):
+        if code.startswith("paceline "):
+            flags = parsers[code.split()[1]]._option_string_actions
+            assert {*re.findall(r" (--[\w-]+)", code)} <= flags.keys(), code
+        for setting in re.findall(rf"(?:^|--set )((?:{sections})\.[a-z_\d]+)(?:[=. ]|$)", code):
+            assert setting in known or re.search(r"\.(py|toml|json|log)$", setting), code
+        for module in re.findall(r"python -m (benchmarks\.\w+)", code):
+            assert (ROOT / f"{module.replace('.', '/')}.py").exists()
+        for path in re.findall(r"\b(?:examples|tests|benchmarks)/[\w./]+", code):
+            assert (ROOT / path).exists()
