@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-slow gpu-check lint docs
+.PHONY: demo test test-slow gpu-check install-check lint docs
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ test-slow: .venv/installed-dev .venv/services
 # It installs nothing, so it needs no network: PYTHON must have Paceline's needs, pytest and transformers.
 gpu-check:
 	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+
+install-check:
+	PYTHON=$(PYTHON) .ci/install-check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

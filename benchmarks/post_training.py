@@ -80,7 +80,7 @@ def paceline_grpo(rows: Rows, max_tokens: int) -> Timing:
 def paceline_dpo(rows: Rows) -> Timing:
     """The time includes that of scoring the pairs with the reference."""
     steps, events = paceline_run(rows, {"training.objective": "dpo", "training.batch_size": PAIRS})
-    scoring_s = sum(each["seconds"] for each in events if each["event"] == "reference_scored")
+    scoring_s = sum(each["duration_s"] for each in events if each["event"] == "reference_scored")
     return Timing(scoring_s + sum(step["step_time_s"] for step in steps), peak_rss_gib())
 
 

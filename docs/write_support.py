@@ -19,7 +19,8 @@ another layout, and [Parallelism](parallelism.md) has the sizes that a layout ne
 
 A seeded test draws 40 runs on two CPU ranks, from the model, objective, layout, precision,
 recomputation, adapter and a resume in a second layout. Each is refused as below, or changes the
-weights as one unbroken process does: within 0.01% of that change in fp32, 3% in bf16 and 15% in fp8.
+weights as one unbroken process does in that precision: to 0.01% of the change in fp32, 3% in bf16
+and 15% in fp8.
 """
 
 _SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}

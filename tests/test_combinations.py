@@ -145,4 +145,6 @@ def test_each_draw_equals_one_process_or_is_refused(seeds, models, tmp_path):
         draw: ((change(legs[-1]) - expected[draw]).norm() / expected[draw].norm()).item()
         for draw, (legs, _) in jobs.items()
     }
-    assert errors and not {x: error for x, error in errors.items() if not error < ERRORS[x.precision]}
+    assert errors and not {
+        x: error for x, error in errors.items() if not error < ERRORS[x.precision]
+    }

@@ -29,7 +29,8 @@ SMALLER = {
     "--devices 8": "--devices 2",
     "runs/70b --step 40000": "runs/first --step 1",
     "skip.40210=50": "skip.2=1",
-    "--out /shared/run --nodes 6:8 --rendezvous node-1": "--out run --nodes 1 --rendezvous localhost",
+    "/shared/run": "run",
+    "--nodes 6:8 --rendezvous node-1": "--nodes 1 --rendezvous localhost",
     "profile --model qwen3-8b --layers 1 --seq-len 1024": "profile --model tiny --layers 1",
 }
 # A folder of that name is taken before the Hub is asked.

@@ -53,7 +53,7 @@ def test_json_goes_to_standard_output_and_progress_does_not(flags, tmp_path, cap
         (["--layout", "tp=2", "--devices", "4"], "takes 2 devices, and the job has 4"),
         (["--layout", "tp=2,zp=2"], "no dimension 'zp'"),
         (["--set", "parallel.schedule=zero_bubble"], "needs pp above 1"),
-        (["missing.toml"], "missing.toml: cannot read"),
+        (["missing.toml"], "missing.toml cannot be read"),
     ],
 )
 def test_a_mistake_exits_2_in_one_line_and_writes_nothing(flags, tmp_path, capsys, extra, words):

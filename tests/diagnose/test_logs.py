@@ -205,3 +205,9 @@ def test_a_restart_and_the_error_that_ended_the_job(tmp_path):
     (tmp_path / "log").write_text("".join(lines[: 1 + 3 * 60] + lines[1 + 3 * 29 :]) + error)
     found = facts(tmp_path)
     assert found["steps_taken_again"] == 30 and error in found["findings"][0]["evidence"]
+
+
+def test_a_warm_up_is_not_the_start_of_a_later_rise():
+    times = np.array([2.0] * 3 + [1.0] * 17 + [2.0] * 380)
+    (rise,) = find_pace(np.arange(1.0, 401), times, np.ones(400)).rises
+    assert rise.first_step == 21

@@ -39,7 +39,7 @@ def made_up(traced, tmp_path):
     def write(layout, change=lambda *_: None):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         (folder := RunFolder(tmp_path / "run")).path.mkdir()
-        parts = {"matmuls": 0.8, "data traffic": 0.1, "optimiser": 0.05, "between steps": 0.05}
+        parts = {"matmuls": 0.8, "data traffic": 0.1, "optimizer": 0.05, "between steps": 0.05}
         plan = {"layout": layout, "step_time_s": 1, "tokens_per_s": 100, "time_parts_s": parts}
         folder.record_start(
             traced.settings_file.read_text(), traced.plan() | plan | {"micro_batches": 8}
@@ -207,3 +207,12 @@ def test_a_run_on_a_slower_link_takes_what_was_predicted(shared, tmp_path):
     predicted, measured_us = replaying.replay(fast, 0.5), replaying.replay(slow)["measured_us"]
     assert predicted["what_if"][0]["step_us"] == pytest.approx(measured_us, rel=0.1)
     assert measured_us > 1.4 * predicted["measured_us"]
+
+
+def test_a_slowdown_ends_with_the_workers_that_had_it(made_up):
+    folder = made_up("dp=4")
+    folder.record_event("slow_rank", rank=1, host="a", step=8, first_step=5, factor=2.0)
+    folder.record_event("worker_started", rank=1, host="b", pid=1)
+    folder.record_event("resumed", step=12)
+    (found,) = [x for x in api.diagnose(folder.path).findings if x.title.startswith("Rank 1 on a")]
+    assert found.evidence.startswith("From step 5 until step 12")

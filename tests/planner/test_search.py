@@ -74,7 +74,9 @@ def test_each_remedy_makes_it_fit():
 
 
 def test_days_and_cost_follow_from_the_rate():
-    report = api.plan(asking(cluster="64xh100", training__tokens="1T"), price_per_hour=2, scale=True)
+    report = api.plan(
+        asking(cluster="64xh100", training__tokens="1T"), price_per_hour=2, scale=True
+    )
     best = report.plans[0]
     assert best.days == pytest.approx(1e12 / (512 * 2048) * best.step_time_s / 86400)
     assert best.cost == pytest.approx(best.days * 24 * 64 * 2)

@@ -19,6 +19,7 @@ from paceline.data.cache import cache_root
 from paceline.data.files import DataFile
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.architecture import Architecture
+from paceline.spec.consistency import require_changeable
 from paceline.spec.errors import UserError
 from paceline.spec.rope import TRAINED_LENGTH
 from paceline.spec.settings import DataSettings, ModelSettings, RunSettings
@@ -33,11 +34,7 @@ def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
     changes_shape = asked.new_tokens or asked.rope or asked.context
     if not (changes_shape or asked.chat_template or asked.template_args):
         return source
-    if changes_shape and not isinstance(source.architecture, Architecture):
-        raise UserError(
-            "model.new_tokens, rope and context need Paceline's own decoder, which does not "
-            f"implement {source.architecture.family}."
-        )
+    require_changeable(asked, source.architecture)
     tokenizer, files = Tokenizer(source), source.files()
     config = source.config | _positions(source, asked, settings.data.seq_len)
     if asked.chat_template or asked.template_args:

@@ -51,7 +51,7 @@ def _beside_the_passes(
     return {
         "data traffic": _data_traffic(model, strategy, pipeline, passes, groups, bare),
         "weight copies": _copies(model, strategy, pipeline, groups) / model.roofline.bytes_per_s,
-        "optimiser": updated * _OPTIMIZER_BYTES / model.roofline.bytes_per_s,
+        "optimizer": updated * _OPTIMIZER_BYTES / model.roofline.bytes_per_s,
         "offloading": 8 * updated / _HOST_BYTES_PER_S * model.workload.offloads_optimizer,
         "tied embeddings": _tied(model, strategy),
         "between steps": model.constants.time.step_overhead_ms * 1e-3,

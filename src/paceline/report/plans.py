@@ -21,7 +21,7 @@ _LEVERS = {
     "attention": "attention, which shorter examples would cut",
     "elementwise": "memory bandwidth",
     "weight copies": "memory bandwidth; larger micro-batches would help",
-    "optimiser": "the optimiser; a larger batch would help",
+    "optimizer": "the optimiser; a larger batch would help",
     "host": "starting operators; larger micro-batches would help",
     "recomputation": "recomputation; more devices would spare it",
     "pipeline bubble": "the pipeline's bubble; a larger batch would help",

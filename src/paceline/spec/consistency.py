@@ -5,6 +5,7 @@ from paceline.spec.errors import UserError, require_extra
 from paceline.spec.settings import (
     DpoSettings,
     LoraSettings,
+    ModelSettings,
     OptimizerSettings,
     RlSettings,
     RunSettings,
@@ -125,7 +126,16 @@ def _require_suits_objective(settings: RunSettings) -> None:
                 raise UserError(f"rl.{key} has no effect without {needed}.")
 
 
+def require_changeable(model: ModelSettings, shape: Shape) -> None:
+    if (model.new_tokens or model.rope or model.context) and isinstance(shape, ForeignShape):
+        raise UserError(
+            "model.new_tokens, rope and context need Paceline's own decoder, which does not "
+            f"implement {shape.family}."
+        )
+
+
 def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
+    require_changeable(settings.model, shape)
     asked = {
         "paceline rl": settings.training.is_rl,
         "--lora-rank": settings.lora.rank,

@@ -18,6 +18,7 @@ from paceline.planner.layouts import given_layout, obstacle
 from paceline.planner.placement import layer_costs, stage_ranges
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
+from paceline.planner.stages import stage_costs
 from paceline.planner.workload import own_workload
 from paceline.runtime import compat
 from paceline.runtime.devices import device_name, fastest_precision
@@ -86,8 +87,7 @@ class Job:
     def stage_share(self, rank: int) -> float:
         """The share of a micro-batch's operations that this rank does."""
         (blocks, head), layout = layer_costs(self.costs.workload), self.layout
-        costs = [sum(blocks[each.start : each.stop]) for each in self.stages]
-        costs[-1] += head
+        costs = stage_costs(blocks, head, self.stages)
         return sum(costs[rank // layout.stage_ranks :: layout.pp]) / sum(costs) / layout.token_ranks
 
     @property

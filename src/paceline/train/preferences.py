@@ -85,8 +85,8 @@ class PreferenceTrainer(Trainer):
                 kept = time.monotonic()
         if is_first:
             file.write(self._reference)
-            seconds = time.monotonic() - began
-            self._job.folder.record_event("reference_scored", pairs=done, seconds=seconds)
+            duration_s = time.monotonic() - began
+            self._job.folder.record_event("reference_scored", pairs=done, duration_s=duration_s)
         if self.progress.step:
             restored = self.saver.restore()
             assert restored == self.progress, "it has just been read"

@@ -72,13 +72,13 @@ def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
         slowdown = round(float(np.median(paces[own] / pace[own])), 3)
         return SlowPeriod(int(steps[start]), int(steps[stop - 1]), slowdown, lost)
 
-    def above(pace: Floats, factor: float) -> list[tuple[int, int]]:
-        found = _bridged(
-            stretches(running_median(paces / pace, min(least_points // 2, reach)) > factor)
-        )
+    def above(pace: Floats, factor: float, earliest: int = 0) -> list[tuple[int, int]]:
+        is_above = running_median(paces / pace, min(least_points // 2, reach)) > factor
+        found = _bridged([each for each in stretches(is_above) if each[0] >= earliest])
         return [(start, stop) for start, stop in found if stop - start >= least_points]
 
-    tail = [(start, stop) for start, stop in above(so_far, _LASTING) if stop == size]
+    # A warm-up must not be joined to a rise that follows it.
+    tail = [(start, stop) for start, stop in above(so_far, _LASTING, earliest=1) if stop == size]
     rises = [period(*each, so_far) for each in tail if each[0] < _LONGEST_TAIL * size]
     candidates = [(*each, so_far) for each in tail if not rises]
     candidates += [

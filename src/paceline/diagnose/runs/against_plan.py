@@ -47,7 +47,7 @@ def _term_of(part: str) -> str:
     """The measured term that holds a part of a plan."""
     if part.endswith("traffic") or part in ("pipeline bubble", "tied embeddings", "weight copies"):
         return "waiting"
-    if part in ("optimiser", "offloading"):
+    if part in ("optimizer", "offloading"):
         return "optimizer"
     return "between_steps" if part == "between steps" else "passes"
 

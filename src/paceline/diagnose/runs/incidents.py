@@ -134,10 +134,20 @@ def _slowdowns(run: Run, total_s: float, into: Recording) -> None:
 
 
 def _recovery(run: Run, slow: Event) -> Event | None:
-    """A link is known by its `ranks`. For a rank, those only count its stage."""
-    for each in run.of(_RECOVERIES[slow.event]):
-        is_same = each.rank == slow.rank and (slow.event != "slow_link" or each.ranks == slow.ranks)
-        if is_same and each.time > slow.time:
+    """Or else the resume of new workers, which are watched afresh.
+
+    A link is known by its `ranks`. For a rank, those only count its stage.
+    """
+    has_restarted = False
+    for each in run.of(_RECOVERIES[slow.event], "worker_started", "resumed"):
+        if each.time <= slow.time:
+            continue
+        if each.event == "worker_started":
+            has_restarted = True
+        elif each.event == "resumed":
+            if has_restarted:
+                return each
+        elif each.rank == slow.rank and (slow.event != "slow_link" or each.ranks == slow.ranks):
             return each
     return None
 
