@@ -173,7 +173,8 @@ def test_flags_settings_and_files_in_the_text_exist(page):
             flags = parsers[code.split()[1]]._option_string_actions
             assert {*re.findall(r" (--[\w-]+)", code)} <= flags.keys(), code
         for setting in re.findall(rf"(?:^|--set )((?:{sections})\.[a-z_\d]+)(?:[=. ]|$)", code):
-            assert setting in known or re.search(r"\.(py|toml|json|log)$", setting), code
+            is_file_or_tensor = re.search(r"\.(py|toml|json|log|state)$", setting)
+            assert setting in known or is_file_or_tensor, code
         for module in re.findall(r"python -m (benchmarks\.\w+)", code):
             assert (ROOT / f"{module.replace('.', '/')}.py").exists()
         for path in re.findall(r"\b(?:examples|tests|benchmarks)/[\w./]+", code):
