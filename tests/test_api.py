@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from docs.write_api import calls, members, parameters, public
 from paceline import api
 from paceline.api import kernels
 from paceline.cli.main import _parser
+from paceline.serve.app import Service
 from paceline.spec.run_file import FIELDS
 from paceline.spec.site import Site
 
@@ -33,6 +35,7 @@ def offered():
                 yield f"{name}({each})" + f" at {place}" * (each.kind < each.VAR_POSITIONAL)
     for name, parser in next(x.choices for x in _parser()._actions if x.choices).items():
         yield from (f"paceline {name} {flag}" for flag in parser._option_string_actions)
+    yield from (f"route {each.path}" for each in Service.app(Mock()).routes)
     yield from (f"setting {name}" for name in FIELDS)
     yield from (f"cluster {name}.{key}" for name, section in Site() for key, _ in section)
 

@@ -216,3 +216,16 @@ def test_a_slowdown_ends_with_the_workers_that_had_it(made_up):
     folder.record_event("resumed", step=12)
     (found,) = [x for x in api.diagnose(folder.path).findings if x.title.startswith("Rank 1 on a")]
     assert found.evidence.startswith("From step 5 until step 12")
+
+
+def test_a_slowdown_is_not_held_against_the_pace_of_a_later_layout(made_up):
+    def slow_down(step, phases):
+        phases["forward"] += 1e6 * (5 <= step <= 8) + 3e6 * (step > 12)
+
+    folder = made_up("dp=4", slow_down)
+    folder.record_event("slow_rank", rank=1, host="a", step=6, first_step=5, factor=3.0)
+    folder.record_event("worker_started", rank=1, host="a", pid=1)
+    folder.record_event("resumed", step=12)
+    folder.record_event("replanned", step=12)
+    (found,) = [x for x in api.diagnose(folder.path).findings if x.title.startswith("Rank 1 on a")]
+    assert "which cost 4" in found.evidence

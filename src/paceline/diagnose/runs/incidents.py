@@ -1,5 +1,6 @@
 """The findings in a run's events."""
 
+import math
 import time
 from statistics import median
 
@@ -153,10 +154,15 @@ def _recovery(run: Run, slow: Event) -> Event | None:
 
 
 def _lost_s(run: Run, first: int, last: int, factor: float) -> float:
-    """In these steps, against the pace of the others, or by the factor if there are none."""
+    """In these steps, against the pace of that plan's others, or by the factor without any."""
     during = [each for each in run.steps if first <= each.step <= last]
     spent_s = sum(each.step_time_s for each in during)
-    others = [x for x in run.usual if x.tokens and not first <= x.step <= last]
+    turns = [each.step or 0 for each in run.of("replanned")]
+    since = max((x for x in turns if x < first), default=0)
+    until = min((x for x in turns if x >= first), default=math.inf)
+    others = [
+        x for x in run.steady if x.tokens and (since < x.step < first or last < x.step <= until)
+    ]
     if not others:
         return spent_s - spent_s / factor
     token_s = median(each.step_time_s / each.tokens for each in others)

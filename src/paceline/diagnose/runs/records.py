@@ -67,8 +67,10 @@ class Run:
     layout: Layout
     steps: list[Step]
     events: list[Event]
+    steady: list[Step]
+    """Those that were neither a job's first, skipped nor traced."""
     usual: list[Step]
-    """Those that followed the plan, and were neither a job's first, skipped nor traced."""
+    """The steady ones that followed the last plan."""
     phases: Phases | None
 
     def of(self, *kinds: str) -> list[Event]:
@@ -88,10 +90,11 @@ def read_run(folder: RunFolder) -> Run:
     unusual = {1, *((x.step or 0) + 1 for x in events if x.event in ("resumed", "layers_moved"))}
     for each in (x for x in events if x.event == "profiled"):
         unusual |= {x.step for x in steps if (each.first_step or 0) <= x.step <= (each.step or 0)}
-    planned = [each for each in steps if each.step > since and not each.skipped]
-    usual = [x for x in planned if x.step not in unusual] or planned[-1:]
+    steady = [x for x in steps if not x.skipped and x.step not in unusual]
+    planned = [x for x in steps if x.step > since and not x.skipped]
+    usual = [x for x in steady if x.step > since] or planned[-1:]
     layout = Layout.parse(plan.layout)
-    return Run(folder, plan, layout, steps, events, usual, _phases(records, usual, layout))
+    return Run(folder, plan, layout, steps, events, steady, usual, _phases(records, usual, layout))
 
 
 def _sound(records: list[dict[str, Any]], kind: type[T]) -> list[T]:
