@@ -101,7 +101,9 @@ class _Member:
         self._loaded: list[Any] | None = None
         self._unfinished: dict[int, Request] = {}
         self._told: set[int] = set()
-        self._losses, self._deadline = 0, 0.0
+        self._losses, self._called, self._deadline = 0, 0.0, 0.0
+        self._loading_s: float | None = None
+        """What its first call took, with its start. Later weights are given that long to load."""
 
     def order(self, new: Sequence[Request], dropped: Collection[int]) -> None:
         """It has one call at a time, which brings it up to date."""
@@ -114,8 +116,8 @@ class _Member:
         weights = [] if self._loaded is self.version else self.version
         self.call = self._actor.advance.remote(weights, untold, self._told - {*self._unfinished})
         self._loaded, self._told = self.version, {*self._unfinished}
-        usual_s = self._job.settings.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
-        self._deadline = time.monotonic() + (PATIENCE_S if weights else usual_s)
+        self._called = time.monotonic()
+        self._deadline = self._called + self._patience_s(bool(weights))
 
     def hear(self, is_done: bool) -> list[Report]:
         if not is_done:
@@ -128,6 +130,7 @@ class _Member:
             if isinstance(error.cause, UserError | RunError):
                 raise error.cause from None
             return self._replace(f"failed with {error.cause!r}")
+        self._loading_s = self._loading_s or time.monotonic() - self._called
         self.call, reports = None, [each for each in reports if each.number in self._unfinished]
         for each in (each for each in reports if each.result):
             del self._unfinished[each.number]
@@ -136,6 +139,12 @@ class _Member:
 
     def dismiss(self) -> None:
         ray.kill(self._actor)
+
+    def _patience_s(self, is_loading: bool) -> float:
+        if self._loading_s is None:
+            return PATIENCE_S
+        usual_s = self._job.settings.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
+        return usual_s + self._loading_s * is_loading
 
     def _replace(self, cause: str) -> list[Report]:
         """Its requests begin again with the same seeds and weights, so nothing is lost but time."""
@@ -146,6 +155,7 @@ class _Member:
         self._job.folder.record_event("sampler_lost", sampler=self._number, cause=cause)
         self.dismiss()
         self._actor, self.call, self._loaded, self._told = self._start(), None, None, set()
+        self._loading_s = None
         return []
 
 
