@@ -83,13 +83,12 @@ def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
         actor.run.remote(work, shared | own | {"RANK": str(rank)}, str(Path.cwd()))
         for rank, (actor, own) in enumerate(zip(actors, node_environments(places), strict=True))
     ]
+    messenger = _messenger(places[0]["node"])
     stop, pending, is_passed_on = signals.StopRequest(), calls, False
     with signals.handling(stop, *signals.STOP):
         while pending:
             if stop.cause and not is_passed_on:
-                node = NodeAffinitySchedulingStrategy(places[0]["node"], soft=False)
-                send = ray.remote(num_cpus=0, scheduling_strategy=node)(_signal)
-                send.remote(places[0]["pid"], signal.SIGTERM)
+                messenger.terminate.remote(places[0]["pid"])
                 is_passed_on = True
             done, pending = ray.wait(pending, timeout=_GLANCE_S)
             try:
@@ -118,8 +117,15 @@ def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
     return environments
 
 
-def _signal(pid: int, number: int) -> None:
-    os.kill(pid, number)
+def _messenger(node: str) -> Any:
+    """It passes a stop on to a busy worker. It starts ahead of need, which takes seconds."""
+
+    class Messenger:  # local, so Ray sends it by value and its process imports no torch
+        def terminate(self, pid: int) -> None:
+            os.kill(pid, signal.SIGTERM)
+
+    beside = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=beside)(Messenger).remote()
 
 
 class _Worker:
