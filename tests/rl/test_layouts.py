@@ -47,8 +47,10 @@ def test_any_layout_draws_the_same_tokens_and_has_the_same_gradients(
     for case, seen in zip(cases, on_ranks(size, each_watched, jobs)[0], strict=True):
         expected = alone[case.split()[0]]
         assert seen.tokens == expected.tokens, case
-        for actual, wanted in zip(seen.gradients, expected.gradients, strict=True):
-            oracle.assert_equal(actual, wanted, 1e-4)
+        # After one update an adapter's B is next to zero, so some of A's gradients are mostly
+        # cancellation: other micro-batches in one process move them by 6e-5.
+        for each in zip(seen.gradients, expected.gradients, (1e-4, 1e-3), strict=True):
+            oracle.assert_equal(*each)
         last, theirs = seen.folder.metrics()[-1], expected.folder.metrics()[-1]
         assert last["max_log_prob_gap"] < 1e-4 < last["kl"], case
         for name in ("loss", "kl", "reward", "eval_reward", "entropy"):

@@ -160,11 +160,11 @@ def test_a_job_that_fails_is_not_requeued(slurm, project):
 def test_prepare_goes_as_an_array(slurm, project):
     project.cluster(job={"prepare_cores": 1})
     (raw := project.path / "raw").mkdir()
-    for name in "ab":  # each is a part, and quick to read
+    for name in "ab":  # each has three parts, and is quick to read
         (raw / f"{name}.jsonl").write_text('{"text": "some"}' + " " * (5 << 20))
     project.submit(slurm, "slurm", "--prepare=2", "--data=raw", f"--out={project.out}")
     project.wait_until(lambda: project.ask(slurm)["state"] == "finished")
-    assert project.ask(slurm, "logs")["log"].count("Tokenising 1 of the 2 parts") == 2
+    assert project.ask(slurm, "logs")["log"].count("Tokenising 3 of the 6 parts") == 2
     assert (project.folder.path / "manifest.json").exists()
 
 
