@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.inference.options import Sampling
+from paceline.runtime.devices import on_device
 
 _LEAST_TEMPERATURE, _LIKELY_ENOUGH = 1e-6, 256
 
@@ -86,7 +87,7 @@ def _allowed(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     masks = {row: each.allowed for row, each in enumerate(draws) if each.allowed is not None}
     if not masks:
         return scores
-    allowed = torch.from_numpy(np.stack([*masks.values()])).to(scores.device)
+    allowed = on_device(np.stack([*masks.values()]), scores.device)
     scores = scores.clone()
     scores[[*masks]] = scores[[*masks]].where(allowed, -math.inf)
     return scores
