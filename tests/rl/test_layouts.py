@@ -49,7 +49,8 @@ def test_any_layout_draws_the_same_tokens_and_has_the_same_gradients(
         assert seen.tokens == expected.tokens, case
         # After one update an adapter's B is next to zero, so some of A's gradients are mostly
         # cancellation: other micro-batches in one process move them by 6e-5.
-        for each in zip(seen.gradients, expected.gradients, (1e-4, 1e-3), strict=True):
+        tolerances = (1e-4, 1e-3 if case.startswith("lora") else 1e-4)
+        for each in zip(seen.gradients, expected.gradients, tolerances, strict=True):
             oracle.assert_equal(*each)
         last, theirs = seen.folder.metrics()[-1], expected.folder.metrics()[-1]
         assert last["max_log_prob_gap"] < 1e-4 < last["kl"], case
