@@ -9,10 +9,9 @@ import pytest
 from docs.write_api import calls, members, parameters, public
 from paceline import api
 from paceline.api import kernels
-from paceline.cli.main import _parser
 from paceline.serve.app import Service
 from paceline.spec.run_file import FIELDS
-from paceline.spec.site import Site
+from tests.support.surface import FLAGS, SITE_KEYS
 
 PROMISED = Path(__file__).parent / "fixtures/promised.txt"
 
@@ -33,11 +32,10 @@ def offered():
         for name, function in calls(module):
             for place, each in enumerate(parameters(function)):
                 yield f"{name}({each})" + f" at {place}" * (each.kind < each.VAR_POSITIONAL)
-    for name, parser in next(x.choices for x in _parser()._actions if x.choices).items():
-        yield from (f"paceline {name} {flag}" for flag in parser._option_string_actions)
+    yield from (f"paceline {name} {flag}" for name, flags in FLAGS.items() for flag in flags)
     yield from (f"route {each.path}" for each in Service.app(Mock()).routes)
     yield from (f"setting {name}" for name in FIELDS)
-    yield from (f"cluster {name}.{key}" for name, section in Site() for key, _ in section)
+    yield from (f"cluster {key}" for key in SITE_KEYS)
 
 
 def test_all_that_was_promised_is_still_offered():

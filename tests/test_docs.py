@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from paceline import api
-from paceline.cli.main import _parser, main
+from paceline.cli.main import main
 from paceline.spec.run_file import FIELDS
-from paceline.spec.site import Site
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.manual import PAGES, ROOT, blocks, commands, prose
 from tests.support.ranks import on_ranks
+from tests.support.surface import FLAGS, SITE_KEYS
 
 # What only a large job or a site has, and what stands in for it.
 SMALLER = {
@@ -165,13 +165,11 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_flags_settings_and_files_in_the_text_exist(page):
-    parsers = next(x.choices for x in _parser()._actions if x.choices)
-    known = {*FIELDS, *(f"{name}.{key}" for name, section in Site() for key, _ in section)}
+    known = {*FIELDS, *SITE_KEYS}
     sections = "|".join({name.partition(".")[0] for name in known})
     for code in re.findall(r"`([^`]+)`", prose(page)):
         if code.startswith("paceline "):
-            flags = parsers[code.split()[1]]._option_string_actions
-            assert {*re.findall(r" (--[\w-]+)", code)} <= flags.keys(), code
+            assert {*re.findall(r" (--[\w-]+)", code)} <= FLAGS[code.split()[1]], code
         for setting in re.findall(rf"(?:^|--set )((?:{sections})\.[a-z_\d]+)(?:[=. ]|$)", code):
             is_file_or_tensor = re.search(r"\.(py|toml|json|log|state)$", setting)
             assert setting in known or is_file_or_tensor, code

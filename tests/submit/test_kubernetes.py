@@ -196,9 +196,8 @@ def test_the_jobs_own_command_trains_on_two_hosts_and_outlives_a_pod(
             pods[0].wait(3)
         first = f"{job['metadata']['name']}-0.{service['metadata']['name']}"
         names.write_text(f"{local}{ADDRESSES[0]} {first}\n")
-        (inward := tmp_path / "inward").write_text(
-            f"{local}127.0.1.1 {first}\n"
-        )  # as Debian has it
+        inward = tmp_path / "inward"
+        inward.write_text(f"{local}127.0.1.1 {first}\n")  # as Debian has it
         pods.append(pod(0, inward))
         project.wait_for_steps(3)
         pods[1].terminate()
