@@ -122,3 +122,11 @@ def test_micro_batches_are_those_that_the_trainer_deals(batch, ranks, budget):
     planned = micro_batches(Examples.uniform(batch, 100), Strategy(Layout(dp=ranks), budget))
     assert planned.number == len(hands[0])
     assert planned.most_tokens >= 100 * max(len(each) for hand in hands for each in hand) - 100
+
+
+@pytest.mark.parametrize("budget", [256, 512, 1024])
+def test_uneven_examples_that_fit_a_budget_are_not_planned_as_if_they_overflowed(budget):
+    sizes = [52, 65, 58, 55, 61, 57, 60, 56]
+    examples = Examples.like(len(sizes), [[size] for size in sizes], 1)
+    planned = micro_batches(examples, Strategy(Layout(pp=2), budget))
+    assert planned.number == len(deal(sizes, sizes, 1, budget)[0])

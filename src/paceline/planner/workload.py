@@ -151,7 +151,7 @@ def micro_batches(examples: Examples, strategy: Strategy) -> MicroBatches:
         number = math.ceil(hand / max(budget // examples.longest, 1))
         most = math.ceil(hand / number) * examples.longest
     else:
-        number = min(math.ceil(hand * length / budget + 0.4), hand)  # rounded up, on average
+        number = min(math.ceil(hand * length / budget), hand)
         most = max(min(budget, hand * examples.longest), examples.longest)
     return MicroBatches(number, hand * length / number, most)
 
