@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
+# The tests start hundreds of Pythons, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow gpu-check install-check lint docs
 
 demo: .venv/installed-demo
