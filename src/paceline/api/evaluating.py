@@ -19,20 +19,20 @@ _USED = (
     *("model.", "data.", "parallel."),
     *(f"training.{key}" for key in ("batch_size", "seed", "precision", "micro_batch_tokens")),
 )
-_UNUSED = ("data.eval", "data.holdout", "data.skip", "model.from_scratch")
+_UNUSED = ("data.eval", "data.skip", "model.from_scratch")
 
 
 def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalResult":
     """Measure the loss of a model, an adapter, a checkpoint, or a run at a `step` or its "best".
 
     It is on `data.eval` if there is one, and else on the training data: on all of that, or on a
-    random `training.steps` batches of it.
+    random `training.steps` batches of it. With `data.holdout`, it is on all that is held out.
     """
     data, training = settings.data, settings.training
     values = {
         k: x for k, x in values_of(settings).items() if k.startswith(_USED) and k not in _UNUSED
     }
-    values |= {"data.train": data.eval, "data.mixture": {}} if data.eval else {}
+    values |= {"data.train": data.eval, "data.mixture": {}, "data.holdout": 0} if data.eval else {}
     values |= {"training.steps": training.steps, "training.tokens": training.tokens}
     values |= {} if values["data.mixture"] else {"training.epochs": 1}
     settings = join_slurm_step(override(RunSettings(), values))

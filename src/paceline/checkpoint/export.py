@@ -18,7 +18,8 @@ from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource, read_json_object
+from paceline.spec.source import ModelSource
+from paceline.spec.text_files import read_json_object
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ def with_checkpoint(source: str, step: int | str | None, use: Callable[[Checkpoi
     storage, named, run = _series(source)
     try:
         if not (steps := [each for each in newest_first(storage) if named in (None, each)]):
-            raise NoCheckpoint(f"{source} is not a checkpoint, and holds none.")
+            result = f" Its result is {Path(source, 'model')}." if run and run.is_finished else ""
+            raise NoCheckpoint(f"{source} is not a checkpoint, and holds none.{result}")
         if step is not None:
             steps = [_chosen(storage, steps, step, source)]
         for each in steps[:-1]:

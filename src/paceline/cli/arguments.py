@@ -1,6 +1,7 @@
 """The flags that stand for run settings. They mean the same in every command."""
 
 import argparse
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -77,12 +78,15 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def add_setting_flags(parser: argparse.ArgumentParser, *only: str) -> None:
-    """All of them, or `only` some."""
+def add_setting_flags(
+    parser: argparse.ArgumentParser, *only: str, helps: Mapping[str, str] | None = None
+) -> None:
+    """All of them, or `only` some. `helps` has a command's own words for any."""
     parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="settings; flags win")
     for flag, (setting, options) in _FLAGS.items():
         if not only or flag in only:
-            parser.add_argument(flag, dest=setting, **options)
+            words = (helps or {}).get(flag, options["help"])
+            parser.add_argument(flag, dest=setting, **options | {"help": words})
     parser.add_argument(
         "--set",
         action="append",

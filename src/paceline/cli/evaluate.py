@@ -6,11 +6,18 @@ from paceline.cli.arguments import add_setting_flags, overrides_from
 from paceline.cli.output import is_first_of_job, print_json, printable
 
 HELP = "measure the loss and perplexity of a model, run or checkpoint"
+_OWN_HELP = {
+    "--model": "a Hub name, or the folder of a model, adapter, run or checkpoint",
+    "--steps": "only N random batches",
+    "--tokens": "only random batches of N tokens in all",
+    "--batch-size": "examples in a batch (default 8)",
+    "--seed": "for the choice of batches",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    data = ("--model", "--data", "--seq-len", "--batch-size", "--steps", "--tokens", "--seed")
-    add_setting_flags(parser, *data, "--devices", "--layout", "--precision")
+    usual = ("--data", "--seq-len", "--devices", "--layout", "--precision")
+    add_setting_flags(parser, *usual, *_OWN_HELP, helps=_OWN_HELP)
     parser.add_argument("--step", metavar="N|best", help="of a run, another than the newest")
 
 
@@ -19,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     overrides = overrides_from(arguments)
     if "data.train" in overrides:
-        overrides["data.eval"] = ()
+        overrides = {"data.eval": (), "data.holdout": 0} | overrides
     result = api.evaluate(api.load_settings(arguments.run_file, overrides), step=arguments.step)
     if not is_first_of_job():
         return

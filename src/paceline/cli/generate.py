@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
     from paceline.data.prompts import read_prompts
-    from paceline.spec.source import read_json_object
+    from paceline.spec.text_files import read_json_object
 
     if (arguments.chat and (arguments.raw or arguments.n > 1)) or (
         arguments.raw and arguments.system

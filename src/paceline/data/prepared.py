@@ -87,6 +87,7 @@ def _require_terms(
         before = recipe["terms"].get(name)
         is_digest = name in ("tokenizer", "chat template")
         how = f"that of {recipe['model']} as it was" if is_digest else repr(before)
+        how = f"one that reads {before}" if name == "--objective" else how
         raise UserError(f"{store.folder} was prepared with another {name}: {how}. {_ANEW}")
 
 

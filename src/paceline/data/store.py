@@ -27,8 +27,8 @@ from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DEFAULT_SEQ_LEN, RunSettings
-from paceline.spec.source import ModelSource, read_json_object
-from paceline.spec.text_files import replace_text, require_format
+from paceline.spec.source import ModelSource
+from paceline.spec.text_files import read_json_object, replace_text, require_format
 
 FORMAT = 1
 

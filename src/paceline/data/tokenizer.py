@@ -11,7 +11,8 @@ import tokenizers
 from paceline.data.replies import ReplyFinder
 from paceline.data.template import ChatTemplate, plain_template
 from paceline.spec.errors import UserError
-from paceline.spec.source import ModelSource, read_json_object
+from paceline.spec.source import ModelSource
+from paceline.spec.text_files import read_json_object
 
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

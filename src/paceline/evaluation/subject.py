@@ -1,6 +1,7 @@
 """Find what is to be evaluated, and load it into a model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -12,7 +13,7 @@ from paceline.checkpoint.stored_model import open_base
 from paceline.data.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.model.pieces import Piece
-from paceline.model.weight_files import WeightFiles, other_base
+from paceline.model.weight_files import WeightFiles, other_base, require_own_base
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
@@ -48,6 +49,7 @@ class Subject:
         base, folder = locate_with_adapter(name)
         if folder is None or not isinstance(base.architecture, Architecture):
             return cls(settings)
+        require_own_base(folder, base)
         values = {"model.name": base.name, "model.revision": base.revision}
         if (template := folder / "chat_template.jinja").is_file():
             values["model.chat_template"] = settings.model.chat_template or str(template)
@@ -70,6 +72,11 @@ class Subject:
                 "model.new_tokens": (),
             }
             return cls(override(settings, values | {"model.revision": None}), checkpoint)
+        if not (run.model.revision or Path(run.model.name).is_dir()):
+            raise UserError(
+                f"The adapter's base, {run.model.name}, is gone. If it has moved, evaluate what "
+                "`paceline export --merge --model BASE` makes."
+            )
         base = open_base(run, run.model.name, run.model.revision)
         if WeightFiles(base).digest() != state.digests["weights"]:
             raise other_base(base.name)

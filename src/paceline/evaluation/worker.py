@@ -67,8 +67,9 @@ def evaluate(
     is_frozen = isinstance(job.source.architecture, Architecture) and not job.settings.lora.rank
     model, batcher, _ = build(job, world, is_frozen)
     world.agree(lambda: subject.load(model, job))
-    batches = ticking(_batches(job.data, world), partial(heart.expect, 1, PATIENCE_S))
-    found = losses_on(model, batcher, batches)
+    data = job.data
+    batches = data.held_out(data.order.batch_size) if data.held_out_size else _batches(data, world)
+    found = losses_on(model, batcher, ticking(batches, partial(heart.expect, 1, PATIENCE_S)))
     counts = (found.examples, found.tokens, found.targets.total())
     perplexity = math.inf if found.loss > 700 else math.exp(found.loss)
     step = subject.checkpoint.step if subject.checkpoint else None

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from paceline.model.weight_files import whole_pieces
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
+from paceline.spec.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from paceline.spec.text_files import read_json_object
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _UNSUPPORTED = (

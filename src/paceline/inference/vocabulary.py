@@ -12,7 +12,8 @@ from paceline.data.tokenizer import Tokenizer
 from paceline.inference.grammar import Grammar, compile_schema
 from paceline.inference.options import BadRequest
 from paceline.spec.errors import UserError
-from paceline.spec.source import ModelSource, read_json_object
+from paceline.spec.source import ModelSource
+from paceline.spec.text_files import read_json_object
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text to continue, its token ids, or a chat to answer."""

@@ -14,8 +14,10 @@ from paceline.model.decoder import EMBEDDING, HEAD, Decoder
 from paceline.model.pieces import NEW_ROWS, Piece, stacks
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource, read_json_object
+from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.text_files import read_json_object
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
@@ -32,6 +34,15 @@ def whole_pieces(shape: Architecture, bits: int | None = None) -> list[Piece]:
 
 def other_base(name: str) -> UserError:
     return UserError(f"The weights of {name} are not those that the adapter was trained on.")
+
+
+def require_own_base(adapter: Path, base: ModelSource) -> None:
+    """An adapter that lies in its run's folder is known to belong to certain weights."""
+    run = RunFolder(adapter.parent)
+    if adapter == run.model_dir and run.holds_run and run.is_finished:
+        files = WeightFiles(locate_model(base.name, base.revision, weights=True))
+        if run.plan()["digests"].get("weights") != files.digest():
+            raise other_base(base.name)
 
 
 class WeightFiles:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.source import read_json_object
-from paceline.spec.text_files import replace_text, require_format
+from paceline.spec.text_files import read_json_object, replace_text, require_format
 
 if TYPE_CHECKING:
     from paceline.spec.settings import RunSettings

@@ -1,6 +1,7 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
-import json
+import functools
+import logging
 import re
 import sys
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Any
 from paceline.spec.any_config import ForeignShape, trainable_shape
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.text_files import read_bytes
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.text_files import read_json_object
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,9 +30,10 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 # Nothing else is ever downloaded: no code, and no pickles.
 _DESCRIPTION_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-_MAX_JSON_BYTES = 256 << 20
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ def _locate(name: str, revision: str | None) -> tuple[str, str | None, Path]:
             raise UserError(f"model.revision is for a Hub name, and {name} is a folder.")
         folder = folder.resolve()
         if (folder / "run.toml").is_file() and (folder / "model").is_dir():
+            _warn_if_outrun(folder)
             folder /= "model"
         elif (folder / "run.toml").is_file() and not (folder / "config.json").is_file():
             raise UserError(
@@ -119,6 +123,20 @@ def _locate(name: str, revision: str | None) -> tuple[str, str | None, Path]:
     return name, folder.name, folder
 
 
+def _warn_if_outrun(path: Path) -> None:
+    run = RunFolder(path)
+    if not run.is_finished and (ends := run.events("finished")):
+        _warn_once(
+            f"The run in {path} has gone on since step {ends[-1].get('step')}, whose result this "
+            "is. `paceline export` makes a model of its last checkpoint."
+        )
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logger.warning("%s", text)
+
+
 def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
     """The `config.json` of a folder, a run folder or a Hub name, or that file itself."""
     path = Path(name).expanduser()
@@ -126,34 +144,30 @@ def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
         path = _download(name, revision, ("config.json",))
     places = (path, path / "config.json", path / "model" / "config.json")
     if (found := next(filter(Path.is_file, places), None)) is None:
-        raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
+        raise _no_config(name, path / "model" if (path / "model").is_dir() else path)
     return read_json_object(found)
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_bytes(path, _MAX_JSON_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return content
 
 
 def read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
     path = folder / "config.json"
     if not path.is_file():
-        if (folder / ADAPTER_CONFIG).is_file():
-            raise UserError(
-                f"{name} is a LoRA adapter, not a whole model. To train on from an adapter, "
-                "merge it into its base first; --set lora.merge=true makes a run do so."
-            )
-        raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
+        raise _no_config(name, folder)
     config = read_json_object(path)
     try:
         return config, trainable_shape(config)
     except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"config.json of {name}: {error}") from None
+
+
+def _no_config(name: str, folder: Path) -> UserError:
+    if (folder / ADAPTER_CONFIG).is_file():
+        return UserError(
+            f"{name} is a LoRA adapter, not a whole model. `paceline export --merge` makes one "
+            "of its run, and lora.merge makes a run end with one."
+        )
+    if (folder / "manifest.json").is_file():
+        return UserError(f"{name} is a checkpoint. `paceline export` makes a model of it.")
+    return UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
 
 
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:

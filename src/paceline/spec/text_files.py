@@ -3,16 +3,19 @@
 import codecs
 import csv
 import io
+import json
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from paceline.spec.errors import UserError
 
 _MAX_FILE_BYTES = 64 << 20
+_MAX_JSON_BYTES = 256 << 20
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -34,6 +37,16 @@ def read_text(path: Path, errors: str = "replace") -> str:
     except UnicodeDecodeError as error:
         line = 1 + raw.count(b"\n", 0, error.start)
         raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as that.") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path, _MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
 
 
 def replace_text(path: Path, text: str) -> None:

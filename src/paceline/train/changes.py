@@ -68,6 +68,11 @@ def fork_changes(parent: Past, job: Job) -> list[str]:
     return found
 
 
+def are_of_the_export(found: list[str]) -> bool:
+    """Whether these `changes` bear only on how the result is written."""
+    return all(each.startswith(_EXPORTING) for each in found)
+
+
 def changes(past: Past, job: Job, *more_names: str) -> list[str]:
     """Each difference that would alter the result, in words."""
     if past.trained_with is None:
@@ -127,7 +132,7 @@ def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> Non
         return
     raise UserError(
         f"The run so far has {other}, so its checkpoints cannot serve this one. "
-        "Start a new run in a new --out; nothing was changed."
+        "A new run can start from its result, as --model, in a new --out. Nothing was changed."
     )
 
 

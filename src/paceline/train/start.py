@@ -15,9 +15,11 @@ from paceline.spec.layout import Layout
 from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
-from paceline.train.changes import changes, fork_changes
+from paceline.train.changes import are_of_the_export, changes, fork_changes
 from paceline.train.job import Job, prepare_job
 from paceline.train.past import Past, find_parent, find_past
+
+_BRING_A_REFERENCE = ("training.objective", "rl.kl_weight")
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +76,14 @@ def settle(request: Request, world: World, workers: int) -> Start:
     changed = changes(past, job, "checkpoint.fork_from") if past else []
     if past and changed:
         _require_consent(request, past, changed)
+        _require_effect(past, job, changed)
     return Start(job, past, changed, fork_changes(parent, job) if parent else None)
 
 
 def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
+    place, other = str(request.folder.path), "a new --out"
+    if store := request.settings.checkpoint.dir:
+        place, other = store, "a new --out and another checkpoint.dir"
     if past.architecture is not None:
         way_out = "Add --accept-changes to go on from its last checkpoint, or choose"
     elif past.is_finished:
@@ -86,8 +92,18 @@ def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
         way_out = "It has no checkpoint. Add --accept-changes to start it again, or choose"
     if not request.accept_changes or (past.is_finished and past.architecture is None):
         raise UserError(
-            f"This differs from the run in {request.folder.path}: {'; '.join(changed)}. "
-            f"{way_out} a new --out. Nothing was changed."
+            f"This differs from the run in {place}: {'; '.join(changed)}. "
+            f"{way_out} {other}. Nothing was changed."
+        )
+
+
+def _require_effect(past: Past, job: Job, changed: list[str]) -> None:
+    """Or else run.toml would describe a run that did not make the model beside it."""
+    has_no_step_left = past.progress and job.data.order.steps <= past.step
+    if past.is_finished and has_no_step_left and not are_of_the_export(changed):
+        raise UserError(
+            f"The run has finished at step {past.step:,}, so no step would follow the change: "
+            f"{'; '.join(changed)}. Give it more --steps, or --fork it from an earlier --step."
         )
 
 
@@ -107,15 +123,21 @@ def record_start(start: Start, asked: RunSettings) -> None:
         logger.info("Forking from %s: %s.", parent, "; ".join(start.forking) or "nothing differs")
         folder.record_event("forked", parent=parent, changes=start.forking)
     given_before = {event["text"] for event in folder.events("notice")}
-    for notice in _notices(job, asked):
+    for notice in _notices(start, asked):
         if notice not in given_before:
             logger.warning("%s", notice)
             folder.record_event("notice", text=notice)
 
 
-def _notices(job: Job, asked: RunSettings) -> Iterator[str]:
+def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
     """What the user may not expect, though the run can go on."""
+    job, changed = start.job, [*start.changes, *(start.forking or ())]
     yield from job.data.notices
+    if job.settings.has_reference and any(x.startswith(_BRING_A_REFERENCE) for x in changed):
+        yield (
+            f"The reference is {job.source.name} as the first run began with it, and not this "
+            "checkpoint. To stay near a run's result, start a new run with that as --model."
+        )
     if not job.plan.fits:
         yield (
             f"This run is predicted to need {job.plan.peak_memory_gib:.1f} GiB on a device of "

@@ -87,7 +87,7 @@ def _log(run: Run, into: Recording) -> Log:
         log.settings = {
             name: str(value) for name, value in settings.items() if name != "output.dir"
         }
-        into.figures["Model"] = settings["model.name"].rpartition("/")[2]
+        into.figures["Model"] = settings["model.name"].removesuffix("/model").rpartition("/")[2]
     except UserError as error:
         into.warnings.append(str(error))
     return log
