@@ -85,8 +85,8 @@ def add_setting_flags(
     parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="settings; flags win")
     for flag, (setting, options) in _FLAGS.items():
         if not only or flag in only:
-            words = (helps or {}).get(flag, options["help"])
-            parser.add_argument(flag, dest=setting, **options | {"help": words})
+            action = parser.add_argument(flag, dest=setting, **options)
+            action.help = (helps or {}).get(flag, action.help)
     parser.add_argument(
         "--set",
         action="append",
