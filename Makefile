@@ -14,7 +14,8 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -m "not slow"
 
 test-slow: .venv/installed-dev .venv/services
-	$(BIN)/python -m pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "slow and not alone" -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m alone
 
 # It installs nothing, so it needs no network: PYTHON must have Paceline's needs, pytest and transformers.
 gpu-check:

@@ -71,6 +71,7 @@ def test_the_own_loop_goes_on_sharded_from_where_one_process_left_off(tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(700)
 @pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it needs two Linux cores"

@@ -197,6 +197,7 @@ def test_steps_that_cannot_be_traced_are_refused(steps):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("tc"), reason="test hosts need root and tc"
 )

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.hosts import ADDRESSES, two_hosts
 from tests.support.stopping import log
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 RUN = ("--steps=60", "--save-every=4")
 NODES = ("--set=recovery.node_timeout_s=6", "--devices=1")

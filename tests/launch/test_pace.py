@@ -19,6 +19,7 @@ CORES = sorted(os.sched_getaffinity(0))
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.alone,
     pytest.mark.timeout(900),
     pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores"),
 ]

@@ -28,6 +28,7 @@ def test_a_killed_worker_is_named_with_its_stack_and_the_run_ends_the_same(comma
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("action", "cause"), [("time.sleep(999)", "hung"), ("os.kill(os.getpid(), 19)", "froze")]
 )
@@ -41,6 +42,7 @@ def test_the_rank_that_hangs_is_named_and_not_those_that_wait_for_it(commands, a
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_an_error_that_repeats_ends_all_ranks_and_is_shown_once(commands):
     job = commands.start("--layout=pp=2,tp=2", fault="if (step, rank) == (2, 1): 1 / 0")
     assert job.wait(120) == 1 and "came 2 times in a row" in job.shown()
@@ -50,6 +52,7 @@ def test_an_error_that_repeats_ends_all_ranks_and_is_shown_once(commands):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(commands):
     fault = (
         "if step > 3 and rank and max(len(each.tokens) for each in batch.micro_batches) > 80: "
@@ -63,6 +66,7 @@ def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(comma
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("victim", "how", "status", "words"),
     [
@@ -83,6 +87,7 @@ def test_a_signal_saves_and_leaves(commands, victim, how, status, words):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("action", ["os.kill(os.getpid(), 9)", "time.sleep(999)"])
 def test_torchrun_restarts_a_killed_or_hung_worker_into_a_resume(commands, action):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -97,6 +102,7 @@ def test_torchrun_restarts_a_killed_or_hung_worker_into_a_resume(commands, actio
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_short_soak_ends_bit_identical(commands, tmp_path):
     flags = [*commands.flags[1:], "--layout=fsdp=2", "--batch-size=64"]
     result = soak(tmp_path, flags, faults=5, seed=0)

@@ -61,6 +61,7 @@ def test_a_run_records_its_plan_and_calibrates_the_next(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_two_workers_are_measured_and_planned_for(tiny, tmp_path):
     command = [sys.executable, "-m", "paceline", "probe", "--devices=2", "--json"]
     printed = subprocess.check_output([*command, f"--out={tmp_path}/here.toml"], timeout=200)

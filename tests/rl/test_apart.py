@@ -12,7 +12,7 @@ from tests.support import stopping
 from tests.support.island import island, wait_until
 from tests.support.post_training import rl_settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 @contextmanager

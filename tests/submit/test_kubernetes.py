@@ -15,7 +15,7 @@ from benchmarks.hosts import ADDRESSES, two_hosts
 from paceline import api
 from tests.support.island import island, program, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 @pytest.fixture(scope="module")

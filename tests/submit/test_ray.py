@@ -11,7 +11,7 @@ from paceline import api
 from tests.support.island import island
 from tests.support.post_training import rl_settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 ADDRESS = "127.0.0.1:6379"
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.island import island, program, wait_until
 from tests.support.manual import commands
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 _CONFIGURATION = """
 ClusterName=test
