@@ -95,6 +95,7 @@ def test_a_large_model_takes_a_step_on_512_fake_ranks(config, parameters, settin
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(900)
 def test_smollm2_fine_tunes_in_each_layout_with_the_losses_of_one_process(smollm, tmp_path):
     model, data = smollm(weights=True).folder, "examples/about_paceline.jsonl"
