@@ -62,6 +62,14 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed_or_gone(paceline):
     assert "--merge --model" in paceline("eval --model own --data chats.jsonl", status=2)
 
 
+def test_an_adapter_whose_run_has_gone_on_still_knows_its_base(paceline):
+    paceline("train --model whole --data chats.jsonl --steps 2 --lora-rank 2 --out own")
+    train_until(4, api.load_settings("own/run.toml", {"training.steps": 9}), accept_changes=True)
+    paceline("generate --model own --max-tokens 1 Hi")
+    paceline("train whole/run.toml --steps 3 --accept-changes")
+    assert "adapter was trained on" in paceline("generate --model own Hi", status=2)
+
+
 def test_a_result_that_its_run_has_gone_on_from_is_called_old(paceline):
     assert not paceline("generate --model whole --max-tokens 1 Hi").count("gone on")
     longer = api.load_settings("whole/run.toml", {"training.steps": 9})

@@ -69,7 +69,7 @@ def plan(
         spaces = (Space(model, n, free) for n in sorted(counts) if has_room(model, n, free))
         scaling = [make_plan(model, best_strategies(each, 1)[0], tokens) for each in spaces]
     if not (settings.training.batch_size or question.data):
-        assumed = examples.batch_size // _examples_to_a_row(settings)
+        assumed = examples.batch_size // settings.examples_per_row
         notices.append(f"No --batch-size was given, so this assumes {assumed:,}.")
     report = PlanReport(
         model=settings.model.name,
@@ -100,7 +100,7 @@ def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
     if chosen is None:
         reason = report.plans[0].plan_only if report.plans[0].fits else "nothing fits"
         raise UserError(f"There is no plan here for Paceline to train: {reason}.")
-    rows = report.batch_size // _examples_to_a_row(settings)
+    rows = report.batch_size // settings.examples_per_row
     values = {
         "model.name": re.sub(r"(^|/)config\.json$", r"\1.", report.model),
         "data.seq_len": report.seq_len,
@@ -164,7 +164,7 @@ class _Question:
         self._examples = self.data.describe() if self.data else None
 
     def costs(self, devices: int) -> CostModel:
-        group = _examples_to_a_row(self.settings)
+        group = self.settings.examples_per_row
         most = max(_MOST_ASSUMED_BATCH_TOKENS // (group * self.seq_len), 1)
         assumed = min(DEFAULT_BATCH_SIZE * devices, most)
         batch_size = self.settings.training.batch_size or assumed
@@ -186,11 +186,6 @@ class _Question:
         except UserError as error:
             self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
             return None
-
-
-def _examples_to_a_row(settings: RunSettings) -> int:
-    """A batch size counts prompts, and a plan their completions."""
-    return settings.rl.group_size if settings.training.is_rl else 1
 
 
 def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:

@@ -23,7 +23,7 @@ from paceline.spec.errors import UserError
 
 FORMAT = 1
 
-MANIFEST, INDEX, STATE, METADATA = "manifest.json", "index.json", "state.pt", ".metadata"
+INDEX, STATE, METADATA = "index.json", "state.pt", ".metadata"
 WEIGHTS, MOMENTS = "model.", "optimizer.state."
 """What the names of tensors start with."""
 

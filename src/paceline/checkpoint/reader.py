@@ -16,6 +16,7 @@ from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.format import Manifest, Record, checksum
 from paceline.checkpoint.storage import Storage, worded
 from paceline.spec.errors import CheckpointError, UserError
+from paceline.spec.run_folder import MANIFEST
 
 _READERS = 4  # hide a network's latency
 
@@ -32,9 +33,9 @@ class Checkpoint:
         with self._reading():
             self._sizes = storage.sizes(step)
         try:
-            self._manifest = Manifest.parse(self._whole(format.MANIFEST), self.name)
+            self._manifest = Manifest.parse(self._whole(MANIFEST), self.name)
         except (ValueError, RecursionError):
-            raise self._damaged(f"{format.MANIFEST} does not match its checksum") from None
+            raise self._damaged(f"{MANIFEST} does not match its checksum") from None
         self.step, self.files = self._manifest.step, list(self._manifest.files)
         content = {name: self.file(name) for name in self.files}
         try:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from paceline.checkpoint.format import MANIFEST
 from paceline.spec.errors import CheckpointError, RunError, UserError
+from paceline.spec.run_folder import MANIFEST
 
 STEP_FOLDER = re.compile(r"step-(\d{8,})")
 _LARGE_BLOCK_BYTES = 1 << 20

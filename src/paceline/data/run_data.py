@@ -203,9 +203,8 @@ class RunData:
 
     def ways_to_describe(self) -> Iterator[Examples]:
         """The best first. A group shares its prompt, unless memory has it cut into parts."""
-        training = self._settings.training
-        together = self._settings.rl.group_size if training.is_rl else 1
-        budget = training.micro_batch_tokens or math.inf
+        together = self._settings.examples_per_row
+        budget = self._settings.training.micro_batch_tokens or math.inf
         while together > 1:
             if (examples := self._groups(together)).longest <= budget:
                 yield examples

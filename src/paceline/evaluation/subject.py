@@ -13,13 +13,12 @@ from paceline.checkpoint.stored_model import open_base
 from paceline.data.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.model.pieces import Piece
-from paceline.model.weight_files import WeightFiles, other_base, require_own_base
+from paceline.model.weight_files import WeightFiles, locate_on_own_base, other_base
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import FIELDS, override, values_of
 from paceline.spec.settings import LoraSettings, RunSettings
-from paceline.spec.source import locate_with_adapter
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job
 from paceline.train.saving import weight_parts
@@ -46,10 +45,9 @@ class Subject:
         settings = override(settings, {f"lora.{key}": x for key, x in LoraSettings()})
         if settings.model.revision:
             return cls(settings)
-        base, folder = locate_with_adapter(name)
+        base, folder = locate_on_own_base(name)
         if folder is None or not isinstance(base.architecture, Architecture):
             return cls(settings)
-        require_own_base(folder, base)
         values = {"model.name": base.name, "model.revision": base.revision}
         if (template := folder / "chat_template.jinja").is_file():
             values["model.chat_template"] = settings.model.chat_template or str(template)

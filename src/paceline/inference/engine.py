@@ -19,12 +19,12 @@ from paceline.inference.runner import Runner
 from paceline.inference.sizing import require_fit
 from paceline.inference.team import Team
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
-from paceline.model.weight_files import WeightFiles, require_own_base, whole_pieces
+from paceline.model.weight_files import WeightFiles, locate_on_own_base, whole_pieces
 from paceline.runtime import devices
 from paceline.runtime.world import default_device, require_gpus
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.source import ModelSource, locate_adapter, locate_model, locate_with_adapter
+from paceline.spec.source import ModelSource, locate_adapter, locate_model
 
 _Path = str | os.PathLike[str]
 
@@ -45,7 +45,7 @@ class Engine(Batching):
         """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
         settings, device = settings or EngineSettings(), default_device()
         require_gpus(settings.devices)
-        base, adapter = _locate(model)
+        base, adapter = locate_on_own_base(os.fspath(model))
         if not isinstance(base.architecture, Architecture):
             raise UserError(
                 f"Paceline generates on its own decoder, which does not implement {base.name}. "
@@ -102,7 +102,7 @@ class Engine(Batching):
                 )
             self._team.call(Runner.load, given)
         else:
-            base, adapter = _locate(weights)
+            base, adapter = locate_on_own_base(os.fspath(weights))
             files, model = self._checked(base), self._open(adapter)
             self._team.call(Runner.load, files)
             self._models[None] = model
@@ -201,10 +201,3 @@ class Engine(Batching):
         files = WeightFiles(locate_model(source.name, source.revision, weights=True))
         files.require_exactly(whole_pieces(self._shape))
         return files
-
-
-def _locate(model: _Path) -> tuple[ModelSource, Path | None]:
-    base, adapter = locate_with_adapter(os.fspath(model))
-    if adapter:
-        require_own_base(adapter, base)
-    return base, adapter

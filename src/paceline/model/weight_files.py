@@ -14,9 +14,10 @@ from paceline.model.decoder import EMBEDDING, HEAD, Decoder
 from paceline.model.pieces import NEW_ROWS, Piece, stacks
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.source import ModelSource, locate_model, locate_with_adapter
 from paceline.spec.text_files import read_json_object
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -36,13 +37,17 @@ def other_base(name: str) -> UserError:
     return UserError(f"The weights of {name} are not those that the adapter was trained on.")
 
 
-def require_own_base(adapter: Path, base: ModelSource) -> None:
-    """An adapter that lies in its run's folder is known to belong to certain weights."""
-    run = RunFolder(adapter.parent)
-    if adapter == run.model_dir and run.holds_run and run.is_finished:
+def locate_on_own_base(name: str) -> tuple[ModelSource, Path | None]:
+    """A model; or an adapter's base and folder, unless its run knows that the base has changed."""
+    base, adapter = locate_with_adapter(name)
+    if not (adapter and (run := RunFolder(adapter.parent)).holds_run and adapter == run.model_dir):
+        return base, adapter
+    # A run that has gone on since this result may have taken another base.
+    if run.is_finished or load_settings(run.settings_file).model.name == base.name:
         files = WeightFiles(locate_model(base.name, base.revision, weights=True))
         if run.plan()["digests"].get("weights") != files.digest():
             raise other_base(base.name)
+    return base, adapter
 
 
 class WeightFiles:

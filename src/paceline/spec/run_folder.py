@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from paceline.spec.settings import RunSettings
 
 RECORD_FORMAT = 1
+MANIFEST = "manifest.json"
+"""The file that a checkpoint is known by."""
 
 _METRICS = "metrics.jsonl"
 _EVENTS = "events.jsonl"

@@ -464,6 +464,11 @@ class RunSettings(Section):
         return self.parallel.ray_address is not None or self.rl.placement == "apart"
 
     @property
+    def examples_per_row(self) -> int:
+        """A batch size counts prompts, and a plan their completions."""
+        return self.rl.group_size if self.training.is_rl else 1
+
+    @property
     def has_reference(self) -> bool:
         """Whether the loss looks back at the weights that the run started from."""
         return self.training.objective == "dpo" or self.rl.kl_weight > 0

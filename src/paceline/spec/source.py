@@ -11,7 +11,7 @@ from typing import Any
 from paceline.spec.any_config import ForeignShape, trainable_shape
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_folder import MANIFEST, RunFolder
 from paceline.spec.text_files import read_json_object
 
 TOKENIZER_FILES = (
@@ -165,7 +165,7 @@ def _no_config(name: str, folder: Path) -> UserError:
             f"{name} is a LoRA adapter, not a whole model. `paceline export --merge` makes one "
             "of its run, and lora.merge makes a run end with one."
         )
-    if (folder / "manifest.json").is_file():
+    if (folder / MANIFEST).is_file():
         return UserError(f"{name} is a checkpoint. `paceline export` makes a model of it.")
     return UserError(f"{name} has no config.json, so it is not a Hugging Face model.")
 

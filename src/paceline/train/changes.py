@@ -47,8 +47,11 @@ _TOKENISING = (
 )
 _EXPORTING = ("lora.merge", "output.dtype")
 
+Changes = dict[str, str]
+"""Each difference in words, by the name of its setting or digest."""
 
-def fork_changes(parent: Past, job: Job) -> list[str]:
+
+def fork_changes(parent: Past, job: Job) -> Changes:
     """How a fork differs from its parent. One that cannot start from there is refused."""
     base = parent.digests.get("weights")
     if job.settings.lora.rank and base not in (None, job.digests["weights"]):
@@ -68,31 +71,38 @@ def fork_changes(parent: Past, job: Job) -> list[str]:
     return found
 
 
-def are_of_the_export(found: list[str]) -> bool:
+def are_of_the_export(found: Changes) -> bool:
     """Whether these `changes` bear only on how the result is written."""
-    return all(each.startswith(_EXPORTING) for each in found)
+    return all(name in _EXPORTING for name in found)
 
 
-def changes(past: Past, job: Job, *more_names: str) -> list[str]:
-    """Each difference that would alter the result, in words."""
+def changes(past: Past, job: Job, *more_names: str) -> Changes:
+    """Those that would alter the result."""
     if past.trained_with is None:
-        return []
+        return {}
     before, now = (_compared(each, past.step) for each in (past.trained_with, job.settings))
     if past.architecture is not None:
         _require_same_tensors(past.architecture, before, job)
     before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
     other = [name for name, digest in job.digests.items() if past.digests.get(name) != digest]
     names = [*_MATHS, *more_names, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
-    changed = [name for name in names if before[name] != now[name]]
-    found = [f"{name} was {_shown(before[name])} and is {_shown(now[name])}" for name in changed]
-    if "data" in other and not {*changed} & {*_READING, *_TOKENISING}:
-        found.append("the data, or its tokenizer or template, is not as it was")
+    found = {
+        name: f"{name} was {_shown(before[name])} and is {_shown(now[name])}"
+        for name in names
+        if before[name] != now[name]
+    }
+    if "data" in other and not found.keys() & {*_READING, *_TOKENISING}:
+        found["data"] = "the data, or its tokenizer or template, is not as it was"
     if "rewards" in other and "rewards" in past.digests:
-        found.append("the rewards or the environment are not as they were")
-    is_explained = {*changed} & {"model.name", "model.revision", "lora.rank"}
+        found["rewards"] = "the rewards or the environment are not as they were"
+    is_explained = found.keys() & {"model.name", "model.revision", "lora.rank"}
     if "weights" in other and "weights" in past.digests and not is_explained:
-        found.append(f"the weights of {job.source.name} are not as they were")
+        found["weights"] = f"the weights of {job.source.name} are not as they were"
     return found
+
+
+def in_words(found: Changes) -> str:
+    return "; ".join(found.values()) or "nothing differs"
 
 
 def _compared(settings: RunSettings, step: int) -> dict[str, Any]:

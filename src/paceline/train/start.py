@@ -15,11 +15,11 @@ from paceline.spec.layout import Layout
 from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
-from paceline.train.changes import are_of_the_export, changes, fork_changes
+from paceline.train.changes import Changes, are_of_the_export, changes, fork_changes, in_words
 from paceline.train.job import Job, prepare_job
 from paceline.train.past import Past, find_parent, find_past
 
-_BRING_A_REFERENCE = ("training.objective", "rl.kl_weight")
+_BRING_A_REFERENCE = {"training.objective", "rl.kl_weight"}
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class Start:
 
     job: Job
     past: Past | None
-    changes: list[str]
-    forking: list[str] | None = None
+    changes: Changes
+    forking: Changes | None = None
     """How it differs from its parent, if it starts from that one's checkpoint."""
 
     @property
@@ -73,14 +73,14 @@ def settle(request: Request, world: World, workers: int) -> Start:
         job.data.continue_from(place.forked(job.data.examples_at_fork(place)))
     elif past and past.progress:
         job.data.continue_from(past.progress)
-    changed = changes(past, job, "checkpoint.fork_from") if past else []
+    changed = changes(past, job, "checkpoint.fork_from") if past else {}
     if past and changed:
         _require_consent(request, past, changed)
         _require_effect(past, job, changed)
     return Start(job, past, changed, fork_changes(parent, job) if parent else None)
 
 
-def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
+def _require_consent(request: Request, past: Past, changed: Changes) -> None:
     place, other = str(request.folder.path), "a new --out"
     if store := request.settings.checkpoint.dir:
         place, other = store, "a new --out and another checkpoint.dir"
@@ -92,18 +92,18 @@ def _require_consent(request: Request, past: Past, changed: list[str]) -> None:
         way_out = "It has no checkpoint. Add --accept-changes to start it again, or choose"
     if not request.accept_changes or (past.is_finished and past.architecture is None):
         raise UserError(
-            f"This differs from the run in {place}: {'; '.join(changed)}. "
+            f"This differs from the run in {place}: {in_words(changed)}. "
             f"{way_out} {other}. Nothing was changed."
         )
 
 
-def _require_effect(past: Past, job: Job, changed: list[str]) -> None:
+def _require_effect(past: Past, job: Job, changed: Changes) -> None:
     """Or else run.toml would describe a run that did not make the model beside it."""
     has_no_step_left = past.progress and job.data.order.steps <= past.step
     if past.is_finished and has_no_step_left and not are_of_the_export(changed):
         raise UserError(
             f"The run has finished at step {past.step:,}, so no step would follow the change: "
-            f"{'; '.join(changed)}. Give it more --steps, or --fork it from an earlier --step."
+            f"{in_words(changed)}. Give it more --steps, or --fork it from an earlier --step."
         )
 
 
@@ -116,12 +116,12 @@ def record_start(start: Start, asked: RunSettings) -> None:
     planned = [name for name in PLANNED if given[name] == defaults[name]]
     folder.record_start(dump_settings(settings, planned), job.plan_record)
     accepted = [event["changes"] for event in folder.events("changes_accepted")]
-    if start.changes and [start.changes] != accepted[-1:]:
-        folder.record_event("changes_accepted", changes=start.changes)
+    if (words := [*start.changes.values()]) and [words] != accepted[-1:]:
+        folder.record_event("changes_accepted", changes=words)
     if start.forking is not None and not folder.events("forked"):
         parent = settings.checkpoint.fork_from
-        logger.info("Forking from %s: %s.", parent, "; ".join(start.forking) or "nothing differs")
-        folder.record_event("forked", parent=parent, changes=start.forking)
+        logger.info("Forking from %s: %s.", parent, in_words(start.forking))
+        folder.record_event("forked", parent=parent, changes=[*start.forking.values()])
     given_before = {event["text"] for event in folder.events("notice")}
     for notice in _notices(start, asked):
         if notice not in given_before:
@@ -131,9 +131,9 @@ def record_start(start: Start, asked: RunSettings) -> None:
 
 def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
     """What the user may not expect, though the run can go on."""
-    job, changed = start.job, [*start.changes, *(start.forking or ())]
+    job, changed = start.job, {*start.changes, *(start.forking or ())}
     yield from job.data.notices
-    if job.settings.has_reference and any(x.startswith(_BRING_A_REFERENCE) for x in changed):
+    if job.settings.has_reference and changed & _BRING_A_REFERENCE:
         yield (
             f"The reference is {job.source.name} as the first run began with it, and not this "
             "checkpoint. To stay near a run's result, start a new run with that as --model."
