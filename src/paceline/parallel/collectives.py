@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from paceline.kernels.function import Function
 from paceline.runtime import compat
+from paceline.runtime.fsdp import Allocating, ReduceScatter
 from paceline.runtime.stopwatch import phase
 
 Operation = Callable[[Tensor], Tensor]
@@ -64,8 +65,27 @@ def plain_all_to_all(
 @phase("wait")
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    compat.reduce_scatter(result, x.contiguous(), group=group)
+    (_sum_traded if x.is_cpu else compat.reduce_scatter)(result, x.contiguous(), group=group)
     return result
+
+
+def _sum_traded(result: Tensor, x: Tensor, group: ProcessGroup) -> None:
+    """gloo's own reduce-scatter sums the whole on every rank, and takes over twice as long."""
+    torch.sum(plain_all_to_all(x, group).view(-1, *result.shape), 0, out=result)
+
+
+class TradedReduce(Allocating, ReduceScatter):
+    """That reduce-scatter, for FSDP on a CPU."""
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        _sum_traded(output_tensor, input_tensor, group)
 
 
 @compat.outside_compiler  # so that it can be timed

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from paceline.model.decoder import Block, Decoder
 from paceline.model.experts import Experts
 from paceline.model.foreign import ForeignModel
+from paceline.parallel.collectives import TradedReduce
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
@@ -85,8 +86,8 @@ class Sharding:
             unit.set_custom_all_gather(shards.gather)
         elif self._is_float8 and isinstance(module, Block) and shards.mesh.size(-1) > 1:
             unit.set_custom_all_gather(Float8Gather(unit, shards.mesh.size(-1)))
-        if shards.reduce:
-            unit.set_custom_reduce_scatter(shards.reduce)
+        if shards.reduce or self._on_cpu:
+            unit.set_custom_reduce_scatter(shards.reduce or TradedReduce())
         time_waits(unit)
         self._units.append(unit)
         if shards.mesh.size(-1) == 1 or not self._reshards:
