@@ -2,7 +2,7 @@
 
 Three sizes of model train from scratch on one rank and on two, in the layout that `auto` picks.
 
-    python -m benchmarks.own_runs [--data TEXT.txt]
+    python -m benchmarks.own_runs [--data TEXT.txt] [--rounds 3]
 """
 
 import argparse
@@ -11,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,7 @@ def paceline(*arguments: str) -> Any:
     return json.loads(subprocess.check_output(command))
 
 
-def compare(scratch: Path, size: str, devices: int, flags: list[str]) -> dict[str, str]:
+def probe_and_train(scratch: Path, size: str, devices: int, flags: list[str]) -> dict[str, Any]:
     source, (shape, steps) = locate_model(MODEL, weights=False), SIZES[size]
     model, cluster, out = scratch / "model", scratch / "cluster.toml", scratch / "run"
     shutil.copytree(source.folder, model, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -50,26 +52,37 @@ def compare(scratch: Path, size: str, devices: int, flags: list[str]) -> dict[st
     run = paceline(
         "train", *flags, f"--devices={devices}", "--from-scratch", "--seq-len=256", "--batch-size=4"
     )
-    row = {"Model": size, "Layout": RunFolder(out).plan()["layout"]}
+    return {**run, "layout": RunFolder(out).plan()["layout"]}
+
+
+def row(size: str, runs: list[dict[str, Any]]) -> dict[str, str]:
+    """For each figure, the round with the median error, and the range of the errors."""
+    found = {"Model": size, "Layout": ", ".join(sorted({run["layout"] for run in runs}))}
     for name, real, guess in (
-        ("Step, s", run["step_time_s"], run["predicted_step_time_s"]),
-        ("Memory, GiB", run["peak_memory_gib"], run["predicted_memory_gib"]),
+        ("Step, s", "step_time_s", "predicted_step_time_s"),
+        ("Memory, GiB", "peak_memory_gib", "predicted_memory_gib"),
     ):
-        row[f"{name}: predicted, run"] = f"{guess:.2f}, {real:.2f} ({guess / real - 1:+.0%})"
-    return row
+        errors = sorted((run[guess] / run[real] - 1, run[guess], run[real]) for run in runs)
+        error, predicted, measured = errors[len(errors) // 2]
+        found[f"{name}: predicted, run"] = (
+            f"{predicted:.2f}, {measured:.2f} "
+            f"({error:+.0%}; {errors[0][0]:+.0%} to {errors[-1][0]:+.0%})"
+        )
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=SHARED / "data/text/shakespeare.txt")
     parser.add_argument("--layout", default="auto", help="for the runs on two ranks")
-    arguments, rows = parser.parse_args(), []
-    for size in SIZES:
-        for devices, layout in ((1, "auto"), (2, arguments.layout)):
-            flags = [f"--data={arguments.data}", f"--layout={layout}"]
-            with tempfile.TemporaryDirectory() as scratch:
-                rows.append(compare(Path(scratch), size, devices, flags))
-    print_table(rows)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, runs = parser.parse_args(), defaultdict(list)
+    for _, size, devices in product(range(arguments.rounds), SIZES, (1, 2)):
+        layout = arguments.layout if devices > 1 else "auto"
+        flags = [f"--data={arguments.data}", f"--layout={layout}"]
+        with tempfile.TemporaryDirectory() as scratch:
+            runs[size, devices].append(probe_and_train(Path(scratch), size, devices, flags))
+    print_table([row(size, each) for (size, _), each in runs.items()])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ There are 16 micro-batches, and a transfer takes half of a stage's two passes. A
 
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.harness import SHARED, SMALL_CONFIG, print_table, write_small_model
@@ -17,7 +18,7 @@ from paceline.planner.simulator import StageTimes, simulate
 from paceline.spec.run_folder import RunFolder
 
 DATA, MICRO_BATCHES, TOKENS = SHARED / "data/text/shakespeare.txt", 16, 256
-_LAST_STEPS = 4
+_LAST_STEPS, _ROUNDS = 4, 3
 
 
 def train(model: Path, schedule: str, rate: str | None, responds: bool) -> RunFolder:
@@ -35,8 +36,9 @@ def train(model: Path, schedule: str, rate: str | None, responds: bool) -> RunFo
     return RunFolder(out)
 
 
-def step_s(run: RunFolder) -> float:
-    return float(statistics.median(each["step_time_s"] for each in run.metrics()[-_LAST_STEPS:]))
+def step_s(runs: list[RunFolder]) -> float:
+    steps = [each for run in runs for each in run.metrics()[-_LAST_STEPS:]]
+    return float(statistics.median(each["step_time_s"] for each in steps))
 
 
 def simulated() -> str:
@@ -55,15 +57,20 @@ def simulated() -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_small_model(model := Path(name), DATA)
-        runs = {"1f1b, on a fast link": train(model, "1f1b", None, False)}
-        last = runs["1f1b, on a fast link"].phases()[-1]
-        passes_s = max(map(sum, zip(last["forward_us"], last["backward_us"], strict=True))) / 1e6
+        passes_s = statistics.median(
+            max(map(sum, zip(step["forward_us"], step["backward_us"], strict=True))) / 1e6
+            for step in train(model, "1f1b", None, False).phases()[-_LAST_STEPS:]
+        )
         bits = 32 * TOKENS * int(str(SMALL_CONFIG["hidden_size"])) * 1514 / 1448  # with headers
         rate = f"{bits / (passes_s / MICRO_BATCHES / 2) / 1e3:.0f}kbit"
-        for schedule in ("1f1b", "interleaved", "zero_bubble"):
-            runs[schedule] = train(model, schedule, rate, False)
-        for schedule in ("1f1b", "zero_bubble"):
-            runs[f"Responding, from {schedule}"] = train(model, schedule, rate, True)
+        ways: dict[str, tuple[str, str | None, bool]] = {
+            "1f1b, on a fast link": ("1f1b", None, False),
+            **{each: (each, rate, False) for each in ("1f1b", "interleaved", "zero_bubble")},
+            **{f"Responding, from {each}": (each, rate, True) for each in ("1f1b", "zero_bubble")},
+        }
+        runs = defaultdict(list)
+        for label, way in [*ways.items()] * _ROUNDS:
+            runs[label].append(train(model, *way))
         best_s = step_s(runs["Responding, from 1f1b"])
         print_table(
             [
@@ -71,12 +78,13 @@ def main() -> None:
                     "Schedule": label,
                     "Link named": ", ".join(
                         f"{e['ranks']}, {e['transfer_s'] * 1e3:.0f} ms"
+                        for run in rounds
                         for e in run.events("slow_link")
                     ),
-                    "Step, s": f"{step_s(run):.2f}",
-                    "Against responding": f"{step_s(run) / best_s:.2f}x",
+                    "Step, s": f"{step_s(rounds):.2f}",
+                    "Against responding": f"{step_s(rounds) / best_s:.2f}x",
                 }
-                for label, run in runs.items()
+                for label, rounds in runs.items()
             ]
         )
     print(f"\nAt {rate}. A stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms.")

@@ -1,18 +1,20 @@
 """Two ranks, of which one shares its core with a busy process for a while.
 
-A model of 4M parameters takes 24 examples a step. It runs three times: healthy, reporting only, and
-responding. Usage:
+A model of 4M parameters takes 24 examples a step. It runs healthy, and then in turn reporting only
+and responding. Usage:
 
-    python -m benchmarks.slow_rank [--layout dp=2]
+    python -m benchmarks.slow_rank [--layout dp=2] [--rounds 3]
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.harness import SHARED, print_table, write_small_model
 from benchmarks.hogs import sharing_cores_with
@@ -42,36 +44,36 @@ def train(model: Path, layout: str, is_slowed: bool, responds: bool) -> RunFolde
     return folder
 
 
+def row(label: str, runs: list[RunFolder], healthy: RunFolder) -> dict[str, str]:
+    """Times are the median of the rounds, and the rest is their worst or all that they had."""
+    slow = np.array([[each["step_time_s"] for each in run.metrics()[START:END]] for run in runs])
+    losses = np.array([[each["loss"] for each in run.metrics()] for run in (healthy, *runs)])
+    named = [e for run in runs for e in run.events("slow_rank")]
+    works = [run.phases()[-1]["flops"] for run in runs]
+    return {
+        "Run": label,
+        "Named": ", ".join(
+            f"rank {e['rank']} ({e['cause']}) in {e['step'] - START}" for e in named
+        ),
+        "Step while slow, s: mean": f"{np.median(slow.mean(1)):.3f}",
+        "In the second half": f"{np.median(slow[:, slow.shape[1] // 2 :].mean(1)):.3f}",
+        "Rank 1's last share": ", ".join(f"{each[1] / sum(each):.0%}" for each in works),
+        "Most change in a loss": f"{abs(losses / losses[0] - 1).max():.0e}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layout", default="dp=2")
-    layout, rows = parser.parse_args().layout, []
-    ways = {"Healthy": (False, True), "Reporting only": (True, False), "Responding": (True, True)}
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_small_model(Path(name), DATA)
-        runs = {label: train(Path(name), layout, *way) for label, way in ways.items()}
-        healthy = [each["loss"] for each in runs["Healthy"].metrics()]
-        for label, run in runs.items():
-            steps, found = run.metrics(), run.events("slow_rank")
-            slow = [each["step_time_s"] for each in steps[START:END]]
-            drift = max(
-                abs(each["loss"] / loss - 1) for each, loss in zip(steps, healthy, strict=True)
-            )
-            flops = run.phases()[-1]["flops"]
-            rows.append(
-                {
-                    "Run": label,
-                    "Named": ", ".join(
-                        f"rank {e['rank']} ({e['cause']}) in step {e['step'] - START}"
-                        for e in found
-                    ),
-                    "Step while slow, s: mean": f"{statistics.mean(slow):.3f}",
-                    "In the second half": f"{statistics.mean(slow[len(slow) // 2 :]):.3f}",
-                    "Rank 1's last share": f"{flops[1] / sum(flops):.0%}",
-                    "Most change in a loss": f"{drift:.0e}",
-                }
-            )
-    print_table(rows)
+        run = partial(train, Path(name), arguments.layout)
+        healthy = run(is_slowed=False, responds=True)
+        runs = [run(True, each) for _ in range(arguments.rounds) for each in (False, True)]
+        ways = {"Healthy": [healthy], "Reporting only": runs[::2], "Responding": runs[1::2]}
+        print_table([row(*each, healthy) for each in ways.items()])
 
 
 if __name__ == "__main__":
