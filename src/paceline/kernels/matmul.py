@@ -56,5 +56,5 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and a.dtype == torch.float32
         and a.shape[0] * b.numel() >= 1 << 22  # enough to repay compiling a kernel for the shape
         and (b.is_contiguous() or b.T.is_contiguous())
-        and cpu.prefers_onednn(a.is_contiguous() and b.T.is_contiguous())
+        and cpu.prefers_onednn(a.shape[0] <= 128 and a.is_contiguous() and b.T.is_contiguous())
     )

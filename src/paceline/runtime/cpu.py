@@ -30,16 +30,16 @@ def is_fast_at_bf16() -> bool:
 
 
 @cache
-def prefers_onednn(by_rows: bool) -> bool:
+def prefers_onednn(is_short: bool) -> bool:
     """PyTorch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors.
 
-    On those without it, oneDNN is still a third faster `by_rows`: when it reads both matrices along
-    their rows, as in a forward pass. This is a rule and not a timing, so that a machine always
+    On those without it, oneDNN is up to a third faster in a forward pass that `is_short`, and up
+    to a fifth slower in a long one. This is a rule and not a timing, so that a machine always
     rounds the same way.
     """
     features = torch.cpu.get_capabilities()
     is_amd = "AMD" in features.get("cpu_name", "")
-    is_faster = features.get("avx512_f") or (by_rows and features.get("avx2"))
+    is_faster = features.get("avx512_f") or (is_short and features.get("avx2"))
     return is_amd and bool(is_faster) and torch.backends.mkldnn.is_available()
 
 
