@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 from paceline import api
+from paceline.measure import rates
 from paceline.planner import catalogue
 from paceline.planner.clusters import load_cluster
 from paceline.planner.network import Network
@@ -58,6 +60,15 @@ def test_a_run_records_its_plan_and_calibrates_the_next(tiny, tmp_path):
     (calibrated,) = api.plan(again).plans
     assert calibrated.step_time_s == pytest.approx(result.step_time_s, rel=1e-3)
     assert calibrated.peak_memory_gib == pytest.approx(result.peak_memory_gib, rel=1e-3)
+
+
+@pytest.mark.parametrize("slowed", range(3))
+def test_a_burst_of_other_work_does_not_lower_a_rate(monkeypatch, slowed):
+    calls = itertools.count()
+    monkeypatch.setattr(rates, "time_s", lambda *_: 1.0)
+    monkeypatch.setattr(rates, "attention_rate", lambda *_: 1e9 if next(calls) == slowed else 5e9)
+    monkeypatch.setattr(rates, "matmul_rate", lambda *_: 1e10)
+    assert api.probe().device.attention_share == 0.5
 
 
 @pytest.mark.slow

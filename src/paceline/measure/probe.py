@@ -32,7 +32,7 @@ from paceline.spec.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_SECONDS = 1.5
+_ROUNDS, _SECONDS = 3, 0.5
 _TINY = {
     "model_type": "llama",
     "vocab_size": 64,
@@ -66,24 +66,23 @@ def measure_cluster(world: World) -> Cluster:
 
 
 def _device(world: World, cluster: Cluster) -> dict[str, float]:
-    def typical(measure: Callable[[], float]) -> float:
-        world.gather(None)  # start together
-        return statistics.median(world.gather(measure()))
-
     device, constants = world.device, catalogue.fitted().time
     precision = fastest_precision(device)
-    matmuls = {
-        "fp32": typical(lambda: rates.matmul_rate(device, torch.float32, 2 * _SECONDS)),
-        "bf16": typical(lambda: rates.matmul_rate(device, torch.bfloat16, _SECONDS)),
-    }
-    attention = typical(
-        lambda: rates.attention_rate(device, DTYPES[precision], constants.softmax_flops, _SECONDS)
+    best = _best_rates(
+        world,
+        fp32=lambda: rates.matmul_rate(device, torch.float32, 2 * _SECONDS),
+        bf16=lambda: rates.matmul_rate(device, torch.bfloat16, _SECONDS),
+        attention=lambda: rates.attention_rate(
+            device, DTYPES[precision], constants.softmax_flops, _SECONDS
+        ),
+        memory=lambda: rates.memory_rate(device, _SECONDS / 2),
+        launches=lambda: 1 / _launch_s(device, cluster),
     )
-    memory = typical(lambda: rates.memory_rate(device, _SECONDS / 2))
+    matmuls = {name: best[name] for name in ("fp32", "bf16")}
     values = {
-        "attention_share": attention / matmuls[precision],
-        "memory_gb_per_s": memory / 1e9 / constants.bandwidth_share,
-        "launch_us": typical(lambda: _launch_s(device, cluster)) * 1e6,
+        "attention_share": best["attention"] / matmuls[precision],
+        "memory_gb_per_s": best["memory"] / 1e9 / constants.bandwidth_share,
+        "launch_us": 1e6 / best["launches"],
     }
     if device.type == "cpu" and precision == "fp32":  # so that noise never makes `auto` choose bf16
         matmuls["bf16"] = min(matmuls["bf16"], 0.95 * matmuls["fp32"])
@@ -92,6 +91,15 @@ def _device(world: World, cluster: Cluster) -> dict[str, float]:
     else:
         values |= {"sustained": 1} | {f"{name}_tflops": r / 1e12 for name, r in matmuls.items()}
     return {name: float(f"{value:.4g}") for name, value in values.items()}
+
+
+def _best_rates(world: World, **measures: Callable[[], float]) -> dict[str, float]:
+    """The typical rank's, in its best round: a burst of other work only ever lowers a rate."""
+    best = dict.fromkeys(measures, 0.0)
+    for name, measure in [*measures.items()] * _ROUNDS:
+        world.gather(None)  # start together
+        best[name] = max(best[name], statistics.median(world.gather(measure())))
+    return best
 
 
 def _launch_s(device: torch.device, cluster: Cluster) -> float:
