@@ -7,7 +7,6 @@ There are 16 micro-batches, and a transfer takes half of a stage's two passes. A
 
 import statistics
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.harness import SHARED, SMALL_CONFIG, print_table, write_small_model
@@ -36,9 +35,8 @@ def train(model: Path, schedule: str, rate: str | None, responds: bool) -> RunFo
     return RunFolder(out)
 
 
-def step_s(runs: list[RunFolder]) -> float:
-    steps = [each for run in runs for each in run.metrics()[-_LAST_STEPS:]]
-    return float(statistics.median(each["step_time_s"] for each in steps))
+def step_s(run: RunFolder) -> float:
+    return float(statistics.median(each["step_time_s"] for each in run.metrics()[-_LAST_STEPS:]))
 
 
 def simulated() -> str:
@@ -54,41 +52,39 @@ def simulated() -> str:
     )
 
 
+def one_round(model: Path) -> dict[str, RunFolder]:
+    """The link's rate is set anew from the first run, because a shared machine's speed drifts."""
+    runs = {"1f1b, on a fast link": (fast := train(model, "1f1b", None, False))}
+    passes_s = statistics.median(
+        max(map(sum, zip(step["forward_us"], step["backward_us"], strict=True))) / 1e6
+        for step in fast.phases()[-_LAST_STEPS:]
+    )
+    bits = 32 * TOKENS * int(str(SMALL_CONFIG["hidden_size"])) * 1514 / 1448  # with headers
+    rate = f"{bits / (passes_s / MICRO_BATCHES / 2) / 1e3:.0f}kbit"
+    print(f"At {rate}. A stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms.")
+    for each in ("1f1b", "zero_bubble"):
+        runs[each] = train(model, each, rate, False)
+        runs[f"Responding, from {each}"] = train(model, each, rate, True)
+    return runs | {"interleaved": train(model, "interleaved", rate, False)}
+
+
+def row(label: str, rounds: list[dict[str, RunFolder]]) -> dict[str, str]:
+    links = [link for runs in rounds for link in runs[label].events("slow_link")]
+    ratios = [step_s(runs[label]) / step_s(runs["Responding, from 1f1b"]) for runs in rounds]
+    return {
+        "Schedule": label,
+        "Link named": ", ".join(f"{e['ranks']}, {e['transfer_s'] * 1e3:.0f} ms" for e in links),
+        "Step, s": ", ".join(f"{step_s(runs[label]):.2f}" for runs in rounds),
+        "Against responding: median of the rounds": f"{statistics.median(ratios):.2f}x",
+    }
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        write_small_model(model := Path(name), DATA)
-        passes_s = statistics.median(
-            max(map(sum, zip(step["forward_us"], step["backward_us"], strict=True))) / 1e6
-            for step in train(model, "1f1b", None, False).phases()[-_LAST_STEPS:]
-        )
-        bits = 32 * TOKENS * int(str(SMALL_CONFIG["hidden_size"])) * 1514 / 1448  # with headers
-        rate = f"{bits / (passes_s / MICRO_BATCHES / 2) / 1e3:.0f}kbit"
-        ways: dict[str, tuple[str, str | None, bool]] = {
-            "1f1b, on a fast link": ("1f1b", None, False),
-            **{each: (each, rate, False) for each in ("1f1b", "interleaved", "zero_bubble")},
-            **{f"Responding, from {each}": (each, rate, True) for each in ("1f1b", "zero_bubble")},
-        }
-        runs = defaultdict(list)
-        for label, way in [*ways.items()] * _ROUNDS:
-            runs[label].append(train(model, *way))
-        best_s = step_s(runs["Responding, from 1f1b"])
-        print_table(
-            [
-                {
-                    "Schedule": label,
-                    "Link named": ", ".join(
-                        f"{e['ranks']}, {e['transfer_s'] * 1e3:.0f} ms"
-                        for run in rounds
-                        for e in run.events("slow_link")
-                    ),
-                    "Step, s": f"{step_s(rounds):.2f}",
-                    "Against responding": f"{step_s(rounds) / best_s:.2f}x",
-                }
-                for label, rounds in runs.items()
-            ]
-        )
-    print(f"\nAt {rate}. A stage's two passes take {passes_s / MICRO_BATCHES * 1e3:.0f} ms.")
-    print(simulated())
+        write_small_model(Path(name), DATA)
+        rounds = [one_round(Path(name)) for _ in range(_ROUNDS)]
+        print_table([row(label, rounds) for label in rounds[0]])
+    print(f"\n{simulated()}")
 
 
 if __name__ == "__main__":
