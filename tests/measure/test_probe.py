@@ -62,6 +62,21 @@ def test_a_run_records_its_plan_and_calibrates_the_next(tiny, tmp_path):
     assert calibrated.peak_memory_gib == pytest.approx(result.peak_memory_gib, rel=1e-3)
 
 
+def test_traced_steps_and_a_jobs_first_do_not_calibrate(tiny, tmp_path):
+    (tmp_path / "text.txt").write_text("To be, or not to be. " * 99)
+    values = {"data__seq_len": 64, "training__steps": 6, "training__batch_size": 1}
+    folder = train(tiny(), tmp_path / "text.txt", tmp_path / "run", **values)
+    steps, plan = folder.metrics(), folder.plan()
+    folder.rewind(0)
+    for step, slower, fuller in zip(steps, [9, 2, 9, 9, 9, 2], [3, 3, 3, 7, 7, 7], strict=True):
+        seconds, gib = slower * step["tokens"] / plan["tokens_per_s"], plan["peak_memory_gib"]
+        folder.record_metrics(step | {"step_time_s": seconds, "peak_memory_gib": fuller * gib})
+    folder.record_event("resumed", step=2, lost_steps=0)
+    folder.record_event("profiled", first_step=4, step=5)
+    cluster = api.probe(recordings=[folder.path])
+    assert (cluster.time_factor, cluster.memory_factor) == pytest.approx((2, 3), rel=1e-3)
+
+
 @pytest.mark.parametrize("slowed", range(3))
 def test_a_burst_of_other_work_does_not_lower_a_rate(monkeypatch, slowed):
     calls = itertools.count()

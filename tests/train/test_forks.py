@@ -32,11 +32,13 @@ def fork(parent, out, **values):
     return RunFolder(out)
 
 
-def test_a_fork_with_no_changes_equals_its_parent(parent, tmp_path):
+def test_a_fork_with_no_changes_equals_its_parent(parent, tmp_path, capsys):
     assert main(["train", f"--fork={parent.path}", "--step=4", f"--out={tmp_path}"]) == 0
     child = RunFolder(tmp_path)
     assert log(child) == log(parent)[4:] and weights(child) == weights(parent)
     assert child.events("forked")[0]["changes"] == []
+    tokens = sum(step["tokens"] for step in parent.metrics()[4:])
+    assert f"Trained steps 5 to 8 on {tokens:,} tokens" in capsys.readouterr().out
 
 
 def test_a_fork_with_a_new_rate_and_a_skip_resumes_and_can_be_repeated(parent, tmp_path):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
 from paceline.cli.output import is_first_of_job, print_json, print_table, printable
-from paceline.cli.train import print_samples, shortened
+from paceline.cli.train import print_samples, shortened, steps_taken
 
 if TYPE_CHECKING:
     from paceline.api import Preview, TrainResult
@@ -41,9 +41,8 @@ def _print_result(result: "TrainResult") -> None:
     from paceline.spec.run_result import headline
 
     if result.samples_per_s:
-        skipped = f" ({result.skipped_steps:,} skipped)" if result.skipped_steps else ""
         print(
-            f"Trained {result.steps:,} steps{skipped} in {result.train_time_s:,.0f} s: "
+            f"Trained {steps_taken(result)} in {result.train_time_s:,.0f} s: "
             f"{result.samples_per_s:,.1f} samples/s, peak memory {result.peak_memory_gib:.1f} GiB."
         )
         last = headline({"reward": result.reward}) or "reward unknown"

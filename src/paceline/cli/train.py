@@ -43,9 +43,8 @@ def _print_result(result: "TrainResult") -> None:
     from paceline.spec.run_result import headline
 
     mfu = "" if result.mfu is None else f", MFU {result.mfu:.0%}"
-    skipped = f" ({result.skipped_steps:,} skipped)" if result.skipped_steps else ""
     print(
-        f"Trained {result.steps:,} steps{skipped} on {result.tokens:,} tokens in "
+        f"Trained {steps_taken(result)} on {result.tokens:,} tokens in "
         f"{result.train_time_s:,.0f} s: {result.tokens_per_s:,.0f} tokens/s{mfu}, "
         f"peak memory {result.peak_memory_gib:.1f} GiB."
     )
@@ -60,6 +59,15 @@ def _print_result(result: "TrainResult") -> None:
     )
     resumes = f" Resumes: {result.resumes:,}. Steps taken again: {result.lost_steps:,}."
     print(f"Goodput {result.goodput:.0%}.{resumes * bool(result.resumes)}")
+
+
+def steps_taken(result: "TrainResult") -> str:
+    """A fork's totals are of its own steps alone."""
+    from paceline.spec.run_folder import RunFolder
+
+    first, last = RunFolder(result.run_dir).metrics()[0]["step"], result.steps
+    steps = f"{last:,} steps" if first == 1 else f"steps {first:,} to {last:,}"
+    return steps + f" ({result.skipped_steps:,} skipped)" * bool(result.skipped_steps)
 
 
 def print_samples(preview: "Preview") -> None:

@@ -1,5 +1,6 @@
 """Calibrate a cluster from runs that were made on it."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -40,10 +41,12 @@ def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:
         raise UserError(
             f"{folder.path} ran on {used}, so it says nothing of {cluster.device.name}."
         )
-    if len(folder.metrics()) < 2:
+    if len(steps := folder.metrics()) < 2:
         raise UserError(f"{folder.path} has fewer than two steps, which is too few to go by.")
     examples = Examples(**folder.plan()["examples"])
     model = CostModel(own_workload(settings, find_shape(settings.model)[1], examples), cluster)
     plan = make_plan(model, best_strategies(Space(model, devices, settings), 1)[0])
-    result = result_of(folder)
-    return result.step_time_s / plan.step_time_s, result.peak_memory_gib / plan.peak_memory_gib
+    traced = min((each["first_step"] for each in folder.events("profiled")), default=math.inf)
+    untraced = [each for each in steps if each["step"] < traced]  # the profiler takes memory too
+    memory_gib = max(each["peak_memory_gib"] for each in untraced or steps)
+    return result_of(folder).step_time_s / plan.step_time_s, memory_gib / plan.peak_memory_gib

@@ -1,6 +1,6 @@
 """The totals of a run, from its records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class TrainResult:
     mfu: float | None
     peak_memory_gib: float
     step_time_s: float
-    """Of a step of the planned size, leaving the first out."""
+    """Of a step of the planned size, leaving out a job's first and traced ones."""
     predicted_step_time_s: float
     predicted_memory_gib: float
     goodput: float
@@ -47,7 +47,8 @@ def result_of(folder: RunFolder) -> TrainResult:
     tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "step_time_s"))
     useful = [step["mfu"] * step["step_time_s"] for step in steps if step["mfu"] is not None]
     replanned = max((event["step"] for event in folder.events("replanned")), default=0)
-    warm = [step for step in taken if step["step"] > replanned + 1] or steps[-1:]
+    unusual = unusual_steps([step["step"] for step in steps], folder.events())
+    warm = [x for x in taken if x["step"] > replanned and x["step"] not in unusual] or steps[-1:]
     warm_tokens, warm_s = (sum(step[key] for step in warm) for key in ("tokens", "step_time_s"))
     last = steps[-1] if steps else {}
     planned_tokens = plan["tokens_per_s"] * plan["step_time_s"]
@@ -75,6 +76,18 @@ def result_of(folder: RunFolder) -> TrainResult:
         reward=last.get("reward"),
         samples_per_s=sum(x["samples"] for x in steps) / seconds if "samples" in last else None,
     )
+
+
+def unusual_steps(steps: Sequence[int], events: Iterable[Mapping[str, Any]]) -> set[int]:
+    """Those that warmed up or were traced, and so do not show the run's pace."""
+    found = set(steps[:1])
+    for each in events:
+        first, last = each.get("first_step") or 0, each.get("step") or 0
+        if each["event"] in ("resumed", "layers_moved"):
+            found.add(last + 1)
+        elif each["event"] == "profiled":
+            found.update(step for step in steps if first <= step <= last)
+    return found
 
 
 def headline(figures: Mapping[str, float | None]) -> str:

@@ -10,6 +10,7 @@ from paceline.diagnose.timelines.phases import PHASES, Phases
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
 from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_result import unusual_steps
 
 T = TypeVar("T")
 
@@ -87,9 +88,7 @@ def read_run(folder: RunFolder) -> Run:
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
     since = max((x.step or 0 for x in events if x.event == "replanned"), default=0)
-    unusual = {1, *((x.step or 0) + 1 for x in events if x.event in ("resumed", "layers_moved"))}
-    for each in (x for x in events if x.event == "profiled"):
-        unusual |= {x.step for x in steps if (each.first_step or 0) <= x.step <= (each.step or 0)}
+    unusual = unusual_steps([x.step for x in steps], map(msgspec.structs.asdict, events))
     steady = [x for x in steps if not x.skipped and x.step not in unusual]
     planned = [x for x in steps if x.step > since and not x.skipped]
     usual = [x for x in steady if x.step > since] or planned[-1:]
