@@ -76,6 +76,10 @@ def test_traced_steps_and_a_jobs_first_do_not_calibrate(tiny, tmp_path):
     cluster = api.probe(recordings=[folder.path])
     assert (cluster.time_factor, cluster.memory_factor) == pytest.approx((2, 3), rel=1e-3)
 
+    folder.record_event("profiled", first_step=2, step=6)
+    with pytest.raises(api.UserError, match="no step to go by"):
+        api.probe(recordings=[folder.path])
+
 
 @pytest.mark.parametrize("slowed", range(3))
 def test_a_burst_of_other_work_does_not_lower_a_rate(monkeypatch, slowed):

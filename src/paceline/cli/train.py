@@ -66,7 +66,8 @@ def steps_taken(result: "TrainResult") -> str:
     from paceline.spec.run_folder import RunFolder
 
     first, last = RunFolder(result.run_dir).metrics()[0]["step"], result.steps
-    steps = f"{last:,} steps" if first == 1 else f"steps {first:,} to {last:,}"
+    own = f"step {last:,}" if first == last else f"steps {first:,} to {last:,}"
+    steps = f"{last:,} steps" if first == 1 else own
     return steps + f" ({result.skipped_steps:,} skipped)" * bool(result.skipped_steps)
 
 

@@ -15,7 +15,7 @@ from paceline.spec.cluster import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_result import result_of
+from paceline.spec.run_result import result_of, unusual_steps
 
 
 def cluster_of(folder: RunFolder) -> Cluster:
@@ -41,8 +41,12 @@ def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:
         raise UserError(
             f"{folder.path} ran on {used}, so it says nothing of {cluster.device.name}."
         )
-    if len(steps := folder.metrics()) < 2:
-        raise UserError(f"{folder.path} has fewer than two steps, which is too few to go by.")
+    steps = folder.metrics()
+    numbers = [each["step"] for each in steps]
+    if unusual_steps(numbers, folder.events()).issuperset(numbers):
+        raise UserError(
+            f"{folder.path} has no step to go by: a job's first and traced ones do not count."
+        )
     examples = Examples(**folder.plan()["examples"])
     model = CostModel(own_workload(settings, find_shape(settings.model)[1], examples), cluster)
     plan = make_plan(model, best_strategies(Space(model, devices, settings), 1)[0])
