@@ -5,11 +5,9 @@ python -m benchmarks.generation [--llama /tmp/llama/bin/llama-server] [batch alo
 """
 
 import argparse
-import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,49 +25,22 @@ LLAMA_FLAGS = ("-ctk f32 -ctv f32", "")  # its own choice of cache is fp16
 Contender = Callable[[Sequence[Request]], float]
 
 
-@contextmanager
-def _engine(shares: bool = True, ranks: Sequence[int] = ()) -> Iterator[api.Engine]:
-    """With a random adapter of each of these ranks."""
+def paceline(requests: Sequence[Request], shares: bool = True, ranks: Sequence[int] = ()) -> float:
+    """The seconds that they take. With `ranks`, they go to so many adapters in turn."""
     settings = api.EngineSettings(precision="fp32", prefix_cache=shares)
     with api.Engine(MODEL, settings) as engine, tempfile.TemporaryDirectory() as name:
         shape = Architecture.from_config(fetch_config(MODEL))
         for number, rank in enumerate(ranks):
             engine.add_adapter(str(number), write_adapter(Path(name, str(number)), shape, rank))
         engine.warm_up()
-        yield engine
-
-
-def _submit(engine: api.Engine, requests: Sequence[Request]) -> None:
-    names: Sequence[str | None] = [*engine.adapters] or [None]
-    for (prompt, count), adapter in zip(requests, itertools.cycle(names)):
-        sampling = api.Sampling(max_tokens=count, temperature=0, ignore_eos=True)
-        engine.submit(prompt, sampling, adapter)
-
-
-def _in_turn(requests: Sequence[Request], *engines: api.Engine) -> list[float]:
-    """Each one's seconds. They take a step each, so that the machine's noise is the same to all."""
-    seconds = dict.fromkeys(engines, 0.0)
-    due: list[tuple[api.Engine, Callable[[], object]]]
-    due = [(each, partial(_submit, each, requests)) for each in engines]
-    while due:
-        for engine, action in due:
-            start = time.perf_counter()
-            action()
-            seconds[engine] += time.perf_counter() - start
-        due = [(each, each.step) for each in engines if each.is_busy]
-    return [*seconds.values()]
-
-
-def paceline(requests: Sequence[Request], shares: bool = True) -> float:
-    with _engine(shares) as engine:
-        return _in_turn(requests, engine)[0]
-
-
-def adapters(requests: Sequence[Request]) -> None:
-    with _engine(ranks=ADAPTER_RANKS) as adapted, _engine() as plain:
-        slower, faster = _in_turn(requests, adapted, plain)
-    row = {"Eight adapters, s": f"{slower:.1f}", "None, s": f"{faster:.1f}"}
-    print_table([row | {"Throughput kept": f"{faster / slower:.0%}"}])
+        adapters: Sequence[str | None] = engine.adapters if ranks else [None]
+        start = time.perf_counter()
+        for number, (prompt, count) in enumerate(requests):
+            sampling = api.Sampling(max_tokens=count, temperature=0, ignore_eos=True)
+            engine.submit(prompt, sampling, adapters[number % len(adapters)])
+        while engine.is_busy:
+            engine.step()
+        return time.perf_counter() - start
 
 
 def _model() -> Any:
@@ -140,6 +111,20 @@ def compare(title: str, requests: Sequence[Request], contenders: dict[str, Conte
     print_table(rows, "transformers")
 
 
+def adapters(requests: Sequence[Request]) -> None:
+    """Three rounds, as the machine's noise is as large as the gap.
+
+    Each run has its own process, since an adapter could slow all of that.
+    """
+    rows = []
+    for order in ((ADAPTER_RANKS, ()), ((), ADAPTER_RANKS), (ADAPTER_RANKS, ())):
+        seconds = {ranks: isolated(partial(paceline, ranks=ranks), requests) for ranks in order}
+        adapted, plain = seconds[ADAPTER_RANKS], seconds[()]
+        times = {"Eight adapters, s": f"{adapted:.1f}", "None, s": f"{plain:.1f}"}
+        rows.append(times | {"Throughput kept": f"{plain / adapted:.0%}"})
+    print_table(rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["batch", "alone", "prefix", "adapters"])
@@ -158,7 +143,7 @@ def main() -> None:
     }
     for part in arguments.parts:
         if part == "adapters":
-            isolated(adapters, requests)
+            adapters(requests)
             continue
         theirs = {
             f"llama.cpp -np {n} {flags}": partial(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.inference.adapter_files import AdapterFile
 from paceline.model.layers import Linear
+from paceline.runtime import cpu
 from paceline.runtime.devices import SideStream
 from paceline.spec.errors import UserError
 
@@ -84,6 +85,8 @@ class AdapterCache:
                 found = {layer: self._factors(layer, adapter, file) for layer in self._layers}
         except (OSError, SafetensorError):
             raise UserError("The adapter's file can no longer be read.") from None
+        finally:
+            cpu.dismiss_helpers()
         return {layer: each for layer, each in found.items() if each}
 
     def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:

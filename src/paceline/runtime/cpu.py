@@ -14,6 +14,8 @@ from torch import Tensor
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# From omp.h.
+_OMP_PAUSE_SOFT = 1
 
 # What scaled_dot_product_attention runs on a CPU.
 attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -90,6 +92,16 @@ def threads_for_each(workers: int) -> int:
 def share_cores(workers: int) -> None:
     if workers > 1:
         torch.set_num_threads(threads_for_each(workers))
+
+
+def dismiss_helpers() -> None:
+    """End the calling thread's OpenMP team, which its next large operation would start again.
+
+    Each thread has its own. While they add up to more than the cores, idle or not, GNU's OpenMP
+    sleeps between operations, and waking it makes decoding a tenth or more slower.
+    """
+    with suppress(OSError, AttributeError):  # another OpenMP, or one before 5.0
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def memory_bytes() -> int:

@@ -61,6 +61,7 @@ class Worker:
         self.failure: RunError | None = None
         """Of the kind after which the engine can do nothing more."""
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        cpu.dismiss_helpers()  # those that loaded the model
         self._thread.start()
 
     def start(self, job: Job) -> None:
