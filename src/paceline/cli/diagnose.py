@@ -52,8 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print(diagnosis: "Diagnosis") -> None:
     from paceline.diagnose.exhibits import Table
-    from paceline.diagnose.findings import recordings_of
-    from paceline.report.page import KINDS
+    from paceline.diagnose.findings import KINDS, recordings_of
 
     recordings, findings = recordings_of(diagnosis), diagnosis.findings
     for place, each in enumerate(findings[:_MOST_FINDINGS], 1):

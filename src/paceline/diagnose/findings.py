@@ -10,6 +10,19 @@ from paceline.spec.units import duration
 LEAST_SHARE = 0.02
 """Of the time or memory. Less is not worth a finding."""
 
+KINDS = {
+    "run": "Run",
+    "traces": "Profiler traces",
+    "timeline": "Timeline of operations",
+    "flight_recorder": "Flight-recorder dumps",
+    "memory_snapshot": "Memory snapshot",
+    "step_log": "Step log",
+    "nccl_tests": "nccl-tests",
+    "comparison": "Comparison",
+    "plan": "Plan",
+}
+"""The title of each kind of recording."""
+
 Stake = Literal["time", "memory"]
 
 

@@ -9,20 +9,9 @@ from plotly.offline import get_plotlyjs
 
 import paceline
 from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Table
-from paceline.diagnose.findings import Diagnosis, Recording, recordings_of
+from paceline.diagnose.findings import KINDS, Diagnosis, Recording, recordings_of
 from paceline.report import charts, files
 
-KINDS = {
-    "run": "Run",
-    "traces": "Profiler traces",
-    "timeline": "Timeline of operations",
-    "flight_recorder": "Flight-recorder dumps",
-    "memory_snapshot": "Memory snapshot",
-    "step_log": "Step log",
-    "nccl_tests": "nccl-tests",
-    "comparison": "Comparison",
-    "plan": "Plan",
-}
 _MOST_FINDINGS, _MOST_RECORDINGS = 40, 32
 # The most that half the page has room for: in a table's row, and in a bar.
 _NARROW_CHARS, _NARROW_PARTS = 68, 7
