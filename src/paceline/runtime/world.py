@@ -27,7 +27,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _joins = itertools.count()
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     """All workers call each method together. Values travel on the host, over `control`."""
 
@@ -96,6 +96,15 @@ class World:
             return self
         return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
 
+    def leave(self) -> None:
+        """End the control group's threads, which run for as long as anything refers to it.
+
+        One that has yet to free its last message when Python exits would abort the process.
+        """
+        if self.control is not None:
+            dist.destroy_process_group(self.control)
+            self.control = None
+
 
 def current_world(device: torch.device) -> World:
     """The workers of a process group that someone else has started, without a control group."""
@@ -127,8 +136,10 @@ def join_world() -> Iterator[World]:
         is_ours = not dist.is_initialized()
         if is_ours:
             _start_process_group(device)
-        yield World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
-        if is_ours:  # not after an error, when it could wait for peers that never come
+        world = World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
+        yield world
+        world.leave()  # not after an error, when it could wait for peers that never come
+        if is_ours:
             dist.destroy_process_group()
 
 

@@ -1,0 +1,43 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+_LEAVE = """
+import time
+from pathlib import Path
+import torch.distributed as dist
+from paceline.runtime.world import join_world
+
+def threads():
+    return set(Path("/proc/self/task").glob("*/comm"))
+
+def has_gloo(some):
+    return any("gloo" in each.read_text() for each in some)
+
+def join_and_leave():
+    before = threads()
+    with join_world() as world:
+        assert world.first(lambda: 7) == 7 and has_gloo(threads() - before)
+    time.sleep(0.3)  # Linux may list a thread for a moment after it was joined
+    assert not has_gloo(threads() - before), "gloo's threads outlive the world"
+
+join_and_leave()
+dist.init_process_group("gloo")  # as a user's own program may have
+join_and_leave()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_leaving_a_world_ends_the_threads_that_could_abort_the_exit(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (script := tmp_path / "leave.py").write_text(_LEAVE)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    result = subprocess.run([*torchrun, script], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
