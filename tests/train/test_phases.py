@@ -132,12 +132,13 @@ def test_slow_steps_raise_an_alarm_unless_a_save_is_under_way(
     train_on, steps = Trainer._train_on, []
 
     def napping(*arguments):
-        steps.append(time.sleep(NAP_S * (4 if len(steps) >= 6 else 1)))
+        steps.append(time.sleep(NAP_S * (4 if len(steps) >= 14 else 1)))
         return train_on(*arguments)
 
     monkeypatch.setattr(Trainer, "_train_on", napping)
-    monkeypatch.setattr(Saver, "is_saving", property(lambda _: is_saving and len(steps) >= 6))
-    values = {"training__steps": 12, "training__batch_size": 12}
+    monkeypatch.setattr(Saver, "is_saving", property(lambda _: is_saving and len(steps) >= 14))
+    # Enough healthy steps that one stall of the machine among them does not pass for its noise.
+    values = {"training__steps": 22, "training__batch_size": 12}
     run = train(tiny(), write_chats(tmp_path / "a.jsonl"), tmp_path / "run", **values)
     found = [(each["first_step"], each["cause"]) for each in run.events("slow_rank")]
-    assert found == ([] if is_saving else [(7, "data")])
+    assert found == ([] if is_saving else [(15, "data")])
