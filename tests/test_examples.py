@@ -11,6 +11,7 @@ from paceline.spec.run_folder import RunFolder
 from tests.data.test_templates import FOLDER as TEMPLATES
 from tests.support import training
 from tests.support.examples import write_chats, write_jsonl
+from tests.support.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,9 +64,8 @@ def test_the_own_loop_goes_on_sharded_from_where_one_process_left_off(tmp_path, 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     whole = output_of("examples/own_loop.py", tmp_path / "whole", "100").splitlines()
     output_of("examples/own_loop.py", tmp_path / "run", "70")
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     assert (
-        output_of(*torchrun, "examples/own_loop.py", tmp_path / "run", "100").splitlines()
+        output_of(*torchrun(), "examples/own_loop.py", tmp_path / "run", "100").splitlines()
         == whole[1:]
     )
 

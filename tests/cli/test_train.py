@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from paceline.cli.main import main
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.spec.run_folder import RunFolder
 from tests.support.examples import chat, write_chats, write_jsonl
+from tests.support.torchrun import torchrun
 
 PACELINE = [sys.executable, "-m", "paceline"]
 
@@ -112,11 +112,8 @@ def test_a_terminal_gets_a_bar_and_workers_equal_one_process(flags, tmp_path):
 @pytest.mark.slow
 def test_the_same_command_runs_under_torchrun(flags, tmp_path):
     assert main([*flags, "--out", str(tmp_path / "one")]) == 0
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    result = finish([*torchrun, "-m", "paceline", *flags, "--out", str(tmp_path / "two"), "--json"])
+    command = [sys.executable, *torchrun(), "-m", "paceline", *flags]
+    result = finish([*command, "--out", str(tmp_path / "two"), "--json"])
     assert json.loads(result.stdout)["steps"] == 2, result.stderr
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
 

@@ -2,12 +2,12 @@
 
 import os
 import signal
-import socket
 
 import pytest
 
 from benchmarks.soak import soak
 from tests.support.stopping import log, weights
+from tests.support.torchrun import torchrun
 
 TWO = ("--layout=fsdp=2", "--steps=12", "--save-every=3")
 SLOWLY = "time.sleep(0.05)"
@@ -90,12 +90,9 @@ def test_a_signal_saves_and_leaves(commands, victim, how, status, words):
 @pytest.mark.alone
 @pytest.mark.parametrize("action", ["os.kill(os.getpid(), 9)", "time.sleep(999)"])
 def test_torchrun_restarts_a_killed_or_hung_worker_into_a_resume(commands, action):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     fault = f"if (step, rank) == (8, 1) and once(): time.sleep(0.5), {action}"
-    job = commands.start(*TWO, "--set=recovery.hang_timeout_s=5", fault=fault, launcher=torchrun)
+    launcher = torchrun("--max-restarts=1")
+    job = commands.start(*TWO, "--set=recovery.hang_timeout_s=5", fault=fault, launcher=launcher)
     assert job.wait(150) == 0, job.shown()
     assert [each["step"] for each in commands.folder.events("resumed")] == [6]
     assert [step for step, *_ in log(commands.folder)] == [*range(1, 13)]

@@ -1,8 +1,9 @@
-import socket
 import subprocess
 import sys
 
 import pytest
+
+from tests.support.torchrun import torchrun
 
 _LEAVE = """
 import time
@@ -35,9 +36,7 @@ dist.destroy_process_group()
 def test_leaving_a_world_ends_the_threads_that_could_abort_the_exit(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (script := tmp_path / "leave.py").write_text(_LEAVE)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    result = subprocess.run([*torchrun, script], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [sys.executable, *torchrun(), script], capture_output=True, text=True, timeout=120
+    )
     assert result.returncode == 0, result.stderr
