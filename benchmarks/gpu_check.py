@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import write_small_model
-from paceline.runtime.devices import gpu_count
+from paceline.runtime.backend import gpu_count
 from paceline.spec.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]

@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.harness import print_table
 from benchmarks.timing import extra_bytes, median_seconds
 from paceline.api import kernels
-from paceline.runtime.world import default_device
+from paceline.runtime.backend import local_device
 
 
 class Case(NamedTuple):
@@ -120,7 +120,7 @@ def measure(function: Callable[..., Any], case: Case, like: Tensor) -> str:
 
 
 def main(is_small: bool) -> None:
-    device, rows = default_device(), []
+    device, rows = local_device(), []
     like = torch.empty(0, device=device, dtype=torch.float32 if is_small else torch.bfloat16)
     has_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     for case in cases(128 if is_small else 1, device, like.dtype):

@@ -11,7 +11,7 @@ from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
 from paceline.planner import catalogue
 from paceline.planner.workload import Examples, own_workload
-from paceline.runtime.devices import DTYPES
+from paceline.runtime.backend import DTYPES
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.run_file import override

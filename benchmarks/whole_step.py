@@ -20,9 +20,7 @@ from benchmarks import made_up
 from benchmarks.harness import SMALL_CONFIG, print_table
 from benchmarks.timing import wall_seconds
 from paceline.data.batches import Batch
-from paceline.runtime import compat
-from paceline.runtime.devices import peak_memory_bytes
-from paceline.runtime.world import default_device
+from paceline.runtime.backend import backend_of, local_device
 from paceline.spec.settings import OptimizerSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
@@ -47,7 +45,7 @@ OURS: dict[str, dict[str, Any]] = {
 def paceline_step(config: dict[str, Any], batch: Batch, values: dict[str, Any]) -> Step:
     length = batch.micro_batches[0].lengths[0]
     values = {"training.precision": "bf16"} | values
-    model = made_up.paceline_model(config, values, default_device(), length)
+    model = made_up.paceline_model(config, values, local_device(), length)
     optimizer = Optimizer(
         model.trained, OptimizerSettings(), "training.offload_optimizer" in values
     )
@@ -55,7 +53,7 @@ def paceline_step(config: dict[str, Any], batch: Batch, values: dict[str, Any]) 
 
 
 def transformers_step(config: dict[str, Any], batch: Batch, way: str) -> Step:
-    device, (packed,) = default_device(), batch.micro_batches
+    device, (packed,) = local_device(), batch.micro_batches
     model = made_up.transformers_model(
         config, torch.bfloat16 if "bf16" in way else torch.float32, device
     )
@@ -80,7 +78,7 @@ def transformers_step(config: dict[str, Any], batch: Batch, way: str) -> Step:
 
 def measure(make: Callable[[], Step]) -> tuple[float, int] | None:
     """The median step in seconds and the peak in bytes, or None if memory runs out."""
-    device = default_device()
+    device = local_device()
     torch.compiler.reset()
     gc.collect()
     if device.type == "cuda":
@@ -93,12 +91,14 @@ def measure(make: Callable[[], Step]) -> tuple[float, int] | None:
         return None
     return (
         seconds,
-        torch.cuda.max_memory_allocated() if device.type == "cuda" else peak_memory_bytes(device),
+        torch.cuda.max_memory_allocated()
+        if device.type == "cuda"
+        else backend_of(device).peak_memory_bytes(),
     )
 
 
 def main(is_small: bool) -> None:
-    device = default_device()
+    device = local_device()
     configs = {
         "Llama 3.2 1B": made_up.config_of("llama3-1b"),
         "6 layers of Llama 3 8B": made_up.config_of("llama3-8b", num_hidden_layers=6),
@@ -107,7 +107,7 @@ def main(is_small: bool) -> None:
     makers: dict[str, Callable[..., Step]] = {
         f"Paceline{name}": partial(paceline_step, values=values)
         for name, values in OURS.items()
-        if "fp8" not in name or compat.has_float8(device)
+        if "fp8" not in name or backend_of(device).capabilities.float8_types
     }
     for way in ("", ", all in bf16", ", compiled"):
         makers[f"transformers{way}"] = partial(transformers_step, way=way)

@@ -7,7 +7,7 @@ from paceline.kernels.float8 import Float8, Operand, to_float8, widened
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.linear import linear
 from paceline.kernels.packing import LEVELS, Packing
-from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from tests.support.kernels import TOLERANCES, random
 from tests.support.oracle import error
 from tests.support.tuning import nearest_levels, rounded
@@ -17,9 +17,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def types(device):
-    if not compat.has_float8(device):
+    if not backend_of(device).capabilities.float8_types:
         pytest.skip("this GPU has no float8")
-    return compat.float8_types(device)
+    return backend_of(device).capabilities.float8_types
 
 
 @pytest.mark.parametrize("by_row", [False, True])

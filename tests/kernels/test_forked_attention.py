@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from paceline.kernels.attention import ForkedAttention
+from paceline.kernels.attention import PackedAttention
+from paceline.kernels.flash_attention import choose_attention
 from tests.support import oracle
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +17,9 @@ def test_a_document_sees_its_parent_and_no_sibling(device, dtype, tolerance, win
     inputs = [torch.randn(sum(LENGTHS), heads, 64).to(dtype) for heads in (4, 2, 2, 4)]
     ours = [x.to(device, copy=True).requires_grad_() for x in inputs[:3]]
     exact = [x.double().requires_grad_() for x in inputs[:3]]
-    result = ForkedAttention(LENGTHS, PARENTS, device)(*ours, window)
+    result = PackedAttention(LENGTHS, device, PARENTS, choose_attention(device, dtype, (4, 2, 64)))(
+        *ours, window
+    )
     result.backward(inputs[3].to(device))
 
     rows, parts = torch.arange(sum(LENGTHS)).split(LENGTHS), []

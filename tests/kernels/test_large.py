@@ -7,7 +7,7 @@ from paceline.api import kernels
 from paceline.kernels.float8 import Operand, to_float8, widened
 from paceline.kernels.packing import Packing
 from paceline.kernels.paged import decode
-from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from tests.support.oracle import error
 
 pytestmark = pytest.mark.gpu
@@ -63,11 +63,11 @@ def test_both_passes(function, shape):
 
 
 def test_float8(device):
-    if not compat.has_float8(device):
+    if not backend_of(device).capabilities.float8_types:
         pytest.skip("this GPU has no float8")
     x = large(4096)
     values, scale, turned, turned_scale, _ = to_float8(
-        x, compat.float8_types(device)[0], True, True, True
+        x, backend_of(device).capabilities.float8_types[0], True, True, True
     )
     last = slice(len(x) - 3, len(x))
     assert error(widened(Operand(values[last], scale[last])), x[last]) < 0.04

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from paceline.kernels.adamw import sum_of_squares
 from paceline.kernels.attention import PackedAttention, portable_attention
-from paceline.kernels.gradients import GradientSink, sum_of_squares
+from paceline.kernels.flash_attention import choose_attention
+from paceline.kernels.gradients import GradientSink
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.matmul import add_matmul, matmul
 from paceline.runtime import cpu
@@ -63,7 +65,7 @@ def test_packed_attention(window, portable):
     lengths = [5, 3, 3, 8, 1]
     attend = PackedAttention(lengths, torch.device("cpu"))
     if portable:
-        runs = [(1, 5), (2, 3), (1, 8), (1, 1)]
+        runs = [(1, 5, 5), (2, 3, 3), (1, 8, 8), (1, 1, 1)]
         attend = lambda q, k, v, window: portable_attention(q, k, v, runs, window)  # noqa: E731
     assert_same_function(
         lambda *qkv: attend(*qkv, window),
@@ -77,7 +79,7 @@ def test_packed_attention(window, portable):
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("lengths", [[5, 3, 3, 80, 1], [512, 512]], ids=["uneven", "a batch"])
 def test_the_devices_attention_sees_the_same_tokens(device, lengths, window, dtype):
-    attend = PackedAttention(lengths, device)
+    attend = PackedAttention(lengths, device, kernels=choose_attention(device, dtype, (4, 2, 16)))
     inputs = [random(device, dtype, sum(lengths), heads, 16) for heads in (4, 2, 2)]
     assert_close_to_float64(
         lambda *qkv: attend(*qkv, window),
@@ -108,4 +110,4 @@ def test_a_few_rows_by_a_large_weight(monkeypatch, rows):
 def test_the_sum_of_many_squares_is_accurate():
     tensors = [torch.rand(20000, 1000), torch.rand(7)]
     exact = sum(each.double().square().sum() for each in tensors)
-    assert error(sum_of_squares(tensors, torch.device("cpu")), exact) < 1e-6
+    assert error(sum_of_squares(tensors)[0], exact) < 1e-6

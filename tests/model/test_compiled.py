@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from paceline.api import kernels
 from paceline.parallel.tuning import Tuning
-from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings import LoraSettings
 from tests.support.examples import document, unequal_documents
@@ -88,7 +88,7 @@ def test_the_triton_kernels_are_part_of_the_graph(device, monkeypatch):
     ids=["dense", "packed", "float8", "experts"],
 )
 def test_compiled_blocks_equal_plain_ones_at_any_length(setup_for, device, model, options):
-    if "float8" in options and not compat.has_float8(device):
+    if "float8" in options and not backend_of(device).capabilities.float8_types:
         pytest.skip("this GPU has no float8")
     setup = setup_for(model, **options)
     compiled, plain = (Rank(World(device), each) for each in (setup, eager(setup)))

@@ -8,7 +8,7 @@ from paceline.parallel.tuning import Tuning
 from paceline.planner.memory import saved_activations
 from paceline.planner.recomputation import block_levels, share_of
 from paceline.planner.workload import Examples, Slice, own_workload
-from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings import LoraSettings
 from paceline.train import optimizer
@@ -59,7 +59,7 @@ def test_the_triton_kernels_give_the_gradients_of_transformers(rank_for, device,
 
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
 def test_float8_is_close_and_says_what_it_lost(rank_for, device, scaling):
-    if not compat.has_float8(device):
+    if not backend_of(device).capabilities.float8_types:
         pytest.skip("this GPU has no float8")
     plain, again = (
         rank_for("windowed", dtype=torch.bfloat16, tuning=Tuning(levels, float8=scaling))

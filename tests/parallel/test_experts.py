@@ -33,8 +33,10 @@ def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, 
 
     expected = oracle.balance_loss(oracle.load(folder), examples).item()
     for totals in (plain, padded):
-        assert totals.balance_loss.item() / (4 * whole.tokens) == pytest.approx(expected, rel=1e-5)
-        assert totals.expert_load.sum(1).tolist() == [2 * whole.tokens] * 4
+        assert totals.balance[:, 0].sum().item() / (4 * whole.tokens) == pytest.approx(
+            expected, rel=1e-5
+        )
+        assert totals.balance[:, 1:].sum(1).tolist() == [2 * whole.tokens] * 4
     oracle.assert_equal(recomputed, gradients)
 
 

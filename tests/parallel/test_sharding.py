@@ -138,11 +138,11 @@ def order_of_work(world, setup):
             log.append(f"g{number(self.modules[0])}")
         unshard(self, *arguments)
 
-    def logged_forward(self, x, context):
+    def logged_forward(self, *inputs):
         log.append(f"f{number(self)}")
-        y = forward(self, x, context)
+        y, residual = forward(self, *inputs)
         y.grad_fn.register_prehook(lambda _: log.append(f"b{number(self)}"))
-        return y
+        return y, residual
 
     FSDPParamGroup.unshard, Block.forward = logged_unshard, logged_forward
     Rank(world, setup).gradients(unequal_documents())

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from paceline.api import kernels
 from paceline.parallel import float8_gather
 from paceline.parallel.tuning import Tuning
-from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings import LoraSettings
 from tests.support import oracle
@@ -91,7 +91,7 @@ def float8_gradients(world, setup):
 
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
 def test_weights_gathered_as_float8_are_rounded_by_row_and_the_rest_is_exact(tiny, device, scaling):
-    if not compat.has_float8(device):
+    if not backend_of(device).capabilities.float8_types:
         pytest.skip("this GPU has no float8")
     folder = tiny("qwen3", attention_bias=True, hidden_size=256, intermediate_size=256, head_dim=64)
     setup = Setup(folder, dtype=torch.bfloat16, tuning=Tuning(float8=scaling))
@@ -99,7 +99,11 @@ def test_weights_gathered_as_float8_are_rounded_by_row_and_the_rest_is_exact(tin
     alone = Rank(World(device), setup)
     for piece, values in alone.model.weights():
         if piece.name.endswith("_proj.weight"):
-            values.copy_(rounded(values.bfloat16(), compat.float8_types(device)[0], by_row=True))
+            values.copy_(
+                rounded(
+                    values.bfloat16(), backend_of(device).capabilities.float8_types[0], by_row=True
+                )
+            )
     oracle.assert_equal(gradients, alone.gradients(EXAMPLES[:1])[2], 4e-3)
     block = sum(values.numel() for piece, values in alone.model.weights() if ".0." in piece.name)
     assert len(sent) >= 4 and 0.5 < max(sent) / block < 0.52  # a byte for each in its half

@@ -26,6 +26,8 @@ PIPELINES = st.builds(
     st.sampled_from([4096, 8192, 32768]),
     st.sampled_from(["interleaved", "zero_bubble"]),
     st.integers(1, 4),
+    st.just("none"),
+    st.just(3),
 )
 
 
@@ -68,7 +70,7 @@ def test_recomputation_and_lora_trade_as_expected():
     assert kept == sorted(kept, reverse=True) and times == sorted(times)
     assert times[1] / times[0] < 1.1 < times[2] / times[0] < 4 / 3
     adapted = peak_memory(costs(lora__rank=16), Strategy(Layout(), 4096))
-    assert adapted.weights == pytest.approx(2 * 8.03e9 + 4 * 41.9e6, rel=1e-3)
+    assert adapted.weights == pytest.approx(2 * 8.03e9 + 6 * 41.9e6, rel=1e-3)
     assert adapted.optimizer == 8 * 41_943_040  # as PEFT counts this model's adapters
 
 

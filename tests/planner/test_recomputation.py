@@ -63,7 +63,7 @@ def test_packing_and_offloading_are_counted_and_advised():
     assert "--lora-rank 16 --set lora.base_bits=4" in plan().advice
     (packed,) = plan(lora__rank=16, lora__base_bits=4).plans
     blocks, tables, adapters = 68.45e9, 2.1e9, 0.207e9
-    expected = blocks * 4.25 / 8 + 2 * tables + 4 * adapters
+    expected = blocks * 4.25 / 8 + 2 * tables + 6 * adapters
     assert packed.fits and packed.memory_parts_gib["weights"] * 2**30 == pytest.approx(
         expected, rel=0.01
     )

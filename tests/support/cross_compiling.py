@@ -1,6 +1,7 @@
 """Build every Triton kernel for a GPU that is not here, as a Llama 3 8B step would launch it.
 
-Run as a module, with the target's name. It prints each build's spilled bytes as JSON.
+Run as a module, with the target's name. It prints as JSON each build's name, its spilled bytes, its
+shared memory, and whether on NVIDIA's GPUs it loads 16 bytes at a time.
 """
 
 import json
@@ -14,11 +15,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from paceline.kernels.gpu import float8, glu, logits, norm, packing, paged, rope
+from paceline.kernels.gpu import (
+    adamw,
+    float8,
+    glu,
+    grouped,
+    logits,
+    norm,
+    packing,
+    paged,
+    qkv,
+    rope,
+    routing,
+)
 
+_WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg"
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), []),  # which has no float8 matmuls
     "sm_90": (GPUTarget("cuda", 90, 32), [torch.float8_e4m3fn, torch.float8_e5m2]),
+    "sm_100": (GPUTarget("cuda", 100, 32), [torch.float8_e4m3fn, torch.float8_e5m2]),
     "gfx942": (GPUTarget("hip", "gfx942", 64), [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]),
 }
 
@@ -35,7 +50,16 @@ def launch_all(float8_types):
         for trains in (True, False):
             norm.norm_backward(given, residual, given, each, weight, trains)
     for direction in (1, -1):
-        rope.turn(q, k, *[rows(64, dtype=torch.float32)] * 2, direction)
+        rope.apply_rope(q, k, *[rows(64, dtype=torch.float32)] * 2, direction)
+    for width in (64, 128):
+        qk, v = rows(48, width).split([40, 8], 1)
+        angles, weight = [rows(width // 2, dtype=torch.float32)] * 2, each[:width]
+        grads = [rows(heads, width) for heads in (32, 8, 8)]
+        qkv.qkv_forward(qk, v, None, None, *angles, 8, 0.0)
+        qkv.qkv_forward(qk, None, weight, weight, *angles, 8, 1e-6)
+        qkv.qkv_backward(*grads, None, None, None, *angles, 0.0, False)
+        for trains in (True, False):
+            qkv.qkv_backward(*grads, qk, weight, weight, *angles, 1e-6, trains)
     gate, up = rows(2 * 14336).chunk(2, 1)
     for is_gelu in (False, True):
         glu.glu_forward(gate, up, is_gelu)
@@ -44,6 +68,7 @@ def launch_all(float8_types):
     for cap in (0.0, 30.0):
         logits.read_logits(scores, ids, 1.0, cap)
         logits.logit_gradient(scores, ids, each, each, each, 1.0, cap, scores)
+        logits.score_in_place(scores, ids, 1.0, cap)
     for bits in (4, 8):
         codes = rows(512 * bits, dtype=torch.uint8)
         packing.unpack_rows(codes, rows(64), each[: 1 << bits], torch.bfloat16)
@@ -53,6 +78,38 @@ def launch_all(float8_types):
         for by_row in (False, True):
             for layouts in ((True, False), (False, True), (True, True)):
                 float8.to_float8(x, dtype, by_row, *layouts)
+    launch_update()
+    launch_experts([torch.bfloat16, torch.float32, *float8_types[:1]])
+
+
+def launch_update():
+    wide, narrow = ([torch.empty(64, dtype=each)] * 300 for each in (torch.float32, torch.bfloat16))
+    rest = (torch.ones(()), [0.1] * 300, [0] * 300, 1e-4, 0.9, 0.95, 1e-8, 1.0, True)
+    for state in ([wide] * 4, [narrow] * 4, [wide, narrow, narrow, narrow]):
+        adamw.sum_of_squares(state[1])
+        adamw.adamw_update(*state, narrow if state[0] is wide else [], *rest)
+
+
+def launch_experts(dtypes):
+    """With the sizes of Qwen3-30B-A3B."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, buffer, ends = empty(1024, 2048), empty(8192, 2048), empty(128, dtype=torch.int32)
+    places, shares = (empty(1024, 8, dtype=each) for each in (torch.int64, torch.float32))
+    for given, results in ((None, None), (shares, buffer)):
+        routing.sum_rows(buffer, places, given)
+        routing.spread_rows(x, places, given, results, buffer, given)
+    for dtype in dtypes:
+        is_float8 = dtype.itemsize == 1
+        rest = *[shares if is_float8 else None] * 2, torch.bfloat16 if is_float8 else dtype
+        a, stack = empty(8192, 2048, dtype=dtype), empty(128, 1536, 2048, dtype=dtype)
+        grouped.grouped_matmul(a, stack.mT, ends, *rest)
+        if not is_float8:
+            grouped.grouped_matmul(empty(8192, 1536, dtype=dtype), stack, ends, *rest)
+        by_rows = empty(2048, 8192, dtype=dtype).T if is_float8 else a
+        grouped.grouped_matmul(by_rows, by_rows, ends, *rest)
 
 
 def spilled_bytes(built):
@@ -76,7 +133,9 @@ def main(name):
 
     def build_only(self, *arguments, **options):
         built = run(self, *arguments, **options | {"warmup": True})
-        builds.append([f"{self.module.rpartition('.')[2]}.{self.__name__}", spilled_bytes(built)])
+        name = f"{self.module.rpartition('.')[2]}.{self.__name__}"
+        is_wide = "ptx" not in built.asm or bool(re.search(_WIDE_LOAD, built.asm["ptx"]))
+        builds.append([name, spilled_bytes(built), built.metadata.shared, is_wide])
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = build_only

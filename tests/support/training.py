@@ -46,7 +46,7 @@ class Setup:
 
 
 class Rank:
-    def __init__(self, world, setup):
+    def __init__(self, world, setup, fills=True):
         self.world, self.source = world, locate_model(str(setup.folder), weights=True)
         shape = self.source.architecture
         parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
@@ -62,17 +62,19 @@ class Rank:
             stages,
             setup.tuning,
         )
-        if is_own:
+        if is_own and fills:
             self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded
             self.model.fill(_first_values(self.source, setup.from_scratch))
         self.batcher = Batcher(FlopCounter(shape, setup.lora), setup.budget, layout, world.rank)
         self.optimizer = Optimizer(self.model.trained, setup.optimizer, setup.offload)
 
+    def objective(self, batch):
+        return next_token(batch, self.setup.balance_weight)
+
     def gradients(self, examples):
         """The loss, the gradient's norm and, on rank 0, every gradient by its name."""
         batch = self.batcher(examples)
-        objective = next_token(batch, self.setup.balance_weight)
-        loss = self.model.forward_backward(batch.micro_batches, objective).loss
+        loss = self.model.forward_backward(batch.micro_batches, self.objective(batch)).loss
         norm = self.model.gradient_norm()
         gradients = dict(Assembly(self.model.gradients(), self.world))
         self.model.zero_grad()
@@ -80,7 +82,7 @@ class Rank:
 
     def step(self, examples, lr=1e-3, objective=None):
         batch = self.batcher(examples)
-        objective = objective or next_token(batch, self.setup.balance_weight)
+        objective = objective or self.objective(batch)
         return train_step(self.model, self.optimizer, batch, objective, lr)
 
     def weights(self):

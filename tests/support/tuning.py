@@ -1,6 +1,7 @@
 """What the tests of recomputation, float8 and packed weights share."""
 
 import shutil
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -82,14 +83,15 @@ def packed_oracle(rank, folder):
 
 
 def kept_bytes(rank, examples):
-    """What is allocated between the first block's start and the last one's end, and not freed."""
-    first, *_, last = rank.model._parts[0].blocks
+    """What is allocated between the first block's start and the output layer, and not freed."""
+    decoder = rank.model._parts[0]
+    first, head = decoder.blocks[0], decoder.output_layer
     kinds = [torch.profiler.ProfilerActivity.CPU]
     profiler = torch.profiler.profile(activities=kinds, profile_memory=True)
     rank.gradients(examples)  # anything that is made only once
     with (
         first.register_forward_pre_hook(lambda *_: profiler.start()),
-        last.register_forward_hook(lambda *_: profiler.stop()),
+        mock.patch.object(decoder, "output_layer", lambda: profiler.stop() or head()),
     ):
         rank.gradients(examples)
     events = profiler.profiler.kineto_results.events()

@@ -124,7 +124,7 @@ def test_a_run_goes_round_a_batch_that_wrecks_it_and_its_settings_repeat_that(
         metrics = real(trainer, *arguments)
         if trainer._job.data.indices(metrics["step"]) == bad:
             with torch.no_grad():
-                trainer.model.trained[-1].mul_(-3)
+                [*trainer.model.trained][-1].mul_(-3)
         return metrics
 
     monkeypatch.setattr(Trainer, "step", step)

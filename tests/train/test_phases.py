@@ -10,7 +10,7 @@ import pytest
 from paceline import api
 from paceline.planner.adapting import Timing
 from paceline.planner.simulator import StageTimes
-from paceline.runtime.devices import synchronize
+from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
 from paceline.train.saving import Saver
@@ -59,7 +59,7 @@ def test_the_phases_add_up_to_the_step(tiny, device):
     STOPWATCH.start(device)
     rank.step(unequal_documents())
     STOPWATCH.stop()
-    synchronize(device)
+    backend_of(device).synchronize()
     taken, seconds = time.perf_counter() - start, STOPWATCH.read()
     assert all(seconds[name] > 0 for name in ("data", "forward", "backward", "optimizer"))
     assert 0.5 * taken < sum(seconds.values()) < 1.01 * taken

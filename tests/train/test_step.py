@@ -76,7 +76,7 @@ def test_nan_at_a_position_without_a_target_leaves_the_loss(tiny):
     def poison(module, inputs, output):
         is_last_norm = getattr(module, "pieces", {}).get("weight", [None])[0]
         if is_last_norm and is_last_norm.name == "model.norm.weight":
-            return output.index_fill(0, torch.arange(4), torch.nan)
+            return output[0].index_fill(0, torch.arange(4), torch.nan), output[1]
         return None
 
     with torch.nn.modules.module.register_module_forward_hook(poison):
@@ -85,9 +85,9 @@ def test_nan_at_a_position_without_a_target_leaves_the_loss(tiny):
 
 def test_small_updates_reach_weights_that_were_loaded_from_bf16(tiny):
     rank = Rank(ALONE, Setup(tiny(dtype=torch.bfloat16), dtype=torch.bfloat16))
-    weight = rank.model.trained[0]
+    weight = next(iter(rank.model.trained))
     weight.detach().fill_(1)
-    optimizer = Optimizer([weight], OptimizerSettings(weight_decay=0))
+    optimizer = Optimizer({weight: "w"}, OptimizerSettings(weight_decay=0))
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
         optimizer.step(1e-5, torch.tensor(1.0))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from paceline.api.measuring import probe, profile, profile_model
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
     from paceline.api.preparing import PrepareResult, prepare
+    from paceline.api.rehearsing import profile_step
     from paceline.api.serving import serve
     from paceline.api.submitting import SubmitResult, cancel, logs, status, submit, submit_prepare
     from paceline.api.training import preview, preview_rl, rl, train
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from paceline.planner.plans import Plan, PlanReport
     from paceline.planner.serving import ServingPlan, ServingReport
     from paceline.planner.table import RowPrediction
+    from paceline.rehearsal.records import OperatorProfile, StepProfile
     from paceline.rl.environments import Environment
     from paceline.spec.cluster import Cluster
     from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
@@ -59,6 +61,7 @@ _HOMES = {
     "api.exporting": "ExportResult export",
     "api.forking": "fork_settings",
     "api.measuring": "probe profile profile_model",
+    "api.rehearsing": "profile_step",
     "api.planning": "plan plan_serving plan_table planned_settings",
     "api.preparing": "PrepareResult prepare",
     "api.serving": "serve",
@@ -71,6 +74,7 @@ _HOMES = {
     "inference.completion": "Completion",
     "inference.engine": "Engine",
     "inference.options": "EngineSettings Sampling",
+    "rehearsal.records": "OperatorProfile StepProfile",
     "measure.records": "ModuleProfile Profile",
     "planner.plans": "Plan PlanReport",
     "planner.serving": "ServingPlan ServingReport",
@@ -99,6 +103,7 @@ __all__ = [
     "Finding",
     "JobStatus",
     "ModuleProfile",
+    "OperatorProfile",
     "Passage",
     "Plan",
     "PlanReport",
@@ -114,6 +119,7 @@ __all__ = [
     "ServingPlan",
     "ServingReport",
     "Slowdown",
+    "StepProfile",
     "Stopped",
     "SubmitResult",
     "TrainResult",
@@ -135,6 +141,7 @@ __all__ = [
     "probe",
     "profile",
     "profile_model",
+    "profile_step",
     "rl",
     "save_settings",
     "serve",

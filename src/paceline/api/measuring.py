@@ -58,7 +58,7 @@ def probe(
 def _measure(devices: int | None) -> Cluster:
     from paceline.launch.launcher import launch_workers
     from paceline.measure.probe import measure_cluster, work
-    from paceline.runtime.devices import gpu_count
+    from paceline.runtime.backend import gpu_count
     from paceline.runtime.world import join_world, launched_size
 
     if devices is not None and devices < 1:
@@ -107,7 +107,7 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
     from paceline.measure.at_hand import cluster_at_hand
     from paceline.measure.profile import profile_module
     from paceline.measure.specimen import specimen
-    from paceline.runtime.devices import DTYPES, fastest_precision
+    from paceline.runtime.backend import DTYPES, backend_of
     from paceline.runtime.world import join_world
 
     needed = count_parameters(shape) * (4 if settings.lora.rank else 12) / GIB
@@ -118,7 +118,7 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
         )
     with join_world() as world:
         asked = training.precision
-        dtype = DTYPES[fastest_precision(world.device) if asked == "auto" else asked]
+        dtype = DTYPES[backend_of(world.device).fastest_precision if asked == "auto" else asked]
         tokens = settings.data.seq_len or _PROFILED_TOKENS
         decoder, inputs = specimen(shape, dtype, settings.lora, tokens, world.device)
         return profile_module(decoder, lambda: decoder(*inputs), dtype)

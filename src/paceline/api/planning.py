@@ -21,6 +21,7 @@ from paceline.planner.table import RowPrediction, read_runs
 from paceline.planner.workload import Examples, own_workload
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
+from paceline.spec.consistency import require_suits_step
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.layout import MAX_DEVICES, Layout
 from paceline.spec.run_file import override
@@ -48,7 +49,7 @@ def plan(
     """
     if top < 1 or not 0 <= (price_per_hour or 0) < math.inf:
         raise UserError("--top must be above 0, and --price at least 0.")
-    question = _Question(settings, framework, price_per_hour)
+    question = Question(settings, framework, price_per_hour)
     settings, devices, notices = question.settings, question.devices, question.notices
     if devices is None:
         devices = fewest_devices(question.costs, settings)
@@ -116,7 +117,7 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
         raise UserError("--new-tokens must be from 1 up.")
     if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
         raise UserError("--serve lists each tp and width of weights. Drop --layout and fp8.")
-    question = _Question(
+    question = Question(
         override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0}), "megatron", None
     )
     model, most = question.costs(1), question.devices or question.cluster.domain
@@ -132,10 +133,17 @@ def plan_table(path: str | os.PathLike[str]) -> list[RowPrediction]:
     return [run.predict() for run in read_runs(Path(path).expanduser())]
 
 
-class _Question:
+class Question:
     """The settings, with what they name looked up and what they leave out assumed."""
 
-    def __init__(self, settings: RunSettings, framework: str, price: float | None) -> None:
+    def __init__(
+        self,
+        settings: RunSettings,
+        framework: str = "paceline",
+        price: float | None = None,
+        needs_data: bool = False,
+    ) -> None:
+        """Data that cannot be read gets a notice, unless it `needs_data`."""
         self.notices: list[str] = []
         name, self.shape = find_shape(settings.model)
         if not isinstance(self.shape, Architecture) and not catalogue.model_entry(name):
@@ -158,9 +166,15 @@ class _Question:
             self.notices.append(f"{framework} is not known, so it has default traits. {hint}")
         if isinstance(settings.training.recompute, float) and not self._traits.recomputes:
             raise UserError(f"For {framework}, --recompute is none, selective or full.")
+        is_long = settings.training.mlp_tile_tokens or settings.training.offload_activations
+        if (is_long or settings.training.cuda_graphs is True) and not self._traits.own_backward:
+            raise UserError(
+                f"Tiles, offloaded activations and graphs are not planned for {framework}."
+            )
+        require_suits_step(self.settings, self.shape)
         context = self.shape.max_positions if isinstance(self.shape, Architecture) else 1 << 30
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
-        self.data = self._read_data() if settings.data.patterns else None
+        self.data = self._read_data(needs_data) if settings.data.patterns else None
         self._examples = self.data.describe() if self.data else None
 
     def costs(self, devices: int) -> CostModel:
@@ -169,6 +183,8 @@ class _Question:
         assumed = min(DEFAULT_BATCH_SIZE * devices, most)
         batch_size = self.settings.training.batch_size or assumed
         examples = self._examples or Examples.uniform(group * batch_size, self.seq_len)
+        if self.settings.training.rows == "pairs" and not self._examples:
+            examples = Examples(batch_size, 2 * self.seq_len, 2 * self.seq_len, self.seq_len)
         workload = own_workload(self.settings, self.shape, examples)
         return CostModel(dataclasses.replace(workload, framework=self._traits), self.cluster)
 
@@ -177,13 +193,15 @@ class _Question:
         steps = self.data.order.steps if self.data else training.steps
         return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
-    def _read_data(self) -> "RunData | None":
+    def _read_data(self, is_needed: bool) -> "RunData | None":
         from paceline.data.changed_model import open_model
         from paceline.data.run_data import RunData
 
         try:
             return RunData(self.settings, open_model(self.settings, weights=False))
         except UserError as error:
+            if is_needed:
+                raise
             self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
             return None
 

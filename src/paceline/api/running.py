@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 def run_training(
     kind: type["Trainer"], settings: RunSettings, accept_changes: bool, began: float
 ) -> TrainResult:
-    from paceline.runtime.devices import gpu_count
+    from paceline.runtime.backend import gpu_count
     from paceline.runtime.world import launched_size
     from paceline.train.start import Request
 
@@ -65,7 +65,8 @@ def _launch_on_ray(
 
 def _launch(kind: type["Trainer"], request: "Request", workers: int, began: float) -> TrainResult:
     from paceline.launch.launcher import Launcher
-    from paceline.runtime.world import World, default_device
+    from paceline.runtime.backend import local_device
+    from paceline.runtime.world import World
     from paceline.train.loop import work
     from paceline.train.start import settle
 
@@ -77,7 +78,7 @@ def _launch(kind: type["Trainer"], request: "Request", workers: int, began: floa
         claim(folder, job) as is_first,
         closing(Launcher(work.__module__, workers, request.settings)) as launcher,
     ):
-        alone = World(default_device(), node_size=workers)
+        alone = World(local_device(), node_size=workers)
         if _begin(settle(request, alone, workers * parallel.node_range[1]), began, is_first):
             with _reporting(folder, is_first):
                 launcher.run(partial(work, kind, request), folder)
@@ -156,7 +157,7 @@ def _leave_if_hung(folder: RunFolder, rank: int, pulse: "Pulse") -> None:
 
 def _named(settings: RunSettings) -> int:
     """The devices of `--cluster`, if it is this one machine, as `probe` describes it."""
-    from paceline.runtime.devices import gpu_count
+    from paceline.runtime.backend import gpu_count
 
     if settings.parallel.cluster is None:
         return 1

@@ -15,6 +15,7 @@ from paceline.checkpoint.chunks import DTYPES, Chunk, Index, Part, raw_bytes
 from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.format import Manifest, Record, checksum
 from paceline.checkpoint.storage import Storage, worded
+from paceline.runtime.backend import HOST
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_folder import MANIFEST
 
@@ -89,7 +90,7 @@ class Checkpoint:
         (record, expected), (first, _) = stored, targets[0]
         chunk = record.chunk
         is_alike = (first.shape, first.dtype) == (chunk.shape, DTYPES[chunk.dtype])
-        is_direct = is_alike and first.is_cpu and first.is_contiguous()
+        is_direct = is_alike and first.device == HOST and first.is_contiguous()
         values = first if is_direct else torch.empty(chunk.shape, dtype=DTYPES[chunk.dtype])
         frame = memoryview(bytearray(record.length - chunk.nbytes))
         into = (frame[: record.header], raw_bytes(values), frame[record.header :])
@@ -98,6 +99,8 @@ class Checkpoint:
             self._storage.read(*place)
             if checksum(into) != expected:
                 raise self._damaged(f"{chunk.name} in {record.file} does not match its checksum")
+        if is_direct:
+            torch.autograd.graph.increment_version(first)  # as any change in place does
         for target, index in targets[is_direct:]:
             target.copy_(values[index])
 

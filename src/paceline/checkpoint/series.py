@@ -20,7 +20,7 @@ from paceline.checkpoint.snapshot import Snapshot
 from paceline.checkpoint.storage import open_storage, worded
 from paceline.checkpoint.writer import Writer
 from paceline.runtime import compat
-from paceline.runtime.devices import SideStream
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError, UserError
 
@@ -68,7 +68,7 @@ class Series:
         # Saves run beside the training's collectives, so they need a group of their own.
         self.world = world.with_own_group()
         self._writer = Writer(self._storage, self.fast_tier, self.world)
-        self._stream = SideStream(world.device)
+        self._stream = backend_of(world.device).side_stream()
         self._snapshot: Snapshot | None = None
         self._save: _Save | None = None
         self._is_swept = False
@@ -125,7 +125,7 @@ class Series:
             )
         self.sweep()
         files = {**(files or {}), format.STATE: format.dump_state(state)}
-        self._stream.follow_current()
+        self._stream.wait_for_current()
         self._save, save.stall_s = save, time.perf_counter() - save.start
         # A daemon, so that a process that has failed does not wait at its exit for dead peers.
         self._thread = threading.Thread(target=self._run, args=(save, files, snapshot), daemon=True)

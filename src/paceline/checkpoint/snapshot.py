@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from paceline.checkpoint.chunks import raw_bytes
 from paceline.runtime import cpu
+from paceline.runtime.backend import HOST, backend_of, device_of
 from paceline.runtime.host_memory import HostBuffers
 
 _SHARE_OF_FREE_MEMORY = 0.7
@@ -26,10 +26,10 @@ class Snapshot:
 
     def take(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         for copy, values in zip(self._buffers.tensors, tensors, strict=True):
-            if values.is_cpu and values.is_contiguous():  # torch would start a second thread pool
+            # On the host, torch would start a second thread pool.
+            if values.device == HOST and values.is_contiguous():
                 np.copyto(np.asarray(raw_bytes(copy)), np.asarray(raw_bytes(values)))
             else:
                 copy.copy_(values, non_blocking=True)
-        if any(each.is_cuda for each in tensors):
-            torch.cuda.current_stream().synchronize()
+        backend_of(device_of(tensors)).synchronize()
         return self._buffers.tensors

@@ -15,7 +15,7 @@ from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.data.changed_model import open_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
-from paceline.runtime.devices import DTYPES
+from paceline.runtime.backend import DTYPES
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import override

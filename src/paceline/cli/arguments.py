@@ -143,3 +143,9 @@ def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
     flags = {name: x for name, x in vars(arguments).items() if "." in name and x is not None}
     return dict(map(parse_assignment, arguments.set)) | flags
+
+
+def flags_given(arguments: argparse.Namespace) -> dict[str, str]:
+    """Each flag for a setting that is on the command line, with that setting's name."""
+    given = vars(arguments)
+    return {flag: name for flag, (name, _) in _FLAGS.items() if given.get(name) is not None}

@@ -84,7 +84,8 @@ def _print_report(report: "PlanReport") -> None:
         print(f"* Paceline can plan this but not train it: {printable(reason)}.")
     low, high = map(duration, best.step_time_range_s)
     print(f"\n{best.layout}: a step takes {duration(best.step_time_s)}, likely {low} to {high}.")
-    print(f"It is bound by {bound_by(best)}.\n")
+    graphs = " CUDA graphs spare the host its launches." * best.cuda_graphs
+    print(f"It is bound by {bound_by(best)}.{graphs}\n")
     _print_parts(best.time_parts_s, best.memory_parts_gib)
     if not best.fits:
         print(f"\nNothing fits. {shortfall(report)}\n{remedy(report)}")

@@ -1,7 +1,7 @@
 """Pack examples into the micro-batches of one rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -49,6 +49,13 @@ class MicroBatch:
         lengths += [filler] * bool(filler)
         spans = np.concatenate([np.arange(0), *(np.arange(x.start, x.stop) for x in places)])
         return cls(tokens, lengths, rows, labels[rows], filler, parents, spans)
+
+    def padded_to(self, size: int) -> "MicroBatch":
+        """With filler that repeats the first token, and so has only that token's activations."""
+        real = len(self.tokens) - self.filler
+        lengths = [*self.lengths[: len(self.lengths) - bool(self.filler)], size - real]
+        tokens = np.concatenate([self.tokens[:real], self.tokens[:1].repeat(size - real)])
+        return replace(self, tokens=tokens, lengths=[*filter(None, lengths)], filler=size - real)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -100,7 +101,7 @@ class Subject:
 
         def write(piece: Piece, into: Tensor) -> None:
             assert job.weights is not None
-            job.weights.read(piece, whole := into.new_empty(into.shape, device="cpu").float())
+            job.weights.read(piece, whole := torch.empty(into.shape))
             if piece.name in adapter.layers:
                 (a, b, scale), (rows, columns) = adapter.layers[piece.name], piece.index
                 whole.addmm_(tensors[b][rows].float(), tensors[a][:, columns].float(), alpha=scale)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paceline.inference.adapter_files import AdapterFile
 from paceline.model.layers import Linear
 from paceline.runtime import cpu
-from paceline.runtime.devices import SideStream
+from paceline.runtime.backend import backend_of
 from paceline.spec.errors import UserError
 
 MOST_IDLE = 16
@@ -38,7 +38,7 @@ class AdapterCache:
 
     def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]
-        self._device, self._dtype, self._stream = device, dtype, SideStream(device)
+        self._device, self._dtype, self._stream = device, dtype, backend_of(device).side_stream()
         self._reader = ThreadPoolExecutor(1, "adapter-reader")
         self._mover = ThreadPoolExecutor(1, "adapter-mover")
         self._loaded: dict[Hashable, _Copies] = {}

@@ -14,6 +14,7 @@ from paceline.inference.pages import PageTree
 from paceline.inference.runner import Runner
 from paceline.inference.sampling import sample
 from paceline.inference.sizing import size_cache
+from paceline.runtime.backend import backend_of
 from paceline.spec.architecture import Architecture
 
 _ADAPTER_WAIT_S = 0.005
@@ -33,7 +34,7 @@ class Batching:
         """This sizes the cache, and the caller makes it. `call` reaches every rank's runner."""
         self._runner = runner
         self._call = call or (lambda method, *arguments: method(runner, *arguments))
-        is_gpu, free_bytes = runner.device.type == "cuda", self._call(Runner.free_bytes)
+        is_gpu, free_bytes = backend_of(runner.device).kind == "gpu", self._call(Runner.free_bytes)
         self.sizes = size_cache(
             shape, settings, runner.page_bytes, free_bytes, is_gpu, batches_kept
         )

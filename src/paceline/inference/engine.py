@@ -20,8 +20,8 @@ from paceline.inference.sizing import require_fit
 from paceline.inference.team import Team
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
 from paceline.model.weight_files import WeightFiles, locate_on_own_base, whole_pieces
-from paceline.runtime import devices
-from paceline.runtime.world import default_device, require_gpus
+from paceline.runtime.backend import DTYPES, backend_of, local_device
+from paceline.runtime.world import require_gpus
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.source import ModelSource, locate_adapter, locate_model
@@ -43,7 +43,7 @@ class Engine(Batching):
 
     def __init__(self, model: _Path, settings: EngineSettings | None = None) -> None:
         """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
-        settings, device = settings or EngineSettings(), default_device()
+        settings, device = settings or EngineSettings(), local_device()
         require_gpus(settings.devices)
         base, adapter = locate_on_own_base(os.fspath(model))
         if not isinstance(base.architecture, Architecture):
@@ -52,7 +52,7 @@ class Engine(Batching):
                 "transformers, SGLang and vLLM can run it."
             )
         self._shape = shape = base.architecture
-        fastest = devices.fastest_precision(device)
+        fastest = backend_of(device).fastest_precision
         precision = fastest if settings.precision == "auto" else settings.precision
         require_fit(shape, settings, precision)
         self._base = base
@@ -60,9 +60,7 @@ class Engine(Batching):
         """By the name of the adapter."""
         self._models[None] = self._open(adapter)
         files = self._checked(base)
-        self._team = team = Team(
-            shape, devices.DTYPES[precision], settings.weight_bits, settings.devices
-        )
+        self._team = team = Team(shape, DTYPES[precision], settings.weight_bits, settings.devices)
         self._close = weakref.finalize(self, team.close)
         team.call(Runner.load, files)
         super().__init__(team.runner, shape, settings, call=team.call)

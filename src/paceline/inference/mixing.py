@@ -12,18 +12,19 @@ from paceline.inference.adapters import Factors, Weights
 from paceline.model.context import Adapt
 from paceline.model.layers import Linear
 from paceline.runtime import cpu
+from paceline.runtime.backend import backend_of
 
 _MOST_POOLED_ROWS = 16  # for the mean adapter; with more, its matmuls are as fast
 
 
 class Mixer:
     def __init__(self, device: torch.device) -> None:
-        self._is_cpu, self._pool = device.type == "cpu", _Pool([])
+        self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 
     def __call__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> Adapt:
         """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
         used = [each for each in weights if each]
-        if not (self._is_cpu and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
+        if not (self._pools and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
             return _ByRuns(sizes, weights)
         if any(id(each) not in self._pool.places for each in used):
             self._pool = _Pool(used)
@@ -48,7 +49,7 @@ class _ByRuns:
             if (factors := weights.get(layer)) is None:
                 continue
             a, b = factors
-            if a.is_cpu == given.is_cpu:
+            if a.device == given.device:
                 result.addmm_(given.mm(a), b)
             else:
                 result += (given.cpu() @ a @ b).to(result.device)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
+from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
 from paceline.inference.mixing import Mixer
 from paceline.inference.scheduler import Batch, Segment
-from paceline.inference.taped import MOST_TAPED_ROWS, TapedDecoder
 from paceline.kernels.loss import Head
 from paceline.kernels.matmul import matmul
 from paceline.kernels.paged import PagedAttention, Run, decode
@@ -24,6 +24,7 @@ from paceline.parallel.experts import spread_experts
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.tensor import TensorParallel
 from paceline.runtime import cpu
+from paceline.runtime.backend import backend_of, indices_on
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.layout import Layout
@@ -71,11 +72,11 @@ class Runner:
         self._frequencies = np.array([shape.rope.frequencies(0)], np.float32)
         self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // tp, 1), shape.head_dim)
         self.page_bytes = shape.n_layers * int(np.prod(self._page)) * dtype.itemsize
-        self._cache, self._taped = torch.empty(0), TapedDecoder(decoder)
-        # A tape would keep each matrix that is unpacked or widened, and cannot follow a router.
+        self._cache, self._captured = torch.empty(0), CapturedDecoder(decoder)
+        # A graph would keep each matrix that is unpacked or widened, and cannot follow a router.
         is_native = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
-        is_alone = world.device.type == "cpu" and tp == 1
-        self._can_tape = is_native and is_alone and shape.experts is None
+        is_alone = backend_of(world.device).kind == "cpu" and tp == 1
+        self._can_capture = is_native and is_alone and shape.experts is None
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -99,10 +100,7 @@ class Runner:
 
     def free_bytes(self) -> int:
         """The memory that is free, on the rank that has least."""
-        if self.device.type == "cuda":
-            own = torch.cuda.mem_get_info(self.device)[0]
-        else:
-            own = cpu.free_memory_bytes(self._world.size) // self._world.size
+        own = backend_of(self.device).free_memory_bytes(self._world.size)
         return min(self._world.gather(own))
 
     @torch.no_grad()
@@ -131,14 +129,14 @@ class Runner:
         positions = [n for x in segments for n in range(x.start, x.start + len(x.tokens))]
         stops = accumulate(len(each.tokens) for each in segments)
         last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
-        is_taped = self._can_tape and len(last) == len(tokens) <= MOST_TAPED_ROWS
-        # Ranks share out a mixture's tokens, and a few tapes are to serve for all small batches.
-        multiple = 1 << (len(tokens) - 1).bit_length() if is_taped else self._tp
+        is_captured = self._can_capture and len(last) == len(tokens) <= MOST_CAPTURED_ROWS
+        # Ranks share out a mixture's tokens, and a few graphs are to serve for all small batches.
+        multiple = 1 << (len(tokens) - 1).bit_length() if is_captured else self._tp
         padding = [0] * (-len(tokens) % multiple)
-        rows = torch.tensor(last, dtype=torch.int64).to(device, non_blocking=True)
+        rows = indices_on(last, device)
 
         def read_out(hidden: Tensor, head: Head) -> Tensor:
-            chosen = hidden if is_taped else hidden.index_select(0, rows)
+            chosen = hidden if is_captured else hidden.index_select(0, rows)
             return self._gathered(matmul(chosen, head.weight.T).float())
 
         places = np.array(positions + padding, np.float32)
@@ -148,18 +146,19 @@ class Runner:
             read_out,
             adapt=self._mixed(segments, len(padding)),
         )
-        ids = torch.tensor(tokens + padding).to(device, non_blocking=True)
-        logits: Tensor = (self._taped if is_taped else self._decoder)(ids, context)
+        ids = indices_on(tokens + padding, device)
+        logits: Tensor = (self._captured if is_captured else self._decoder)(ids, context)
         return logits[: len(last)]
 
     def _prepare_pages(self, batch: Batch) -> None:
         """What a page held is masked, but a mask does not hide a NaN. So new pages are blanked."""
+        cache, device = self._cache, self.device
         sources, targets = ([each[side] for each in batch.copies] for side in (0, 1))
-        copied = self._cache[:, sources] if sources else None
+        copied = cache.index_select(1, indices_on(sources, device)) if sources else None
         if batch.fresh:
-            self._cache[:, batch.fresh] = 0
+            cache.index_fill_(1, indices_on(batch.fresh, device), 0)
         if copied is not None:
-            self._cache[:, targets] = copied
+            cache.index_copy_(1, indices_on(targets, device), copied)
 
     def _mixed(self, segments: list[Segment], padding: int) -> Adapt | None:
         if all(each.adapter is None for each in segments):

@@ -4,100 +4,110 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from paceline.kernels.dispatch import opaque
+from paceline.kernels.embedding import gather_rows
 from paceline.kernels.function import Function, wide
 from paceline.runtime import compat, cpu
+from paceline.runtime.backend import backend_of
 
-Runs = Sequence[tuple[int, int]]
-"""(documents, length) for each run of equal neighbours, such as windows of text. Each is a call."""
+_Runs = Sequence[tuple[int, int, int]]
+"""(documents, queries, keys) for each run of neighbours of equal lengths. Each run is one call."""
 
 _ROUND_LENGTH = 512
+_LEAST_STATIC_DOCUMENTS = 16
+
+
+class AttentionKernels:
+    """How a device computes attention. These are PyTorch's SDPA, called for each document."""
+
+    name = "PyTorch's SDPA"
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: "PackedAttention", window: int | None
+    ) -> Tensor:
+        """With the keys and values of each document, those of its parent first, laid end to end."""
+        if backend_of(q.device).kind == "cpu":
+            return _CpuAttention.run(q, k, v, *packed.cu_seqlens, window)
+        return _by_document(q, k, v, packed, window)
 
 
 class PackedAttention:
     """The attention for one run of tokens, cut into documents of these lengths."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        bounds = _bounds(lengths)
-        self._host_bounds, self._bounds = bounds, bounds.to(device, non_blocking=True)
-        self._longest, self._has_flash = max(lengths), compat.has_flash_attention(device)
-        # Given a plain batch, PyTorch can pick cuDNN's faster kernel. That is built anew for
-        # each shape, so it pays only for the few shapes that come again and again.
-        self._is_batch = min(lengths) == self._longest and self._longest % _ROUND_LENGTH == 0
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        device: torch.device,
+        parents: Mapping[int, int] | None = None,
+        kernels: AttentionKernels | None = None,
+        static_keys: int | None = None,
+    ) -> None:
+        """A document that has an entry in `parents` continues that one, and sees its tokens too.
+
+        For a graph, give `static_keys`: the keys are padded to so many by repeating the last
+        token, which must then be filler. What the host knows is the same for like batches.
+        """
+        self._kernels, backend = kernels or AttentionKernels(), backend_of(device)
+        queries, parents = list(lengths), parents or {}
+        keys = [own + (lengths[parents[n]] if n in parents else 0) for n, own in enumerate(queries)]
+        self.key_rows = None
+        """The token of each key, if some are seen by several documents."""
+        if parents:
+            own = np.split(np.arange(sum(queries)), np.cumsum(queries)[:-1])
+            rows = [own[x] for n in range(len(own)) for x in (parents.get(n), n) if x is not None]
+            extra = (static_keys or sum(keys)) - sum(keys)
+            keys[-1] += extra
+            self.key_rows = backend.upload(np.concatenate([*rows, own[-1][-1:].repeat(extra)]))
+        # cuDNN builds its kernel anew for each shape, which pays only for those that recur.
+        is_batch = not parents and len({*queries}) == 1 and queries[0] % _ROUND_LENGTH == 0
+        self.batch_length = queries[0] if is_batch else None
+        """The length of every document, if they make a plain batch."""
+        self.max_seqlen = max(queries), max(keys)
+        if static_keys is not None:
+            count = max(1 << (len(queries) - 1).bit_length(), _LEAST_STATIC_DOCUMENTS)
+            queries, keys = (each + [0] * (count - len(each)) for each in (queries, keys))
+            self.max_seqlen = sum(queries), sum(keys)
+        both = np.cumsum([[0, *queries], [0, *keys]], axis=1, dtype=np.int32)
+        self.cu_seqlens = backend.upload(both[0]), backend.upload(both[1])
+        """Where each document's queries begin, and where its keys do."""
+        self.runs = _runs(*both) if static_keys is None else None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """With `constants`, all that it holds of the batch."""
+        return [*self.cu_seqlens, *([] if self.key_rows is None else [self.key_rows])]
+
+    @property
+    def constants(self) -> tuple[object, ...]:
+        return self.max_seqlen, self.batch_length
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """For (tokens, heads, head_dim). A token sees at most `window` tokens, itself included."""
-        if self._has_flash and compat.suits_flash_attention(q.dtype, q.shape[-1]):
-            if self._is_batch and (window is None or window >= self._longest):
-                return _batch_attention(q, k, v, self._longest)
-            return compat.varlen_attention(q, k, v, self._bounds, self._longest, window)
-        if q.is_cpu:
-            return _CpuAttention.run(*(x.contiguous() for x in (q, k, v)), self._bounds, window)
-        return self._portable(q, k, v, window)
-
-    @compat.outside_compiler
-    def _portable(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        return portable_attention(q, k, v, _runs(self._host_bounds), window)
+        if self.key_rows is not None:
+            k, v = gather_rows(k, self.key_rows), gather_rows(v, self.key_rows)
+        return self._kernels(q, k, v, self, window)
 
 
-class ForkedAttention:
-    """For documents of which some continue another, whose keys and values they see too."""
-
-    def __init__(
-        self, lengths: Sequence[int], parents: Mapping[int, int], device: torch.device
-    ) -> None:
-        self._lengths, self._has_flash = list(lengths), compat.has_flash_attention(device)
-        self._seen = [[parents[n], n] if n in parents else [n] for n in range(len(lengths))]
-        self._key_lengths = [sum(lengths[n] for n in each) for each in self._seen]
-        self._bounds, self._key_bounds = (
-            _bounds(each).to(device, non_blocking=True) for each in (lengths, self._key_lengths)
-        )
-        self._masks: dict[tuple[int, int, int | None], Tensor | None] = {}  # for all layers
-
-    @compat.outside_compiler
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        k, v = (
-            torch.cat([parts[n] for each in self._seen for n in each])
-            for parts in (k.split(self._lengths), v.split(self._lengths))
-        )
-        if self._has_flash and compat.suits_flash_attention(q.dtype, q.shape[-1]):
-            longest = max(self._key_lengths)
-            return compat.varlen_attention(q, k, v, self._bounds, longest, window, self._key_bounds)
-        if not q.is_cpu:
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        outputs, sizes = [], self._key_lengths
-        for parts in zip(q.split(self._lengths), k.split(sizes), v.split(sizes), strict=True):
-            qs, ks, vs = (x[None].transpose(1, 2) for x in parts)
-            if (shape := (qs.shape[2], ks.shape[2], window)) not in self._masks:
-                self._masks[shape] = _mask(qs, window, earlier=ks.shape[2] - qs.shape[2])
-            mask = self._masks[shape]
-            output = scaled_dot_product_attention(
-                qs, ks, vs, mask, is_causal=mask is None, enable_gqa=q.is_cpu
-            )
-            outputs.append(output.transpose(1, 2).squeeze(0))
-        return torch.cat(outputs)
+@compat.outside_compiler
+def _by_document(
+    q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
+) -> Tensor:
+    if packed.runs is None:
+        raise RuntimeError("attention without FlashAttention needs the lengths on the host")
+    return portable_attention(q, k, v, packed.runs, window)
 
 
-def _bounds(lengths: Sequence[int]) -> Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-
-
-def _batch_attention(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
-    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-    output = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return output.transpose(1, 2).flatten(0, 1)
-
-
-def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs, window: int | None) -> Tensor:
+def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: _Runs, window: int | None) -> Tensor:
     # With grouped queries, a GPU would fall back on the kernel that holds all the scores.
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     outputs = []
-    for qs, ks, vs in _each_run(runs, q, k, v):
-        mask = _mask(qs, window)
+    for (qs,), (ks, vs) in _each_run(runs, [q], [k, v]):
+        mask = _mask(qs, ks, window)
         output = scaled_dot_product_attention(qs, ks, vs, mask, is_causal=mask is None)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
@@ -108,62 +118,81 @@ class _CpuAttention(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, window: int | None
     ) -> Tensor:
-        output, log_totals = _attend(q, k, v, bounds, window)
-        ctx.save_for_backward(q, k, v, output, log_totals)
-        ctx.bounds, ctx.window = bounds, window
+        output, logsumexp = _attend(q, k, v, cu_q, cu_k, window)
+        ctx.save_for_backward(q, k, v, output, logsumexp)
+        ctx.rest = cu_q, cu_k, window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        given = [grad.contiguous(), *ctx.saved_tensors]
-        return *_attend_backward(given, ctx.bounds, ctx.window), None, None
+        return *_attend_backward([grad, *ctx.saved_tensors], *ctx.rest), None, None, None
 
 
 def _empty_results(q: Tensor, *_: Any) -> list[Tensor]:
-    return [torch.empty_like(q), q.new_empty(q.shape[:2], dtype=wide(q.dtype))]
+    return [q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=wide(q.dtype))]
 
 
-@opaque(_empty_results)
-def _attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None) -> list[Tensor]:
-    results = _empty_results(q)
-    for into, log_totals, *qkv in _each_run(_runs(bounds), *results, q, k, v):
-        mask = _mask(into, window)
-        mixed, log_total = cpu.attention(*qkv, is_causal=mask is None, attn_mask=mask)
-        into.copy_(mixed)
-        log_totals.copy_(log_total)
+def _empty_gradients(given: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in given[1:4]]
+
+
+@opaque(_empty_results, reads_values=True)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, window: int | None
+) -> list[Tensor]:
+    results, runs = _empty_results(q), _runs(cu_q, cu_k)
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    for (qs, output, logsumexp), (ks, vs) in _each_run(runs, [q, *results], [k, v]):
+        mask = _mask(qs, ks, window)
+        parts = cpu.attention(qs, ks, vs, is_causal=mask is None, attn_mask=mask)
+        output.copy_(parts[0])
+        logsumexp.copy_(parts[1])
     return results
 
 
-@opaque(lambda given, *_: [torch.empty_like(x) for x in given[1:4]])
-def _attend_backward(given: list[Tensor], bounds: Tensor, window: int | None) -> list[Tensor]:
+@opaque(_empty_gradients, reads_values=True)
+def _attend_backward(
+    given: list[Tensor], cu_q: Tensor, cu_k: Tensor, window: int | None
+) -> list[Tensor]:
     """From the output's gradient, q, k, v and the two results, to the gradients of q, k and v."""
-    runs, gradients = _runs(bounds), [torch.empty_like(x) for x in given[1:4]]
-    for run, into in zip(_each_run(runs, *given), _each_run(runs, *gradients), strict=True):
-        mask = _mask(run[0], window)
-        parts = cpu.attention_backward(*run, 0.0, mask is None, attn_mask=mask)
-        for gradient, part in zip(into, parts, strict=True):
+    grad, q, k, v, *results = (x.contiguous() for x in given)
+    gradients, runs = _empty_gradients(given), _runs(cu_q, cu_k)
+    by_query, by_key = [gradients[0], grad, q, *results], [k, v, *gradients[1:]]
+    for (q_grad, grads, qs, *kept), (ks, vs, *kv_grads) in _each_run(runs, by_query, by_key):
+        mask = _mask(qs, ks, window)
+        parts = cpu.attention_backward(grads, qs, ks, vs, *kept, 0.0, mask is None, attn_mask=mask)
+        for gradient, part in zip((q_grad, *kv_grads), parts, strict=True):
             gradient.copy_(part)
     return gradients
 
 
-def _runs(bounds: Tensor) -> Runs:
-    lengths = bounds.diff().tolist()
-    return [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
+def _runs(cu_q: Any, cu_k: Any) -> _Runs:
+    """From two arrays or tensors on the host."""
+    pairs = zip(*((each[1:] - each[:-1]).tolist() for each in (cu_q, cu_k)), strict=True)
+    return [(len(list(same)), *pair) for pair, same in itertools.groupby(pairs) if pair[0]]
 
 
-def _each_run(runs: Runs, *tensors: Tensor) -> Iterator[list[Tensor]]:
+def _each_run(
+    runs: _Runs, by_query: Sequence[Tensor], by_key: Sequence[Tensor]
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """Views of (tokens, heads, head_dim) as (documents, heads, length, head_dim)."""
-    sizes = [count * length for count, length in runs]
-    for run, *parts in zip(runs, *(x.split(sizes) for x in tensors), strict=True):
-        yield [part.unflatten(0, run).transpose(1, 2) for part in parts]
+
+    def views(tensors: Sequence[Tensor], side: int) -> Iterator[list[Tensor]]:
+        sizes = [run[0] * run[side] for run in runs]
+        for run, *parts in zip(runs, *(x.split(sizes) for x in tensors), strict=True):
+            yield [part.unflatten(0, (run[0], run[side])).transpose(1, 2) for part in parts]
+
+    return zip(views(by_query, 1), views(by_key, 2), strict=True)
 
 
-def _mask(q: Tensor, window: int | None, earlier: int = 0) -> Tensor | None:
-    """What to add to the scores, with so many `earlier` keys; None if it is plainly causal."""
-    length = q.shape[2] + earlier
-    if not earlier and (window is None or length <= window):
+def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
+    """What to add to the scores, or None if they are plainly causal. The last tokens line up."""
+    queries, keys = q.shape[2], k.shape[2]
+    if queries == keys and (window is None or keys <= window):
         return None
-    visible = q.new_ones(q.shape[2], length).tril_(earlier).triu_(earlier + 1 - (window or length))
-    return visible.log_()
+    mask = q.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+    if window is not None and window < keys:
+        mask += torch.full_like(mask, -torch.inf).tril_(keys - queries - window)
+    return mask

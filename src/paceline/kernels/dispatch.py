@@ -8,44 +8,68 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from paceline.kernels.function import without_autocast
+from paceline.runtime.backend import backend_of, has_triton
+from paceline.runtime.dispatch import tensors_in
+from paceline.runtime.recording import is_recording
+
 P = ParamSpec("P")
 R = TypeVar("R")  # a list of new tensors, or None
+
+KERNELS: dict[str, "Kernel[..., Any]"] = {}
+"""By the name of their operator."""
 
 _LIBRARY = torch.library.Library("paceline", "FRAGMENT")
 _SAMPLE_ROWS = 37
 
 
 def wants_triton(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float64
+    return has_triton(x.device) and x.dtype != torch.float64
 
 
 class Kernel(Generic[P, R]):
     """Its Triton version has the reference's name, in the module of the same name under `gpu`."""
 
     def __init__(
-        self, reference: Callable[P, R], shared: Collection[str], mutates: Collection[str]
+        self,
+        reference: Callable[P, R],
+        *,
+        shared: Collection[str] = (),
+        mutates: Collection[str] = (),
+        positive: Collection[str] = (),
+        fake: Callable[..., R] | None = None,
+        sample: Callable[..., Sequence[Any]] | None = None,
+        launches: Callable[..., int] = lambda *_: 1,
     ) -> None:
+        """The options are those of `kernel`."""
         self.name: str = reference.__name__
         self.reference: Callable[P, R] = reference
+        self.launches = launches
         self._cpu: Callable[P, R] = reference
         self._names, self._shared = list(inspect.signature(reference).parameters), shared
+        self._sample, self._positive = sample or self._first_rows, positive
+        self._fallback = _contiguous(reference)
         self._chosen: dict[object, Callable[..., R]] = {}
-        self._operator: Callable[P, R] = _define(reference, self._run, reference, mutates)
+        self._operator: Callable[P, R] = _define(reference, self._run, fake or reference, mutates)
+        KERNELS[self.name] = self
 
     def on_cpu(self, function: Callable[P, R]) -> None:
         """Give a CPU a path that makes fewer passes than the reference."""
         self._cpu = function
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
-        first: Any = arguments[0]
-        if wants_triton(first):
+        if wants_triton(_first_tensor(arguments)):
             return self._operator(*arguments, **named)
-        # A compiler fuses the reference by itself.
+        return self.plain(*arguments, **named)
+
+    def plain(self, *arguments: P.args, **named: P.kwargs) -> R:
+        """Without Triton. A compiler fuses the reference by itself."""
         return (self.reference if torch.compiler.is_compiling() else self._cpu)(*arguments, **named)
 
     def triton(self) -> Callable[P, R]:
@@ -54,76 +78,119 @@ class Kernel(Generic[P, R]):
         return function
 
     def _run(self, *arguments: Any) -> R:
-        first = arguments[0]
+        first = _first_tensor(arguments)
         if not first.numel():
-            return _contiguous(self.reference)(*arguments)
-        if first.is_cuda and first.device.index != torch.cuda.current_device():
-            with torch.cuda.device(first.device):  # Triton launches on the current one
-                return self._run(*arguments)
-        case = (first.device, *map(_specialisation, arguments))
-        if case not in self._chosen:
-            self._chosen[case] = self._choose(arguments)
-        return self._chosen[case](*arguments)
+            return self._fallback(*arguments)
+        with backend_of(first.device).as_current():  # Triton launches on the current device
+            case = (first.device, *map(_specialisation, arguments))
+            if case not in self._chosen:
+                self._chosen[case] = self._choose(arguments)
+            try:
+                return self._chosen[case](*arguments)
+            except Exception as error:
+                # Triton builds anew for other alignments, and a failed build has changed nothing.
+                if not type(error).__module__.startswith("triton."):
+                    raise
+                self._chosen[case] = self._give_up(does_not_build(error))
+            return self._fallback(*arguments)
 
     def _choose(self, arguments: Sequence[Any]) -> Callable[..., R]:
         """Triton, if it builds for such arguments and agrees with the reference on a sample."""
         try:
-            with torch.autocast(arguments[0].device.type, enabled=False):
+            with without_autocast(_first_tensor(arguments).device):
                 outcomes = [self._try(each, arguments) for each in (self.triton(), self.reference)]
-            if all(_agree(*pair) for pair in zip(*outcomes, strict=True)):
-                return self.triton()
-            fault = "disagrees with its reference"
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            fault = f"does not build ({type(error).__name__}: {str(error).strip()[-200:]})"
-        warnings.warn(
-            f"The Triton kernel {self.name} {fault}. Plain PyTorch takes its place, and is slower.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return _contiguous(self.reference)
+            return self._give_up(does_not_build(error))
+        if all(_agree(*pair) for pair in zip(*outcomes, strict=True)):
+            return self.triton()
+        return self._give_up("disagrees with its reference")
+
+    def _give_up(self, fault: str) -> Callable[..., R]:
+        if self._fallback not in self._chosen.values():  # one notice serves for all its cases
+            warnings.warn(
+                f"The Triton kernel {self.name} {fault}. "
+                "Plain PyTorch takes its place, and is slower.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return self._fallback
 
     def _try(self, function: Callable[..., R], arguments: Sequence[Any]) -> list[Tensor]:
         """All that it gives or changes. The values are random, since real ones may all be zero."""
-        generator = torch.Generator(arguments[0].device).manual_seed(0)
+        generator = torch.Generator(_first_tensor(arguments).device).manual_seed(0)
+        positive = self._positive
 
         def like(name: str, x: Any) -> Any:
+            if isinstance(x, list):
+                return [like(name, each) for each in x]
             if not isinstance(x, Tensor):  # a low temperature would make these values overflow
                 return 0.9 if isinstance(x, float) and x else x
-            x = x if name in self._shared else x[:_SAMPLE_ROWS]
             if not x.is_floating_point():
                 return x.clone()
-            return x.new_empty(x.shape).uniform_(-2, 2, generator=generator)
+            values, least = (
+                torch.empty_like(x, dtype=torch.float32),
+                0.5 if name in positive else -2,
+            )
+            return values.uniform_(least, 2, generator=generator).to(x.dtype)
 
-        sample = [like(name, each) for name, each in zip(self._names, arguments, strict=True)]
+        sample = list(map(like, self._names, self._sample(*arguments)))
         results: Any = function(*sample) or []
-        return [*results, *(x for x in sample if isinstance(x, Tensor))]
+        return [*results, *tensors_in(sample)]
+
+    def _first_rows(self, *arguments: Any) -> list[Any]:
+        return [
+            each[:_SAMPLE_ROWS] if isinstance(each, Tensor) and name not in self._shared else each
+            for name, each in zip(self._names, arguments, strict=True)
+        ]
 
 
-def kernel(
-    shared: Collection[str] = (), mutates: Collection[str] = ()
-) -> Callable[[Callable[P, R]], Kernel[P, R]]:
-    """Make a kernel of its reference. All tensors but the `shared` ones have the same rows."""
+def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+    """Make a kernel of its reference.
 
-    def decorate(reference: Callable[P, R]) -> Kernel[P, R]:
-        return Kernel(reference, shared, mutates)
+    `mutates` names the arguments that it changes. One that is called `into` is only written.
+    `fake` gives the results' shapes, if the reference cannot run on fake tensors.
+    `launches` counts the GPU kernels that a call starts, if that is not one.
 
-    return decorate
+    Before its first use, Triton's version is tried on the first rows of each tensor but the
+    `shared` ones. `sample` gives other small arguments for that. The floats are then randomised,
+    and those that `positive` names stay above 0.
+    """
+    return partial(Kernel, **options)
 
 
-def opaque(fake: Callable[..., R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Have torch.compile call a function as it is. `fake` gives the shapes of its results."""
+def opaque(
+    fake: Callable[..., R], reads_values: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Have torch.compile call a function as it is. `fake` gives the shapes of its results.
+
+    If its Python `reads_values` of tensors, as only a kernel may, a CPU's graph calls it whole too.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         operator = _define(function, _contiguous(function), fake, ())
 
         def call(*arguments: P.args, **named: P.kwargs) -> R:
-            return (operator if torch.compiler.is_compiling() else function)(*arguments, **named)
+            is_traced = torch.compiler.is_compiling() or (reads_values and is_recording())
+            return (operator if is_traced else function)(*arguments, **named)
 
         return call
 
     return decorate
+
+
+def does_not_build(error: Exception) -> str:
+    return f"does not build ({type(error).__name__}: {str(error).strip()[-200:]})"
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    """Whether two results differ by no more than their rounding explains."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    tolerance = 1e-4 if actual.element_size() > 2 else 1e-2
+    actual, expected = actual.float(), expected.float()
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
 def _define(
@@ -151,15 +218,15 @@ def _contiguous(function: Callable[..., R]) -> Callable[..., R]:
     return call
 
 
+def _first_tensor(arguments: Sequence[Any]) -> Tensor:
+    first: Tensor = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+    return first
+
+
 def _specialisation(value: Any) -> object:
+    """What a build of the kernel may depend on. The number of rows is no part of that."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape[1:]
+    if isinstance(value, list):
+        return getattr(value[0], "dtype", None) if value else ()
     return bool(value) if isinstance(value, float) else value
-
-
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return False
-    tolerance = 1e-4 if actual.element_size() > 2 else 1e-2
-    actual, expected = actual.float(), expected.float()
-    return bool((actual - expected).norm() <= tolerance * expected.norm())

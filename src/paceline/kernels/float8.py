@@ -14,6 +14,7 @@ from torch import Tensor
 from paceline.kernels.dispatch import kernel, opaque
 from paceline.kernels.matmul import matmul
 from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 
 MULTIPLE = 16
 """Of each size, for the matmuls. Operands are padded with zeros."""
@@ -35,13 +36,17 @@ class Float8(NamedTuple):
 
     @classmethod
     def on(cls, device: torch.device, by_row: bool) -> "Float8":
-        narrow, wide = compat.float8_types(device)
+        narrow, wide = float8_types(device)
         tally = torch.zeros(3, dtype=torch.int64, device=device)
         return cls(by_row, narrow, narrow if by_row else wide, tally)  # one scale needs more range
 
+    def by_rows(self) -> "Float8":
+        """The same, with a scale for each row."""
+        return Float8(True, self.value_type, self.value_type, self.tally)
+
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`."""
-        (a,), (b,) = (self._rounded(each, False, True, False) for each in (x, weight))
+        (a,), (b,) = self.quantize(x), self.quantize(weight)
         y = _product(a, b, x.dtype, is_forward=True)
         # Autograd would forbid changing a view in place.
         return y[: len(x), : len(weight)].contiguous().detach()
@@ -49,19 +54,28 @@ class Float8(NamedTuple):
     def backward(self, grad: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The gradient of `x`, and a function from `x` to that of the weight."""
         dtype, (rows, columns) = grad.dtype, weight.shape
-        by_token, by_output = self._rounded(grad, True, True, True)
-        (by_input,) = self._rounded(weight, False, False, True)
+        by_token, by_output = self.quantize(grad, is_gradient=True, transposed=True)
+        (by_input,) = self.quantize(weight, plain=False, transposed=True)
 
         def weight_grad(x: Tensor) -> Tensor:
-            (turned,) = self._rounded(x, False, False, True)
-            return _product(by_output, turned, dtype)[:rows, :columns]
+            (by_feature,) = self.quantize(x, plain=False, transposed=True)
+            return _product(by_output, by_feature, dtype)[:rows, :columns]
 
         return _product(by_token, by_input, dtype)[: len(grad), :columns], weight_grad
 
-    def _rounded(self, x: Tensor, is_gradient: bool, plain: bool, turned: bool) -> list[Operand]:
+    def quantize(
+        self, x: Tensor, is_gradient: bool = False, plain: bool = True, transposed: bool = False
+    ) -> list[Operand]:
+        """`x` in float8 if `plain`, and then `x.T` if `transposed`."""
         dtype = self.gradient_type if is_gradient else self.value_type
-        parts = _counted_float8(x, self.tally, dtype, self.by_row, plain, turned)
+        parts = _counted_float8(x, self.tally, dtype, self.by_row, plain, transposed)
         return [Operand(parts[at], parts[at + 1]) for at in range(0, len(parts), 2)]
+
+
+def float8_types(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    types = backend_of(device).capabilities.float8_types
+    assert types is not None, "a run's checks refuse float8 on such a device"
+    return types
 
 
 def widened(operand: Operand) -> Tensor:
@@ -80,11 +94,11 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return (exponent.clamp(1, 253) << 23).view(torch.float32)
 
 
-@kernel()
+@kernel(launches=lambda *_: 4)
 def to_float8(
-    x: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, turned: bool
+    x: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, transposed: bool
 ) -> list[Tensor]:
-    """The values and scale of `x` if `plain`, and of `x.T` if `turned`; and then a tally.
+    """The values and scale of `x` if `plain`, and of `x.T` if `transposed`; and then a tally.
 
     A value that is not finite makes its scale so, and with it the product.
     """
@@ -92,7 +106,7 @@ def to_float8(
         x.float(), (0, -x.shape[1] % MULTIPLE, 0, -x.shape[0] % MULTIPLE)
     )
     results, tally = list[Tensor](), x.new_zeros(3, dtype=torch.int64)
-    for each in [padded] * plain + [padded.T] * turned:
+    for each in [padded] * plain + [padded.T] * transposed:
         largest = each.abs().amax(1 if by_row else (0, 1), keepdim=True)
         scale = _scale_for(largest, dtype).where(largest.isfinite(), torch.nan)
         values = (each / scale).nan_to_num(0, 0, 0).to(dtype).contiguous()
@@ -104,15 +118,15 @@ def to_float8(
 
 @opaque(lambda x, _, *rest: to_float8.reference(x, *rest)[:-1])
 def _counted_float8(
-    x: Tensor, tally: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, turned: bool
+    x: Tensor, tally: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, transposed: bool
 ) -> list[Tensor]:
-    *results, counts = to_float8(x, dtype, by_row, plain, turned)
+    *results, counts = to_float8(x, dtype, by_row, plain, transposed)
     tally.data += counts  # unseen by autograd and the compiler, since no result depends on it
     return results
 
 
 def _product(a: Operand, b: Operand, dtype: torch.dtype, is_forward: bool = False) -> Tensor:
     """`a @ b.T`. A CPU takes it in fp32, from the same rounded values."""
-    if a.values.is_cpu:
+    if backend_of(a.values.device).kind == "cpu":
         return matmul(widened(a), widened(b).T).to(dtype)
     return compat.scaled_matmul(a.values, b.values.T, a.scale, b.scale.T, dtype, is_forward)

@@ -1,5 +1,6 @@
 """What the hand-written backward passes have in common."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class Function(torch.autograd.Function):
         return first, second
 
     @classmethod
+    def run_many(cls, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(cls._call(arguments))
+
+    @classmethod
     def _call(cls, arguments: tuple[Any, ...]) -> Any:
         """`apply` itself would be a tenth of the time of decoding one sequence."""
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
@@ -38,7 +43,14 @@ class _Forgetful:
 
     def save_for_backward(self, *_: Any) -> None: ...
 
+    def set_materialize_grads(self, _: bool) -> None: ...
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type that sums are kept in: fp32, unless the inputs are wider still."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    has_autocast = torch.amp.autocast_mode.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()

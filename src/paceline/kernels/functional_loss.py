@@ -18,6 +18,7 @@ from paceline.kernels.loss import (
     negative_log_likelihood,
 )
 from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.spec.errors import UserError
 
 Reduction = Literal["mean", "sum", "none"]
@@ -47,7 +48,7 @@ def cross_entropy(
     _require_targets(targets, weights, logits, reduction)
     ids, shaping = targets.flatten().long(), _shaping(temperature, soft_cap)
     is_kept = ids != ignore_index
-    if ids.is_cpu and not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or backend_of(ids.device).is_asynchronous):
         _require_within(ids[is_kept], logits.shape[-1])
     scores = logit_scores(as_rows(logits), ids, shaping, inplace)
     losses = negative_log_likelihood(1.0, z_loss)(scores, slice(None))
@@ -97,7 +98,7 @@ def linear_cross_entropy(
     if is_known and hidden.dtype != torch.float16:
         each = 1.0 if weights is None else weights.flatten()[places]
         token_loss = negative_log_likelihood(each / count if reduction == "mean" else each, z_loss)
-        return linear_loss(hidden, head, ids, token_loss)
+        return linear_loss(hidden, head, ids, token_loss, with_logsumexp=bool(z_loss))
     losses = negative_log_likelihood(1.0, z_loss)(linear_scores(hidden, head, ids), slice(None))
     losses = losses.new_zeros(targets.numel()).index_copy(0, places, losses)
     return _reduced(losses.view(targets.shape), weights, reduction, count)

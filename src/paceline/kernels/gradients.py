@@ -1,11 +1,23 @@
-"""Add up weights' gradients, and measure them."""
+"""Add up weights' gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from paceline.kernels.matmul import add_matmul, matmul
+
+
+def add_gradient(weight: Tensor, more: Tensor) -> None:
+    weight.grad = more.to(weight.dtype) if weight.grad is None else weight.grad.add_(more)
+
+
+def add_product(weight: Tensor, output_grad: Tensor, x: Tensor) -> None:
+    """Add to `weight.grad` the gradient of `weight` in `x @ weight.T`, inside the matmul."""
+    if weight.grad is None:
+        add_gradient(weight, matmul(output_grad.T, x))
+    else:
+        add_matmul(weight.grad, output_grad.T, x)
 
 
 class GradientSink:
@@ -16,22 +28,10 @@ class GradientSink:
     """
 
     def add_product(self, weight: Tensor, output_grad: Tensor, x: Tensor) -> None:
-        """Add the gradient of `weight` in `x @ weight.T`."""
-
-        def work() -> None:
-            if weight.grad is None:
-                weight.grad = matmul(output_grad.T, x).to(weight.dtype)
-            else:
-                add_matmul(weight.grad, output_grad.T, x)
-
-        self._do(work)
+        self._do(lambda: add_product(weight, output_grad, x))
 
     def add(self, weight: Tensor, gradient: Callable[[], Tensor]) -> None:
-        def work() -> None:
-            more = gradient()
-            weight.grad = more.to(weight.dtype) if weight.grad is None else weight.grad.add_(more)
-
-        self._do(work)
+        self._do(lambda: add_gradient(weight, gradient()))
 
     def _do(self, work: Callable[[], None]) -> None:
         work()
@@ -56,13 +56,3 @@ class DeferringSink(GradientSink):
 
     def _do(self, work: Callable[[], None]) -> None:
         self._pending.append(work)
-
-
-def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    if not tensors:
-        return torch.zeros((), device=device)
-    if device.type != "cpu":
-        return torch.nn.utils.get_total_norm(tensors).square()
-    # A CPU takes one long norm on one thread, and with an error of up to 1e-3. Rows avoid both.
-    rows = [torch.linalg.vector_norm(each, dim=-1).reshape(-1) for each in tensors]
-    return torch.cat(rows).square().sum()

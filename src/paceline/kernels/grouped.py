@@ -1,15 +1,28 @@
-"""A linear layer for each of several experts, as one grouped matmul."""
+"""A linear layer for each of several experts, as one grouped matmul.
 
+PyTorch's serves where it is a single kernel. On other GPUs it is a loop that waits for the groups'
+sizes, so there a Triton kernel takes its place.
+"""
+
+import itertools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from paceline.kernels.dispatch import opaque
-from paceline.kernels.function import Function
+from paceline.kernels import dispatch
+from paceline.kernels.dispatch import kernel, opaque
+from paceline.kernels.float8 import MULTIPLE, Float8, Operand
+from paceline.kernels.function import Function, wide
 from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.packing import Packing, values_of
+from paceline.runtime import compat
+from paceline.runtime.backend import backend_of, indices_on
+
+_SAMPLE_ENDS = (144, 144, 160)
+_MOST_NATIVE_GROUPS = 1023
 
 
 def grouped_linear(
@@ -20,58 +33,144 @@ def grouped_linear(
     gated: bool = False,
     sink: GradientSink | None = None,
     packing: Packing | None = None,
+    float8: Float8 | None = None,
 ) -> Tensor:
     """Like `linear`, with `weight` a stack of (experts * outputs, inputs).
 
-    The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end.
+    The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end. Under
+    `float8`, which always has a scale for each row here, each expert needs a multiple of 16 rows.
     """
-    return _GroupedLinear.run(x, weight, ends, gated, sink, packing)
+    return _GroupedLinear.run(x, weight, ends, gated, sink, packing, float8 and float8.by_rows())
 
 
 class _GroupedLinear(Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
+        given: Tensor,
         weight: Tensor,
         ends: Tensor,
         gated: bool,
         sink: GradientSink | None,
         packing: Packing | None,
+        float8: Float8 | None,
     ) -> Tensor:
-        ctx.save_for_backward(x, ends)
-        ctx.weight, ctx.gated, ctx.sink, ctx.packing = weight, gated, sink, packing
-        each = values_of(weight, packing, x).unflatten(0, (len(ends), -1))
-        return _product(swiglu(x) if gated else x, each.mT, ends)
+        ctx.save_for_backward(given, ends)
+        ctx.weight, ctx.options = weight, (gated, sink, packing, float8)
+        x, stack = swiglu(given) if gated else given, values_of(weight, packing, given)
+        experts = (ends.shape[0], -1)
+        if float8 is None:
+            return _product(x, stack.unflatten(0, experts).mT, ends, None, None, x.dtype)[0]
+        a, b = (_trimmed(float8.quantize(each)[0], each) for each in (x, stack))
+        each, scales = b.values.unflatten(0, experts).mT, b.scale.view(experts)
+        return _product(a.values, each, ends, a.scale, scales, x.dtype)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
-        each = values_of(weight, ctx.packing, grad).unflatten(0, (len(ends), -1))
-        x_grad = _product(grad, each, ends)
-        del each
-        if ctx.gated:
+        (gated, sink, packing, float8), experts = ctx.options, (ends.shape[0], -1)
+        stack, dtype = values_of(weight, packing, grad), grad.dtype
+        if float8 is None:
+            x_grad = _product(grad, stack.unflatten(0, experts), ends, None, None, dtype)[0]
+        else:
+            by_token, by_output = float8.quantize(grad, is_gradient=True, transposed=True)
+            a = _trimmed(by_token, grad)
+            b = _trimmed(float8.quantize(stack, plain=False, transposed=True)[0], stack.T)
+            each, scales = b.values.T.unflatten(0, experts), b.scale.repeat(experts[0], 1)
+            x_grad = _product(a.values, each, ends, a.scale, scales, dtype)[0]
+        del stack
+        if gated:
             x_grad, x = swiglu_backward(x_grad, x)
 
         def weight_grad() -> Tensor:
-            return _product(grad.T, x, ends).flatten(0, 1)
+            if float8 is None:
+                return _product(grad, x, ends, None, None, dtype)[0].flatten(0, 1)
+            a = _trimmed(by_output, grad.T)
+            b = _trimmed(float8.quantize(x, plain=False, transposed=True)[0], x.T)
+            return _product(a.values.T, b.values.T, ends, a.scale, b.scale, dtype)[0].flatten(0, 1)
 
-        if weight.requires_grad and ctx.sink is None:
-            return x_grad, weight_grad(), None, None, None, None
+        if weight.requires_grad and sink is None:
+            return x_grad, weight_grad(), *[None] * 5
         if weight.requires_grad:
-            ctx.sink.add(weight, weight_grad)
-        return x_grad, None, None, None, None, None
+            sink.add(weight, weight_grad)
+        return x_grad, *[None] * 6
 
 
-def _product(x: Tensor, each: Tensor, ends: Tensor) -> Tensor:
-    return _grouped_matmul(x, each, ends)[0]
+def _trimmed(operand: Operand, like: Tensor) -> Operand:
+    """Without its padding, and with its scales as a vector."""
+    rows, columns = like.shape
+    return Operand(operand.values[:rows, :columns], operand.scale[:rows, 0])
 
 
-def _empty_product(a: Tensor, b: Tensor, ends: Tensor) -> list[Tensor]:
-    return [a.new_empty(*ends.shape * (b.ndim == 2), a.shape[0], b.shape[-1])]
+def _empty_product(a: Tensor, b: Tensor, ends: Tensor, *rest: Any) -> list[Tensor]:
+    size = (a.shape[0],) if b.ndim == 3 else (ends.shape[0], a.shape[1])
+    return [a.new_empty(*size, b.shape[-1], dtype=rest[-1])]
 
 
-@opaque(_empty_product)  # the compiler takes PyTorch's in bf16 only
-def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> list[Tensor]:
-    # A rank may be sent no token at all, and the kernel refuses the strides of an empty matrix.
-    return [grouped_mm(a, b, offs=ends) if a.numel() else _empty_product(a, b, ends)[0].zero_()]
+@opaque(_empty_product, reads_values=True)
+def _product(
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """`grouped_matmul`, by the fastest routine that the device has for these matrices."""
+    if not a.numel():  # a rank may be sent no token at all
+        return [_empty_product(a, b, ends, dtype)[0].zero_()]
+    can, left = backend_of(a.device).capabilities, a if b.ndim == 3 else a.T
+    sizes = (a.shape[1], *b.shape[1:])
+    if len(ends) <= _MOST_NATIVE_GROUPS and not any(n * a.itemsize % MULTIPLE for n in sizes):
+        if a_scale is None or b_scale is None:
+            if (can.grouped_mm and dtype == torch.bfloat16) or not dispatch.wants_triton(a):
+                return [grouped_mm(left, b, offs=ends)]
+        elif can.scaled_grouped_mm:
+            repeats = 1 if b.ndim == 3 else len(ends)
+            scales = (x.repeat(repeats) if repeats > 1 else x for x in (a_scale, b_scale))
+            return [compat.scaled_grouped_matmul(left, b, *scales, offsets=ends)]
+    return grouped_matmul(a, b, ends, a_scale, b_scale, dtype)
+
+
+def _sample(a: Tensor, b: Tensor, ends: Tensor, *rest: Any) -> list[Any]:
+    """Three experts of the real sizes, of which one has no token. Matrices keep their order."""
+    rows, groups = _SAMPLE_ENDS[-1], len(_SAMPLE_ENDS)
+
+    def resized(x: Tensor, size: int) -> Tensor:
+        if x.stride(-1) == 1:
+            return x.new_empty(size, *x.shape[1:])
+        shape = (size, *x.shape[1:])
+        return x.new_empty(*shape[:-2], shape[-1], shape[-2]).mT
+
+    a_scale, b_scale, dtype = rest
+    if a_scale is not None and b.ndim == 3:
+        a_scale, b_scale = resized(a_scale, rows), resized(b_scale, groups)
+    ends = indices_on(_SAMPLE_ENDS, ends.device).int()
+    b = resized(b, groups if b.ndim == 3 else rows)
+    return [resized(a, rows), b, ends, a_scale, b_scale, dtype]
+
+
+@kernel(fake=_empty_product, sample=_sample)
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """For `a` of (rows, m), whose rows are in groups that end at `ends`.
+
+    With `b` of (groups, m, n), it gives (rows, n): each group's `a @ b`. The scales, if any, are
+    (rows,) and (groups, n). With `b` of (rows, n), it gives (groups, m, n): each group's
+    `a.T @ b`, and the scales are (m,) and (n,).
+    """
+    (result,), exact = _empty_product(a, b, ends, dtype), wide(dtype)
+    for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))):
+        own = a[rows].to(exact)
+        product = own @ b[group].to(exact) if b.ndim == 3 else own.T @ b[rows].to(exact)
+        if a_scale is not None and b_scale is not None:
+            scales = (a_scale[rows], b_scale[group]) if b.ndim == 3 else (a_scale, b_scale)
+            product *= torch.outer(*scales)
+        result[rows if b.ndim == 3 else group] = product
+    return [result]

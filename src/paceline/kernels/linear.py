@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from paceline.kernels.float8 import Float8
 from paceline.kernels.function import Function
 from paceline.kernels.glu import swiglu, swiglu_backward
-from paceline.kernels.gradients import GradientSink
-from paceline.kernels.matmul import matmul
+from paceline.kernels.gradients import GradientSink, add_gradient, add_product
+from paceline.kernels.lora import b_gradient, low_gradient, low_rank_terms
+from paceline.kernels.matmul import Term, add_terms, fused_matmul, matmul
 from paceline.kernels.packing import Packing, values_of
 
 
@@ -69,17 +69,16 @@ class _Linear(Function):
         options: _Options,
     ) -> Tensor:
         x = swiglu(given) if options.gated else given
-        if options.float8 is not None:
-            y = options.float8.forward(x, values_of(weight, None, x))
-        else:
-            y = matmul(x, values_of(weight, options.packing, x).T)
-        if bias is not None:
-            y = y.add_(bias.to(x.dtype))
-        low = None
+        low, terms = None, []
         if a is not None and b is not None:
-            low = matmul(x, a.to(x.dtype).T) * options.scale
-            for columns, part, b_part in _each_adapter(options.outputs, low, b.to(x.dtype)):
-                y[:, columns].addmm_(part, b_part.T)
+            low = matmul(x, values_of(a, None, x).T, options.scale)
+            terms = low_rank_terms(low, values_of(b, None, x), options.outputs, weight.shape[0])
+        values = values_of(weight, options.packing, x)
+        offsets = None if bias is None else values_of(bias, None, x)
+        if options.float8 is not None:
+            y = add_terms(options.float8.forward(x, values), offsets, terms)
+        else:
+            y = fused_matmul(x, values.T, offsets, terms)
         needs_input = options.gated or weight.requires_grad or a is not None
         ctx.save_for_backward(given if needs_input else None, low)
         # Not saved, since the sink needs the parameter itself and saving may hand back a copy.
@@ -90,21 +89,24 @@ class _Linear(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, low), (weight, a, b) = ctx.saved_tensors, ctx.parameters
         outputs, scale, gated, sink, packing, float8 = ctx.options
+        terms = []
+        if low is not None:
+            low_grad = low_gradient(grad, values_of(b, None, grad), outputs, scale)
+            terms = [Term(low_grad, values_of(a, None, grad))]
         if float8 is not None:
             x_grad, rounded_product = float8.backward(grad, values_of(weight, None, grad))
+            x_grad = add_terms(x_grad, None, terms)
         else:
-            x_grad = matmul(grad, values_of(weight, packing, grad))
-        if low is not None:
-            parts = list(_each_adapter(outputs, low, b.to(grad.dtype)))
-            low_grad = torch.cat([grad[:, columns] @ b_part for columns, _, b_part in parts], 1)
-            x_grad.addmm_(low_grad.mul_(scale), a.to(grad.dtype))
+            x_grad = fused_matmul(grad, values_of(weight, packing, grad), None, terms)
         if gated:
             x_grad, x = swiglu_backward(x_grad, x)
 
         weight_grad = a_grad = b_grad = None
-        if low is not None:
-            a_grad = matmul(low_grad.T, x)
-            b_grad = torch.cat([matmul(part.T, grad[:, columns]).T for columns, part, _ in parts])
+        if low is not None and sink is None:
+            a_grad, b_grad = matmul(low_grad.T, x), b_gradient(grad, low, outputs)
+        elif low is not None:  # never put off, since that would keep `grad` for so little work
+            add_product(a, low_grad, x)
+            add_gradient(b, b_gradient(grad, low, outputs))
         if weight.requires_grad and sink is None:
             weight_grad = matmul(grad.T, x) if float8 is None else rounded_product(x)
         elif weight.requires_grad and float8 is None:
@@ -113,10 +115,3 @@ class _Linear(Function):
             sink.add(weight, lambda: rounded_product(x))
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
         return x_grad, weight_grad, bias_grad, a_grad, b_grad, None
-
-
-def _each_adapter(
-    outputs: Sequence[slice], low: Tensor, b: Tensor
-) -> "zip[tuple[slice, Tensor, Tensor]]":
-    sizes = [columns.stop - columns.start for columns in outputs]
-    return zip(outputs, low.chunk(len(outputs), 1), b.split(sizes), strict=True)

@@ -21,14 +21,14 @@ class Scores(NamedTuple):
     """For each token, in fp32."""
 
     log_probs: Tensor
-    log_totals: Tensor
-    """The log of the sum of exp(logit), which z-loss pulls towards 0."""
+    logsumexp: Tensor | None = None
+    """Of the logits, for a loss that has asked for it: z-loss pulls it towards 0."""
 
 
 def logit_scores(logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool) -> Scores:
     """For (tokens, vocabulary). If `in_place`, the last backward pass writes over the logits."""
-    log_totals, picked = _LogitScores.run_pair(logits, targets, shaping, in_place)
-    return Scores(picked - log_totals, log_totals)
+    logsumexp, picked = _LogitScores.run_pair(logits, targets, shaping, in_place)
+    return Scores(picked - logsumexp, logsumexp)
 
 
 class _LogitScores(Function):
@@ -36,21 +36,21 @@ class _LogitScores(Function):
     def forward(
         ctx: Any, logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool
     ) -> tuple[Tensor, Tensor]:
-        log_totals, picked = read_logits(logits, targets, *shaping)
-        ctx.save_for_backward(logits, targets, log_totals)
+        logsumexp, picked = read_logits(logits, targets, *shaping)
+        ctx.save_for_backward(logits, targets, logsumexp)
         ctx.shaping, ctx.in_place = shaping, in_place and not torch.compiler.is_compiling()
-        return log_totals, picked
+        return logsumexp, picked
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor, picked_grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, targets, log_totals = ctx.saved_tensors
+        logits, targets, logsumexp = ctx.saved_tensors
         if ctx.in_place and logits.is_contiguous() and compat.is_last_backward():
             into = logits.detach()
             torch.autograd.graph.increment_version(logits)  # whoever else saved them is told
         else:
             into = logits.new_empty(logits.shape)
         shaping: Shaping = ctx.shaping
-        logit_gradient(logits, targets, log_totals, total_grad, picked_grad, *shaping, into)
+        logit_gradient(logits, targets, logsumexp, total_grad, picked_grad, *shaping, into)
         return into, None, None, None
 
 
@@ -65,15 +65,15 @@ def read_logits(logits: Tensor, ids: Tensor, temperature: float, soft_cap: float
 def _read(logits: Tensor, ids: Tensor, temperature: float, soft_cap: float) -> list[Tensor]:
     shaped = _shaped(logits, temperature, soft_cap)
     peak = shaped.amax(1).clamp_(min=torch.finfo(shaped.dtype).min)
-    log_totals = (shaped - peak[:, None]).exp_().sum(1).log_().add_(peak)
-    return [log_totals, _picked(shaped, ids)]
+    logsumexp = (shaped - peak[:, None]).exp_().sum(1).log_().add_(peak)
+    return [logsumexp, _picked(shaped, ids)]
 
 
 @kernel(mutates=["into"])
 def logit_gradient(
     logits: Tensor,
     ids: Tensor,
-    log_totals: Tensor,
+    logsumexp: Tensor,
     total_grad: Tensor,
     picked_grad: Tensor,
     temperature: float,
@@ -83,7 +83,7 @@ def logit_gradient(
     """The backward of `read_logits`. `into` is contiguous, and may be the logits themselves."""
     shaped = _shaped(logits, temperature, soft_cap)
     is_picked = torch.arange(logits.shape[1], device=ids.device) == ids[:, None]
-    grad = total_grad[:, None] * (shaped - log_totals[:, None]).exp()
+    grad = total_grad[:, None] * (shaped - logsumexp[:, None]).exp()
     grad = (grad + picked_grad[:, None] * is_picked) / temperature
     if soft_cap:
         grad = grad * (1 - (shaped * temperature / soft_cap).square())
@@ -94,7 +94,7 @@ def logit_gradient(
 def _gradient(
     logits: Tensor,
     ids: Tensor,
-    log_totals: Tensor,
+    logsumexp: Tensor,
     total_grad: Tensor,
     picked_grad: Tensor,
     temperature: float,
@@ -103,10 +103,21 @@ def _gradient(
 ) -> None:
     shaped, places = _shaped(logits, temperature, soft_cap), _clamped(ids, logits)
     slope = (shaped * (temperature / soft_cap)).square_().neg_().add_(1) if soft_cap else None
-    grad = torch.sub(shaped, log_totals[:, None], out=into if shaped is logits else shaped)
+    grad = torch.sub(shaped, logsumexp[:, None], out=into if shaped is logits else shaped)
     grad.exp_().mul_(total_grad[:, None] / temperature)
     grad.scatter_add_(1, places, (picked_grad / temperature)[:, None] * (places == ids[:, None]))
     into.copy_(grad if slope is None else grad.mul_(slope))
+
+
+@kernel(mutates=["logits"])
+def score_in_place(
+    logits: Tensor, ids: Tensor, temperature: float, soft_cap: float
+) -> list[Tensor]:
+    """Each row's log-probability at `ids`. Contiguous logits are replaced by its gradient."""
+    logsumexp, picked = read_logits.plain(logits, ids, temperature, soft_cap)
+    ones = torch.ones_like(picked)
+    logit_gradient.plain(logits, ids, logsumexp, -ones, ones, temperature, soft_cap, logits)
+    return [picked - logsumexp]
 
 
 def _shaped(logits: Tensor, temperature: float, soft_cap: float) -> Tensor:

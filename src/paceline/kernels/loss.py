@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.kernels.function import Function, wide
+from paceline.kernels.function import Function, wide, without_autocast
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits
+from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits, score_in_place
 from paceline.kernels.matmul import add_matmul, matmul
+from paceline.kernels.packing import values_of
 from paceline.planner.memory import LOGITS_AT_ONCE
 from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import phase
 
 TokenLoss = Callable[[Scores, slice], Tensor]
@@ -64,7 +66,10 @@ def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) 
     """Cross-entropy, with one weight for all targets or one for each."""
 
     def token_loss(scores: Scores, chunk: slice) -> Tensor:
-        loss = z_loss * scores.log_totals**2 - scores.log_probs if z_loss else -scores.log_probs
+        loss = -scores.log_probs
+        if z_loss:
+            assert scores.logsumexp is not None, "z-loss needs `with_logsumexp`"
+            loss = loss + z_loss * scores.logsumexp**2
         return loss * (weights[chunk] if isinstance(weights, Tensor) else weights)
 
     return token_loss
@@ -78,25 +83,34 @@ def linear_loss(
     token_loss: TokenLoss,
     *,
     sink: GradientSink | None = None,
+    with_logsumexp: bool = False,
     chunk_tokens: int | None = None,
 ) -> Tensor:
     """The sum of `token_loss` over the scores that the head gives `targets`, in three matmuls.
 
     With a `sink`, the gradient of the weight may be added to `weight.grad` in this call, so the
-    result must go into the backward pass unscaled.
+    result must go into the backward pass unscaled. A loss that needs more than the
+    log-probabilities asks for it `with_logsumexp`, which costs one more pass over the logits.
     """
-    with torch.autocast(hidden.device.type, enabled=False):
-        options = head, targets, token_loss, sink, chunk_tokens, torch.is_grad_enabled()
+    with without_autocast(hidden.device):
+        is_training = torch.is_grad_enabled()
+        options = head, targets, token_loss, sink, with_logsumexp, chunk_tokens, is_training
         weight = head.trained.values if head.trained else head.weight
         return _LinearLoss.run(hidden, weight, head.bias, *options)
 
 
 @compat.outside_compiler
-def linear_scores(hidden: Tensor, head: Head, targets: Tensor) -> Scores:
-    """For a loss that is not known yet, at the price of a fourth matmul."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        log_totals, picked = _LinearScores.run_pair(hidden, head.weight, head.bias, head, targets)
-    return Scores(picked - log_totals, log_totals)
+def linear_scores(
+    hidden: Tensor, head: Head, targets: Tensor, sink: GradientSink | None = None
+) -> Scores:
+    """For a loss that is not known yet, at the price of a fourth matmul.
+
+    With a `sink`, the backward pass adds straight into any gradient that the weight has already.
+    """
+    with without_autocast(hidden.device):
+        options = head, targets, sink
+        logsumexp, picked = _LinearScores.run_pair(hidden, head.weight, head.bias, *options)
+    return Scores(picked - logsumexp, logsumexp)
 
 
 class _LinearLoss(Function):
@@ -110,31 +124,27 @@ class _LinearLoss(Function):
         targets: Tensor,
         token_loss: TokenLoss,
         sink: GradientSink | None,
+        with_logsumexp: bool,
         chunk_tokens: int | None,
         training: bool,
     ) -> Tensor:
         tiles, given = _Tiles(hidden, head, targets), (hidden, weight, bias)
         needs = [training and each for each in ctx.needs_input_grad[:3]]
-        # Chunks are summed in fp32. If the weight is fp32 too, its own gradient serves for that.
+        # Chunks are summed in fp32, or else in the type of the gradient that the weight keeps.
         sum_type = wide(hidden.dtype)
-        in_place = needs[1] and sink is not None and weight.dtype == sum_type
+        in_place = needs[1] and sink is not None
+        in_place = in_place and (weight.grad is not None or weight.dtype == sum_type)
         sums = _zeros(given, [needs[0], needs[1] and not in_place, needs[2]], sum_type)
         if in_place:
             sums[1] = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
 
-        loss, entries = hidden.new_zeros((), dtype=sum_type), tiles.entries()
+        loss = hidden.new_zeros((), dtype=sum_type)
+        is_whole = len(tiles.entries()) == 1 and head.shard is None
         for chunk in tiles.chunks(chunk_tokens):
-            logits = [tiles.logits(chunk, at) for at in entries]
-            parts = [tiles.read(each, chunk, at) for each, at in zip(logits, entries, strict=True)]
-            both = _combined(parts, head.shard)
-            with torch.enable_grad():
-                log_totals, picked = both.requires_grad_()
-                chunk_loss = token_loss(Scores(picked - log_totals, log_totals), chunk).sum()
-            loss += chunk_loss.detach()
-            (slopes,) = torch.autograd.grad(chunk_loss, both)
-            for at in entries if any(needs) else ():
-                tiles.add_gradients(sums, logits.pop(0), chunk, at, both[0], slopes)
-            logits.clear()
+            if is_whole and any(needs) and not with_logsumexp:
+                loss += _in_one_pass(tiles, chunk, token_loss, sums)
+            else:
+                loss += _in_two_passes(tiles, chunk, token_loss, sums, with_logsumexp)
         pairs = zip((sums[0], None if in_place else sums[1], sums[2]), given, strict=True)
         ctx.save_for_backward(*(None if each is None else each.to(of) for each, of in pairs))
         return loss
@@ -144,65 +154,73 @@ class _LinearLoss(Function):
         scale = Tensor.mul_ if compat.is_last_backward() else Tensor.mul
         gradients = [None if each is None else scale(each, grad) for each in ctx.saved_tensors]
         ctx.maybe_clear_saved_tensors()  # or autograd would copy the weight's gradient
-        return *gradients, *[None] * 6
+        return *gradients, *[None] * 7
 
 
 class _LinearScores(Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        targets: Tensor,
+        sink: GradientSink | None,
     ) -> tuple[Tensor, Tensor]:
         tiles = _Tiles(hidden, head, targets)
         both = hidden.new_empty(2, len(targets), dtype=wide(hidden.dtype))
         for chunk in tiles.chunks():
             parts = [tiles.read(tiles.logits(chunk, at), chunk, at) for at in tiles.entries()]
             both[:, chunk] = _combined(parts, head.shard)
-        log_totals, picked = (each.clone() for each in both)
-        ctx.save_for_backward(hidden, weight, bias, targets, log_totals)
-        ctx.options = head.shaping, head.shard
-        return log_totals, picked
+        logsumexp, picked = (each.clone() for each in both)
+        ctx.save_for_backward(hidden, weight, bias, targets, logsumexp)
+        ctx.head, ctx.sink = head, sink
+        return logsumexp, picked
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, log_totals = ctx.saved_tensors
-        tiles = _Tiles(hidden, Head(weight, bias, *ctx.options), targets)
-        needs = ctx.needs_input_grad[:3]
+        hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
+        tiles = _Tiles(hidden, ctx.head._replace(trained=None), targets)
+        needs, existing = ctx.needs_input_grad[:3], ctx.sink and ctx.head.weight.grad
         sums = _zeros((hidden, None, bias), needs, wide(hidden.dtype))
         # A tile has all the tokens, so no sum of the weight's gradient is ever rounded twice.
-        sums[1] = torch.zeros_like(weight) if needs[1] else None
+        if needs[1]:
+            sums[1] = torch.zeros_like(weight) if existing is None else existing
         everyone = slice(0, len(targets))
         for at in tiles.entries_for_all_tokens():
-            tiles.add_gradients(sums, tiles.logits(everyone, at), everyone, at, log_totals, slopes)
-        return *sums, None, None
+            tiles.add_gradients(sums, tiles.logits(everyone, at), everyone, at, logsumexp, slopes)
+        return sums[0], sums[1] if existing is None else None, sums[2], None, None, None
 
 
 class _Tiles:
     """The logits of a chunk of the tokens, at some entries of this rank's vocabulary."""
 
     def __init__(self, hidden: Tensor, head: Head, targets: Tensor) -> None:
-        self._hidden, self._weight, self._head = hidden, head.weight.to(hidden.dtype), head
-        self._ids = targets - head.shard.first if head.shard else targets
-        self._at_once = LOGITS_AT_ONCE["cpu" if hidden.is_cpu else "gpu"]
+        self._hidden, self._weight, self.head = hidden, values_of(head.weight, None, hidden), head
+        self.ids = targets - head.shard.first if head.shard else targets
+        self._kind = backend_of(hidden.device).kind
+        self._at_once = LOGITS_AT_ONCE[self._kind]
 
     def chunks(self, size: int | None = None) -> list[slice]:
-        shard = self._head.shard
+        shard = self.head.shard
         rows = shard.most_rows if shard else len(self._weight)  # all ranks make the same chunks
-        return _even_parts(len(self._ids), size or max(self._at_once // rows, 1))
+        return _even_parts(len(self.ids), size or max(self._at_once // rows, 1))
 
     def entries(self) -> list[slice]:
         rows = len(self._weight)
-        return _even_parts(rows, _CPU_TILE) if self._hidden.is_cpu else _aligned_parts(rows, rows)
+        return _even_parts(rows, _CPU_TILE) if self._kind == "cpu" else _aligned_parts(rows, rows)
 
     def entries_for_all_tokens(self) -> list[slice]:
-        at_once = self._at_once // (32 if self._hidden.is_cpu else 1)
-        return _aligned_parts(len(self._weight), at_once // max(len(self._ids), 1))
+        at_once = self._at_once // (32 if self._kind == "cpu" else 1)
+        return _aligned_parts(len(self._weight), at_once // max(len(self.ids), 1))
 
     def logits(self, chunk: slice, at: slice) -> Tensor:
-        logits, bias = matmul(self._hidden[chunk], self._weight[at].T), self._head.bias
+        logits, bias = matmul(self._hidden[chunk], self._weight[at].T), self.head.bias
         return logits if bias is None else logits.add_(bias[at])
 
     def read(self, logits: Tensor, chunk: slice, at: slice) -> Tensor:
-        return torch.stack(read_logits(logits, self._ids[chunk] - at.start, *self._head.shaping))
+        return torch.stack(read_logits(logits, self.ids[chunk] - at.start, *self.head.shaping))
 
     def add_gradients(
         self,
@@ -210,23 +228,78 @@ class _Tiles:
         logits: Tensor,
         chunk: slice,
         at: slice,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         slopes: Sequence[Tensor] | Tensor,
     ) -> None:
         """To the sums for the hidden states, the weight and the bias. It uses the logits up."""
-        ids, shaping = self._ids[chunk] - at.start, self._head.shaping
-        logit_gradient(logits, ids, log_totals, slopes[0], slopes[1], *shaping, logits)
-        hidden_sum, weight_sum, bias_sum = sums
+        ids, shaping = self.ids[chunk] - at.start, self.head.shaping
+        logit_gradient(logits, ids, logsumexp, slopes[0], slopes[1], *shaping, logits)
+        self.add_products(sums, logits, chunk, at)
+
+    def add_products(
+        self,
+        sums: Sequence[Tensor | None],
+        grad: Tensor,
+        chunk: slice,
+        at: slice,
+        scales: Tensor | None = None,
+    ) -> None:
+        """The same from the logits' gradient, whose rows are first multiplied by any `scales`.
+
+        Those go into the other factor of each product, which is far smaller.
+        """
+        (hidden_sum, weight_sum, bias_sum), hidden = sums, self._hidden[chunk]
         if hidden_sum is not None:
-            add_matmul(hidden_sum[chunk], logits, self._weight[at])
-        if weight_sum is not None and self._head.trained:
-            columns, rows = overlap(at, self._head.trained.first, len(weight_sum))
+            add_matmul(hidden_sum[chunk], grad, self._weight[at])
+        if hidden_sum is not None and scales is not None:
+            hidden_sum[chunk].mul_(scales)
+        if weight_sum is not None and scales is not None:
+            hidden = torch.mul(hidden, scales, out=torch.empty_like(hidden))
+        if weight_sum is not None and self.head.trained:
+            columns, rows = overlap(at, self.head.trained.first, len(weight_sum))
             if rows.start < rows.stop:
-                add_matmul(weight_sum[rows], logits[:, columns].T.contiguous(), self._hidden[chunk])
+                add_matmul(weight_sum[rows], grad[:, columns].T.contiguous(), hidden)
         elif weight_sum is not None:
-            add_matmul(weight_sum[at], logits.T, self._hidden[chunk])
-        if bias_sum is not None:
-            bias_sum[at] += logits.sum(0, dtype=bias_sum.dtype)
+            add_matmul(weight_sum[at], grad.T, hidden)
+        if bias_sum is not None and scales is not None:
+            add_matmul(bias_sum[None, at], scales.T.to(grad.dtype), grad)
+        elif bias_sum is not None:
+            bias_sum[at] += grad.sum(0, dtype=bias_sum.dtype)
+
+
+def _in_one_pass(
+    tiles: _Tiles, chunk: slice, token_loss: TokenLoss, sums: Sequence[Tensor | None]
+) -> Tensor:
+    """A chunk's loss, with its gradients added to `sums`, if one tile has the whole vocabulary."""
+    (at,) = tiles.entries()
+    logits = tiles.logits(chunk, at)
+    (log_probs,) = score_in_place(logits, tiles.ids[chunk], *tiles.head.shaping)
+    with torch.enable_grad():
+        loss = token_loss(Scores(log_probs.requires_grad_()), chunk).sum()
+    tiles.add_products(sums, logits, chunk, at, torch.autograd.grad(loss, log_probs)[0][:, None])
+    return loss.detach()
+
+
+def _in_two_passes(
+    tiles: _Tiles,
+    chunk: slice,
+    token_loss: TokenLoss,
+    sums: Sequence[Tensor | None],
+    with_logsumexp: bool,
+) -> Tensor:
+    """The same when all tiles, on all ranks, must be read before any gradient is known."""
+    entries = tiles.entries()
+    logits = [tiles.logits(chunk, at) for at in entries]
+    parts = [tiles.read(each, chunk, at) for each, at in zip(logits, entries, strict=True)]
+    both = _combined(parts, tiles.head.shard)
+    with torch.enable_grad():
+        logsumexp, picked = both.requires_grad_()
+        scores = Scores(picked - logsumexp, logsumexp if with_logsumexp else None)
+        loss = token_loss(scores, chunk).sum()
+    (slopes,) = torch.autograd.grad(loss, both)
+    for at in entries if any(each is not None for each in sums) else ():
+        tiles.add_gradients(sums, logits.pop(0), chunk, at, both[0], slopes)
+    return loss.detach()
 
 
 def _zeros(

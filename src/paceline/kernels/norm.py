@@ -14,8 +14,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RmsNorm.run(x, weight, eps)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum."""
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual`, and that sum.
+
+    Without a `residual` the sum is `x`, whose two gradients are then added within the norm too.
+    """
     return _AddRmsNorm.run_pair(x, residual, weight, eps)
 
 
@@ -34,16 +39,23 @@ class _RmsNorm(Function):
 class _AddRmsNorm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        y, inverse_rms, total = norm_forward(x, residual, weight, eps)
+        y, inverse_rms, *added = norm_forward(x, residual, weight, eps)
+        total = added[0] if added else x.detach()
         ctx.save_for_backward(total, inverse_rms, weight)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # the last norm's sum is not used
         return y, total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, total_grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad, weight_grad = _gradients(ctx, grad, total_grad, ctx.needs_input_grad[2])
-        return x_grad, x_grad, weight_grad, None
+    def backward(
+        ctx: Any, grad: Tensor | None, total_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        x_grad, weight_grad = total_grad, None
+        if grad is not None:
+            x_grad, weight_grad = _gradients(ctx, grad, total_grad, ctx.needs_input_grad[2])
+        return x_grad, x_grad if ctx.needs_input_grad[1] else None, weight_grad, None
 
 
 def _gradients(
@@ -77,7 +89,7 @@ def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     return [y, inverse_rms] if residual is None else [y, inverse_rms, total]
 
 
-@kernel(shared=["weight"])
+@kernel(shared=["weight"], launches=lambda *given: 1 + given[-1])
 def norm_backward(
     grad: Tensor,
     total_grad: Tensor | None,

@@ -8,10 +8,12 @@ from functools import cache, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.kernels.dispatch import kernel, opaque
+from paceline.runtime.backend import on_device
 
 BLOCK = 64
 _ROW_ALIGNMENT_BYTES = 16
@@ -63,8 +65,15 @@ class Packing(NamedTuple):
         return blocks[:, self.first % BLOCK :][:, : self.width]
 
 
+def compute_copy(weight: Tensor) -> Tensor:
+    """The 16-bit copy of an fp32 master weight, if it has one, or else the weight."""
+    copy: Tensor = getattr(weight, "compute_copy", weight)
+    return copy
+
+
 def values_of(weight: Tensor, packing: Packing | None, like: Tensor) -> Tensor:
-    """In the type of `like`."""
+    """The weight as a plain matrix, in the type of `like`."""
+    weight = compute_copy(weight)
     if packing is None and weight.dtype == like.dtype:
         return weight
     values: Tensor = _converted(weight, [*packing] if packing is not None else [], like)[0]
@@ -112,4 +121,4 @@ def _pairs(levels: Tensor) -> Tensor:
 
 @cache
 def _levels(bits: int, device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS[bits], dtype=torch.float32, device=device)
+    return on_device(np.array(LEVELS[bits], np.float32), device)

@@ -17,7 +17,7 @@ from paceline.kernels import dispatch
 from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import wide
 from paceline.runtime import cpu
-from paceline.runtime.devices import on_device
+from paceline.runtime.backend import backend_of, indices_on
 from paceline.spec.shape import PAGE_TOKENS
 
 _LEAST_SHARED_PAGES = 4
@@ -36,7 +36,7 @@ _Placed = Sequence[tuple[int, Run]]
 """Runs, each with its `top`: the row of the step at which it begins."""
 
 
-@kernel(shared=["cache", "pages"])
+@kernel(shared=["cache", "pages"], fake=lambda q, *_: [torch.empty_like(q)])
 def decode(
     q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
 ) -> list[Tensor]:
@@ -70,7 +70,7 @@ class PagedAttention:
             for run in runs
             for place in range(run.start, run.start + run.count)
         ]
-        self._slots = _indices(slots, cache.device)
+        self._slots = indices_on(slots, cache.device)
         self._singles = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count == 1]
         self._chunks = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count > 1]
         self._plans: dict[int | None, tuple[_Tables | _Gathers | None, list[_Chunk]]] = {}
@@ -102,7 +102,7 @@ class _Chunk:
         stop, skipped = run.start + run.count, _skipped(run.start + 1, window)
         self.rows, self._length = slice(top, top + run.count), stop - skipped * PAGE_TOKENS
         self._pages = (
-            _indices(run.pages[skipped : -(-stop // PAGE_TOKENS)], device) if run.start else None
+            indices_on(run.pages[skipped : -(-stop // PAGE_TOKENS)], device) if run.start else None
         )
         self._mask = None
         if run.start or (window or stop) < stop:
@@ -114,7 +114,8 @@ class _Chunk:
         if self._pages is not None:
             new = cache.index_select(0, self._pages).flatten(0, 1)[: self._length]
         # With grouped queries, a GPU might fall back on the kernel that holds all the scores.
-        if not q.is_cpu:
+        is_grouped = backend_of(q.device).kind == "cpu"
+        if not is_grouped:
             new = new.repeat_interleave(q.shape[1] // new.shape[2], 2)
         keys, values = new.permute(1, 2, 0, 3)[:, None]
         mixed = scaled_dot_product_attention(
@@ -123,7 +124,7 @@ class _Chunk:
             values,
             self._mask,
             is_causal=self._mask is None,
-            enable_gqa=q.is_cpu,
+            enable_gqa=is_grouped,
         )
         return mixed[0].transpose(0, 1)
 
@@ -133,11 +134,13 @@ class _Tables:
 
     def __init__(self, singles: _Placed, window: int | None, q: Tensor) -> None:
         count, device = len(q), q.device
-        self.rows = None if len(singles) == count else _indices([top for top, _ in singles], device)
+        self.rows = (
+            None if len(singles) == count else indices_on([top for top, _ in singles], device)
+        )
         pages = [run.pages for _, run in singles]
         firsts = list(accumulate(map(len, pages[:-1]), initial=0))
         columns = (list(chain(*pages)), firsts, [run.start + 1 for _, run in singles])
-        self._tables, self._window = [_indices(each, device) for each in columns], window or 0
+        self._tables, self._window = [indices_on(each, device) for each in columns], window or 0
 
     def attend(self, q: Tensor, cache: Tensor) -> Tensor:
         pages, firsts, lengths = self._tables
@@ -158,10 +161,10 @@ class _Gathers:
         skipped |= {top: len(pages) for pages, tops in prefixes for top in tops}
         own = {top: run.pages[skipped[top] : run.start // PAGE_TOKENS + 1] for top, run in singles}
         order = sorted(runs, key=lambda top: -len(own[top]))
-        self.rows = None if order == list(range(count)) else _indices(order, device)
+        self.rows = None if order == list(range(count)) else indices_on(order, device)
         places = {top: place for place, top in enumerate(order)}
         self._prefixes = [
-            (_indices(pages, device), _indices([places[x] for x in tops], device))
+            (indices_on(pages, device), indices_on([places[x] for x in tops], device))
             for pages, tops in prefixes
         ]
         self._sizes, self._groups = _group_sizes([len(own[top]) for top in order]), []
@@ -172,7 +175,7 @@ class _Gathers:
             ago = lengths[:, None] - 1 - np.arange(width * PAGE_TOKENS)
             mask = np.where((ago >= 0) & (ago < (window or np.inf)), 0, -np.inf)
             self._groups.append(
-                (_indices(table, device), torch.from_numpy(mask).to(q.dtype)[:, None, None])
+                (indices_on(table, device), torch.from_numpy(mask).to(q.dtype)[:, None, None])
             )
 
     def attend(self, q: Tensor, cache: Tensor) -> Tensor:
@@ -186,14 +189,14 @@ class _Gathers:
             )
         ]
         mixed = parts[0][0] if len(parts) == 1 else torch.cat([each for each, _ in parts])
-        log_totals = torch.cat([each for _, each in parts]) if self._prefixes else mixed
+        logsumexps = torch.cat([each for _, each in parts]) if self._prefixes else mixed
         for pages, rows in self._prefixes:
             together = queries.index_select(0, rows).transpose(0, 1).reshape(1, heads, -1, width)
-            theirs, log_total = (
+            theirs, logsumexp = (
                 each[0].unflatten(1, (len(rows), -1)).transpose(0, 1)
                 for each in _attend_to(together, cache, pages, None)
             )
-            share = (log_total - log_totals[rows]).sigmoid_().unsqueeze(3)
+            share = (logsumexp - logsumexps[rows]).sigmoid_().unsqueeze(3)
             mixed[rows] = mixed[rows].lerp_(theirs, share.to(mixed.dtype))
         return mixed.reshape(q.shape)
 
@@ -202,8 +205,8 @@ def _attend_to(
     queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     held = cache.index_select(0, pages).view(len(queries), -1, *cache.shape[2:])
-    mixed, log_totals = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
-    return mixed, log_totals
+    mixed, logsumexps = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
+    return mixed, logsumexps
 
 
 def _shared_prefixes(runs: dict[int, Run]) -> list[tuple[Sequence[int], list[int]]]:
@@ -241,7 +244,3 @@ def _group_sizes(longest_first: Sequence[int]) -> list[int]:
 def _skipped(length: int, window: int | None) -> int:
     """The pages that lie wholly before the window of the token that makes this length."""
     return max(length - window, 0) // PAGE_TOKENS if window else 0
-
-
-def _indices(values: Sequence[int], device: torch.device) -> Tensor:
-    return on_device(np.array(values, np.int64), device)

@@ -25,16 +25,16 @@ class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return tuple(turn(q, k, cos, sin, 1))
+        return tuple(apply_rope(q, k, cos, sin, 1))
 
     @staticmethod
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return *turn(q_grad, k_grad, cos, sin, -1), None, None
+        return *apply_rope(q_grad, k_grad, cos, sin, -1), None, None
 
 
 @kernel()
-def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
     def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
@@ -42,8 +42,8 @@ def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list
     return [turned(x, cos[:, None], direction * sin[:, None]) for x in (q, k)]
 
 
-@turn.on_cpu
-def _turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
+@apply_rope.on_cpu
+def _apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
     def turned(x: Tensor) -> Tensor:
         pairs: Tensor = x.unflatten(-1, (2, cos.shape[1]))
         result = pairs * cos[:, None, None]

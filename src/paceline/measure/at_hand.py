@@ -2,12 +2,12 @@
 
 import torch
 
+from paceline.kernels.flash_attention import installed_versions
 from paceline.planner import catalogue
 from paceline.planner.clusters import make_cluster
 from paceline.planner.memory import GIB
 from paceline.runtime import cpu
-from paceline.runtime.compat import has_float8
-from paceline.runtime.devices import gpu_count
+from paceline.runtime.backend import backend_of, gpu_count, local_device
 from paceline.spec.cluster import Cluster, Device, Link
 
 # Round figures for one core at about 3 GHz. `paceline probe` measures the real ones.
@@ -21,13 +21,15 @@ def cluster_at_hand(devices: int, per_node: int) -> Cluster:
 
 
 def _gpus() -> Cluster:
-    found = torch.cuda.get_device_properties(0)
-    device = {"name": found.name, "memory_gib": found.total_memory / GIB}
+    found = backend_of(local_device())
+    device = {"name": found.name, "memory_gib": found.total_memory_bytes() / GIB}
+    if max(installed_versions(found.device), default=0) > 2:
+        device["attention_share"] = catalogue.fitted().time.attention_share
     if catalogue.device_entry(found.name):
         return make_cluster({"device": device})
-    share = found.multi_processor_count / 108  # of an A100, on PCIe
+    share = found.processors / 108  # of an A100, on PCIe
     device |= {"bf16_tflops": 312 * share, "fp32_tflops": 19.5 * share}
-    if has_float8(torch.device("cuda")):
+    if found.capabilities.float8_types:
         device["fp8_tflops"] = 624 * share
     links = {"node_link": {"gb_per_s": 16}, "network": {"gb_per_s": 3}}
     return make_cluster({"device": device | {"memory_gb_per_s": 1555 * share}} | links)

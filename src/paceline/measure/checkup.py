@@ -10,7 +10,7 @@ from paceline.health import links
 from paceline.health.findings import Findings
 from paceline.health.node_report import node_report
 from paceline.kernels.matmul import matmul
-from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 
@@ -28,13 +28,12 @@ def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: in
     start = time.perf_counter()
     world.gather(None)  # start together
     rate, seconds = compute_rate(world.device), {}
-    is_gpu = world.device.type == "cuda"
-    uuid = f"GPU-{torch.cuda.get_device_properties(world.device).uuid}" if is_gpu else None
-    report = node_report(uuid)  # while the device is still warm
+    backend = backend_of(world.device)
+    report = node_report(backend.uuid)  # while the device is still warm
     for pairs in links.rounds(world.size, world.node_size, stages) if payloads is not None else ():
         world.gather(None)
         if pair := next((each for each in pairs if world.rank in each[1:]), None):
-            size = (payloads or {}).get(pair.kind, 1 << (25 if is_gpu else 19))
+            size = (payloads or {}).get(pair.kind, 1 << (25 if backend.kind == "gpu" else 19))
             seconds[pair] = _one_way_s(world, pair, size)
     rates, reports, tested = zip(*world.gather((rate, report, seconds)), strict=True)
     link_s = {pair: tested[pair.first][pair] for each in tested for pair in each}
@@ -43,17 +42,17 @@ def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: in
 
 def compute_rate(device: torch.device) -> float:
     """The mean over the whole probe, since a median would miss a core that is shared."""
-    size = 512 if device.type == "cpu" else 4096
-    x = torch.empty(size, size, dtype=DTYPES[fastest_precision(device)], device=device)
+    size = 512 if backend_of(device).kind == "cpu" else 4096
+    x = torch.empty(size, size, dtype=DTYPES[backend_of(device).fastest_precision], device=device)
     x.uniform_(generator=torch.Generator(device).manual_seed(0))
     matmul(x, x.T)
-    synchronize(device)
+    backend_of(device).synchronize()
     start, count = time.perf_counter(), 0
     while (taken := time.perf_counter() - start) < _PROBE_S:
-        for _ in range(1 if device.type == "cpu" else 16):
+        for _ in range(1 if backend_of(device).kind == "cpu" else 16):
             matmul(x, x.T)
             count += 1
-        synchronize(device)
+        backend_of(device).synchronize()
     return 2 * size**3 * count / taken
 
 
@@ -78,6 +77,6 @@ def _one_way_s(world: World, pair: links.Pair, size: int) -> float:
         for operation in (dist.isend, dist.irecv) if is_first else (dist.irecv, dist.isend):
             for work in dist.batch_isend_irecv([dist.P2POp(operation, payload, peer)]):
                 work.wait()
-        synchronize(world.device)
+        backend_of(world.device).synchronize()
         times.append(time.perf_counter() - start)
     return min(times) / 2

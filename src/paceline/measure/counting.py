@@ -9,11 +9,19 @@ from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
 from paceline.planner.flops import visible_pairs
-from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
+from paceline.runtime.dispatch import (
+    TorchDispatchMode,
+    named_arguments,
+    tensors_in,
+    written_arguments,
+)
 
-_MOVE_NOTHING = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "wait_tensor"}
+_MOVE_NOTHING = {"_unsafe_view", "wait_tensor", "lift_fresh", "set_", "resize_", "record_stream"}
+_READ_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_OVERWRITE = {"copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_"}
 _READ_SOME_ROWS = {"embedding", "index_select", "gather", "index"}
-_ADD_TO_SOME_ROWS = {"index_add_", "scatter_add_"}
+_CHANGE_SOME_ROWS = {"index_add_": 3, "scatter_add_": 3, "index_put_": 3, "index_copy_": 2}
+"""With how many passes over those rows."""
 
 
 class Counting(TorchDispatchMode):
@@ -35,14 +43,31 @@ class Counting(TorchDispatchMode):
             not each.is_sparse and each.untyped_storage().device.type == "meta"
             for each in outputs[:1]
         )
-        name = func.overloadpacket.__name__
-        if not (is_fake or func.is_view or name in _MOVE_NOTHING):
-            inputs = outputs if name in _READ_SOME_ROWS else tensors_in(args, kwargs)
-            moved = sum(map(_bytes, (*inputs, *outputs)))
-            if name in _ADD_TO_SOME_ROWS:
-                moved = 3 * _bytes(args[3])
+        named = named_arguments(func, args, kwargs or {})
+        if not is_fake and (moved := moved_bytes(func, named, result)):
+            name = func.overloadpacket.__name__
             self._report(_flops(func, name, args, kwargs or {}, result), moved)
         return result
+
+
+def moved_bytes(func: Any, named: Mapping[str, Any], result: Any) -> int:
+    """The bytes of a call's arguments and results. One that is changed in place counts twice.
+
+    Of a table that is indexed, only the rows that are touched count.
+    """
+    name, written = func.overloadpacket.__name__, written_arguments(func)
+    if func.is_view or name in _MOVE_NOTHING or "empty" in name:
+        return 0
+    if name in _CHANGE_SOME_ROWS:
+        return _CHANGE_SOME_ROWS[name] * _bytes([*tensors_in(named)][-1])
+    changed = list(tensors_in([named.get(each) for each in written]))
+    made = [x for x in tensors_in(result) if not any(x is each for each in changed)]
+    if name in _READ_SOME_ROWS or name in _READ_NOTHING:
+        return sum(map(_bytes, made)) * (2 if name in _READ_SOME_ROWS else 1)
+    is_overwritten = name in _OVERWRITE or named.get("beta") == 0
+    unread = {"out", "into", *written * is_overwritten}
+    read = tensors_in([each for key, each in named.items() if key not in unread])
+    return sum(map(_bytes, (*read, *changed, *made)))
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -56,8 +81,7 @@ def _flops(
     func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 ) -> int:
     if "attention" in name and any(each.name == "query" for each in func._schema.arguments):
-        names = (each.name for each in func._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | dict(kwargs)
+        given = named_arguments(func, args, kwargs)
         return _attention_flops(given) * (2 if "backward" in name else 1)
     if name == "addmm_":
         return int(2 * args[1].numel() * args[2].shape[1])

@@ -21,7 +21,7 @@ from paceline.planner.cost_model import CostModel
 from paceline.planner.operators import operators
 from paceline.planner.placement import all_layers
 from paceline.planner.workload import Examples, Slice, own_workload
-from paceline.runtime.devices import DTYPES, fastest_precision, synchronize
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
@@ -67,7 +67,7 @@ def measure_cluster(world: World) -> Cluster:
 
 def _device(world: World, cluster: Cluster) -> dict[str, float]:
     device, constants = world.device, catalogue.fitted().time
-    precision = fastest_precision(device)
+    precision = backend_of(device).fastest_precision
     best = _best_rates(
         world,
         fp32=lambda: rates.matmul_rate(device, torch.float32, 2 * _SECONDS),
@@ -84,7 +84,8 @@ def _device(world: World, cluster: Cluster) -> dict[str, float]:
         "memory_gb_per_s": best["memory"] / 1e9 / constants.bandwidth_share,
         "launch_us": 1e6 / best["launches"],
     }
-    if device.type == "cpu" and precision == "fp32":  # so that noise never makes `auto` choose bf16
+    # Noise must never make `auto` choose bf16.
+    if backend_of(device).kind == "cpu" and precision == "fp32":
         matmuls["bf16"] = min(matmuls["bf16"], 0.95 * matmuls["fp32"])
     if peak := datasheet_flops(cluster.device.name, precision):
         values["sustained"] = matmuls[precision] / peak
@@ -123,11 +124,12 @@ def _link(world: World, group: dist.ProcessGroup) -> Link:
         for _ in range(9):  # a fixed count, since all ranks must make the same calls
             start = time.perf_counter()
             dist.all_reduce(tensor, group=group)
-            synchronize(world.device)
+            backend_of(world.device).synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(world.gather(statistics.median(times[1:])))
 
-    hops, values = 2 * (group.size() - 1), 1 << (22 if world.device.type == "cpu" else 27)
+    hops = 2 * (group.size() - 1)
+    values = 1 << (22 if backend_of(world.device).kind == "cpu" else 27)
     small, large = all_reduce_s(1), all_reduce_s(values)
     gb_per_s = 4 * values * hops / group.size() / max(large - small, large / 2) / 1e9
     return Link(gb_per_s=round(gb_per_s, 4), latency_us=round(small / hops * 1e6, 2), measured=True)

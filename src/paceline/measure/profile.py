@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from paceline.measure import rates
 from paceline.measure.counting import Counting
 from paceline.measure.records import ModuleProfile, Profile
-from paceline.runtime.devices import device_name, synchronize
+from paceline.runtime.backend import HOST, backend_of
 from paceline.runtime.dispatch import (
     graph_nodes,
     next_node_number,
@@ -60,7 +60,7 @@ def profile_module(
     roof = rates.matmul_rate(device, dtype), rates.memory_rate(device)
     totals = _with_inner(figures)
     modules = [_record(name, each, totals[name], *roof) for name, each in module.named_modules()]
-    return Profile(device_name(device), *roof, modules)
+    return Profile(backend_of(device).name, *roof, modules)
 
 
 class _Owners(ExitStack):
@@ -140,7 +140,7 @@ def _time(call: Callable[[], Any], owners: _Owners, device: torch.device) -> Fig
 
     def lap(key: str | None, name: str, *_: Any) -> None:
         nonlocal last
-        synchronize(device)
+        backend_of(device).synchronize()
         now = time.perf_counter()
         if key:
             figures[key][name] += now - last  # type: ignore[assignment]
@@ -214,7 +214,7 @@ def _restored(module: nn.Module) -> Iterator[None]:
     for parameter, gradient in gradients.items():
         parameter.grad = None if gradient is None else torch.zeros_like(gradient)
     try:
-        with torch.random.fork_rng({each.device for each in gradients if each.is_cuda}):
+        with torch.random.fork_rng({each.device for each in gradients} - {HOST}):
             yield
     finally:
         for parameter, gradient in gradients.items():

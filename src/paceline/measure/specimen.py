@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from paceline.data.batches import MicroBatch
+from paceline.kernels.flash_attention import choose_attention
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.loss import negative_log_likelihood
 from paceline.model.decoder import Decoder
@@ -27,7 +28,9 @@ def specimen(
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
     ids = np.random.default_rng(0).integers(shape.vocab_size, size=tokens)
     batch = MicroBatch(ids, [tokens], np.arange(tokens), np.roll(ids, -1), filler=0)
-    inputs = Inputs(shape, Mesh(Layout(), World(device)), None)
+    heads = (shape.n_heads, shape.n_kv_heads, shape.head_dim)
+    attention = choose_attention(device, dtype, heads, shape.windows)
+    inputs = Inputs(shape, Mesh(Layout(), World(device)), None, attention=attention)
     return decoder, inputs(
         batch, Objective(lambda _: negative_log_likelihood(1 / tokens)), GradientSink()
     )

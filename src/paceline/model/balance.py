@@ -8,39 +8,49 @@ Taken over a micro-batch instead, it would depend on which documents happen to s
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.kernels.function import Function
+from paceline.runtime.backend import on_device
+from paceline.spec.shape import ExpertShape
 
 
 class Balance:
     """For one micro-batch. The loss's gradient joins the backward pass at each router."""
 
     def __init__(
-        self, owners: Tensor, lengths: Tensor, weight: float, sum_counts: Callable[[Tensor], Tensor]
+        self,
+        owners: NDArray[np.int64],
+        lengths: NDArray[np.int64],
+        weight: float,
+        shape: ExpertShape,
+        sum_counts: Callable[[Tensor], Tensor],
+        device: torch.device,
     ) -> None:
         """`owners` gives each token's document, and a length of 0 marks filler.
 
         `sum_counts` adds up the counts of all the ranks that hold parts of these documents.
         """
-        self._owners, self._weight, self._sum_counts = owners, weight, sum_counts
-        self._per_token = torch.where(lengths > 0, 1 / lengths, 0)[:, None]
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        """The unweighted loss, summed over tokens, and the tokens sent to each expert. A layer
-        that is computed again replaces its entry."""
+        per_token = np.where(lengths > 0, 1 / lengths.clip(1).astype(np.float32), np.float32(0))
+        arrays = (owners, per_token[:, None], np.array([weight / len(shape.layers)], np.float32))
+        self.tensors = [on_device(each, device) for each in arrays]
+        self._layers, self._sum_counts = shape.layers, sum_counts
+        self.sums = torch.zeros(len(shape.layers), 1 + shape.count, device=device)
+        """For each layer with experts: its unweighted loss, summed over tokens, and then the
+        tokens sent to each expert. A layer that is computed again writes its row again."""
 
     def __call__(self, layer: int, probabilities: Tensor, chosen: Tensor) -> Tensor:
-        experts = probabilities.shape[1]
-        cells = (self._owners[:, None] * experts + chosen).flatten()
-        counts = cells.new_zeros(len(self._per_token) * experts)
+        (owners, per_token, weight), experts = self.tensors, probabilities.shape[1]
+        cells = (owners[:, None] * experts + chosen).flatten()
+        counts = cells.new_zeros(len(per_token) * experts)
         counts = counts.index_add_(0, cells, torch.ones_like(cells)).view(-1, experts)
-        load = (counts * (self._per_token > 0)).sum(0)
-        slopes = (experts * self._sum_counts(counts) * self._per_token).index_select(
-            0, self._owners
-        )
-        self.layers[layer] = ((slopes * probabilities.detach()).sum(), load)
-        return _AddGradient.run(probabilities, slopes * self._weight)
+        slopes = (experts * self._sum_counts(counts) * per_token).index_select(0, owners)
+        row = self.sums[self._layers.index(layer)]
+        row[0], row[1:] = (slopes * probabilities.detach()).sum(), (counts * (per_token > 0)).sum(0)
+        return _AddGradient.run(probabilities, slopes * weight)
 
 
 class _AddGradient(Function):

@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paceline.kernels.attention import PackedAttention
 from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.loss import Head
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
-from paceline.runtime.devices import on_device
+from paceline.runtime.backend import on_device
 from paceline.spec.rope import Rope
 
 ReadOut = Callable[[Tensor, Head], Tensor]
@@ -48,6 +49,21 @@ class Context:
         self.balance = balance
         self.float8 = float8
         self.adapt = adapt
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """With `constants`, all that the blocks read of one micro-batch: a graph's inputs."""
+        assert isinstance(self.attend, PackedAttention)
+        return [
+            *self.rotation,
+            *self.attend.tensors,
+            *(self.balance.tensors if self.balance else ()),
+        ]
+
+    @property
+    def constants(self) -> tuple[object, ...]:
+        assert isinstance(self.attend, PackedAttention)
+        return self.attend.constants
 
     @property
     def block_sink(self) -> GradientSink | None:

@@ -1,16 +1,21 @@
 """The one decoder. It takes a flat run of tokens, and knows nothing of how it is sharded."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paceline.kernels.rope import rotate
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.loss import Head
+from paceline.kernels.qkv import split_qkv
 from paceline.model.context import Context
 from paceline.model.experts import Experts, Mixture
 from paceline.model.layers import Linear, RmsNorm, Vocabulary
-from paceline.model.recompute import T, again, recalling
+from paceline.model.offload import ActivationOffload
+from paceline.model.recompute import SavedTensors, T, checkpointed, in_tiles, recomputable
 from paceline.planner.recomputation import Level
 from paceline.runtime.compiling import compile_forward
 from paceline.spec.architecture import Architecture
@@ -33,14 +38,13 @@ class Attention(nn.Module):
         self.out = Linear(prefix, {"o_proj": shape.hidden_size}, queries, shape.output_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        heads = [(each.stop - each.start) // self._head_dim for each in self.qkv.outputs().values()]
-        q, k, v = self.qkv(x, context).unflatten(1, (-1, self._head_dim)).split(heads, 1)
+        keys, qkv = self.qkv.outputs()["k_proj"], self.qkv(x, context)
+        norms: tuple[Any, ...] = ()
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, k, context.rotation)
-        # As a view, v would keep the unrotated q and k alive until the backward pass.
-        mixed = context.attend(q, k, v.contiguous(), self._window)
-        y: Tensor = self.out(mixed.flatten(1), context)
+            norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
+        heads, kv_heads = qkv.unflatten(1, (-1, self._head_dim)), keys.stop - keys.start
+        q, k, v = split_qkv(heads, kv_heads // self._head_dim, context.rotation, *norms)
+        y: Tensor = self.out(context.attend(q, k, v, self._window).flatten(1), context)
         return y
 
 
@@ -52,15 +56,27 @@ class FeedForward(nn.Module):
             prefix, {"gate_proj": inner, "up_proj": inner}, hidden, shape.mlp_bias
         )
         self.down = Linear(prefix, {"down_proj": hidden}, inner, shape.mlp_bias)
+        self.tile_tokens: int | None = None
+        """If set, `finish` does all the work, on so many tokens at a time."""
+        self.reduce: Callable[[Tensor], Tensor] = lambda y: y
+        """Under tensor parallelism, it sums the ranks' results."""
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """The first matmul, which a block may compute again. `finish` does the rest."""
-        gate_up: Tensor = self.gate_up(x, context)
+        gate_up: Tensor = x if self.tile_tokens else self.gate_up(x, context)
         return gate_up
 
-    def finish(self, gate_up: Tensor, context: Context) -> Tensor:
-        y: Tensor = self.down(gate_up, context, gated=True)
-        return y
+    def finish(self, inner: Tensor, context: Context) -> Tensor:
+        if not self.tile_tokens:
+            return self.reduce(self.down(inner, context, gated=True))
+        at_once = copy.copy(context)
+        at_once.sink = context.sink and GradientSink()  # putting work off would keep every tile
+
+        def whole(tile: Tensor) -> Tensor:
+            y: Tensor = self.down(self.gate_up(tile, at_once), at_once, gated=True)
+            return y
+
+        return self.reduce(in_tiles(whole, inner, self.tile_tokens, self.parameters()))
 
 
 class Block(nn.Module):
@@ -68,6 +84,7 @@ class Block(nn.Module):
         super().__init__()
         prefix, width, eps = f"model.layers.{layer}", shape.hidden_size, shape.norm_eps
         self.recompute: Level = "none"
+        self.offload: ActivationOffload | None = None
         self.attention_norm = RmsNorm(f"{prefix}.input_layernorm", width, eps)
         self.attention = Attention(f"{prefix}.self_attn", shape, shape.windows[layer])
         self.mlp_norm = RmsNorm(f"{prefix}.post_attention_layernorm", width, eps)
@@ -76,10 +93,15 @@ class Block(nn.Module):
             Mixture(prefix, shape, layer) if is_mixture else FeedForward(f"{prefix}.mlp", shape)
         )
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        with recalling(self.recompute != "none"):
-            inner, x = self._at(["block"], self._attend_and_widen, x, context)
-            return self.mlp.finish(inner, context) + x
+    def forward(
+        self, x: Tensor, residual: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden states come and go as two terms, which the next norm adds as it reads them."""
+        recomputes = self.recompute != "none"
+        with SavedTensors(self.offload, x.shape) if recomputes or self.offload else nullcontext():
+            normed, x = _norm(self.attention_norm, x, residual, recomputes)
+            inner, x = self._at("block", self._attend_and_widen, normed, x, context)
+            return self.mlp.finish(inner, context), x
 
     def compile_parts(self) -> None:
         """Given the whole block, the compiler would decide what is kept, and keep more."""
@@ -87,21 +109,30 @@ class Block(nn.Module):
         for part in (*self.children(), *last):
             compile_forward(part)
 
-    def _attend_and_widen(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        normed = self._at(["norms", "feed_forward"], self.attention_norm, x)
-        return self._at(["feed_forward"], self._widen, self.attention(normed, context), x, context)
+    def _attend_and_widen(
+        self, normed: Tensor, x: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        return self._at("feed_forward", self._widen, self.attention(normed, context), x, context)
 
     def _widen(self, mixed: Tensor, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        normed, x = self._at(["norms"], self.mlp_norm, mixed, x)
+        normed, x = _norm(self.mlp_norm, mixed, x, self.recompute == "norms")
         return self.mlp(normed, context), x
 
-    def _at(self, levels: list[Level], function: Callable[..., T], *inputs: Any) -> T:
-        """Call a part of the block that is computed again at these levels."""
-        return again(function, *inputs) if self.recompute in levels else function(*inputs)
+    def _at(self, level: Level, function: Callable[..., T], *inputs: Any) -> T:
+        """Call a part of the block that is computed again at this level."""
+        return checkpointed(function, *inputs) if self.recompute == level else function(*inputs)
+
+
+def _norm(
+    norm: RmsNorm, x: Tensor, residual: Tensor | None, recomputes: bool
+) -> tuple[Tensor, Tensor]:
+    """The norm keeps the sum in any case, so its result can be made again from that."""
+    normed, total = norm(x, residual)
+    return recomputable(normed, lambda x: norm(x)[0], total) if recomputes else normed, total
 
 
 class Decoder(nn.Module):
-    """The whole model, or a run of its layers. It keeps the weights that it trains in fp32."""
+    """The whole model, or a run of its layers. The weights that it trains start in fp32."""
 
     def __init__(
         self,
@@ -120,6 +151,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(shape, layer) for layer in layers)
         self.norm = RmsNorm("model.norm", shape.hidden_size, shape.norm_eps) if is_last else None
         self.head = None
+        self._offload: ActivationOffload | None = None
         if is_last and not self.shares_embedding:
             self.head = Vocabulary(EMBEDDING if shape.tied_embeddings else HEAD, table)
         if lora.rank:
@@ -142,21 +174,46 @@ class Decoder(nn.Module):
                 module.pack("gate_up", bits)
                 module.pack("down", bits)
 
-    def tune(self, recompute: Sequence[Level], compiles: bool) -> None:
+    def tune(
+        self,
+        recompute: Sequence[Level],
+        compiles: bool,
+        mlp_tile_tokens: int | None = None,
+        offloads: bool = False,
+    ) -> None:
         """`recompute` is for each layer of the whole model, or empty."""
+        self._offload = ActivationOffload() if offloads else None
         for layer, block in zip(self._layers, self.each_block(), strict=True):
-            block.recompute = recompute[layer] if recompute else "none"
+            block.recompute, block.offload = (
+                recompute[layer] if recompute else "none",
+                self._offload,
+            )
+            if isinstance(block.mlp, FeedForward):
+                block.mlp.tile_tokens = mlp_tile_tokens
             if compiles:
                 block.compile_parts()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From tokens to what `context` reads out; between parts, hidden states."""
+        x = self.hidden_states(x, context)
+        return x if self.norm is None else context.read_out(x, self.output_layer())
+
+    def hidden_states(self, x: Tensor, context: Context) -> Tensor:
+        """(tokens, width) after the last of its layers, and after the final norm if it has that."""
         if self.embedding is not None:
             x = self.embedding(x, self.dtype, context)
+        if self._offload is not None:
+            self._offload.begin_pass()
+        residual = None
         for block in self.blocks:
-            x = block(x, context)
-        if self.norm is None:
-            return x
+            x, residual = block(x, residual, context)
+        if self.norm is not None:
+            x = self.norm(x, residual)[0]
+        elif residual is not None:
+            x = x + residual
+        return x
+
+    def output_layer(self) -> Head:
         head = self.head or self.embedding
         assert head is not None
-        return context.read_out(self.norm(x), head.as_head())
+        return head.as_head()

@@ -1,9 +1,13 @@
 """A mixture of experts in place of the feed-forward layer. No token is ever dropped."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
+from paceline.kernels.float8 import MULTIPLE
 from paceline.kernels.grouped import grouped_linear
+from paceline.kernels.routing import permute, route, unpermute
 from paceline.model.balance import Balance
 from paceline.model.context import Context
 from paceline.model.layers import Linear
@@ -26,14 +30,15 @@ class Experts(Weighted):
         self.declare("gate_up", [Piece.whole(name, inward, "normal") for name in names])
         self.declare("down", [Piece.whole(f"{p}.{down}.weight", outward, "normal") for p in paths])
 
-    def forward(self, x: Tensor, counts: Tensor, context: Context) -> Tensor:
-        """The rows of `x` are in order of expert, and `counts` says how many each has."""
-        ends = counts.cumsum(0, dtype=torch.int32)
-        sink, packing = context.block_sink, self.packings.get
-        gate_up = grouped_linear(x, self.gate_up, ends, sink=sink, packing=packing("gate_up"))
-        return grouped_linear(
-            gate_up, self.down, ends, gated=True, sink=sink, packing=packing("down")
-        )
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor | None, context: Context) -> Tensor:
+        """For each token, the sum of its (tokens, top_k) `chosen` experts' results by `shares`."""
+        float8, sink, packing = context.float8, context.block_sink, self.packings.get
+        routes = route(chosen, len(self.pieces["down"]), MULTIPLE if float8 else 1)
+        ends = routes.counts.cumsum(0, dtype=torch.int32)
+        layer = partial(grouped_linear, ends=ends, sink=sink, float8=float8)
+        gate_up = layer(permute(x, routes), self.gate_up, packing=packing("gate_up"))
+        results = layer(gate_up, self.down, gated=True, packing=packing("down"))
+        return unpermute(results, routes, shares)
 
 
 class Mixture(nn.Module):
@@ -55,16 +60,7 @@ class Mixture(nn.Module):
         shares = probabilities.gather(1, chosen)
         if self._shape.renormalize:
             shares = shares / shares.sum(1, keepdim=True)
-
-        choices = chosen.flatten()
-        counts = choices.new_zeros(self._shape.count).index_add_(
-            0, choices, torch.ones_like(choices)
-        )
-        order = choices.argsort(stable=True)
-        # Copy, then permute: a gather with repeats would sum its gradients in no fixed order.
-        routed = x.unsqueeze(1).expand(-1, top_k, -1).flatten(0, 1).index_select(0, order)
-        results = self.experts(routed, counts, context).index_select(0, order.argsort())
-        y: Tensor = (results.unflatten(0, (-1, top_k)) * shares.to(x.dtype).unsqueeze(2)).sum(1)
+        y: Tensor = self.experts(x, chosen, shares, context)
         return y
 
     @outside_compiler  # or each layer would be compiled by itself, for its number

@@ -21,8 +21,8 @@ from paceline.model.foreign_files import build_model, worded
 from paceline.model.foreign_head import diverted, find_shaping, output_layer
 from paceline.model.pieces import Piece, Weighted
 from paceline.planner.recomputation import Level
+from paceline.runtime.backend import on_device
 from paceline.runtime.compiling import compile_forward
-from paceline.runtime.devices import on_device
 from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
 from paceline.spec.source import ModelSource

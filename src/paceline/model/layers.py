@@ -9,7 +9,7 @@ from paceline.kernels.embedding import embedding
 from paceline.kernels.glu import swiglu
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.loss import Head, TrainedRows, overlap
-from paceline.kernels.norm import add_rms_norm, rms_norm
+from paceline.kernels.norm import add_rms_norm
 from paceline.model.context import Context
 from paceline.model.pieces import NEW_ROWS, Piece, Weighted
 from paceline.spec.settings import LoraSettings
@@ -86,14 +86,12 @@ class RmsNorm(Weighted):
 
     def __init__(self, name: str, width: int, eps: float) -> None:
         super().__init__()
-        self._eps = eps
+        self.eps = eps
         self.declare("weight", [Piece.whole(f"{name}.weight", (width,), "ones")])
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """With a `residual`, the norm of the sum and that sum."""
-        if residual is None:
-            return rms_norm(x, self.weight, self._eps)
-        return add_rms_norm(x, residual, self.weight, self._eps)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+        return add_rms_norm(x, residual, self.weight, self.eps)
 
 
 class Vocabulary(Weighted):

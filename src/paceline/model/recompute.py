@@ -1,12 +1,12 @@
-"""Keep what a result was made from, and make it again for the backward pass.
+"""Activation checkpointing: keep what a result was made from, and make it again when needed.
 
 PyTorch's checkpoint drops what its function saves, but the next layer still keeps the function's
 result. Here that is dropped too. So a norm's output can go without a matmul being run again, and a
 whole block without its last one.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -14,54 +14,117 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from paceline.kernels.function import Function
+from paceline.model.offload import ActivationOffload, Offloaded
 
 T = TypeVar("T", Tensor, tuple[Tensor, Tensor])
 
 
-def again(function: Callable[..., T], *inputs: Any) -> T:
-    """`function(*inputs)`. Within `recalling`, nothing keeps its first result."""
+def checkpointed(function: Callable[..., T], *inputs: Any) -> T:
+    """`function(*inputs)`. Within `SavedTensors`, nothing keeps its first result."""
     if not torch.is_grad_enabled():
         return function(*inputs)
 
     def offered(*inputs: Any) -> Any:
         result = function(*inputs)
-        return _Offer.run(result) if isinstance(result, Tensor) else _offer_first(*result)
+        first, *rest = [result] if isinstance(result, Tensor) else result
+        first = _Offer.run(first, None, None)
+        return (first, *rest) if rest else first
 
     result: T = checkpoint(offered, *inputs, use_reentrant=False, preserve_rng_state=False)
     return result
 
 
-def recalling(is_on: bool) -> AbstractContextManager[Any]:
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack) if is_on else nullcontext()
+def recomputable(result: Tensor, function: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    """`result`, which equals `function(source)`. Within `SavedTensors`, only `source` is kept."""
+    return _Offer.run(result, function, source.detach()) if result.requires_grad else result
 
 
-def _offer_first(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    return _Offer.run(first), second
+def in_tiles(
+    function: Callable[[Tensor], Tensor], x: Tensor, tokens: int, parameters: Iterable[Tensor]
+) -> Tensor:
+    """`function(x)` for (tokens, width) to the same, so many tokens at a time.
+
+    Only `x` is kept. The backward pass runs each tile's forward pass again, and adds to the
+    gradients of the `parameters` by itself.
+    """
+    return _InTiles.run(x, function, tokens, *parameters)
 
 
-class _Offer(Function):
-    """Saves a tensor within the checkpoint, where a later layer can ask for it."""
+class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
+    """For one block's forward pass. It drops what can be made again.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.is_offer, ctx.recalled = True, None
-        return x.detach()
+    With an `offload`, the first saved tensor of this `shape`, the block's input, goes to the host.
+    """
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        ctx.recalled = None
-        return grad
+    def __init__(self, offload: ActivationOffload | None, shape: torch.Size) -> None:
+        stored: list[tuple[weakref.ref[torch.UntypedStorage], weakref.ref[Offloaded]]] = []
 
+        def pack(x: Tensor) -> Any:
+            if getattr(x.grad_fn, "is_offer", False):
+                return x.grad_fn
+            if offload is None or x.shape != shape or not x.is_contiguous():
+                return x.detach()
+            if not stored:
+                offloaded = offload.store(x.detach())
+                stored.append((weakref.ref(x.untyped_storage()), weakref.ref(offloaded)))
+                return offloaded
+            storage, earlier = (each() for each in stored[0])
+            return earlier if earlier and storage is x.untyped_storage() else x.detach()
 
-def _pack(x: Tensor) -> Any:
-    return x.grad_fn if getattr(x.grad_fn, "is_offer", False) else x.detach()
+        super().__init__(pack, _unpack)
 
 
 def _unpack(packed: Any) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
+    if isinstance(packed, Offloaded):
+        return packed.load()
     if packed.recalled is None:  # a checkpoint hands each tensor out only once
-        packed.recalled = packed.saved_tensors[0].detach()
+        with torch.no_grad():
+            saved = packed.saved_tensors[0].detach()
+            packed.recalled = saved if packed.function is None else packed.function(saved)
     recalled: Tensor = packed.recalled
     return recalled
+
+
+class _Offer(Function):
+    """Gives `x` on, and can give it again to a later layer's backward pass.
+
+    It saves `source`, if there is a `function` that makes `x` from that. Otherwise it saves `x`
+    within a checkpoint.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor] | None, source: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(x if function is None else source)
+        ctx.is_offer, ctx.function, ctx.recalled = True, function, None
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.recalled = None
+        return grad, None, None
+
+
+class _InTiles(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor], tokens: int, *_: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.function, ctx.tokens, y = function, tokens, x.new_empty(x.shape)
+        for tile, into in zip(x.split(tokens), y.split(tokens), strict=True):
+            into.copy_(function(tile))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), x_grad = ctx.saved_tensors, grad.new_empty(grad.shape)
+        tiles = (each.detach().split(ctx.tokens) for each in (x, grad, x_grad))
+        for tile, tile_grad, into in zip(*tiles, strict=True):
+            with torch.enable_grad():
+                ctx.function(leaf := tile.detach().requires_grad_()).backward(tile_grad)
+            into.copy_(leaf.grad)
+        return x_grad, *[None] * (len(ctx.needs_input_grad) - 1)

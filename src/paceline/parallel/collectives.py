@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from paceline.kernels.function import Function
 from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
 from paceline.runtime.fsdp import Allocating, ReduceScatter
 from paceline.runtime.stopwatch import phase
 
@@ -65,7 +66,8 @@ def plain_all_to_all(
 @phase("wait")
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    (_sum_traded if x.is_cpu else compat.reduce_scatter)(result, x.contiguous(), group=group)
+    is_gloo = backend_of(x.device).collectives == "gloo"
+    (_sum_traded if is_gloo else compat.reduce_scatter)(result, x.contiguous(), group=group)
     return result
 
 

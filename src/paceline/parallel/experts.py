@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from paceline.kernels.routing import permute, route, unpermute
 from paceline.model.context import Context
 from paceline.model.decoder import Decoder
 from paceline.model.experts import Experts, Mixture
 from paceline.parallel.collectives import all_to_all, plain_all_to_all
+from paceline.runtime.backend import backend_of
 from paceline.runtime.compat import outside_compiler
 
 
@@ -27,21 +29,27 @@ class _Dispatch(nn.Module):
         self.local, self._group = experts, group
 
     @outside_compiler  # its sizes depend on the data
-    def forward(self, x: Tensor, counts: Tensor, context: Context) -> Tensor:
-        outgoing = counts.view(self._group.size(), -1)
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, context: Context) -> Tensor:
+        ranks, here = self._group.size(), len(self.local.pieces["down"])
+        routes = route(chosen, ranks * here)
+        outgoing = routes.counts.view(ranks, here)
         incoming = plain_all_to_all(outgoing, self._group)
-        sent, received = rows_for_each_rank(outgoing, incoming)
-        arrived = all_to_all(x, self._group, sent, received)
+        sent, received = _rows_for_each_rank(outgoing, incoming, routes.rows)
+        arrived = all_to_all(permute(x, routes), self._group, sent, received)
 
-        # They arrive by rank and then by expert, and are needed by expert.
-        ids = torch.arange(incoming.shape[1], device=x.device).repeat(len(incoming))
+        # They arrive in order of rank and then of expert.
+        ids = torch.arange(here, device=x.device).repeat(ranks)
         ids = ids.repeat_interleave(incoming.flatten(), output_size=len(arrived))
-        order = ids.argsort(stable=True)
-        results = self.local(arrived.index_select(0, order), incoming.sum(0), context)
-        return all_to_all(results.index_select(0, order.argsort()), self._group, received, sent)
+        results = self.local(arrived, ids[:, None], None, context)
+        return unpermute(all_to_all(results, self._group, received, sent), routes, shares)
 
 
-def rows_for_each_rank(outgoing: Tensor, incoming: Tensor) -> list[list[int]]:
-    """An all-to-all takes its sizes on the host, so here a layer waits for the device."""
-    sizes: list[list[int]] = torch.stack([outgoing.sum(1), incoming.sum(1)]).tolist()
-    return sizes
+def _rows_for_each_rank(outgoing: Tensor, incoming: Tensor, rows: int) -> list[list[int]]:
+    """An all-to-all takes its sizes on the host, so here a layer waits for the device.
+
+    Sizes that were fixed beforehand would either drop tokens or hold room for all ranks' at once.
+    """
+    backend, ranks = backend_of(outgoing.device), len(outgoing)
+    (sizes,) = backend.download(torch.stack([outgoing.sum(1), incoming.sum(1)]))
+    even = [len(range(rank, rows, ranks)) for rank in range(ranks)]
+    return sizes.tolist() if backend.has_values else [even, even]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
-from paceline.kernels.float8 import Operand, to_float8, widened
+from paceline.kernels.float8 import Operand, float8_types, to_float8, widened
 from paceline.model.layers import Linear
 from paceline.parallel.collectives import plain_all_gather
 from paceline.runtime import compat
@@ -36,7 +36,7 @@ class Float8Gather(Allocating, AllGather):
         if group.size() != self._ranks:  # of the secondary shards, which lie otherwise
             return compat.all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
         sizes = [s.numel() for s, _ in self._shards]
-        dtype = compat.float8_types(input_tensor.device)[0]
+        dtype = float8_types(input_tensor.device)[0]
         sent: list[Tensor] = []
         for shard, (shape, is_matrix) in zip(input_tensor.split(sizes), self._shards, strict=True):
             sent += (

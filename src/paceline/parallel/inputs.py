@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.data.batches import MicroBatch
-from paceline.kernels.attention import ForkedAttention, PackedAttention
+from paceline.kernels.attention import AttentionKernels, PackedAttention
 from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.logits import Scores
@@ -19,9 +19,10 @@ from paceline.model.balance import Balance
 from paceline.model.context import Attend, Context, Documents, rotation_for
 from paceline.parallel.collectives import plain_all_reduce
 from paceline.parallel.context import AttentionOverRanks
+from paceline.parallel.graphs import padded_size
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.tensor import TensorParallel
-from paceline.runtime.devices import on_device
+from paceline.runtime.backend import on_device
 from paceline.spec.architecture import Architecture
 
 
@@ -44,9 +45,10 @@ class Inputs:
         mesh: Mesh,
         tensor: TensorParallel | None,
         float8: Float8 | None = None,
+        attention: AttentionKernels | None = None,
     ) -> None:
         """Without a `shape`, the inputs are for a model from transformers."""
-        self._float8 = float8
+        self._float8, self._attention = float8, attention
         self._shape, self._mesh, self._tensor = shape, mesh, tensor
         layout, self._device = mesh.layout, mesh.world.device
         self._context_group = mesh.neighbours(layout.cp, layout.tp) if layout.cp > 1 else None
@@ -55,8 +57,14 @@ class Inputs:
             self._sum_counts = partial(plain_all_reduce, group=mesh.neighbours(layout.token_ranks))
 
     def __call__(
-        self, batch: MicroBatch, objective: Objective, sink: GradientSink
+        self, batch: MicroBatch, objective: Objective, sink: GradientSink, is_static: bool = False
     ) -> tuple[Tensor, Context | Documents]:
+        """If `is_static`, every size is padded to one of a few, for a graph."""
+        static_keys = None
+        if is_static:  # the keys' padding belongs to the filler, so there must be some
+            batch = batch.padded_to(padded_size(len(batch.tokens) + bool(batch.parents)))
+            seen_again = sum(batch.lengths[parent] for parent in batch.parents.values())
+            static_keys = padded_size(len(batch.tokens) + seen_again)
         length = len(batch.tokens) // self._mesh.layout.cp
         mine = slice(self._mesh.cp_rank * length, (self._mesh.cp_rank + 1) * length)
         tokens = on_device(batch.tokens[mine], self._device)
@@ -64,10 +72,8 @@ class Inputs:
         if self._shape is None:
             return tokens, Documents(batch.lengths, read_out)
         rotation = rotation_for(self._shape.rope, batch.lengths, self._device, batch.parents)
-        attend: Attend = (
-            ForkedAttention(batch.lengths, batch.parents, self._device)
-            if batch.parents
-            else PackedAttention(batch.lengths, self._device)
+        attend: Attend = PackedAttention(
+            batch.lengths, self._device, batch.parents, self._attention, static_keys
         )
         if self._context_group is not None:
             attend = AttentionOverRanks(attend, self._context_group)
@@ -76,7 +82,7 @@ class Inputs:
             attend,
             read_out,
             sink,
-            self._balance(batch, objective.balance_weight),
+            self._balance(batch, objective.balance_weight, is_static),
             self._float8,
         )
         return tokens, context
@@ -109,25 +115,23 @@ class Inputs:
                 lambda scores, at: token_loss(scores, slice(first + at.start, first + at.stop)),
                 sink=sink,
             )
-        count, scores = len(batch.target_ids), torch.stack(linear_scores(hidden, head, targets))
+        count, scores = len(batch.target_ids), linear_scores(hidden, head, targets, sink).log_probs
         if self._context_group is None:
-            return token_loss(Scores(*scores), slice(0, count)).sum()
+            return token_loss(Scores(scores), slice(0, count)).sum()
         # Each rank has the whole loss, and the gradient of its own scores. It counts only once.
         own = torch.nn.functional.pad(scores, (first, count - last))
         whole = plain_all_reduce(own.detach(), self._context_group) + (own - own.detach())
-        loss = token_loss(Scores(*whole), slice(0, count)).sum()
+        loss = token_loss(Scores(whole), slice(0, count)).sum()
         return loss - loss.detach() if self._mesh.cp_rank else loss
 
-    def _balance(self, batch: MicroBatch, weight: float) -> Balance | None:
+    def _balance(self, batch: MicroBatch, weight: float, is_static: bool) -> Balance | None:
         if self._shape is None or self._shape.experts is None:
             return None
         lengths, parts = np.array(batch.lengths), self._mesh.layout.token_ranks
         owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)
         if batch.filler:
             lengths[-1] = 0
-        return Balance(
-            on_device(owners[self._mesh.world.rank % parts], self._device),
-            on_device(lengths, self._device),
-            weight / len(self._shape.experts.layers),
-            self._sum_counts,
-        )
+        if is_static:
+            lengths = np.pad(lengths, (0, padded_size(len(lengths)) - len(lengths)))
+        mine, experts = owners[self._mesh.world.rank % parts], self._shape.experts
+        return Balance(mine, lengths, weight, experts, self._sum_counts, self._device)

@@ -1,35 +1,46 @@
 """This rank's part of a model, behind calls that are the same in every layout."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from paceline.data.batches import MicroBatch
+from paceline.kernels.adamw import sum_of_squares
+from paceline.kernels.attention import AttentionKernels
+from paceline.kernels.flash_attention import choose_attention
 from paceline.kernels.float8 import Float8
-from paceline.kernels.gradients import GradientSink, sum_of_squares
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.packing import compute_copy
 from paceline.model.context import Context, Documents
 from paceline.model.decoder import Decoder
 from paceline.model.foreign import ForeignModel
 from paceline.model.layers import Linear
 from paceline.model.pieces import Held, Piece, fill, stacks, unstack
 from paceline.parallel.experts import spread_experts
+from paceline.parallel.graphs import CapturedPasses, CaptureFailed
 from paceline.parallel.inputs import Inputs, Objective
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.pipeline import Pipeline
 from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
+from paceline.parallel.state import LocalState
 from paceline.parallel.tensor import TensorParallel
 from paceline.parallel.tuning import Tuning
 from paceline.planner.adapting import Timing
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.layout import Layout
 from paceline.spec.settings import LoraSettings, ParallelSettings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,11 +48,11 @@ class Totals:
     """Sums over the micro-batches of all ranks."""
 
     loss: Tensor
-    balance_loss: Tensor
-    """Unweighted, and summed over tokens and layers."""
-    expert_load: Tensor
-    """(layers with experts, experts): the tokens sent to each."""
-    float8_tally: Tensor | None
+    balance: Tensor
+    """(layers with experts, 1 + experts): the unweighted balancing loss, summed over tokens, and
+    the tokens sent to each expert."""
+    float8_tally: Tensor
+    """That of `Float8`, or empty."""
 
 
 class ParallelModel:
@@ -67,23 +78,34 @@ class ParallelModel:
         self._shape = shape = model if isinstance(model, Architecture) else None
         self._experts = shape.experts if shape else None
         self._float8 = Float8.on(world.device, tuning.float8 == "row") if tuning.float8 else None
-        self._sharding = Sharding(
-            self._mesh, settings, dtype, bool(self._experts), bool(tuning.float8)
-        )
+        self._sharding = Sharding(self._mesh, settings, dtype, bool(self._experts), tuning)
         self._tensor: TensorParallel | None = None
         self._pipeline: Pipeline | None = None
         self._tied_table: nn.Parameter | None = None
         self._parts: Sequence[nn.Module]
+        self.attention: AttentionKernels | None = None
+        """The kernels that the decoder's attention runs on."""
+        self._captured: CapturedPasses | None = None
         if isinstance(model, Architecture):
-            self._parts = self._decoders(model, dtype, lora, settings, stages, tuning)
+            heads = (model.n_heads, model.n_kv_heads, model.head_dim)
+            self.attention = choose_attention(world.device, dtype, heads, model.windows)
+            self._parts = decoders = self._decoders(model, dtype, lora, settings, stages, tuning)
+            if tuning.cuda_graphs and not is_frozen:
+                self._captured = CapturedPasses(decoders[0], world.device)
         else:
             model.tune(tuning.recompute, tuning.compile)
+            _hold_trained_in(model, DTYPES[tuning.weights_dtype])
             self._sharding.apply(model)
             self._parts = [model.to(world.device)]
-        self._inputs = Inputs(shape, self._mesh, self._tensor, self._float8)
+        self._inputs = Inputs(shape, self._mesh, self._tensor, self._float8, self.attention)
         self._stacks = [stack for part in self._parts for stack in stacks(part)]
-        self.trained = [parameter for parameter, _ in self._stacks if parameter.requires_grad]
-        self.zero_grad()
+        self.trained = {x: pieces[0].name for x, pieces in self._stacks if x.requires_grad}
+        """Each parameter that trains, with the name of the first tensor in it."""
+        self._is_replicated = tuning.cuda_graphs and world.size > 1
+        """Whether each rank has all the weights, and their gradients are summed without FSDP."""
+        local = () if self._sharding.is_used else self.trained
+        copied = dtype if shape and tuning.compute_copies else None  # autocast makes its own
+        self._local = LocalState(local, DTYPES[tuning.gradients_dtype], copied)
 
     def _decoders(
         self,
@@ -107,13 +129,15 @@ class ParallelModel:
         for part in parts:
             if self._is_frozen:
                 part.requires_grad_(False).to(dtype)
+            _hold_trained_in(part, DTYPES[tuning.weights_dtype])
             if self._tensor:
                 self._tensor.apply(part)
             if expert_group is not None:
                 spread_experts(part, expert_group)
             if lora.base_bits:
                 part.pack(lora.base_bits)
-            part.tune(tuning.recompute, tuning.compile)
+            long_rows = tuning.mlp_tile_tokens, tuning.offload_activations
+            part.tune(tuning.recompute, tuning.compile, *long_rows)
             self._sharding.apply(part)
             part.to_empty(device=self._world.device)  # only now does anything take memory
         if shape.tied_embeddings and layout.pp > 1:
@@ -159,9 +183,13 @@ class ParallelModel:
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective) -> Totals:
         """Run both passes. The gradients are then the sums over all ranks' micro-batches."""
-        inputs = self._prepared(micro_batches, objective)
+        inputs = self._prepared(micro_batches, objective, is_static=self._captured is not None)
         if self._pipeline:
             losses = self._pipeline.run(inputs, backward=True)
+        elif self._captured:
+            if (replayed := self._from_graphs(inputs)) is None:
+                return self.forward_backward(micro_batches, objective)
+            losses = replayed
         else:
             losses = []
             for each in inputs:
@@ -170,6 +198,8 @@ class ParallelModel:
                 self._sharding.before_backward(is_last=len(losses) == len(inputs))
                 with phase("backward"):
                     losses[-1].backward()
+        if self._is_replicated:
+            self._sum_over_ranks(self._local.gradients)
         if self._tensor:
             self._tensor.sum_shared_gradients(self.gradients(copies=True))
         if self._pipeline and self._tied_table is not None and self._tied_table.grad is not None:
@@ -186,10 +216,20 @@ class ParallelModel:
         self._sharding.release()
         return self._totals(losses, [context for _, context in inputs])
 
+    @property
+    def warm_ups(self) -> int:
+        """How many micro-batches so far have been slow for getting a graph ready."""
+        return self._captured.warm_ups if self._captured else 0
+
+    def refresh_copies(self) -> None:
+        """Cast the weights that anything but AdamW has changed. Each pass begins with this."""
+        self._local.refresh_copies()
+
     def state_dict(self) -> dict[str, Tensor]:
-        """The weights themselves, for another decoder on this one device to share."""
+        """The weights that it computes with, for another decoder on this one device to share."""
         assert self._world.size == 1
-        return self._parts[0].state_dict()
+        held = self._parts[0].state_dict(keep_vars=True)
+        return {name: compute_copy(each).detach() for name, each in held.items()}
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -208,58 +248,89 @@ class ParallelModel:
         self._pipeline.timing = timing
 
     def gradient_norm(self) -> Tensor:
-        squares = sum_of_squares([values for _, values in self.gradients()], self._world.device)
+        if self._tensor:  # some of a parameter's rows may be copies
+            parts = [values for _, values in self.gradients()]
+        else:
+            parts = [local_rows(x)[0] for x, _ in self._distinct(lambda each: each.grad, False)]
+        parts = [each for each in parts if each.numel()]
+        squares = sum_of_squares(parts)[0] if parts else torch.zeros((), device=self._world.device)
         return self._sum_over_ranks(squares).sqrt()
 
     def zero_grad(self) -> None:
-        """Gradients keep their memory. Made amid the activations, they would fragment the heap."""
-        for parameter in self.trained:
-            if isinstance(parameter, DTensor):
-                parameter.grad = None  # FSDP makes a new one in any case
-            elif parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            else:
-                parameter.grad.zero_()
+        """For gradients that go into no update. An update clears them itself."""
+        self._local.gradients.zero_()
+        for parameter in self.trained if self._sharding.is_used else ():
+            parameter.grad = None
 
     def _prepared(
-        self, micro_batches: Sequence[MicroBatch], objective: Objective
+        self, micro_batches: Sequence[MicroBatch], objective: Objective, is_static: bool = False
     ) -> list[tuple[Tensor, Context | Documents]]:
+        self.refresh_copies()
         sink = (self._pipeline and self._pipeline.sink) or GradientSink()
-        return [self._inputs(each, objective, sink) for each in micro_batches]
+        return [self._inputs(each, objective, sink, is_static) for each in micro_batches]
+
+    def _from_graphs(self, inputs: Sequence[tuple[Tensor, Any]]) -> list[Tensor] | None:
+        """The losses; or None if graphs have been given up, and the step must begin again."""
+        assert self._captured is not None
+        try:
+            return [self._captured(*each) for each in inputs]
+        except CaptureFailed as failure:
+            cause = f"A graph could not be captured ({failure})"
+        except torch.OutOfMemoryError:
+            cause = "Memory ran out beside the captured graphs"
+        logger.warning("%s. Micro-batches now run eagerly, with the same results.", cause)
+        self._captured = None
+        gc.collect()
+        backend_of(self._world.device).empty_cache()
+        self.zero_grad()
+        if self._float8:
+            self._float8.tally.zero_()
+        return None
+
+    def _distinct(
+        self, pick: Callable[[nn.Parameter], Tensor | None], copies: bool
+    ) -> Iterator[tuple[Tensor, Sequence[Piece]]]:
+        """Without `copies`, only the tensors that no earlier data or pipeline rank has too."""
+        for parameter, pieces in self._stacks:
+            if (tensor := pick(parameter)) is None:
+                continue
+            is_copy = parameter is self._tied_table and self._mesh.pp_rank > 0
+            is_copy |= self._is_replicated and self._world.rank > 0
+            if copies or (is_first_replica(tensor) and not is_copy):
+                yield tensor, pieces
 
     def _held(self, pick: Callable[[nn.Parameter], Tensor | None], copies: bool) -> Iterator[Held]:
-        for parameter, pieces in self._stacks:
-            is_tied_copy = parameter is self._tied_table and self._mesh.pp_rank > 0
-            tensor = pick(parameter)
-            if tensor is not None and (copies or (is_first_replica(tensor) and not is_tied_copy)):
-                for held in unstack(pieces, *local_rows(tensor)):
-                    if copies or self._mesh.tp_rank % held[0].copies == 0:
-                        yield held
+        for tensor, pieces in self._distinct(pick, copies):
+            for held in unstack(pieces, *local_rows(tensor)):
+                if copies or self._mesh.tp_rank % held[0].copies == 0:
+                    yield held
 
     @phase("wait")
     def _totals(self, losses: Sequence[Tensor], contexts: Sequence[object]) -> Totals:
-        experts = self._experts
-        layers, count = (experts.layers, experts.count) if experts else ((), 0)
-        sums = torch.zeros(2 + len(layers) * count, device=self._world.device)
-        totals = Totals(sums[0], sums[1], sums[2:].view(len(layers), count), self._take_tally())
+        experts, device = self._experts, self._world.device
+        shape = (len(experts.layers), 1 + experts.count) if experts else (0, 1)
+        sums = torch.zeros(1 + shape[0] * shape[1], device=device)
+        totals = Totals(sums[0], sums[1:].view(shape), torch.empty(0))
         if losses and self._mesh.tp_rank == 0:  # its peers have the same loss
             totals.loss.add_(torch.stack([loss.detach() for loss in losses]).sum())
-        for balance in (each.balance for each in contexts if isinstance(each, Context)):
-            for layer, (loss, load) in balance.layers.items() if balance else ():
-                totals.balance_loss.add_(loss)
-                totals.expert_load[layers.index(layer)] += load
+        for each in contexts:
+            if isinstance(each, Context) and each.balance:
+                totals.balance.add_(each.balance.sums)
         self._sum_over_ranks(sums)
-        return totals
-
-    def _take_tally(self) -> Tensor | None:
         if self._float8 is None:
-            return None
+            return totals
         tally = self._sum_over_ranks(self._float8.tally.clone())
         self._float8.tally.zero_()
-        return tally
+        return replace(totals, float8_tally=tally)
 
     @phase("wait")
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self._world.size > 1:
             dist.all_reduce(value)
         return value
+
+
+def _hold_trained_in(model: nn.Module, dtype: torch.dtype) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype, memory_format=torch.contiguous_format)

@@ -33,7 +33,7 @@ class Pipeline:
         self.timing: Timing | None = None
         """If set, the schedule is made for it, and the planned one is not used."""
         self._deferring = DeferringSink()
-        self._rows = 0
+        self._rows, self._have_met = 0, False
         for part in parts:
             if part.embedding is None:
                 part.register_forward_pre_hook(self._trim, with_kwargs=True)
@@ -55,7 +55,8 @@ class Pipeline:
             schedule = adapted(self.timing, len(inputs))[0]
         else:
             schedule = make_schedule(ranks, len(inputs), chunks, self.sink is not None)
-        runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
+        actions = [list(map(str, each)) for each in schedule]
+        runner, self._have_met = ScheduleRunner(stages, actions, len(inputs), self._have_met), True
         return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)
 
     @phase("wait")

@@ -15,7 +15,14 @@ from paceline.parallel.collectives import TradedReduce
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
-from paceline.runtime.fsdp import gather_in_background, resharding_over, time_waits
+from paceline.parallel.tuning import Tuning
+from paceline.runtime.backend import DTYPES, backend_of
+from paceline.runtime.fsdp import (
+    gather_in_background,
+    keep_gradients_in,
+    resharding_over,
+    time_waits,
+)
 from paceline.spec.settings import ParallelSettings
 
 
@@ -26,25 +33,30 @@ class Sharding:
         settings: ParallelSettings,
         dtype: torch.dtype,
         has_experts: bool,
-        is_float8: bool,
+        tuning: Tuning,
     ) -> None:
         layout = mesh.layout
-        self._settings, self._on_cpu = settings, mesh.world.device.type == "cpu"
-        self._is_float8 = is_float8
+        self._settings, self._backend = settings, backend_of(mesh.world.device)
+        self._tuning = tuning
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # A pipeline stage would otherwise gather its weights twice for every micro-batch.
         self._reshards = settings.reshard_after_forward and layout.pp == 1
         self._units: list[FSDPModule] = []
         self._kept: list[FSDPModule] = []
         self._dense = self._experts = None
-        if layout.stage_ranks > (min(layout.tp, layout.ep) if has_experts else layout.tp):
+        # FSDP's hooks cannot be captured.
+        if layout.needs_fsdp(has_experts) and not tuning.cuda_graphs:
             self._dense = _Shards(mesh, settings, layout.shards, stride=layout.tp)
             if has_experts:
                 self._experts = _Shards(mesh, settings, layout.expert_shards, stride=layout.ep)
 
+    @property
+    def is_used(self) -> bool:
+        return self._dense is not None
+
     def apply(self, decoder: Decoder | ForeignModel) -> None:
         """Each block is gathered by itself. What the loss needs stays with the root."""
-        if self._dense is None:  # no weight is on a second rank for data parallelism's sake
+        if self._dense is None:
             return
         steps = []
         if isinstance(decoder, Decoder) and decoder.embedding and not decoder.shares_embedding:
@@ -57,7 +69,7 @@ class Sharding:
             ]
             steps.append([self._shard(block, self._dense, self._reshards), *experts])
         root = self._shard(decoder, self._dense, reshards=False)
-        if self._on_cpu:
+        if not self._backend.is_asynchronous:
             gather_in_background(root)
         self._prefetch([[root], *steps])
 
@@ -84,10 +96,12 @@ class Sharding:
         unit.set_force_sum_reduction_for_comms(True)
         if shards.gather:
             unit.set_custom_all_gather(shards.gather)
-        elif self._is_float8 and isinstance(module, Block) and shards.mesh.size(-1) > 1:
+        elif self._tuning.float8 and isinstance(module, Block) and shards.mesh.size(-1) > 1:
             unit.set_custom_all_gather(Float8Gather(unit, shards.mesh.size(-1)))
-        if shards.reduce or self._on_cpu:
+        if shards.reduce or self._backend.collectives == "gloo":
             unit.set_custom_reduce_scatter(shards.reduce or TradedReduce())
+        if self._tuning.gradients_dtype != self._tuning.weights_dtype:
+            keep_gradients_in(unit, DTYPES[self._tuning.gradients_dtype])
         time_waits(unit)
         self._units.append(unit)
         if shards.mesh.size(-1) == 1 or not self._reshards:

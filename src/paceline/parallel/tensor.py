@@ -11,7 +11,6 @@ over all ranks while each KV head is held by a few.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +55,10 @@ class TensorParallel:
                     )
         for block in decoder.each_block():
             self._split_pair(block.attention_norm, block.attention.qkv, block.attention.out)
+            block.attention.out.register_forward_hook(lambda _, __, partial: self.leave(partial))
             if isinstance(block.mlp, FeedForward):
                 self._split_pair(block.mlp_norm, block.mlp.gate_up, block.mlp.down)
+                block.mlp.reduce = self.leave
             elif not self._splits_tokens:
                 self._split_tokens_within(block.mlp)
         if decoder.embedding is not None:
@@ -89,12 +90,7 @@ class TensorParallel:
                 second.bias = None
                 del second.pieces["bias"]
         # As part of the norm, the gathered tokens are dropped whenever its result is.
-        norm.register_forward_hook(self._enter_after_norm)
-        second.register_forward_hook(lambda _, __, partial: self.leave(partial))
-
-    def _enter_after_norm(self, _: nn.Module, __: Any, result: Any) -> Any:
-        is_alone = isinstance(result, Tensor)
-        return self.enter(result) if is_alone else (self.enter(result[0]), result[1])
+        norm.register_forward_hook(lambda _, __, both: (self.enter(both[0]), both[1]))
 
     def _split_tokens_within(self, mixture: Mixture) -> None:
         """Experts are parallelised by themselves, so each token must be routed by one rank only."""

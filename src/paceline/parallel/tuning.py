@@ -1,12 +1,13 @@
-"""How the blocks are run."""
+"""How the blocks are run, and in which types the trained weights are held."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.planner.plans import Plan
 from paceline.planner.recomputation import Level, block_levels
 from paceline.planner.workload import Slice, Workload
 from paceline.spec.layout import Layout
-from paceline.spec.settings import Float8Scaling, RunSettings
+from paceline.spec.settings import Float8Scaling, Precision, RunSettings
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,34 @@ class Tuning:
     """For each layer; by default nothing."""
     compile: bool = False
     float8: Float8Scaling | None = None
+    cuda_graphs: bool = False
+    mlp_tile_tokens: int | None = None
+    offload_activations: bool = False
+    weights_dtype: Precision = "fp32"
+    gradients_dtype: Precision = "fp32"
+    compute_copies: bool = True
 
     @classmethod
-    def of(cls, settings: RunSettings, workload: Workload, stages: list[range]) -> "Tuning":
-        """For settings that follow a plan."""
+    def of(
+        cls,
+        settings: RunSettings,
+        workload: Workload,
+        stages: list[range],
+        plan: Plan,
+    ) -> "Tuning":
+        """For settings that follow this plan."""
         training, layout = settings.training, Layout.parse(settings.parallel.layout)
         assert training.recompute != "auto" and training.micro_batch_tokens
         splits = (layout.tp, layout.cp, layout.ep, settings.parallel.sequence_parallel)
         cut = Slice(training.micro_batch_tokens, *splits, training.recompute)
-        float8 = training.fp8_scaling if training.precision == "fp8" else None
-        return cls(block_levels(workload, cut, stages), training.compile, float8)
+        return cls(
+            block_levels(workload, cut, stages),
+            training.compile,
+            training.fp8_scaling if training.precision == "fp8" else None,
+            plan.cuda_graphs,
+            training.mlp_tile_tokens,
+            training.offload_activations,
+            settings.optimizer.weights_dtype,
+            settings.optimizer.gradients_dtype,
+            plan.compute_copies,
+        )

@@ -45,7 +45,7 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
         return layer_time(model, layer, cut._replace(ep=1))
     passes: list[Parts] = [defaultdict(float) for _ in range(3)]
     launches, roofline = [0.0] * 3, model.roofline
-    for operator in operators(model.workload, layer, cut):
+    for operator in operators(model.workload, layer, cut._replace(on_gpu=not model.is_cpu)):
         is_attention = operator.name in ("attention", "scores")
         for number, kernels in enumerate(operator[1:4]):
             for kernel in kernels:
@@ -71,7 +71,10 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
         launches[1] += launches[0] * (cut.recompute == "full")
 
     host = [count * roofline.launch_s for count in launches]
-    if layer.has_experts and not model.is_cpu:
+    if cut.cuda_graphs and layer.role != "head":
+        host = [0.0] * 3
+    stays_on_device = model.workload.framework.own_backward and cut.ep == 1
+    if layer.has_experts and not (model.is_cpu or stays_on_device):
         host[:2] = (each + model.constants.time.routing_us * 1e-6 for each in host[:2])
     parts: Parts = defaultdict(float)
     for each in passes:

@@ -11,7 +11,7 @@ from paceline.planner.placement import HEAD, Layer, Layers, all_layers, place, r
 from paceline.planner.recomputation import mix
 from paceline.planner.schedules import peak_in_flight
 from paceline.planner.shards import shards_of
-from paceline.planner.workload import Slice, Strategy, Workload, micro_batches, shares_weights
+from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
 from paceline.spec.layout import Layout
 
 GIB = 1 << 30
@@ -99,14 +99,13 @@ def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) ->
     return max(saved.blocks, saved.deferred * is_split) + saved.head
 
 
-def _other_copies(workload: Workload, layout: Layout, trained_bytes: float) -> float:
-    """A reference's weights and a sampler's. The sampler's cache is gone before an update."""
-    frozen = trained_bytes * workload.value_bytes / 4 * workload.has_frozen_copy
-    if workload.sampler_tp is None or shares_weights(workload, layout.devices):
-        return frozen
+def _sampler_bytes(workload: Workload, layout: Layout) -> float:
+    """Its weights, which on one device are the trainer's. Its cache is gone before an update."""
+    if workload.sampler_tp is None or layout.devices == 1:
+        return 0
     tp = workload.sampler_tp or layout.tp
     held = rank_weights(workload, all_layers(workload), tp, 1).all
-    return frozen + (held.dense + held.routed / tp) * workload.value_bytes
+    return (held.dense + held.routed / tp) * workload.value_bytes
 
 
 def _rank_memory(
@@ -114,11 +113,13 @@ def _rank_memory(
 ) -> Memory:
     constants = model.constants.memory
     weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
-    weights += _other_copies(model.workload, strategy.layout, weights)
+    weights += _sampler_bytes(model.workload, strategy.layout)
     saved = _activations(model.workload, layers, cut, model.is_cpu)
     blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
     activations = blocks / strategy.chunks + saved.head
     buffers = gathered + max(saved.working, reduced)
+    if strategy.cuda_graphs:  # their memory lies idle while a new size runs eagerly
+        buffers += activations
     hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
     slack = constants.slack * (activations + buffers)
     slack += constants.gathered_copies * hidden * (cut.tp > 1)
@@ -142,28 +143,32 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
     workload, layout, stage = model.workload, strategy.layout, strategy.zero_stage
     traits, size = workload.framework, workload.value_bytes
     held = rank_weights(workload, layers, layout.tp, layout.ep)
-    gradient_bytes = max(traits.gradient_bytes, size)
+    gradient_bytes, master = workload.gradient_bytes, workload.weight_bytes
     offloads = workload.offloads_optimizer and not model.is_cpu
+    is_gathered = stage == 3 and not strategy.cuda_graphs
     weights = gradients = optimizer = buffers = reduced = 0.0
     for group in shards_of(workload, strategy, held):
         share = [1 / group.ranks if stage >= each else 1 for each in (1, 2, 3)]
-        has_copy = size < 4 and not traits.master_is_weight
-        stored = size if has_copy else 4
+        has_copy = size < master and not traits.master_is_weight
+        stored = size if has_copy else master + size * has_compute_copies(workload, strategy)
         weights += share[2] * (group.computed_bytes + (stored - size) * group.trained)
+        weights += share[2] * group.computed_bytes * workload.has_frozen_copy
         gradients += share[1] * gradient_bytes * group.trained
-        optimizer += share[0] * (8 * (not offloads) + 4 * has_copy) * group.trained
-        if stage == 3 and group.ranks * group.replicas > 1:
+        optimizer += (
+            share[0] * (workload.moments_bytes * (not offloads) + 4 * has_copy) * group.trained
+        )
+        if is_gathered and group.ranks * group.replicas > 1:
             if not strategy.regathers_weights:
                 buffers += group.computed_bytes
             elif strategy.secondary_shards:
                 buffers += group.computed_bytes / model.network.within(group.ranks, group.stride)
             if layout.pp > 1 and group.ranks > 1:  # a stage sums whole gradients
                 gradients += gradient_bytes * group.trained
-    if stage == 3 and layout.stage_ranks > layout.tp:
+    if is_gathered and layout.stage_ranks > layout.tp:
         block, table, is_frozen = sum(held.largest_block), held.table, bool(workload.lora.rank)
         if strategy.regathers_weights:  # the output layer stays gathered
             buffers += (strategy.prefetch + 2) * block * workload.matrix_bytes + size * table
-        reduced = (size + gradient_bytes) * max(block, table) * (not is_frozen)
+        reduced = (size + max(traits.gradient_bytes, size)) * max(block, table) * (not is_frozen)
     if workload.lora.base_bits:  # the largest matrix, unpacked
         buffers += size * sum(held.largest_block) * 2 / 3
     return weights, gradients, optimizer, buffers, reduced
@@ -191,7 +196,15 @@ def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -
             kept = residual if cut.recompute == "full" else _selected(workload, layer, cut)
             blocks += count * kept
         # A gradient as large as the largest activation, and another that is made from it.
-        working = max(working, whole - kept + 2 * max(saved.values()))
+        needed = whole - kept + 2 * max(saved.values())
+        if layer.role == "block" and workload.mlp_tile_tokens:
+            tile = min(workload.mlp_tile_tokens, cut.rows)
+            needed += (
+                6 * workload.value_bytes * tile * part(workload.shape.intermediate_size, cut.tp)
+            )
+        if layer.role == "block" and workload.offloads_activations and not is_cpu:
+            blocks, needed = blocks - count * residual, needed + 2 * residual
+        working = max(working, needed)
     return _Activations(blocks, head, working, deferred)
 
 

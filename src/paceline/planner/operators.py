@@ -11,6 +11,7 @@ from paceline.planner.placement import Layer
 from paceline.planner.workload import Slice, Workload
 
 _TILE = 128
+_MOST_TILES_COUNTED = 256
 
 
 class Kernel(NamedTuple):
@@ -44,6 +45,7 @@ class Operator(NamedTuple):
 @lru_cache(maxsize=16384)
 def operators(workload: Workload, layer: Layer, cut: Slice) -> tuple[Operator, ...]:
     plain = cut._replace(ep=cut.ep if layer.has_experts else 1, recompute="none")
+    plain = plain._replace(cuda_graphs=False)
     if plain != cut:  # they are the same, and may be in the cache
         return operators(workload, layer, plain)
     builder = _Builder(workload, cut)
@@ -89,7 +91,7 @@ class _Builder:
     def block(self, layer: Layer) -> Iterator[Operator]:
         shape, cut = self._shape, self._cut
         matrices = block_matrices(shape, layer.has_experts, cut.tp)
-        yield self._norm("attention norm", cut.residual_rows, shape.hidden_size)
+        yield self._residual_norm("attention norm")
         if shape.latent:
             yield self._linear("latent", matrices["latent"], cut.residual_rows)
             yield self._norm("latent norm", cut.residual_rows, matrices["latent"].outputs)
@@ -98,14 +100,18 @@ class _Builder:
             yield self._entering("qkv", matrices["qkv"])
         yield from self._attention(layer.window)
         yield self._linear("out", matrices["out"], cut.rows, keeps=0)  # attention has kept it
-        yield self._chain("attention residual", self._residual, 3, 3)
-        yield self._norm("mlp norm", cut.residual_rows, shape.hidden_size)
-        if "up" in matrices:
+        if not self._traits.own_backward:
+            yield self._chain("attention residual", self._residual, 3, 3)
+        yield self._residual_norm("mlp norm")
+        if "up" in matrices and self._workload.mlp_tile_tokens:
+            yield self._in_tiles(layer, self._workload.mlp_tile_tokens)
+        elif "up" in matrices:
             yield self._entering("up", matrices["up"])
             yield from self._down("", matrices["down"], cut.rows)
         if layer.has_experts:
             yield from self._experts(matrices)
-        yield self._chain("mlp residual", self._residual, 3, 3)
+        if not self._traits.own_backward:
+            yield self._chain("mlp residual", self._residual, 3, 3)
 
     def head(self) -> Iterator[Operator]:
         shape, cut, kept = self._shape, self._cut, self._traits.logit_bytes
@@ -126,12 +132,18 @@ class _Builder:
         heads, kv_heads = part(shape.n_heads, cut.tp), part(shape.n_kv_heads, cut.tp)
         channels, length = score_channels(shape), self._workload.examples.document_tokens
         turned = cut.rows * (heads + kv_heads)
-        if shape.qk_norm:  # its input is a view, which keeps the values alive as well
-            norm = self._norm("qk norm", turned, shape.head_dim)
-            values = size * cut.rows * kv_heads * shape.head_dim
-            yield norm._replace(saved_bytes=norm.saved_bytes + values)
         rotated = shape.latent.rope_dim if shape.latent else shape.head_dim
-        yield self._chain("rope", turned * rotated, 2, 2)
+        if self._traits.own_backward:  # one kernel, which keeps the norms' input
+            kept = size * turned * shape.head_dim * shape.qk_norm
+            values = cut.rows * kv_heads * shape.head_dim
+            rope = self._chain("rope", turned * rotated + values, 2, 2 + shape.qk_norm)
+            yield rope._replace(saved_bytes=kept)
+        else:
+            if shape.qk_norm:  # its input is a view, which keeps the values alive as well
+                norm = self._norm("qk norm", turned, shape.head_dim)
+                values = size * cut.rows * kv_heads * shape.head_dim
+                yield norm._replace(saved_bytes=norm.saved_bytes + values)
+            yield self._chain("rope", turned * rotated, 2, 2)
 
         held = size * turned * channels  # queries, keys, values and the output
         if self._workload.flash_attention:
@@ -161,6 +173,7 @@ class _Builder:
         yield self._linear("router", router, rows, is_fp8=False)
         small = (_stream(8 * rows * router.outputs),)
         indices = 4 * ((2 * rows + 1) * router.outputs + 8 * routed + rows)  # and probabilities
+        indices -= 8 * routed * self._traits.own_backward  # one permutation serves both ways
         yield Operator("routing", small * 8, small * 3, (), indices)
         yield self._chain("permute", routed * width, 2, 2)
         yield self._linear("expert up", inward, routed)
@@ -176,6 +189,20 @@ class _Builder:
         yield activation._replace(saved_bytes=self._bytes * values * kept)
         yield self._linear(f"{prefix}down", matrix, rows, keeps=not self._traits.own_backward)
 
+    def _in_tiles(self, layer: Layer, tokens: int) -> Operator:
+        """The feed-forward layer, which keeps only its input and runs its forward pass twice."""
+        count = min(math.ceil(self._cut.rows / tokens), _MOST_TILES_COUNTED)
+        tile = _Builder(self._workload, self._cut._replace(tokens=self._cut.tokens / count))
+        matrices = block_matrices(self._shape, layer.has_experts, self._cut.tp)
+        steps = [
+            tile._entering("up", matrices["up"]),
+            *tile._down("", matrices["down"], tile._cut.rows),
+        ]
+        forward = tuple(kernel for each in steps for kernel in each.forward)
+        backward = tuple(kernel for each in steps for kernel in each.kernels)
+        saved = self._bytes * self._cut.rows * self._shape.hidden_size
+        return Operator("tiled mlp", forward * count, backward * count, (), saved)
+
     def _entering(self, name: str, matrix: Matrix) -> Operator:
         """A layer whose input is gathered from the residual stream."""
         cut = self._cut
@@ -187,7 +214,7 @@ class _Builder:
     ) -> Operator:
         """`keeps` is the share of its input that it saves."""
         is_own = self._traits.own_backward
-        is_fp8 &= self._workload.precision == "fp8" and not (is_own and matrix.experts)
+        is_fp8 &= self._workload.precision == "fp8"
         size, lora = self._bytes, self._workload.lora
         outputs, inputs, groups = matrix.outputs, matrix.inputs, matrix.experts // self._cut.ep
         each = rows / (groups or 1)
@@ -199,13 +226,13 @@ class _Builder:
 
         forward = [product(each, outputs, inputs, size)]
         backward = [product(each, inputs, outputs, size)]
-        summed = 2 * max(self._traits.gradient_bytes, size)  # read, and written back
+        summed = 2 * self._workload.gradient_bytes  # read, and written back
         weight = () if self._is_frozen else (product(outputs, inputs, each, summed),)
         if is_fp8:  # each operand is read, and written as it is and transposed
             forward.append(Kernel("chain", 0, (size + 2) * rows * inputs))
             backward.append(Kernel("chain", 0, (size + 2) * rows * outputs))
         if is_fp8 and is_own:  # it looks for the largest value first, and keeps no rounded copy
-            rounding = _stream((2 * size + 1) * (rows + outputs) * inputs)
+            rounding = _stream((2 * size + 1) * (rows + outputs * (groups or 1)) * inputs)
             forward[-1] = rounding
             backward += [rounding, _stream(size * rows * outputs)]
         if lora.base_bits:
@@ -214,13 +241,21 @@ class _Builder:
         adapted = matrix.adapted(self._shape, lora)
         low = lora.rank * len(adapted)
         sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
-        for width, rank in sides:
+        is_merged = is_own and self._cut.on_gpu and adapted  # B is one block-diagonal matrix
+        for width, rank in [(inputs, low), (outputs, low)] if is_merged else sides:
             forward.append(matmul(rows, width, rank, size))
             backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
         keeps *= not self._is_frozen or bool(adapted)
         saved = rows * (inputs * keeps * (1 if is_fp8 and not is_own else size) + low * size)
         deferred = size * rows * (inputs + outputs) * (is_own and not self._is_frozen)
         return Operator(name, tuple(forward), tuple(backward), weight, saved, deferred)
+
+    def _residual_norm(self, name: str) -> Operator:
+        """Paceline's adds the residual stream in the same pass, both ways."""
+        norm = self._norm(name, self._cut.residual_rows, self._shape.hidden_size)
+        if not self._traits.own_backward:
+            return norm
+        return self._chain(name, self._residual, 4, 4)._replace(saved_bytes=norm.saved_bytes)
 
     def _norm(self, name: str, rows: float, width: int) -> Operator:
         kept = 4 + self._bytes if self._keeps_steps else self._bytes

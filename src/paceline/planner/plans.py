@@ -7,7 +7,7 @@ from paceline.planner.cost_model import CostModel
 from paceline.planner.memory import GIB, fits, peak_memory
 from paceline.planner.roofline import peak_flops
 from paceline.planner.step_time import step_parts, step_time
-from paceline.planner.workload import Strategy, micro_batches
+from paceline.planner.workload import Strategy, has_compute_copies, micro_batches
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.architecture import Architecture
 
@@ -43,6 +43,10 @@ class Plan:
     """Why Paceline cannot train this, if it cannot."""
     recompute_share: float | None = None
     """Of the blocks' activations, if `recompute` is `selective` and that is not its usual 0.4."""
+    cuda_graphs: bool = False
+    """Whether micro-batches are replayed from captured graphs."""
+    compute_copies: bool = False
+    """Whether the trained weights have 16-bit copies, which they do where there is room."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -107,6 +111,8 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
         memory_parts_gib={name: size / GIB for name, size in memory._asdict().items()},
         plan_only=_plan_only(model),
         recompute_share=None if isinstance(strategy.recompute, str) else strategy.recompute,
+        cuda_graphs=strategy.cuda_graphs,
+        compute_copies=has_compute_copies(workload, strategy),
     )
 
 

@@ -74,7 +74,8 @@ def _rungs(workload: Workload, layer: Layer, cut: Slice) -> list[Rung]:
     norms = (steps[0], steps[middle])
     normed = steps[1].saved_bytes + steps[middle + 1].saved_bytes
     # The last matmul's result is not needed. In a mixture it is, for the router's gradient.
-    end = len(steps) if layer.has_experts else names.index("activation")
+    is_tiled = "tiled mlp" in names
+    end = len(steps) if layer.has_experts else middle + 1 if is_tiled else names.index("activation")
     before_feed_forward = sum(each.saved_bytes for each in steps[: middle + 1])
     return [
         Rung("none", whole, ()),
@@ -84,5 +85,5 @@ def _rungs(workload: Workload, layer: Layer, cut: Slice) -> list[Rung]:
             before_feed_forward - steps[1].saved_bytes,
             (steps[0], *steps[middle:end]),
         ),
-        Rung("block", residual, steps[:end]),
+        Rung("block", steps[0].saved_bytes, steps[:end]),
     ]

@@ -23,7 +23,13 @@ class Roofline:
     def __init__(self, device: Device, workload: Workload, constants: TimeConstants) -> None:
         self._constants, self._processors = constants, device.processors
         peak = peak_flops(device, workload.precision)
+        has_triton = workload.framework.own_backward and device.kind == "gpu"
+        examples = workload.examples  # Paceline gives a plain batch to cuDNN
+        is_batch = examples.document_tokens == examples.longest and examples.longest % 512 == 0
         is_suited = device.has_ampere_cores or workload.framework.attention == "own"
+        is_suited |= (
+            has_triton and is_batch and device.architecture in ("sm_90", "sm_100", "sm_103")
+        )
         attention = device.attention_share or (
             constants.attention_share if is_suited else constants.unsuited_attention_share
         )
@@ -33,7 +39,6 @@ class Roofline:
         self.bytes_per_s = device.memory_gb_per_s * 1e9 * constants.bandwidth_share
         self._attention_flops_per_s = peak * device.sustained * attention
         self._fp8_gain = (device.fp8_tflops or 0) * 1e12 / peak * constants.fp8_share
-        has_triton = workload.framework.own_backward and device.kind == "gpu"
         self._chain = 1 if workload.is_fused or has_triton else constants.unfused_factor
         self.launch_s = (device.launch_us or constants.launch_us) * 1e-6
         if workload.compiled or workload.framework.graphs:

@@ -10,7 +10,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import get_args
 
 from paceline.planner.cost_model import CostModel
@@ -20,8 +20,9 @@ from paceline.planner.pipeline_time import balanced_time, pipeline_time
 from paceline.planner.recomputation import share_of
 from paceline.planner.step_time import pipeline_of, step_time
 from paceline.planner.workload import Strategy, micro_batches
+from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
-from paceline.spec.settings import Recompute, RunSettings, ScheduleName
+from paceline.spec.settings import ParallelSettings, Recompute, RunSettings, ScheduleName
 
 HEADROOM = 0.95
 """The share of a device's memory that a chosen strategy may be predicted to use."""
@@ -29,6 +30,7 @@ HEADROOM = 0.95
 # The most tokens that a rank is given at once. Past these, a CPU's activations leave its caches,
 # which pays only if each micro-batch has weights to gather.
 _MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
+_WORTH_GRAPHS = 0.95  # of the eager step's time; any slower, and the host was not the bound
 _CHUNKS = (1, 2, 4, 8)
 # Each stands for the shares between it and the one before, of which the least with room is taken.
 _SHARES: tuple[Recompute | float, ...] = ("none", 0.14, "selective", 0.65, "full")
@@ -40,12 +42,36 @@ class Space:
     def __init__(self, model: CostModel, devices: int, settings: RunSettings) -> None:
         self.model, self.devices = model, devices
         self._training, self._parallel = settings.training, settings.parallel
-        self._given = given_layout(settings.parallel, devices, model.workload.shape)
+        self._settings, self._captures = settings, settings.training.cuda_graphs is True
+        parallel = _with_replicas_only(settings, devices) if self._captures else settings.parallel
+        self._given = given_layout(parallel, devices, model.workload.shape)
         asked = settings.training.recompute
         self._thins = asked == "auto" and model.workload.framework.recomputes is not None
         """Whether any share of the activations may be recomputed, and not only a named one."""
         every = _SHARES if self._thins else get_args(Recompute)
         self._recomputes: tuple[Recompute | float, ...] = every if asked == "auto" else (asked,)
+        self._copies = True
+        # The 16-bit copies give way if nothing else makes room, unless a sampler shares them.
+        if model.workload.framework.own_backward and model.workload.sampler_tp is None:
+            self._copies = any(map(self.has_room, self.lean()))
+
+    def with_graphs(self) -> "Space | None":
+        """The strategies that use CUDA graphs, if those are left to the planner and can be had."""
+        workload, training = self.model.workload, self._training
+        head_dim = workload.shape.head_dim
+        has_flash = workload.value_bytes == 2 and head_dim % 8 == 0 and head_dim <= 256
+        # A sampler's cache takes the memory of the activations, which graphs would hold on to.
+        is_eager = (
+            training.compile or training.offload_activations or workload.sampler_tp is not None
+        )
+        is_own = workload.framework.own_backward and self.model.cluster.device.kind == "gpu"
+        if training.cuda_graphs != "auto" or is_eager or not (is_own and has_flash):
+            return None
+        forced = training.model_copy(update={"cuda_graphs": True})
+        with suppress(UserError):  # the settings ask for more than replicas
+            settings = self._settings.model_copy(update={"training": forced})
+            return Space(self.model, self.devices, settings)
+        return None
 
     def roots(self) -> Iterator[Strategy]:
         """Choose how to split the model and the batch."""
@@ -150,7 +176,21 @@ class Space:
             quantize_weights=asked.quantize_weights,
             secondary_shards=asked.secondary_shards,
             gradient_bits=asked.gradient_bits,
+            cuda_graphs=self._captures,
+            compute_copies=self._copies,
         )
+
+
+def _with_replicas_only(settings: RunSettings, devices: int) -> ParallelSettings:
+    """A graph holds no collective, so each rank needs all the weights."""
+    layout, replicas = settings.parallel.layout, Layout(dp=devices)
+    if layout != "auto" and Layout.parse(layout) != Layout(dp=Layout.parse(layout).dp):
+        raise UserError(
+            f"training.cuda_graphs needs a layout of dp alone, as in --layout {replicas}."
+        )
+    return settings.parallel.model_copy(
+        update={"layout": str(replicas)} if layout == "auto" else {}
+    )
 
 
 def best_strategies(space: Space, count: int) -> list[Strategy]:
@@ -158,7 +198,13 @@ def best_strategies(space: Space, count: int) -> list[Strategy]:
     if not any(map(space.has_room, space.lean())):
         return sorted(space.lean(), key=lambda each: peak_memory(space.model, each).needed)[:count]
     with _without_collections():
-        return list(itertools.islice(_fastest_first(space), count))
+        found = list(itertools.islice(_fastest_first(space), count))
+        with_graphs = space.with_graphs()
+        captured = with_graphs and next(_fastest_first(with_graphs), None)
+    model = space.model
+    if not captured or step_time(model, captured) > _WORTH_GRAPHS * step_time(model, found[0]):
+        return found
+    return [captured, *(each for each in found if kind_of(each) != kind_of(captured))][:count]
 
 
 @contextmanager

@@ -1,17 +1,19 @@
 """How many devices a job needs, and what else would make it fit."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from paceline.planner.cost_model import CostModel
 from paceline.planner.search import Space
-from paceline.planner.workload import Examples, Workload
+from paceline.planner.workload import Examples, own_workload
+from paceline.spec.consistency import require_suits_step
 from paceline.spec.errors import UserError
 from paceline.spec.layout import MAX_DEVICES
-from paceline.spec.run_file import override
-from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.run_file import override, values_of
+from paceline.spec.settings import RunSettings
 
 _MOST_TRIES = 32
+_TILE_TOKENS = 8192
 
 
 def fewest_devices(model_for: Callable[[int], CostModel], settings: RunSettings) -> int | None:
@@ -42,9 +44,14 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
     """Changes that each make a job fit."""
     workload = model.workload
 
-    def changed(**changes: object) -> CostModel:
-        other: Workload = dataclasses.replace(workload, **changes)  # type: ignore[arg-type]
-        return CostModel(other, model.cluster, model.constants)
+    def fits_with(values: Mapping[str, object], examples: Examples = workload.examples) -> bool:
+        try:
+            require_suits_step(changed := override(settings, values), workload.shape)
+        except UserError:
+            return False
+        other = own_workload(changed, workload.shape, examples)
+        other = dataclasses.replace(other, framework=workload.framework)
+        return has_room(CostModel(other, model.cluster, model.constants), devices, changed)
 
     unpinned: dict[str, dict[str, str | None]] = {
         "--layout auto": {"parallel.layout": "auto"},
@@ -54,20 +61,39 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
     for remedy, values in unpinned.items():
         if has_room(model, devices, override(settings, values)):
             yield remedy
-    if has_room(changed(offloads_optimizer=True), devices, settings):
-        yield "--set training.offload_optimizer=true"
-    if not workload.lora.rank and has_room(changed(lora=LoraSettings(rank=16)), devices, settings):
-        yield "--lora-rank 16"
-    elif not workload.lora.base_bits:
-        packed = LoraSettings(rank=workload.lora.rank or 16, base_bits=4)
-        if has_room(changed(lora=packed), devices, settings):
-            yield "--lora-rank 16 " * (not workload.lora.rank) + "--set lora.base_bits=4"
+    given = values_of(settings)
+    for options in _savings(settings, workload.framework.own_backward):
+        new = ({k: x for k, x in each.items() if given[k] != x} for each in options)
+        if values := next((each for each in new if each and fits_with(each)), None):
+            yield " ".join(map(_as_flag, values.items()))
     longest = workload.examples.longest
     for length in (1 << power for power in range((longest - 1).bit_length() - 1, 7, -1)):
         shorter = Examples.uniform(workload.examples.batch_size, length)
-        if has_room(changed(examples=shorter), devices, settings):
+        if fits_with({}, shorter):
             yield f"--seq-len {length}"
             break
     free = override(settings, {"parallel.layout": "auto"})
     if (needed := fewest_devices(lambda _: model, free)) and needed > devices:
         yield f"{needed:,} devices"
+
+
+def _savings(settings: RunSettings, is_own: bool) -> Iterator[list[dict[str, object]]]:
+    """For each way to save memory, its settings from the mildest to the most."""
+    tiles: dict[str, object] = {
+        "training.mlp_tile_tokens": settings.training.mlp_tile_tokens or _TILE_TOKENS
+    }
+    long_rows = [tiles, tiles | {"training.offload_activations": True}] if is_own else []
+    yield long_rows
+    if settings.optimizer.name == "adamw":
+        yield [{"training.offload_optimizer": True}]
+    names = [f"optimizer.{each}_dtype" for each in ("moments", "gradients", "weights")]
+    yield [dict.fromkeys(names[:count], "bf16") for count in (1, 2, 3)]
+    lora: dict[str, object] = {"lora.rank": settings.lora.rank or 16}
+    qlora = lora | {"lora.base_bits": settings.lora.base_bits or 4}
+    is_qlora = settings.lora.rank and settings.lora.base_bits
+    yield [] if is_qlora else [lora, qlora, *(qlora | each for each in long_rows)]
+
+
+def _as_flag(setting: tuple[str, object]) -> str:
+    name, value = setting
+    return f"--lora-rank {value}" if name == "lora.rank" else f"--set {name}={str(value).lower()}"

@@ -6,18 +6,18 @@ from paceline.planner.matrices import table_weights
 from paceline.planner.pipeline_time import Pipeline, PipelineTime, pipeline_parts, pipeline_time
 from paceline.planner.placement import rank_weights
 from paceline.planner.shards import Shards, shards_of
-from paceline.planner.workload import Slice, Strategy, Workload, micro_batches
+from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
 
-# AdamW reads the weight, gradient and moments and writes all but the gradient, in fp32. The
-# gradient is also read for its norm, and cleared.
-_OPTIMIZER_BYTES = 36
 _QUANTIZER_BYTES = 24
+_MEAN_PADDING = 1.05  # to the next size that has a graph
 _HOST_BYTES_PER_S = 20e9  # each way, over PCIe 4.0
 
 
 def pipeline_of(model: CostModel, strategy: Strategy) -> Pipeline:
     batches, layout = micro_batches(model.workload.examples, strategy), strategy.layout
-    cut, is_split = Slice.of(strategy, batches.mean_tokens), strategy.schedule == "zero_bubble"
+    is_padded = strategy.cuda_graphs and not model.workload.examples.are_alike
+    tokens = batches.mean_tokens * (_MEAN_PADDING if is_padded else 1)
+    cut, is_split = Slice.of(strategy, tokens), strategy.schedule == "zero_bubble"
     return Pipeline(cut, batches.number, layout.pp, strategy.chunks, is_split, layout.devices)
 
 
@@ -42,20 +42,44 @@ def step_parts(model: CostModel, strategy: Strategy) -> Parts:
 def _beside_the_passes(
     model: CostModel, strategy: Strategy, pipeline: Pipeline, passes: PipelineTime
 ) -> Parts:
-    layout = strategy.layout
-    weights = rank_weights(model.workload, passes.busiest, layout.tp, layout.ep)
+    layout, workload = strategy.layout, model.workload
+    weights = rank_weights(workload, passes.busiest, layout.tp, layout.ep)
     groups = shards_of(model.workload, strategy, weights)
     # Nothing hides the first unit's gather, or the last one's reduction.
     bare = min(max(sum(weights.largest_block), weights.table) / max(sum(weights.all), 1), 1)
+    bare = 1 if strategy.cuda_graphs else bare
     updated = sum(each.trained / (each.ranks if strategy.zero_stage else 1) for each in groups)
+    moments_s = workload.moments_bytes * updated / _HOST_BYTES_PER_S * workload.offloads_optimizer
     return {
         "data traffic": _data_traffic(model, strategy, pipeline, passes, groups, bare),
         "weight copies": _copies(model, strategy, pipeline, groups) / model.roofline.bytes_per_s,
-        "optimizer": updated * _OPTIMIZER_BYTES / model.roofline.bytes_per_s,
-        "offloading": 8 * updated / _HOST_BYTES_PER_S * model.workload.offloads_optimizer,
+        "optimizer": updated * _update_bytes(workload, strategy) / model.roofline.bytes_per_s,
+        "offloading": moments_s + _offloaded_inputs_s(model, pipeline, passes),
         "tied embeddings": _tied(model, strategy),
         "between steps": model.constants.time.step_overhead_ms * 1e-3,
     }
+
+
+def _update_bytes(workload: Workload, strategy: Strategy) -> int:
+    """For each weight. AdamW reads and writes it and its moments, and writes any 16-bit copy.
+
+    The gradient is read for its norm, read again, and cleared.
+    """
+    gradient = 2 if workload.optimizer.gradients_dtype == "bf16" else 4
+    copy = workload.value_bytes * has_compute_copies(workload, strategy)
+    return 2 * (workload.weight_bytes + workload.moments_bytes) + 3 * gradient + copy
+
+
+def _offloaded_inputs_s(model: CostModel, pipeline: Pipeline, passes: PipelineTime) -> float:
+    """What the copies of the blocks' inputs add to the passes that they run beside."""
+    workload = model.workload
+    if not workload.offloads_activations:
+        return 0
+    each = workload.value_bytes * pipeline.cut.residual_rows * workload.shape.hidden_size
+    one_way_s = each * workload.shape.n_layers / pipeline.ranks / _HOST_BYTES_PER_S
+    forward_s, *backward_s = passes.busiest_passes
+    waits = (max(one_way_s - beside_s, 0) for beside_s in (forward_s, sum(backward_s)))
+    return pipeline.micro_batches * sum(waits)
 
 
 def _tied(model: CostModel, strategy: Strategy) -> float:
@@ -146,8 +170,9 @@ def _copies(
     gathers = 2 * count if strategy.regathers_weights else 1
     reductions = count if pipeline.ranks == 1 else 1
     for group in groups if strategy.zero_stage == 3 else ():
-        if group.ranks * group.replicas == 1:
-            total += 2 * count * (4 + size) * group.trained * (size < 4)
+        if group.ranks * group.replicas == 1 or strategy.cuda_graphs:
+            casts = size < workload.weight_bytes and not has_compute_copies(workload, strategy)
+            total += 2 * count * (4 + size) * group.trained * casts
             continue
         gather = 2 * size + (4 + size) / group.ranks + _QUANTIZER_BYTES * strategy.quantize_weights
         reduction = size + 4 + 12 / group.ranks + _QUANTIZER_BYTES * bool(strategy.gradient_bits)

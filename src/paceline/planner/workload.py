@@ -10,7 +10,13 @@ from paceline.planner.flops import FlopCounter
 from paceline.planner.framework import Framework
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings, Recompute, RunSettings, ScheduleName
+from paceline.spec.settings import (
+    LoraSettings,
+    OptimizerSettings,
+    Recompute,
+    RunSettings,
+    ScheduleName,
+)
 from paceline.spec.shape import Shape
 
 
@@ -61,11 +67,29 @@ class Workload:
     sampler_tp: int | None = None
     """If the same devices sample: how many share one copy, or 0 for the layout's `tp`."""
     has_frozen_copy: bool = False
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    mlp_tile_tokens: int | None = None
+    offloads_activations: bool = False
 
     @property
     def value_bytes(self) -> int:
         """Of an activation, or of a weight as it is computed with."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of a trained weight, as the optimiser updates it."""
+        return 2 if self.optimizer.weights_dtype == "bf16" else 4
+
+    @property
+    def gradient_bytes(self) -> int:
+        is_narrow = self.optimizer.gradients_dtype == "bf16"
+        return 2 if is_narrow else max(self.framework.gradient_bytes, self.value_bytes)
+
+    @property
+    def moments_bytes(self) -> int:
+        """Of both of a weight's moments."""
+        return 4 if self.optimizer.moments_dtype == "bf16" else 8
 
     @property
     def matrix_bytes(self) -> float:
@@ -103,12 +127,10 @@ def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Wor
         offloads_optimizer=training.offload_optimizer,
         sampler_tp=rl.sampler_tp or 0 if training.is_rl and rl.placement == "together" else None,
         has_frozen_copy=bool(rl.kl_weight and not settings.lora.rank),
+        optimizer=settings.optimizer,
+        mlp_tile_tokens=training.mlp_tile_tokens,
+        offloads_activations=training.offload_activations,
     )
-
-
-def shares_weights(workload: Workload, devices: int) -> bool:
-    """Whether a sampler can run on the trainer's own, which are whole and of the right type."""
-    return devices == 1 and (workload.precision == "fp32" or workload.lora.rank > 0)
 
 
 class Strategy(NamedTuple):
@@ -127,6 +149,10 @@ class Strategy(NamedTuple):
     quantize_weights: bool = False
     secondary_shards: bool = False
     gradient_bits: int | None = None
+    cuda_graphs: bool = False
+    """With these, each rank has all the weights, and the gradients are summed after the passes."""
+    compute_copies: bool = True
+    """Off, weights that FSDP does not gather are cast at each use, which saves their copies."""
 
     @property
     def regathers_weights(self) -> bool:
@@ -134,6 +160,15 @@ class Strategy(NamedTuple):
         layout = self.layout
         is_sharded = self.zero_stage == 3 and layout.shards > 1
         return is_sharded and self.reshard_after_forward and layout.pp == 1
+
+
+def has_compute_copies(workload: Workload, strategy: Strategy) -> bool:
+    """Whether Paceline keeps a 16-bit copy of each trained weight. FSDP casts as it gathers."""
+    has_fsdp = strategy.layout.needs_fsdp(bool(workload.shape.experts)) and not strategy.cuda_graphs
+    is_narrower = workload.value_bytes < workload.weight_bytes
+    return (
+        workload.framework.own_backward and strategy.compute_copies and is_narrower and not has_fsdp
+    )
 
 
 class MicroBatches(NamedTuple):
@@ -166,12 +201,15 @@ class Slice(NamedTuple):
     ep: int = 1
     sequence_parallel: bool = True
     recompute: Recompute | float = "none"
+    cuda_graphs: bool = False
+    on_gpu: bool = False
+    """Only the time of the adapters' matmuls depends on it."""
 
     @classmethod
     def of(cls, strategy: Strategy, tokens: float) -> "Slice":
         layout = strategy.layout
-        splits = strategy.sequence_parallel
-        return cls(tokens, layout.tp, layout.cp, layout.ep, splits, strategy.recompute)
+        ways = strategy.sequence_parallel, strategy.recompute, strategy.cuda_graphs
+        return cls(tokens, layout.tp, layout.cp, layout.ep, *ways)
 
     @property
     def rows(self) -> float:

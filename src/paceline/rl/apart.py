@@ -17,7 +17,8 @@ from paceline.parallel.model import ParallelModel
 from paceline.parallel.whole import WholeWeights
 from paceline.rl.engine import Demand, EngineSampler
 from paceline.rl.sampler import Report, Request, Sampler
-from paceline.runtime import devices, ray_cluster
+from paceline.runtime import ray_cluster
+from paceline.runtime.backend import DTYPES
 from paceline.runtime.heartbeat import PATIENCE_S
 from paceline.runtime.world import World, join_local_world
 from paceline.spec.errors import RunError, UserError
@@ -38,7 +39,7 @@ class Apart:
         self, job: Job, world: World, model: ParallelModel, tick: Callable[[], None]
     ) -> None:
         self._world, self._tick, self.ahead = world, tick, job.settings.rl.ahead
-        self._weights = WholeWeights(model, devices.DTYPES[job.settings.training.precision], world)
+        self._weights = WholeWeights(model, DTYPES[job.settings.training.precision], world)
         self._cleanup, self._thread = ExitStack(), ThreadPoolExecutor(1, "rollouts")
         self._fleet = world.agree(
             lambda: None if world.rank else _Fleet(job, world.size, self._cleanup)
@@ -169,7 +170,7 @@ class _Actor:
             world = self._held.enter_context(join_local_world(None, 0, 1))
             self._engine = EngineSampler(self._demand, world)
             self._held.enter_context(self._engine.with_cache())
-        dtype = devices.DTYPES[self._demand.settings.training.precision]
+        dtype = DTYPES[self._demand.settings.training.precision]
         for some in map(ray.get, weights):
             self._engine.load({name: torch.tensor(x).view(dtype) for name, x in some.items()})
         return self._engine.advance(new, dropped)

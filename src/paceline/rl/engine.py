@@ -14,7 +14,7 @@ from paceline.inference.runner import Runner
 from paceline.inference.vocabulary import Vocabulary
 from paceline.model.weight_files import WeightFiles
 from paceline.rl.sampler import Report, Request, Sampled
-from paceline.runtime import devices
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
@@ -50,11 +50,11 @@ class EngineSampler:
         source = open_model(settings, weights=bool(lora.rank))
         shape = source.architecture
         assert isinstance(shape, Architecture)
-        dtype = devices.DTYPES[settings.training.precision]
+        dtype = DTYPES[settings.training.precision]
         self._runner = Runner(shape, dtype, lora.base_bits, world, tp, lora, shared)
         if lora.rank and shared is None:
             self._runner.load(WeightFiles(source))
-        devices.release_cached(world.device)
+        backend_of(world.device).empty_cache()
         sizes = EngineSettings(max_len=demand.max_len, max_batch=demand.max_batch)
         self._batching = Batching(self._runner, shape, sizes, batches_kept=1)
         self._vocabulary, self._device = Vocabulary(source), world.device
@@ -69,7 +69,7 @@ class EngineSampler:
     @contextmanager
     def with_cache(self) -> Iterator[None]:
         """Outside this, the cache's memory is the trainer's."""
-        devices.release_cached(self._device)
+        backend_of(self._device).empty_cache()
         self._runner.make_cache(self._batching.sizes.pages)
         try:
             yield
@@ -78,7 +78,7 @@ class EngineSampler:
             self._numbers.clear()
             self._batching.scheduler.forget()
             self._runner.make_cache(0)
-            devices.release_cached(self._device)
+            backend_of(self._device).empty_cache()
 
     def advance(self, new: Sequence[Request], dropped: Collection[int]) -> list[Report]:
         batching, numbers = self._batching, self._numbers

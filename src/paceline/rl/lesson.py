@@ -1,19 +1,26 @@
 """Turn scored groups into the examples and the objective of an update."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.data.batches import MicroBatch
+from paceline.data.batches import Batch, MicroBatch
 from paceline.kernels.logits import Scores
 from paceline.kernels.loss import TokenLoss
 from paceline.parallel.inputs import Objective
+from paceline.parallel.model import ParallelModel
 from paceline.rl import losses
 from paceline.rl.episodes import Episode, Group, as_example
 from paceline.rl.losses import Recipe
-from paceline.runtime.devices import on_device
+from paceline.runtime.backend import on_device
+from paceline.runtime.world import World
 from paceline.spec.settings import RlSettings
+from paceline.train.log_probs import Recorder
+from paceline.train.optimizer import Optimizer
+from paceline.train.step import StepResult, train_step
 
 
 def rewards_of(groups: Sequence[Group], settings: RlSettings) -> Tensor:
@@ -39,9 +46,9 @@ class Lesson:
         recipe: Recipe,
         settings: RlSettings,
         token_budget: int,
-        device: torch.device,
+        world: World,
     ) -> None:
-        self._recipe, self._temperature, self._device = recipe, settings.temperature, device
+        self._recipe, self._settings, self._world = recipe, settings, world
         lengths, weights = _lengths(groups), torch.zeros_like(advantages)
         if settings.cut_off == "mask":
             lengths *= torch.tensor([[not x.is_cut_off for x in each.episodes] for each in groups])
@@ -59,11 +66,13 @@ class Lesson:
         # With no signal at all there is no step, even for the KL term.
         self.examples = [as_example(part) for part in parts] if self._has_signal else []
         self._advantages, self._weights = (
-            each[is_taught].repeat_interleave(lengths[is_taught]).to(device, torch.float32)
-            for each in (advantages, weights)
+            on_device(
+                x[is_taught].repeat_interleave(lengths[is_taught]).float().numpy(), world.device
+            )
+            for x in (advantages, weights)
         )
         sampled = [value for some in taught for each in some for value in each.log_probs]
-        self._sampled = torch.tensor(sampled, device=device)
+        self._sampled = on_device(np.array(sampled, np.float32), world.device)
 
     @property
     def why_empty(self) -> str:
@@ -72,6 +81,30 @@ class Lesson:
             return "every completion with a signal was cut off, and rl.cut_off masks those"
         return "no group has a signal, as its rewards are all alike or failed"
 
+    def teach(
+        self,
+        model: ParallelModel,
+        optimizer: Optimizer,
+        batch: Batch,
+        reference: Tensor | None,
+        lr: float,
+        tick: Callable[[], None],
+    ) -> StepResult:
+        """Make `rl.passes` updates on the batch of its examples. The result is the first's."""
+        seen, results = list[Tensor](), []
+
+        def figures() -> dict[str, Tensor]:
+            seen.append(recorder.log_probs())
+            return self._figures(seen, reference) if len(seen) == self._settings.passes else {}
+
+        for _ in range(self._settings.passes):
+            recorder = Recorder(batch, self._world)
+            objective = recorder.watching(self.objective(next(iter(seen), None), reference))
+            results.append(train_step(model, optimizer, batch, objective, lr, figures))
+            tick()
+        own = {name: each.item() for name, each in results[-1].figures.items()}
+        return dataclasses.replace(results[0], metrics=results[0].metrics | own)
+
     def objective(self, old: Tensor | None, reference: Tensor | None) -> Objective:
         """From the old and the reference log-probabilities of all targets.
 
@@ -79,7 +112,7 @@ class Lesson:
         """
 
         def for_micro_batch(batch: MicroBatch) -> TokenLoss:
-            places = on_device(batch.target_places, self._device)
+            places = on_device(batch.target_places, self._world.device)
 
             def loss(scores: Scores, chunk: slice) -> Tensor:
                 at, log_probs = places[chunk], scores.log_probs
@@ -94,9 +127,9 @@ class Lesson:
 
             return loss
 
-        return Objective(for_micro_batch, temperature=self._temperature)
+        return Objective(for_micro_batch, temperature=self._settings.temperature)
 
-    def metrics(self, passes: Sequence[Tensor], reference: Tensor | None) -> dict[str, float]:
+    def _figures(self, passes: Sequence[Tensor], reference: Tensor | None) -> dict[str, Tensor]:
         """From the log-probabilities that each pass saw."""
         old, recipe = passes[0], self._recipe
         gap = old - self._sampled
@@ -109,7 +142,7 @@ class Lesson:
         }
         if reference is not None:
             figures["kl"] = losses.kl_estimate(old, reference).mean()
-        return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+        return figures
 
 
 def _lengths(groups: Sequence[Group]) -> Tensor:

@@ -1,6 +1,5 @@
 """The loop of reinforcement learning: sample, score, find the advantages, update, sync."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -17,8 +16,8 @@ from paceline.rl.lesson import Lesson, rewards_of
 from paceline.rl.supply import Supply
 from paceline.runtime.world import World
 from paceline.train.job import Job
-from paceline.train.log_probs import Recorder, log_probs_of
-from paceline.train.step import StepResult, train_step
+from paceline.train.log_probs import log_probs_of
+from paceline.train.step import StepResult
 from paceline.train.trainer import Trainer
 
 
@@ -50,8 +49,8 @@ class PolicyTrainer(Trainer):
         rewards = rewards_of(groups, self._rl)
         advantages = losses.advantages(rewards, self._recipe)
 
-        budget, device = self._batcher.token_budget, self._world.device
-        self._lesson = Lesson(groups, advantages, self._recipe, self._rl, budget, device)
+        budget = self._batcher.token_budget
+        self._lesson = Lesson(groups, advantages, self._recipe, self._rl, budget, self._world)
         metrics = super().step(is_traced)  # which calls `_examples` and `_update`
         self.progress = self.progress.model_copy(update={"deferred": experience.deferred})
         updated = time.perf_counter()
@@ -78,15 +77,8 @@ class PolicyTrainer(Trainer):
     def _update(self, batch: Batch, lr: float) -> StepResult:
         if not batch.targets:
             return StepResult(None, None, skipped=self._lesson.why_empty, is_idle=True)
-        reference, seen, results = self._reference(batch), list[Tensor](), []
-        for _ in range(self._rl.passes):
-            recorder = Recorder(batch, self._world)
-            objective = recorder.watching(self._lesson.objective(next(iter(seen), None), reference))
-            results.append(train_step(self.model, self.optimizer, batch, objective, lr))
-            seen.append(recorder.log_probs())
-            self._tick()
-        metrics = results[0].metrics | self._lesson.metrics(seen, reference)
-        return dataclasses.replace(results[0], metrics=metrics)
+        reference, lesson = self._reference(batch), self._lesson
+        return lesson.teach(self.model, self.optimizer, batch, reference, lr, self._tick)
 
     def _reference(self, batch: Batch) -> Tensor | None:
         """The starting model's log-probabilities. Under LoRA it is this one without adapters."""

@@ -6,10 +6,9 @@ from typing import Protocol, TypeVar
 
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.whole import WholeWeights
-from paceline.planner.workload import shares_weights
 from paceline.rl.engine import Demand, EngineSampler
 from paceline.rl.sampler import Report, Request, Sampler
-from paceline.runtime import devices
+from paceline.runtime.backend import DTYPES
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, UserError
 from paceline.train.job import Job
@@ -45,15 +44,16 @@ class Together:
     def __init__(
         self, job: Job, world: World, model: ParallelModel, tick: Callable[[], None]
     ) -> None:
-        settings, self._world, self._tick = job.settings, world, tick
+        settings, self._world, self._model, self._tick = job.settings, world, model, tick
         self._tp = settings.rl.sampler_tp or job.layout.tp
         self._engines = world.size // self._tp
-        shared = model.state_dict() if shares_weights(job.costs.workload, world.size) else None
+        shared = model.state_dict() if world.size == 1 else None
         self._engine = EngineSampler(Demand.of(job, self._engines), world, self._tp, shared)
-        dtype = devices.DTYPES[settings.training.precision]
+        dtype = DTYPES[settings.training.precision]
         self._weights = None if shared else WholeWeights(model, dtype, world)
 
     def sync(self) -> None:
+        self._model.refresh_copies()  # which the engine may share
         for some in self._weights or ():
             self._engine.load(some)
 

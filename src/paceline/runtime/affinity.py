@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from paceline.runtime import cpu
+from paceline.runtime.backend import backend_of
 
 _SYSTEM = Path("/sys")
 
@@ -22,8 +22,8 @@ def bind(device: torch.device, workers: int) -> None:
     with suppress(OSError):  # a parent in another namespace cannot be asked
         if allowed != os.sched_getaffinity(os.getppid()):
             return
-    if device.type == "cuda":
-        cores = _near(device) & allowed
+    if address := backend_of(device).pci_address:
+        cores = _listed(_SYSTEM / "bus/pci/devices" / address / "local_cpulist") & allowed
     else:
         cores = share(_physical_cores(allowed), int(os.environ.get("LOCAL_RANK", 0)), workers)
     for thread in Path("/proc/self/task").iterdir() if cores else ():
@@ -46,12 +46,6 @@ def _physical_cores(allowed: frozenset[int]) -> list[set[int]]:
         node = next((place for place, each in enumerate(nodes) if number in each), 0)
         cores.setdefault((node, min(twins, default=number)), set()).add(number)
     return [cores[key] for key in sorted(cores)]
-
-
-def _near(device: torch.device) -> set[int]:
-    found: Any = torch.cuda.get_device_properties(device)
-    address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
-    return _listed(_SYSTEM / "bus/pci/devices" / address / "local_cpulist")
 
 
 def _listed(path: Path) -> set[int]:

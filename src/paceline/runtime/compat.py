@@ -3,8 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
-from pathlib import Path
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -72,11 +71,6 @@ def dcp_location(file: str, start: int, length: int) -> object:
     return _StorageInfo(file, start, length)
 
 
-def dump_allocator(path: Path) -> None:
-    """Write a GPU's memory blocks, for pytorch.org/memory_viz."""
-    torch.cuda.memory._dump_snapshot(str(path))
-
-
 def leave_rendezvous(handler: Any) -> None:
     """Stop a node's keep-alives. `shutdown` would close the rendezvous for all nodes."""
     handler._stop_heartbeats()
@@ -121,36 +115,6 @@ def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def has_widening_matmul(x: Tensor) -> bool:
-    """Whether a product of 16-bit matrices like this can be added straight into fp32."""
-    return x.is_cuda and x.element_size() == 2 and _can_widen(x.device, x.dtype)
-
-
-@cache
-def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """It is found by trying, as it depends on the GPU, its maker and PyTorch's version."""
-    ones, total = (torch.ones(16, 16, device=device, dtype=each) for each in (dtype, torch.float32))
-    try:
-        torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
-    except RuntimeError:
-        return False
-    return bool((total == 17).all())
-
-
-def has_float8(device: torch.device) -> bool:
-    """Whether the device has float8 matmuls. A CPU emulates them."""
-    least = (9, 4) if torch.version.hip else (8, 9)
-    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= least
-
-
-def float8_types(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """The types with four bits of exponent and with five. The MI300 has its own."""
-    is_amd = device.type == "cuda" and torch.version.hip
-    if is_amd and torch.cuda.get_device_capability(device) == (9, 4):
-        return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
-    return torch.float8_e4m3fn, torch.float8_e5m2
-
-
 def scaled_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, is_fast: bool
 ) -> Tensor:
@@ -158,34 +122,23 @@ def scaled_matmul(
     return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=is_fast)
 
 
-@cache
-def has_flash_attention(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-
-
-def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:
-    return dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= 256
-
-
-def varlen_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bounds: Tensor,
-    longest: int,
-    window: int | None,
-    key_bounds: Tensor | None = None,
+def scaled_grouped_matmul(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, offsets: Tensor
 ) -> Tensor:
-    """Causal flash attention within each segment of (tokens, heads, head_dim) inputs.
+    """`F.grouped_mm` of float8 matrices, with a scale for each row of `a` and column of `b`."""
+    return torch._scaled_grouped_mm(a, b, a_scale, b_scale, offsets, out_dtype=torch.bfloat16)
 
-    Where a segment has more keys than queries, FlashAttention 2 lines the last of each up.
-    """
-    keys = bounds if key_bounds is None else key_bounds
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention on (batch, heads, length, head_dim). SDPA might choose another kernel."""
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention
+    output: Tensor = operator(q, k, v, None, True, 0.0, True)[0]
+    return output
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, window: int | None) -> Tensor:
+    """PyTorch's FlashAttention 2, causal. `sizes` are both `cu_seqlens` and both `max_seqlen`."""
     options = {"window_size": (-1 if window is None else window - 1, 0), **_GROUPED_QUERIES}
-    output = varlen.varlen_attn(q, k, v, bounds, keys, longest, longest, **options)  # type: ignore[arg-type]
+    output = varlen.varlen_attn(q, k, v, *sizes, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output

@@ -12,15 +12,27 @@ __all__ = [
     "TorchDispatchMode",
     "detached",
     "graph_nodes",
+    "named_arguments",
     "next_node_number",
     "node_number",
     "running_node",
     "tensors_in",
+    "written_arguments",
 ]
 
 
 def tensors_in(*values: Any) -> Iterator[Tensor]:
     return (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those of a call, by the names in the operator's schema."""
+    names = (each.name for each in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def written_arguments(operator: Any) -> list[str]:
+    return [x.name for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
 def next_node_number() -> int:

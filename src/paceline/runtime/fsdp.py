@@ -22,6 +22,7 @@ __all__ = [
     "accumulate_gradients",
     "gather_in_background",
     "gathered_shards",
+    "keep_gradients_in",
     "resharding_over",
     "time_waits",
 ]
@@ -74,6 +75,22 @@ def time_waits(unit: FSDPModule) -> None:
         ("unshard", "wait_for_unshard", "post_backward", "finalize_backward") if group else ()
     ):
         setattr(group, name, phase("wait")(getattr(group, name)))
+
+
+def keep_gradients_in(unit: FSDPModule, dtype: torch.dtype) -> None:
+    """FSDP would give each shard a gradient of the shard's own type."""
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    choose_types = group._init_mp_dtypes
+
+    def choose_and_change() -> None:
+        choose_types()
+        group._orig_dtype = dtype
+        for each in group.fsdp_params:
+            if each.sharded_param.requires_grad:
+                each.sharded_param.grad_dtype = dtype  # type: ignore[attr-defined]
+
+    group._init_mp_dtypes = choose_and_change  # type: ignore[method-assign]
 
 
 def gather_in_background(root: FSDPModule) -> None:

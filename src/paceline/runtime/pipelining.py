@@ -1,5 +1,6 @@
 """Run a list of actions on each rank with torch.distributed.pipelining, whose way in is private."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
 
+from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import phase
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -24,15 +26,21 @@ class ScheduleRunner(_PipelineScheduleRuntime):
     """The last stage returns the loss. Actions are in PyTorch's notation, such as `1F0`."""
 
     def __init__(
-        self, stages: Sequence[PipelineStage], actions: Sequence[Sequence[str]], micro_batches: int
+        self,
+        stages: Sequence[PipelineStage],
+        actions: Sequence[Sequence[str]],
+        micro_batches: int,
+        have_met: bool,
     ) -> None:
+        """`have_met` says that these ranks have run a schedule together before."""
+        self._have_met = have_met
         # The objective divides by a global count, so gradients must not be scaled again.
         super().__init__(list(stages), micro_batches, lambda loss, _: loss, scale_grads=False)  # type: ignore[no-untyped-call]
         self.pipeline_order = {
             rank: [_Action.from_str(action) for action in each] for rank, each in enumerate(actions)
         }
         self._prepare_schedule_with_comms(self.pipeline_order)
-        if stages[0].device.type == "cpu":
+        if backend_of(stages[0].device).collectives == "gloo":
             # gloo sends nothing until it is asked for. NCCL would hang on so early a request.
             own = self.pipeline_order_with_comms[self.rank]
             own.sort(key=lambda action: "RECV" not in str(action.computation_type))
@@ -47,6 +55,18 @@ class ScheduleRunner(_PipelineScheduleRuntime):
         step(target=calls[0][0][0].new_empty(len(calls)), losses=losses, return_outputs=False)
         self._calls = ()
         return losses
+
+    def _warmup_p2p(self, stages: Any, *rest: Any) -> None:
+        """PyTorch 2.13 has the ranks vote on whether shapes are static, and waits for the result.
+
+        They always are. Only the first vote is needed, since it also connects the neighbours.
+        """
+        if not self._have_met:
+            return super()._warmup_p2p(stages, *rest)
+        modes = importlib.import_module("torch.distributed.pipelining._utils").InferenceMode
+        for stage in stages:
+            stage._inference_mode = modes.STATIC
+        return None
 
     def _split_inputs(self, *_: Any, **__: Any) -> Any:
         """PyTorch would cut one batch into equal parts."""

@@ -3,7 +3,6 @@
 There is one for the process, since a backward pass and FSDP's hooks can be handed nothing.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -11,6 +10,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
 from torch.profiler import record_function
+
+from paceline.runtime.backend import HOST, backend_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,8 +24,7 @@ class _Stopwatch:
         self._open: list[Name] = []
         """The innermost is last. While this is empty, nothing is timed."""
         self._marks: list[tuple[Name, Any]] = []
-        self._stream: torch.cuda.Stream | None = None
-        self._events: list[torch.cuda.Event] = []
+        self._backend = backend_of(HOST)
         self._labels: list[record_function] | None = None
 
     @contextmanager
@@ -38,7 +38,7 @@ class _Stopwatch:
 
     def start(self, device: torch.device) -> None:
         """What no phase claims counts as `data`."""
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._backend = backend_of(device)
         self._open, self._marks = ["data"], []
         self._mark()
 
@@ -50,7 +50,7 @@ class _Stopwatch:
         """In seconds. It waits for nothing, so the device must have got past `stop`."""
         seconds = dict.fromkeys(get_args(Name), 0.0)
         for (name, start), (_, end) in zip(self._marks, self._marks[1:], strict=False):
-            seconds[name] += end - start if self._stream is None else start.elapsed_time(end) / 1e3
+            seconds[name] += self._backend.seconds_between(start, end)
         return seconds
 
     def enter(self, name: Name) -> None:
@@ -68,14 +68,7 @@ class _Stopwatch:
             self._mark()
 
     def _mark(self) -> None:
-        if self._stream is None:
-            self._marks.append((self._open[-1], time.perf_counter()))
-            return
-        if len(self._marks) == len(self._events):
-            self._events.append(torch.cuda.Event(enable_timing=True))
-        event = self._events[len(self._marks)]
-        event.record(self._stream)
-        self._marks.append((self._open[-1], event))
+        self._marks.append((self._open[-1], self._backend.record_event()))
 
 
 STOPWATCH = _Stopwatch()

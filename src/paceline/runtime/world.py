@@ -16,7 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from paceline.runtime import compat, cpu
-from paceline.runtime.devices import gpu_count
+from paceline.runtime.backend import backend_of, gpu_count, local_device
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.hosts import NEEDS_GPUS, host_name
 
@@ -119,10 +119,6 @@ def launched_size() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda" if gpu_count() else "cpu")
-
-
 @contextmanager
 def join_world() -> Iterator[World]:
     """Take a device, and join the job that the environment describes, if there is one."""
@@ -180,22 +176,19 @@ def _start_process_group(device: torch.device) -> None:
 
 
 def _init(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
-    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    name = backend_of(device).collectives
+    bound = device if name == "nccl" else None
+    dist.init_process_group(name, store=store, rank=rank, world_size=size, device_id=bound)
 
 
 def _take_device(local_rank: int, node_size: int) -> torch.device:
     cpu.share_cores(node_size)
-    if not gpu_count():
-        if NEEDS_GPUS in os.environ:
-            raise UserError(
-                f"The job was planned for GPUs, and PyTorch finds none on {host_name()}."
-            )
-        cpu.tune_memory()
-        return torch.device("cpu")
+    if NEEDS_GPUS in os.environ and not gpu_count():
+        raise UserError(f"The job was planned for GPUs, and PyTorch finds none on {host_name()}.")
     require_gpus(max(node_size, local_rank + 1))
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    device = local_device(local_rank)
+    backend_of(device).make_current()
+    return device
 
 
 def require_gpus(workers: int) -> None:

@@ -19,6 +19,8 @@ class Device(Section):
     """If this names a device in the catalogue, that supplies whatever the file leaves out."""
     kind: Literal["gpu", "cpu", "other"] = "gpu"
     """Paceline can plan for `other` devices, but not train on them."""
+    architecture: Annotated[str, Field(pattern=r"^(sm_\d{2,3}|gfx[\da-f]{3,4})$")] | None = None
+    """Such as `sm_90` or `gfx942`, which says what kernels `profile --cluster` finds there."""
     fp32_tflops: Positive | None = None
     """The peak rate of dense matmuls in fp32."""
     bf16_tflops: Positive | None = None

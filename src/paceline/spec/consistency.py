@@ -19,6 +19,7 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         _require_suits_fallback(settings, shape)
     _require_suits_objective(settings)
     _require_suits_changes(settings)
+    require_suits_step(settings, shape)
     if settings.training.fp8_scaling != "tensor" and not is_fp8:
         raise UserError("training.fp8_scaling needs --precision fp8.")
     if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
@@ -43,6 +44,29 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         require_extra("tensorboard", "output.tensorboard")
     if settings.output.wandb_project:
         require_extra("wandb", "output.wandb_project")
+
+
+def require_suits_step(settings: RunSettings, shape: Shape) -> None:
+    """The checks of how a step is run and of its state's types, which a plan needs too."""
+    training, optimizer = settings.training, settings.optimizer
+    if optimizer.name == "muon" and optimizer.in_16_bits:
+        raise UserError(
+            f"{optimizer.in_16_bits[0]} = bf16 is for AdamW. Drop it, or optimizer.name."
+        )
+    require_suits_precision(settings)
+    if training.mlp_tile_tokens and shape.experts:
+        raise UserError("training.mlp_tile_tokens needs a model without experts. Drop it.")
+    if training.cuda_graphs is True and (training.compile or training.offload_activations):
+        other = "training.compile" if training.compile else "training.offload_activations"
+        raise UserError(f"training.cuda_graphs cannot capture {other}. Drop one.")
+
+
+def require_suits_precision(settings: RunSettings) -> None:
+    if settings.training.precision == "fp32" and settings.optimizer.weights_dtype == "bf16":
+        raise UserError(
+            "optimizer.weights_dtype = bf16 needs a model that computes in 16 bits. "
+            "Add --precision bf16."
+        )
 
 
 def _require_nodes_can_meet(settings: RunSettings) -> None:
@@ -142,6 +166,9 @@ def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
         "optimizer.name=muon": settings.optimizer.name == "muon",
         "--precision fp8": settings.training.precision == "fp8",
         "training.balance_weight": settings.training.balance_weight,
+        "training.cuda_graphs": settings.training.cuda_graphs is True,
+        "training.mlp_tile_tokens": settings.training.mlp_tile_tokens,
+        "training.offload_activations": settings.training.offload_activations,
     }
     if refused := [name for name, value in asked.items() if value]:
         raise UserError(

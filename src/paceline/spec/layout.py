@@ -77,5 +77,9 @@ class Layout:
         ranks = self.shards * self.tp
         return ranks // math.gcd(ranks, self.ep)
 
+    def needs_fsdp(self, has_experts: bool) -> bool:
+        """Whether any weight is on a second rank for the sake of data parallelism."""
+        return self.stage_ranks > (min(self.tp, self.ep) if has_experts else self.tp)
+
     def data_rank(self, rank: int) -> int:
         return rank // self.token_ranks % self.data_ranks

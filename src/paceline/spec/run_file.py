@@ -7,7 +7,7 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tomli_w
 from pydantic import ValidationError
@@ -78,7 +78,7 @@ def override(settings: RunSettings, values: Mapping[str, Any]) -> RunSettings:
     sections = settings.model_dump(mode="json")
     for name, value in values.items():
         *path, key = _known(name).split(".")
-        is_switch = name not in FIELDS or FIELDS[name].annotation in (bool, bool | None)
+        is_switch = name not in FIELDS or bool in _types_of(name)
         if isinstance(value, bool) and not is_switch:
             raise UserError(f"{name} is not a switch, so it cannot be {str(value).lower()}.")
         table = sections
@@ -169,3 +169,9 @@ def _takes_text(name: str) -> bool:
         return name.startswith("data.columns.")
     kind = FIELDS[name].annotation
     return kind is str or (isinstance(kind, types.UnionType) and str in typing.get_args(kind))
+
+
+def _types_of(name: str) -> tuple[Any, ...]:
+    """The setting's type, and each member of it if that is a union."""
+    annotation = FIELDS[name].annotation
+    return annotation, *get_args(annotation)

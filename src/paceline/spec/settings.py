@@ -195,6 +195,12 @@ class TrainingSettings(Section):
     `auto` takes the least that fits."""
     offload_optimizer: bool = False
     """Keep AdamW's moments in host memory. Exact, and slower."""
+    offload_activations: bool = False
+    """Keep each block's input in host memory until its backward pass. Exact; for very long rows."""
+    mlp_tile_tokens: int | None = Field(None, ge=16)
+    """Run the feed-forward layer on so many tokens at a time, such as 8192; for very long rows."""
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    """Replay micro-batches from captured graphs. `auto` does where the host would be the bound."""
     compile: bool = False
     """Run each block under torch.compile."""
     micro_batch_tokens: int | None = Field(None, ge=1)
@@ -239,6 +245,19 @@ class OptimizerSettings(Section):
     """Decoupled decay of matrices. Norms and biases have none."""
     clip_norm: float = Field(1.0, ge=0)
     """The limit on the global gradient norm; 0 turns clipping off."""
+    moments_dtype: Precision = "fp32"
+    """The type of AdamW's moments. `bf16` is rounded stochastically, and is lossy."""
+    gradients_dtype: Precision = "fp32"
+    """The type that gradients are summed in. `bf16` is lossy."""
+    weights_dtype: Precision = "fp32"
+    """The type of the trained weights. `bf16` has no master copy, rounds stochastically, and is
+    lossy."""
+
+    @property
+    def in_16_bits(self) -> list[str]:
+        """The names of those three settings that are `bf16`."""
+        names = (f"{each}_dtype" for each in ("moments", "gradients", "weights"))
+        return [f"optimizer.{name}" for name in names if getattr(self, name) == "bf16"]
 
 
 class LoraSettings(Section):

@@ -8,7 +8,7 @@ from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
 from paceline.planner.flops import FlopCounter
-from paceline.runtime import devices
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.train.job import Job
@@ -23,7 +23,7 @@ def build(job: Job, world: World, is_frozen: bool = False) -> tuple[ParallelMode
     assert training.micro_batch_tokens is not None
     inner = shape if isinstance(shape, Architecture) else world.agree(lambda: _foreign(job))
     options = (settings.lora, world, settings.parallel, job.stages, job.tuning, is_frozen)
-    model = ParallelModel(inner, devices.DTYPES[training.precision], *options)
+    model = ParallelModel(inner, DTYPES[training.precision], *options)
     can_fork = isinstance(shape, Architecture) and shape.rope.steady_positions >= job.data.seq_len
     batcher = Batcher(
         FlopCounter(shape, settings.lora),
@@ -34,6 +34,8 @@ def build(job: Job, world: World, is_frozen: bool = False) -> tuple[ParallelMode
         forks=can_fork and training.rows != "replies",
     )
     path = inner.describe() if isinstance(inner, ForeignModel) else "Paceline's own decoder"
+    if model.attention and backend_of(world.device).kind == "gpu":
+        path += f", with attention by {model.attention.name}"
     return model, batcher, path
 
 
@@ -58,4 +60,4 @@ def fill_with_first(model: ParallelModel, job: Job, only_frozen: bool = False) -
 def _foreign(job: Job) -> ForeignModel:
     training = job.settings.training
     seed = training.seed if job.settings.model.from_scratch else None
-    return ForeignModel(job.source, devices.DTYPES[training.precision], seed)
+    return ForeignModel(job.source, DTYPES[training.precision], seed)

@@ -20,12 +20,10 @@ from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.stages import stage_costs
 from paceline.planner.workload import own_workload
-from paceline.runtime import compat
-from paceline.runtime.devices import device_name, fastest_precision
-from paceline.runtime.world import default_device
+from paceline.runtime.backend import backend_of, local_device
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
-from paceline.spec.consistency import require_consistent
+from paceline.spec.consistency import require_consistent, require_suits_precision
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of, made_absolute
 from paceline.spec.layout import Layout
@@ -92,7 +90,7 @@ class Job:
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning.of(self.settings, self.costs.workload, self.stages)
+        return Tuning.of(self.settings, self.costs.workload, self.stages, self.plan)
 
     @property
     def plan_record(self) -> dict[str, Any]:
@@ -121,8 +119,10 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
         weights.require_exactly(whole_pieces(shape))
     data = RunData(settings, source)
     settings = override(settings, _resolved(settings, source, data))
-    if settings.training.precision == "fp8" and not compat.has_float8(device := default_device()):
-        raise UserError(f"{device_name(device)} has no float8 matmuls. Use --precision bf16.")
+    require_suits_precision(settings)
+    backend = backend_of(local_device())
+    if settings.training.precision == "fp8" and not backend.capabilities.float8_types:
+        raise UserError(f"{backend.name} has no float8 matmuls. Use --precision bf16.")
     if settings.training.is_rl:
         _require_can_sample(settings, source.architecture, cluster.devices)
     for examples in data.ways_to_describe():
@@ -156,8 +156,8 @@ def _require_can_sample(settings: RunSettings, shape: Shape, devices: int) -> No
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:
     """Values for what the settings leave open, and their paths made absolute."""
     training, optimizer, lora = settings.training, settings.optimizer, settings.lora
-    device, experts = default_device(), source.architecture.experts
-    precision = fastest_precision(device) if training.precision == "auto" else training.precision
+    fastest, experts = backend_of(local_device()).fastest_precision, source.architecture.experts
+    precision = fastest if training.precision == "auto" else training.precision
     # bf16 would round much of an adapter away.
     exported = "fp32" if lora.merge or precision == "fp32" else "bf16"
     lr, warmup, balance_weight = optimizer.lr, optimizer.warmup_steps, training.balance_weight

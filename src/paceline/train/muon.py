@@ -40,14 +40,19 @@ class Muon:
         self._matrices = WholeMatrices((x for x, _ in model.like_weights(self.momenta)), world)
         self._orthogonalise = partial(orthogonalise, dtype=dtype)
 
-    def step(self, lr: float, excess: Tensor | None) -> None:
-        """With Nesterov's momentum. The gradients' memory is used up for the updates."""
-        settings, updates = self._settings, {}
+    def step(self, lr: float, divisor: Tensor) -> None:
+        """With Nesterov's momentum. The gradients are divided by `divisor`, and end as zeros.
+
+        If that is not finite, nothing else changes.
+        """
+        settings, updates, is_finite = self._settings, {}, divisor.isfinite()
+        rate, decay = is_finite * (1 - settings.momentum), is_finite * (lr * settings.weight_decay)
         for parameter, momentum in self.momenta.items():
             assert parameter.grad is not None
             gradient = updates[parameter] = local_rows(parameter.grad)[0]
-            gradient /= 1 if excess is None else excess
-            gradient.lerp_(momentum.lerp_(gradient, 1 - settings.momentum), settings.momentum)
+            gradient.div_(divisor).masked_fill_(~is_finite, 0)
+            gradient.lerp_(momentum.lerp_(gradient, rate), settings.momentum)
         self._matrices.apply(self._orthogonalise, self._model.like_weights(updates))
         for parameter, update in updates.items():
-            local_rows(parameter)[0].mul_(1 - lr * settings.weight_decay).sub_(update, alpha=lr)
+            local_rows(parameter)[0].mul_(1 - decay).addcmul_(update, is_finite, value=-lr)
+            update.zero_()

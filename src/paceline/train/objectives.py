@@ -13,7 +13,7 @@ from paceline.data.example import Example
 from paceline.kernels.logits import Scores
 from paceline.kernels.loss import TokenLoss, negative_log_likelihood
 from paceline.parallel.inputs import Objective
-from paceline.runtime.devices import on_device
+from paceline.runtime.backend import on_device
 
 
 def next_token(batch: Batch, balance_weight: float = 0.0) -> Objective:

@@ -1,23 +1,35 @@
-"""AdamW, with or without Muon, on this rank's rows of the fp32 master weights."""
+"""AdamW, with or without Muon, on this rank's rows of the trained weights."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch.distributed.tensor import DTensor
 
+from paceline.kernels.adamw import adamw_update
+from paceline.kernels.packing import compute_copy
+from paceline.parallel.model import ParallelModel
 from paceline.parallel.sharding import local_rows
-from paceline.runtime import devices
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.host_memory import HostBuffers
-from paceline.spec.settings import OptimizerSettings
+from paceline.runtime.world import World
+from paceline.spec.settings import OptimizerSettings, RunSettings
 from paceline.train.muon import Muon
 
 _OFFLOADED_AT_ONCE = 1 << 24
+_SEED_STRIDE = 0x9E3779B9  # 2**32 over the golden ratio, which keeps the steps' seeds far apart
 
-_Update = Callable[[Sequence[Sequence[Tensor]]], None]
-"""Takes (weight, gradient, first moment, second moment) for each of some weights."""
+
+class _Rows(NamedTuple):
+    """What AdamW needs of one parameter, or of a part of it."""
+
+    tensors: Sequence[Tensor]
+    """The weight, its gradient, its two moments, and its 16-bit copy if it has one."""
+    decay: float
+    seed: int
+    """For rounding its first element stochastically. The next one's is one more."""
 
 
 class Optimizer:
@@ -28,19 +40,23 @@ class Optimizer:
 
     def __init__(
         self,
-        parameters: Sequence[nn.Parameter],
+        parameters: Mapping[nn.Parameter, str],
         settings: OptimizerSettings,
         offload: bool = False,
         muon: Muon | None = None,
     ) -> None:
-        """With `offload`, the moments stay in host memory and visit the device part by part."""
-        self._settings, self._muon, momenta = settings, muon, muon.momenta if muon else {}
+        """Each parameter comes with a name that its copies on other ranks have too.
+
+        With `offload`, the moments stay in host memory and visit the device part by part.
+        """
+        self._names, self._settings, self._muon = parameters, settings, muon
+        momenta, dtype = muon.momenta if muon else {}, DTYPES[settings.moments_dtype]
         own = (each for each in parameters if each not in momenta)
         rows = {each: local for each in own if (local := local_rows(each)[0]).numel()}
-        like = [*rows.values()] * 2
+        like = [each.new_empty((), dtype=dtype).expand_as(each) for each in rows.values()] * 2
         self._host = HostBuffers(like) if offload else None
-        self._streams = [devices.SideStream(each.device) for each in like[:2]] if offload else []
-        zeros = self._host.tensors if self._host else [torch.zeros_like(each) for each in like]
+        self._streams = [backend_of(x.device).side_stream() for x in like[:2]] if offload else []
+        zeros = self._host.tensors if self._host else [x.new_zeros(x.shape) for x in like]
         self.moments: dict[nn.Parameter, tuple[Tensor, ...]] = {
             each: (zeros[n], zeros[len(rows) + n]) for n, each in enumerate(rows)
         } | {each: (momentum,) for each, momentum in momenta.items()}
@@ -49,22 +65,24 @@ class Optimizer:
         """Returns once the weights and moments may change."""
 
     def step(self, lr: float, gradient_norm: Tensor) -> None:
+        """Update the weights and clear the gradients, without a wait for the device.
+
+        If the norm is not finite, only the gradients change. The caller learns that later, and
+        then takes one off `steps`.
+        """
         self.before_step()
-        settings = self._settings
-        # The fused kernel divides by this as it reads, so clipping costs no pass of its own.
-        excess = (gradient_norm / settings.clip_norm).clamp(min=1) if settings.clip_norm else None
-        for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):
-            group = [
-                (local_rows(each)[0], _local_gradient(each), *moments)
-                for each, moments in self.moments.items()
-                if (each.ndim > 1) == is_matrix and len(moments) == 2
-            ]
-            if group and self._host:
-                self._in_parts(group, partial(self._update, lr, decay, excess))
-            elif group:
-                self._update(lr, decay, excess, group)
+        clip_norm = self._settings.clip_norm
+        divisor = (gradient_norm / clip_norm).clamp(min=1) if clip_norm else gradient_norm * 0 + 1
+        group = [self._rows(each) for each, own in self.moments.items() if len(own) == 2]
+        sharded = [each for each in self._names if isinstance(each, DTensor)]
+        if group and self._host:
+            self._in_parts(group, lambda part: self._update([part], lr, divisor, not sharded))
+        elif group:
+            self._update(group, lr, divisor, not sharded)
         if self._muon:
-            self._muon.step(lr, excess)
+            self._muon.step(lr, divisor)
+        for parameter in sharded:
+            parameter.grad = None  # FSDP makes a new one in any case
         self.steps += 1
 
     def release(self) -> None:
@@ -72,45 +90,47 @@ class Optimizer:
         self.moments.clear()
         self._host = self._muon = None
 
-    def _update(
-        self, lr: float, decay: float, excess: Tensor | None, group: Sequence[Sequence[Tensor]]
-    ) -> None:
-        weights, gradients, first, second = map(list, zip(*group, strict=True))
-        steps = torch.full((len(group),), float(self.steps), device=weights[0].device)
-        adamw(
-            params=weights,
-            grads=gradients,
-            exp_avgs=first,
-            exp_avg_sqs=second,
-            max_exp_avg_sqs=[],
-            state_steps=list(steps),
-            fused=True,
-            grad_scale=excess,
-            amsgrad=False,
-            beta1=self._settings.betas[0],
-            beta2=self._settings.betas[1],
-            lr=lr,
-            weight_decay=decay,
-            eps=self._settings.eps,
-            maximize=False,
+    def _rows(self, parameter: nn.Parameter) -> _Rows:
+        assert parameter.grad is not None, "every micro-batch passes through every module"
+        (weight, first_row), copy = local_rows(parameter), compute_copy(parameter)
+        # Changed through `data`, the weight keeps its version, which says that its copy is fresh.
+        tensors = [weight.data, local_rows(parameter.grad)[0], *self.moments[parameter]]
+        seed = zlib.crc32(self._names[parameter].encode()) + self.steps * _SEED_STRIDE
+        return _Rows(
+            tensors if copy is parameter else [*tensors, copy],
+            self._settings.weight_decay if weight.ndim > 1 else 0.0,
+            seed + first_row * weight.stride(0),
         )
 
-    def _in_parts(self, group: Sequence[Sequence[Tensor]], update: _Update) -> None:
+    def _update(self, group: Sequence[_Rows], lr: float, divisor: Tensor, clears: bool) -> None:
+        columns = [*map(list, zip(*(each.tensors for each in group), strict=True)), []]
+        weights, gradients, first, second, copies = columns[:5]
+        decays, seeds = [each.decay for each in group], [each.seed % 2**32 for each in group]
+        (beta1, beta2), eps, step = self._settings.betas, self._settings.eps, self.steps + 1.0
+        adamw_update(
+            weights, gradients, first, second, copies, divisor, decays, seeds,
+            lr, beta1, beta2, eps, step, clears,
+        )  # fmt: skip
+
+    def _in_parts(self, group: Sequence[_Rows], update: Callable[[_Rows], None]) -> None:
         """Two streams take turns, so that one part comes in while another goes out."""
-        device, streams = group[0][0].device, itertools.cycle(self._streams)
+        device, streams = group[0].tensors[0].device, itertools.cycle(self._streams)
         for stream in self._streams:
-            stream.follow_current()
-        for tensors in group:
-            parts = (each.view(-1).split(_OFFLOADED_AT_ONCE) for each in tensors)
-            for weight, gradient, *moments in zip(*parts, strict=True):
+            stream.wait_for_current()
+        for tensors, decay, seed in group:
+            parts = zip(*(each.view(-1).split(_OFFLOADED_AT_ONCE) for each in tensors), strict=True)
+            for number, (weight, gradient, first, second, *copy) in enumerate(parts):
                 with next(streams).in_use():
-                    here = [each.to(device, non_blocking=True, copy=True) for each in moments]
-                    update([(weight, gradient, *here)])
-                    for moment, updated in zip(moments, here, strict=True):
+                    here = [x.to(device, non_blocking=True, copy=True) for x in (first, second)]
+                    own_seed = seed + number * _OFFLOADED_AT_ONCE
+                    update(_Rows([weight, gradient, *here, *copy], decay, own_seed))
+                    for moment, updated in zip((first, second), here, strict=True):
                         moment.copy_(updated, non_blocking=True)
-        devices.synchronize(device)
+        for stream in self._streams:
+            stream.join()
 
 
-def _local_gradient(parameter: nn.Parameter) -> Tensor:
-    assert parameter.grad is not None, "every micro-batch passes through every module"
-    return local_rows(parameter.grad)[0]
+def optimizer_for(model: ParallelModel, settings: RunSettings, world: World) -> Optimizer:
+    training, own = settings.training, settings.optimizer
+    muon = Muon(model, own, world, DTYPES[training.precision]) if own.name == "muon" else None
+    return Optimizer(model.trained, own, training.offload_optimizer, muon)

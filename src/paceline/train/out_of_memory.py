@@ -7,7 +7,7 @@ import torch
 from paceline.data.batches import Batch
 from paceline.parallel.model import ParallelModel
 from paceline.planner.memory import GIB
-from paceline.runtime import compat, devices
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, TryAgain
 from paceline.train.job import Job
@@ -28,8 +28,8 @@ _HOLDERS = {
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def explain(
@@ -39,9 +39,9 @@ def explain(
     held = _holders_gib(world.device, model, optimizer)
     shown = ", ".join(f"{_HOLDERS[name]} {gib:.2f}" for name, gib in held.items())
     text = f"Rank {world.rank} ran out of memory at step {step}. It held, in GiB: {shown}."
-    if world.device.type == "cuda":
-        with suppress(OSError):
-            compat.dump_allocator(path := job.folder.path / f"memory-rank-{world.rank}.pickle")
+    path = job.folder.path / f"memory-rank-{world.rank}.pickle"
+    with suppress(OSError):
+        if backend_of(world.device).dump_memory(path):
             text += f" pytorch.org/memory_viz opens {path}."
     largest = max(len(each.tokens) for each in batch.micro_batches)
     unsplittable = max(len(each.tokens) for each in job.data.step(step)) + job.layout.token_ranks
@@ -65,10 +65,10 @@ def _holders_gib(
             each.nbytes
             for pair in optimizer.moments.values()
             for each in pair
-            if each.device.type == device.type
+            if each.device == device
         ),
     }
-    used, reserved = devices.memory_bytes_now(device)
+    used, reserved = backend_of(device).memory_in_use()
     held["activations"] = max(used - sum(held.values()), 0)
     if reserved > used:
         held["cache"] = reserved - used

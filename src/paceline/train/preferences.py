@@ -15,10 +15,10 @@ from paceline.data.example import Example
 from paceline.runtime.world import World
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job
-from paceline.train.log_probs import Recorder, log_probs_of
+from paceline.train.log_probs import log_probs_of, recorded_step
 from paceline.train.objectives import documents_of_targets, dpo_loss, preference
 from paceline.train.reference import ReferenceFile
-from paceline.train.step import StepResult, train_step
+from paceline.train.step import StepResult
 from paceline.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -52,10 +52,10 @@ class PreferenceTrainer(Trainer):
         return self._pairs
 
     def _update(self, batch: Batch, lr: float) -> StepResult:
-        reference, recorder = self._reference[self._numbers], Recorder(batch, self._world)
+        reference = self._reference[self._numbers]
         objective = preference(self._pairs, reference, self._beta, self._world.device)
-        result = train_step(self.model, self.optimizer, batch, recorder.watching(objective), lr)
-        metrics = self._metrics(_sums(self._pairs, recorder.log_probs()), reference)
+        result = recorded_step(self.model, self.optimizer, batch, objective, lr, self._world)
+        metrics = self._metrics(_sums(self._pairs, result.figures["log_probs"]), reference)
         return dataclasses.replace(result, metrics=result.metrics | metrics)
 
     def _metrics(

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import profile, record_function
 
+from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
 from paceline.spec.run_folder import RunFolder
@@ -34,9 +35,7 @@ class Tracer:
             yield
             return
         if self._profile is None:
-            activities = [ProfilerActivity.CPU]
-            if self._world.device.type == "cuda":
-                activities.append(ProfilerActivity.CUDA)
+            activities = backend_of(self._world.device).profiler_activities
             self._profile, self._first = profile(activities=activities, record_shapes=True), step
             self._profile.start()
             self._world.gather(None)  # starting takes each rank another time, which is no lateness

@@ -8,7 +8,7 @@ from typing import Any
 from paceline.health.change_points import Floats
 from paceline.health.phases import Phases
 from paceline.planner.recomputation import Level
-from paceline.runtime.devices import device_name
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.run_file import PLANNED, values_of
 from paceline.spec.run_result import headline
@@ -131,7 +131,7 @@ def _describe(job: Job, world: World) -> str:
         way += f", {training.objective}"
     rows = training.rows.replace("replies", "examples")
     return (
-        f"Training {job.source.name} ({way}) on {world.size} x {device_name(world.device)} "
+        f"Training {job.source.name} ({way}) on {world.size} x {backend_of(world.device).name} "
         f"{layout}in {settings.training.precision}: {order.per_epoch:,} {rows}, "
         f"{order.steps:,} steps of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
     )
@@ -140,8 +140,14 @@ def _describe(job: Job, world: World) -> str:
 def _savings(job: Job, levels: Counter[Level]) -> str:
     training, bits = job.settings.training, job.settings.lora.base_bits
     again = [f"{words} in {levels[key]}" for key, words in _RECOMPUTED.items() if levels[key]]
+    names = job.settings.optimizer.in_16_bits
+    narrow = [name.removeprefix("optimizer.").removesuffix("_dtype") for name in names]
     remarks = {
         "compiled": training.compile,
+        "from captured graphs": job.plan.cuda_graphs,
+        f"with {' and '.join(narrow)} in bf16": narrow,
+        f"in feed-forward tiles of {training.mlp_tile_tokens} tokens": training.mlp_tile_tokens,
+        "with the blocks' inputs on the host": training.offload_activations,
         f"with frozen weights in {bits} bits": bits,
         "with the optimiser's state on the host": training.offload_optimizer,
         f"recomputing {' and '.join(again)} of {levels.total()} blocks": again,

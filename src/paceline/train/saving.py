@@ -15,6 +15,7 @@ from paceline.checkpoint.series import NoneSound, Saved, Series
 from paceline.model.pieces import Held
 from paceline.parallel.model import ParallelModel
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
+from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError
 from paceline.spec.run_result import job_time_s
@@ -166,7 +167,7 @@ class Saver:
             logger.warning("Step %d was not saved. %s", step, saved)
             self._job.folder.record_event("checkpoint_failed", step=step, cause=str(saved))
             return
-        self._cost_s = saved.stall_s + saved.cpu_s * (self._world.device.type == "cpu")
+        self._cost_s = saved.stall_s + saved.cpu_s * (backend_of(self._world.device).kind == "cpu")
         self.write_s = saved.write_s
         facts = {"stall_s": saved.stall_s, "write_s": saved.write_s, "place": saved.place}
         if self._settings.every == "auto":

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from paceline.checkpoint.export import export
 from paceline.checkpoint.run_state import Progress
 from paceline.data.batches import Batch
@@ -16,7 +18,8 @@ from paceline.measure.rates import matmul_rate
 from paceline.parallel.model import ParallelModel
 from paceline.planner.clusters import datasheet_flops
 from paceline.planner.memory import GIB
-from paceline.runtime import devices, garbage
+from paceline.runtime import garbage
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.stopwatch import STOPWATCH, phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
@@ -24,10 +27,9 @@ from paceline.train import out_of_memory
 from paceline.train.building import build, fill_with_first
 from paceline.train.held_out import losses_on, ticking
 from paceline.train.job import Job
-from paceline.train.log_probs import SourceTally
-from paceline.train.muon import Muon
+from paceline.train.log_probs import Recorder, targets_by_source
 from paceline.train.objectives import next_token
-from paceline.train.optimizer import Optimizer
+from paceline.train.optimizer import optimizer_for
 from paceline.train.saving import Saver
 from paceline.train.schedule import learning_rate
 from paceline.train.step import StepResult, train_step
@@ -40,17 +42,10 @@ class Trainer:
         """Starts from the newest sound checkpoint, if any. Long work calls `tick` as it goes on."""
         self._job, self._world, self._tick = job, world, tick
         settings, shape = job.settings, job.source.architecture
-        training, dtype = settings.training, devices.DTYPES[settings.training.precision]
-        self._peak_flops = _peak_flops(world, training.precision)
+        self._peak_flops = _peak_flops(world, settings.training.precision)
 
         self.model, self._batcher, self.path = build(job, world)
-        is_muon = settings.optimizer.name == "muon"
-        self.optimizer = Optimizer(
-            self.model.trained,
-            settings.optimizer,
-            training.offload_optimizer,
-            Muon(self.model, settings.optimizer, world, dtype) if is_muon else None,
-        )
+        self.optimizer = optimizer_for(self.model, settings, world)
         self.saver = Saver(job, world, self.model, self.optimizer)
         self.progress = self.saver.restore() or Progress()
         # A model from transformers has its weights, unless a damaged checkpoint was half read.
@@ -66,7 +61,7 @@ class Trainer:
         """Take the next step, and give its metrics."""
         before, job, world = self.progress, self._job, self._world
         step, start = before.step + 1, time.perf_counter() - self.saver.waited_s
-        was_saving = self.saver.is_saving
+        was_saving, warm_ups = self.saver.is_saving, self.model.warm_ups
         STOPWATCH.start(world.device)
         with phase("data"):
             batch = self._batcher(examples := self._examples(step), turn=step)
@@ -74,12 +69,13 @@ class Trainer:
         result = self._train_on(batch, lr)
         garbage.collect(step)
         STOPWATCH.stop()
-        devices.synchronize(world.device)
+        backend_of(world.device).synchronize()
         own = [*STOPWATCH.read().values(), batch.own_flops * self._stage_share]
-        own += [devices.peak_memory_bytes(world.device), was_saving]
-        *phases, memories, are_saving = world.gather_numbers(own).T
+        was_busy = was_saving or self.model.warm_ups > warm_ups  # which is no sign of a fault
+        own += [backend_of(world.device).peak_memory_bytes(), was_busy]
+        *phases, memories, are_busy = world.gather_numbers(own).T
         seconds, memory = time.perf_counter() - self.saver.waited_s - start, float(memories.max())
-        is_disturbed = bool(self.timed is None or is_traced or are_saving.any() or result.skipped)
+        is_disturbed = bool(self.timed is None or is_traced or are_busy.any() or result.skipped)
         self.timed = Step(
             seconds, Phases(*phases), len(examples), len(batch.micro_batches), is_disturbed
         )
@@ -137,7 +133,7 @@ class Trainer:
         assert settings.output.dtype != "auto"
         self.saver.close()
         self.optimizer.release()  # their memory serves for assembling the tensors
-        dtype, folder = devices.DTYPES[settings.output.dtype], job.folder.model_dir
+        dtype, folder = DTYPES[settings.output.dtype], job.folder.model_dir
         weights, lora = self.model.weights(), settings.lora
         base = (job.weights, job.digests["weights"]) if job.weights and lora.merge else None
         export(weights, self._world, folder, job.description, lora, dtype, base)
@@ -150,9 +146,15 @@ class Trainer:
         objective = next_token(batch, self._job.settings.training.balance_weight or 0.0)
         if not (counts := self._job.data.counts(self.progress.step + 1)):
             return train_step(self.model, self.optimizer, batch, objective, lr)
-        tally = SourceTally(self._in_hand, counts, self._world)
-        result = train_step(self.model, self.optimizer, batch, tally.watching(objective), lr)
-        losses = {f"loss_{name}": x for name, x in tally.losses(self._job.layout.tp).items()}
+        recorder, targets = Recorder(batch, self._world), targets_by_source(self._in_hand, counts)
+
+        def figures() -> dict[str, Tensor]:
+            means = recorder.mean_losses([*targets.values()], self._job.layout.tp)
+            return dict(zip(targets, means, strict=True))
+
+        objective = recorder.watching(objective)
+        result = train_step(self.model, self.optimizer, batch, objective, lr, figures)
+        losses = {f"loss_{x}": result.figures[x].item() if n else None for x, n in targets.items()}
         return dataclasses.replace(result, metrics=result.metrics | losses)
 
     def _train_on(self, batch: Batch, lr: float) -> StepResult:
@@ -180,10 +182,10 @@ class Trainer:
 def _peak_flops(world: World, precision: str) -> float | None:
     """What MFU is a share of, over all ranks. None if a GPU has no known datasheet."""
     peak: float | None
-    if world.device.type == "cpu":
-        peak = matmul_rate(world.device, devices.DTYPES[precision])
+    if backend_of(world.device).kind == "cpu":
+        peak = matmul_rate(world.device, DTYPES[precision])
     else:
         usual = precision.replace("fp8", "bf16")  # as others report MFU
-        peak = datasheet_flops(devices.device_name(world.device), usual)
+        peak = datasheet_flops(backend_of(world.device).name, usual)
     peaks = world.gather(peak)
     return None if None in peaks else sum(filter(None, peaks))

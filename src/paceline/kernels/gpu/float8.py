@@ -12,14 +12,14 @@ _HEIGHT, _BLOCK = 64, 64
 
 
 def to_float8(
-    x: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, turned: bool
+    x: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, transposed: bool
 ) -> list[Tensor]:
     x, (rows, width) = dense_rows(x), (parts(size, MULTIPLE) * MULTIPLE for size in x.shape)
     grid = (parts(rows, _HEIGHT) * parts(width, _BLOCK),)
     matrix = (x, x.stride(0), *x.shape, rows, width)
     constants = {"BY_ROW": by_row, "HEIGHT": _HEIGHT, "BLOCK": _BLOCK, "num_warps": 8}
     largest = x.new_zeros(rows + width if by_row else 1, dtype=torch.int32)
-    _largest[grid](*matrix, largest, plain, turned, **constants)
+    _largest[grid](*matrix, largest, plain, transposed, **constants)
 
     def operand(wanted: bool, rows: int, width: int) -> list[Tensor | None]:
         if not wanted:
@@ -27,7 +27,7 @@ def to_float8(
         scale = x.new_empty(rows if by_row else 1, 1, dtype=torch.float32)
         return [x.new_empty(rows, width, dtype=dtype), scale]
 
-    results = operand(plain, rows, width) + operand(turned, width, rows)
+    results = operand(plain, rows, width) + operand(transposed, width, rows)
     tally = x.new_zeros(3, dtype=torch.int64)
     _round[grid](*matrix, largest, *results, tally, top_bits(dtype), **constants)
     return [*(each for each in results if each is not None), tally]
@@ -67,7 +67,7 @@ def _largest(
     width: int,
     largest: tl.tensor,
     PLAIN: tl.constexpr,
-    TURNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BY_ROW: tl.constexpr,
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,7 +78,7 @@ def _largest(
         tl.atomic_max(largest, tl.max(bits), sem="relaxed")
     if BY_ROW and PLAIN:
         tl.atomic_max(largest + row, tl.max(bits, 1), row < rows, sem="relaxed")
-    if BY_ROW and TURNED:
+    if BY_ROW and TRANSPOSED:
         tl.atomic_max(largest + rows + column, tl.max(bits, 0), column < width, sem="relaxed")
 
 
@@ -93,8 +93,8 @@ def _round(
     largest: tl.tensor,
     plain: tl.tensor,
     plain_scale: tl.tensor,
-    turned: tl.tensor,
-    turned_scale: tl.tensor,
+    transposed: tl.tensor,
+    transposed_scale: tl.tensor,
     tally: tl.tensor,
     top: int,
     BY_ROW: tl.constexpr,
@@ -111,11 +111,11 @@ def _round(
         factor = _factor(largest, plain_scale, line, rows, tl.min(column, 1)[:, None], top)
         faults += _write(plain + row * width + column, values, factor, inside)
         layouts += 1
-    if turned is not None:
+    if transposed is not None:
         line = column if BY_ROW else tl.zeros((1, 1), tl.int32)
         largest += rows * BY_ROW
-        factor = _factor(largest, turned_scale, line, width, tl.min(row, 0)[:, None], top)
-        faults += _write(turned + column * rows + row, values, factor, inside)
+        factor = _factor(largest, transposed_scale, line, width, tl.min(row, 0)[:, None], top)
+        faults += _write(transposed + column * rows + row, values, factor, inside)
         layouts += 1
     both = tl.sum(faults)
     if tl.program_id(0) == 0:

@@ -1,7 +1,5 @@
 """What the kernels' launches have in common."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
@@ -18,9 +16,3 @@ def parts(size: int, each: int) -> int:
 def power_of_two(size: int) -> int:
     """The least that holds `size`."""
     return 1 << (size - 1).bit_length()
-
-
-@cache
-def processors(device: torch.device) -> int:
-    is_interpreted = device.type != "cuda"
-    return 1 if is_interpreted else torch.cuda.get_device_properties(device).multi_processor_count

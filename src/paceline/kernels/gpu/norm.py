@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.launching import dense_rows, parts, power_of_two, processors
+from paceline.kernels.gpu.launching import dense_rows, parts, power_of_two
+from paceline.runtime.backend import backend_of
 
 _TILE = 4096
 _PROGRAMS_EACH = 2  # in the backward pass, for each of the GPU's processors
@@ -34,7 +35,8 @@ def norm_backward(
 ) -> list[Tensor]:
     x, shape = dense_rows(x), _Shape(x)
     # Each program sums the weight's gradient over its own rows, so that every run rounds alike.
-    programs = min(shape.tiles, _PROGRAMS_EACH * processors(x.device)) if trains else shape.tiles
+    most = _PROGRAMS_EACH * backend_of(x.device).processors
+    programs = min(shape.tiles, most) if trains else shape.tiles
     sums = x.new_empty(programs, len(weight), dtype=torch.float32) if trains else None
     x_grad = x.new_empty(x.shape)
     total_grad = None if total_grad is None else total_grad.contiguous()

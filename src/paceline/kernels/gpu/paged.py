@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.launching import parts, power_of_two, processors
+from paceline.kernels.gpu.launching import parts, power_of_two
+from paceline.runtime.backend import backend_of
 
 _TILE_BYTES, _MOST_PARTS, _LEAST_FOR_DOT = 1 << 14, 16, 16
 
@@ -19,7 +20,7 @@ def decode(
     q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
 ) -> list[Tensor]:
     (rows, heads, width), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
-    count = min(parts(4 * processors(q.device), rows * kv_heads), _MOST_PARTS)
+    count = min(parts(4 * backend_of(q.device).processors, rows * kv_heads), _MOST_PARTS)
     mixed = q.new_empty(count, rows, heads, width, dtype=torch.float32)
     log_totals = q.new_empty(count, rows, heads, dtype=torch.float32)
     block = max(power_of_two(width), _LEAST_FOR_DOT)

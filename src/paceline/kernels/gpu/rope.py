@@ -9,7 +9,7 @@ from paceline.kernels.gpu.launching import dense_rows, power_of_two
 _PAIRS_AT_ONCE = 1024
 
 
-def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
     q, k, pairs = dense_rows(q), dense_rows(k), cos.shape[1]
     turned_q, turned_k, block = q.new_empty(q.shape), k.new_empty(k.shape), power_of_two(pairs)
     _turn[(len(q),)](

@@ -1,4 +1,4 @@
-"""Decode a few sequences on a CPU from a tape, as Python would take half of such a step."""
+"""Decode a few sequences on a CPU from a graph, since Python would take half of such a step."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,18 @@ from torch import Tensor
 
 from paceline.model.context import Context
 from paceline.model.decoder import Decoder
-from paceline.runtime.tape import Tape
+from paceline.runtime.recording import RecordedGraph
 
-MOST_TAPED_ROWS = 8
+MOST_CAPTURED_ROWS = 8
 
 
 class _Recording(NamedTuple):
-    tape: Tape
+    graph: RecordedGraph
     inputs: list[Tensor]
     logits: Tensor
 
 
-class TapedDecoder:
+class CapturedDecoder:
     """Attention and adapters differ from step to step, and so stay live."""
 
     def __init__(self, decoder: Decoder) -> None:
@@ -28,17 +28,17 @@ class TapedDecoder:
     def __call__(self, tokens: Tensor, context: Context) -> Tensor:
         self._now, inputs = context, [tokens, *context.rotation]
         if (kind := (len(tokens), context.adapt is None)) in self._recordings:
-            tape, recorded, logits = self._recordings[kind]
+            graph, recorded, logits = self._recordings[kind]
             for old, new in zip(recorded, inputs, strict=True):
                 old.copy_(new)
-            tape.play()
+            graph.replay()
             return logits
-        tape = Tape()
-        attend = tape.live(lambda *given: self._now.attend(*given))
-        adapt = context.adapt and tape.live(lambda *given: self._now.adapt(*given))
-        with tape:
+        graph = RecordedGraph()
+        attend = graph.live(lambda *given: self._now.attend(*given))
+        adapt = context.adapt and graph.live(lambda *given: self._now.adapt(*given))
+        with graph:
             logits = self._decoder(
                 tokens, Context(context.rotation, attend, context.read_out, adapt=adapt)
             )
-        self._recordings[kind] = _Recording(tape, inputs, logits)
+        self._recordings[kind] = _Recording(graph, inputs, logits)
         return self._recordings[kind].logits

@@ -7,8 +7,8 @@ HELD_BYTES = 1 << 30
 
 _REPORT = """
 import torch
-from paceline.runtime.devices import peak_memory_bytes
-print(peak_memory_bytes(torch.device("cpu")))
+from paceline.runtime.backend import backend_of
+print(backend_of(torch.device("cpu")).peak_memory_bytes())
 """
 _HOLD_AND_THEN_REPORT = f"""
 import os, sys

@@ -1,0 +1,47 @@
+"""Count a training step for a GPU that is not here."""
+
+from paceline.api.planning import Question
+from paceline.planner.plans import make_plan
+from paceline.planner.search import Space, best_strategies
+from paceline.rehearsal.records import StepProfile
+from paceline.spec.architecture import Architecture
+from paceline.spec.consistency import require_consistent
+from paceline.spec.errors import UserError
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import override
+from paceline.spec.settings import DEFAULT_BATCH_SIZE, RunSettings
+
+
+def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
+    """Rehearse one rank's first step on the GPUs of `parallel.cluster`, as it would be planned.
+
+    It runs on fake tensors, so it needs no GPU and no weights. Without data, every row is full and
+    every token is a target.
+    """
+    if settings.parallel.cluster is None:
+        raise UserError("Name the GPUs to rehearse for, as in --cluster 1xh100.")
+    if settings.training.is_rl or settings.training.compile:
+        which = "training.compile" if settings.training.compile else "paceline rl"
+        raise UserError(f"profile rehearses the eager step of `paceline train`, and not {which}.")
+    size = settings.training.batch_size or DEFAULT_BATCH_SIZE
+    question = Question(override(settings, {"training.batch_size": size}), needs_data=True)
+    shape, gpu, devices = question.shape, question.cluster.device, question.devices or 1
+    if gpu.kind != "gpu":
+        raise UserError(f"{gpu.name} is not a GPU. Without --cluster, profile times this machine.")
+    if not isinstance(shape, Architecture):
+        raise UserError(
+            f"Paceline's decoder does not implement {settings.model.name}, and a model on "
+            "transformers' modules cannot be rehearsed."
+        )
+    if not 0 <= rank < devices:
+        raise UserError(f"--rank must be from 0 to {devices - 1:,}.")
+    require_consistent(question.settings, shape)
+    costs = question.costs(devices)
+    plan = make_plan(costs, best_strategies(Space(costs, devices, question.settings), 1)[0])
+    settings = override(question.settings, plan.settings | {"data.seq_len": question.seq_len})
+
+    from paceline.rehearsal.step import full_examples, rehearse_step, require_short_enough
+
+    require_short_enough(plan.micro_batches, shape, Layout.parse(plan.layout))
+    examples = question.data.step(1) if question.data else full_examples(settings, size)
+    return rehearse_step(settings, costs, plan, examples, rank)

@@ -1,0 +1,151 @@
+"""Choose the fastest attention that is installed and works on a GPU.
+
+FlashAttention 4 and 3 are called through their own packages. PyTorch 2.13's switch for version 4
+calls a private function of it, whose results have changed since.
+"""
+
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.attention import AttentionKernels, PackedAttention, portable_attention
+from paceline.kernels.dispatch import does_not_build
+from paceline.runtime import compat
+from paceline.runtime.backend import backend_of
+
+_PACKAGES = {4: "flash_attn.cute", 3: "flash_attn_interface"}
+_WIDEST_HEAD = 256
+_TOLERANCE = 2e-2
+
+
+class FlashAttention(AttentionKernels):
+    def __init__(self, version: int) -> None:
+        self.name, self._version = f"FlashAttention {version}", version
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
+    ) -> Tensor:
+        """Where a document has more keys than queries, every version lines up the last of each."""
+        if self._version == 2:
+            sizes = (*packed.cu_seqlens, *packed.max_seqlen)
+            return compat.varlen_attention(q, k, v, *sizes, window=window)
+        return self._from_package(q, k, v, packed, window)
+
+    @compat.outside_compiler
+    def _from_package(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
+    ) -> Tensor:
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        options: dict[str, Any] = dict(
+            zip(names, (*packed.cu_seqlens, *packed.max_seqlen), strict=True)
+        )
+        if window is not None:
+            options["window_size"] = (window - 1, 0)
+        package = importlib.import_module(_PACKAGES[self._version])
+        result = package.flash_attn_varlen_func(q, k, v, causal=True, **options)
+        output: Tensor = result[0] if self._version == 4 else result
+        return output
+
+
+class CudnnAttention(AttentionKernels):
+    """cuDNN takes a plain batch, but not packed documents or a window. Those go to `others`."""
+
+    def __init__(self, others: AttentionKernels) -> None:
+        self.name, self._others = f"cuDNN for plain batches and {others.name} otherwise", others
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
+    ) -> Tensor:
+        length = packed.batch_length
+        if length is None or (window is not None and window < length):
+            return self._others(q, k, v, packed, window)
+        q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+        return compat.cudnn_attention(q, k, v).transpose(1, 2).flatten(0, 1)
+
+
+def installed_versions(device: torch.device) -> list[int]:
+    """Of FlashAttention, that the device can run. The fastest is first, and 2 is PyTorch's."""
+    backend = backend_of(device)
+    return [
+        version
+        for version in backend.capabilities.flash_attention
+        if version == 2 or (backend.has_values and _is_installed(_PACKAGES[version]))
+    ]
+
+
+@cache
+def _is_installed(module: str) -> bool:
+    parent = module.partition(".")[0]
+    try:
+        return bool(importlib.util.find_spec(parent) and importlib.util.find_spec(module))
+    except ImportError:  # its parent is FlashAttention 2's own package, built for another PyTorch
+        return False
+
+
+def choose_attention(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, int, int],
+    windows: Collection[int | None] = (None,),
+) -> AttentionKernels:
+    """For (query heads, KV heads, head_dim). Each candidate is first tried on a small sample."""
+    backend, chosen, head_dim = backend_of(device), AttentionKernels(), heads[2]
+    if dtype.itemsize != 2 or head_dim % 8 or head_dim > _WIDEST_HEAD:
+        return chosen
+
+    def works(kernels: AttentionKernels, name: str, lengths: list[int]) -> bool:
+        if not backend.has_values:
+            return True
+        packed = PackedAttention(lengths, device, {2: 0} if len(lengths) > 2 else None, kernels)
+        faults = (_fault(packed, dtype, heads, 24 if each else None) for each in {*windows})
+        if fault := next(filter(None, faults), None):
+            notice = f"{name} {fault}. The next fastest attention takes its place."
+            warnings.warn(notice, RuntimeWarning, stacklevel=1)
+        return not fault
+
+    for version in installed_versions(device):
+        if works(flash := FlashAttention(version), flash.name, [70, 5, 33, 0]):
+            if version > 2:
+                return flash
+            chosen = flash
+    cudnn = CudnnAttention(chosen)
+    has_cudnn = backend.capabilities.cudnn_attention and works(cudnn, "cuDNN", [512, 512])
+    return cudnn if has_cudnn else chosen
+
+
+def _fault(
+    packed: PackedAttention, dtype: torch.dtype, heads: tuple[int, int, int], window: int | None
+) -> str | None:
+    """How its two passes fail to agree with SDPA's in fp32, if they do."""
+    assert packed.runs is not None
+    runs, rows, device = packed.runs, packed.key_rows, packed.cu_seqlens[0].device
+    tokens, sizes = sum(count * length for count, length, _ in runs), [heads[0], *heads[1:2] * 2]
+    generator = torch.Generator(device).manual_seed(0)
+    qkv = torch.randn(tokens, sum(sizes), heads[2], generator=generator, device=device).to(dtype)
+
+    def plain(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        k, v = (k, v) if rows is None else (k[rows], v[rows])
+        return portable_attention(q, k, v, runs, window)
+
+    @torch.enable_grad()
+    def both_passes(attend: Callable[..., Tensor], given: Tensor) -> list[Tensor]:
+        output = attend(*given.requires_grad_().split(sizes, 1), window)
+        upstream = given.detach()[:, -heads[0] :].contiguous()
+        return [output.detach().float(), torch.autograd.grad(output, given, upstream)[0].float()]
+
+    expected = both_passes(plain, qkv.float())
+    try:
+        actual = both_passes(packed, qkv.clone())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return does_not_build(error)
+    pairs = zip(actual, expected, strict=True)
+    is_close = all((ours - exact).norm() <= _TOLERANCE * exact.norm() for ours, exact in pairs)
+    return None if is_close else "disagrees with its reference"

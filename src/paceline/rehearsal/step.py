@@ -1,0 +1,172 @@
+"""Rehearse one rank's training step, and add up what it launches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from paceline.data.batches import Batch, Batcher
+from paceline.data.example import Example
+from paceline.parallel.model import ParallelModel
+from paceline.parallel.tuning import Tuning
+from paceline.planner.cost_model import CostModel
+from paceline.planner.flops import FlopCounter
+from paceline.planner.memory import GIB, taken_bytes
+from paceline.planner.placement import stage_ranges
+from paceline.planner.plans import Plan
+from paceline.rehearsal.records import OperatorProfile, StepProfile
+from paceline.rehearsal.stand_in import StandIn, rehearsing
+from paceline.rehearsal.work import Work
+from paceline.runtime import fake, garbage
+from paceline.runtime.backend import DTYPES
+from paceline.runtime.world import World
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Device
+from paceline.spec.errors import UserError
+from paceline.spec.layout import Layout
+from paceline.spec.settings import RunSettings
+from paceline.train.log_probs import recorded_step
+from paceline.train.objectives import next_token, preference
+from paceline.train.optimizer import Optimizer, optimizer_for
+from paceline.train.step import train_step
+
+MOST_BLOCK_PASSES = 2048
+"""Of a rank's micro-batches times its layers. Each takes up to a tenth of a second."""
+
+# An H100 roughly sustains 700 of its 989 TFLOP/s, and 2,700 of its 3,350 GB/s.
+_FLOPS_SHARE, _BYTES_SHARE = 700 / 989, 2700 / 3350
+_ANY_RATE = 1e-5
+
+Update = Callable[[ParallelModel, Optimizer, Batch, World], object]
+
+
+def rehearse_step(
+    settings: RunSettings,
+    costs: CostModel,
+    plan: Plan,
+    examples: Sequence[Example],
+    rank: int = 0,
+    update: Update | None = None,
+) -> StepProfile:
+    """For settings that follow the plan. By default the `update` is that of their objective.
+
+    The step is taken until nothing in it happens for the first time, and the last one counts.
+    """
+    shape, layout, gpu = costs.workload.shape, Layout.parse(plan.layout), costs.cluster.device
+    assert isinstance(shape, Architecture)
+    training, stages = settings.training, layout.pp * settings.parallel.chunks
+    forks = training.rows != "replies" and shape.rope.steady_positions >= (
+        settings.data.seq_len or 0
+    )
+    flops, budget = FlopCounter(shape, settings.lora), plan.micro_batch_tokens
+    batch = Batcher(flops, budget, layout, rank, forks=forks)(examples)
+    require_short_enough(len(batch.micro_batches), shape, layout)
+    update = update or _usual_update(settings, examples)
+    ranges = stage_ranges(costs.workload, stages)
+    tuning = Tuning.of(settings, costs.workload, ranges, plan)
+
+    with fake.process_group(rank, layout.devices), rehearsing(gpu) as backend:
+        world = World(backend.device, rank, layout.devices, costs.cluster.per_node)
+        with backend.tracer.trusting():
+            options = (settings.lora, world, settings.parallel, ranges, tuning)
+            model = ParallelModel(shape, DTYPES[training.precision], *options)
+            optimizer = optimizer_for(model, settings, world)
+        backend.tracer.peak_bytes = 0  # a model is built whole on the meta device, and then split
+        with garbage.on_schedule():
+            with backend.tracer.trusting():  # the first may wait, as ranks meet and kernels build
+                update(model, optimizer, batch, world)
+            for step in range(1 + plan.cuda_graphs):
+                garbage.collect(step)
+                backend.start_counting()
+                update(model, optimizer, batch, world)
+    assert model.attention is not None
+    return _profile(backend, settings, costs, plan, batch, rank, model.attention.name)
+
+
+def require_short_enough(micro_batches: int, shape: Architecture, layout: Layout) -> None:
+    layers = -(-shape.n_layers // layout.pp)
+    if micro_batches * layers > MOST_BLOCK_PASSES:
+        raise UserError(
+            f"A rank's step has {micro_batches:,} micro-batches of {layers} layers, and a "
+            f"rehearsal takes {MOST_BLOCK_PASSES:,} such passes. Lower --batch-size."
+        )
+
+
+def full_examples(settings: RunSettings, count: int) -> list[Example]:
+    """Of `data.seq_len` tokens, all targets. Both sides of a pair are that long, and share none."""
+    assert settings.data.seq_len is not None
+    sides = 2 if settings.training.rows == "pairs" else 1
+    tokens = np.arange(sides).repeat(settings.data.seq_len)
+    return [Example(tokens, tokens, [settings.data.seq_len] * sides)] * count
+
+
+def _usual_update(settings: RunSettings, examples: Sequence[Example]) -> Update:
+    def update(model: ParallelModel, optimizer: Optimizer, batch: Batch, world: World) -> object:
+        if settings.training.objective == "next_token":
+            objective = next_token(batch, settings.training.balance_weight or 0.0)
+            return train_step(model, optimizer, batch, objective, _ANY_RATE)
+        reference = np.zeros((len(examples), 2))
+        objective = preference(examples, reference, settings.dpo.beta, world.device)
+        return recorded_step(model, optimizer, batch, objective, _ANY_RATE, world)
+
+    return update
+
+
+def _profile(
+    backend: StandIn,
+    settings: RunSettings,
+    costs: CostModel,
+    plan: Plan,
+    batch: Batch,
+    rank: int,
+    attention: str,
+) -> StepProfile:
+    gpu, launches = costs.cluster.device, backend.tracer.launches
+    alike: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    for work, _ in launches:
+        alike[work.name, work.part].append(work)
+    operators = [
+        OperatorProfile(*key, sum(x.launches for x in calls), sum(_seconds(x, gpu) for x in calls))
+        for key, calls in alike.items()
+    ]
+    matmul_s, attention_s, other_s = (
+        sum(each.seconds for each in operators if each.part == part)
+        for part in ("matmul", "attention", "other")
+    )
+    peak = backend.peak_memory_bytes() / GIB
+    beside = taken_bytes(costs, plan.devices) / GIB + costs.constants.memory.workspace_gib
+    return StepProfile(
+        model=settings.model.name,
+        device=gpu.name,
+        layout=plan.layout,
+        rank=rank,
+        tokens=batch.tokens,
+        micro_batches=len(batch.micro_batches),
+        recompute=str(plan.recompute_share or plan.recompute),
+        cuda_graphs=backend.replays > 0,
+        attention=attention,
+        launches=sum(each.launches for each in operators),
+        host_launches=backend.replays + sum(x.work.launches for x in launches if not x.is_in_graph),
+        syncs=backend.syncs,
+        matmul_s=matmul_s,
+        attention_s=attention_s,
+        other_s=other_s,
+        flops_per_s=_flops_per_s(gpu, DTYPES[settings.training.precision].itemsize),
+        bytes_per_s=gpu.memory_gb_per_s * 1e9 * _BYTES_SHARE,
+        peak_memory_gib=peak,
+        host_memory_gib=backend.host_bytes / GIB,
+        device_memory_gib=gpu.memory_gib,
+        fits=peak + beside <= gpu.memory_gib,
+        operators=sorted(operators, key=lambda each: -each.seconds),
+    )
+
+
+def _seconds(work: Work, gpu: Device) -> float:
+    compute_s = work.flops and work.flops / _flops_per_s(gpu, work.operand_bytes)
+    return max(compute_s, work.bytes / (gpu.memory_gb_per_s * 1e9 * _BYTES_SHARE))
+
+
+def _flops_per_s(gpu: Device, operand_bytes: int) -> float:
+    rates = {1: gpu.fp8_tflops, torch.bfloat16.itemsize: gpu.bf16_tflops}
+    return (rates.get(operand_bytes) or gpu.fp32_tflops or 1) * 1e12 * _FLOPS_SHARE
