@@ -17,9 +17,9 @@ test-slow: .venv/installed-dev .venv/services
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "slow and not alone" -n 2 --dist loadfile
 	$(BIN)/python -m pytest -m alone
 
-# It installs nothing, so it needs no network: PYTHON must have Paceline's needs, pytest and transformers.
+# It installs nothing, so it needs no network: PYTHON must have what docs/gpus.md lists.
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(if $(LOG),--log $(LOG))
 
 install-check:
 	PYTHON=$(PYTHON) .ci/install-check

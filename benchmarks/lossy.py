@@ -1,4 +1,4 @@
-"""The held-out loss after 200 steps with float8 and with packed weights, beside the exact run's.
+"""The held-out loss after 200 steps in each lossy way, beside the exact run's.
 
 A model of 4M parameters learns Shakespeare from scratch. Adapters on the exact run's result then
 learn word problems, which are new to it. Usage:
@@ -22,10 +22,16 @@ COMMON = {
     "data.holdout": 0.02,
     "checkpoint.every": 0,
 }
+_BF16 = {"training.precision": "bf16"}
+_STATE = [f"optimizer.{each}_dtype" for each in ("moments", "gradients", "weights")]
 FROM_SCRATCH: dict[str, dict[str, Any]] = {
     "Exact": {},
     "fp8 by tensor": {"training.precision": "fp8"},
     "fp8 by row": {"training.precision": "fp8", "training.fp8_scaling": "row"},
+    "bf16": _BF16,
+    "bf16 moments": _BF16 | dict.fromkeys(_STATE[:1], "bf16"),
+    "bf16 moments and gradients": _BF16 | dict.fromkeys(_STATE[:2], "bf16"),
+    "bf16 moments, gradients and weights": _BF16 | dict.fromkeys(_STATE, "bf16"),
 }
 ADAPTED: dict[str, dict[str, Any]] = {
     "LoRA": {},

@@ -1,21 +1,41 @@
 """A step on random weights and tokens, by Paceline and by transformers."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from paceline import api
 from paceline.data.batches import Batch, MicroBatch
+from paceline.data.example import NO_TARGET, Example
+from paceline.measure.at_hand import cluster_at_hand
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
 from paceline.planner import catalogue
+from paceline.planner.cost_model import CostModel
+from paceline.planner.plans import Plan, make_plan
+from paceline.planner.search import Space, best_strategies
 from paceline.planner.workload import Examples, own_workload
-from paceline.runtime.backend import DTYPES
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
+from paceline.spec.cluster import Cluster
 from paceline.spec.run_file import override
-from paceline.spec.settings import ParallelSettings
+
+
+class Planned(NamedTuple):
+    """A job on one device. Its settings follow its plan."""
+
+    shape: Architecture
+    settings: api.RunSettings
+    costs: CostModel
+    plan: Plan
+
+    @property
+    def tuning(self) -> Tuning:
+        stages = [range(self.shape.n_layers)]
+        return Tuning.of(self.settings, self.costs.workload, stages, self.plan)
 
 
 def config_of(name: str, **changes: Any) -> dict[str, Any]:
@@ -25,43 +45,44 @@ def config_of(name: str, **changes: Any) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key != "hub"} | changes
 
 
-def random_batch(vocabulary: int, rows: int, length: int) -> Batch:
+def random_rows(vocabulary: int, rows: int, length: int) -> list[Example]:
     """Each token but a row's last predicts the next."""
-    tokens = np.random.default_rng(0).integers(vocabulary, size=rows * length)
-    places = np.flatnonzero(np.arange(1, len(tokens) + 1) % length)
-    packed = MicroBatch(tokens, [length] * rows, places, tokens[places + 1], filler=0)
-    return Batch([packed], len(tokens), len(places), flops=0)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=(rows, length))
+    return [Example(each, np.append(each[1:], NO_TARGET), [length]) for each in tokens]
 
 
-def _settings(values: dict[str, Any]) -> api.RunSettings:
-    return api.load_settings(None, {"training.recompute": "none"} | values)
+def as_batch(examples: Sequence[Example]) -> Batch:
+    """In one micro-batch."""
+    packed = MicroBatch.pack(examples)
+    return Batch([packed], len(packed.tokens), len(packed.target_ids), flops=0)
 
 
-def tuning_for(config: dict[str, Any], values: dict[str, Any], length: int) -> Tuning:
-    """`values` are settings, by their dotted names."""
-    settings, shape = _settings(values), Architecture.from_config(config)
-    workload = own_workload(settings, shape, Examples.uniform(1, length))
-    values = {"training.micro_batch_tokens": length, "parallel.layout": "dp=1"}
-    return Tuning.of(override(settings, values), workload, [range(shape.n_layers)])
+def planned(
+    config: dict[str, Any],
+    values: dict[str, Any],
+    steps: Sequence[Sequence[Example]],
+    cluster: Cluster | None = None,
+) -> Planned:
+    """For such steps, by default on this machine. `values` are settings, by their dotted names."""
+    settings, shape = api.load_settings(None, values), Architecture.from_config(config)
+    rows = [each for step in steps for each in step]
+    share = sum(sum(each.targets) for each in rows) / sum(len(each.tokens) for each in rows)
+    examples = Examples.like(len(steps[0]), [each.lengths for each in rows], share)
+    costs = CostModel(own_workload(settings, shape, examples), cluster or cluster_at_hand(1, 1))
+    plan = make_plan(costs, best_strategies(Space(costs, 1, settings), 1)[0])
+    return Planned(shape, override(settings, plan.settings), costs, plan)
 
 
-def paceline_model(
-    config: dict[str, Any], values: dict[str, Any], device: torch.device, length: int
-) -> ParallelModel:
-    settings, shape = _settings(values), Architecture.from_config(config)
-    model = ParallelModel(
-        *(shape, DTYPES[settings.training.precision], settings.lora, World(device)),
-        *(
-            ParallelSettings(layout="dp=1"),
-            [range(shape.n_layers)],
-            tuning_for(config, values, length),
-        ),
-    )
+def paceline_model(job: Planned, device: torch.device) -> ParallelModel:
+    settings, stages = job.settings, [range(job.shape.n_layers)]
+    options = (settings.lora, World(device), settings.parallel, stages, job.tuning)
+    model = ParallelModel(job.shape, DTYPES[settings.training.precision], *options)
 
     def write(piece: Any, into: torch.Tensor) -> None:
         into.normal_(0, 0.02).add_(piece.start == "ones")
 
-    model.fill(write)
+    if backend_of(device).has_values:
+        model.fill(write)
     return model
 
 

@@ -27,26 +27,29 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     rounds, config = parser.parse_args().rounds, fetch_config(MODEL)
     tune_memory()
-    batch = made_up.random_batch(config["vocab_size"], ROWS, LENGTH)
-    values = {"training.precision": "fp32"}
-    model = made_up.paceline_model(config, values, CPU, LENGTH)
+    examples = made_up.random_rows(config["vocab_size"], ROWS, LENGTH)
+    batch = made_up.as_batch(examples)
+
+    def planned(recompute: str) -> made_up.Planned:
+        values = {"training.precision": "fp32", "training.recompute": recompute}
+        return made_up.planned(config, values, [examples])
+
+    model = made_up.paceline_model(planned("none"), CPU)
     (decoder,) = model._parts
     assert isinstance(decoder, Decoder)
     hidden = torch.zeros(ROWS * LENGTH, decoder.width, requires_grad=True)
     ((_, context),) = model._prepared(batch.micro_batches, next_token(batch))
 
     def through_blocks(results: list[torch.Tensor]) -> None:
-        results.append(hidden)
+        x, residual = hidden, None
         for block in decoder.blocks:
-            results.append(block(results.pop(), context))
+            x, residual = block(x, residual, context)
+        results.append(x)
 
     kept: dict[str, int] = {}
     seconds: dict[str, list[float]] = {name: [] for name in ("none", "selective", "full")}
     for name in [*seconds] * (rounds + 1):
-        decoder.tune(
-            made_up.tuning_for(config, values | {"training.recompute": name}, LENGTH).recompute,
-            False,
-        )
+        decoder.tune(planned(name).tuning.recompute, False)
         if name not in kept:
             held: list[torch.Tensor] = []
             kept[name] = sum(allocations(partial(through_blocks, held)))

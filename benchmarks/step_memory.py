@@ -1,7 +1,8 @@
 """Count the peak memory of a Llama 3 8B step at 8,192 tokens beside transformers, on fake tensors.
 
-Weights and gradients exist before the count starts, and there is no optimiser. transformers has all
-in bf16 and flash attention, which is its least. Paceline makes the choices of a GPU. Usage:
+Weights, their copies and gradients exist before the count starts, and there is no optimiser.
+transformers has all in bf16 and flash attention, which is its least.
+Paceline rehearses for a GPU. Usage:
 
     python -m benchmarks.step_memory [--layers N]
 """
@@ -10,7 +11,6 @@ import argparse
 import weakref
 from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,10 +18,8 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks import made_up
 from benchmarks.harness import print_table
-from paceline.kernels import attention, dispatch
-from paceline.model.decoder import Decoder
-from paceline.planner.memory import LOGITS_AT_ONCE
-from paceline.runtime import cpu
+from paceline.planner.clusters import load_cluster
+from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
 from paceline.train.objectives import next_token
 
@@ -52,25 +50,14 @@ class Peak(TorchDispatchMode):
 
 
 def paceline_bytes(config: dict[str, Any], recompute: str) -> int:
-    batch = made_up.random_batch(config["vocab_size"], 1, TOKENS)
+    rows, cluster = made_up.random_rows(config["vocab_size"], 1, TOKENS), load_cluster("1xgb300")
     values = {"training.precision": "bf16", "training.recompute": recompute}
-    fake, allocate = FakeTensorMode(allow_non_fake_inputs=True), Decoder.to_empty
-
-    def allocate_fakes(decoder: Decoder, device: torch.device) -> None:
-        with fake:  # around all of building, it would make tensors that cannot be replaced
-            allocate(decoder, device=device)
-
-    with (
-        mock.patch.object(Decoder, "to_empty", allocate_fakes),
-        mock.patch.object(dispatch, "wants_triton", lambda _: True),
-        mock.patch.object(attention, "_runs", lambda _: [(1, TOKENS)]),  # it reads a tensor
-        mock.patch.object(cpu, "is_fast_at_bf16", lambda: True),
-        mock.patch.dict(LOGITS_AT_ONCE, cpu=LOGITS_AT_ONCE["gpu"]),
-    ):
-        model = made_up.paceline_model(config, values, CPU, TOKENS)
-        with fake, Peak(model.trained) as peak:
-            model.forward_backward(batch.micro_batches, next_token(batch))
-    return int(peak.most)
+    job = made_up.planned(config, values | {"training.cuda_graphs": False}, [rows], cluster)
+    with rehearsing(cluster.device) as gpu:
+        model, batch = made_up.paceline_model(job, gpu.device), made_up.as_batch(rows)
+        before = gpu.tracer.peak_bytes = gpu.tracer.allocated_bytes
+        model.forward_backward(batch.micro_batches, next_token(batch))
+    return gpu.tracer.peak_bytes - before
 
 
 def transformers_bytes(config: dict[str, Any], recompute: str) -> int:

@@ -1,74 +1,132 @@
-"""A whole step with its update beside transformers, on 2 rows of 4,096 random tokens.
+"""Whole steps with their update on one GPU, beside transformers with Liger and beside the plan.
 
+The weights and tokens are random. Paceline takes the planner's choices, as `paceline train` does.
 transformers runs as its Trainer does with `bf16=True`: fp32 weights under autocast, clipping and
-fused AdamW. Only the row that says so keeps everything in bf16, which loses small updates. Usage:
+fused AdamW. Uneven rows are given to it both padded and packed, and the faster counts. Usage:
 
-    python -m benchmarks.whole_step [--small]
+    python -m benchmarks.whole_step [WORKLOAD ...] [--set SECTION.KEY=VALUE ...] [--small]
 """
 
 import argparse
 import gc
 import importlib.util
-import statistics
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from benchmarks import made_up
-from benchmarks.harness import SMALL_CONFIG, print_table
-from benchmarks.timing import wall_seconds
-from paceline.data.batches import Batch
+from benchmarks.harness import SMALL_CONFIG, print_rows, print_table
+from paceline.data.batches import Batcher
+from paceline.data.example import NO_TARGET, Example
+from paceline.planner.clusters import datasheet_flops
+from paceline.planner.flops import FlopCounter
+from paceline.runtime import garbage
 from paceline.runtime.backend import backend_of, local_device
-from paceline.spec.settings import OptimizerSettings
+from paceline.runtime.world import World
+from paceline.spec.layout import Layout
+from paceline.spec.run_file import parse_assignment
 from paceline.train.objectives import next_token
-from paceline.train.optimizer import Optimizer
+from paceline.train.optimizer import optimizer_for
 from paceline.train.step import train_step
 
-Step = Callable[[], object]
+Step = Callable[[Sequence[Example]], object]
 
-_FP8 = {"training.precision": "fp8"}
-OURS: dict[str, dict[str, Any]] = {
-    "": {},
-    ", selective": {"training.recompute": "selective"},
-    ", full": {"training.recompute": "full"},
-    ", compiled": {"training.compile": True},
-    ", fp8": _FP8,
-    ", fp8 by row": _FP8 | {"training.fp8_scaling": "row"},
-    ", offloaded": {"training.offload_optimizer": True},
-    ", LoRA": {"lora.rank": 16},
-    ", LoRA on 4 bits": {"lora.rank": 16, "lora.base_bits": 4},
+_RATE, _PLAN_ERROR, _IGNORED = 1e-5, 0.1, -100
+
+
+class Workload(NamedTuple):
+    model: str
+    rows: int
+    length: int
+    """Of each row; or the mean, if they are chats."""
+    are_chats: bool = False
+    lora_rank: int = 0
+    least_lead: float = 0
+    least_mfu: float = 0
+    least_tokens_per_s: float = 0
+
+
+WORKLOADS = {
+    "full": Workload("llama3-1b", 4, 4096, least_lead=1.25, least_mfu=0.5),
+    "lora": Workload("llama3-8b", 2, 4096, lora_rank=16, least_tokens_per_s=14_000),
+    "chats": Workload("qwen3-0.6b", 8, 164, are_chats=True, least_lead=2),
 }
 
 
-def paceline_step(config: dict[str, Any], batch: Batch, values: dict[str, Any]) -> Step:
-    length = batch.micro_batches[0].lengths[0]
-    values = {"training.precision": "bf16"} | values
-    model = made_up.paceline_model(config, values, local_device(), length)
-    optimizer = Optimizer(
-        model.trained, OptimizerSettings(), "training.offload_optimizer" in values
+class Speed(NamedTuple):
+    step_s: float
+    reserved_gib: float
+
+
+def steps_of(workload: Workload, vocabulary: int, count: int) -> list[list[Example]]:
+    """A chat's length is lognormal, and the last two thirds of it are targets."""
+    random = np.random.default_rng(0)
+
+    def row() -> Example:
+        share = random.lognormal(-0.18, 0.6) if workload.are_chats else 1
+        tokens = random.integers(vocabulary, size=max(round(workload.length * share), 4))
+        labels = np.append(tokens[1:], NO_TARGET)
+        labels[: len(tokens) // 3 * workload.are_chats] = NO_TARGET
+        return Example(tokens, labels, [len(tokens)])
+
+    return [[row() for _ in range(workload.rows)] for _ in range(count)]
+
+
+def paceline_step(job: made_up.Planned) -> Step:
+    world = World(local_device())
+    model = made_up.paceline_model(job, world.device)
+    optimizer, flops = (
+        optimizer_for(model, job.settings, world),
+        FlopCounter(job.shape, job.settings.lora),
     )
-    return lambda: train_step(model, optimizer, batch, next_token(batch), 1e-5)
+    batcher = Batcher(flops, job.plan.micro_batch_tokens, Layout(), 0)
+
+    def step(examples: Sequence[Example]) -> object:
+        batch = batcher(examples)
+        return train_step(model, optimizer, batch, next_token(batch), _RATE)
+
+    return step
 
 
-def transformers_step(config: dict[str, Any], batch: Batch, way: str) -> Step:
-    device, (packed,) = local_device(), batch.micro_batches
+def transformers_step(config: dict[str, Any], workload: Workload, packs: bool) -> Step:
+    device = local_device()
     model = made_up.transformers_model(
-        config, torch.bfloat16 if "bf16" in way else torch.float32, device
-    )
-    if "compiled" in way:
-        for block in model.model.layers:
-            block.compile()
-        model.loss_function = torch.compile(model.loss_function)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    tokens = torch.from_numpy(packed.tokens).view(len(packed.lengths), -1).to(device)
+        config, torch.bfloat16 if workload.lora_rank else torch.float32, device
+    ).train()
+    if device.type == "cuda":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    def step() -> float:
-        with torch.autocast(device.type, torch.bfloat16, enabled="bf16" not in way):
-            loss = model(input_ids=tokens, labels=tokens).loss
+        _apply_liger_kernel_to_instance(model=model)
+    if rank := workload.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        model = get_peft_model(model, lora)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, _RATE, fused=True)
+
+    def laid_out(rows: list[Any], padding: int) -> torch.Tensor:
+        tensors = [torch.from_numpy(each) for each in ([np.concatenate(rows)] if packs else rows)]
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, padding).to(device)
+
+    def step(examples: Sequence[Example]) -> float:
+        """Padding follows a row's tokens, so causal attention needs no mask."""
+        inputs = {
+            "input_ids": laid_out([each.tokens for each in examples], 0),
+            "labels": laid_out([np.roll(each.labels, 1) for each in examples], NO_TARGET),
+        }
+        inputs["labels"].masked_fill_(inputs["labels"] == NO_TARGET, _IGNORED)
+        if packs:
+            inputs["position_ids"] = laid_out([np.arange(len(x.tokens)) for x in examples], 0)
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model(**inputs).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return float(loss.detach())
@@ -76,73 +134,96 @@ def transformers_step(config: dict[str, Any], batch: Batch, way: str) -> Step:
     return step
 
 
-def measure(make: Callable[[], Step]) -> tuple[float, int] | None:
-    """The median step in seconds and the peak in bytes, or None if memory runs out."""
-    device = local_device()
-    torch.compiler.reset()
+def measure(make: Callable[[], Step], steps: list[list[Example]]) -> Speed | None:
+    """Over the steps, after they have all been taken twice. None if memory runs out."""
+    backend = backend_of(local_device())
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    backend.empty_cache()
+    if backend.kind == "gpu":
+        torch.accelerator.reset_peak_memory_stats()
     try:
         step = make()
-        seconds = statistics.median([wall_seconds(step, device) for _ in range(7)][2:])
+        with garbage.on_schedule():
+            for _ in range(3):
+                start = time.perf_counter()
+                for number, examples in enumerate(steps, 1):
+                    step(examples)
+                    garbage.collect(number)
+                backend.synchronize()
     except torch.OutOfMemoryError:
         return None
-    return (
-        seconds,
-        torch.cuda.max_memory_allocated()
-        if device.type == "cuda"
-        else backend_of(device).peak_memory_bytes(),
+    return Speed((time.perf_counter() - start) / len(steps), backend.peak_memory_bytes() / 2**30)
+
+
+def compare(workload: Workload, values: dict[str, Any], is_small: bool) -> bool:
+    """Print the speeds and the targets, and say whether all of those are met."""
+    config = made_up.config_of(workload.model)
+    if is_small:
+        config = SMALL_CONFIG | {"num_hidden_layers": 1}
+        workload = workload._replace(model="A tiny model", length=16)
+    steps = steps_of(
+        workload, config["vocab_size"], 20 if workload.are_chats and not is_small else 3
     )
+    values = {"training.precision": "bf16", "lora.rank": workload.lora_rank} | values
+    job = made_up.planned(config, values, steps)
+    has_liger = backend_of(local_device()).kind == "gpu" and importlib.util.find_spec(
+        "liger_kernel"
+    )
+    makers: dict[str, Callable[[], Step]] = {"Paceline": partial(paceline_step, job)}
+    for way in ("padded", "packed")[: 1 + workload.are_chats] if has_liger or is_small else ():
+        name = f"transformers{' with Liger' * bool(has_liger)}, {way}"
+        makers[name] = partial(transformers_step, config, workload, way == "packed")
+    speeds = {name: measure(make, steps) for name, make in makers.items()}
+    speeds["Paceline's plan"] = Speed(job.plan.step_time_s, job.plan.peak_memory_gib)
+
+    tokens = job.costs.workload.examples.tokens
+    title = f"{workload.model}, {workload.rows} x {workload.length:,}"
+    rows = [{title: name, **_shown(each, tokens)} for name, each in speeds.items()]
+    print_table(rows, "transformers", *["liger-kernel"] * bool(has_liger))
+    if (ours := speeds["Paceline"]) is None:
+        return False
+    peers = [x.step_s for name, x in speeds.items() if x and name.startswith("transformers")]
+    targets = list(_targets(workload, job, ours, min(peers, default=np.nan)))
+    print_rows([{"Target": x, "Found": y, "Met": "yes" if met else "NO"} for x, y, met in targets])
+    return all(is_met for *_, is_met in targets)
 
 
-def main(is_small: bool) -> None:
-    device = local_device()
-    configs = {
-        "Llama 3.2 1B": made_up.config_of("llama3-1b"),
-        "6 layers of Llama 3 8B": made_up.config_of("llama3-8b", num_hidden_layers=6),
-    }
-    configs = {"A tiny model": SMALL_CONFIG | {"num_hidden_layers": 1}} if is_small else configs
-    makers: dict[str, Callable[..., Step]] = {
-        f"Paceline{name}": partial(paceline_step, values=values)
-        for name, values in OURS.items()
-        if "fp8" not in name or backend_of(device).capabilities.float8_types
-    }
-    for way in ("", ", all in bf16", ", compiled"):
-        makers[f"transformers{way}"] = partial(transformers_step, way=way)
-    has_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
-    if has_liger:  # last, since its patches stay
-        makers["transformers with Liger"] = _liger_step
-
-    results: dict[str, dict[str, Any]] = {}
-    for name, make in makers.items():
-        for model, config in configs.items() if not (is_small and "compiled" in name) else ():
-            batch = made_up.random_batch(config["vocab_size"], 2, 8 if is_small else 4096)
-            results.setdefault(name, {})[model] = measure(partial(make, config, batch))
-    rows = [
-        {"Step: ms (speed against transformers), GiB": name}
-        | {model: _shown(each, results["transformers"][model]) for model, each in found.items()}
-        for name, found in results.items()
-    ]
-    print_table(rows, "transformers", *["liger-kernel"] * has_liger)
+def _targets(
+    workload: Workload, job: made_up.Planned, ours: Speed, peer_s: float
+) -> Iterator[tuple[str, str, bool]]:
+    """Each in words, with what was found, and whether that meets it."""
+    counted, peak = job.costs.workload, datasheet_flops(backend_of(local_device()).name, "bf16")
+    lead, rate = peer_s / ours.step_s, counted.examples.tokens / ours.step_s
+    mfu = counted.flops / ours.step_s / (peak or np.nan)
+    if least := workload.least_lead:
+        yield f"{least}x transformers with Liger", f"{lead:.2f}x", lead >= least
+    if least := workload.least_mfu:
+        yield f"{least:.0%} MFU", f"{mfu:.1%}", mfu >= least
+    if least := workload.least_tokens_per_s:
+        yield f"{least:,} tokens/s", f"{rate:,.0f}", rate >= least
+    planned = {"time": job.plan.step_time_s, "memory": job.plan.peak_memory_gib}
+    for (name, predicted), actual in zip(planned.items(), ours, strict=True):
+        error = predicted / actual - 1
+        yield f"The plan's {name} within 10%", f"{error:+.1%}", abs(error) <= _PLAN_ERROR
 
 
-def _liger_step(config: dict[str, Any], batch: Batch) -> Step:
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+def _shown(speed: Speed | None, tokens: float) -> dict[str, str]:
+    if speed is None:
+        return {"Step, ms": "out of memory", "Tokens/s": "", "GiB": ""}
+    rate, memory = f"{tokens / speed.step_s:,.0f}", f"{speed.reserved_gib:.1f}"
+    return {"Step, ms": f"{speed.step_s * 1e3:,.1f}", "Tokens/s": rate, "GiB": memory}
 
-    apply_liger_kernel_to_llama()
-    return transformers_step(config, batch, "")
 
-
-def _shown(result: tuple[float, int] | None, peer: tuple[float, int] | None) -> str:
-    if result is None:
-        return "out of memory"
-    lead = f" ({peer[0] / result[0]:.2f}x)" if peer else ""
-    return f"{result[0] * 1e3:,.0f}{lead}, {result[1] / 2**30:.1f}"
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--set", action="append", default=[], help="a setting of Paceline's")
+    parser.add_argument("--small", action="store_true", help="only try the script")
+    arguments = parser.parse_args()
+    values = dict(map(parse_assignment, arguments.set))
+    met = [compare(WORKLOADS[x], values, arguments.small) for x in arguments.workloads or WORKLOADS]
+    sys.exit(not (all(met) or arguments.small))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="only try the script")
-    main(parser.parse_args().small)
+    main()

@@ -41,7 +41,13 @@ ADAPTERS: dict[str, Values] = {
 }
 OTHERS: dict[str, Values] = {
     "Recomputation": {"training.recompute": "selective"},
-    "Offloading": {"training.offload_optimizer": True},
+    "Offloading the optimiser": {"training.offload_optimizer": True},
+    "Offloading activations": {"training.offload_activations": True},
+    "Feed-forward tiles": {"training.mlp_tile_tokens": 16384},
+    "16-bit moments": {"optimizer.moments_dtype": "bf16"},
+    "16-bit gradients": {"optimizer.gradients_dtype": "bf16"},
+    "16-bit weights": {"optimizer.weights_dtype": "bf16"},
+    "CUDA graphs": {"training.cuda_graphs": True},
     "Compiling": {"training.compile": True},
     "Muon": {"optimizer.name": "muon"},
     "From scratch": {"model.from_scratch": True},

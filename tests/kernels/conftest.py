@@ -1,8 +1,4 @@
 import pytest
-import torch
-
-from paceline.kernels.dispatch import Kernel
-from tests.support.kernels import interpret
 
 # The interpreter's bf16 is wrong, so fp16 stands for 16 bits there.
 WAYS = {
@@ -19,6 +15,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def dtype(way, device, monkeypatch):
     """Runs the test on each version of the kernels."""
+    # Not at the top, where they would import Triton before its interpreter has been turned on.
+    import torch
+
+    from paceline.kernels.dispatch import Kernel
+    from tests.support.kernels import interpret
+
     version, name = way.split()
     torch.manual_seed(0)
     if version == "reference":

@@ -57,3 +57,13 @@ def test_one_that_does_not_build_is_replaced(device, monkeypatch):
     monkeypatch.setattr(gpu_glu, "_BLOCK", 1000)  # which is no power of two
     with pytest.warns(RuntimeWarning, match="glu_(forward|backward) does not build"):
         check(device)
+
+
+def test_one_that_fails_to_build_only_for_later_sizes_is_replaced_with_one_notice(
+    device, monkeypatch
+):
+    check(device)
+    monkeypatch.setattr(gpu_glu, "_BLOCK", 1000)
+    with pytest.warns(RuntimeWarning, match="does not build") as notices:
+        check(device), check(device, 10)
+    assert len(notices) == 2  # the forward kernel's and the backward's

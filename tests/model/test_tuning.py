@@ -112,4 +112,5 @@ def test_a_share_of_the_activations_is_freed_as_the_planner_counts(rank_for, mod
     whole, kept = (kept_bytes(each, examples) for each in (plain, again))
     planned = saved_activations(workload, cuts[0]) - saved_activations(workload, cuts[1])
     assert whole - kept == pytest.approx(planned, rel=0.05)
-    assert 1 - kept / whole >= min(share_of(recompute), 0.88)
+    last_norm = 2 * 256 * 64 * 2  # its input and its result
+    assert (whole - kept) / (whole - last_norm) >= min(share_of(recompute), 0.88)

@@ -5,27 +5,22 @@ import math
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.distributed.pipelining import PipelineStage
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from paceline.data.batches import Batcher
 from paceline.data.example import Example
-from paceline.kernels import attention
-from paceline.parallel import experts
-from paceline.parallel.mesh import Mesh
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
 from paceline.planner.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.stages import cut_stages
+from paceline.rehearsal.stand_in import rehearsing
+from paceline.runtime import fake
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
-from tests.support.ranks import on_ranks
+from tests.support.rehearsal import H100
 from tests.support.training import train
 
 LLAMA_3_70B = {
@@ -52,14 +47,8 @@ QWEN3_235B = {
 }
 
 
-def fake_step(_, config, settings, rank):
-    """Returns how many weights this rank has, and how many gradients. Four calls read data."""
-    attention._runs = lambda _: [(1, 8192)]
-    experts.rows_for_each_rank = lambda *_: [[2048] * 8] * 2
-    PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
-    Mesh._view = unset_fake_temporarily()(Mesh._view)
-    dist.destroy_process_group()
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=512)
+def fake_step(config, settings, rank):
+    """Returns how many weights this rank has, and how many gradients."""
     shape, lora = Architecture.from_config(config), LoraSettings()
     layout, flops = given_layout(settings, 512, shape), FlopCounter(shape, lora)
     stages = cut_stages(flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks)
@@ -67,16 +56,17 @@ def fake_step(_, config, settings, rank):
     batch = Batcher(flops, 8192, layout, rank)(
         [Example(tokens, tokens, [8192])] * 2 * layout.data_ranks
     )
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        world = World(torch.device("cpu"), rank, 512, node_size=8)
+    with fake.process_group(rank, 512), rehearsing(H100) as gpu, gpu.tracer.trusting():
+        world = World(gpu.device, rank, 512, node_size=8)
         model = ParallelModel(shape, torch.bfloat16, lora, world, settings, stages, Tuning())
         optimizer = Optimizer(model.trained, OptimizerSettings())
         model.forward_backward(batch.micro_batches, next_token(batch, 0.001))
-        optimizer.step(1e-4, model.gradient_norm())
-        return [
+        counts = [
             sum(math.prod(piece.shape) for piece, _ in held)
             for held in (model.weights(copies=True), model.gradients(copies=True))
         ]
+        optimizer.step(1e-4, model.gradient_norm())
+    return counts
 
 
 @pytest.mark.slow
@@ -90,7 +80,7 @@ def fake_step(_, config, settings, rank):
     ids=["Llama 3 70B", "Llama 3 70B, last stage", "Qwen3-235B-A22B"],
 )
 def test_a_large_model_takes_a_step_on_512_fake_ranks(config, parameters, settings, rank):
-    ((weights, gradients),) = on_ranks(1, fake_step, config, ParallelSettings(**settings), rank)
+    weights, gradients = fake_step(config, ParallelSettings(**settings), rank)
     assert weights == gradients == pytest.approx(parameters / 512, rel=0.1)
 
 

@@ -59,6 +59,8 @@ def test_each_remedy_makes_it_fit():
     report = api.plan(asking("llama3-8b", "1xa100"))
     assert not report.plans[0].fits and report.advice == [
         "--set training.offload_optimizer=true",
+        "--set optimizer.moments_dtype=bf16 --set optimizer.gradients_dtype=bf16 "
+        "--set optimizer.weights_dtype=bf16",
         "--lora-rank 16",
         "2 devices",
     ]
@@ -104,3 +106,26 @@ def test_serving_is_bound_by_the_weights_and_the_batch_by_the_cache():
     cache_gib = full.largest_batch * (2048 + 48) * 32 * 2 * 1024 * 2 / 2**30
     assert 72 < cache_gib + full.weights_gib < 79.2
     assert 1 < full.prefill_s / (2 * 6.98e9 * 2048 / 989e12) < 2.5
+
+
+def test_graphs_are_planned_where_the_host_would_be_the_bound():
+    def best(length, cluster="1xh100", **values):
+        return api.plan(asking("qwen3-0.6b", cluster, data__seq_len=length, **values)).plans[0]
+
+    eager, captured = best(164, training__cuda_graphs=False), best(164)
+    assert eager.bound == "host" and not eager.cuda_graphs
+    assert captured.cuda_graphs and captured.step_time_s < 0.7 * eager.step_time_s
+    assert best(164, "8xh100").layout == "dp=8" and best(164, "8xh100").cuda_graphs
+    for values in ({"training__precision": "fp32"}, {"training__compile": True}):
+        assert not best(164, **values).cuda_graphs
+    assert (
+        not best(2048).cuda_graphs and not best(164, "2xh100", parallel__layout="tp=2").cuda_graphs
+    )
+
+
+def test_the_16_bit_copies_give_way_only_if_there_is_no_room_for_them():
+    def copies(model):
+        (plan,) = api.plan(asking(model, "1xa100", training__offload_optimizer=True)).plans
+        return plan.fits, plan.compute_copies
+
+    assert [copies("llama3-3b"), copies("llama3-8b")] == [(True, True), (True, False)]

@@ -7,7 +7,6 @@ from paceline.rehearsal.records import StepProfile
 from paceline.spec.architecture import Architecture
 from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.settings import DEFAULT_BATCH_SIZE, RunSettings
 
@@ -42,6 +41,6 @@ def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
 
     from paceline.rehearsal.step import full_examples, rehearse_step, require_short_enough
 
-    require_short_enough(plan.micro_batches, shape, Layout.parse(plan.layout))
+    require_short_enough(settings, shape, plan)
     examples = question.data.step(1) if question.data else full_examples(settings, size)
     return rehearse_step(settings, costs, plan, examples, rank)

@@ -4,6 +4,7 @@ AdamW's pass also clips, writes the weights' 16-bit copies and clears the gradie
 fp32, and rounds stochastically into any weight or moment that is held in bf16.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def _sample(*arguments: Any) -> list[Any]:
     ]
 
 
-@kernel(sample=_sample, launches=lambda _: 2)
+@kernel(sample=_sample, launches=lambda _: 3)
 def sum_of_squares(tensors: list[Tensor]) -> list[Tensor]:
     """Over contiguous tensors of one type, in fp32."""
     # A CPU takes one long norm on one thread, and with an error of up to 1e-3. Rows avoid both.
@@ -42,6 +43,7 @@ def sum_of_squares(tensors: list[Tensor]) -> list[Tensor]:
     positive=["exp_avg_sqs", "divisor"],
     fake=lambda *_: None,
     sample=_sample,
+    launches=lambda *_: 2,  # with the copy of the table of addresses
 )
 def adamw_update(
     weights: list[Tensor],
@@ -85,11 +87,11 @@ def adamw_update(
         torch._foreach_zero_(gradients)
 
 
-def _torch_adamw(group: list[tuple[Tensor, ...]], step: float, **options: Any) -> None:
+def _torch_adamw(group: Sequence[tuple[Tensor, ...]], step: float, **options: Any) -> None:
     weights, gradients, exp_avgs, exp_avg_sqs = map(list, zip(*group, strict=True))
     steps = list(torch.full((len(group),), step - 1, device=weights[0].device))
-    plain = {"fused": True, "amsgrad": False, "maximize": False}
-    adamw(weights, gradients, exp_avgs, exp_avg_sqs, [], steps, **plain | options)
+    options |= {"fused": True, "amsgrad": False, "maximize": False}
+    adamw(weights, gradients, exp_avgs, exp_avg_sqs, [], steps, **options)
 
 
 def _round_back(held: tuple[Tensor, ...], exact: tuple[Tensor, ...], seed: int) -> None:

@@ -171,7 +171,7 @@ def _attend_backward(
 def _runs(cu_q: Any, cu_k: Any) -> _Runs:
     """From two arrays or tensors on the host."""
     pairs = zip(*((each[1:] - each[:-1]).tolist() for each in (cu_q, cu_k)), strict=True)
-    return [(len(list(same)), *pair) for pair, same in itertools.groupby(pairs) if pair[0]]
+    return [(len(list(same)), q, k) for (q, k), same in itertools.groupby(pairs) if q]
 
 
 def _each_run(

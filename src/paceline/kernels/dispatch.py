@@ -8,7 +8,6 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -157,7 +156,7 @@ def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
     `shared` ones. `sample` gives other small arguments for that. The floats are then randomised,
     and those that `positive` names stay above 0.
     """
-    return partial(Kernel, **options)
+    return lambda reference: Kernel(reference, **options)
 
 
 def opaque(

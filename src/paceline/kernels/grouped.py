@@ -55,7 +55,7 @@ class _GroupedLinear(Function):
         packing: Packing | None,
         float8: Float8 | None,
     ) -> Tensor:
-        ctx.save_for_backward(given, ends)
+        ctx.save_for_backward(given if gated or weight.requires_grad else None, ends)
         ctx.weight, ctx.options = weight, (gated, sink, packing, float8)
         x, stack = swiglu(given) if gated else given, values_of(weight, packing, given)
         experts = (ends.shape[0], -1)
@@ -126,9 +126,9 @@ def _product(
             if (can.grouped_mm and dtype == torch.bfloat16) or not dispatch.wants_triton(a):
                 return [grouped_mm(left, b, offs=ends)]
         elif can.scaled_grouped_mm:
-            repeats = 1 if b.ndim == 3 else len(ends)
-            scales = (x.repeat(repeats) if repeats > 1 else x for x in (a_scale, b_scale))
-            return [compat.scaled_grouped_matmul(left, b, *scales, offsets=ends)]
+            if b.ndim == 2:  # it takes scales for each group
+                a_scale, b_scale = a_scale.repeat(len(ends)), b_scale.repeat(len(ends))
+            return [compat.scaled_grouped_matmul(left, b, a_scale, b_scale, ends)]
     return grouped_matmul(a, b, ends, a_scale, b_scale, dtype)
 
 

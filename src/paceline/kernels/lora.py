@@ -54,7 +54,8 @@ def _block_diagonal(b: Tensor, outputs: Sequence[slice], width: int) -> Tensor:
     """(width, adapters * rank), with each adapter's B at its own outputs and ranks."""
     if len(outputs) == 1 and b.shape[0] == width:
         return b
-    return _spread_blocks(b, _edges(outputs), width)[0]
+    blocks: Tensor = _spread_blocks(b, _edges(outputs), width)[0]
+    return blocks
 
 
 def _edges(outputs: Sequence[slice]) -> list[int]:

@@ -25,7 +25,8 @@ class Term(NamedTuple):
 def matmul(a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
     """`scale * a @ b`."""
     if backend_of(a.device).kind == "cpu":
-        return _cpu_matmul(a, b)[0] if scale == 1 else _cpu_matmul(a, b)[0] * scale
+        product: Tensor = _cpu_matmul(a, b)[0]
+        return product if scale == 1 else product * scale
     if scale == 1:
         return a @ b
     return a.new_empty(a.shape[0], b.shape[1]).addmm_(a, b, beta=0, alpha=scale)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
 from paceline.planner.flops import visible_pairs
+from paceline.runtime import fake
 from paceline.runtime.dispatch import (
     TorchDispatchMode,
     named_arguments,
@@ -39,10 +40,7 @@ class Counting(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         outputs = list(tensors_in(result))
         # DTensor works out an operator's global shapes by running it on fake tensors.
-        is_fake = any(
-            not each.is_sparse and each.untyped_storage().device.type == "meta"
-            for each in outputs[:1]
-        )
+        is_fake = any(map(fake.is_fake, outputs[:1]))
         named = named_arguments(func, args, kwargs or {})
         if not is_fake and (moved := moved_bytes(func, named, result)):
             name = func.overloadpacket.__name__

@@ -60,8 +60,8 @@ class ActivationOffload:
 
     def store(self, x: Tensor) -> Offloaded:
         self._stream = self._stream or backend_of(x.device).side_stream()
-        buffer = self._buffer_for(x)
-        offloaded = Offloaded(x, buffer.tensors[0], self._stream, self._latest and self._latest())
+        buffer, previous = self._buffer_for(x), self._latest() if self._latest else None
+        offloaded = Offloaded(x, buffer.tensors[0], self._stream, previous)
         weakref.finalize(offloaded, self._free.append, buffer)
         self._latest = weakref.ref(offloaded)
         return offloaded

@@ -64,10 +64,10 @@ class CapturedPasses:
         if len(self._graphs) < _MOST_SIZES:
             self._graphs[key] = None
         with phase("forward"):
-            loss = self._decoder(tokens, context)
+            eager: Tensor = self._decoder(tokens, context)
         with phase("backward"):
-            loss.backward()
-        return loss.detach()
+            eager.backward()
+        return eager.detach()
 
     def _capture(self, inputs: list[Tensor], context: Context) -> tuple[_Captured, Tensor]:
         gc.collect()  # an older autograd graph would tie the parameters to another stream
@@ -104,6 +104,6 @@ class CapturedPasses:
         """The loss, and its gradient for the last hidden states."""
         leaf = hidden.detach().requires_grad_()
         loss = context.read_out(leaf, self._decoder.output_layer())
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         assert leaf.grad is not None
         return loss.detach(), leaf.grad

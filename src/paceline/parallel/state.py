@@ -32,7 +32,7 @@ class LocalState:
         """All of them, end to end."""
         self._versions: dict[nn.Parameter, int | None] = {}
         for weight, start in zip(weights, itertools.accumulate(sizes, initial=0), strict=False):
-            weight.grad_dtype = gradient_dtype  # type: ignore[attr-defined]
+            weight.grad_dtype = gradient_dtype
             # `data` gives it a version of its own, which a change of another gradient leaves alone.
             weight.grad = self.gradients[start : start + weight.numel()].view_as(weight).data
             if compute_dtype not in (None, weight.dtype):

@@ -20,9 +20,10 @@ from paceline.planner.pipeline_time import balanced_time, pipeline_time
 from paceline.planner.recomputation import share_of
 from paceline.planner.step_time import pipeline_of, step_time
 from paceline.planner.workload import Strategy, micro_batches
+from paceline.spec.consistency import require_suits_step
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
-from paceline.spec.settings import ParallelSettings, Recompute, RunSettings, ScheduleName
+from paceline.spec.settings import Recompute, RunSettings, ScheduleName
 
 HEADROOM = 0.95
 """The share of a device's memory that a chosen strategy may be predicted to use."""
@@ -43,7 +44,9 @@ class Space:
         self.model, self.devices = model, devices
         self._training, self._parallel = settings.training, settings.parallel
         self._settings, self._captures = settings, settings.training.cuda_graphs is True
-        parallel = _with_replicas_only(settings, devices) if self._captures else settings.parallel
+        parallel = settings.parallel
+        if self._captures and parallel.layout == "auto":
+            parallel = parallel.model_copy(update={"layout": str(Layout(dp=devices))})
         self._given = given_layout(parallel, devices, model.workload.shape)
         asked = settings.training.recompute
         self._thins = asked == "auto" and model.workload.framework.recomputes is not None
@@ -57,19 +60,17 @@ class Space:
 
     def with_graphs(self) -> "Space | None":
         """The strategies that use CUDA graphs, if those are left to the planner and can be had."""
-        workload, training = self.model.workload, self._training
-        head_dim = workload.shape.head_dim
+        workload, head_dim = self.model.workload, self.model.workload.shape.head_dim
         has_flash = workload.value_bytes == 2 and head_dim % 8 == 0 and head_dim <= 256
-        # A sampler's cache takes the memory of the activations, which graphs would hold on to.
-        is_eager = (
-            training.compile or training.offload_activations or workload.sampler_tp is not None
-        )
         is_own = workload.framework.own_backward and self.model.cluster.device.kind == "gpu"
-        if training.cuda_graphs != "auto" or is_eager or not (is_own and has_flash):
+        # A sampler's cache takes the memory of the activations, which graphs would hold on to.
+        can_capture = is_own and has_flash and workload.sampler_tp is None
+        if self._training.cuda_graphs != "auto" or not can_capture:
             return None
-        forced = training.model_copy(update={"cuda_graphs": True})
-        with suppress(UserError):  # the settings ask for more than replicas
-            settings = self._settings.model_copy(update={"training": forced})
+        forced = self._training.model_copy(update={"cuda_graphs": True})
+        settings = self._settings.model_copy(update={"training": forced})
+        with suppress(UserError):  # another setting rules them out
+            require_suits_step(settings, workload.shape)
             return Space(self.model, self.devices, settings)
         return None
 
@@ -179,18 +180,6 @@ class Space:
             cuda_graphs=self._captures,
             compute_copies=self._copies,
         )
-
-
-def _with_replicas_only(settings: RunSettings, devices: int) -> ParallelSettings:
-    """A graph holds no collective, so each rank needs all the weights."""
-    layout, replicas = settings.parallel.layout, Layout(dp=devices)
-    if layout != "auto" and Layout.parse(layout) != Layout(dp=Layout.parse(layout).dp):
-        raise UserError(
-            f"training.cuda_graphs needs a layout of dp alone, as in --layout {replicas}."
-        )
-    return settings.parallel.model_copy(
-        update={"layout": str(replicas)} if layout == "auto" else {}
-    )
 
 
 def best_strategies(space: Space, count: int) -> list[Strategy]:

@@ -13,7 +13,7 @@ from paceline.spec.run_file import override, values_of
 from paceline.spec.settings import RunSettings
 
 _MOST_TRIES = 32
-_TILE_TOKENS = 8192
+_TILE_TOKENS = 16384
 
 
 def fewest_devices(model_for: Callable[[int], CostModel], settings: RunSettings) -> int | None:
@@ -64,8 +64,8 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
     given = values_of(settings)
     for options in _savings(settings, workload.framework.own_backward):
         new = ({k: x for k, x in each.items() if given[k] != x} for each in options)
-        if values := next((each for each in new if each and fits_with(each)), None):
-            yield " ".join(map(_as_flag, values.items()))
+        if enough := next((each for each in new if each and fits_with(each)), None):
+            yield " ".join(map(_as_flag, enough.items()))
     longest = workload.examples.longest
     for length in (1 << power for power in range((longest - 1).bit_length() - 1, 7, -1)):
         shorter = Examples.uniform(workload.examples.batch_size, length)

@@ -1,7 +1,9 @@
 """Rehearse one rank's training step, and add up what it launches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,16 +31,14 @@ from paceline.spec.settings import RunSettings
 from paceline.train.log_probs import recorded_step
 from paceline.train.objectives import next_token, preference
 from paceline.train.optimizer import Optimizer, optimizer_for
-from paceline.train.step import train_step
+from paceline.train.step import StepResult, train_step
 
-MOST_BLOCK_PASSES = 2048
-"""Of a rank's micro-batches times its layers. Each takes up to a tenth of a second."""
+MOST_BLOCK_PASSES = 8192
+"""Of a rank's layers times its micro-batches, or their tiles. Each takes some 30 ms."""
 
 # An H100 roughly sustains 700 of its 989 TFLOP/s, and 2,700 of its 3,350 GB/s.
 _FLOPS_SHARE, _BYTES_SHARE = 700 / 989, 2700 / 3350
 _ANY_RATE = 1e-5
-
-Update = Callable[[ParallelModel, Optimizer, Batch, World], object]
 
 
 def rehearse_step(
@@ -47,9 +47,8 @@ def rehearse_step(
     plan: Plan,
     examples: Sequence[Example],
     rank: int = 0,
-    update: Update | None = None,
 ) -> StepProfile:
-    """For settings that follow the plan. By default the `update` is that of their objective.
+    """For settings that follow the plan.
 
     The step is taken until nothing in it happens for the first time, and the last one counts.
     """
@@ -61,8 +60,7 @@ def rehearse_step(
     )
     flops, budget = FlopCounter(shape, settings.lora), plan.micro_batch_tokens
     batch = Batcher(flops, budget, layout, rank, forks=forks)(examples)
-    require_short_enough(len(batch.micro_batches), shape, layout)
-    update = update or _usual_update(settings, examples)
+    update = partial(_update, settings, examples)
     ranges = stage_ranges(costs.workload, stages)
     tuning = Tuning.of(settings, costs.workload, ranges, plan)
 
@@ -75,7 +73,8 @@ def rehearse_step(
         backend.tracer.peak_bytes = 0  # a model is built whole on the meta device, and then split
         with garbage.on_schedule():
             with backend.tracer.trusting():  # the first may wait, as ranks meet and kernels build
-                update(model, optimizer, batch, world)
+                first = batch.micro_batches[: None if plan.cuda_graphs else 1]
+                update(model, optimizer, replace(batch, micro_batches=first), world)
             for step in range(1 + plan.cuda_graphs):
                 garbage.collect(step)
                 backend.start_counting()
@@ -84,12 +83,17 @@ def rehearse_step(
     return _profile(backend, settings, costs, plan, batch, rank, model.attention.name)
 
 
-def require_short_enough(micro_batches: int, shape: Architecture, layout: Layout) -> None:
-    layers = -(-shape.n_layers // layout.pp)
-    if micro_batches * layers > MOST_BLOCK_PASSES:
+def require_short_enough(settings: RunSettings, shape: Architecture, plan: Plan) -> None:
+    layout, tokens = (
+        Layout.parse(plan.layout),
+        max(plan.micro_batch_tokens, settings.data.seq_len or 0),
+    )
+    tiles = -(-tokens // layout.cp // (settings.training.mlp_tile_tokens or tokens))
+    passes = plan.micro_batches * tiles * -(-shape.n_layers // layout.pp)
+    if passes > MOST_BLOCK_PASSES:
         raise UserError(
-            f"A rank's step has {micro_batches:,} micro-batches of {layers} layers, and a "
-            f"rehearsal takes {MOST_BLOCK_PASSES:,} such passes. Lower --batch-size."
+            f"A rank's step makes {passes:,} passes through a layer, and a rehearsal takes "
+            f"{MOST_BLOCK_PASSES:,}. Lower --batch-size{', or enlarge the tiles' * (tiles > 1)}."
         )
 
 
@@ -101,16 +105,19 @@ def full_examples(settings: RunSettings, count: int) -> list[Example]:
     return [Example(tokens, tokens, [settings.data.seq_len] * sides)] * count
 
 
-def _usual_update(settings: RunSettings, examples: Sequence[Example]) -> Update:
-    def update(model: ParallelModel, optimizer: Optimizer, batch: Batch, world: World) -> object:
-        if settings.training.objective == "next_token":
-            objective = next_token(batch, settings.training.balance_weight or 0.0)
-            return train_step(model, optimizer, batch, objective, _ANY_RATE)
-        reference = np.zeros((len(examples), 2))
-        objective = preference(examples, reference, settings.dpo.beta, world.device)
-        return recorded_step(model, optimizer, batch, objective, _ANY_RATE, world)
-
-    return update
+def _update(
+    settings: RunSettings,
+    examples: Sequence[Example],
+    model: ParallelModel,
+    optimizer: Optimizer,
+    batch: Batch,
+    world: World,
+) -> StepResult:
+    if settings.training.objective == "next_token":
+        objective = next_token(batch, settings.training.balance_weight or 0.0)
+        return train_step(model, optimizer, batch, objective, _ANY_RATE)
+    objective = preference(examples, np.zeros((len(examples), 2)), settings.dpo.beta, world.device)
+    return recorded_step(model, optimizer, batch, objective, _ANY_RATE, world)
 
 
 def _profile(

@@ -38,6 +38,7 @@ class Tracer(TorchDispatchMode):
         self.uploads = weakref.WeakKeyDictionary[UntypedStorage, NDArray[np.generic]]()
         """The values of the tensors that came from the host."""
         self._sizes: dict[int, int] = {}
+        self._shapes: dict[object, list[tuple[torch.Size, torch.dtype]]] = {}
         self._is_trusting = False
 
     @contextmanager
@@ -74,11 +75,12 @@ class Tracer(TorchDispatchMode):
         if is_on_host and kwargs.get("device") != fake.DEVICE:
             return func(*args, **kwargs)
         named = named_arguments(func, args, kwargs)
-        if not self._is_trusting and (fault := _fault(func, named, tensors)):
+        if not (self._is_trusting or func.is_view) and (fault := _fault(func, named, tensors)):
             raise Refused(f"{func} {fault}.")
         if func is torch.ops.aten._local_scalar_dense.default:
             return 1
-        result = fake.run(func, args, kwargs)
+        is_kernel = func.namespace == "paceline"
+        result = self._run_kernel(func, args) if is_kernel else fake.run(func, args, kwargs)
         results = [each for each in tensors_in(result) if each.device == fake.DEVICE]
         for each in results:
             self.note_size(each.untyped_storage())
@@ -86,6 +88,19 @@ class Tracer(TorchDispatchMode):
             self.launches.append(Launch(work))
             self.peak_bytes = max(self.peak_bytes, self.allocated_bytes + work.workspace_bytes)
         return result
+
+    def _run_kernel(self, func: Any, args: Any) -> list[Tensor] | None:
+        """Its shapes come from its reference, which is too slow to run for every call."""
+        if not func._schema.returns:
+            return None
+        given = ((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args)
+        key = (func, *(len(x) if isinstance(x, list) else x for x in given))
+        if key not in self._shapes:
+            self._shapes[key] = [(x.shape, x.dtype) for x in fake.run(func, args, {})]
+        return [
+            fake.run(torch.empty, [shape], {"dtype": dtype, "device": fake.DEVICE})
+            for shape, dtype in self._shapes[key]
+        ]
 
 
 def _fault(func: Any, named: Mapping[str, Any], tensors: list[Tensor]) -> str | None:

@@ -214,8 +214,8 @@ class Cpu(Backend):
     kind, collectives = "cpu", "gloo"
     is_asynchronous, uses_host_memory = False, True
 
-    def __init__(self) -> None:
-        super().__init__(HOST)
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self.capabilities = Capabilities(cpu.is_fast_at_bf16(), _FLOAT8)  # float8 is emulated
 
     def make_current(self) -> None:
@@ -272,8 +272,8 @@ class Cuda(Backend):
     def __init__(self, device: torch.device) -> None:
         """It starts no context on the device, so a launcher may ask about its workers' GPUs."""
         super().__init__(device)
-        self._found: Any = torch.cuda.get_device_properties(device)
-        found = self._found
+        found: Any = torch.cuda.get_device_properties(device)
+        self._total_bytes = int(found.total_memory)
         self.name, self.processors = found.name, found.multi_processor_count
         self.uuid = f"GPU-{found.uuid}"
         bus = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}"
@@ -297,7 +297,7 @@ class Cuda(Backend):
         return memory
 
     def total_memory_bytes(self) -> int:
-        return int(self._found.total_memory)
+        return self._total_bytes
 
     def dump_memory(self, path: Path) -> bool:
         torch.cuda.memory._dump_snapshot(str(path))
@@ -343,13 +343,13 @@ class _CudaGraphPool:
         return graph, result
 
 
-_BACKENDS: dict[tuple[str, int | None], Backend] = {("cpu", None): Cpu()}
+_BACKENDS: dict[tuple[str, int | None], Backend] = {("cpu", None): Cpu(HOST)}
 
 
 def backend_of(device: torch.device) -> Backend:
     key = (device.type, device.index)
     if key not in _BACKENDS:
-        _BACKENDS[key] = {"cuda": Cuda, "cpu": lambda _: Cpu()}.get(device.type, Backend)(device)
+        _BACKENDS[key] = {"cuda": Cuda, "cpu": Cpu}.get(device.type, Backend)(device)
     return _BACKENDS[key]
 
 

@@ -88,7 +88,7 @@ def keep_gradients_in(unit: FSDPModule, dtype: torch.dtype) -> None:
         group._orig_dtype = dtype
         for each in group.fsdp_params:
             if each.sharded_param.requires_grad:
-                each.sharded_param.grad_dtype = dtype  # type: ignore[attr-defined]
+                each.sharded_param.grad_dtype = dtype
 
     group._init_mp_dtypes = choose_and_change  # type: ignore[method-assign]
 

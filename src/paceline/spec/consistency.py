@@ -2,6 +2,7 @@
 
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError, require_extra
+from paceline.spec.layout import Layout
 from paceline.spec.settings import (
     DpoSettings,
     LoraSettings,
@@ -56,6 +57,11 @@ def require_suits_step(settings: RunSettings, shape: Shape) -> None:
     require_suits_precision(settings)
     if training.mlp_tile_tokens and shape.experts:
         raise UserError("training.mlp_tile_tokens needs a model without experts. Drop it.")
+    if training.cuda_graphs is True and settings.parallel.layout != "auto":
+        layout = Layout.parse(settings.parallel.layout)
+        if layout != Layout(dp=layout.dp):  # a graph holds no collective
+            replicas = Layout(dp=layout.devices)
+            raise UserError(f"training.cuda_graphs needs dp alone, as in --layout {replicas}.")
     if training.cuda_graphs is True and (training.compile or training.offload_activations):
         other = "training.compile" if training.compile else "training.offload_activations"
         raise UserError(f"training.cuda_graphs cannot capture {other}. Drop one.")

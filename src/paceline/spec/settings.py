@@ -198,7 +198,7 @@ class TrainingSettings(Section):
     offload_activations: bool = False
     """Keep each block's input in host memory until its backward pass. Exact; for very long rows."""
     mlp_tile_tokens: int | None = Field(None, ge=16)
-    """Run the feed-forward layer on so many tokens at a time, such as 8192; for very long rows."""
+    """Run the feed-forward layer on so many tokens at a time, such as 16384; for very long rows."""
     cuda_graphs: Literal["auto"] | bool = "auto"
     """Replay micro-batches from captured graphs. `auto` does where the host would be the bound."""
     compile: bool = False
