@@ -31,6 +31,8 @@ SMALLER = {
     "skip.40210=50": "skip.2=1",
     "/shared/run": "run",
     "--nodes 6:8 --rendezvous node-1": "--nodes 1 --rendezvous localhost",
+    "profile --model qwen3-0.6b": "profile --model tiny",
+    "1xh100 --seq-len 2048": "1xh100 --seq-len 64",
     "profile --model qwen3-8b --layers 1 --seq-len 1024": "profile --model tiny --layers 1",
 }
 # A folder of that name is taken before the Hub is asked.

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.kernels.packing import LEVELS as PACKED_LEVELS
+from paceline.parallel.inputs import Inputs
 from tests.support import oracle
 
 LEVELS = ["norms", "feed_forward", "block"]
@@ -83,15 +84,14 @@ def packed_oracle(rank, folder):
 
 
 def kept_bytes(rank, examples):
-    """What is allocated between the first block's start and the output layer, and not freed."""
-    decoder = rank.model._parts[0]
-    first, head = decoder.blocks[0], decoder.output_layer
+    """What is allocated between the first block's start and the loss, and not freed."""
+    first, loss = rank.model._parts[0].blocks[0], Inputs._loss
     kinds = [torch.profiler.ProfilerActivity.CPU]
     profiler = torch.profiler.profile(activities=kinds, profile_memory=True)
     rank.gradients(examples)  # anything that is made only once
     with (
         first.register_forward_pre_hook(lambda *_: profiler.start()),
-        mock.patch.object(decoder, "output_layer", lambda: profiler.stop() or head()),
+        mock.patch.object(Inputs, "_loss", lambda *given: profiler.stop() or loss(*given)),
     ):
         rank.gradients(examples)
     events = profiler.profiler.kineto_results.events()

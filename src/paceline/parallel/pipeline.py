@@ -33,7 +33,7 @@ class Pipeline:
         self.timing: Timing | None = None
         """If set, the schedule is made for it, and the planned one is not used."""
         self._deferring = DeferringSink()
-        self._rows, self._have_met = 0, False
+        self._rows, self._is_connected = 0, False
         for part in parts:
             if part.embedding is None:
                 part.register_forward_pre_hook(self._trim, with_kwargs=True)
@@ -55,8 +55,10 @@ class Pipeline:
             schedule = adapted(self.timing, len(inputs))[0]
         else:
             schedule = make_schedule(ranks, len(inputs), chunks, self.sink is not None)
-        actions = [list(map(str, each)) for each in schedule]
-        runner, self._have_met = ScheduleRunner(stages, actions, len(inputs), self._have_met), True
+        for stage in stages:
+            stage.is_connected = self._is_connected
+        self._is_connected = True
+        runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
         return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)
 
     @phase("wait")

@@ -28,6 +28,8 @@ def _mode() -> FakeTensorMode:
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if function is torch.ops.aten.addmm.dtype_out:  # whose shapes PyTorch 2.11 fails to work out
+        return kwargs["out"]
     with _mode() as mode:
         result = function(*args, **kwargs)
     # Its weak references would keep a module from swapping its parameters, as `to` does.

@@ -21,19 +21,20 @@ class TimedStage(PipelineStage):
     backward_one_chunk = phase("backward")(PipelineStage.backward_one_chunk)
     backward_weight_one_chunk = phase("backward")(PipelineStage.backward_weight_one_chunk)
 
+    is_connected = False
+    """Whether its ranks have run a schedule together before. Stages are made anew in each step."""
+
+    def _get_init_p2p_neighbors_ops(self) -> Any:
+        """PyTorch 2.11 greets the neighbours first, with a copy from the host that waits."""
+        return [] if self.is_connected else super()._get_init_p2p_neighbors_ops()
+
 
 class ScheduleRunner(_PipelineScheduleRuntime):
     """The last stage returns the loss. Actions are in PyTorch's notation, such as `1F0`."""
 
     def __init__(
-        self,
-        stages: Sequence[PipelineStage],
-        actions: Sequence[Sequence[str]],
-        micro_batches: int,
-        have_met: bool,
+        self, stages: Sequence[TimedStage], actions: Sequence[Sequence[str]], micro_batches: int
     ) -> None:
-        """`have_met` says that these ranks have run a schedule together before."""
-        self._have_met = have_met
         # The objective divides by a global count, so gradients must not be scaled again.
         super().__init__(list(stages), micro_batches, lambda loss, _: loss, scale_grads=False)  # type: ignore[no-untyped-call]
         self.pipeline_order = {
@@ -61,7 +62,7 @@ class ScheduleRunner(_PipelineScheduleRuntime):
 
         They always are. Only the first vote is needed, since it also connects the neighbours.
         """
-        if not self._have_met:
+        if not stages[0].is_connected:
             return super()._warmup_p2p(stages, *rest)
         modes = importlib.import_module("torch.distributed.pipelining._utils").InferenceMode
         for stage in stages:
