@@ -1,3 +1,3 @@
 """Paceline trains large language models. The public Python API is `paceline.api`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,7 +1,11 @@
 import pytest
 
 from paceline.data.changed_model import open_model
+from paceline.data.preview import passages
 from paceline.data.run_data import RunData
+from paceline.data.tokenizer import Tokenizer
+from paceline.spec.source import locate_model
+from tests.support.examples import write_jsonl
 from tests.support.models import save_description
 from tests.support.training import settings
 
@@ -20,3 +24,18 @@ def read(model):
         return RunData(asked, open_model(asked, weights=False)).train
 
     return corpus
+
+
+@pytest.fixture
+def shown(model, read, tmp_path):
+    """`shown(*rows, **settings)` gives each example's text, with its targets in braces."""
+
+    def texts(*rows, path=None, **values):
+        corpus = read(path or write_jsonl(tmp_path / "rows.jsonl", rows), **values)
+        tokenizer = Tokenizer(locate_model(str(model), weights=False))
+        return [
+            "".join(f"{{{x.text}}}" if x.is_target else x.text for x in passages(each, tokenizer))
+            for each in corpus
+        ]
+
+    return texts

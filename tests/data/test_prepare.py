@@ -184,8 +184,9 @@ def test_another_tokenizer_is_refused_and_another_template_only_for_chats(
 ):
     text = prepare(texts).data_dir
     (chats,) = api.prepare(settings(model, write_chats(tmp_path / "c.jsonl")), tmp_path / "chats")
-    with pytest.raises(api.UserError, match="another --seq-len: 2048"):
-        read(chats.data_dir, data__seq_len=64)
+    with pytest.raises(api.UserError, match="another --seq-len: 4096"):
+        read(chats.data_dir, data__seq_len=16)
+    assert len(read(chats.data_dir, data__seq_len=64)) == 12  # in which every chat fits
     save_tokenizer(model, template="!" + TEMPLATE)
     assert len(read(text, data__seq_len=64))
     with pytest.raises(api.UserError, match="another chat template"):

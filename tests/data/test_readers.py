@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data import json_reader
+from paceline.data.folders import find_files
 from paceline.data.table_reader import Table
 from paceline.spec.errors import UserError
 from tests.support.examples import chat, write_jsonl
@@ -47,7 +48,6 @@ def share_gpt(human, gpt):
 
 SAME_DATA = {
     "mark.jsonl": JSONL.encode("utf-8-sig"),
-    "wide.jsonl": JSONL.encode("utf-16"),
     "windows.jsonl": ("\r\n" + JSONL.replace("\n", "\r\n  \r\n")).encode(),
     "unended.JSONL": JSONL.strip().encode(),
     "case.jsonl": JSONL.replace("messages", "Messages").replace('"user"', '"USER"').encode(),
@@ -69,7 +69,7 @@ SAME_DATA = {
     "chats.parquet": parquet(CHATS),
     "plain.csv": table().encode(),
     "excel.csv": table(("Prompt", " COMPLETION "), delimiter=";").encode("utf-8-sig"),
-    "tabs.tsv": table(delimiter="\t").encode("utf-16"),
+    "tabs.tsv": table(delimiter="\t").encode(),
     "titled.csv": ("Support log, May\r\n\r\n" + table() + ",\r\n\r\n").encode(),
     "zipped.csv.gz": gzip.compress(table().encode()),
 }
@@ -142,6 +142,10 @@ def test_a_data_set_is_read_through_datasets(read, tmp_path, clean, monkeypatch)
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
         ("a.csv", b"title,body\nOn prose,Long\nOn form,content\nx,y", "a.csv:1: the columns here"),
+        ("a.csv", b"prompt,output\nSix by 7?,42\nGrand total,42\n", "a.csv:3: this last row"),
+        ("a.jsonl", b'{"text": "a", "text": "b"}', "a.jsonl:1: this row cannot be read: it has"),
+        ("a.csv", b"prompt,output,\na,b,c\n", "a.csv:2: the column column_3"),
+        ("a.csv", b"text,split\na,train\nb,test\n", "a.csv:3: its split is 'test'"),
         ("a.csv", b"\n", "a.csv:1: this table is empty"),
         ("a.jsonl", jsonl(CHATS[0]["messages"]), "a.jsonl:1: this row is one message"),
         ("a.xlsx", b"PK", "names no format"),
@@ -169,10 +173,53 @@ def test_a_cell_is_what_its_writer_meant(content, pair):
 
 
 def test_what_a_row_holds_beside_its_sample_gets_a_notice(read, tmp_path):
-    records = [CHATS[0] | {"id": 7, "tools": [{"name": "add"}]}, {"ouput": "a", "text": "b"}]
-    tools, mixed, columns = read(write_jsonl(tmp_path / "a.jsonl", records)).notices
-    assert "tools" in tools and "plain text" in mixed and "a.jsonl:2" in mixed
-    assert columns.endswith(": id, ouput.")
+    records = [CHATS[0] | {"id": 7}, {"url": "a", "text": "b"}]
+    mixed, columns = read(write_jsonl(tmp_path / "a.jsonl", records)).notices
+    assert "plain text" in mixed and "a.jsonl:2" in mixed
+    assert columns.endswith(": id, url.")
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", JSONL), ("a.csv", table())])
+def test_another_encoding_is_read_once_it_is_named(read, tmp_path, clean, name, text):
+    (tmp_path / name).write_bytes(text.encode("utf-16"))
+    with pytest.raises(UserError, match=r"data\.encoding=utf-16"):
+        read(tmp_path / name)
+    assert ids(read(tmp_path / name, data__encoding="utf-16")) == clean
+
+
+def folder_of(tmp_path, *names):
+    for name in names:
+        (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(path, [{"text": name}])
+    return tmp_path / "set"
+
+
+@pytest.mark.parametrize(
+    ("names", "trained", "held_out"),
+    [
+        (["train.jsonl", "test.jsonl", "CHANGELOG.md"], ["train.jsonl"], ["test.jsonl"]),
+        (["a_train1.json", "a-val.json", "test.json"], ["a_train1.json"], ["a-val.json"]),
+        (["train/test.jsonl", "dev/a.jsonl"], ["train/test.jsonl"], ["dev/a.jsonl"]),
+        (["contest.jsonl", "devil.jsonl"], ["contest.jsonl", "devil.jsonl"], None),
+    ],
+)
+def test_a_folders_splits_are_told_apart(tmp_path, names, trained, held_out):
+    folder = folder_of(tmp_path, *names)
+    for split, expected in (("train", trained), ("validation", held_out or trained)):
+        files, _ = find_files(str(folder), split)
+        assert [str(each.path.relative_to(folder)) for each in files] == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("a.jsonl", "notes.md"), ("a.jsonl", "a.csv"), ("a.jsonl", "test.jsonl"), ("dev.json",)],
+)
+def test_a_folder_that_leaves_doubt_is_refused_with_what_it_holds(read, tmp_path, names):
+    folder = folder_of(tmp_path, *names)
+    with pytest.raises(UserError, match="give a glob") as caught:
+        read(folder)
+    assert all(name in str(caught.value) for name in names)
+    assert len(read(folder / "*.json*"))
 
 
 def test_a_folder_gives_linked_folders_once_and_no_records_of_a_run(read, tmp_path, clean):

@@ -7,12 +7,14 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from paceline.data.columns import columns_of
+from paceline.data.columns import read_columns
 from paceline.data.replies import ReplyFinder
 from paceline.data.samples import to_sample
 from paceline.data.template import ChatTemplate
 from paceline.spec.errors import UserError
+from paceline.spec.settings import DataSettings
 from tests.support.examples import chat
+from tests.support.models import save_tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NEED_IMAGES = ("idefics", "llava", "smolvlm")
@@ -51,11 +53,19 @@ def source(name):
     return (FOLDER / f"{name}.jinja").read_text()
 
 
+def use_stock_template(model, name):
+    """Give the model this template, with its markers as special tokens. Returns those."""
+    markers = r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|</?(?:think|tool_call|\w+_of_turn)>|\[/?[A-Z_]+]"
+    specials = ("<eos>", "<bos>", *sorted({*re.findall(markers, source(name))}))
+    save_tokenizer(model, source(name), specials, "<bos>")
+    return specials
+
+
 def render(name, messages, tools=None):
     finder = ReplyFinder(ChatTemplate(source(name), SPECIAL), "<eos>", TOKEN.fullmatch)
     row = {"messages": messages, "tools": tools}
-    rendered = finder.render(to_sample(row, columns_of(row, {}), raw=False))
-    return rendered.text, [rendered.text[start:end] for start, end in rendered.replies]
+    rendered = finder.render(to_sample(read_columns(row, DataSettings(), "replies"), raw=False))
+    return rendered.text, [rendered.text[start:end] for start, end in rendered.replies.values()]
 
 
 def by_transformers(name, messages, **options):
@@ -96,7 +106,7 @@ def test_the_targets_are_those_that_trl_marked(name):
 @pytest.mark.parametrize("name", STOCK)
 def test_a_tool_call_is_a_target_and_its_result_is_not(name):
     try:
-        text, (call, answer) = render(name, WITH_TOOL, TOOLS)
+        text, (call, answer) = render(name, WITH_TOOL, None if "deepseek" in name else TOOLS)
     except UserError as error:
         assert not can_render_tools(name), error
         return

@@ -175,6 +175,7 @@ class Question:
         context = self.shape.max_positions if isinstance(self.shape, Architecture) else 1 << 30
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
         self.data = self._read_data(needs_data) if settings.data.patterns else None
+        self.seq_len = self.data.seq_len if self.data else self.seq_len
         self._examples = self.data.describe() if self.data else None
 
     def costs(self, devices: int) -> CostModel:

@@ -95,7 +95,7 @@ def _prepare(
             store.folder, len(parts), len(parts) - len(missing), None, None, notices
         )
     store.finish(parts)
-    corpus = store.open([], reading.seq_len)
+    corpus = store.open([], reading)
     if not len(corpus):
         store.manifest_file.unlink()  # so that the files may be mended
     require_examples(corpus, patterns)

@@ -6,20 +6,25 @@ import json
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.engine_flags import add_engine_flags, engine_settings
 from paceline.cli.output import printable
+from paceline.data.messages import Turn
+from paceline.data.samples import Chat
+from paceline.data.unused import at_place
 from paceline.spec.errors import RunError, UserError
+from paceline.spec.run_file import parse_assignment
+from paceline.spec.text_files import read_json_object
 
 if TYPE_CHECKING:
     from paceline.api import Completion, Engine, Sampling
 
 HELP = "answer a prompt or a file of them, or chat"
 
-_Messages = list[dict[str, Any]]
+_READING = ("data.columns", "data.ignore", "data.encoding")
 _USUAL_TOKENS, _ADAPTER = 512, "adapter"
 
 
@@ -31,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one_of("--file", type=Path, help="a prompt on each line, or in each row of JSON lines or CSV")
     add = parser.add_argument
     add("--adapter", metavar="NAME_OR_DIR", help="a LoRA adapter for the model")
+    add("--set", action="append", default=[], metavar="data.KEY=VALUE", help="how to read --file")
     add("--system", metavar="TEXT", help="a system message, for chats that have none")
     add("--raw", action="store_true", help="continue the text, without the chat template")
     add("--max-tokens", type=int, metavar="N", help=f"in a reply (default {_USUAL_TOKENS})")
@@ -46,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
     from paceline.data.prompts import read_prompts
-    from paceline.spec.text_files import read_json_object
 
     if (arguments.chat and (arguments.raw or arguments.n > 1)) or (
         arguments.raw and arguments.system
@@ -57,15 +62,18 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = api.Sampling(
         json_schema=schema, **{name: getattr(arguments, name) for name in names}
     )
-    prompts = (
-        read_prompts(arguments.file)
-        if arguments.file
-        else [("", [_said("user", arguments.prompt)])]
-    )
+    values = dict(map(parse_assignment, arguments.set))
+    if other := [name for name in values if not name.startswith(_READING)]:
+        raise UserError(f"--set takes only {', '.join(_READING)} here, and not {other[0]}.")
+    reading = api.load_settings(None, values).data
+    if arguments.file:
+        prompts = read_prompts(arguments.file, reading)
+    else:
+        prompts = [("", Chat([_said("user", arguments.prompt)]))]
     with api.Engine(arguments.model, engine_settings(arguments)) as engine:
         if arguments.adapter:
             engine.add_adapter(_ADAPTER, arguments.adapter)
-        session = _Session(engine, sampling, arguments)
+        session = _Session(engine, sampling, arguments, reading.ignore)
         if arguments.chat:
             session.chat()
         else:
@@ -74,15 +82,20 @@ def run(arguments: argparse.Namespace) -> None:
 
 class _Session:
     def __init__(
-        self, engine: "Engine", sampling: "Sampling", arguments: argparse.Namespace
+        self,
+        engine: "Engine",
+        sampling: "Sampling",
+        arguments: argparse.Namespace,
+        ignored: Sequence[str],
     ) -> None:
+        self._ignored = ignored
         self._engine, self._sampling, self._arguments = engine, sampling, arguments
         self._adapter = _ADAPTER if arguments.adapter else None
         # A base model that has no template has learnt no chats.
         has_template = engine.vocabulary(self._adapter).tokenizer.has_template
         self._is_raw = arguments.raw or not (has_template or arguments.chat or arguments.system)
 
-    def answer(self, prompts: Sequence[tuple[str, _Messages]]) -> None:
+    def answer(self, prompts: Sequence[tuple[str, Chat]]) -> None:
         """All are checked first, and shown in their order as they end."""
         checked = deque(self._checked(*each) for each in prompts)
         if not self._arguments.file and self._sampling.n == 1:
@@ -100,27 +113,29 @@ class _Session:
                 self._show(completion, place)
 
     def chat(self) -> None:
-        messages: _Messages = []
+        messages: list[Turn] = []
         for line in _lines():
             asked = [*messages, _said("user", line)]
             try:
-                messages = [*asked, _said("assistant", self._stream(*self._checked("", asked)))]
+                messages = [
+                    *asked,
+                    _said("assistant", self._stream(*self._checked("", Chat(asked)))),
+                ]
             except UserError as error:
                 if not sys.stdin.isatty():
                     raise
                 print(error, file=sys.stderr)
 
-    def _checked(self, place: str, messages: _Messages) -> tuple[Any, "Sampling"]:
+    def _checked(self, place: str, chat: Chat) -> tuple[Any, "Sampling"]:
         engine, system = self._engine, self._arguments.system
-        if system and messages[0]["role"] != "system":
-            messages = [_said("system", system), *messages]
-        prompt = messages[0]["content"] if self._is_raw and len(messages) == 1 else messages
-        try:
-            if self._arguments.raw and len(messages) > 1:
+        if system and chat.messages[0]["role"] != "system":
+            chat = dataclasses.replace(chat, turns=[_said("system", system), *chat.turns])
+        is_text = len(chat.turns) == 1 and not (chat.tools or chat.template_args)
+        prompt = chat.messages[0]["content"] if self._is_raw and is_text else chat
+        with at_place(place, self._ignored) if place else nullcontext():
+            if self._arguments.raw and not is_text:
                 raise UserError("--raw continues one text, and this row is a chat.")
             (first, *_) = engine.prepare(prompt, self._sampling, self._adapter)
-        except UserError as error:
-            raise UserError(f"{place}: {error}" if place else str(error)) from None
         most = self._sampling.max_tokens or min(first.most_tokens, _USUAL_TOKENS)
         return prompt, dataclasses.replace(self._sampling, max_tokens=most)
 
@@ -160,8 +175,8 @@ class _Session:
             )
 
 
-def _said(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
+def _said(role: str, content: str) -> Turn:
+    return Turn({"role": role, "content": content}, False)
 
 
 def _lines() -> Iterator[str]:

@@ -15,6 +15,7 @@ from filelock import FileLock
 
 import paceline
 from paceline.data.corpus import Corpus
+from paceline.data.folders import Split
 from paceline.data.parts import cut_into_parts
 from paceline.data.prepared import is_prepared, open_prepared
 from paceline.data.readers import Source, files_of, find_sources
@@ -27,13 +28,13 @@ logger = logging.getLogger(__name__)
 _MOST_CHECKED_AT_ONCE = 1 << 26  # tokens; more are checked as they are read
 
 
-def load_corpus(patterns: Sequence[str], reading: Reading) -> Corpus:
+def load_corpus(patterns: Sequence[str], reading: Reading, split: Split = "train") -> Corpus:
     corpora = []
     for are_prepared, some in itertools.groupby(patterns, is_prepared):
         if are_prepared:
             corpora += [_checked(open_prepared(each, reading)) for each in some]
         else:
-            corpora.append(_cached([*some], reading))
+            corpora.append(_cached([*some], reading, split))
     require_examples(corpus := Corpus.joined(corpora), patterns)
     return corpus
 
@@ -49,12 +50,12 @@ def cache_root(settings: DataSettings) -> Path:
     return Path(settings.cache_dir or default).expanduser()
 
 
-def _cached(patterns: Sequence[str], reading: Reading) -> Corpus:
+def _cached(patterns: Sequence[str], reading: Reading, split: Split) -> Corpus:
     """The folder's name comes from how the sources are read, and its recipe has a stamp of each.
 
     So a changed tokenizer, template, setting or file is never served old tokens.
     """
-    sources, passed = find_sources(patterns)
+    sources, passed = find_sources(patterns, split)
     recipe: dict[str, Any] = {"paceline": paceline.__version__, "terms": reading.terms}
     recipe |= {"sources": [each.address for each in sources]}
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
@@ -88,7 +89,7 @@ def _filled(
         elif store.undone(parts):
             can_go_on = True
         else:
-            return _checked(store.open(recipe["sources"], reading.seq_len))
+            return _checked(store.open(recipe["sources"], reading))
     if not can_go_on:  # runs that have the old shards mapped keep them
         shutil.rmtree(store.folder, ignore_errors=True)
         store.begin(recipe)
@@ -97,7 +98,7 @@ def _filled(
     for part in store.undone(parts):
         store.write_part(part, reading)
     store.finish(parts)
-    return store.open(recipe["sources"], reading.seq_len)
+    return store.open(recipe["sources"], reading)
 
 
 def _checked(corpus: Corpus) -> Corpus:

@@ -17,7 +17,7 @@ import tokenizers
 
 from paceline.data.cache import cache_root
 from paceline.data.files import DataFile
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.tokenizer import NEW_TOKENS, Tokenizer
 from paceline.spec.architecture import Architecture
 from paceline.spec.consistency import require_changeable
 from paceline.spec.errors import UserError
@@ -127,6 +127,7 @@ def _add_tokens(tokenizer: Tokenizer, asked: ModelSettings, files: dict[str, byt
         backend.add_tokens([tokenizers.AddedToken(text, **options)])
         if "added_tokens_decoder" in config:
             config["added_tokens_decoder"][backend.token_to_id(text)] = {"content": text} | options
+    config[NEW_TOKENS] = [*config.get(NEW_TOKENS, ()), *asked.new_tokens]
     files["tokenizer.json"] = backend.to_str().encode()
     files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
     first = backend.token_to_id(asked.new_tokens[0])

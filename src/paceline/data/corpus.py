@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -46,12 +46,15 @@ class Corpus:
             summary.add(each.summary)
         return cls(
             [shard for each in corpora for shard in each.shards],
-            corpora[0].seq_len,
+            max(each.seq_len for each in corpora),
             summary,
             [source for each in corpora for source in each.sources],
             joined_digest([each.digest for each in corpora]),
             [*dict.fromkeys(notice for each in corpora for notice in each.notices)],
         )
+
+    def in_windows_of(self, seq_len: int) -> "Corpus":
+        return self if seq_len == self.seq_len else replace(self, seq_len=seq_len)
 
     @cached_property
     def tokens(self) -> int:

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.columns import columns_of, filled, normalise
+from paceline.data.chat_examples import ChatExamples, MarkedText
+from paceline.data.columns import normalise
 from paceline.data.files import DataFile
 from paceline.data.megatron import read_sequences
 from paceline.data.readers import Source, read_rows, read_text
 from paceline.data.replies import Span
-from paceline.data.samples import Chat, RawPair, to_ids, to_pair, to_sample
+from paceline.data.samples import Chat, RawPair, to_pair, to_sample
 from paceline.data.summary import Summary
+from paceline.data.token_ids import to_ids
 from paceline.data.tokenizer import Tokenizer
+from paceline.data.unused import at_place
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DataSettings, Role, RowKind
 
@@ -28,7 +31,6 @@ _BATCH_CHARS = 1 << 19
 _MAX_CHARS_PER_TOKEN = 512
 # Where cutting text changes no token: after a lone line end, or else before a lone space.
 _SEAMS = (re.compile(r".*\S\n(?=\w)", re.DOTALL), re.compile(r".*\S(?= \w)", re.DOTALL))
-_THINK_TAGS = re.compile(r"</?think>")
 
 
 class EncodedChat(NamedTuple):
@@ -65,6 +67,7 @@ class _Pending:
     replies: list[Span] | None = None
     before: list[int] = field(default_factory=list)
     after: list[int] = field(default_factory=list)
+    ends_document: bool = False
     drop: int = 0
     """Tokens at the start that only stand in for what came before."""
     given: EncodedChat | EncodedText | None = None
@@ -85,6 +88,7 @@ class Encoder:
         self._settings = settings
         self._seq_len = seq_len
         self._vocab_size = vocab_size
+        self._chats = ChatExamples(tokenizer, settings, seq_len)
         # SentencePiece vocabularies start text with a space, which a continuation must not get.
         self._line_end_tokens = len(tokenizer.backend.encode("\n", add_special_tokens=False))
         added = tokenizer.backend.get_added_tokens_decoder()
@@ -109,13 +113,12 @@ class Encoder:
 
     def _tokenised(self, items: Iterable[_Pending]) -> Iterator[tuple[_Pending, Any]]:
         """The tokenizer's threads work on one batch while this one reads and writes the others."""
-        backend, begun = self._tokenizer.backend, deque[tuple[list[_Pending], Future[Any]]]()
+        begun = deque[tuple[list[_Pending], Future[Any]]]()
         with ThreadPoolExecutor(1) as thread:
             for batch in chain(_batches(items), [[]]):
                 needs_offsets = any(item.replies for item in batch)
-                encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
                 texts = [item.text for item in batch]
-                begun.append((batch, thread.submit(encode, texts, add_special_tokens=False)))
+                begun.append((batch, thread.submit(self._tokenizer.encode, texts, needs_offsets)))
                 if len(begun) > 1:
                     earlier, encodings = begun.popleft()
                     yield from zip(earlier, encodings.result(), strict=True)
@@ -150,28 +153,28 @@ class Encoder:
         raw = self._settings.raw_prompts or not self._tokenizer.has_template
         named = self._settings.columns
         first_text, texts, has_chats = "", 0, False
-        for place, fields in read_rows(source, self._settings, self.summary, self._kind):
-            self.summary.rows += 1
-            try:
-                columns = columns_of(fields, named, self._kind)
-                self.summary.ignore(key for key in filled(fields) if key not in columns.values())
+        for place, row in read_rows(source, self._settings, self.summary, self._kind):
+            self.summary.ignore(row.unused)
+            with at_place(place, self._settings.ignore):
                 if self._kind == "pairs":
-                    yield from self._pair(place, to_pair(fields, columns, raw))
+                    yield from self._pair(place, to_pair(row, raw))
                     continue
-                if "input_ids" in columns:
-                    yield from self._given(place, *to_ids(fields, columns))
+                if "input_ids" in row.values:
+                    yield from self._given(place, *to_ids(row))
                     continue
-                sample = to_sample(fields, columns, raw and _is_completion(columns, named))
+                sample = to_sample(row, raw and _is_completion(row.names, named))
                 if sample is None:
                     self.summary.count("empty", place)
                 elif isinstance(sample, str):
                     first_text, texts = first_text or place, texts + 1
                     yield from self._document(place, [_whole_characters(sample)])
+                elif isinstance(sample, RawPair):
+                    has_chats = True
+                    yield self._raw(place, sample)
                 else:
                     has_chats = True
-                    yield from self._turns(place, sample)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
+                    for example in self._chats.of_chat(sample, place, self.summary):
+                        yield self._chat(place, example)
         if texts and has_chats:
             self.summary.count("mixed", first_text, texts)
 
@@ -184,28 +187,21 @@ class Encoder:
             given = EncodedText(ids, True) if is_target is None else EncodedChat(ids, is_target)
             yield _Pending(place, "", given=given)
 
-    def _turns(self, place: str, sample: Chat | RawPair) -> Iterator[_Pending]:
-        if isinstance(sample, RawPair) or self._settings.turns == "all":
-            yield self._conversation(place, sample)
-            return
-        replies = [number for number, is_trained in enumerate(sample.trained) if is_trained]
-        for reply in replies[-1:] if self._settings.turns == "last" else replies:
-            # Each message takes a token, so this also bounds the work on an endless chat.
-            if reply < self._seq_len:
-                yield self._conversation(place, sample.ending_at(reply))
-            else:
-                self.summary.count("too_long", place)
-
     def _pair(self, place: str, sides: list[Chat | RawPair] | None) -> list[_Pending]:
         if sides is None:
             self.summary.count("empty", place)
-        return [self._conversation(place, side) for side in sides or ()]
+        return [
+            self._raw(place, side)
+            if isinstance(side, RawPair)
+            else self._chat(place, self._chats.of_side(side, place, self.summary))
+            for side in sides or ()
+        ]
 
     def _document(self, place: str, texts: Iterable[str]) -> Iterator[_Pending]:
         last = None
         for block in _blocks(texts):
             if last is None:
-                last = _Pending(place, block, before=self._tokenizer.start_ids)
+                last = _Pending(place, block, before=self._tokenizer.start_ids_before(block))
                 continue
             yield last
             stand_in = not block[0].isspace()
@@ -213,30 +209,26 @@ class Encoder:
         if last is None or not (last.drop or last.text.strip()):
             self.summary.count("empty", place)
         else:
-            last.after = [self._tokenizer.eos_id]
+            last.after, last.ends_document = self._tokenizer.end_ids_after(last.text), True
             yield last
 
-    def _conversation(self, place: str, sample: Chat | RawPair) -> _Pending:
-        if isinstance(sample, RawPair):
-            text = sample.prompt + sample.completion
-            item = _Pending(place, text, [(len(sample.prompt), len(text))])
-            item.before, item.after = self._tokenizer.start_ids, [self._tokenizer.eos_id]
-        else:
-            # The template writes any BOS itself.
-            rendered = self._tokenizer.reply_finder(bool(sample.tools)).render(sample)
-            item = _Pending(place, rendered.text, rendered.replies)
-            self.summary.plain_template = not self._tokenizer.has_template
-            if _loses_words(sample, rendered.text, rendered.replies):
-                self.summary.count("rewritten", place)
-            if sample.tools and _tool_name(sample.tools[0]) not in rendered.text:
-                self.summary.count("tools", place)
-        item.text = clipped(item.text, self._seq_len)
-        return item
+    def _raw(self, place: str, pair: RawPair) -> _Pending:
+        text, tokenizer = pair.prompt + pair.completion, self._tokenizer
+        ends = tokenizer.start_ids_before(text), tokenizer.end_ids_after(text)
+        return _Pending(place, clipped(text, self._seq_len), [(len(pair.prompt), len(text))], *ends)
+
+    def _chat(self, place: str, example: MarkedText) -> _Pending:
+        """The template writes any BOS itself."""
+        self.summary.plain_template = not self._tokenizer.has_template
+        return _Pending(place, clipped(example.text, self._seq_len), example.targets)
 
     def _fit(self, place: str, sides: list[EncodedChat]) -> list[EncodedChat] | None:
         """A row's chats within the length limit, or None if that leaves nothing to learn."""
         limit, drops = self._seq_len, self._settings.long_rows == "drop"
         for tokens, is_target in sides:
+            loses = len(tokens) > limit and (is_target[limit:].any() or not is_target.any())
+            if loses and self._settings.refuses_long_rows:
+                raise past_context(place, limit)
             closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
             self.summary.stop_ids = sorted(
                 {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
@@ -251,7 +243,15 @@ class Encoder:
             return None
         if is_cut:
             self.summary.count("cut", place)
+        self.summary.longest_chat = max(self.summary.longest_chat, *(len(x.tokens) for x in kept))
         return kept
+
+
+def past_context(place: str, context: int) -> UserError:
+    return UserError(
+        f"{place}: this row is longer than the model's context of {context:,} tokens. Add "
+        "--set data.long_rows=drop to leave such rows out, or --set data.long_rows=cut to cut them."
+    )
 
 
 def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bool:
@@ -262,7 +262,7 @@ def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bo
 def _encoded(item: _Pending, encoding: Any) -> EncodedChat | EncodedText:
     tokens = np.array([*item.before, *encoding.ids[item.drop :], *item.after], dtype=np.int64)
     if item.replies is None:
-        return EncodedText(tokens, ends_document=bool(item.after))
+        return EncodedText(tokens, item.ends_document)
     return EncodedChat(tokens, _target_mask(item, encoding))
 
 
@@ -278,20 +278,6 @@ def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
     inner[len(starts) :] = True
     mask[:1] = False  # nothing comes before it
     return mask
-
-
-def _loses_words(chat: Chat, text: str, replies: list[Span]) -> bool:
-    trained = (m for m, is_trained in zip(chat.messages, chat.trained, strict=True) if is_trained)
-    for message, (start, end) in zip(trained, replies, strict=True):
-        parts = [message.get("reasoning_content", ""), *_THINK_TAGS.split(message["content"])]
-        if any(text.find(part.strip(), start, end) < 0 for part in parts):
-            return True
-    return False
-
-
-def _tool_name(tool: Any) -> str:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    return str(function.get("name", "")) if isinstance(function, dict) else ""
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[str]:

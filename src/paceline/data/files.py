@@ -1,15 +1,13 @@
-"""Turn what the user typed after `--data` into files, and open them as people save them."""
+"""A data file, opened as people save it."""
 
 import codecs
-import glob
 import gzip
 import hashlib
 import io
-import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,19 +35,7 @@ FORMATS = {
 }
 RECIPE = "paceline-recipe.json"
 """Marks a folder of tokens."""
-_KNOWN = f"Paceline reads {', '.join(FORMATS)}, plain or with .gz or .zst"
 
-# Files that describe a data set and sit beside it.
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict)(\.\w+)?", re.IGNORECASE)
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _SAMPLED_BYTES = 1 << 20
 _ZSTANDARD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # the second, from pzstd
 
@@ -120,20 +106,17 @@ class DataFile:
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
         """The content without its byte-order mark, and with every kind of line end as `\\n`."""
         with self.open_bytes() as stream:
-            start = stream.read(4)
-            stream.seek(0)
-            marked = (name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark))
-            encoding = next(marked, encoding)
             try:
-                text = io.TextIOWrapper(stream, encoding)
+                text = io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding)
             except LookupError:
                 raise UserError(f"data.encoding = {encoding!r} is not a known encoding.") from None
             try:
                 yield text
-            except UnicodeDecodeError:
+            except UnicodeError:
                 raise UserError(
                     f"{self}:{_undecodable_line(stream, encoding)}: this is not {encoding} text. "
-                    "Save the file as UTF-8, or name its encoding: --set data.encoding=cp1252."
+                    "Save the file as UTF-8, or name its encoding, as with "
+                    "--set data.encoding=cp1252 or --set data.encoding=utf-16."
                 ) from None
 
     @contextmanager
@@ -145,63 +128,6 @@ class DataFile:
             raise UserError(f"{self} cannot be read: {reason}.") from None
 
 
-def find_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
-    """The data files that a file, folder or glob names, in order, and the files passed over."""
-    path = Path(pattern).expanduser().absolute()
-    if (index := Path(f"{str(path).removesuffix('.bin')}.idx")).is_file():  # as Megatron names it
-        return [DataFile(index)], []
-    if path.is_file():
-        if DataFile(path).format is None:
-            raise UserError(f"{pattern} has an ending that names no format. {_KNOWN}.")
-        return [DataFile(path)], []
-    if path.exists() and not path.is_dir():
-        raise UserError(f"{pattern} is not a regular file. Save its content to one first.")
-    found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
-    matches = [path] if path.is_dir() else [Path(each).absolute() for each in found]
-    files = {DataFile(file): x for file, x in sorted(dict(_files_under(matches)).items())}
-    return sort_out(pattern, files, path.is_dir())
-
-
-def sort_out(
-    pattern: str, files: Mapping[DataFile, bool], exists: bool
-) -> tuple[list[DataFile], list[DataFile]]:
-    """`files` says of each whether it was found in a folder, and not by its own name."""
-    taken: list[DataFile] = []
-    passed: list[DataFile] = []
-    indexed = {file.path.with_suffix(".bin") for file in files if file.format == "megatron"}
-    for file, found_in_folder in files.items():
-        describes = found_in_folder and _NOT_DATA.fullmatch(file.path.name)
-        if file.path not in indexed:
-            (taken if file.format and not describes else passed).append(file)
-    if not taken:
-        problem = f"holds no data files. {_KNOWN}" if passed or exists else "does not exist"
-        raise UserError(f"{pattern} {problem}.")
-    return taken, passed
-
-
-def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
-    for path in paths:
-        if not path.is_dir():
-            yield path, False
-            continue
-        seen = set()
-        for name, inner, files in os.walk(path, followlinks=True):
-            folder = Path(name)
-            is_ours = {"run.toml", "events.jsonl"} <= {*files} or RECIPE in files
-            if folder.resolve() in seen or is_ours:
-                inner.clear()  # a loop of links, a run's own records, or prepared tokens
-                continue
-            seen.add(folder.resolve())
-            inner[:] = sorted(filter(is_shown, inner))
-            yield from (
-                (folder / f, True) for f in filter(is_shown, files) if (folder / f).is_file()
-            )
-
-
-def is_shown(name: str) -> bool:
-    return not name.startswith((".", "__"))
-
-
 def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
     stream.seek(0)
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
@@ -210,11 +136,6 @@ def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
             line += decoder.decode(block).count("\n")
         except UnicodeDecodeError as error:
             return line + error.object[: error.start].count(b"\n")
+        except UnicodeError:  # as for UTF-16 that has no byte-order mark
+            break
     return line
-
-
-def made_absolute(pattern: str) -> str:
-    """For a file, a folder or a glob."""
-    path = Path(pattern).expanduser()
-    is_plain = path.exists() or Path(f"{path}.idx").exists()
-    return str(path.absolute() if is_plain else Path(glob.escape(str(Path.cwd()))) / path)

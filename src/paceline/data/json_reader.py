@@ -28,12 +28,30 @@ def json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
         cursor.take(",")
 
 
+class _Number(float):
+    """As text, it is what the file has: 3.10 is not 3.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(items)) < len(items):
+        for key, value in items:
+            if found[key] != value:
+                raise ValueError(f"it has the key {key:.40} twice")
+    return found
+
+
 class _Cursor:
     """A position in a stream, with only the unread part in memory."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text = text
-        self._decoder = json.JSONDecoder()
+        self._decoder = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object)
         self._buffer = ""
         self._at = 0
         self.line = 1

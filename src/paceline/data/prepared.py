@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.corpus import Corpus
-from paceline.data.files import find_files
+from paceline.data.folders import find_files
 from paceline.data.parts import Part
 from paceline.data.readers import Source, absolute, files_of
 from paceline.data.store import Reading, Store
+from paceline.data.summary import Summary
 from paceline.spec.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 # What a run must share with the folder. The other terms only say how the files were parsed.
 _FOR_TEXT = ("tokenizer", "--objective")
-_FOR_CHATS = ("chat template", "--seq-len", "data.long_rows", "data.turns")
+_FOR_CHATS = ("chat template", "data.turns")
+_OF_LENGTH = ("--seq-len", "data.long_rows")
 _FOR_PROMPTS = ("rl.system_prompt", "rl.environment")
 _ANEW = "Prepare the data again, into a new folder."
 
@@ -43,7 +45,10 @@ def recipe_for(
 def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
     """Until the folder is finished, its files may be mended. Only their parts are made again."""
     stored = store.recipe()
-    _require_terms(store, stored, recipe["terms"], recipe["terms"])
+    names = recipe["terms"].keys() & stored["terms"].keys()
+    if store.manifest_file.exists() and recipe["terms"]["data.long_rows"] is None:
+        names -= {*_OF_LENGTH}  # this command leaves them open
+    _require_terms(store, stored, recipe["terms"], [x for x in recipe["terms"] if x in names])
     change = _change(stored["files"], recipe["files"])
     if change and (store.manifest_file.exists() or stored["patterns"] != recipe["patterns"]):
         raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
@@ -63,13 +68,22 @@ def open_prepared(pattern: str, reading: Reading) -> Corpus:
             f"{pattern} has {count - len(missing):,} of its {count:,} parts, "
             "and is not finished. The same `paceline prepare` goes on from there."
         )
-    corpus = store.open([*recipe["files"]], reading.seq_len)
+    corpus = store.open([*recipe["files"]], reading)
     is_text = all(info.kind == "text" for _, info in corpus.shards)
     names = _FOR_TEXT if is_text else (*_FOR_TEXT, *_FOR_CHATS, *_FOR_PROMPTS)
     _require_terms(store, recipe, reading.terms, names)
+    if not is_text and not _suits_length(corpus.summary, reading):
+        _require_terms(store, recipe, reading.terms, _OF_LENGTH)
     if os.environ.get("RANK", "0") == "0":  # it may be many files
         _require_sources_unchanged(store, recipe)
     return corpus
+
+
+def _suits_length(summary: Summary, reading: Reading) -> bool:
+    """The rows fit, and any that were cut or left out are so by the only choice that was made."""
+    are_whole = not summary.counts.keys() & {"cut", "too_long"}
+    fit = max(summary.longest_chat, summary.longest_prompt + 1) <= reading.most_tokens
+    return fit and (are_whole or reading.settings.data.refuses_long_rows)
 
 
 def _store(pattern: str) -> Store:

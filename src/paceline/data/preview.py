@@ -37,17 +37,17 @@ def _sample(example: Example, tokenizer: Tokenizer, kind: RowKind) -> list[Passa
         text = tokenizer.backend.decode(example.tokens.tolist(), skip_special_tokens=False)
         return [Passage(text, False)]
     if kind == "replies":
-        return _passages(example, tokenizer)
-    middle, passages = example.lengths[0], []
+        return passages(example, tokenizer)
+    middle, found = example.lengths[0], []
     for title, side in (("Chosen:\n", slice(middle)), ("\nRejected:\n", slice(middle, None))):
         own = Example(example.tokens[side], example.labels[side], [])
-        passages += [Passage(title, False), *_passages(own, tokenizer)]
-    return passages
+        found += [Passage(title, False), *passages(own, tokenizer)]
+    return found
 
 
-def _passages(example: Example, tokenizer: Tokenizer) -> list[Passage]:
+def passages(example: Example, tokenizer: Tokenizer) -> list[Passage]:
     flags = [False, *(example.labels[:-1] != NO_TARGET).tolist()]
-    tokens, passages, end = example.tokens.tolist(), [], 0
+    tokens, found, end = example.tokens.tolist(), [], 0
     for is_target, run in itertools.groupby(flags):
         start, end = end, end + len(list(run))
         # Decoding from a token earlier keeps the space that SentencePiece drops at a start.
@@ -55,5 +55,5 @@ def _passages(example: Example, tokenizer: Tokenizer) -> list[Passage]:
             tokenizer.backend.decode(tokens[max(start - 1, 0) : stop], skip_special_tokens=False)
             for stop in (start, end)
         )
-        passages.append(Passage(text[len(lead) :], is_target))
-    return passages
+        found.append(Passage(text[len(lead) :], is_target))
+    return found

@@ -2,18 +2,20 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.data.columns import columns_of, normalise
-from paceline.data.encode import EncodedPrompt, clipped
+from paceline.data.columns import Columns, normalise
+from paceline.data.encode import EncodedPrompt, clipped, past_context
 from paceline.data.files import DataFile
+from paceline.data.messages import Message, Turn, with_system
 from paceline.data.readers import Source, read_rows
-from paceline.data.samples import Message, to_messages, to_question
+from paceline.data.samples import Chat, to_question
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
+from paceline.data.unused import at_place
 from paceline.spec.errors import UserError
 from paceline.spec.settings import RunSettings
 
@@ -34,6 +36,7 @@ class Prompt(NamedTuple):
     """What the built-in rewards compare with."""
     columns: dict[str, Any]
     """All but the prompt's own."""
+    template_args: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, tokens: list[int], record: bytes) -> "Prompt":
@@ -48,57 +51,77 @@ class PromptEncoder:
     def encode(self, sources: Iterable[Source]) -> Iterator[EncodedPrompt]:
         rows = (row for source in sources for row in self._read(source))
         while batch := list(itertools.islice(rows, _AT_ONCE)):
-            texts = [text for _, text, _ in batch]
-            encodings = self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = self._tokenizer.encode([text for _, text, _ in batch])
             for (place, _, prompt), encoding in zip(batch, encodings, strict=True):
                 ids = prompt.tokens + encoding.ids
                 if len(ids) >= self._seq_len:
+                    if self._settings.data.refuses_long_rows:
+                        raise past_context(place, self._seq_len)
                     self.summary.count("too_long", place)
                     continue
                 self.summary.longest_prompt = max(self.summary.longest_prompt, len(ids))
-                record = json.dumps(prompt[1:], default=str).encode()
+                fields = prompt[1:] if prompt.template_args else prompt[1:-1]
+                record = json.dumps(fields, default=str).encode()
                 yield EncodedPrompt(np.array(ids, np.int64), record)
 
     def _read(self, source: Source) -> Iterator[tuple[str, str, Prompt]]:
         if isinstance(source, DataFile) and source.format == "text":
             raise UserError(f"{source} is plain text. Give rows with a prompt, as in JSONL or CSV.")
-        for place, fields in read_rows(source, self._settings.data, self.summary, "prompts"):
-            self.summary.rows += 1
-            try:
-                if (prompt := self._prompt(fields)) is None:
+        data, for_rewards = self._settings.data, self._settings.rl.has_own_code
+        for place, row in read_rows(source, data, self.summary, "prompts", for_rewards):
+            with at_place(place, data.ignore):
+                if (prompt := self._prompt(row)) is None:
                     self.summary.count("empty", place)
                     continue
                 if len(self.summary.columns) < _MOST_COLUMNS:
                     self.summary.columns |= dict.fromkeys(prompt.columns)
-                if prompt.is_raw:
-                    text = "\n\n".join(each["content"] for each in prompt.messages)
-                else:
-                    text = self._tokenizer.prompt(prompt.messages, prompt.tools)
-                    self.summary.plain_template = not self._tokenizer.has_template
-                yield place, clipped(text, self._seq_len), prompt
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
+                yield place, clipped(self._text(prompt), self._seq_len), prompt
 
-    def _prompt(self, fields: Mapping[str, Any]) -> Prompt | None:
+    def _text(self, prompt: Prompt) -> str:
+        if prompt.is_raw:
+            return "\n\n".join(each["content"] for each in prompt.messages)
+        self.summary.plain_template = not self._tokenizer.has_template
+        turns = [Turn(each, False) for each in prompt.messages]
+        return self._tokenizer.checked_prompt(Chat(turns, prompt.tools, prompt.template_args or {}))
+
+    def _prompt(self, row: Columns) -> Prompt | None:
         """Its tokens are as yet only those that go before its text."""
         data, rl = self._settings.data, self._settings.rl
-        columns = columns_of(fields, data.columns, "prompts")
-        if (question := to_question(fields, columns)) is None:
+        if (question := to_question(row)) is None:
             return None
-        own = columns.get("messages") or columns["prompt"]
+        chat, own = question.chat, row.names.get("messages") or row.names["prompt"]
         is_raw = data.raw_prompts or not self._tokenizer.has_template
-        is_raw = is_raw and question.is_text and not rl.environment
-        others = {normalise(key): value for key, value in fields.items() if key != own}
-        given = None if "completion" in data.columns else others.get("answer")
+        is_raw = is_raw and question.is_text and not (rl.environment or chat.tools)
+        others = {normalise(key): value for key, value in row.fields.items() if key != own}
         # A reward may also ask for a column by its own spelling, if that is a name in Python.
-        as_spelt = {key: x for key, x in fields.items() if key != own and key.isidentifier()}
+        as_spelt = {key: x for key, x in row.fields.items() if key != own and key.isidentifier()}
+        messages = with_system(chat.messages, rl.system_prompt)
         return Prompt(
-            self._tokenizer.start_ids if is_raw else [],
-            to_messages(question.messages, rl.system_prompt),
-            question.tools,
-            question.messages[-1]["content"] if question.is_text else None,
+            self._tokenizer.start_ids_before(messages[0]["content"]) if is_raw else [],
+            messages,
+            chat.tools,
+            messages[-1]["content"] if question.is_text else None,
             is_raw,
             question.reply,
-            question.reply if given is None else given,
+            self._answer(row, others.get("answer"), question.reply),
             others | as_spelt,
+            chat.template_args or None,
         )
+
+    def _answer(self, row: Columns, usual: Any, reply: str) -> Any:
+        named, rl = self._settings.data.columns, self._settings.rl
+        if "answer" in named or (usual is None and "completion" not in named):
+            usual = row.values.get("answer")
+        elif "completion" in named:
+            usual = row.values["completion"] if isinstance(row.values["completion"], dict) else None
+        if isinstance(usual, dict) and "ground_truth" in usual:  # verl's `reward_model`
+            usual = usual["ground_truth"]
+        if isinstance(usual, list) and len(usual) == 1 and rl.compares_answers:
+            usual = usual[0]
+        if isinstance(usual, dict | list) and rl.compares_answers:
+            raise UserError(
+                f"the built-in rewards compare with one text or number, and the answer here is "
+                f"{usual!r:.60}. A reward of your own gets it as it is."
+            )
+        is_respelt = isinstance(usual, float) and str(usual) != repr(float(usual))
+        return reply if usual is None else str(usual) if is_respelt else usual

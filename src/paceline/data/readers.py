@@ -4,21 +4,25 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from paceline.data.columns import is_message, recognise
-from paceline.data.files import DataFile, find_files, made_absolute
+from paceline.data.columns import Columns, is_message, read_columns, recognise
+from paceline.data.files import DataFile
+from paceline.data.folders import Split, find_files, made_absolute
 from paceline.data.hub import HubDataset
 from paceline.data.json_reader import json_values
 from paceline.data.remote import find_remote_files
-from paceline.data.row import LineError, Row
+from paceline.data.row import LineError, Row, bounded_lines
 from paceline.data.summary import Summary
 from paceline.data.table_reader import Table
+from paceline.data.unused import UnusedError, at_place, require_harmless
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DataSettings, RowKind
 
 Source = DataFile | HubDataset
 
 
-def find_sources(patterns: Iterable[str]) -> tuple[list[Source], list[DataFile]]:
+def find_sources(
+    patterns: Iterable[str], split: Split = "train"
+) -> tuple[list[Source], list[DataFile]]:
     """The sources that files, folders, globs and Hub names give, and the files passed over."""
     sources: list[Source] = []
     passed: list[DataFile] = []
@@ -26,7 +30,7 @@ def find_sources(patterns: Iterable[str]) -> tuple[list[Source], list[DataFile]]
         if HubDataset.is_named_by(pattern):
             sources.append(HubDataset(pattern))
         else:
-            files, others = (find_remote_files if "://" in pattern else find_files)(pattern)
+            files, others = (find_remote_files if "://" in pattern else find_files)(pattern, split)
             sources += files
             passed += others
     return sources, passed
@@ -53,14 +57,46 @@ def read_text(file: DataFile, settings: DataSettings) -> Iterator[str]:
             if "\0" in block:
                 raise UserError(
                     f"{file} holds NUL bytes, so it is not text. "
-                    "If it is UTF-16, say so: --set data.encoding=utf-16-le."
+                    "If it is UTF-16, say so: --set data.encoding=utf-16."
                 )
             yield block
 
 
 def read_rows(
-    source: Source, settings: DataSettings, summary: Summary, kind: RowKind
-) -> Iterator[Row]:
+    source: Source,
+    settings: DataSettings,
+    summary: Summary,
+    kind: RowKind,
+    for_rewards: bool = False,
+) -> Iterator[tuple[str, Columns]]:
+    """Each row's place and columns, all of which are accounted for."""
+    firsts: dict[str, tuple[Any, str]] = {}
+    for place, fields in _rows(source, settings, summary, kind):
+        summary.rows += 1
+        with at_place(place, settings.ignore):
+            row = read_columns(fields, settings, kind, for_rewards)
+            _require_like_the_first(place, row, firsts)
+        yield place, row
+
+
+def _require_like_the_first(place: str, row: Columns, firsts: dict[str, tuple[Any, str]]) -> None:
+    """In what is harmless only as long as a whole file agrees on it."""
+    if "split" not in row.ignored and (split := row.unused.get("split")):
+        first, where = firsts.setdefault("split", (split, place))
+        if first != split:
+            problem = f"its split is {split!r:.20}, and that of {where} is {first!r:.20}."
+            raise UnusedError(f"{problem} Put each split in a file of its own.", ["split"])
+    if isinstance(row.values.get("rejected"), str):
+        has_prompt = bool(row.values.keys() & {"prompt", "messages"})
+        first, where = firsts.setdefault("prompt", (has_prompt, place))
+        if first != has_prompt:
+            raise UserError(
+                f"this pair has {'a' if has_prompt else 'no'} prompt, and {where} has "
+                f"{'none' if has_prompt else 'one'}. Fill it in, or delete the row that lacks it."
+            )
+
+
+def _rows(source: Source, settings: DataSettings, summary: Summary, kind: RowKind) -> Iterator[Row]:
     name = str(source)
     if isinstance(source, HubDataset) or source.format == "parquet":
         for number, record in _records(source):
@@ -72,12 +108,14 @@ def read_rows(
         try:
             if source.format == "table":
                 table = Table(text, settings.columns, kind)
-                if table.title_lines:
-                    summary.count("title", name, table.title_lines)
+                summary.count("title", name, table.title_lines)
                 yield from (Row(f"{name}:{line}", fields) for line, fields in table)
-            else:
+            elif source.format == "json":
                 for line, value in json_values(text):
                     yield from _json_rows(f"{name}:{line}", value, settings, kind)
+            else:  # a prompt on each line
+                lines = ((n, x.rstrip()) for n, x in enumerate(bounded_lines(text), 1))
+                yield from (Row(f"{name}:{n}", {"prompt": x}) for n, x in lines if x)
         except LineError as error:
             raise UserError(f"{name}:{error}") from None
 
@@ -86,14 +124,19 @@ def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) ->
     """The value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
     if isinstance(value, list) and value and is_message(value[0]):
         value = {"messages": value}
+    elif isinstance(value, str) and kind == "prompts":
+        value = {"prompt": value}
     if not isinstance(value, dict):
         raise UserError(f"{place}: a row must be a JSON object, and this is {value!r:.60}.")
     lists = [key for key, field in value.items() if isinstance(field, list) and field]
     if len(lists) == 1 and not recognise(value, settings.columns, kind):
         name, items = lists[0], value[lists[0]]
-        if is_message(items[0]):
+        if is_message(items[0]) and not recognise(value, {}, "pairs"):
             value["messages"] = value.pop(name)
         elif isinstance(items[0], dict) and recognise(items[0], settings.columns, kind):
+            beside = {k: x for k, x in value.items() if k != name and k not in settings.ignore}
+            with at_place(place, settings.ignore):
+                require_harmless(beside, "file", "key")
             for number, item in enumerate(items, 1):
                 yield from _json_rows(f"{place}, item {number} of {name}", item, settings, kind)
             return

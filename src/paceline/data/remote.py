@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from paceline.data.files import DataFile, is_shown, sort_out
+from paceline.data.files import DataFile
+from paceline.data.folders import Split, is_shown, sort_out
 from paceline.spec.errors import UserError
 
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "created")
@@ -27,7 +28,7 @@ class RemoteFile(DataFile):
 
     def beside(self, suffix: str) -> DataFile:
         url = self.url.removesuffix(self.path.suffix) + suffix
-        return next(iter(_listing(url, must_exist=True)))
+        return next(iter(_listing(url, must_exist=True)[0]))
 
     def mark(self) -> tuple[int, str]:
         return self.size, self.version
@@ -46,12 +47,13 @@ class RemoteFile(DataFile):
             yield file
 
 
-def find_remote_files(pattern: str) -> tuple[list[DataFile], list[DataFile]]:
+def find_remote_files(pattern: str, split: Split) -> tuple[list[DataFile], list[DataFile]]:
     """As `find_files` does."""
-    return sort_out(pattern, _listing(pattern, must_exist=False), exists=False)
+    return sort_out(pattern, *_listing(pattern, must_exist=False), split)
 
 
-def _listing(pattern: str, must_exist: bool) -> dict[DataFile, bool]:
+def _listing(pattern: str, must_exist: bool) -> tuple[dict[DataFile, bool], Path | None]:
+    """The files and, if the pattern names one, their folder."""
     import fsspec
 
     with _worded(pattern):
@@ -61,7 +63,7 @@ def _listing(pattern: str, must_exist: bool) -> dict[DataFile, bool]:
             found = {root: files.info(root)}
         else:
             found = (files.find if is_folder else files.glob)(root, detail=True)
-    return {
+    listed: dict[DataFile, bool] = {
         RemoteFile(
             Path(path),
             url=files.unstrip_protocol(path),
@@ -72,6 +74,7 @@ def _listing(pattern: str, must_exist: bool) -> dict[DataFile, bool]:
         if facts["type"] == "file"
         and (not is_folder or all(map(is_shown, path.removeprefix(root).split("/"))))
     }
+    return listed, Path(root) if is_folder else None
 
 
 @contextmanager

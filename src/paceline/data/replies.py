@@ -12,38 +12,33 @@ terminator in it. Which strings are terminators is learned by rendering a few sh
 """
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from paceline.data.samples import Chat, Message
-from paceline.data.template import ChatTemplate
+from paceline.data.marks import MARK, MARKS, find_marks, marked_messages, marked_tools
+from paceline.data.messages import Message
+from paceline.data.samples import Chat
+from paceline.data.template import ChatTemplate, in_any_form
 from paceline.spec.errors import UserError
 
 Span = tuple[int, int]
 
-# Letters and digits pass through `trim` and `tojson` unchanged.
-_MARK = "zq7pl4mk"
-_MARKS = re.compile(rf"{_MARK}(\d+)([ab])")
-# Space and an outer tag stay outside the marks, since templates trim or test for them.
-_LEAD = re.compile(r"\s*(?:<\w+>)?")
-_TRAIL_REVERSED = re.compile(r"\s*(?:>\w+/<)?")
 # Special tokens are compared whole, so that <think> and <tool_call> have nothing in common.
 _UNITS = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,60}\]|\w+|.", re.DOTALL)
 
 _QUESTION = {"role": "user", "content": "q"}
-_ANSWER = {"role": "assistant", "content": _MARK}
+_ANSWER = {"role": "assistant", "content": MARK}
 
 
 @dataclass(frozen=True)
 class RenderedChat:
     text: str
-    replies: list[Span]
-    """The characters of each reply to learn, with its terminator."""
+    replies: dict[int, Span]
+    """The characters of each reply to learn, with its terminator, by its message's number."""
 
 
 class ReplyFinder:
@@ -66,27 +61,25 @@ class ReplyFinder:
             self._terminators = [unit[0] for unit in firsts if unit and is_token(unit[0])]
         self._ends_at_next_role = not at_end.strip()
         self._stop = next(iter(self._terminators), eos)
-        self._terminators += self._after_tool_call()
+        after_call = self._after_tool_call()
+        self._stop_after_call = next(iter(after_call), self._stop)
+        self._terminators += after_call
         self._prompt_after_user = lru_cache(maxsize=64)(self._prompt_after_user_ending)
 
     def render(self, chat: Chat) -> RenderedChat:
-        try:
-            return self._render(chat, chat.messages)
-        except UserError as error:
-            if not any("tool_calls" in message for message in chat.messages):
-                raise
-            # DeepSeek's templates want a call as OpenAI logs it, some of them with null content.
-            for empty in ("", None):
-                with suppress(UserError):
-                    return self._render(chat, [_as_logged(m, empty) for m in chat.messages])
-            raise error from None
+        return in_any_form(partial(self._render, chat), chat.messages)
 
     def _render(self, chat: Chat, messages: list[Message]) -> RenderedChat:
         text = self._template.render(messages, chat.tools)
-        marked = [_marked(index, message) for index, message in enumerate(messages)]
-        places = _mark_places(self._template.render(marked, chat.tools), text, messages)
+        marked = marked_messages(messages)
+        with_marks = self._template.render(marked, marked_tools(chat.tools))
+        if MARKS.sub("", with_marks) != text:
+            raise UserError(
+                "the chat template alters these messages, so the replies cannot be found."
+            )
+        places = find_marks(with_marks, messages, chat.tools)
 
-        replies: list[Span] = []
+        replies: dict[int, Span] = {}
         for turns in _assistant_runs(messages):
             before, after = turns[0] - 1, turns[-1] + 1
             start = places[before, "b"] if before >= 0 else 0
@@ -96,12 +89,14 @@ class ReplyFinder:
             for turn, (start, end) in zip(turns, parts, strict=True):
                 stop = self._reply_end(text, start, end)
                 if stop is None and after == len(messages) and turn == turns[-1]:
-                    text += self._stop  # without one, the model would never learn to stop
+                    # Without one, the model would never learn to stop.
+                    text += self._stop_after_call if "tool_calls" in messages[turn] else self._stop
                     stop = len(text)
-                span = (start, stop or self._content_end(text, start, end, messages[turn]))
-                _require_tool_calls(text[span[0] : span[1]], messages[turn])
-                if chat.trained[turn]:
-                    replies.append(span)
+                if chat.turns[turn].is_learned:
+                    replies[turn] = (
+                        start,
+                        stop or self._content_end(text, start, end, messages[turn]),
+                    )
         return RenderedChat(text, replies)
 
     def _prompt_length(
@@ -110,7 +105,7 @@ class ReplyFinder:
         """How much of the gap after message `before` would be given to the model as its prompt."""
         role = marked[before]["role"] if before >= 0 else None
         if role == "user":
-            prompt = self._prompt_after_user(_MARKS.split(marked[before]["content"])[-1])
+            prompt = self._prompt_after_user(MARKS.split(marked[before]["content"])[-1])
         elif role == "tool":
             first = before
             while first > 0 and marked[first]["role"] == "tool":
@@ -127,10 +122,10 @@ class ReplyFinder:
         return length
 
     def _prompt_after_user_ending(self, ending: str) -> str:
-        return self._prompt_after([{"role": "user", "content": f"q{_MARK}0b{ending}"}], None)
+        return self._prompt_after([{"role": "user", "content": f"q{MARK}0b{ending}"}], None)
 
     def _prompt_after(self, marked: list[Message], tools: Sequence[Any] | None) -> str:
-        return _MARKS.split(self._template.render(marked, tools, add_generation_prompt=True))[-1]
+        return MARKS.split(self._template.render(marked, tools, add_generation_prompt=True))[-1]
 
     def _split_at_headers(self, text: str, start: int, end: int, turns: int) -> list[Span]:
         """The part of a gap for each of several replies in a row, which a template may join."""
@@ -154,7 +149,7 @@ class ReplyFinder:
         return end if at < 0 else at + len(words)
 
     def _after_answer(self, messages: list[Message]) -> str:
-        return self._template.render(messages).rpartition(_MARK)[2]
+        return self._template.render(messages).rpartition(MARK)[2]
 
     def _from_header(self, reply: Message) -> str:
         asked = self._template.render([_QUESTION])
@@ -163,12 +158,12 @@ class ReplyFinder:
 
     def _after_tool_call(self) -> list[str]:
         """The token that ends a turn of tool calls, where that is not the usual terminator."""
-        function = {"name": _MARK, "arguments": {}}
+        function = {"name": MARK, "arguments": {}}
         call = {"id": "a" * 9, "type": "function", "function": function}
         with suppress(UserError):  # a template without tools
             reply = {"role": "assistant", "content": "", "tool_calls": [call]}
             result = {"role": "tool", "content": "r", "tool_call_id": call["id"], "name": "f"}
-            _, found, at_end = self._template.render([_QUESTION, reply]).rpartition(_MARK)
+            _, found, at_end = self._template.render([_QUESTION, reply]).rpartition(MARK)
             if found and not any(terminator in at_end for terminator in self._terminators):
                 midway = self._after_answer([_QUESTION, reply, result])
                 opens_result = _UNITS.findall(midway.removeprefix(at_end.rstrip()).lstrip())[:1]
@@ -180,61 +175,9 @@ class ReplyFinder:
         return []
 
 
-def _marked(index: int, message: Message) -> Message:
-    content = message["content"]
-    if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
-        return message
-    start = _match_length(_LEAD, content)
-    end = max(start, len(content) - _match_length(_TRAIL_REVERSED, content[::-1]))
-    inner = f"{_MARK}{index}a{content[start:end]}{_MARK}{index}b"
-    return message | {"content": content[:start] + inner + content[end:]}
-
-
-def _match_length(pattern: re.Pattern[str], text: str) -> int:
-    match = pattern.match(text)
-    return match.end() if match else 0
-
-
-class _Places(dict[tuple[int, str], int]):
-    def __missing__(self, key: tuple[int, str]) -> int:
-        raise UserError(f"message {key[0] + 1} is empty, so the reply beside it cannot be found.")
-
-
-def _mark_places(marked: str, text: str, messages: list[Message]) -> _Places:
-    """Where in `text` each marked message starts ("a") and ends ("b")."""
-    if _MARKS.sub("", marked) != text:
-        raise UserError("the chat template alters these messages, so the replies cannot be found.")
-    places, removed = _Places(), 0
-    for mark in _MARKS.finditer(marked):
-        places[int(mark[1]), mark[2]] = mark.start() - removed
-        removed += len(mark[0])
-    for index, message in enumerate(messages):
-        role = message["role"]
-        if role != "assistant" and message["content"].strip() and (index, "b") not in places:
-            raise UserError(f"the model's chat template leaves out message {index + 1} ({role}).")
-    return places
-
-
 def _assistant_runs(messages: list[Message]) -> Iterator[list[int]]:
     runs = itertools.groupby(range(len(messages)), lambda i: messages[i]["role"] == "assistant")
     return (list(indices) for is_assistant, indices in runs if is_assistant)
-
-
-def _require_tool_calls(reply: str, message: Message) -> None:
-    for call in message.get("tool_calls", ()):
-        if (name := call["function"]["name"]) not in reply:
-            raise UserError(f"the model's chat template leaves out the call of the tool {name}.")
-
-
-def _as_logged(message: Message, empty: str | None) -> Message:
-    """With its calls' arguments as JSON text, and `empty` for no content."""
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = json.dumps(call["function"]["arguments"])
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    if not calls:
-        return message
-    return message | {"tool_calls": calls, "content": message["content"] or empty}
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -1,7 +1,7 @@
 """What every reader gives: a row's fields, and where it was found."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
 MAX_ROW_CHARS = 64 << 20
 
@@ -21,3 +21,10 @@ class LineError(Exception):
     @classmethod
     def too_long(cls, line: int) -> "LineError":
         return cls(line, f"this row is past the limit of {MAX_ROW_CHARS >> 20} million characters.")
+
+
+def bounded_lines(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise LineError.too_long(number)
+        yield line.removesuffix("\x1a")  # the end-of-file mark of old Windows programs

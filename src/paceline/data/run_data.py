@@ -52,15 +52,18 @@ class RunData:
         data, training, architecture = settings.data, settings.training, model.architecture
         _require_consistent(settings)
         self._model, self._settings, reading = model, settings, Reading(settings, model)
-        self.seq_len = reading.seq_len
-        if self.seq_len > architecture.max_positions and not isinstance(architecture, Architecture):
+        is_past = reading.most_tokens > architecture.max_positions
+        if is_past and not isinstance(architecture, Architecture):
             raise UserError(  # it may have a table of positions, which ends there
-                f"--seq-len {self.seq_len} is past the {architecture.max_positions} positions "
+                f"--seq-len {data.seq_len} is past the {architecture.max_positions} positions "
                 f"that {model.name} can be trained at."
             )
         batch_size = training.batch_size or DEFAULT_BATCH_SIZE
         self._blend = Blend.of([*data.sources.values()], data.skip, batch_size)
         corpora = {name: load_corpus(each.data, reading) for name, each in data.sources.items()}
+        held = [load_corpus(data.eval, reading, "validation")] if data.eval else []
+        self.seq_len = max(each.seq_len for each in (*corpora.values(), *held))
+        corpora = {name: each.in_windows_of(self.seq_len) for name, each in corpora.items()}
         if len({each.digest for each in corpora.values()}) < len(corpora):
             raise UserError("Two sources of data.mixture hold the same data.")
         firsts = itertools.accumulate(map(len, corpora.values()), initial=0)
@@ -73,7 +76,7 @@ class RunData:
             reading.tokenizer.template_source() if self.train.summary.plain_template else None
         )
         """The chat template that a model without one is taught."""
-        self.eval = load_corpus(data.eval, reading) if data.eval else None
+        self.eval = held[0].in_windows_of(self.seq_len) if held else None
         held_out = sum(each.order.held_out for each in self._sources)
         self.held_out_size = len(self.eval) if self.eval else held_out
         self._spent = (0, 0.0)
@@ -199,7 +202,9 @@ class RunData:
         examples = Examples.like(len(self.order.positions(1)), lengths, share)
         is_all = len(self.train) <= _SAMPLE_SIZE and not self._settings.data.mixture
         longest = min(examples.longest * (1 if is_all else 2), most)  # the sample may miss it
-        return dataclasses.replace(examples, longest=longest)
+        return dataclasses.replace(
+            examples, longest=max(longest, self.train.summary.longest_chat * (not is_all))
+        )
 
     def ways_to_describe(self) -> Iterator[Examples]:
         """The best first. A group shares its prompt, unless memory has it cut into parts."""

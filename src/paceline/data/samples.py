@@ -2,44 +2,40 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from paceline.data.columns import is_message, normalise
-from paceline.spec.errors import UserError, suggest
+from paceline.data.cells import as_list, as_object, as_text, is_blank, parsed
+from paceline.data.columns import Columns, is_within, normalise
+from paceline.data.messages import Message, Turn, read_tools, read_turns, structured
+from paceline.data.unused import refusal, require_harmless
+from paceline.spec.errors import UserError
 from paceline.spec.settings import Role
 
-Message = dict[str, Any]
-
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
-    "tool": ("tool", "function", "observation", "function_response", "ipython"),
-}
-_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
-_SIDES: tuple[Role, Role] = ("chosen", "rejected")
-_NO_LABEL, _LEAST_SHARED_CHARS = -100, 4
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_LEAST_SHARED_CHARS = 4
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]
-    """In the form that chat templates take, each with text as its `content`."""
-    trained: list[bool]
-    """For each message, whether it is a reply to learn."""
+    turns: list[Turn]
     tools: list[Any] | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
-    def ending_at(self, reply: int) -> "Chat":
-        """With that reply last, and so laid out as it was when the model would have written it."""
-        return Chat(self.messages[: reply + 1], [*[False] * reply, True], self.tools)
+    @property
+    def messages(self) -> list[Message]:
+        return [turn.message for turn in self.turns]
+
+    @property
+    def replies(self) -> list[int]:
+        """The numbers of the messages to learn."""
+        return [number for number, turn in enumerate(self.turns) if turn.is_learned]
+
+    def ending_with(self, replies: Collection[int]) -> "Chat":
+        """Only these are learned, and the last is laid out as when the model would write it."""
+        turns = enumerate(self.turns[: max(replies) + 1])
+        return replace(self, turns=[x._replace(is_learned=n in replies) for n, x in turns])
 
 
 @dataclass(frozen=True)
@@ -53,239 +49,218 @@ Sample = Chat | RawPair | str
 
 @dataclass(frozen=True)
 class Question:
-    messages: list[Message]
-    tools: list[Any] | None
+    chat: Chat
     reply: str
     """The row's own, if it has one."""
     is_text: bool
     """Whether the row gives the prompt as plain text, and not as a chat."""
 
 
-def to_sample(fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool) -> Sample | None:
+def to_sample(row: Columns, raw: bool) -> Sample | None:
     """The row's sample, or None if it holds nothing to learn.
 
     With `raw`, a plain prompt and completion are kept as they are, and not made into a chat.
     """
-    if not columns:
+    if not row.values:
         return None
-    row = {role: fields[column] for role, column in columns.items()}
-    if "text" in row:
-        text = _text(row["text"], columns["text"])
+    if "text" in row.values:
+        text = as_text(row.values["text"], row.names["text"])
         return text if text.strip() else None
-
-    if "messages" in row:
-        context, turns = [], _list(row["messages"], columns["messages"])
-    elif isinstance(row["prompt"], list) or isinstance(row["completion"], list):
-        if row.get("input"):
-            raise UserError(f"{columns['input']} has no place in a prompt that is a chat.")
-        context, turns = _turns(row["prompt"], "user"), _turns(row["completion"], "assistant")
-    else:
-        prompt, completion = _prompt(row, columns), _text(row["completion"], columns["completion"])
-        system = _text(row.get("system"), "system")
-        if not prompt.strip() or not completion.strip():
-            return None
-        if raw:
-            return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, completion)
-        context, turns = _turns(prompt, "user"), _turns(completion, "assistant")
-    return _chat(context, turns, row)
+    if "messages" not in row.values:
+        return _answered(row, _prompt(row), _cell(row, "completion"), raw, learns_history=True)
+    turns, reply = _turns(row, "messages"), _cell(row, "completion")
+    if turns and turns[-1].message["role"] == "assistant":
+        if not is_within(reply, row.values["messages"]):
+            raise refusal([row.names["completion"]], "column", "The chat has its reply already.")
+    elif turns and not is_blank(reply):
+        turns += _as_turns(row, reply, "assistant")
+    return chat if (chat := _chat(row, turns)) and chat.replies else None
 
 
-def to_pair(
-    fields: Mapping[str, Any], columns: Mapping[Role, str], raw: bool
-) -> list[Chat | RawPair] | None:
-    """The chosen and the rejected sample. Without a prompt, it is what both begin with."""
-    if not columns:
+def to_pair(row: Columns, raw: bool) -> list[Chat | RawPair] | None:
+    """The chosen and the rejected sample, or None if a side is empty."""
+    if "rejected" not in row.values:
         return None
-    row = {role: fields[column] for role, column in columns.items()}
-    sides, prompt = [_structured(row["chosen"]), _structured(row["rejected"])], row.get("prompt")
-    if all(isinstance(side, list) and side for side in sides):
-        chats = [to_messages(side) for side in sides]
-        shared = sum(1 for _ in takewhile(lambda x: x[0] == x[1], zip(*chats, strict=False)))
-        if chats[0][0]["role"] != "assistant":  # they are whole, whatever the prompt repeats
-            shared = min(shared, *(len(chat) - 1 for chat in chats))
-            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-    elif not prompt and not any(isinstance(side, list) for side in sides):
-        texts = [_text(row[role], columns[role]) for role in _SIDES]
-        if not all(text.strip() for text in texts):
-            return None
-        start = len(os.path.commonprefix(texts).removesuffix(" "))  # noqa: RUF071
-        if start < _LEAST_SHARED_CHARS:
-            return None  # they begin alike only by chance, and the prompt is missing
-        return [RawPair(text[:start], text[start:]) for text in texts]
-    samples = []
-    for role, side in zip(_SIDES, sides, strict=True):
-        own = {key: value for key, value in columns.items() if key not in _SIDES}
-        own |= {"prompt": columns.get("prompt", "prompt"), "completion": columns[role]}
-        given = {**fields, own["prompt"]: _structured(prompt) or [], columns[role]: side}
-        if not isinstance(sample := to_sample(given, own, raw), Chat | RawPair):
-            return None
-        samples.append(sample)
-    return samples
+    row = _without_openai_wrapper(row)
+    prompt = _turns(row, "messages") if "messages" in row.values else _prompt(row)
+    chosen = _cell(row, "chosen" if "chosen" in row.values else "completion")
+    if not row.values.keys() & {"chosen", "completion"}:  # the chat's own last reply
+        chosen = _cell(row, "messages")
+    sides = [chosen, _cell(row, "rejected")]
+    if any(map(is_blank, sides)):
+        return None
+    if not any(isinstance(each, list) for each in (prompt, *sides)):
+        if "prompt" not in row.values:
+            return _after_common_start(row, sides)
+    elif isinstance(prompt, list) and prompt and prompt[-1].message["role"] == "assistant":
+        return _two_chats(row, _before_own_reply(row, prompt, chosen), sides)
+    elif any(isinstance(each, list) for each in sides):
+        return _two_chats(row, prompt, sides)
+    if is_blank(prompt):
+        raise _no_prompt(row)
+    samples = [_answered(row, prompt, side, raw, learns_history=False) for side in sides]
+    return [each for each in samples if each] if all(samples) else None
 
 
-def to_question(fields: Mapping[str, Any], columns: Mapping[Role, str]) -> Question | None:
+def to_question(row: Columns) -> Question | None:
     """A chat to answer, or None if the row asks nothing."""
-    row = {role: fields[column] for role, column in columns.items()}
-    given = row["messages"] if "messages" in row else _structured(row.get("prompt"))
-    if is_text := "prompt" in row and not isinstance(given, list):
-        given = _turns(prompt, "user") if (prompt := _prompt(row, columns)).strip() else []
-    messages, reply = to_messages(given, row.get("system")), row.get("completion")
-    while messages and messages[-1]["role"] == "assistant":
-        reply = messages.pop()["content"]
-    if isinstance(reply, list) and reply and is_message(reply[-1]):
-        reply = to_messages(reply)[-1]["content"]
-    reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
-    tools = _list(row.get("tools"), "tools") or None
-    return Question(messages, tools, _text(reply, "the answer"), is_text) if messages else None
-
-
-def to_ids(
-    fields: Mapping[str, Any], columns: Mapping[Role, str]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
-    """A row's own token ids and, if it has labels as transformers takes them, its targets."""
-    ids = _numbers(fields[columns["input_ids"]], columns["input_ids"])
-    if "labels" not in columns:
-        return ids, None
-    labels = _numbers(fields[columns["labels"]], columns["labels"])
-    if len(labels) != len(ids) or ((labels != ids) & (labels != _NO_LABEL)).any():
-        raise UserError(f"each label must be the id in its place, or {_NO_LABEL}.")
-    return ids, (labels != _NO_LABEL) & (np.arange(len(ids)) > 0)
-
-
-def _numbers(value: Any, name: str) -> NDArray[np.int64]:
-    with suppress(ValueError):
-        numbers = np.array(_list(value, name))
-        if numbers.ndim == 1 and (numbers.dtype == np.int64 or not len(numbers)):
-            return numbers.astype(np.int64)
-    raise UserError(f"{name} must be a list of whole numbers, and is {value!r:.60}.")
-
-
-def _prompt(row: Mapping[Role, Any], columns: Mapping[Role, str]) -> str:
-    prompt, extra = _text(row["prompt"], columns["prompt"]), _text(row.get("input"), "input")
-    return "\n\n".join(part for part in (prompt, extra) if part.strip())
-
-
-def _structured(value: Any) -> Any:
-    """Messages as a list, also where a table holds them as JSON text or a row has just one."""
-    if isinstance(value, str) and value.startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            value = parsed if is_message((parsed := json.loads(value))[0]) else value
-    return [value] if is_message(value) else value
-
-
-def to_messages(given: Any, system: Any = None) -> list[Message]:
-    """A chat to answer, in the form that training gives it."""
-    messages = [message for message, _ in _numbered(_list(given, "messages"))]
-    if (text := _text(system, "system")).strip() and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text})
-    return messages
-
-
-def _numbered(given: Iterable[Any]) -> Iterator[tuple[Message, bool]]:
-    for number, each in enumerate(given, 1):
-        try:
-            yield _message(each)
-        except UserError as error:
-            raise UserError(f"message {number}: {error}") from None
-
-
-def _chat(context: list[Any], turns: list[Any], row: Mapping[Role, Any]) -> Chat | None:
-    messages, trained = [], []
-    for number, (message, flagged) in enumerate(_numbered([*context, *turns]), 1):
-        says_something = message["content"].strip() or "tool_calls" in message
-        is_reply = message["role"] == "assistant" and bool(says_something)
-        messages.append(message)
-        trained.append(is_reply and flagged and number > len(context))
-    if not any(trained):
+    prompt = _turns(row, "messages") if "messages" in row.values else _prompt(row)
+    if is_blank(prompt):
         return None
-    system = _text(row.get("system"), "system")
-    if system.strip() and messages[0]["role"] != "system":
-        messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
-    elif system.strip() not in ("", messages[0]["content"].strip()):
-        raise UserError("the system column and the chat's own system message differ.")
-    return Chat(messages, trained, _list(row.get("tools"), "tools") or None)
+    history = _turns(row, "history")
+    turns, reply = [*history, *_as_turns(row, prompt, "user")], _cell(row, "completion")
+    if isinstance(reply, list) and all(isinstance(each, dict) for each in reply):
+        reply = "".join(x.message["content"] for x in read_turns(reply, row.ignored)[-1:])
+    while turns and turns[-1].message["role"] == "assistant":
+        reply = turns.pop().message["content"]
+    reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
+    is_text = isinstance(prompt, str) and not history
+    return (
+        Question(chat, as_text(reply, "the answer"), is_text)
+        if (chat := _chat(row, turns))
+        else None
+    )
 
 
-def _message(given: Any) -> tuple[Message, bool]:
-    """A message in OpenAI's or ShareGPT's form, and whether its own flag lets it be learned."""
-    if not isinstance(given, dict):
-        raise UserError(f"expected an object with role and content, not {given!r:.60}.")
-    fields = {normalise(key): value for key, value in given.items() if value is not None}
-    alias = normalise(str(fields.pop("role", None) or fields.pop("from", "")))
-    if alias not in _ROLE_OF:
-        problem = f"the role {alias!r} is unknown" if alias else "there is no role"
-        raise UserError(f"{problem}. {suggest(alias, _ROLES)}")
-    role = _ROLE_OF[alias]
-    has_content = {"content", "value"} & {normalise(key) for key in given}
-    content = fields.pop("content", fields.pop("value", None))
-    if alias == "function_call":
-        fields["tool_calls"], content = _parse(content, "function_call"), ""
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if not has_content and not calls and fields.keys() - {"name", "weight", "train"}:
-        raise UserError(f"there is no content, only {', '.join(fields)}.")
-    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-
-    weight = fields.pop("weight", fields.pop("train", 1))
-    if weight not in (0, 1):
-        raise UserError(f"weight or train must be 0 or 1, and is {weight!r:.20}.")
-    message = fields | {"role": role, "content": _content(content)}
-    if calls:
-        calls = [calls] if isinstance(calls, dict) else _list(calls, "tool_calls")
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
-        reasoning = _text(reasoning, "reasoning")
-        message |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates differ
-    return message, bool(weight)
+def _cell(row: Columns, role: Role) -> Any:
+    return structured(row.values.get(role), row.names.get(role, role))
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError(f"a tool call needs a name, and this has none: {call!r:.60}.")
-    # OpenAI's logs hold the arguments as JSON text; templates expect the object.
-    arguments = _parse(function.get("arguments") or {}, "a tool call's arguments")
+def _turns(row: Columns, role: Role) -> list[Turn]:
+    return read_turns(as_list(_cell(row, role), row.names.get(role, role)), row.ignored)
+
+
+def _as_turns(row: Columns, value: Any, role: str) -> list[Turn]:
+    """Text as one message of this role."""
+    if not isinstance(value, list):
+        return read_turns([{"role": role, "content": value}])
+    return value if value and isinstance(value[0], Turn) else read_turns(value, row.ignored)
+
+
+def _prompt(row: Columns) -> str | list[Turn]:
+    prompt, extra = _cell(row, "prompt"), row.values.get("input")
+    if isinstance(prompt, list):
+        if not is_within(extra, prompt):
+            raise refusal([row.names["input"]], "column", "The prompt is a chat.")
+        return read_turns(prompt, row.ignored)
+    lines = [as_text(each, "input") for each in (extra if isinstance(extra, list) else [extra])]
+    parts = as_text(prompt, row.names.get("prompt", "prompt")), "\n".join(lines)
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _answered(
+    row: Columns, prompt: str | list[Turn], reply: Any, raw: bool, learns_history: bool
+) -> Chat | RawPair | None:
+    if not isinstance(reply, list):
+        reply = as_text(reply, row.names.get("completion", "a reply"))
+    if is_blank(reply) or (is_blank(prompt) and isinstance(reply, str)):
+        return None
+    need_a_chat = (row.values.get(x) for x in ("history", "reasoning", "tools", "template_args"))
+    if (
+        raw
+        and isinstance(prompt, str)
+        and isinstance(reply, str)
+        and all(map(is_blank, need_a_chat))
+    ):
+        system = as_text(row.values.get("system"), "system")
+        return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, reply)
+    if not is_blank(reasoning := row.values.get("reasoning")):
+        if isinstance(reply, list):
+            raise refusal([row.names["reasoning"]], "column", "The reply is a chat.")
+        reply = [{"role": "assistant", "content": reply, "reasoning_content": reasoning}]
+    history, asked = (
+        _turns(row, "history"),
+        [] if is_blank(prompt) else _as_turns(row, prompt, "user"),
+    )
+    history = history if learns_history else _given(history)
+    chat = _chat(row, [*history, *_given(asked), *_as_turns(row, reply, "assistant")])
+    return chat if chat and chat.replies else None
+
+
+def _given(turns: list[Turn]) -> list[Turn]:
+    return [turn._replace(is_learned=False) for turn in turns]
+
+
+def _chat(row: Columns, turns: list[Turn]) -> Chat | None:
+    if not turns:
+        return None
+    system, first = as_text(row.values.get("system"), "system"), turns[0].message
+    if system.strip() and first["role"] != "system":
+        turns = [*_as_turns(row, system, "system"), *turns]
+    elif system.strip() not in ("", first["content"].strip()):
+        raise refusal([row.names["system"]], "column", "The chat has another system message.")
+    return Chat(turns, read_tools(row.values.get("tools")), _template_args(row))
+
+
+def _template_args(row: Columns) -> dict[str, Any]:
+    given, name = row.values.get("template_args"), row.names.get("template_args", "")
+    if normalise(name) == "enable_thinking" and not is_blank(given):
+        given = {
+            "enable_thinking": parsed(given.lower() if isinstance(given, str) else given, name)
+        }
     return {
-        **({"id": call["id"]} if "id" in call else {}),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        k: x for k, x in as_object(given, name).items() if x is not None and k not in row.ignored
     }
 
 
-def _content(content: Any) -> str:
-    if not _is_parts(content):
-        return _text(content, "content")
-    if other := [part["type"] for part in content if part["type"] != "text"]:
-        raise UserError(f"content of type {other[0]!r} is not supported; only text is.")
-    return "".join(_text(part.get("text"), "text") for part in content)
+def _without_openai_wrapper(row: Columns) -> Columns:
+    """OpenAI's pairs have their messages and tools inside `input`."""
+    if not isinstance(wrapper := row.values.get("prompt"), dict) or "messages" not in wrapper:
+        return row
+    known = ("messages", "tools", "parallel_tool_calls", *row.ignored)
+    require_harmless({k: x for k, x in wrapper.items() if k not in known}, "pair", "key")
+    tools = None if "tools" in row.ignored else wrapper.get("tools") or row.values.get("tools")
+    return replace(row, values=row.values | {"prompt": wrapper["messages"], "tools": tools})
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+def _after_common_start(row: Columns, sides: list[Any]) -> list[Chat | RawPair]:
+    """Two texts that hold their prompt, as TRL reads them."""
+    filled = {role for role, value in row.values.items() if not is_blank(value)}
+    if beside := [name for x, name in row.names.items() if x in filled - {"chosen", "rejected"}]:
+        raise refusal(beside, "column", "These pairs have no prompt for it to go with.")
+    texts = [as_text(side, "a side") for side in sides]
+    start = len(os.path.commonprefix(texts).removesuffix(" "))  # noqa: RUF071
+    if start < _LEAST_SHARED_CHARS:
+        raise _no_prompt(row)
+    return [RawPair(text[:start], text[start:]) for text in texts]
 
 
-def _turns(value: Any, role: str) -> list[Any]:
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
+def _before_own_reply(row: Columns, chat: list[Turn], chosen: Any) -> list[Turn]:
+    """A chat beside a pair may end with the chosen reply."""
+    own = _as_turns(row, chosen, "assistant")
+    return chat[:-1] if own[-1].message == chat[-1].message else chat
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise UserError(f"{name} must be text, and is {value!r:.60}.")
-    if value is None or value != value:  # pandas writes NaN for an empty cell
-        return ""
-    return json.dumps(value) if isinstance(value, bool) else str(value)
+def _two_chats(
+    row: Columns, prompt: str | list[Turn], sides: list[Any]
+) -> list[Chat | RawPair] | None:
+    """A side may be a whole chat, which repeats some or all of the prompt."""
+    asked = [*_turns(row, "history"), *([] if is_blank(prompt) else _as_turns(row, prompt, "user"))]
+    chats = [_joined(row, asked, _as_turns(row, side, "assistant")) for side in sides]
+    alike = takewhile(lambda x: x[0].message == x[1].message, zip(*chats, strict=False))
+    shared = min(sum(1 for _ in alike), *(len(each) - 1 for each in chats))
+    pair = [_chat(row, [*_given(each[:shared]), *each[shared:]]) for each in chats]
+    return [each for each in pair if each] if all(x and x.replies for x in pair) else None
 
 
-def _list(value: Any, name: str) -> list[Any]:
-    value = _parse(value, name) if value else []
-    if not isinstance(value, list):
-        raise UserError(f"{name} must be a list, and is {value!r:.60}.")
-    return value
+def _joined(row: Columns, asked: list[Turn], side: list[Turn]) -> list[Turn]:
+    if side[0].message["role"] == "assistant":
+        if not asked:
+            raise _no_prompt(row)
+        return [*_given(asked), *side]
+    before, own = [x.message for x in asked], [x.message for x in side]
+    for start, message in enumerate(before):
+        if message == own[0] and before[start:] == own[: len(before) - start]:
+            return [*_given(asked), *side[len(before) - start :]]
+    if is_within([each["content"] for each in before], own):
+        return side
+    if before[-1]["role"] == own[0]["role"] or own[0]["role"] == "system":
+        name = row.names.get("prompt") or row.names.get("messages") or row.names["history"]
+        raise refusal([name], "column", "Each side is a whole chat, which begins otherwise.")
+    return [*_given(asked), *side]
 
 
-def _parse(value: Any, name: str) -> Any:
-    """A structure, which a table or a log may hold as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is text, but not valid JSON: {error}.") from None
+def _no_prompt(row: Columns) -> UserError:
+    if name := row.names.get("prompt") or row.names.get("messages"):
+        return UserError(f"this pair's {name} is blank. Fill it in, or delete the row.")
+    return UserError("this pair has no prompt, and its two sides do not begin with one.")

@@ -25,6 +25,7 @@ from paceline.data.questions import PromptEncoder
 from paceline.data.shards import ShardInfo, write_shards
 from paceline.data.summary import Summary
 from paceline.data.tokenizer import Tokenizer
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DEFAULT_SEQ_LEN, RunSettings
 from paceline.spec.source import ModelSource
@@ -45,30 +46,44 @@ class Reading:
         return Tokenizer(self.model)
 
     @property
-    def seq_len(self) -> int:
-        most = self.model.architecture.max_positions
-        return self.settings.data.seq_len or min(DEFAULT_SEQ_LEN, most)
+    def most_tokens(self) -> int:
+        """In an example: `data.seq_len`, or else the model's context."""
+        shape = self.model.architecture
+        if self.settings.training.is_rl and isinstance(shape, Architecture):
+            return self.settings.data.seq_len or shape.rope.steady_positions
+        return self.settings.data.seq_len or shape.max_positions
+
+    def seq_len_for(self, summary: Summary) -> int:
+        """`data.seq_len`, or else the default or as much more as the rows need."""
+        sampled = summary.longest_prompt and summary.longest_prompt + self.settings.rl.max_tokens
+        needed = max(DEFAULT_SEQ_LEN, summary.longest_chat, sampled)
+        return self.settings.data.seq_len or min(needed, self.most_tokens)
 
     @cached_property
     def terms(self) -> dict[str, Any]:
         """By the names that a user knows them by."""
         data, rl = self.settings.data, self.settings.rl
-        keys = {"long_rows", "turns", "columns", "raw_prompts", "encoding"}
+        keys = {"turns", "columns", "raw_prompts", "encoding"}
         return self.tokenizer.fingerprints() | {
             "vocabulary size": self.model.architecture.vocab_size,
             "--objective": self.settings.training.rows,
-            "--seq-len": self.seq_len,
+            "--seq-len": self.most_tokens,
+            "data.long_rows": data.long_rows or (None if data.refuses_long_rows else "cut"),
+            "data.ignore": [*data.ignore] or None,
             **{f"data.{key}": value for key, value in data.model_dump(include=keys).items()},
             "rl.system_prompt": rl.system_prompt,
             "rl.environment": bool(rl.environment),
+            "rl.rewards": [rl.has_own_code, rl.compares_answers] if rl.rewards else None,
         }
 
     @cached_property
     def encoder(self) -> Encoder | PromptEncoder:
         settings, size = self.settings, self.model.architecture.vocab_size
         if settings.training.is_rl:
-            return PromptEncoder(self.tokenizer, settings, self.seq_len)
-        return Encoder(self.tokenizer, settings.data, self.seq_len, size, settings.training.rows)
+            return PromptEncoder(self.tokenizer, settings, self.most_tokens)
+        return Encoder(
+            self.tokenizer, settings.data, self.most_tokens, size, settings.training.rows
+        )
 
 
 @dataclass(frozen=True)
@@ -135,13 +150,16 @@ class Store:
         for leftover in {*self.folder.glob(".part-*"), *self.folder.glob("part-*")} - used:
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def open(self, sources: list[str], seq_len: int) -> Corpus:
-        """This reads only the manifest."""
+    def open(self, sources: list[str], reading: Reading) -> Corpus:
+        """This reads no shard."""
         manifest = _read(self.manifest_file)
         with suppress(KeyError, TypeError):
             shards = [(self.folder, ShardInfo(**each)) for each in manifest["shards"]]
             summary = Summary(**manifest["summary"])
-            notices = summary.notices(seq_len)
+            limit = self.recipe()["terms"]["--seq-len"]
+            if not summary.longest_chat and any(x.kind in ("chat", "pair") for _, x in shards):
+                summary.longest_chat = limit
+            notices, seq_len = summary.notices(limit), reading.seq_len_for(summary)
             return Corpus(shards, seq_len, summary, sources, manifest["digest"], notices)
         raise UserError(f"{self.manifest_file} is damaged. `paceline prepare` writes it again.")
 

@@ -4,13 +4,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Outcome = Literal["empty", "too_long", "cut", "rewritten", "tools", "mixed", "title", "same"]
+Outcome = Literal[
+    "empty",
+    "too_long",
+    "cut",
+    "split",
+    "think_tags",
+    "mixed",
+    "title",
+    "same",
+    "rewritten",
+    "tools",
+]
+"""The last two are found only in folders that release 0.1 prepared."""
 
 _DESCRIPTIONS: dict[Outcome, str] = {
     "empty": "Rows left out because they are empty or have no reply",
     "too_long": "Rows left out because they are longer than --seq-len {seq_len}",
     "same": "Pairs left out because their two sides are the same",
     "cut": "Rows cut to --seq-len {seq_len}",
+    "split": "Chats made into several examples, since their template drops earlier reasoning",
+    "think_tags": "Rows whose reasoning is put in <think> tags, which the template lacks",
     "rewritten": "Rows whose reasoning the chat template leaves out in part",
     "tools": "Rows whose list of tools the chat template leaves out",
     "mixed": "Rows read as plain text in a file that holds chats too",
@@ -29,6 +43,8 @@ class Summary:
     ignored_columns: list[str] = field(default_factory=list)
     stop_ids: list[int] = field(default_factory=list)
     """The special tokens that replies end with."""
+    longest_chat: int = 0
+    """In tokens, or of a side of a pair. It is 0 in a folder that release 0.1 prepared."""
     longest_prompt: int = 0
     columns: dict[str, None] = field(default_factory=dict)
     """That any prompt has for the rewards."""
@@ -42,8 +58,9 @@ class Summary:
                 self.ignored_columns.append(column[:40])
 
     def count(self, outcome: Outcome, place: str, times: int = 1) -> None:
-        self.counts[outcome] = self.counts.get(outcome, 0) + times
-        self.first_places.setdefault(outcome, place)
+        if times:
+            self.counts[outcome] = self.counts.get(outcome, 0) + times
+            self.first_places.setdefault(outcome, place)
 
     def add(self, later: "Summary") -> None:
         self.rows += later.rows
@@ -53,6 +70,7 @@ class Summary:
         self.columns |= later.columns
         self.plain_template |= later.plain_template
         self.stop_ids = sorted({*self.stop_ids, *later.stop_ids})
+        self.longest_chat = max(self.longest_chat, later.longest_chat)
         self.longest_prompt = max(self.longest_prompt, later.longest_prompt)
 
     def notices(self, seq_len: int) -> list[str]:

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from paceline.data.columns import normalise, recognise, unrecognised
-from paceline.data.row import MAX_ROW_CHARS, LineError
+from paceline.data.row import MAX_ROW_CHARS, LineError, bounded_lines
 from paceline.spec.settings import Role, RowKind
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?:?|sum:?", re.IGNORECASE)
+_SUM = re.compile(r"[\W\d]{1,40}|=.{1,200}")
 _OPENS_WITH_QUOTATION = re.compile(r'"(?:[^"]|"")*+".')
 
 
@@ -31,7 +33,7 @@ class Table:
 
     def __init__(self, text: IO[str], named: Mapping[Role, str], kind: RowKind = "replies") -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-        lines = _lines(text)
+        lines = bounded_lines(text)
         top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
         self._header = header = _find_header(top, named, kind)
         self._lines = itertools.chain(top[header.lines_above + 1 :], lines)
@@ -46,6 +48,8 @@ class Table:
         header, next_line = self._header, self._header.lines_above + 2
         names = [normalise(name) for name in header.cells]
         needed = 1 + max(header.cells.index(name) for name in header.roles.values())
+        keys = _keys(header.cells)
+        last: list[str] = []
         for text in self._lines:
             line = next_line
             cells, lines_read = self._row(text, line)
@@ -58,7 +62,14 @@ class Table:
                     f"this row has {len(cells)} cells and the header has {len(names)}. "
                     f"A cell that holds {header.delimiter!r} or a line break needs quotes.",
                 )
-            yield line, dict(zip(header.cells, cells, strict=False))
+            last, last_line = cells, line
+            yield line, dict(zip(keys, cells, strict=False))
+        if last and _is_total(last):
+            raise LineError(
+                last_line,
+                "this last row looks like a spreadsheet's total. Delete it or, if it is an "
+                "example, move it above another row.",
+            )
 
     def _row(self, text: str, line: int) -> tuple[list[str], int]:
         """The cells of the row that starts with this line, and how many lines it takes."""
@@ -79,13 +90,6 @@ class Table:
             problem = f"this row's quotes do not pair up ({error})."
             raise LineError(line, f'{problem} Inside a quoted cell, write "" for ".') from None
         return [cell.rstrip(" ") for cell in cells] if self._is_padded else cells, reader.line_num
-
-
-def _lines(text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARS:
-            raise LineError.too_long(number)
-        yield line.removesuffix("\x1a")  # the end-of-file mark of old Windows programs
 
 
 def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -> _Header:
@@ -109,6 +113,20 @@ def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -
     if twice := [name for name in header.roles.values() if names.count(normalise(name)) > 1]:
         raise LineError(header.lines_above + 1, f"two columns are named {twice[0]}.")
     return header
+
+
+def _keys(header: Sequence[str]) -> list[str]:
+    """A name of its own for each column. pandas leaves that of its index blank."""
+    keys: dict[str, None] = {}
+    for number, name in enumerate(header, 1):
+        name = name if name.strip() else "index" if number == 1 else f"column_{number}"
+        keys[f"{name}_{number}" if name in keys else name] = None
+    return [*keys]
+
+
+def _is_total(cells: Sequence[str]) -> bool:
+    label, *others = (cell.strip() for cell in cells if cell.strip())
+    return bool(len(cells) > 1 and _TOTAL.fullmatch(label) and all(map(_SUM.fullmatch, others)))
 
 
 def _repeats(cells: Sequence[str], header: Sequence[str]) -> bool:

@@ -2,18 +2,28 @@
 
 import hashlib
 import json
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from paceline.data.escapes import ESCAPE, Escaper, unescaping
+from paceline.data.marks import find_marks, marked_messages, marked_tools
+from paceline.data.messages import Message
 from paceline.data.replies import ReplyFinder
-from paceline.data.template import ChatTemplate, plain_template
+from paceline.data.samples import Chat
+from paceline.data.template import ChatTemplate, in_any_form, plain_template
 from paceline.spec.errors import UserError
 from paceline.spec.source import ModelSource
 from paceline.spec.text_files import read_json_object
 
+NEW_TOKENS = "paceline_new_tokens"
+"""The key of `tokenizer_config.json` that lists what runs have added for their messages to hold."""
+
+_REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -37,7 +47,8 @@ class Tokenizer:
 
         self.templates = _load_templates(model.folder, config)
         self.has_template = bool(self.templates)
-        self._finders: dict[str, ReplyFinder] = {}
+        self._new_tokens = config.get(NEW_TOKENS, ())
+        self._finder = lru_cache(64)(self._new_finder)
         self._template = cache(partial(ChatTemplate, special_tokens=self._special))
 
     def fingerprints(self) -> dict[str, str]:
@@ -56,20 +67,80 @@ class Tokenizer:
             return self.templates["tool_use"]
         return self.templates.get("default") or plain_template(add_bos=bool(self.start_ids))
 
-    def prompt(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
-        """The text after which the model answers this chat."""
-        template = self._template(self.template_source(bool(tools)))
-        return template.render(messages, tools, add_generation_prompt=True)
+    def template(self, with_tools: bool, arguments: Mapping[str, Any]) -> ChatTemplate:
+        template = self._template(self.template_source(with_tools))
+        return template.with_arguments(arguments) if arguments else template
 
-    def reply_finder(self, with_tools: bool) -> ReplyFinder:
-        source = self.template_source(with_tools)
-        if source not in self._finders:
-            self._finders[source] = ReplyFinder(
-                self._template(source),
-                self._special["eos_token"],
-                is_token=self._added.__contains__,
+    def prompt(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text, for `encode`, after which the model answers this chat."""
+        template, tools = self.template(bool(tools), arguments or {}), self.escaped(tools)
+
+        def render(given: list[Message]) -> str:
+            marked = marked_messages(given), marked_tools(tools)
+            find_marks(template.render(*marked, add_generation_prompt=True), given, tools)
+            return template.render(given, tools, add_generation_prompt=True)
+
+        return in_any_form(render, self.escaped(messages))
+
+    def checked_prompt(self, chat: Chat) -> str:
+        """Of a file's row, whose messages may have no key that goes unused."""
+        self.template(bool(chat.tools), chat.template_args).require_read(chat.messages, chat.tools)
+        return self.prompt(chat.messages, chat.tools, chat.template_args)
+
+    def reply_finder(self, with_tools: bool, arguments: Mapping[str, Any]) -> ReplyFinder:
+        return self._finder(with_tools, json.dumps(arguments, default=str))
+
+    @cached_property
+    def escaped(self) -> Escaper:
+        """Call it on messages, so that `encode` takes no word of theirs for a special token."""
+        return Escaper(self._reserved)
+
+    def encode(self, texts: list[str], with_offsets: bool = False) -> list[tokenizers.Encoding]:
+        """Nothing is put before or after them. Other threads run meanwhile."""
+
+        def by(backend: tokenizers.Tokenizer, some: list[str]) -> Iterator[tokenizers.Encoding]:
+            encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+            return iter(encode(some, add_special_tokens=False))
+
+        plain = by(self.backend, [text for text in texts if ESCAPE not in text])
+        rest = [text for text in texts if ESCAPE in text]
+        escaped = by(self._unescaping, rest) if rest else plain
+        return [next(escaped if ESCAPE in text else plain) for text in texts]
+
+    def start_ids_before(self, text: str) -> list[int]:
+        """None if the text was laid out beforehand, with its own."""
+        own = "".join(self.backend.id_to_token(each) or "" for each in self.start_ids)
+        return [] if text.startswith(own) else self.start_ids
+
+    def end_ids_after(self, text: str) -> list[int]:
+        return [] if text.rstrip().endswith(self._special["eos_token"]) else [self.eos_id]
+
+    def _new_finder(self, with_tools: bool, arguments: str) -> ReplyFinder:
+        template = self.template(with_tools, json.loads(arguments)).at_this_time()
+        return ReplyFinder(template, self._special["eos_token"], self._added.__contains__)
+
+    @cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        return unescaping(self.backend, self._reserved)
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """The special tokens and those that frame a turn, but for markup that messages may hold."""
+        template, source = self.template(False, {}), self.template_source()
+        special = {x.content for x in self.backend.get_added_tokens_decoder().values() if x.special}
+        markup = template.sought_texts() | {x for x in self._new_tokens if x not in source}
+        frame = ""
+        with suppress(UserError):
+            frame = template.render(
+                [{"role": x, "content": "."} for x in ("user", "assistant") * 2]
             )
-        return self._finders[source]
+        framing = {x for x in self._added if x[0] in "<[" and x[-1] in ">]" and x in frame}
+        return ((special - markup) | framing) - _REASONING_TAGS
 
     def _eos_id(self, model: ModelSource) -> int:
         found = self.backend.token_to_id(self._special.get("eos_token", ""))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from llguidance import LLTokenizer
 
-from paceline.data.samples import to_messages
+from paceline.data.messages import to_messages
+from paceline.data.samples import Chat
 from paceline.data.tokenizer import Tokenizer
 from paceline.inference.grammar import Grammar, compile_schema
 from paceline.inference.options import BadRequest
@@ -15,7 +16,7 @@ from paceline.spec.errors import UserError
 from paceline.spec.source import ModelSource
 from paceline.spec.text_files import read_json_object
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 """Text to continue, its token ids, or a chat to answer."""
 
 
@@ -33,7 +34,10 @@ class Vocabulary:
     def encode(self, prompt: Prompt, most: int) -> list[int]:
         """The ids that training gives the same text. Far more than `most` are refused unread."""
         if isinstance(prompt, str):
-            ids = self.tokenizer.start_ids + self._ids(prompt, most, "prompt")
+            ids = self.tokenizer.start_ids_before(prompt) + self._ids(prompt, most, "prompt")
+        elif isinstance(prompt, Chat):
+            text = self.tokenizer.checked_prompt(prompt)
+            ids = self._ids(text, most, "messages")
         elif is_chat(prompt):
             try:
                 text = self.tokenizer.prompt(to_messages(list(prompt)))
@@ -66,10 +70,7 @@ class Vocabulary:
             raise BadRequest(
                 "The prompt holds half of a surrogate pair, which is not text."
             ) from None
-        # Of a batch, since that alone lets other threads run meanwhile.
-        return list(
-            self.tokenizer.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        )
+        return list(self.tokenizer.encode([text])[0].ids)
 
     @cached_property
     def hidden(self) -> dict[int, str]:
@@ -100,6 +101,8 @@ class Vocabulary:
 
 
 def is_chat(prompt: Prompt) -> bool:
+    if isinstance(prompt, Chat):
+        return True
     return len(prompt) > 0 and all(isinstance(each, Mapping) for each in prompt)
 
 

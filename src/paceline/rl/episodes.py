@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from paceline.data.example import NO_TARGET, Example
+from paceline.data.messages import Message
 from paceline.data.questions import Prompt
-from paceline.data.samples import Message
 from paceline.rl.sampler import Sampled
 
 

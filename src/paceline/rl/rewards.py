@@ -18,7 +18,10 @@ _NUMBER = re.compile(
     r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"([eE][-+]?\d{1,3}(?!\d))?(?:/(\d+))?"
 )
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)}\{(\d+)}")
+_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d,]+)}|(\d))(?:\{([\d,]+)}|(\d))")
+# LaTeX's ways to group digits and to write a dollar sign.
+_GROUPING = re.compile(r"(?<=\d)(?:\{,}|,?\\[!,;: ]|,\\thinspace ?)\s?(?=\d{3}(?!\d))")
+_DECORATION = re.compile(r"\\\$|\\!|\\(?:text|mathrm|mathbf|textbf)\{\\?\$}")
 _MOST_DIGITS = 1000
 
 
@@ -79,13 +82,18 @@ def _text(answer: Any) -> str:
 
 
 def _last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(_FRACTION.sub(r"\1/\2", text))
+    text = _DECORATION.sub("", _GROUPING.sub(",", text)).replace("{.}", ".")
+    found = _NUMBER.findall(_FRACTION.sub(_as_quotient, text))
     if not found or sum(map(len, found[-1])) > _MOST_DIGITS:
         return None
     sign, digits, exponent, divisor = found[-1]
     if divisor and not int(divisor):
         return None
     return Fraction(digits.replace(",", "") + exponent) / int(divisor or 1) * (-1 if sign else 1)
+
+
+def _as_quotient(fraction: re.Match[str]) -> str:
+    return f"{fraction[1] or fraction[2]}/{(fraction[3] or fraction[4]).replace(',', '')}"
 
 
 def _last_box(text: str) -> str | None:

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
+from paceline.data.messages import Message
 from paceline.data.questions import Prompt
-from paceline.data.samples import Message
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.functions import Functions
 from paceline.rl.pool import Failure, Pool

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from paceline.data.messages import Message
 from paceline.data.questions import Prompt
-from paceline.data.samples import Message
 from paceline.data.tokenizer import Tokenizer
 from paceline.rl.episodes import Episode
 from paceline.spec.errors import RunError, UserError
 
-_MARK = "zq7pl4mk"
+_MARK = "zq7tu4rn"
 
 
 class Turns:
@@ -22,7 +22,9 @@ class Turns:
     def opening(self, prompt: Prompt) -> list[int]:
         if prompt.tools or not self._tools:
             return prompt.tokens
-        tokens = self._ids(self._tokenizer.prompt(prompt.messages, self._tools))
+        tokens = self._ids(
+            self._tokenizer.prompt(prompt.messages, self._tools, prompt.template_args)
+        )
         if len(tokens) >= self._seq_len:
             raise RunError(
                 f"With the environment's tools, a prompt has {len(tokens):,} tokens. Raise "
@@ -44,7 +46,9 @@ class Turns:
         stand_in.pop("tool_calls", None)
         messages = [*prompt.messages, stand_in, *replies]
         try:
-            text = self._tokenizer.prompt(messages, prompt.tools or self._tools)
+            text = self._tokenizer.prompt(
+                messages, prompt.tools or self._tools, prompt.template_args
+            )
         except UserError as error:
             raise RunError(f"The environment's reply cannot be laid out: {error}") from None
         tokens = self._ids(text.partition(_MARK)[2])
@@ -54,4 +58,4 @@ class Turns:
 
     def _ids(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()
-        return list(self._tokenizer.backend.encode(text, add_special_tokens=False).ids)
+        return list(self._tokenizer.encode([text])[0].ids)

@@ -21,12 +21,19 @@ Role = Literal[
     "system",
     "prompt",
     "input",
+    "history",
     "completion",
+    "reasoning",
+    "answer",
+    "template_args",
     "text",
     "chosen",
     "rejected",
     "input_ids",
     "labels",
+    "loss_mask",
+    "completion_mask",
+    "attention_mask",
 ]
 Algorithm = Literal["grpo", "dapo", "dr_grpo", "rloo"]
 RowKind = Literal["replies", "pairs", "prompts"]
@@ -148,19 +155,27 @@ class DataSettings(Section):
     holdout: float = Field(0.0, ge=0, lt=1)
     """The share of the training examples to set aside for the held-out loss instead."""
     seq_len: int | None = Field(None, ge=2, le=1 << 30)
-    """The most tokens in one example. By default 2048, or the model's context if that is less."""
-    long_rows: Literal["cut", "drop"] = "cut"
-    """What happens to a chat that is longer than `seq_len`."""
+    """The most tokens in one example. By default 2048 or what the longest chat needs, within
+    the model's context."""
+    long_rows: Literal["cut", "drop"] | None = None
+    """What happens to a chat that is too long. By default it is cut to a `seq_len` that you set,
+    and one that is past the model's context is refused."""
     turns: Literal["all", "last", "each"] = "all"
     """The replies of a chat to learn. `each` makes an example of each, with what came before it."""
     columns: dict[Role, str] = {}
     """Your own column names, such as `{prompt = "title", completion = "body"}`."""
+    ignore: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = ()
+    """Columns, messages' keys and types of content to leave out. Rewards still get the columns."""
     raw_prompts: bool = False
     """Join a plain prompt and completion as they are, without the chat template."""
     encoding: str = "utf-8"
-    """The encoding of text files that have no byte-order mark."""
+    """The encoding of text files, such as `cp1252` or `utf-16`."""
     cache_dir: str | None = None
     """Where tokenised data is kept. By default `paceline` in `$XDG_CACHE_HOME` or `~/.cache`."""
+
+    @property
+    def refuses_long_rows(self) -> bool:
+        return not (self.seq_len or self.long_rows)
 
     @property
     def sources(self) -> dict[str, SourceSettings]:
@@ -337,6 +352,17 @@ class RlSettings(Section):
     """Apart: the devices that sample, beside the `--devices` that train."""
     ahead: int = Field(1, ge=0, le=16)
     """Apart: by how many versions the samplers' weights are behind the trainer's."""
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether a reward or an environment of the user's gets the rows."""
+        own = (":" in each and not each.startswith("regex:") for each in self.rewards)
+        return bool(self.environment) or any(own)
+
+    @property
+    def compares_answers(self) -> bool:
+        """Whether a built-in reward reads each row's answer."""
+        return any(":" not in each for each in self.rewards)
 
 
 class ParallelSettings(Section):

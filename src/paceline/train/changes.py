@@ -37,7 +37,7 @@ _MATHS = (
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
 _READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
-_READING += ["data.turns", *_IN_THE_DIGEST]
+_READING += ["data.turns", "data.ignore", *_IN_THE_DIGEST]
 _TOKENISING = (
     "data.seq_len",
     "model.name",

@@ -1,0 +1,50 @@
+"""No row is cut unless the user has chosen that."""
+
+import pytest
+
+from paceline import api
+from paceline.data.template import ChatTemplate
+from paceline.spec.errors import UserError
+from tests.support.examples import chat, write_jsonl
+from tests.support.training import settings
+from tests.support.ways_out import settings_named_in
+
+
+def chats_of(tmp_path, *lengths):
+    return write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("q", "a" * n)} for n in lengths])
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_the_default_length_is_what_the_longest_row_needs(model, tmp_path, is_prepared):
+    path = chats_of(tmp_path, 5, 3000)
+    if is_prepared:
+        path = api.prepare(settings(model, path), tmp_path / "tokens")[0].data_dir
+    found = api.preview(settings(model, path))
+    assert (found.seq_len, found.targets, found.cut_rows) == (3020, 6 + 3001, 0)
+
+
+def test_the_default_leaves_room_to_sample_after_the_longest_prompt(model, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q" * 2500}])
+    found = api.preview_rl(settings(model, path, rl__rewards=["regex:a"], rl__max_tokens=100))
+    assert (found.seq_len, found.examples) == (2517 + 100, 1)
+
+
+def test_past_the_context_the_user_chooses(read, tmp_path):
+    path = chats_of(tmp_path, 5, 5000)
+    with pytest.raises(UserError, match=r"a.jsonl:2: .* context of 4,096") as caught:
+        read(path)
+    assert [len(read(path, **way)) for way in settings_named_in(str(caught.value))] == [1, 2]
+
+
+def test_an_example_for_each_reply_takes_no_more_work_than_its_tokens(read, tmp_path, monkeypatch):
+    rendered, render = [], ChatTemplate.render
+
+    def counted(self, messages, *more, **options):
+        rendered.append(len(messages))
+        return render(self, messages, *more, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*["ten bytes."] * 1000)}])
+    corpus = read(path, data__turns="each", data__seq_len=1024)
+    assert len(corpus) == 26 and corpus.summary.counts["too_long"] == 500 - 26
+    assert sum(rendered) < 3000  # 500,000 if every prefix were laid out
