@@ -64,6 +64,14 @@ def test_one_pass_updates_copies_and_clears(device, gradients):
     assert torch.cat(copies).equal(weights.bfloat16()) and not cleared.any()
 
 
+@pytest.mark.filterwarnings("error:The Triton kernel")
+def test_gradients_that_fsdp_frees_need_no_clearing(device):
+    lists, divisor = state(device), torch.tensor(2.0, device=device)
+    before, expected = torch.cat(lists[0]), exact(lists)
+    adamw_update(*lists, [], divisor, [0.3, 0.0, 0.3], [0, 1, 2], *RATES.values(), 3.0, False)
+    assert error(torch.cat(lists[0]) - before, expected[0] - before) < 2e-5
+
+
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("divisor", [torch.inf, torch.nan])
 def test_a_norm_that_is_not_finite_only_clears(device, divisor, kind):

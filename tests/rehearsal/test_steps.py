@@ -107,6 +107,12 @@ def test_experts_take_pytorchs_grouped_matmul_only_where_it_is_one_kernel(
     assert launches_of(step, operator) == 2 * 2 * 3  # layers, matrices and passes
 
 
+def test_graphs_give_way_where_flash_attention_cannot_run(tmp_path, caplog):
+    values = {"training__precision": "fp32", "training__cuda_graphs": True}
+    step = api.profile_step(settings_for(write_config(tmp_path), **values))
+    assert step.host_launches == step.launches and "now run eagerly" in caplog.text
+
+
 def test_a_plain_batch_goes_to_cudnn_where_that_is_faster(tmp_path):
     def calls(cluster, length):
         step = api.profile_step(settings_for(write_config(tmp_path), cluster, data__seq_len=length))

@@ -30,9 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
 
-    overrides = overrides_from(arguments)
-    settings = api.load_settings(arguments.run_file, overrides)
-    if "parallel.cluster" in overrides:
+    settings = api.load_settings(arguments.run_file, overrides_from(arguments))
+    if settings.parallel.cluster:
         if arguments.layers is not None:
             raise api.UserError("A rehearsal takes no memory for its layers, so drop --layers.")
         step = api.profile_step(settings, rank=arguments.rank or 0)

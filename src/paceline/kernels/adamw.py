@@ -42,7 +42,7 @@ def sum_of_squares(tensors: list[Tensor]) -> list[Tensor]:
     mutates=["weights", "gradients", "exp_avgs", "exp_avg_sqs", "into"],
     positive=["exp_avg_sqs", "divisor"],
     fake=lambda *_: None,
-    sample=_sample,
+    sample=lambda *given: [*_sample(*given[:-1]), True],  # only cleared gradients can be compared
     launches=lambda *_: 2,  # with the copy of the table of addresses
 )
 def adamw_update(
@@ -65,7 +65,7 @@ def adamw_update(
 
     The gradients are divided by the scalar `divisor`. If that is not finite, the gradients are
     cleared and nothing else changes. `step` counts from 1. Element i of a weight is rounded by a
-    hash of its 32-bit seed plus i.
+    hash of its 32-bit seed plus i. Unless it `clears` them, the gradients are left undefined.
     """
     options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "grad_scale": divisor}
     options["found_inf"] = (~divisor.isfinite()).float()

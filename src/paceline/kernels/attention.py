@@ -13,7 +13,7 @@ from paceline.kernels.dispatch import opaque
 from paceline.kernels.embedding import gather_rows
 from paceline.kernels.function import Function, wide
 from paceline.runtime import compat, cpu
-from paceline.runtime.backend import backend_of
+from paceline.runtime.backend import CaptureFailed, backend_of
 
 _Runs = Sequence[tuple[int, int, int]]
 """(documents, queries, keys) for each run of neighbours of equal lengths. Each run is one call."""
@@ -98,7 +98,7 @@ def _by_document(
     q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
 ) -> Tensor:
     if packed.runs is None:
-        raise RuntimeError("attention without FlashAttention needs the lengths on the host")
+        raise CaptureFailed("attention without FlashAttention needs the lengths on the host")
     return portable_attention(q, k, v, packed.runs, window)
 
 

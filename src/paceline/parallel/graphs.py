@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.model.context import Context
 from paceline.model.decoder import Decoder
-from paceline.runtime.backend import Graph, backend_of
+from paceline.runtime.backend import CaptureFailed, Graph, backend_of
 from paceline.runtime.stopwatch import phase
 
 _LEAST_MULTIPLE, _SIZES_PER_DOUBLING = 64, 8
@@ -24,10 +24,6 @@ def padded_size(count: int) -> int:
     """The next of the sizes that graphs are captured for. It is at most an eighth or 63 more."""
     multiple = max((1 << count.bit_length() - 1) // _SIZES_PER_DOUBLING, _LEAST_MULTIPLE)
     return -(-count // multiple) * multiple
-
-
-class CaptureFailed(Exception):
-    """The gradients hold some part of the micro-batch's, so the step must begin again."""
 
 
 class _Captured(NamedTuple):
@@ -44,7 +40,8 @@ class CapturedPasses:
 
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
         self._decoder, self._pool = decoder, backend_of(device).graph_pool()
-        self._graphs: dict[Hashable, _Captured | None] = {}
+        self._graphs: dict[Hashable, _Captured] = {}
+        self._seen: set[Hashable] = set()
         self.warm_ups = 0
         """How many micro-batches have been slow for being the first or second of their size."""
 
@@ -54,15 +51,16 @@ class CapturedPasses:
         key = (*(each.shape for each in inputs), context.constants)
         if captured := self._graphs.get(key):
             return self._replay(captured, inputs, context)
-        self.warm_ups += 1
-        if key in self._graphs:
+        has_room = len(self._graphs) < _MOST_SIZES
+        self.warm_ups += has_room
+        if has_room and key in self._seen:
             try:
                 self._graphs[key], loss = self._capture(inputs, context)
             except Exception as error:
                 raise CaptureFailed(f"{type(error).__name__}: {error}".splitlines()[0]) from None
             return loss
-        if len(self._graphs) < _MOST_SIZES:
-            self._graphs[key] = None
+        if has_room:
+            self._seen.add(key)
         with phase("forward"):
             eager: Tensor = self._decoder(tokens, context)
         with phase("backward"):

@@ -24,7 +24,7 @@ from paceline.model.foreign import ForeignModel
 from paceline.model.layers import Linear
 from paceline.model.pieces import Held, Piece, fill, stacks, unstack
 from paceline.parallel.experts import spread_experts
-from paceline.parallel.graphs import CapturedPasses, CaptureFailed
+from paceline.parallel.graphs import CapturedPasses
 from paceline.parallel.inputs import Inputs, Objective
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.pipeline import Pipeline
@@ -33,7 +33,7 @@ from paceline.parallel.state import LocalState
 from paceline.parallel.tensor import TensorParallel
 from paceline.parallel.tuning import Tuning
 from paceline.planner.adapting import Timing
-from paceline.runtime.backend import DTYPES, backend_of
+from paceline.runtime.backend import DTYPES, CaptureFailed, backend_of
 from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture

@@ -118,9 +118,11 @@ def _rank_memory(
     blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
     activations = blocks / strategy.chunks + saved.head
     buffers = gathered + max(saved.working, reduced)
-    if strategy.cuda_graphs:  # their memory lies idle while a new size runs eagerly
-        buffers += activations
     hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
+    if strategy.cuda_graphs:
+        # Their memory lies idle while a new size runs eagerly. And each size keeps its last hidden
+        # states and their gradient: at eight sizes a doubling, a dozen times the largest's in all.
+        buffers += activations + 2 * 12 * hidden
     slack = constants.slack * (activations + buffers)
     slack += constants.gathered_copies * hidden * (cut.tp > 1)
     if model.is_cpu and strategy.layout.shards > 1:

@@ -62,6 +62,7 @@ class Space:
         """The strategies that use CUDA graphs, if those are left to the planner and can be had."""
         workload, head_dim = self.model.workload, self.model.workload.shape.head_dim
         has_flash = workload.value_bytes == 2 and head_dim % 8 == 0 and head_dim <= 256
+        has_flash &= self.model.cluster.device.architecture not in ("sm_60", "sm_70", "sm_75")
         is_own = workload.framework.own_backward and self.model.cluster.device.kind == "gpu"
         # A sampler's cache takes the memory of the activations, which graphs would hold on to.
         can_capture = is_own and has_flash and workload.sampler_tp is None

@@ -69,6 +69,10 @@ class Capabilities(NamedTuple):
         )
 
 
+class CaptureFailed(Exception):
+    """The gradients may hold some part of the micro-batch's, so the step must begin again."""
+
+
 class Graph(Protocol):
     """Captured work. Its shapes and addresses are fixed, so its inputs are changed in place."""
 

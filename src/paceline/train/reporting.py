@@ -145,7 +145,7 @@ def _savings(job: Job, levels: Counter[Level]) -> str:
     remarks = {
         "compiled": training.compile,
         "from captured graphs": job.plan.cuda_graphs,
-        f"with {' and '.join(narrow)} in bf16": narrow,
+        f"with {' and '.join(narrow).replace(' and', ',', len(narrow) // 3)} in bf16": narrow,
         f"in feed-forward tiles of {training.mlp_tile_tokens} tokens": training.mlp_tile_tokens,
         "with the blocks' inputs on the host": training.offload_activations,
         f"with frozen weights in {bits} bits": bits,
