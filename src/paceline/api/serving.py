@@ -35,7 +35,5 @@ def serve(
     from paceline.inference.engine import Engine
     from paceline.serve import server
 
-    with server.bind(host, port) as listener, Engine(model, settings) as engine:
-        for each, adapter in adapters.items():
-            engine.add_adapter(each, adapter)
+    with server.bind(host, port) as listener, Engine(model, settings, adapters) as engine:
         server.run(engine, listener, name, api_key, max_queue)

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
+from paceline.checkpoint.as_published import AsPublished
 from paceline.checkpoint.assemble import Assembly
 from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.tensor_files import write_file, write_sharded
+from paceline.model.adapter_base import AdapterBase
 from paceline.model.pieces import NEW_ROWS, Held
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
+from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import RunError
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource
+from paceline.spec.source import ADAPTER_WEIGHTS, ModelSource
 from paceline.spec.text_files import read_json_object
 
 
@@ -46,6 +48,15 @@ class Description:
         return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids), new)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a run started from, and which of its tensors the run has changed."""
+
+    weights: WeightFiles | None = None
+    digest: str | None = None
+    trained: Collection[str] = ()
+
+
 def export(
     weights: Iterable[Held],
     world: World,
@@ -53,19 +64,23 @@ def export(
     description: Description,
     lora: LoraSettings,
     dtype: torch.dtype,
-    base: tuple[WeightFiles, str] | None = None,
+    origin: Origin,
 ) -> None:
-    """All ranks call this, and rank 0 writes. Adapters are merged into `base`, of that digest."""
+    """All ranks call this, and rank 0 writes."""
     assembly = Assembly((w for w in weights if w[0].is_adapter or not lora.rank), world)
     if world.rank:
         list(assembly)
     else:
-        tensors = Merged(assembly, *base, lora) if base else assembly
-        write_folder(folder, tensors, description, lora, dtype)
+        write_folder(folder, assembly, description, lora, dtype, origin)
 
 
 def write_folder(
-    folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, dtype: torch.dtype
+    folder: Path,
+    tensors: Tensors,
+    description: Description,
+    lora: LoraSettings,
+    dtype: torch.dtype,
+    origin: Origin,
 ) -> None:
     """The folder appears whole or not at all, in the place of any that was there.
 
@@ -74,14 +89,19 @@ def write_folder(
     partial, old = (folder.with_name(f".{folder.name}.{each}") for each in ("partial", "old"))
     files = dict(description.files)
     config = json.loads(files.pop("config.json"))
+    if lora.merge:
+        assert origin.weights and origin.digest
+        tensors = Merged(tensors, origin.weights, origin.digest, lora)
     try:
         for leftover in (partial, old):
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
         if lora.rank and not lora.merge:
-            files["adapter_config.json"] = _write_adapter(partial, tensors, description, lora)
+            files["adapter_config.json"] = _write_adapter(
+                partial, tensors, description, lora, origin
+            )
         else:
-            files["config.json"] = _write_model(partial, tensors, config, dtype)
+            files["config.json"] = _write_model(partial, tensors, config, dtype, origin)
         for name, content in files.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
@@ -105,23 +125,28 @@ def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], li
 
 
 def _write_model(
-    folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype
+    folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype, origin: Origin
 ) -> bytes:
     """Write the weights, and give what config.json is to hold."""
-    write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtype)
+    dtypes = dict.fromkeys(tensors.shapes, dtype)
+    if not has_own_decoder(config):
+        tensors = published = AsPublished(tensors, origin.trained, config, origin.weights, dtype)
+        dtypes = published.dtypes
+    write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtypes)
     name = str(dtype).removeprefix("torch.")
     return _json(config | {"dtype": name, "torch_dtype": name})
 
 
 def _write_adapter(
-    folder: Path, tensors: Tensors, description: Description, lora: LoraSettings
+    folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, origin: Origin
 ) -> bytes:
     """Write the weights, and give what adapter_config.json is to hold."""
     shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
     values = (tensor for _, tensor in tensors)
-    write_file(folder / "adapter_model.safetensors", shapes, values, torch.float32)
+    dtypes, base = dict.fromkeys(shapes, torch.float32), AdapterBase(origin.digest, lora.base_bits)
+    write_file(folder / ADAPTER_WEIGHTS, shapes, values, dtypes, base.metadata)
     tables = [name.removesuffix(NEW_ROWS).split(".")[-1] for name in shapes if NEW_ROWS in name]
-    new = {name: [*description.new_tokens] for name in tables}
+    new = {name: [*lora.token_rows(description.new_tokens)] for name in tables}
     return _json(
         {
             "peft_type": "LORA",

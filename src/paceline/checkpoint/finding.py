@@ -47,10 +47,16 @@ def with_checkpoint(source: str, step: int | str | None, use: Callable[[Checkpoi
 
 
 def _used(storage: Storage, step: int, run: RunFolder | None, use: Callable[[Checkpoint], T]) -> T:
-    result = use(Checkpoint(storage, step))
-    if run and step > max((each["step"] for each in run.metrics()), default=step):
-        logger.warning("%s never reached step %d. Another run saved it.", run.path, step)
-    return result
+    checkpoint = Checkpoint(storage, step)
+    is_shared = run and storage.place != str(run.path / "checkpoints")
+    if run and is_shared and (state := RunState.of(checkpoint)):
+        saver, saved = Path(state.settings.output.dir), run.events("checkpoint_saved")
+        if saver.resolve() != run.path.resolve() and all(x["step"] != step for x in saved):
+            raise UserError(
+                f"{checkpoint.name} was saved by the run in {saver}, and not by that in "
+                f"{run.path}. To use it all the same, give that checkpoint's own name."
+            )
+    return use(checkpoint)
 
 
 def _chosen(storage: Storage, steps: list[int], step: int | str, source: str) -> int:

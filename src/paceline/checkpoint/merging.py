@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from paceline.model.pieces import NEW_ROWS, Piece, fill
+from paceline.model.pieces import NEW_ROWS
 from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
 from paceline.spec.architecture import Architecture
 from paceline.spec.settings import LoraSettings
 
 
 class Tensors(Protocol):
-    """Whole fp32 tensors, one at a time and in order of name."""
+    """Whole tensors, one at a time and in order of name."""
 
     shapes: dict[str, tuple[int, ...]]
 
@@ -32,24 +31,16 @@ class Merged:
         self._pieces = sorted(whole_pieces(shape, lora.base_bits), key=lambda piece: piece.name)
         self._adapters, self._base, self._scale = adapters, base, lora.scale
         self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
-        self._new = shape.new_tokens
+        self._token_rows = [*lora.token_rows(shape.new_tokens)]
         self.shapes = {piece.name: piece.full_shape for piece in self._pieces}
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         adapters = (tensor for _, tensor in self._adapters)
         for piece in self._pieces:
-            whole = self._read(piece)
+            whole = self._base.read_rounded(piece)
             if piece.name in self._adapted:
                 a, b = next(adapters), next(adapters)
                 whole.addmm_(b, a, alpha=self._scale)
             elif piece.name.removesuffix(".weight") + NEW_ROWS in self._adapters.shapes:
-                whole[self._new.start : self._new.stop] = next(adapters)
+                whole[self._token_rows] = next(adapters)
             yield piece.name, whole
-
-    def _read(self, piece: Piece) -> Tensor:
-        if (packing := piece.packing) is None:
-            self._base.read(piece, whole := torch.empty(piece.shape))
-            return whole
-        packed = torch.empty(piece.shape[0], packing.row_bytes, dtype=torch.uint8)
-        fill(piece, packed, self._base.read)
-        return packing.unpack(packed, torch.float32).contiguous()

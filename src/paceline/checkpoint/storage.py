@@ -57,6 +57,14 @@ class Storage(ABC):
         """Make sure that it can be written."""
 
     @abstractmethod
+    def get(self, file: str) -> bytes | None:
+        """A small file beside the steps, if it is there."""
+
+    @abstractmethod
+    def put(self, file: str, content: bytes, replaces: bool) -> None:
+        """Unless it `replaces` one that is there, that raises `FileExistsError`."""
+
+    @abstractmethod
     def sweep(self) -> None:
         """Clear away what killed writers left."""
 
@@ -96,6 +104,15 @@ class Folder(Storage):
     def prepare(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self._path).close()
+
+    def get(self, file: str) -> bytes | None:
+        return (self._path / file).read_bytes() if (self._path / file).is_file() else None
+
+    def put(self, file: str, content: bytes, replaces: bool) -> None:
+        with (self._path / file).open("wb" if replaces else "xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
 
     def sweep(self) -> None:
         for partial in self._path.glob(".step-*.partial"):
@@ -179,6 +196,16 @@ class ObjectStore(Storage):
     def prepare(self) -> None:
         self._files.pipe_file(f"{self._root}/.writable", b"")
         self._files.rm_file(f"{self._root}/.writable")
+
+    def get(self, file: str) -> bytes | None:
+        try:
+            return bytes(self._files.cat_file(f"{self._root}/{file}"))
+        except FileNotFoundError:
+            return None
+
+    def put(self, file: str, content: bytes, replaces: bool) -> None:
+        mode = "overwrite" if replaces else "create"
+        self._files.pipe_file(f"{self._root}/{file}", content, mode=mode)
 
     def sweep(self) -> None:
         for step in _steps(file.partition("/")[0] for file in self._listing(self._root)):

@@ -1,22 +1,24 @@
 """Turn a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.checkpoint import format
 from paceline.checkpoint.chunks import Part
-from paceline.checkpoint.export import Description, write_folder
-from paceline.checkpoint.merging import Merged, Tensors
+from paceline.checkpoint.export import Description, Origin, write_folder
+from paceline.checkpoint.merging import Tensors
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.data.changed_model import open_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime.backend import DTYPES
-from paceline.spec.architecture import Architecture
+from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import override
 from paceline.spec.settings import LoraSettings, Precision, RunSettings
@@ -26,7 +28,7 @@ from paceline.spec.source import ModelSource, locate_model
 def export_checkpoint(
     checkpoint: Checkpoint, folder: Path, model: str | None, merge: bool, dtype: Precision | None
 ) -> None:
-    """`model` stands in for an adapter's base, or describes a model that Paceline did not train."""
+    """`model` stands in for the run's first model, or describes one that Paceline did not train."""
     tensors: Tensors = _Stored(checkpoint)
     state = RunState.of(checkpoint)
     lora = state.settings.lora if state else LoraSettings()
@@ -34,22 +36,50 @@ def export_checkpoint(
         raise UserError(f"--merge is for adapters, and {checkpoint.name} holds a whole model.")
     if state is None:
         description = _describe_foreign(checkpoint, tensors, model)
-        return write_folder(folder, tensors, description, lora, DTYPES[dtype or "fp32"])
-    if model and not lora.rank:
+        return write_folder(folder, tensors, description, lora, DTYPES[dtype or "fp32"], Origin())
+    settings, described = state.settings, model_files(checkpoint)
+    config = json.loads(described["config.json"])
+    if model and not lora.rank and has_own_decoder(config):
         raise UserError(f"{checkpoint.name} holds its whole model, so it takes no --model.")
 
-    settings = state.settings
     base = (model, None) if model else (settings.model.name, settings.model.revision)
+    files, digest = None, state.digests.get("weights")
     if merge or lora.merge:
         lora, dtype = lora.model_copy(update={"merge": True}), dtype or "fp32"
         files = WeightFiles(open_base(settings, *base))
-        tensors = Merged(tensors, files, state.digests["weights"], lora)
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
+    elif not (has_own_decoder(config) or settings.model.from_scratch):
+        files = _source_files(*base, digest, is_needed=bool(model) or _promises_more(config))
     assert settings.output.dtype != "auto"
-    described = model_files(checkpoint)
     description = Description(*base, described, _new_ids(described, settings.model.new_tokens))
-    return write_folder(folder, tensors, description, lora, DTYPES[dtype or settings.output.dtype])
+    trained = {x for x in tensors.shapes if format.moment_name(x, "exp_avg") in checkpoint.tensors}
+    origin, written = Origin(files, digest, trained), DTYPES[dtype or settings.output.dtype]
+    return write_folder(folder, tensors, description, lora, written, origin)
+
+
+def _source_files(
+    name: str, revision: str | None, digest: str | None, is_needed: bool
+) -> WeightFiles | None:
+    """Those that a run on transformers' modules started from, if they are still to be had."""
+    try:
+        files = WeightFiles(locate_model(name, revision, weights=True))
+        if digest not in (None, files.digest()):
+            raise UserError(f"The weights of {name} are not those that the run started from.")
+    except UserError as error:
+        if not is_needed:
+            return None
+        raise UserError(
+            f"{error} The result takes the tensors that were not trained from the run's first "
+            "model. If that has moved, name it with --model."
+        ) from None
+    return files
+
+
+def _promises_more(config: Mapping[str, Any]) -> bool:
+    """Whether it has layers for predicting several tokens, which no checkpoint holds."""
+    flat = {**config, **(config.get("text_config") or {})}
+    return any(x for key, x in flat.items() if re.fullmatch(r"\w*(nextn|mtp)\w*layers", key))
 
 
 def open_base(settings: RunSettings, name: str, revision: str | None) -> ModelSource:

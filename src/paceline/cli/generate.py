@@ -70,9 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         prompts = read_prompts(arguments.file, reading)
     else:
         prompts = [("", Chat([_said("user", arguments.prompt)]))]
-    with api.Engine(arguments.model, engine_settings(arguments)) as engine:
-        if arguments.adapter:
-            engine.add_adapter(_ADAPTER, arguments.adapter)
+    adapters = {_ADAPTER: arguments.adapter} if arguments.adapter else {}
+    with api.Engine(arguments.model, engine_settings(arguments), adapters) as engine:
         session = _Session(engine, sampling, arguments, reading.ignore)
         if arguments.chat:
             session.chat()

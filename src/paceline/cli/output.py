@@ -16,7 +16,9 @@ def is_first_of_job() -> bool:
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(dataclasses.asdict(result), indent=2, default=str))
+    """JSON has no NaN or infinity, so those are null."""
+    text = json.dumps(dataclasses.asdict(result), default=str)
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:

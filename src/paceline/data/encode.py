@@ -93,6 +93,7 @@ class Encoder:
         self._line_end_tokens = len(tokenizer.backend.encode("\n", add_special_tokens=False))
         added = tokenizer.backend.get_added_tokens_decoder()
         self._special_ids = {number for number, token in added.items() if token.special}
+        self._is_added = np.isin(np.arange(vocab_size), [*added])
         self._may_overrun = max(tokenizer.backend.get_vocab().values()) >= vocab_size
         self.summary = Summary()
 
@@ -228,11 +229,13 @@ class Encoder:
         for tokens, is_target in sides:
             loses = len(tokens) > limit and (is_target[limit:].any() or not is_target.any())
             if loses and self._settings.refuses_long_rows:
-                raise past_context(place, limit)
+                raise too_long(place, self._settings, limit)
             closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
             self.summary.stop_ids = sorted(
                 {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
             )
+            added = tokens[is_target & self._is_added[tokens]].tolist()
+            self.summary.added_targets = sorted({*self.summary.added_targets, *added})
             if not is_target[:limit].any() or (drops and is_target[limit:].any()):
                 self.summary.count("too_long" if len(tokens) > limit else "empty", place)
                 return None
@@ -247,10 +250,15 @@ class Encoder:
         return kept
 
 
-def past_context(place: str, context: int) -> UserError:
+def too_long(place: str, settings: DataSettings, limit: int) -> UserError:
+    what = (
+        f"--seq-len {limit:,}. Raise that, or add"
+        if settings.seq_len
+        else f"the model's context of {limit:,} tokens. Add"
+    )
     return UserError(
-        f"{place}: this row is longer than the model's context of {context:,} tokens. Add "
-        "--set data.long_rows=drop to leave such rows out, or --set data.long_rows=cut to cut them."
+        f"{place}: this row is longer than {what} --set data.long_rows=drop to leave such rows "
+        "out, or --set data.long_rows=cut to cut them."
     )
 
 

@@ -46,7 +46,7 @@ def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
     """Until the folder is finished, its files may be mended. Only their parts are made again."""
     stored = store.recipe()
     names = recipe["terms"].keys() & stored["terms"].keys()
-    if store.manifest_file.exists() and recipe["terms"]["data.long_rows"] is None:
+    if store.manifest_file.exists() and recipe["terms"]["data.long_rows"] == "refuse":
         names -= {*_OF_LENGTH}  # this command leaves them open
     _require_terms(store, stored, recipe["terms"], [x for x in recipe["terms"] if x in names])
     change = _change(stored["files"], recipe["files"])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.columns import Columns, normalise
-from paceline.data.encode import EncodedPrompt, clipped, past_context
+from paceline.data.encode import EncodedPrompt, clipped, too_long
 from paceline.data.files import DataFile
 from paceline.data.messages import Message, Turn, with_system
 from paceline.data.readers import Source, read_rows
@@ -56,7 +56,7 @@ class PromptEncoder:
                 ids = prompt.tokens + encoding.ids
                 if len(ids) >= self._seq_len:
                     if self._settings.data.refuses_long_rows:
-                        raise past_context(place, self._seq_len)
+                        raise too_long(place, self._settings.data, self._seq_len)
                     self.summary.count("too_long", place)
                     continue
                 self.summary.longest_prompt = max(self.summary.longest_prompt, len(ids))

@@ -52,6 +52,7 @@ class RunData:
         data, training, architecture = settings.data, settings.training, model.architecture
         _require_consistent(settings)
         self._model, self._settings, reading = model, settings, Reading(settings, model)
+        self.tokenizer = reading.tokenizer
         is_past = reading.most_tokens > architecture.max_positions
         if is_past and not isinstance(architecture, Architecture):
             raise UserError(  # it may have a table of positions, which ends there

@@ -68,7 +68,7 @@ class Reading:
             "vocabulary size": self.model.architecture.vocab_size,
             "--objective": self.settings.training.rows,
             "--seq-len": self.most_tokens,
-            "data.long_rows": data.long_rows or (None if data.refuses_long_rows else "cut"),
+            "data.long_rows": "refuse" if data.refuses_long_rows else data.long_rows or "cut",
             "data.ignore": [*data.ignore] or None,
             **{f"data.{key}": value for key, value in data.model_dump(include=keys).items()},
             "rl.system_prompt": rl.system_prompt,

@@ -43,6 +43,8 @@ class Summary:
     ignored_columns: list[str] = field(default_factory=list)
     stop_ids: list[int] = field(default_factory=list)
     """The special tokens that replies end with."""
+    added_targets: list[int] = field(default_factory=list)
+    """The tokenizer's added tokens that are a target of some chat."""
     longest_chat: int = 0
     """In tokens, or of a side of a pair. It is 0 in a folder that release 0.1 prepared."""
     longest_prompt: int = 0
@@ -70,6 +72,7 @@ class Summary:
         self.columns |= later.columns
         self.plain_template |= later.plain_template
         self.stop_ids = sorted({*self.stop_ids, *later.stop_ids})
+        self.added_targets = sorted({*self.added_targets, *later.added_targets})
         self.longest_chat = max(self.longest_chat, later.longest_chat)
         self.longest_prompt = max(self.longest_prompt, later.longest_prompt)
 

@@ -1,9 +1,8 @@
 """Find what is to be evaluated, and load it into a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -13,13 +12,16 @@ from paceline.checkpoint.run_state import RunState, model_files
 from paceline.checkpoint.stored_model import open_base
 from paceline.data.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
+from paceline.kernels.packing import Packing
+from paceline.model.adapter_base import AdapterBase
 from paceline.model.pieces import Piece
-from paceline.model.weight_files import WeightFiles, locate_on_own_base, other_base
+from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import FIELDS, override, values_of
-from paceline.spec.settings import LoraSettings, RunSettings
+from paceline.spec.settings import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
+from paceline.spec.source import locate_with_adapter
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job
 from paceline.train.saving import weight_parts
@@ -46,9 +48,10 @@ class Subject:
         settings = override(settings, {f"lora.{key}": x for key, x in LoraSettings()})
         if settings.model.revision:
             return cls(settings)
-        base, folder = locate_on_own_base(name)
+        base, folder = locate_with_adapter(name)
         if folder is None or not isinstance(base.architecture, Architecture):
             return cls(settings)
+        AdapterBase.of(folder).require(base)
         values = {"model.name": base.name, "model.revision": base.revision}
         if (template := folder / "chat_template.jinja").is_file():
             values["model.chat_template"] = settings.model.chat_template or str(template)
@@ -60,7 +63,10 @@ class Subject:
             raise UserError(f"{checkpoint.name} is not of a Paceline run. Export it first.")
         run, files = state.settings, model_files(checkpoint)
         values = {name: x for name, x in values_of(run).items() if name.startswith("lora.")}
-        for key in ("seq_len", "turns", "long_rows", "raw_prompts"):  # they choose the targets
+        # These choose the targets. A length that the run took by default is no reason to cut rows.
+        length = run.data.seq_len, run.data.long_rows
+        is_default = run.data.long_rows == "refuse" or length == (DEFAULT_SEQ_LEN, "cut")
+        for key in ("turns", "raw_prompts", *(() if is_default else ("seq_len", "long_rows"))):
             if getattr(settings.data, key) == FIELDS[f"data.{key}"].default:
                 values[f"data.{key}"] = getattr(run.data, key)
         described = folder_of(files, settings.data)
@@ -97,14 +103,24 @@ class Subject:
             raise UserError(str(error)) from None
 
     def _load_merged(self, model: ParallelModel, job: Job, adapter: AdapterFile) -> None:
-        tensors = load_file(adapter.path)
+        tensors, shape = load_file(adapter.path), job.source.architecture
+        assert isinstance(shape, Architecture)
+        bits = AdapterBase.of(adapter.path.parent).bits
+        rounded = {each.name for each in whole_pieces(shape, bits) if each.packing}
 
         def write(piece: Piece, into: Tensor) -> None:
             assert job.weights is not None
-            job.weights.read(piece, whole := torch.empty(into.shape))
+            if bits and piece.name in rounded:
+                held = piece.region[1]
+                piece = replace(piece, packing=Packing(bits, held.start, len(held)))
+            whole = job.weights.read_rounded(piece)
             if piece.name in adapter.layers:
                 (a, b, scale), (rows, columns) = adapter.layers[piece.name], piece.index
                 whole.addmm_(tensors[b][rows].float(), tensors[a][:, columns].float(), alpha=scale)
+            if own := adapter.rows.get(piece.name.removesuffix(".weight")):
+                for token, row in zip(own.ids, tensors[own.tensor], strict=True):
+                    if token in piece.region[0]:
+                        whole[token - piece.region[0].start] = row[piece.index[1]]
             into.copy_(whole)
 
         model.fill(write)

@@ -14,7 +14,7 @@ from paceline.evaluation.subject import Subject
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.errors import UserError
+from paceline.spec.errors import RunError, UserError
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 from paceline.train.building import build
@@ -70,6 +70,10 @@ def evaluate(
     data = job.data
     batches = data.held_out(data.order.batch_size) if data.held_out_size else _batches(data, world)
     found = losses_on(model, batcher, ticking(batches, partial(heart.expect, 1, PATIENCE_S)))
+    if not math.isfinite(found.loss):
+        raise RunError(
+            f"The loss of {settings.model.name} is {found.loss}. Its weights may have diverged."
+        )
     counts = (found.examples, found.tokens, found.targets.total())
     perplexity = math.inf if found.loss > 700 else math.exp(found.loss)
     step = subject.checkpoint.step if subject.checkpoint else None

@@ -25,7 +25,13 @@ class Factors(NamedTuple):
     b: Tensor
 
 
-Weights = dict[Linear, Factors]
+LayerFactors = dict[Linear, Factors]
+
+
+class Weights(NamedTuple):
+    factors: LayerFactors
+    rows: dict[str, Tensor]
+    """The (tokens, hidden) of each of `AdapterFile.rows`."""
 
 
 class _Copies(NamedTuple):
@@ -66,10 +72,11 @@ class AdapterCache:
 
     def move(self, weights: Weights) -> Weights:
         with self._stream.in_use():  # such a copy returns when it is done
-            return {
+            factors = {
                 layer: Factors(*(x.to(self._device) for x in each))
-                for layer, each in weights.items()
+                for layer, each in weights.factors.items()
             }
+            return Weights(factors, {name: x.to(self._device) for name, x in weights.rows.items()})
 
     def close(self) -> None:
         for each in (self._reader, self._mover):
@@ -83,11 +90,13 @@ class AdapterCache:
                 )
             with safe_open(adapter.path, "pt") as file:
                 found = {layer: self._factors(layer, adapter, file) for layer in self._layers}
+                rows = {name: file.get_tensor(x.tensor) for name, x in adapter.rows.items()}
         except (OSError, SafetensorError):
             raise UserError("The adapter's file can no longer be read.") from None
         finally:
             cpu.dismiss_helpers()
-        return {layer: each for layer, each in found.items() if each}
+        factors = {layer: each for layer, each in found.items() if each}
+        return Weights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
 
     def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
         """Merged layers share one product, with zeros where a rank is not a layer's own."""

@@ -87,9 +87,9 @@ class Progress:
         completion.sampling_logprobs.append(choice.sampling_logprob)
         completion.top_logprobs.append(choice.top)
         is_eos = choice.token in self.vocabulary.stop_ids and not self.sampling.ignore_eos
-        if is_eos or self.vocabulary.hidden.get(choice.token) in self.sampling.stop:
+        if is_eos:
             return self.end("stop")
-        completion.text += self.stream.add(choice.token)
+        completion.text += self.stream.add(choice.token, self.vocabulary.hidden.get(choice.token))
         if self.stream.has_stopped or len(completion.tokens) == self.most_tokens:
             self.end("stop" if self.stream.has_stopped else "length")
         return None

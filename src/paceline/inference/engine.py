@@ -19,12 +19,13 @@ from paceline.inference.runner import Runner
 from paceline.inference.sizing import require_fit
 from paceline.inference.team import Team
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
-from paceline.model.weight_files import WeightFiles, locate_on_own_base, whole_pieces
+from paceline.model.adapter_base import AdapterBase
+from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime.backend import DTYPES, backend_of, local_device
 from paceline.runtime.world import require_gpus
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.source import ModelSource, locate_adapter, locate_model
+from paceline.spec.source import ModelSource, locate_adapter, locate_model, locate_with_adapter
 
 _Path = str | os.PathLike[str]
 
@@ -41,11 +42,19 @@ class Engine(Batching):
     from one thread, and `close` it or make it in a `with` block.
     """
 
-    def __init__(self, model: _Path, settings: EngineSettings | None = None) -> None:
-        """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base."""
+    def __init__(
+        self,
+        model: _Path,
+        settings: EngineSettings | None = None,
+        adapters: Mapping[str, _Path] | None = None,
+    ) -> None:
+        """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base.
+
+        `adapters` are added by their names. For those of QLoRA, the base is rounded as it was then.
+        """
         settings, device = settings or EngineSettings(), local_device()
         require_gpus(settings.devices)
-        base, adapter = locate_on_own_base(os.fspath(model))
+        base, adapter = locate_with_adapter(os.fspath(model))
         if not isinstance(base.architecture, Architecture):
             raise UserError(
                 f"Paceline generates on its own decoder, which does not implement {base.name}. "
@@ -54,11 +63,18 @@ class Engine(Batching):
         self._shape = shape = base.architecture
         fastest = backend_of(device).fastest_precision
         precision = fastest if settings.precision == "auto" else settings.precision
+        self._asked_bits = settings.weight_bits
+        named = {name: locate_adapter(os.fspath(each)) for name, each in (adapters or {}).items()}
+        widths = (AdapterBase.of(each).bits for each in (adapter, *named.values()) if each)
+        self._bits = settings.weight_bits or next(filter(None, widths), None)
+        settings = dataclasses.replace(settings, weight_bits=self._bits)
         require_fit(shape, settings, precision)
-        self._base = base
+        self._base = self._weights = base
         self._models: dict[str | None, _Model] = {}
         """By the name of the adapter."""
-        self._models[None] = self._open(adapter)
+        self._models[None] = self._open(adapter, base)
+        for name, each in named.items():
+            self._models[name] = self._open(each, base)
         files = self._checked(base)
         self._team = team = Team(shape, DTYPES[precision], settings.weight_bits, settings.devices)
         self._close = weakref.finalize(self, team.close)
@@ -80,7 +96,7 @@ class Engine(Batching):
         It is checked now, and loaded when a request asks for it. It takes the place of any of that
         name, which the requests under way still keep.
         """
-        self._models[name] = self._open(locate_adapter(os.fspath(adapter)))
+        self._models[name] = self._open(locate_adapter(os.fspath(adapter)), self._weights)
 
     def replace_weights(self, weights: _Path | Mapping[str, Tensor]) -> None:
         """Load a model with the same config, or some tensors by their Hugging Face names.
@@ -100,10 +116,10 @@ class Engine(Batching):
                 )
             self._team.call(Runner.load, given)
         else:
-            base, adapter = locate_on_own_base(os.fspath(weights))
-            files, model = self._checked(base), self._open(adapter)
+            base, adapter = locate_with_adapter(os.fspath(weights))
+            files, model = self._checked(base), self._open(adapter, base)
             self._team.call(Runner.load, files)
-            self._models[None] = model
+            self._models[None], self._weights = model, base
         self.scheduler.forget()
 
     def generate(
@@ -180,14 +196,29 @@ class Engine(Batching):
         self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
         self.scheduler.forget()
 
-    def _open(self, adapter: Path | None) -> _Model:
+    def _open(self, adapter: Path | None, base: ModelSource) -> _Model:
         """A run may have given its adapter a chat template and stop tokens that the base lacks."""
-        base, file = self._base, open_adapter(adapter, self._shape) if adapter else None
+        file = open_adapter(adapter, self._shape) if adapter else None
+        if adapter:
+            self._require_trained_on(base, adapter)
         if not (adapter and (adapter / "tokenizer.json").is_file()):
             return _Model(file, self._base_vocabulary)
-        new = Vocabulary(dataclasses.replace(base, folder=adapter))
+        new = Vocabulary(dataclasses.replace(base, folder=adapter, original=base))
         known = (each.vocabulary for each in self._models.values())
         return _Model(file, next((x for x in known if x.identity == new.identity), new))
+
+    def _require_trained_on(self, base: ModelSource, adapter: Path) -> None:
+        (known := AdapterBase.of(adapter)).require(base)
+        if known.bits and known.bits != self._bits:
+            raise UserError(
+                f"{adapter} was trained on a base of {known.bits} bits, and is another model on "
+                f"this one. Run it with --weight-bits {known.bits}."
+            )
+        if not known.bits and self._bits and not self._asked_bits:
+            raise UserError(
+                f"{adapter} was trained on the exact base, which is rounded here for a QLoRA "
+                f"adapter. Run them apart, or accept the loss with --weight-bits {self._bits}."
+            )
 
     @cached_property
     def _base_vocabulary(self) -> Vocabulary:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.inference.adapters import Factors, Weights
+from paceline.inference.adapters import Factors, LayerFactors
 from paceline.model.context import Adapt
 from paceline.model.layers import Linear
 from paceline.runtime import cpu
@@ -21,7 +21,7 @@ class Mixer:
     def __init__(self, device: torch.device) -> None:
         self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 
-    def __call__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> Adapt:
+    def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> Adapt:
         """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
         used = [each for each in weights if each]
         if not (self._pools and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
@@ -34,7 +34,7 @@ class Mixer:
 class _ByRuns:
     """Two matmuls for each adapter."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights]) -> None:
+    def __init__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> None:
         self._sizes, self._weights = list(sizes), weights
 
     def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
@@ -58,7 +58,7 @@ class _ByRuns:
 class _Pool:
     """For each layer, the ranks of several adapters as the rows of two tables."""
 
-    def __init__(self, members: Sequence[Weights]) -> None:
+    def __init__(self, members: Sequence[LayerFactors]) -> None:
         self._members = members  # which keeps their ids from being used again
         self.places = {id(each): place for place, each in enumerate(members)}
         self.tables: dict[Linear, tuple[Factors, tuple[int, ...]]] = {}
@@ -80,7 +80,7 @@ class _Bags(NamedTuple):
 class _ByRows:
     """Two look-ups for all adapters. A CPU shares tiny matmuls badly between its threads."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[Weights], pool: _Pool) -> None:
+    def __init__(self, sizes: Sequence[int], weights: Sequence[LayerFactors], pool: _Pool) -> None:
         self._tables, nobody = pool.tables, len(pool.places)
         owners = np.repeat([pool.places.get(id(each), nobody) for each in weights], sizes)
 

@@ -4,6 +4,7 @@ A sequence holds a path from the root. Whole pages are shared, and the part of o
 copied. A page that nobody holds stays in the tree until it is the least recently used.
 """
 
+from bisect import bisect_left, insort
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,12 +16,13 @@ from paceline.spec.shape import PAGE_TOKENS
 class Page:
     number: int
     parent: "Page | None"
-    key: Hashable
+    space: Hashable
     tokens: list[int] = field(default_factory=list)
     filled: int = 0
     """How many of them have been computed. The page's first holder will compute the rest."""
     holders: int = 1
     children: dict[Hashable, list["Page"]] = field(default_factory=dict)
+    """Of each space, in the order of their tokens, so that the most alike are neighbours."""
 
 
 class Match(NamedTuple):
@@ -55,13 +57,12 @@ class PageTree:
         path: list[Page] = []
         page, source, ready, coming = self._root, None, 0, 0
         while self._is_shared and (wanted := list(tokens[coming : coming + PAGE_TOKENS])):
-            if not (children := page.children.get((space, wanted[0]))):
+            if not (lengths := _most_alike(page.children.get(space, []), wanted)):
                 break
-            lengths = {child: _shared(child.tokens, wanted) for child in children}
-            page = max(children, key=lambda each: (lengths[each], each.filled))
+            page = max(lengths, key=lambda each: (lengths[each], each.filled))
             if ready == coming and source is None:
                 best = max(
-                    children, key=lambda each: (min(lengths[each], each.filled), each is page)
+                    lengths, key=lambda each: (min(lengths[each], each.filled), each is page)
                 )
                 usable = min(lengths[best], best.filled)
                 ready += usable
@@ -86,15 +87,16 @@ class PageTree:
     def extend(self, path: list[Page], space: Hashable, tokens: Sequence[int]) -> list[int]:
         """Make a path that is held lead to the end of these tokens. This gives the new pages."""
         if path and len(path[-1].tokens) < PAGE_TOKENS:
-            path[-1].tokens = list(tokens[(len(path) - 1) * PAGE_TOKENS : len(path) * PAGE_TOKENS])
+            start = (len(path) - 1) * PAGE_TOKENS
+            _set_tokens(path[-1], list(tokens[start : start + PAGE_TOKENS]))
         held = len(path)
         for start in range(held * PAGE_TOKENS, len(tokens), PAGE_TOKENS):
             if not self._free:
                 self._drop(next(iter(self._idle)))
             parent = path[-1] if path else self._root
             own = list(tokens[start : start + PAGE_TOKENS])
-            path.append(Page(self._free.pop(), parent, (space, own[0]), own))
-            parent.children.setdefault(path[-1].key, []).append(path[-1])
+            path.append(Page(self._free.pop(), parent, space, own))
+            insort(parent.children.setdefault(space, []), path[-1], key=_order)
         return [page.number for page in path[held:]]
 
     def fill(self, path: Sequence[Page], start: int, stop: int) -> None:
@@ -105,7 +107,8 @@ class PageTree:
         while path:
             page = path.pop()
             page.holders -= 1
-            del page.tokens[page.filled :]
+            if page.filled < len(page.tokens):
+                _set_tokens(page, page.tokens[: page.filled])
             if not page.holders:
                 self._idle[page] = None
                 if not (page.filled and self._is_shared):
@@ -119,10 +122,34 @@ class PageTree:
     def _drop(self, page: Page) -> None:
         assert page.parent is not None and not page.children
         del self._idle[page]
-        (siblings := page.parent.children[page.key]).remove(page)
+        siblings = page.parent.children[page.space]
+        del siblings[bisect_left(siblings, _order(page), key=_order)]
         if not siblings:
-            del page.parent.children[page.key]
+            del page.parent.children[page.space]
         self._free.append(page.number)
+
+
+def _order(page: Page) -> tuple[list[int], int]:
+    return page.tokens, page.number
+
+
+def _set_tokens(page: Page, tokens: list[int]) -> None:
+    assert page.parent is not None
+    siblings = page.parent.children[page.space]
+    del siblings[bisect_left(siblings, _order(page), key=_order)]
+    page.tokens = tokens
+    insort(siblings, page, key=_order)
+
+
+def _most_alike(pages: list[Page], wanted: list[int]) -> dict[Page, int]:
+    """With how many tokens each shares. No other page shares more, computed or not."""
+    middle, found, usable = bisect_left(pages, (wanted, 0), key=_order), {}, 0
+    for places in (range(middle, len(pages)), range(middle - 1, -1, -1)):
+        for page in map(pages.__getitem__, places):
+            if (length := _shared(page.tokens, wanted)) <= usable:
+                break
+            found[page], usable = length, max(usable, min(length, page.filled))
+    return found
 
 
 def _shared(one: list[int], other: list[int]) -> int:

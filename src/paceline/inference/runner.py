@@ -13,6 +13,7 @@ from paceline.inference.adapters import AdapterCache
 from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
 from paceline.inference.mixing import Mixer
 from paceline.inference.scheduler import Batch, Segment
+from paceline.inference.token_rows import own_embeddings, with_own_logits
 from paceline.kernels.loss import Head
 from paceline.kernels.matmul import matmul
 from paceline.kernels.paged import PagedAttention, Run, decode
@@ -129,7 +130,10 @@ class Runner:
         positions = [n for x in segments for n in range(x.start, x.start + len(x.tokens))]
         stops = accumulate(len(each.tokens) for each in segments)
         last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
-        is_captured = self._can_capture and len(last) == len(tokens) <= MOST_CAPTURED_ROWS
+        with_rows = [x for x in segments if isinstance(x.adapter, AdapterFile) and x.adapter.rows]
+        is_captured = (
+            self._can_capture and not with_rows and len(last) == len(tokens) <= MOST_CAPTURED_ROWS
+        )
         # Ranks share out a mixture's tokens, and a few graphs are to serve for all small batches.
         multiple = 1 << (len(tokens) - 1).bit_length() if is_captured else self._tp
         padding = [0] * (-len(tokens) % multiple)
@@ -137,7 +141,8 @@ class Runner:
 
         def read_out(hidden: Tensor, head: Head) -> Tensor:
             chosen = hidden if is_captured else hidden.index_select(0, rows)
-            return self._gathered(matmul(chosen, head.weight.T).float())
+            logits = self._gathered(matmul(chosen, head.weight.T).float())
+            return with_own_logits(logits, chosen, segments, self.adapters) if with_rows else logits
 
         places = np.array(positions + padding, np.float32)
         context = Context(
@@ -145,6 +150,7 @@ class Runner:
             PagedAttention(self._cache, [Run(len(x.tokens), x.start, x.pages) for x in segments]),
             read_out,
             adapt=self._mixed(segments, len(padding)),
+            embedded=own_embeddings(segments, self.adapters, device) if with_rows else None,
         )
         ids = indices_on(tokens + padding, device)
         logits: Tensor = (self._captured if is_captured else self._decoder)(ids, context)
@@ -167,7 +173,7 @@ class Runner:
         for adapter, some in groupby(segments, lambda each: each.adapter):
             sizes.append(sum(len(each.tokens) for each in some))
             weights.append(
-                self.adapters.weights(adapter) if isinstance(adapter, AdapterFile) else {}
+                self.adapters.weights(adapter).factors if isinstance(adapter, AdapterFile) else {}
             )
         sizes[-1] += padding
         return self._mixer(sizes, weights)

@@ -1,6 +1,7 @@
 """Turn a completion's tokens into text as they come, and end it at a stop string."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import tokenizers
 
@@ -19,10 +20,14 @@ class TextStream:
         while self._tokens and self._decode(self._tokens).startswith("\ufffd"):
             del self._tokens[0]
         self._shown, self._held = len(self._tokens), ""
+        self._are_shown: list[bool] = []
+        """For each character that is held."""
         self.has_stopped = False
 
-    def add(self, token: int) -> str:
-        """The text that is now certain."""
+    def add(self, token: int, spelling: str | None = None) -> str:
+        """The text that is now certain. A special token's `spelling` counts only towards a stop."""
+        if spelling is not None and not self._new_text():
+            return self._release(spelling, is_shown=False)
         self._tokens.append(token)
         new = self._new_text()
         if not new or new.endswith("\ufffd"):
@@ -37,7 +42,7 @@ class TextStream:
         if self.has_stopped:
             return ""
         text = self._release(self._new_text())
-        return text + self._held
+        return text + "".join(compress(self._held, self._are_shown))
 
     def _new_text(self) -> str:
         return self._decode(self._tokens)[len(self._decode(self._tokens[: self._shown])) :]
@@ -45,17 +50,16 @@ class TextStream:
     def _has_stop(self, new: str) -> bool:
         return any(stop in self._held + new for stop in self._stops)
 
-    def _release(self, new: str) -> str:
-        text = self._held + new
+    def _release(self, new: str, is_shown: bool = True) -> str:
+        text, are_shown = self._held + new, self._are_shown + [is_shown] * len(new)
         if places := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(places)]
-        starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
-        safe = next(
-            (n for n in starts if any(x.startswith(text[n:]) for x in self._stops)), len(text)
-        )
-        self._held = text[safe:]
-        return text[:safe]
+            self.has_stopped, safe, text = True, min(places), text[: min(places)]
+        else:
+            starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
+            begun = (n for n in starts if any(x.startswith(text[n:]) for x in self._stops))
+            safe = next(begun, len(text))
+        self._held, self._are_shown = text[safe:], are_shown[safe : len(text)]
+        return "".join(compress(text[:safe], are_shown))
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))

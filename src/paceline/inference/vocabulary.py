@@ -23,8 +23,12 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 class Vocabulary:
     def __init__(self, source: ModelSource) -> None:
         self.tokenizer, self.size = Tokenizer(source), source.architecture.vocab_size
-        path = source.folder / "generation_config.json"
-        named = (read_json_object(path) if path.is_file() else source.config).get("eos_token_id")
+        # An adapter that was saved with only its tokenizer stops where its base does.
+        paths = (each / "generation_config.json" for each in (source.folder, source.weights_folder))
+        configs = (*(read_json_object(each) for each in paths if each.is_file()), source.config)
+        named = next(
+            (x["eos_token_id"] for x in configs if x.get("eos_token_id") is not None), None
+        )
         listed = named if isinstance(named, list) else [named]
         self.stop_ids = {
             self.tokenizer.eos_id,
@@ -58,6 +62,11 @@ class Vocabulary:
             return added.encode()
         return self._guide.decode_bytes([token])
 
+    def name_of(self, token: int) -> str:
+        """Its text; or, as in vLLM, `token_id:7` if another token has that text too."""
+        text = self.bytes_of(token).decode(errors="backslashreplace")
+        return text if self._first_with_text.get(text, token) == token else f"token_id:{token}"
+
     def grammar(self, schema: Mapping[str, Any]) -> Grammar:
         return compile_schema(schema, self._guide, self._added.values(), self.size)
 
@@ -81,6 +90,13 @@ class Vocabulary:
     @cached_property
     def identity(self) -> tuple[str, frozenset[int]]:
         return " ".join(self.tokenizer.fingerprints().values()), frozenset(self.stop_ids)
+
+    @cached_property
+    def _first_with_text(self) -> dict[str, int]:
+        """A token that stands for a byte, such as `<0x41>`, comes after all others."""
+        spellings = {n: self.tokenizer.backend.id_to_token(n) or "" for n in range(self.size)}
+        order = sorted(spellings, key=lambda n: (spellings[n].startswith("<0x"), n), reverse=True)
+        return {self.bytes_of(n).decode(errors="backslashreplace"): n for n in order}
 
     @cached_property
     def _longest_token(self) -> int:

@@ -4,7 +4,7 @@ The logits are made a tile at a time. Where a token's loss depends on its own sc
 of tokens has its gradients formed at once. Otherwise the backward pass makes the logits again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,17 +37,22 @@ class VocabularyShard(NamedTuple):
 
 
 class TrainedRows(NamedTuple):
-    """Of a frozen output layer, which has their values from row `first` on, as far as it goes."""
+    """Of a frozen output layer, which has their values too."""
 
-    first: int
+    runs: Sequence[tuple[int, slice]]
+    """For each run of neighbouring tokens: its first row of the layer, and its rows of `values`."""
     values: Tensor
 
-
-def overlap(rows: slice, first: int, count: int) -> tuple[slice, slice]:
-    """What `count` rows from `first` on share with `rows`, counted from the start of each."""
-    start = max(rows.start, first)
-    stop = max(min(rows.stop, first + count), start)
-    return slice(start - rows.start, stop - rows.start), slice(start - first, stop - first)
+    def within(self, rows: slice) -> Iterator[tuple[slice, slice]]:
+        """Each run's part of these rows of the layer, counted from their start, and of `values`."""
+        for first, own in self.runs:
+            start, stop = max(rows.start, first), min(rows.stop, first + own.stop - own.start)
+            if start < stop:
+                shift = own.start - first
+                yield (
+                    slice(start - rows.start, stop - rows.start),
+                    slice(start + shift, stop + shift),
+                )
 
 
 class Head(NamedTuple):
@@ -256,8 +261,7 @@ class _Tiles:
         if weight_sum is not None and scales is not None:
             hidden = torch.mul(hidden, scales, out=torch.empty_like(hidden))
         if weight_sum is not None and self.head.trained:
-            columns, rows = overlap(at, self.head.trained.first, len(weight_sum))
-            if rows.start < rows.stop:
+            for columns, rows in self.head.trained.within(at):
                 add_matmul(weight_sum[rows], grad[:, columns].T.contiguous(), hidden)
         elif weight_sum is not None:
             add_matmul(weight_sum[at], grad.T, hidden)

@@ -5,7 +5,7 @@ loss is `experts * sum(c[e] / n * p[e])` (arXiv 2101.03961). Documents are weigh
 Taken over a micro-batch instead, it would depend on which documents happen to share one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Balance:
         per_token = np.where(lengths > 0, 1 / lengths.clip(1).astype(np.float32), np.float32(0))
         arrays = (owners, per_token[:, None], np.array([weight / len(shape.layers)], np.float32))
         self.tensors = [on_device(each, device) for each in arrays]
-        self._layers, self._sum_counts = shape.layers, sum_counts
+        self._layers, self._top_k, self._sum_counts = shape.layers, shape.top_k, sum_counts
         self.sums = torch.zeros(len(shape.layers), 1 + shape.count, device=device)
         """For each layer with experts: its unweighted loss, summed over tokens, and then the
         tokens sent to each expert. A layer that is computed again writes its row again."""
@@ -51,6 +51,14 @@ class Balance:
         row = self.sums[self._layers.index(layer)]
         row[0], row[1:] = (slopes * probabilities.detach()).sum(), (counts * (per_token > 0)).sum(0)
         return _AddGradient.run(probabilities, slopes * weight)
+
+    def from_logits(self, logits: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        """For routers that only report their logits. Gives `hidden`, which carries the gradient."""
+        for layer, each in zip(self._layers, logits, strict=True):
+            probabilities = each.float().softmax(-1)
+            carrier = self(layer, probabilities, probabilities.topk(self._top_k).indices)
+            hidden = hidden + 0 * carrier[0, 0]
+        return hidden
 
 
 class _AddGradient(Function):

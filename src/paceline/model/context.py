@@ -41,7 +41,10 @@ class Context:
         balance: Balance | None = None,
         float8: Float8 | None = None,
         adapt: Adapt | None = None,
+        embedded: tuple[Tensor, Tensor] | None = None,
     ) -> None:
+        """`embedded` has the places of the tokens that an adapter has rows for, and those rows."""
+        self.embedded = embedded
         self.rotation = rotation
         self.attend = attend
         self.read_out = read_out
@@ -74,8 +77,10 @@ class Context:
 class Documents:
     """What a model from transformers is handed instead."""
 
-    def __init__(self, lengths: Sequence[int], read_out: ReadOut) -> None:
-        self.lengths, self.read_out = lengths, read_out
+    def __init__(
+        self, lengths: Sequence[int], read_out: ReadOut, balance: Balance | None = None
+    ) -> None:
+        self.lengths, self.read_out, self.balance = lengths, read_out, balance
 
 
 def rotation_for(

@@ -159,8 +159,8 @@ class Decoder(nn.Module):
             for module in self.modules():
                 if isinstance(module, Linear):
                     module.adapt(lora, lora.targets or shape.adaptable)
-                elif isinstance(module, Vocabulary) and shape.new_tokens:
-                    module.adapt(shape.new_tokens)
+                elif isinstance(module, Vocabulary) and (ids := lora.token_rows(shape.new_tokens)):
+                    module.adapt(ids)
 
     def each_block(self) -> list[Block]:
         return [each for each in self.blocks if isinstance(each, Block)]
@@ -202,6 +202,8 @@ class Decoder(nn.Module):
         """(tokens, width) after the last of its layers, and after the final norm if it has that."""
         if self.embedding is not None:
             x = self.embedding(x, self.dtype, context)
+            if context.embedded is not None:
+                x = x.index_copy(0, *context.embedded)
         if self._offload is not None:
             self._offload.begin_pass()
         residual = None

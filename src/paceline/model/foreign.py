@@ -5,9 +5,11 @@ which weights it uses, and which tokens can see each other.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paceline.kernels.loss import Head
 from paceline.model.context import Documents
-from paceline.model.foreign_files import build_model, worded
+from paceline.model.foreign_files import build_model, stays_in_fp32, worded
 from paceline.model.foreign_head import diverted, find_shaping, output_layer
 from paceline.model.pieces import Piece, Weighted
 from paceline.planner.recomputation import Level
@@ -25,6 +27,7 @@ from paceline.runtime.backend import on_device
 from paceline.runtime.compiling import compile_forward
 from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
+from paceline.spec.shape import ExpertShape
 from paceline.spec.source import ModelSource
 
 _FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
@@ -33,7 +36,9 @@ _FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
 class ForeignModel(Weighted):
     """A model from transformers, which takes a flat run of tokens as the decoder does."""
 
-    def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int | None) -> None:
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype, seed: int | None, balances: bool = False
+    ) -> None:
         """With a `seed`, its weights are fresh."""
         super().__init__()
         self.inner = build_model(source, seed).eval()  # which turns dropout off
@@ -44,6 +49,11 @@ class ForeignModel(Weighted):
             self._require_causal_and_freeze_unused()
             self.packs = self._keeps_documents_apart()
             """Whether documents can share a row."""
+        experts = source.architecture.experts
+        self.experts = self._routed(experts) if experts and balances else None
+        """Those that get a balancing loss."""
+        self.exact = self._in_fp32()
+        """The routers and like modules that compute in fp32, whatever the others do."""
         for name, tensor in self._stored().items():
             self.pieces[f"inner.{name}"] = [Piece.whole(name, tuple(tensor.shape), "zeros")]
 
@@ -67,20 +77,53 @@ class ForeignModel(Weighted):
         laid_out = lay_out(documents.lengths, self.packs)
         places, positions = (on_device(each, tokens.device) for each in laid_out)
         rows = tokens.new_zeros(positions.numel()).index_copy_(0, places, tokens)
+        routed: list[Tensor] | None = [] if documents.balance else None
         with torch.autocast(tokens.device.type, self._dtype, self._dtype != torch.float32):
-            hidden = self._hidden(rows.view_as(positions), positions if self.packs else None)
+            hidden = self._hidden(
+                rows.view_as(positions), positions if self.packs else None, routed
+            )
         hidden, head = hidden.flatten(0, 1).index_select(0, places), output_layer(self.inner)
+        if documents.balance and routed is not None:
+            logits = [each.flatten(0, -2).index_select(0, places) for each in routed]
+            hidden = documents.balance.from_logits(logits, hidden)
         return documents.read_out(
             hidden.to(self._dtype), Head(head.weight, head.bias, self._shaping)
         )
 
-    def _hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        """The output layer's input."""
+    def _routed(self, experts: ExpertShape) -> ExpertShape:
+        """With the layers and the experts that give router logits, as a trial shows them."""
+        routed: list[Tensor] = []
+        with worded(f"{self._name} fails to give its routers' logits"), torch.no_grad():
+            self._hidden(_trial_tokens(), None, routed)
+        if not routed:
+            raise UserError(
+                f"{self._name} gives no router logits, so its experts cannot be balanced. "
+                "Add --set training.balance_weight=0."
+            )
+        return replace(experts, layers=tuple(range(len(routed))), count=routed[0].shape[-1])
+
+    def _hidden(
+        self, tokens: Tensor, positions: Tensor | None = None, routed: list[Tensor] | None = None
+    ) -> Tensor:
+        """The output layer's input. `routed` is given each router's logits."""
         seen: list[Tensor] = []
-        more = {} if positions is None else {"position_ids": positions}
+        more: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        more |= {} if routed is None else {"output_router_logits": True}
         with diverted(output_layer(self.inner), seen.append):
-            self.inner(input_ids=tokens, use_cache=False, **more)
+            output = self.inner(input_ids=tokens, use_cache=False, **more)
+        if routed is not None:
+            routed += [each for each in output.router_logits or () if each is not None]
         return seen[0]
+
+    def _in_fp32(self) -> list[nn.Module]:
+        """The innermost ones that hold a tensor which transformers keeps so."""
+        held = (*self.inner.named_parameters(), *self.inner.named_buffers())
+        names = {name.rpartition(".")[0] for name, _ in held if stays_in_fp32(self.inner, name)}
+        modules = [self.inner.get_submodule(name) for name in sorted(names)]
+        exact = [x for x in modules if self._dtype != torch.float32 and not [*x.children()]]
+        for module in exact:
+            module.forward = partial(_without_autocast, module.forward)
+        return exact
 
     def _traced(self, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         """For the trial's tokens, the hidden states and the embeddings that they come from."""
@@ -142,6 +185,11 @@ def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDA
     positions = np.arange(width) - np.array(used)[:, None]  # padding is one more document
     positions.flat[places] = places - np.repeat(starts, lengths)
     return places, positions
+
+
+def _without_autocast(forward: Callable[..., Any], x: Tensor, *more: Any, **options: Any) -> Any:
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x.float() if x.is_floating_point() else x, *more, **options)
 
 
 def _trial_tokens() -> Tensor:

@@ -1,6 +1,8 @@
 """Have transformers build a model that the decoder does not implement. No other code is run."""
 
-from collections.abc import Iterator
+import copy
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,14 +27,9 @@ def require_causal_model(source: ModelSource) -> None:
 
 def build_model(source: ModelSource, seed: int | None) -> Any:
     """In fp32 on the host. With a `seed`, its weights are fresh."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    from transformers import AutoConfig
 
-    # As a causal model, some would lose their vision tower, and no longer match their config.
-    sees = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(source.config["model_type"])
-    is_whole = [sees] == source.config.get("architectures")
-    kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
-    options = {"trust_remote_code": False, "dtype": torch.float32}
+    kind, options = _auto_class(source.config), {"trust_remote_code": False, "dtype": torch.float32}
     with worded(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
@@ -49,6 +46,31 @@ def build_model(source: ModelSource, seed: int | None) -> Any:
     if unread:
         raise UserError(f"The weights of {source.name} lack {min(unread)}, as config.json has it.")
     return model
+
+
+def empty_model(config: Mapping[str, Any]) -> Any:
+    """On the meta device."""
+    from transformers import AutoConfig
+
+    with worded(f"transformers cannot build a {config['model_type']} model"), torch.device("meta"):
+        described = AutoConfig.for_model(**copy.deepcopy(dict(config)))
+        return _auto_class(config).from_config(described, trust_remote_code=False)
+
+
+def stays_in_fp32(model: Any, name: str) -> bool:
+    """Whether transformers keeps this tensor so in a model of bf16, as it does a router's bias."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return any(re.search(each.replace("*", ".*"), name) for each in patterns)
+
+
+def _auto_class(config: Mapping[str, Any]) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    # As a causal model, some would lose their vision tower, and no longer match their config.
+    sees = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config["model_type"])
+    is_whole = [sees] == config.get("architectures")
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The layers that own weights."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from paceline.kernels.embedding import embedding
 from paceline.kernels.glu import swiglu
 from paceline.kernels.linear import Adapters, linear
-from paceline.kernels.loss import Head, TrainedRows, overlap
+from paceline.kernels.loss import Head, TrainedRows
 from paceline.kernels.norm import add_rms_norm
 from paceline.model.context import Context
 from paceline.model.pieces import NEW_ROWS, Piece, Weighted
@@ -102,33 +104,39 @@ class Vocabulary(Weighted):
 
     def __init__(self, name: str, shape: tuple[int, int], pad_token_id: int | None = None) -> None:
         super().__init__()
-        self.pad_token_id, self._first_new = pad_token_id, 0
+        self.pad_token_id = pad_token_id
         self.declare("weight", [Piece.whole(f"{name}.weight", shape, "normal")])
         self.register_parameter("new_rows", None)
 
-    def adapt(self, ids: range) -> None:
+    def adapt(self, ids: tuple[int, ...]) -> None:
         """Train these tokens' rows, in a parameter of their own."""
-        (table,), self._first_new = self.pieces["weight"], ids.start
+        (table,) = self.pieces["weight"]
         name, shape = table.name.removesuffix(".weight") + NEW_ROWS, (len(ids), table.shape[1])
-        self.declare("new_rows", [Piece.whole(name, shape, "normal")])
+        self.declare("new_rows", [replace(Piece.whole(name, shape, "normal"), token_ids=ids)])
 
     def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
         rows = embedding(tokens, self.weight, self.pad_token_id, context.sink).to(dtype)
         if self.new_rows is None:
             return rows
-        places = tokens - self._first_new_here()
-        nearest = places.clamp(0, len(self.new_rows) - 1)
-        new = embedding(nearest, self.new_rows, None, context.sink).to(dtype)
-        return new.where((nearest == places)[:, None], rows)
+        places = torch.full_like(tokens, -1)
+        for first, own in self._runs():
+            shifted = tokens + (own.start - first)
+            places = shifted.where((own.start <= shifted) & (shifted < own.stop), places)
+        new = embedding(places.clamp(0), self.new_rows, None, context.sink).to(dtype)
+        return new.where((places >= 0)[:, None], rows)
 
     def as_head(self) -> Head:
-        """The frozen table takes a copy of the new rows, so that the logits are one matmul."""
+        """The frozen table takes a copy of the trained rows, so that the logits are one matmul."""
         if self.new_rows is None:
             return Head(self.weight)
-        first = self._first_new_here()
-        here, own = overlap(slice(0, len(self.weight)), first, len(self.new_rows))
-        self.weight.data[here] = self.new_rows.detach()[own]
-        return Head(self.weight, trained=TrainedRows(first, self.new_rows))
+        trained = TrainedRows(self._runs(), self.new_rows)
+        for here, own in trained.within(slice(0, len(self.weight))):
+            self.weight.data[here] = self.new_rows.detach()[own]
+        return Head(self.weight, trained=trained)
 
-    def _first_new_here(self) -> int:
-        return self._first_new - self.pieces["weight"][0].region[0].start
+    def _runs(self) -> list[tuple[int, slice]]:
+        ids, top = self.pieces["new_rows"][0].token_ids, self.pieces["weight"][0].region[0].start
+        starts = [
+            place for place, each in enumerate(ids) if not place or each != ids[place - 1] + 1
+        ]
+        return [(ids[a] - top, slice(a, b)) for a, b in pairwise([*starts, len(ids)])]

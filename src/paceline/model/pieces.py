@@ -35,6 +35,8 @@ class Piece:
     """How many neighbouring tensor-parallel ranks hold this same piece."""
     packing: Packing | None = None
     """If it has one, what holds the piece is packed rows, and not its values."""
+    token_ids: tuple[int, ...] = ()
+    """If it is some rows of a table, the token of each."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...], start: Start) -> "Piece":

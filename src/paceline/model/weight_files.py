@@ -11,14 +11,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paceline.model.decoder import EMBEDDING, HEAD, Decoder
-from paceline.model.pieces import NEW_ROWS, Piece, stacks
+from paceline.model.pieces import NEW_ROWS, Piece, fill, stacks
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource, locate_model, locate_with_adapter
+from paceline.spec.source import ModelSource
 from paceline.spec.text_files import read_json_object
+
+STORED_DTYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+"""By their names in a safetensors file."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
@@ -35,19 +44,6 @@ def whole_pieces(shape: Architecture, bits: int | None = None) -> list[Piece]:
 
 def other_base(name: str) -> UserError:
     return UserError(f"The weights of {name} are not those that the adapter was trained on.")
-
-
-def locate_on_own_base(name: str) -> tuple[ModelSource, Path | None]:
-    """A model; or an adapter's base and folder, unless its run knows that the base has changed."""
-    base, adapter = locate_with_adapter(name)
-    if not (adapter and (run := RunFolder(adapter.parent)).holds_run and adapter == run.model_dir):
-        return base, adapter
-    # A run that has gone on since this result may have taken another base.
-    if run.is_finished or load_settings(run.settings_file).model.name == base.name:
-        files = WeightFiles(locate_model(base.name, base.revision, weights=True))
-        if run.plan()["digests"].get("weights") != files.digest():
-            raise other_base(base.name)
-    return base, adapter
 
 
 class WeightFiles:
@@ -101,30 +97,59 @@ class WeightFiles:
                         digest.update(file.get_slice(name)[:1].float().numpy().tobytes())
         return digest.hexdigest()
 
-    def read(self, piece: Piece, into: Tensor) -> None:
-        shape, is_table = self.model.architecture, piece.name.startswith((EMBEDDING, HEAD))
-        if is_table and isinstance(shape, Architecture) and shape.new_tokens:
-            self._read_grown(piece, into, shape.new_tokens)
-        else:
-            self._copy(piece, into)
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, (shape, _) in self._kinds.items()}
 
-    def _read_grown(self, piece: Piece, into: Tensor, ids: range) -> None:
-        """Read a table with new tokens. Each gets the mean of the rows that its text had.
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {name: STORED_DTYPES[dtype] for name, (_, dtype) in self._kinds.items()}
+
+    def as_stored(self, name: str) -> Tensor:
+        with _open(self._paths[name]) as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def rows(self, table: str, ids: Iterable[int]) -> Tensor:
+        """In fp32. A new token gets the mean of the rows that its text had.
 
         So it starts near its meaning, and is never likelier than the likeliest of them.
         """
-        (rows, columns), name = piece.region, piece.name.replace(NEW_ROWS, ".weight")
+        spellings = dict(zip(self._new_tokens, self.model.spellings, strict=True))
+        with _open(self._paths[table := self._stored_name(table)]) as file:
+            stored = file.get_slice(table)
+            parts = ([stored[each] for each in spellings.get(token, [token])] for token in ids)
+            return torch.stack([torch.stack(each).float().mean(0) for each in parts])
+
+    def read(self, piece: Piece, into: Tensor) -> None:
         if piece.is_new_rows:
-            rows = ids[rows.start : rows.stop]
-        name = self._stored_name(name)
+            table = piece.name.replace(NEW_ROWS, ".weight")
+            into.copy_(self.rows(table, piece.token_ids)[piece.index])
+        elif piece.name in _TABLES and self._new_tokens:
+            self._read_grown(piece, into)
+        else:
+            self._copy(piece, into)
+
+    def read_rounded(self, piece: Piece) -> Tensor:
+        """In fp32, with the values that the piece has once it is packed, if it has a packing."""
+        if (packing := piece.packing) is None:
+            self.read(piece, whole := torch.empty(piece.shape))
+            return whole
+        packed = torch.empty(piece.shape[0], packing.row_bytes, dtype=torch.uint8)
+        fill(piece, packed, self.read)
+        return packing.unpack(packed, torch.float32).contiguous()
+
+    @property
+    def _new_tokens(self) -> range:
+        shape = self.model.architecture
+        return shape.new_tokens if isinstance(shape, Architecture) else range(0)
+
+    def _read_grown(self, piece: Piece, into: Tensor) -> None:
+        (rows, columns), name = piece.region, self._stored_name(piece.name)
         stored = range(rows.start, min(rows.stop, self._kinds[name][0][0]))
-        old_rows = dataclasses.replace(piece, name=name, region=(stored, columns))
-        self._copy(old_rows, into[: len(stored)])
-        with _open(self._paths[name]) as file:
-            for token, spelling in zip(ids, self.model.spellings, strict=True):
-                if token in rows:
-                    old = torch.stack([file.get_slice(name)[each] for each in spelling]).float()
-                    into[token - rows.start] = old.mean(0)[columns.start : columns.stop]
+        self._copy(dataclasses.replace(piece, region=(stored, columns)), into[: len(stored)])
+        for token in (each for each in self._new_tokens if each in rows):
+            into[token - rows.start] = self.rows(name, [token])[0, columns.start : columns.stop]
 
     def _copy(self, piece: Piece, into: Tensor) -> None:
         """A few rows at a time, so that little of the file is in memory at once."""
@@ -142,8 +167,7 @@ class WeightFiles:
         return head if is_tied and name not in self._paths and head in self._paths else name
 
     def _is_copy(self, name: str, other: str) -> bool:
-        with _open(self._paths[name]) as one, _open(self._paths[other]) as two:
-            return bool(one.get_tensor(name).equal(two.get_tensor(other)))
+        return self.as_stored(name).equal(self.as_stored(other))
 
 
 def _weight_paths(model: ModelSource) -> list[Path]:

@@ -24,6 +24,7 @@ from paceline.parallel.mesh import Mesh
 from paceline.parallel.tensor import TensorParallel
 from paceline.runtime.backend import on_device
 from paceline.spec.architecture import Architecture
+from paceline.spec.shape import ExpertShape
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ class Inputs:
         tensor: TensorParallel | None,
         float8: Float8 | None = None,
         attention: AttentionKernels | None = None,
+        experts: ExpertShape | None = None,
     ) -> None:
         """Without a `shape`, the inputs are for a model from transformers."""
+        self._experts = experts
         self._float8, self._attention = float8, attention
         self._shape, self._mesh, self._tensor = shape, mesh, tensor
         layout, self._device = mesh.layout, mesh.world.device
@@ -70,7 +73,9 @@ class Inputs:
         tokens = on_device(batch.tokens[mine], self._device)
         read_out = partial(self._loss, batch, mine, objective, objective.token_loss(batch), sink)
         if self._shape is None:
-            return tokens, Documents(batch.lengths, read_out)
+            return tokens, Documents(
+                batch.lengths, read_out, self._balance(batch, objective.balance_weight, False)
+            )
         rotation = rotation_for(self._shape.rope, batch.lengths, self._device, batch.parents)
         attend: Attend = PackedAttention(
             batch.lengths, self._device, batch.parents, self._attention, static_keys
@@ -125,7 +130,7 @@ class Inputs:
         return loss - loss.detach() if self._mesh.cp_rank else loss
 
     def _balance(self, batch: MicroBatch, weight: float, is_static: bool) -> Balance | None:
-        if self._shape is None or self._shape.experts is None:
+        if self._experts is None:
             return None
         lengths, parts = np.array(batch.lengths), self._mesh.layout.token_ranks
         owners = np.repeat(np.arange(len(lengths)), lengths).reshape(parts, -1)
@@ -133,5 +138,5 @@ class Inputs:
             lengths[-1] = 0
         if is_static:
             lengths = np.pad(lengths, (0, padded_size(len(lengths)) - len(lengths)))
-        mine, experts = owners[self._mesh.world.rank % parts], self._shape.experts
+        mine, experts = owners[self._mesh.world.rank % parts], self._experts
         return Balance(mine, lengths, weight, experts, self._sum_counts, self._device)

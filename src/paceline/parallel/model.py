@@ -76,9 +76,11 @@ class ParallelModel:
         self._is_frozen, self._is_adapted = is_frozen, lora.rank > 0
         self._world, self._mesh = world, Mesh(Layout.parse(settings.layout), world)
         self._shape = shape = model if isinstance(model, Architecture) else None
-        self._experts = shape.experts if shape else None
+        self._experts = model.experts
         self._float8 = Float8.on(world.device, tuning.float8 == "row") if tuning.float8 else None
-        self._sharding = Sharding(self._mesh, settings, dtype, bool(self._experts), tuning)
+        self._sharding = Sharding(
+            self._mesh, settings, dtype, bool(shape and shape.experts), tuning
+        )
         self._tensor: TensorParallel | None = None
         self._pipeline: Pipeline | None = None
         self._tied_table: nn.Parameter | None = None
@@ -97,7 +99,9 @@ class ParallelModel:
             _hold_trained_in(model, DTYPES[tuning.weights_dtype])
             self._sharding.apply(model)
             self._parts = [model.to(world.device)]
-        self._inputs = Inputs(shape, self._mesh, self._tensor, self._float8, self.attention)
+        self._inputs = Inputs(
+            shape, self._mesh, self._tensor, self._float8, self.attention, self._experts
+        )
         self._stacks = [stack for part in self._parts for stack in stacks(part)]
         self.trained = {x: pieces[0].name for x, pieces in self._stacks if x.requires_grad}
         """Each parameter that trains, with the name of the first tensor in it."""
@@ -314,7 +318,7 @@ class ParallelModel:
         if losses and self._mesh.tp_rank == 0:  # its peers have the same loss
             totals.loss.add_(torch.stack([loss.detach() for loss in losses]).sum())
         for each in contexts:
-            if isinstance(each, Context) and each.balance:
+            if isinstance(each, Context | Documents) and each.balance:
                 totals.balance.add_(each.balance.sums)
         self._sum_over_ranks(sums)
         if self._float8 is None:

@@ -25,6 +25,8 @@ from paceline.runtime.fsdp import (
 )
 from paceline.spec.settings import ParallelSettings
 
+_EXACT = MixedPrecisionPolicy(torch.float32, torch.float32, cast_forward_inputs=False)
+
 
 class Sharding:
     def __init__(
@@ -61,6 +63,9 @@ class Sharding:
         steps = []
         if isinstance(decoder, Decoder) and decoder.embedding and not decoder.shares_embedding:
             steps.append([self._shard(decoder.embedding, self._dense, self._reshards)])
+        for module in decoder.exact if isinstance(decoder, ForeignModel) else ():
+            if [*module.parameters()]:
+                self._shard(module, self._dense, self._reshards, _EXACT)
         for block in decoder.blocks:
             experts = [
                 self._shard(each, self._experts, self._reshards)
@@ -85,11 +90,20 @@ class Sharding:
         for unit in self._units:
             unit.reshard()
 
-    def _shard(self, module: nn.Module, shards: "_Shards", reshards: bool) -> FSDPModule:
+    def _shard(
+        self,
+        module: nn.Module,
+        shards: "_Shards",
+        reshards: bool,
+        policy: MixedPrecisionPolicy | None = None,
+    ) -> FSDPModule:
         reshards = reshards and shards.are_worth_freeing
         with resharding_over(shards.secondary) if reshards and shards.secondary else nullcontext():
             unit = fully_shard(
-                module, mesh=shards.mesh, mp_policy=self._policy, reshard_after_forward=reshards
+                module,
+                mesh=shards.mesh,
+                mp_policy=policy or self._policy,
+                reshard_after_forward=reshards,
             )
         # The objective has divided by the global count already, so gradients are only summed.
         unit.set_gradient_divide_factor(1.0)

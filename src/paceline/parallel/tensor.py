@@ -120,7 +120,7 @@ class _EmbeddingShard(Vocabulary):
     def __init__(self, whole: Vocabulary, rows: range, parallel: TensorParallel) -> None:
         Weighted.__init__(self)
         self.weight, self._rows, self._parallel = whole.weight, rows, parallel
-        self.pieces, self._first_new = dict(whole.pieces), whole._first_new
+        self.pieces = dict(whole.pieces)
         self.register_parameter("new_rows", whole.new_rows)
         pad = whole.pad_token_id
         self.pad_token_id = pad - rows.start if pad is not None and pad in rows else None

@@ -94,11 +94,11 @@ class Reply:
             shown = b"" if token in self._vocabulary.hidden else self._vocabulary.bytes_of(token)
             self._offsets[piece.choice] += sum(x & 0xC0 != 0x80 for x in shown)
         tops = [
-            {self._text(k): max(v, _LEAST_LOGPROB) for k, v in x.items()}
+            {self._vocabulary.name_of(k): max(v, _LEAST_LOGPROB) for k, v in x.items()}
             for x in piece.top_logprobs
         ]
         return {
-            "tokens": [*map(self._text, piece.tokens)],
+            "tokens": [*map(self._vocabulary.name_of, piece.tokens)],
             "token_logprobs": piece.logprobs,
             "top_logprobs": tops,
             "text_offset": offsets,

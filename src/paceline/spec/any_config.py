@@ -20,6 +20,7 @@ _NAMES = {
     "vocabulary": "vocab_size padded_vocab_size",
     "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
     "top_k": "num_experts_per_tok moe_top_k moe_topk moe_k experts_per_token",
+    "balance_weight": "router_aux_loss_coef moe_loss_weight aux_loss_coef",
     "expert_width": "moe_intermediate_size",
     "shared_experts": "n_shared_experts num_shared_experts",
     "shared_width": "shared_expert_intermediate_size shared_intermediate_size",
@@ -105,7 +106,7 @@ def _plain_shape(config: Mapping[str, Any], family: str) -> Shape:
         raise UserError(f"{layers:,} layers are past the limit of {MAX_LAYERS:,}.")
     inner, step = size("inner", 4 * hidden), size("expert_step", 1)
     width = size("expert_width", inner)
-    experts = None
+    experts, weights = None, map(config.get, _NAMES["balance_weight"].split())
     if size("experts", 0) > 1:
         experts = ExpertShape(
             count=size("experts"),
@@ -113,6 +114,7 @@ def _plain_shape(config: Mapping[str, Any], family: str) -> Shape:
             width=width,
             layers=tuple(range(size("dense_layers", 0) + step - 1, layers, step)),
             shared_width=size("shared_width", size("shared_experts", 0) * width),
+            balance_weight=next((x for x in weights if type(x) is float and x > 0), 0.0),
         )
     latent = LatentShape(size("q_rank", 0), size("kv_rank", 0), size("rope_dim", 0))
     kinds = config.get("layer_types")

@@ -35,6 +35,8 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
             f"lora.targets names {refused[0]}, but in a model with experts only "
             f"{', '.join(shape.adaptable)} take adapters."
         )
+    if (most := max(lora.trained_tokens or [0])) >= shape.vocab_size:
+        raise UserError(f"lora.trained_tokens has {most}, and the model has no such token.")
     if settings.training.balance_weight is not None and shape.experts is None:
         raise UserError("training.balance_weight needs a model with experts.")
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
@@ -110,6 +112,11 @@ def _require_suits_changes(settings: RunSettings) -> None:
         )
     if model.new_tokens and lora.rank and settings.training.objective != "next_token":
         raise UserError("Under LoRA, teach model.new_tokens in a run on the next token first.")
+    if lora.trained_tokens and settings.training.objective != "next_token":
+        raise UserError(
+            f"The rows of lora.trained_tokens would move {settings.training.objective}'s reference "
+            "too. Start a new run from what `paceline export RUN --merge` makes."
+        )
     if optimizer.name == "muon" and settings.training.offload_optimizer:
         raise UserError("training.offload_optimizer is for AdamW. Drop it, or optimizer.name.")
     if optimizer.name != "muon" and optimizer.momentum != OptimizerSettings().momentum:
@@ -166,12 +173,15 @@ def require_changeable(model: ModelSettings, shape: Shape) -> None:
 
 def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
     require_changeable(settings.model, shape)
+    if settings.training.is_rl:
+        raise UserError(
+            f"`paceline rl` samples on Paceline's own decoder, which does not implement "
+            f"{shape.family}. `paceline train` takes this model, with or without --objective dpo."
+        )
     asked = {
-        "paceline rl": settings.training.is_rl,
         "--lora-rank": settings.lora.rank,
         "optimizer.name=muon": settings.optimizer.name == "muon",
         "--precision fp8": settings.training.precision == "fp8",
-        "training.balance_weight": settings.training.balance_weight,
         "training.cuda_graphs": settings.training.cuda_graphs is True,
         "training.mlp_tile_tokens": settings.training.mlp_tile_tokens,
         "training.offload_activations": settings.training.offload_activations,

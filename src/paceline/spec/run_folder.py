@@ -77,8 +77,14 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        turns = self.events("started", "finished")
-        return bool(turns) and turns[-1]["event"] == "finished" and self.model_dir.is_dir()
+        turns = self.events("started", "finished", "result_kept")
+        return bool(turns) and turns[-1]["event"] != "started" and self.model_dir.is_dir()
+
+    @property
+    def result_step(self) -> int:
+        """That of the model in the folder, even if the run has gone on since; or else 0."""
+        ends = self.events("finished") if self.model_dir.is_dir() else []
+        return int(ends[-1].get("step", 0)) if ends else 0
 
     def checkpoint_place(self, settings: "RunSettings") -> str:
         return settings.checkpoint.dir or str(self.path / "checkpoints")

@@ -157,7 +157,7 @@ class DataSettings(Section):
     seq_len: int | None = Field(None, ge=2, le=1 << 30)
     """The most tokens in one example. By default 2048 or what the longest chat needs, within
     the model's context."""
-    long_rows: Literal["cut", "drop"] | None = None
+    long_rows: Literal["refuse", "cut", "drop"] | None = None
     """What happens to a chat that is too long. By default it is cut to a `seq_len` that you set,
     and one that is past the model's context is refused."""
     turns: Literal["all", "last", "each"] = "all"
@@ -175,7 +175,7 @@ class DataSettings(Section):
 
     @property
     def refuses_long_rows(self) -> bool:
-        return not (self.seq_len or self.long_rows)
+        return self.long_rows == "refuse" or not (self.seq_len or self.long_rows)
 
     @property
     def sources(self) -> dict[str, SourceSettings]:
@@ -284,8 +284,14 @@ class LoraSettings(Section):
     """The layers to adapt, such as `q_proj,v_proj`. By default all that can be."""
     base_bits: Literal[4, 8] | None = None
     """Hold the blocks' frozen matrices in 4 bits (QLoRA) or 8. Lossy."""
+    trained_tokens: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """Ids of tokens whose rows train too. By default, the targets that the base never learned."""
     merge: bool = False
     """Write a whole model with the adapters merged in, rather than a PEFT adapter."""
+
+    def token_rows(self, new_tokens: range) -> tuple[int, ...]:
+        """Those of the embedding and the output layer that train."""
+        return tuple(sorted({*new_tokens, *(self.trained_tokens or ())}))
 
     @property
     def scale(self) -> float:

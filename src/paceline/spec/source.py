@@ -26,11 +26,16 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_PROCESSOR_FILES = ("*processor_config.json",)  # for pictures, video and sound
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Nothing else is ever downloaded: no code, and no pickles.
 _DESCRIPTION_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
+MERGING = (
+    "To make a whole model of it, use `paceline export RUN --merge` if a Paceline run trained it, "
+    "and otherwise PEFT's merge_and_unload."
+)
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 logger = logging.getLogger(__name__)
@@ -57,10 +62,10 @@ class ModelSource:
         return (self.original or self).folder
 
     def files(self) -> dict[str, bytes]:
-        """The tokenizer's, and the settings for generating."""
+        """The tokenizer's and any processor's, and the settings for generating."""
         return {
             path.relative_to(self.folder).as_posix(): path.read_bytes()
-            for pattern in (*TOKENIZER_FILES, "generation_config.json")
+            for pattern in (*TOKENIZER_FILES, *_PROCESSOR_FILES, "generation_config.json")
             for path in self.folder.glob(pattern)
             if not path.name.startswith(".")
         }
@@ -119,7 +124,7 @@ def _locate(name: str, revision: str | None) -> tuple[str, str | None, Path]:
         raise UserError(f"--model {name} is a file. Give the folder that holds config.json.")
     if not HUB_NAME.fullmatch(name):
         raise UserError(f"--model {name} is neither a folder nor a Hub name such as owner/model.")
-    folder = _download(name, revision, (*_DESCRIPTION_FILES, *TOKENIZER_FILES))
+    folder = _download(name, revision, (*_DESCRIPTION_FILES, *TOKENIZER_FILES, *_PROCESSOR_FILES))
     return name, folder.name, folder
 
 
@@ -161,10 +166,12 @@ def read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture |
 
 def _no_config(name: str, folder: Path) -> UserError:
     if (folder / ADAPTER_CONFIG).is_file():
-        return UserError(
-            f"{name} is a LoRA adapter, not a whole model. `paceline export --merge` makes one "
-            "of its run, and lora.merge makes a run end with one."
-        )
+        run = RunFolder(folder.parent)
+        if run.holds_run and folder == run.model_dir and run.events("checkpoint_saved"):
+            advice = f"`paceline export {run.path} --merge --out DIR` makes one of it."
+        else:
+            advice = "PEFT's merge_and_unload makes one of it."
+        return UserError(f"{name} is a LoRA adapter, not a whole model. {advice}")
     if (folder / MANIFEST).is_file():
         return UserError(f"{name} is a checkpoint. `paceline export` makes a model of it.")
     return UserError(f"{name} has no config.json, so it is not a Hugging Face model.")

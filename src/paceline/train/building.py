@@ -60,4 +60,4 @@ def fill_with_first(model: ParallelModel, job: Job, only_frozen: bool = False) -
 def _foreign(job: Job) -> ForeignModel:
     training = job.settings.training
     seed = training.seed if job.settings.model.from_scratch else None
-    return ForeignModel(job.source, DTYPES[training.precision], seed)
+    return ForeignModel(job.source, DTYPES[training.precision], seed, bool(training.balance_weight))

@@ -92,7 +92,10 @@ def changes(past: Past, job: Job, *more_names: str) -> Changes:
         if before[name] != now[name]
     }
     if "data" in other and not found.keys() & {*_READING, *_TOKENISING}:
-        found["data"] = "the data, or its tokenizer or template, is not as it was"
+        found["data"] = (
+            "the data, its tokenizer or template, or how this release reads its rows "
+            "(see CHANGELOG.md) is not as it was"
+        )
     if "rewards" in other and "rewards" in past.digests:
         found["rewards"] = "the rewards or the environment are not as they were"
     is_explained = found.keys() & {"model.name", "model.revision", "lora.rank"}
@@ -136,6 +139,8 @@ def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> Non
         other = f"optimizer.name = {_shown(before['optimizer.name'])}"
     elif before["lora.rank"] != lora.rank:
         other = f"lora.rank = {before['lora.rank']}"
+    elif {*(before["lora.trained_tokens"] or ())} != {*(lora.trained_tokens or ())}:
+        other = f"lora.trained_tokens = {_shown(before['lora.trained_tokens'] or [])}"
     elif {*(before["lora.targets"] or shape.adaptable)} != {*(lora.targets or shape.adaptable)}:
         other = f"lora.targets = {_shown(before['lora.targets'])}"
     else:

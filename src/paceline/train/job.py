@@ -11,6 +11,7 @@ from paceline.data.changed_model import open_model
 from paceline.data.readers import absolute
 from paceline.data.run_data import RunData
 from paceline.model.foreign_files import require_causal_model
+from paceline.model.untrained_tokens import untrained_tokens
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.parallel.tuning import Tuning
 from paceline.planner.cost_model import CostModel
@@ -64,9 +65,9 @@ class Job:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of the inputs that a resumed run reads again."""
-        settings, rl, digests = self.settings, self.settings.rl, {"data": self.data.train.digest}
-        if self.weights and (settings.lora.rank or settings.has_reference):
+        """Of the inputs that a checkpoint does not hold."""
+        rl, digests = self.settings.rl, {"data": self.data.train.digest}
+        if self.weights:
             digests["weights"] = self.weights.digest()
         if rl.rewards:
             digests["rewards"] = digest_of(rl)
@@ -119,6 +120,10 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
         weights.require_exactly(whole_pieces(shape))
     data = RunData(settings, source)
     settings = override(settings, _resolved(settings, source, data))
+    if is_training and weights and settings.lora.rank and settings.lora.trained_tokens is None:
+        settings = override(
+            settings, {"lora.trained_tokens": _never_learned(settings, weights, data)}
+        )
     require_suits_precision(settings)
     backend = backend_of(local_device())
     if settings.training.precision == "fp8" and not backend.capabilities.float8_types:
@@ -135,6 +140,15 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
         if plan.fits and strategy.recompute in ("none", settings.training.recompute):
             break
     return Job(override(settings, plan.settings), source, data, weights, costs, plan)
+
+
+def _never_learned(settings: RunSettings, weights: WeightFiles, data: RunData) -> list[int]:
+    if settings.training.objective != "next_token":
+        return []
+    summary, backend = data.train.summary, data.tokenizer.backend
+    unnamed = range(backend.get_vocab_size(), weights.model.architecture.vocab_size)
+    spare = [*backend.get_added_tokens_decoder(), *unnamed]
+    return untrained_tokens(weights, {*summary.stop_ids, *summary.added_targets}, spare)
 
 
 def _require_can_sample(settings: RunSettings, shape: Shape, devices: int) -> None:
@@ -177,6 +191,8 @@ def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict
             for name, each in settings.data.mixture.items()
         },
         "data.seq_len": data.seq_len,
+        # These settings may be used again on other data, which that length is not to cut.
+        "data.long_rows": "refuse" if settings.data.refuses_long_rows else settings.data.long_rows,
         "model.chat_template": _place(settings.model.chat_template),
         "training.epochs": training.epochs or (None if training.steps or training.tokens else 1),
         "training.precision": precision,

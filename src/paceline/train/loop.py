@@ -5,8 +5,11 @@ import gc
 import os
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
+from paceline.checkpoint.owner import claim_place
+from paceline.checkpoint.storage import open_storage
 from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
 from paceline.runtime import affinity, garbage, signals
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
@@ -19,6 +22,7 @@ from paceline.train.pacing import Order, Pacer, Probe
 from paceline.train.profiling import Tracer
 from paceline.train.reporting import Reporter, open_reporter
 from paceline.train.rewinding import Rewind, SpikeWatch
+from paceline.train.saving import ResultKept
 from paceline.train.start import Request, Start, record_start, settle
 from paceline.train.trainer import Trainer
 
@@ -46,14 +50,29 @@ def run(
     if start.is_finished:
         return
     folder = start.job.folder
-    world.agree_on_first(lambda: record_start(start, request.settings))
+    if place := start.job.settings.checkpoint.dir:
+        world.agree_on_first(
+            lambda: claim_place(open_storage(place), folder, request.accept_changes)
+        )
+    # A finished run's files go on describing its result until its checkpoint has proved sound.
+    was_finished = start.past is not None and start.past.is_finished
+    record = partial(world.agree_on_first, partial(record_start, start, request.settings))
+    if not was_finished:
+        record()
     folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
     if start.job.settings.health.bind_cores:
         affinity.bind(world.device, world.node_size)
     facts = {"rank": world.rank, "pid": os.getpid(), "host": host_name()}
     folder.record_event("worker_started", **facts)
     try:
-        _Loop(kind, start, world, heart).run()
+        loop = _Loop(kind, start, world, heart)
+        if was_finished:
+            record()
+        loop.run()
+    except ResultKept:
+        if was_finished and world.rank == 0:
+            folder.record_event("result_kept")
+        raise
     except Exception as error:
         if out_of_memory.is_out_of_memory(error):
             raise RunError(

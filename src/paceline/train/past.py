@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.checkpoint.finding import find_checkpoint
+from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import Progress, RunState, model_files
 from paceline.checkpoint.storage import open_storage
@@ -35,12 +36,16 @@ class Past:
     """The checkpoint's, if the run goes on from it."""
 
 
-def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
+def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False) -> Past | None:
     """A checkpoint speaks for the weights in it, since `run.toml` may have been edited or lost."""
     last = load_settings(folder.settings_file) if folder.holds_run else None
     place = folder.checkpoint_place(settings)
     _require_model_dir_free(folder, settings)
     checkpoint = _newest(place)
+    state = checkpoint and RunState.of(checkpoint)
+    if settings.checkpoint.dir:
+        saved_by = state.settings.output.dir if state and not _saved(folder) else None
+        require_own(open_storage(place), folder, saved_by, takes_over)
     if checkpoint is None and last and folder.checkpoint_place(last) != place and _saved(folder):
         raise UserError(
             f"This run's checkpoints are in {folder.checkpoint_place(last)}, and {place} has none. "
@@ -53,7 +58,7 @@ def find_past(folder: RunFolder, settings: RunSettings) -> Past | None:
             return None
         trained_with = last if folder.metrics() or is_finished else None
         return Past(last, device, trained_with, plan["digests"], None, is_finished)
-    if (state := RunState.of(checkpoint)) is None:
+    if not state:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
     shape = _shape_of(checkpoint)
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
@@ -71,6 +76,14 @@ def find_parent(name: str) -> Past:
         raise UserError(f"{checkpoint.name} is not of a Paceline run, so it cannot be forked.")
     stored = (state.settings, state.digests, _shape_of(checkpoint))
     return Past(state.settings, None, *stored, False, checkpoint.step, state.progress)
+
+
+def would_replace_result(folder: RunFolder) -> str:
+    return (
+        f"The run in {folder.path} finished at step {folder.result_step:,}, and has no sound "
+        "checkpoint of that step to go on from. To train its result further, give that as --model, "
+        "with a new --out. The result was not changed."
+    )
 
 
 def _shape_of(checkpoint: Checkpoint) -> Shape:

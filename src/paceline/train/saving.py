@@ -17,15 +17,20 @@ from paceline.parallel.model import ParallelModel
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
-from paceline.spec.errors import CheckpointError
+from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_result import job_time_s
 from paceline.train.after_save import AfterSave
 from paceline.train.job import Job
 from paceline.train.optimizer import Optimizer
+from paceline.train.past import would_replace_result
 
 logger = logging.getLogger(__name__)
 
 _ASSUMED_BYTES_PER_S, _ASSUMED_LEAST_S = 1e9, 0.05  # until a save has been timed
+
+
+class ResultKept(UserError):
+    """The run would go on from before its own result, and then replace that."""
 
 
 class Saver:
@@ -59,12 +64,14 @@ class Saver:
         starts = sum(event["event"] == "worker_started" and not event["rank"] for event in events)
         self._faults = max(starts - 1 - kinds.count("stopped") - kinds.count("finished"), 0)
         self._earlier_s = job_time_s(events)
+        self._result_step = world.first(lambda: job.folder.result_step)
 
     def restore(self) -> Progress | None:
         """Fill the trained weights and their moments, from a sound checkpoint or the fork's."""
         try:
             progress = self._series.load(self._read, self._note_damage)
         except NoneSound as error:
+            self._require_past_result(0)
             if self._world.rank == 0:
                 logger.warning("%s The run starts again from its first step.", error)
             for moments in self._optimizer.moments.values():
@@ -72,6 +79,7 @@ class Saver:
                     each.zero_()
             progress = None
         if progress:
+            self._require_past_result(progress.step)
             self.saved_step = progress.step
             self._bests = [progress.best[0]] if progress.best else []
         elif parent := self._settings.fork_from:
@@ -121,7 +129,8 @@ class Saver:
 
     @property
     def steps(self) -> list[int]:
-        return self._series.steps
+        """Those that the run can go back to, which are none before a result that it has given."""
+        return [each for each in self._series.steps if each >= self._result_step]
 
     def drop_after(self, step: int) -> None:
         self._series.drop_after(step)
@@ -151,6 +160,10 @@ class Saver:
         self._series.save(
             step, self._parts, state, files, snapshot, start, partial(self._note, step)
         )
+
+    def _require_past_result(self, step: int) -> None:
+        if step < self._result_step:
+            raise ResultKept(would_replace_result(self._job.folder))
 
     def _is_needed(self, step: int) -> bool:
         saved = [each for each in self._bests if each in self._series.steps]

@@ -17,7 +17,8 @@ from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 from paceline.train.changes import Changes, are_of_the_export, changes, fork_changes, in_words
 from paceline.train.job import Job, prepare_job
-from paceline.train.past import Past, find_parent, find_past
+from paceline.train.past import Past, find_parent, find_past, would_replace_result
+from paceline.train.space import require_space
 
 _BRING_A_REFERENCE = {"training.objective", "rl.kl_weight"}
 
@@ -59,7 +60,7 @@ def settle(request: Request, world: World, workers: int) -> Start:
     folder, asked = request.folder, request.settings
     if len(set(sizes := world.gather(world.node_size))) > 1:
         raise UserError(f"All nodes need as many workers, and they have {sorted(set(sizes))}.")
-    past = world.agree_on_first(lambda: find_past(folder, asked))
+    past = world.agree_on_first(lambda: find_past(folder, asked, request.accept_changes))
     cluster = world.agree_on_first(lambda: cluster_for(asked, workers, world.node_size))
     name = None if past and past.architecture else asked.checkpoint.fork_from
     parent = world.agree_on_first(lambda: find_parent(name) if name else None)
@@ -74,10 +75,22 @@ def settle(request: Request, world: World, workers: int) -> Start:
     elif past and past.progress:
         job.data.continue_from(past.progress)
     changed = changes(past, job, "checkpoint.fork_from") if past else {}
+    if past and (changed or not past.is_finished):
+        world.agree_on_first(lambda: _require_can_continue(folder, past, changed))
     if past and changed:
         _require_consent(request, past, changed)
         _require_effect(past, job, changed)
-    return Start(job, past, changed, fork_changes(parent, job) if parent else None)
+    start = Start(job, past, changed, fork_changes(parent, job) if parent else None)
+    if not start.is_finished:
+        done = origin.progress.step if (origin := parent or past) and origin.progress else 0
+        world.agree_on_first(lambda: require_space(job, done))
+    return start
+
+
+def _require_can_continue(folder: RunFolder, past: Past, changed: Changes) -> None:
+    if folder.result_step > (past.progress.step if past.progress else 0):
+        differs = f"This differs from the run in {folder.path}: {in_words(changed)}. "
+        raise UserError(differs * bool(changed) + would_replace_result(folder))
 
 
 def _require_consent(request: Request, past: Past, changed: Changes) -> None:
@@ -86,11 +99,9 @@ def _require_consent(request: Request, past: Past, changed: Changes) -> None:
         place, other = store, "a new --out and another checkpoint.dir"
     if past.architecture is not None:
         way_out = "Add --accept-changes to go on from its last checkpoint, or choose"
-    elif past.is_finished:
-        way_out = "It is finished, and has no checkpoint to go on from. Choose"
     else:
         way_out = "It has no checkpoint. Add --accept-changes to start it again, or choose"
-    if not request.accept_changes or (past.is_finished and past.architecture is None):
+    if not request.accept_changes:
         raise UserError(
             f"This differs from the run in {place}: {in_words(changed)}. "
             f"{way_out} {other}. Nothing was changed."
@@ -133,6 +144,9 @@ def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
     """What the user may not expect, though the run can go on."""
     job, changed = start.job, {*start.changes, *(start.forking or ())}
     yield from job.data.notices
+    if ids := job.settings.lora.trained_tokens:
+        names = ", ".join(job.data.tokenizer.backend.id_to_token(x) or str(x) for x in ids[:8])
+        yield f"The rows of these tokens train beside the adapters: {names}."
     if job.settings.has_reference and changed & _BRING_A_REFERENCE:
         yield (
             f"The reference is {job.source.name} as the first run began with it, and not this "
@@ -182,6 +196,10 @@ def _continued(
     ):
         defaults = values_of(RunSettings())  # nodes are missing, so the planner takes over
         asked = override(asked, {name: defaults[name] for name in PLANNED if "parallel." in name})
+    if past and past.trained_with and asked.lora.rank and asked.lora.trained_tokens is None:
+        asked = override(
+            asked, {"lora.trained_tokens": past.trained_with.lora.trained_tokens or ()}
+        )
     if past is None or not _is_same_model(asked, past.settings):
         return asked
     given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.checkpoint.export import export
+from paceline.checkpoint.export import Origin, export
 from paceline.checkpoint.run_state import Progress
 from paceline.data.batches import Batch
 from paceline.data.example import Example
@@ -135,8 +135,8 @@ class Trainer:
         self.optimizer.release()  # their memory serves for assembling the tensors
         dtype, folder = DTYPES[settings.output.dtype], job.folder.model_dir
         weights, lora = self.model.weights(), settings.lora
-        base = (job.weights, job.digests["weights"]) if job.weights and lora.merge else None
-        export(weights, self._world, folder, job.description, lora, dtype, base)
+        origin = Origin(job.weights, job.digests.get("weights"), {*self.model.trained.values()})
+        export(weights, self._world, folder, job.description, lora, dtype, origin)
 
     def _examples(self, step: int) -> Sequence[Example]:
         self._in_hand = self._job.data.step(step)

@@ -1,0 +1,55 @@
+"""Apply adapters' own rows of the embedding and the output layer, each to its own requests."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from paceline.inference.adapter_files import AdapterFile
+from paceline.inference.adapters import AdapterCache
+from paceline.inference.scheduler import Segment
+from paceline.model.decoder import EMBEDDING, HEAD
+from paceline.runtime.backend import indices_on
+
+
+def own_embeddings(
+    segments: Sequence[Segment], cache: AdapterCache, device: torch.device
+) -> tuple[Tensor, Tensor] | None:
+    """The places in the batch of the tokens that have such a row, and their (tokens, hidden)."""
+    places, rows, start = [], [], 0
+    for adapter, some in _by_adapter(segments, EMBEDDING):
+        tokens = [token for each in some for token in each.tokens]
+        if adapter:
+            own = {token: row for row, token in enumerate(adapter.rows[EMBEDDING].ids)}
+            places += [place for place, token in enumerate(tokens, start) if token in own]
+            chosen = [own[token] for token in tokens if token in own]
+            table = cache.weights(adapter).rows[EMBEDDING].to(device)
+            rows.append(table.index_select(0, indices_on(chosen, device)))
+        start += len(tokens)
+    return (indices_on(places, device), torch.cat(rows)) if places else None
+
+
+def with_own_logits(
+    logits: Tensor, hidden: Tensor, segments: Sequence[Segment], cache: AdapterCache
+) -> Tensor:
+    """In place. Both have a row for each segment that is its sequence's last."""
+    start = 0
+    for adapter, some in _by_adapter([each for each in segments if each.is_last], HEAD):
+        if adapter:
+            mine, table = slice(start, start + len(some)), cache.weights(adapter).rows[HEAD]
+            own = hidden[mine] @ table.to(hidden.device).T
+            logits[mine].index_copy_(
+                1, indices_on([*adapter.rows[HEAD].ids], own.device), own.float()
+            )
+        start += len(some)
+    return logits
+
+
+def _by_adapter(
+    segments: Sequence[Segment], table: str
+) -> Iterator[tuple[AdapterFile | None, list[Segment]]]:
+    """Runs of neighbours, each with its adapter if that has rows of this table."""
+    for adapter, some in groupby(segments, lambda each: each.adapter):
+        own = adapter if isinstance(adapter, AdapterFile) and table in adapter.rows else None
+        yield own, [*some]

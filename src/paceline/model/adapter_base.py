@@ -1,0 +1,53 @@
+"""The base that an adapter was trained on, as the adapter's own file or its run records that."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from safetensors import SafetensorError, safe_open
+
+from paceline.model.weight_files import WeightFiles, other_base
+from paceline.spec.run_file import load_settings
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, locate_model
+from paceline.spec.text_files import read_json_object
+
+_DIGEST, _BITS = "paceline_base_digest", "paceline_base_bits"
+_WIDTHS: dict[str | None, Literal[4, 8]] = {"4": 4, "8": 8}
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    digest: str | None = None
+    """Of its weights. None for an adapter that another program made."""
+    bits: Literal[4, 8] | None = None
+    """What its matrices were rounded to, under QLoRA."""
+
+    @classmethod
+    def of(cls, adapter: Path) -> "AdapterBase":
+        with suppress(OSError, SafetensorError), safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+            if _DIGEST in (metadata := file.metadata() or {}):
+                return cls(metadata[_DIGEST], _WIDTHS.get(metadata.get(_BITS)))
+        # Format 1 has these only in the run's own files.
+        if not ((run := RunFolder(adapter.parent)).holds_run and adapter == run.model_dir):
+            return cls()
+        settings = load_settings(run.settings_file)
+        named = read_json_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+        # A run that has gone on since this result may have taken another base.
+        is_same = run.is_finished or settings.model.name == named
+        return cls(
+            run.plan()["digests"].get("weights") if is_same else None, settings.lora.base_bits
+        )
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """For the header of the adapter's file, where PEFT does not mind it."""
+        facts = {_DIGEST: self.digest, _BITS: self.bits}
+        return {key: str(value) for key, value in facts.items() if value}
+
+    def require(self, base: ModelSource) -> None:
+        if self.digest:
+            files = WeightFiles(locate_model(base.name, base.revision, weights=True))
+            if files.digest() != self.digest:
+                raise other_base(base.name)
