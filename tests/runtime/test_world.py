@@ -9,7 +9,7 @@ _LEAVE = """
 import time
 from pathlib import Path
 import torch.distributed as dist
-from paceline.runtime.world import join_world
+from paceline.runtime.joining import join_world
 
 def threads():
     return set(Path("/proc/self/task").glob("*/comm"))

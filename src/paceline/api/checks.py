@@ -1,6 +1,7 @@
 """What each entry point asks of its settings before any work."""
 
-from paceline.planner.layouts import given_layout
+from paceline.planner.layouts import given_layout, require_sampler_fits
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of
@@ -18,6 +19,12 @@ def check(settings: RunSettings) -> ModelSource:
     require_consistent(settings, source.architecture)
     workers = workers_here(settings, 1) * settings.parallel.node_range[1]
     given_layout(settings.parallel, workers, source.architecture)
+    if settings.parallel.devices or settings.parallel.layout != "auto":
+        require_sampler_fits(settings, workers, source.architecture)
+    if isinstance(source.architecture, ForeignShape):
+        from paceline.model.foreign_files import true_to_size
+
+        true_to_size(source.architecture, source.name, source.config)
     digest_of(settings.rl)
     return source
 

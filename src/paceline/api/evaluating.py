@@ -51,7 +51,8 @@ def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalRe
     from paceline.evaluation import worker
     from paceline.launch.launcher import launch_workers
     from paceline.runtime.heartbeat import Heartbeat
-    from paceline.runtime.world import join_world, launched_size
+    from paceline.runtime.joining import join_world
+    from paceline.runtime.world import launched_size
 
     if launched_size() or (workers := workers_here(settings, 1)) == 1:
         with join_world() as world, Heartbeat(None) as heart:

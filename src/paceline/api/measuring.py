@@ -59,7 +59,8 @@ def _measure(devices: int | None) -> Cluster:
     from paceline.launch.launcher import launch_workers
     from paceline.measure.probe import measure_cluster, work
     from paceline.runtime.backend import gpu_count
-    from paceline.runtime.world import join_world, launched_size
+    from paceline.runtime.joining import join_world
+    from paceline.runtime.world import launched_size
 
     if devices is not None and devices < 1:
         raise UserError("--devices must be from 1 up.")
@@ -108,7 +109,7 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
     from paceline.measure.profile import profile_module
     from paceline.measure.specimen import specimen
     from paceline.runtime.backend import DTYPES, backend_of
-    from paceline.runtime.world import join_world
+    from paceline.runtime.joining import join_world
 
     needed = count_parameters(shape) * (4 if settings.lora.rank else 12) / GIB
     if needed > 0.8 * (memory := cluster_at_hand(1, 1).device.memory_gib):

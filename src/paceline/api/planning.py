@@ -5,27 +5,30 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.planner import catalogue
 from paceline.planner.clusters import load_cluster
 from paceline.planner.cost_model import CostModel
 from paceline.planner.framework import Framework
+from paceline.planner.layouts import require_sampler_fits
 from paceline.planner.matrices import count_parameters
-from paceline.planner.models import find_shape
+from paceline.planner.models import find_config, shape_of
 from paceline.planner.plans import PlanReport, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.serving import ServingReport, serving_plan
 from paceline.planner.sizing import fewest_devices, has_room, remedies
 from paceline.planner.table import RowPrediction, read_runs
 from paceline.planner.workload import Examples, own_workload
+from paceline.spec.any_config import ForeignShape, read_shape, trainable_shape
 from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
-from paceline.spec.consistency import require_suits_step
-from paceline.spec.errors import UserError, suggest
+from paceline.spec.consistency import require_suits_step, require_trainable
+from paceline.spec.errors import UserError, require_extra, suggest
 from paceline.spec.layout import MAX_DEVICES, Layout
 from paceline.spec.run_file import override
 from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
+from paceline.spec.shape import Shape
 
 if TYPE_CHECKING:
     from paceline.data.run_data import RunData
@@ -105,6 +108,7 @@ def planned_settings(settings: RunSettings, report: PlanReport) -> RunSettings:
     values = {
         "model.name": re.sub(r"(^|/)config\.json$", r"\1.", report.model),
         "data.seq_len": report.seq_len,
+        "data.long_rows": "refuse" if settings.data.refuses_long_rows else settings.data.long_rows,
         "training.batch_size": settings.training.batch_size or rows,
         "training.precision": report.precision,
     }
@@ -143,15 +147,12 @@ class Question:
         price: float | None = None,
         needs_data: bool = False,
     ) -> None:
-        """Data that cannot be read gets a notice, unless it `needs_data`."""
+        """Data that cannot be found gets a notice, unless it `needs_data`."""
         self.notices: list[str] = []
-        name, self.shape = find_shape(settings.model)
-        if not isinstance(self.shape, Architecture) and not catalogue.model_entry(name):
-            self.notices.append(
-                "Paceline does not know this architecture, so it takes every layer for attention "
-                "and a feed-forward layer or experts. Check the number of parameters. "
-                "`paceline train` can run it on transformers' modules, and plans that by itself."
-            )
+        self._traits = catalogue.framework(framework) or Framework(framework)
+        is_ours = self._traits.name == "paceline"
+        name, config = find_config(settings.model)
+        self.shape = self._shape_of(name, config, is_ours)
         self.cluster, self.devices = _cluster(settings)
         if price is not None:
             self.cluster = self.cluster.model_copy(update={"price_per_hour": price})
@@ -160,7 +161,6 @@ class Question:
             is_faster = (device.bf16_tflops or 0) > (device.fp32_tflops or 0)
             precision = "bf16" if is_faster else "fp32"
         self.settings = override(settings, {"model.name": name, "training.precision": precision})
-        self._traits = catalogue.framework(framework) or Framework(framework)
         if catalogue.framework(framework) is None:
             hint = suggest(framework, catalogue.names("frameworks"))
             self.notices.append(f"{framework} is not known, so it has default traits. {hint}")
@@ -171,8 +171,10 @@ class Question:
             raise UserError(
                 f"Tiles, offloaded activations and graphs are not planned for {framework}."
             )
-        require_suits_step(self.settings, self.shape)
-        context = self.shape.max_positions if isinstance(self.shape, Architecture) else 1 << 30
+        (require_trainable if is_ours else require_suits_step)(self.settings, self.shape)
+        if is_ours and self.devices:
+            require_sampler_fits(self.settings, self.devices, self.shape)
+        context = getattr(self.shape, "max_positions", 1 << 30)
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
         self.data = self._read_data(needs_data) if settings.data.patterns else None
         self.seq_len = self.data.seq_len if self.data else self.seq_len
@@ -187,24 +189,62 @@ class Question:
         if self.settings.training.rows == "pairs" and not self._examples:
             examples = Examples(batch_size, 2 * self.seq_len, 2 * self.seq_len, self.seq_len)
         workload = own_workload(self.settings, self.shape, examples)
-        return CostModel(dataclasses.replace(workload, framework=self._traits), self.cluster)
+        if self._traits.name != "paceline":
+            workload = dataclasses.replace(workload, framework=self._traits)
+        return CostModel(workload, self.cluster)
 
     def run_tokens(self, examples: Examples) -> float | None:
         training = self.settings.training
         steps = self.data.order.steps if self.data else training.steps
         return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
+    def _shape_of(self, name: str, config: dict[str, Any], is_ours: bool) -> Shape:
+        """As `train` would run it, or as another framework with layers of its own would."""
+        shape = shape_of(name, config, trainable_shape if is_ours else read_shape)
+        if isinstance(shape, Architecture):
+            return shape
+        if is_ours:
+            self.notices.append(
+                "Paceline trains this model on transformers' modules, with dp and fsdp only. "
+                "--framework megatron plans it with the other dimensions."
+            )
+        if "hub" in config:  # the catalogue's, whose count is known to be right
+            return shape
+        require_extra("transformers", "Counting this model's parameters")
+        from paceline.model.foreign_files import true_to_size
+
+        if isinstance(shape, ForeignShape):
+            return true_to_size(shape, name, config)
+        own = ForeignShape(**vars(shape), family=str(config.get("model_type")), max_positions=0)
+        try:
+            sized = true_to_size(own, name, config)
+        except (UserError, KeyError):
+            self.notices.append(
+                "transformers does not know this architecture, so every layer is taken for "
+                "attention and a feed-forward layer or experts. Check the number of parameters."
+            )
+            return shape
+        return Shape(**{key: getattr(sized, key) for key in vars(shape)})
+
     def _read_data(self, is_needed: bool) -> "RunData | None":
+        """Rows that `train` would refuse are refused here too."""
         from paceline.data.changed_model import open_model
+        from paceline.data.prepared import is_prepared
+        from paceline.data.readers import find_sources
         from paceline.data.run_data import RunData
+        from paceline.data.tokenizer import Tokenizer
 
         try:
-            return RunData(self.settings, open_model(self.settings, weights=False))
+            Tokenizer(source := open_model(self.settings, weights=False))
+            data = self.settings.data
+            find_sources(each for each in data.patterns if not is_prepared(each))
+            find_sources((each for each in data.eval if not is_prepared(each)), "validation")
         except UserError as error:
             if is_needed:
                 raise
             self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
             return None
+        return RunData(self.settings, source)
 
 
 def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:

@@ -87,7 +87,7 @@ def _launch(kind: type["Trainer"], request: "Request", workers: int, began: floa
 
 def _train_here(kind: type["Trainer"], request: "Request", began: float) -> TrainResult:
     from paceline.runtime.heartbeat import Heartbeat
-    from paceline.runtime.world import join_world
+    from paceline.runtime.joining import join_world
     from paceline.train.loop import run
     from paceline.train.start import settle
 

@@ -17,13 +17,13 @@ from paceline.planner.plans import Plan, PlanReport
 from paceline.report.plans import remedy
 from paceline.rl.rewards import built_in
 from paceline.rl.scoring import Scorer
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster import Cluster
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import assignments, override
+from paceline.spec.run_file import assignments, override, values_of
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
-from paceline.spec.site import URL_WITH_PASSWORD, Site, Target
+from paceline.spec.site import Site, Target
 from paceline.spec.source import locate_model
 from paceline.submit import jobs
 from paceline.submit.jobs import JobStatus, SentJob
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _USUAL_CLUSTER, _MOST_TASKS = "cluster.toml", 10_000
 _NOWHERE = {f"parallel.{key}": None for key in ("devices", "nodes", "rendezvous", "ray_address")}
 _SAVED_BYTES = 12  # for each parameter: its fp32 weight and two moments
+_HOST_GIB = 4  # for the worker of a GPU, beside its snapshot of a checkpoint
 _NODE_BYTES_PER_S, _MOST_BYTES_PER_S = 250e6, 5e9  # of a slow shared file system
 
 
@@ -69,6 +70,8 @@ def submit(
     flags = _flags(settings) + ["--accept-changes"] * accept_changes
     bytes_per_s = min(nodes[1] * _NODE_BYTES_PER_S, _MOST_BYTES_PER_S)
     saving_s = _SAVED_BYTES * report.parameters / bytes_per_s
+    own_gib = _HOST_GIB if cluster.device.kind == "gpu" else best.peak_memory_gib
+    trained = 0 if settings.lora.rank else report.parameters
     order = Order(
         name=jobs.next_name(folder),
         arguments=["rl" if settings.training.is_rl else "train", *flags],
@@ -79,6 +82,7 @@ def submit(
         is_whole_node=best.devices // nodes[1] == cluster.per_node,
         grace_s=site.job.grace_s or min(120 + math.ceil(2 * best.step_time_s + saving_s), 65535),
         site=site,
+        planned_memory_gib=math.ceil(own_gib + _SAVED_BYTES * trained / best.devices / 2**30),
         samplers=settings.rl.samplers if settings.rl.placement == "apart" else 0,
         slow_nodes=[*dict.fromkeys([*slow_nodes(folder), *(cluster.bad_nodes or ())])],
     )
@@ -103,7 +107,7 @@ def submit_prepare(
             "host_memory_gib": site.job.prepare_cores,
         },
         "slurm": {"partition": site.slurm.cpu_partition or site.slurm.partition},
-        "kubernetes": {"node_selector": {}, "rdma": {}},
+        "kubernetes": {"node_selector": {}, "rdma": {}, "annotations": {}},
     }
     site = site.model_copy(
         update={x: getattr(site, x).model_copy(update=changes[x]) for x in changes}
@@ -177,9 +181,11 @@ def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
         logger.warning(
             "job.spares has no effect on Ray, where any free node can take a lost one's place."
         )
-    for place in (settings.checkpoint.dir or "", *settings.data.patterns, *settings.data.eval):
-        if URL_WITH_PASSWORD.search(place):
-            raise UserError("A URL has a password, which would be stored with the job. Remove it.")
+    if name := next((k for k, x in values_of(settings).items() if redacted(x) != x), None):
+        raise UserError(
+            f"A URL in {name} has a password or a signed query, which would be stored with the "
+            "job. Remove it, and let the nodes find the credentials in their environment."
+        )
 
 
 def _planned(
@@ -193,7 +199,7 @@ def _planned(
     parallel = settings.parallel
     given = parallel.nodes and (parallel.devices or cluster.per_node) * parallel.node_range[1]
     settings = override(settings, _NOWHERE | {"parallel.devices": given or parallel.devices})
-    is_own = isinstance((source := check(settings)).architecture, Architecture)
+    source = check(settings)
     if sees_files:  # or else the plan makes do without
         RunData(settings, source)
     for each in settings.rl.rewards:
@@ -212,7 +218,7 @@ def _planned(
             f"on each of {best.devices:,} devices of {report.device_memory_gib:,.1f} GiB. "
             + remedy(report)
         )
-    if is_own and best.plan_only:
+    if best.plan_only:
         raise UserError(f"Nothing was sent, as Paceline cannot train this: {best.plan_only}.")
     nodes = parallel.node_range if parallel.nodes else (-(-best.devices // cluster.per_node),) * 2
     if best.devices % nodes[1] or best.devices > nodes[1] * cluster.per_node:
@@ -224,5 +230,5 @@ def _planned(
         raise UserError(
             f"The job needs {best.devices:,} devices, and the cluster has {cluster.devices:,}."
         )
-    kept = {key: x for key, x in best.settings.items() if is_own and key.startswith("parallel.")}
+    kept = {key: x for key, x in best.settings.items() if key.startswith("parallel.")}
     return override(settings, kept | _NOWHERE | {"parallel.cluster": None}), report, nodes

@@ -1,6 +1,5 @@
 """Train, and preview what would be trained on."""
 
-import dataclasses
 import time
 
 from paceline.api.checks import check, for_rl, require_inputs
@@ -15,17 +14,13 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
     from paceline.data.preview import preview_data
     from paceline.data.run_data import RunData
-    from paceline.data.tokenizer import Tokenizer
-    from paceline.rl.preview import check_rewards
+    from paceline.rl.preview import with_rewards
 
     require_inputs(settings, needs_output=False)
     source = check(settings)
     data = RunData(settings, source)
-    tokenizer, rows = Tokenizer(source), settings.training.rows
-    found = preview_data(data, tokenizer, data.notices, samples, rows)
-    if not settings.training.is_rl:
-        return found
-    return dataclasses.replace(found, rewards=check_rewards(settings.rl, data, tokenizer))
+    found = preview_data(data, data.tokenizer, data.notices, samples, settings.training.rows)
+    return with_rewards(found, settings.rl, data) if settings.training.is_rl else found
 
 
 def preview_rl(settings: RunSettings, samples: int = 3) -> Preview:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.reader import Checkpoint
 from paceline.data.place import Place
+from paceline.spec.credentials import redacted
 from paceline.spec.settings import RunSettings
 
 _MODEL_FILES = "model/"
@@ -42,7 +43,7 @@ class RunState(BaseModel, frozen=True):
         return None if stored is None else cls.model_validate(stored)
 
     def dump(self) -> dict[str, Any]:
-        return {"step": self.progress.step, "run": self.model_dump(mode="json")}
+        return {"step": self.progress.step, "run": redacted(self.model_dump(mode="json"))}
 
 
 def attached(description: Description) -> dict[str, bytes]:

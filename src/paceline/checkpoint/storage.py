@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import CheckpointError, RunError, UserError
 from paceline.spec.run_folder import MANIFEST
 
@@ -187,9 +188,9 @@ class ObjectStore(Storage):
     def __init__(self, url: str) -> None:
         import fsspec
 
-        self.place = url.rstrip("/")
+        self.place = without_credentials(url).rstrip("/")
         try:
-            self._files, self._root = fsspec.url_to_fs(self.place, use_listings_cache=False)
+            self._files, self._root = fsspec.url_to_fs(url.rstrip("/"), use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise UserError(f"{url} cannot be opened: {error}") from None
 

@@ -7,7 +7,8 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING
 
-from paceline.cli.output import print_table, printable
+from paceline.cli.output import print_table
+from paceline.spec.terminal import printable
 
 if TYPE_CHECKING:
     from paceline.api import Diagnosis

@@ -3,7 +3,9 @@
 import argparse
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import is_first_of_job, print_json, printable
+from paceline.cli.output import is_first_of_job, print_json
+from paceline.spec.terminal import printable
+from paceline.spec.units import counted
 
 HELP = "measure the loss and perplexity of a model, run or checkpoint"
 _OWN_HELP = {
@@ -36,7 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     step = "" if result.step is None else f" at step {result.step:,}"
     print(
         f"{printable(result.model)}{step}: loss {result.loss:.4f}, perplexity "
-        f"{result.perplexity:,.2f}, on {result.targets:,} targets in {result.examples:,} examples."
+        f"{result.perplexity:,.2f}, on {counted(result.targets, 'target')} in "
+        f"{counted(result.examples, 'example')}."
     )
     for name, loss in result.sources.items():
         print(f"{name}: loss {loss:.4f}")

@@ -2,7 +2,8 @@
 
 import argparse
 
-from paceline.cli.output import print_json, printable
+from paceline.cli.output import print_json
+from paceline.spec.terminal import printable
 
 HELP = "turn a checkpoint into a Hugging Face folder"
 

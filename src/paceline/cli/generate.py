@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.engine_flags import add_engine_flags, engine_settings
-from paceline.cli.output import printable
 from paceline.data.messages import Turn
 from paceline.data.samples import Chat
 from paceline.data.unused import at_place
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.run_file import parse_assignment
+from paceline.spec.terminal import printable
 from paceline.spec.text_files import read_json_object
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from paceline.cli.output import print_json, printable
+from paceline.cli.output import print_json
+from paceline.spec.terminal import printable
 from paceline.spec.units import counted
 
 if TYPE_CHECKING:

@@ -25,8 +25,8 @@ from paceline.cli import (
     submit,
     train,
 )
-from paceline.cli.output import printable
 from paceline.spec.errors import RunError, Stopped, UserError
+from paceline.spec.terminal import log_handler, printable
 
 
 class _Command(Protocol):
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
-    handler = logging.StreamHandler() if is_first_on_node else logging.NullHandler()
+    handler = log_handler() if is_first_on_node else logging.NullHandler()
     logger = logging.getLogger("paceline")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -3,11 +3,10 @@
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from paceline.spec.terminal import printable
 
 
 def is_first_of_job() -> bool:
@@ -29,8 +28,3 @@ def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     for first, *others in zip(*columns, strict=True):
         cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
         print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot steer a terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import print_json, print_table, printable
+from paceline.cli.output import print_json, print_table
 from paceline.spec.errors import UserError
+from paceline.spec.terminal import printable
 from paceline.spec.units import duration, scaled
 
 if TYPE_CHECKING:

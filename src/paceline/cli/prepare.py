@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import printable
+from paceline.spec.terminal import printable
 from paceline.spec.units import counted
 
 HELP = "tokenise data ahead of time, into a folder that --data takes"

@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from paceline.cli.output import is_first_of_job, printable
+from paceline.cli.output import is_first_of_job
 from paceline.spec.errors import UserError
+from paceline.spec.terminal import printable
 
 HELP = "measure the devices at hand, and write a cluster file for plan and train"
 

@@ -4,8 +4,9 @@ import argparse
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
-from paceline.cli.output import is_first_of_job, print_json, print_table, printable
+from paceline.cli.output import is_first_of_job, print_json, print_table
 from paceline.cli.train import print_samples, shortened, steps_taken
+from paceline.spec.terminal import printable
 
 if TYPE_CHECKING:
     from paceline.api import Preview, TrainResult

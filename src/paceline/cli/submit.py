@@ -5,7 +5,8 @@ import shlex
 import sys
 
 from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
-from paceline.cli.output import print_json, printable
+from paceline.cli.output import print_json
+from paceline.spec.terminal import printable
 from paceline.spec.units import counted, duration
 
 HELP = "plan a run, and send it to Slurm, Kubernetes or Ray"

@@ -4,8 +4,9 @@ import argparse
 from typing import TYPE_CHECKING
 
 from paceline.cli.arguments import add_run_flags, run_settings
-from paceline.cli.output import is_first_of_job, print_json, printable
-from paceline.spec.units import duration
+from paceline.cli.output import is_first_of_job, print_json
+from paceline.spec.terminal import printable
+from paceline.spec.units import counted, duration
 
 if TYPE_CHECKING:
     from paceline.api import Preview, TrainResult
@@ -67,7 +68,7 @@ def steps_taken(result: "TrainResult") -> str:
 
     first, last = RunFolder(result.run_dir).metrics()[0]["step"], result.steps
     own = f"step {last:,}" if first == last else f"steps {first:,} to {last:,}"
-    steps = f"{last:,} steps" if first == 1 else own
+    steps = counted(last, "step") if first == 1 else own
     return steps + f" ({result.skipped_steps:,} skipped)" * bool(result.skipped_steps)
 
 

@@ -20,6 +20,7 @@ from paceline.data.parts import cut_into_parts
 from paceline.data.prepared import is_prepared, open_prepared
 from paceline.data.readers import Source, files_of, find_sources
 from paceline.data.store import Reading, Store
+from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DataSettings
 
@@ -72,7 +73,9 @@ def _cached(patterns: Sequence[str], reading: Reading, split: Split) -> Corpus:
         ) from None
     if len(sources) > len(patterns):
         shown = ", ".join(map(str, sources[:10])) + ", ..." * (len(sources) > 10)
-        corpus.notices.append(f"{', '.join(patterns)} gives {len(sources):,} files: {shown}")
+        corpus.notices.append(
+            f"{without_credentials(', '.join(patterns))} gives {len(sources):,} files: {shown}"
+        )
     if passed:
         corpus.notices.append(f"Files passed over: {len(passed):,} (the first is {passed[0]}).")
     return corpus

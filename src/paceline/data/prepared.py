@@ -12,6 +12,7 @@ from paceline.data.parts import Part
 from paceline.data.readers import Source, absolute, files_of
 from paceline.data.store import Reading, Store
 from paceline.data.summary import Summary
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def are_all_finished(folder: Path) -> bool:
 def recipe_for(
     patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], reading: Reading
 ) -> dict[str, Any]:
-    named = {"model": reading.model.name, "patterns": [*map(absolute, patterns)]}
+    named = {"model": reading.model.name, "patterns": redacted([*map(absolute, patterns)])}
     names = [each.name for each in parts]
     return named | {"terms": reading.terms, "files": _marks(sources), "parts": names}
 
@@ -50,7 +51,9 @@ def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
         names -= {*_OF_LENGTH}  # this command leaves them open
     _require_terms(store, stored, recipe["terms"], [x for x in recipe["terms"] if x in names])
     change = _change(stored["files"], recipe["files"])
-    if change and (store.manifest_file.exists() or stored["patterns"] != recipe["patterns"]):
+    if change and (
+        store.manifest_file.exists() or redacted(stored["patterns"]) != recipe["patterns"]
+    ):
         raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
     if change:
         logger.info("%s since %s was begun.", change, store.folder)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from paceline.data.files import DataFile
 from paceline.data.folders import Split, is_shown, sort_out
+from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import UserError
 
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "created")
@@ -15,19 +16,20 @@ _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", 
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteFile(DataFile):
-    url: str
+    url: str = field(repr=False)
     size: int
     version: str
 
     def __str__(self) -> str:
-        return self.url
+        return self.address
 
     @property
     def address(self) -> str:
-        return self.url
+        return without_credentials(self.url)
 
     def beside(self, suffix: str) -> DataFile:
-        url = self.url.removesuffix(self.path.suffix) + suffix
+        place, mark, query = self.url.partition("?")
+        url = place.removesuffix(self.path.suffix) + suffix + mark + query
         return next(iter(_listing(url, must_exist=True)[0]))
 
     def mark(self) -> tuple[int, str]:
@@ -58,6 +60,7 @@ def _listing(pattern: str, must_exist: bool) -> tuple[dict[DataFile, bool], Path
 
     with _worded(pattern):
         files, root = fsspec.url_to_fs(pattern, use_listings_cache=False)
+        must_exist |= pattern.startswith("http") and "?" in pattern  # a query, and no glob
         is_folder = not must_exist and not any(x in root for x in "*?[") and files.isdir(root)
         if must_exist:
             found = {root: files.info(root)}
@@ -65,7 +68,7 @@ def _listing(pattern: str, must_exist: bool) -> tuple[dict[DataFile, bool], Path
             found = (files.find if is_folder else files.glob)(root, detail=True)
     listed: dict[DataFile, bool] = {
         RemoteFile(
-            Path(path),
+            Path(without_credentials(path).partition("?")[0] if "://" in path else path),
             url=files.unstrip_protocol(path),
             size=facts["size"] or 0,
             version=next((str(facts[key]) for key in _VERSION_KEYS if facts.get(key)), ""),
@@ -74,7 +77,7 @@ def _listing(pattern: str, must_exist: bool) -> tuple[dict[DataFile, bool], Path
         if facts["type"] == "file"
         and (not is_folder or all(map(is_shown, path.removeprefix(root).split("/"))))
     }
-    return listed, Path(root) if is_folder else None
+    return listed, Path(without_credentials(root)) if is_folder else None
 
 
 @contextmanager

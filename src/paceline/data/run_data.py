@@ -49,16 +49,10 @@ class RunData:
     """Reads and checks all the data that is not prepared, so that a fault shows before step 1."""
 
     def __init__(self, settings: RunSettings, model: ModelSource) -> None:
-        data, training, architecture = settings.data, settings.training, model.architecture
+        data, training = settings.data, settings.training
         _require_consistent(settings)
         self._model, self._settings, reading = model, settings, Reading(settings, model)
         self.tokenizer = reading.tokenizer
-        is_past = reading.most_tokens > architecture.max_positions
-        if is_past and not isinstance(architecture, Architecture):
-            raise UserError(  # it may have a table of positions, which ends there
-                f"--seq-len {data.seq_len} is past the {architecture.max_positions} positions "
-                f"that {model.name} can be trained at."
-            )
         batch_size = training.batch_size or DEFAULT_BATCH_SIZE
         self._blend = Blend.of([*data.sources.values()], data.skip, batch_size)
         corpora = {name: load_corpus(each.data, reading) for name, each in data.sources.items()}

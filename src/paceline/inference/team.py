@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.inference.runner import Runner
-from paceline.runtime.world import join_local_world
+from paceline.runtime.joining import join_local_world
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError, UserError
 
@@ -54,6 +54,8 @@ class Team:
                 self._followers.append(follower)
             self._send((shape, dtype, bits))
             self.world = cleanup.enter_context(join_local_world(meeting, 0, size))
+            # NCCL's ranks leave a group together, so the others must be on their way first.
+            cleanup.callback(self._hang_up)
             self.runner = Runner(shape, dtype, bits, self.world)
             cleanup.callback(self.runner.adapters.close)
             self.close = cleanup.pop_all().close
@@ -79,11 +81,14 @@ class Team:
             follower.stdin.write(content)
             follower.stdin.flush()
 
-    def _dismiss(self) -> None:
+    def _hang_up(self) -> None:
         for follower in self._followers:
             assert follower.stdin
             with suppress(OSError):
                 follower.stdin.close()
+
+    def _dismiss(self) -> None:
+        self._hang_up()
         for follower in self._followers:
             with suppress(subprocess.TimeoutExpired):
                 follower.wait(_LEAVING_S)

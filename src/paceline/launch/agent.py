@@ -6,7 +6,6 @@ nodes, names the first cause on all nodes, and lets the workers save before it s
 
 import dataclasses
 import logging
-import os
 import signal
 import time
 from typing import Any
@@ -21,11 +20,11 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from paceline.launch.crew import Crew, Finished, Left, Outcome
-from paceline.launch.faults import Fault, reason_to_stop
+from paceline.launch.faults import Fault, first_cause, reason_to_stop
 from paceline.launch.nursery import Nursery
 from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
-from paceline.runtime import compat, signals
+from paceline.runtime import compat, secret, signals
 from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
 from paceline.spec.hosts import host_name
 from paceline.spec.run_folder import RunFolder
@@ -79,9 +78,7 @@ class Agent(SimpleElasticAgent):
         place = (group.group_rank, group.group_world_size, post.workers, host)
         self._peers = Peers(group.store, *place, post.recovery.node_timeout_s)
         shared = {
-            key: value for key, value in rendezvous.environment.items() if key not in os.environ
-        }
-        shared |= {
+            secret.VARIABLE: rendezvous.secret,
             "MASTER_ADDR": str(group.master_addr),
             "MASTER_PORT": str(group.master_port),
             "WORLD_SIZE": str(group.workers[0].world_size),
@@ -146,10 +143,19 @@ class Agent(SimpleElasticAgent):
         if outcome and post.stop.cause:
             raise Stopped(post.stop.cause)
         silent = self._peers.poll(crew.step)
+        if crew.hangs:
+            outcome = self._hang_of_all_nodes(crew.hangs)
         if fault := silent or self._unless_echo(outcome):
             self._announce(fault, crew)
         announced = self._peers.announced()
         return announced and self._face(*announced)
+
+    def _hang_of_all_nodes(self, own: list[Fault]) -> Fault | None:
+        """Every rank waits for the one that hangs, so all nodes' must be compared."""
+        if self.get_worker_group().group_world_size == 1 or own[0].cause == "froze":
+            return first_cause(own)
+        hangs = self._peers.compare_hangs(own)
+        return first_cause(hangs) if hangs else None
 
     def _unless_echo(self, fault: Fault | None) -> Fault | None:
         """Hold back a fault that looks like the effect of another, to give that time to show."""

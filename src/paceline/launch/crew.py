@@ -60,6 +60,8 @@ class Crew:
     ) -> None:
         """Start a worker for each rank. One that has no pulse for `silence_s` is frozen."""
         self._nursery, self._silence_s, self._host = nursery, silence_s, host
+        self.hangs: list[Fault] = []
+        """Those of the last poll, if it found no other fault."""
         self._folder = tempfile.TemporaryDirectory(prefix="paceline-")
         self._memory_kills, self._workers = cpu.memory_kills(), list[_Worker]()
         for rank, environment in environments.items():
@@ -92,8 +94,10 @@ class Crew:
         if unsaved := [said for said in left if not said["cause"]]:
             return Left(signal.Signals(unsaved[0]["signal"]), "")
         faults = [self._fault(each, said) for each, said in failed if said not in left]
-        if faults := faults + self._hangs():
-            return first_cause(faults)
+        hangs = self._hangs()
+        self.hangs = [] if faults else hangs
+        if faults or hangs:
+            return first_cause(faults + hangs)
         if self._running():
             return None
         if not left:
@@ -131,7 +135,9 @@ class Crew:
             return Fault(
                 said["kind"], said["cause"], *where, [], said["time"], said.get("is_echo", False)
             )
-        return Fault("killed", describe_exit(worker.status or 0), *where, worker.pulse.stack)
+        # NCCL's watchdog aborts a healthy rank whose peer has gone.
+        cause, is_echo = describe_exit(worker.status or 0), worker.status == -signal.SIGABRT
+        return Fault("killed", cause, *where, worker.pulse.stack, is_echo=is_echo)
 
     def _hangs(self) -> list[Fault]:
         """Once any is overdue: those that are frozen, or else all that still run."""
@@ -145,5 +151,5 @@ class Crew:
             is_echo = not is_frozen and is_waiting(pulse.stack)
             cause, since = ("froze", 0) if is_frozen else ("hung", pulse.deadline)
             where = (worker.rank, pulse.step, self._host, pulse.stack)
-            faults.append(Fault("hung", cause, *where, since, is_echo))
+            faults.append(Fault("hung", cause, *where, since, is_echo, pulse.collectives))
         return [each for each in faults if each.cause == "froze"] or faults

@@ -1,9 +1,9 @@
 """Name the cause when workers fail, and decide whether to try again. Pure functions."""
 
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Kind = Literal["mistake", "fatal", "retry", "error", "killed", "hung", "unreachable"]
@@ -30,6 +30,8 @@ class Fault:
     time: float = 0.0
     is_echo: bool = False
     """It looks like what another worker's fault does to its peers."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    """For a rank that hangs, how many it has begun in each of its groups."""
 
     @property
     def headline(self) -> str:
@@ -60,6 +62,8 @@ def is_waiting(stack: Sequence[str]) -> bool:
 
 def first_cause(faults: Sequence[Fault]) -> Fault:
     """One fault brings on others. Of ranks that all hang, the odd one out holds up the rest."""
+    if holder := _holding_up(faults):
+        faults = [replace(holder, is_echo=False), *(x for x in faults if x.kind != "hung")]
     places = Counter(tuple(fault.stack) for fault in faults)
 
     def rank(fault: Fault) -> tuple[bool, bool, int, float]:
@@ -67,6 +71,23 @@ def first_cause(faults: Sequence[Fault]) -> Fault:
         return fault.is_echo, fault.kind != "killed", company, fault.time
 
     return min(faults, key=rank)
+
+
+def _holding_up(faults: Sequence[Fault]) -> Fault | None:
+    """A rank that has not begun a collective that its peers have, and itself waits for none.
+
+    Under NCCL a waiting rank's stack tells nothing, since it waits only when it next needs a value.
+    """
+    counts: dict[str, list[int]] = defaultdict(list)
+    for group, count in (each for fault in faults for each in fault.collectives.items()):
+        counts[group].append(count)
+    spans = {group: (min(each), max(each)) for group, each in counts.items()}
+    behind = []
+    for fault in faults:
+        own = [(count, *spans[group]) for group, count in fault.collectives.items()]
+        if any(n < most for n, _, most in own) and all(n == least for n, least, _ in own):
+            behind.append(fault)
+    return min(behind, key=lambda each: each.is_echo, default=None)
 
 
 def reason_to_stop(faults: Sequence[Fault], max_restarts: int | None) -> str | None:

@@ -48,6 +48,7 @@ class Launcher:
     def run(self, work: Work, folder: RunFolder) -> None:
         """Return once all workers have done `work`. After a fault, they are all started again."""
         rendezvous, recovery = self._rendezvous, self._settings.recovery
+        rendezvous.share_secret(folder)
         post = Post(pickle.dumps(work), self._workers, self._nursery, rendezvous, folder, recovery)
         finishes = len(folder.events("finished"))
 

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,16 +17,17 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from paceline.launch.rendezvous import interface_of
-from paceline.runtime import ray_cluster, signals
+from paceline.runtime import ray_cluster, secret, signals
 from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
+from paceline.spec.terminal import log_handler
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
+_VISIBLE_DEVICES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _MOST_FAULTS_AT_ONE_STEP, _GLANCE_S, _PATIENCE_S = 3, 0.25, 15.0
 
 
@@ -74,6 +74,7 @@ def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
     order = sorted(range(len(actors)), key=lambda n: (places[n]["node"], places[n]["gpus"]))
     actors, places = [actors[n] for n in order], [places[n] for n in order]
     shared = {
+        secret.VARIABLE: secret.new_secret(),
         "MASTER_ADDR": places[0]["address"],
         "MASTER_PORT": str(places[0]["port"]),
         "WORLD_SIZE": str(len(actors)),
@@ -112,7 +113,7 @@ def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
     for node in nodes:
         # NCCL reaches a neighbour's memory directly only if it can see that GPU.
         gpus = ",".join(each["gpus"] for each in node if each["gpus"])
-        shared = {"LOCAL_WORLD_SIZE": str(len(node)), "CUDA_VISIBLE_DEVICES": gpus}
+        shared = {"LOCAL_WORLD_SIZE": str(len(node)), node[0]["variable"]: gpus}
         environments += [shared | {"LOCAL_RANK": str(number)} for number in range(len(node))]
     return environments
 
@@ -135,15 +136,18 @@ class _Worker:
             port = free.getsockname()[1]
         node = ray.get_runtime_context().get_node_id()
         gpus = ",".join(map(str, ray.get_gpu_ids()))
-        return {"address": address, "port": port, "node": node, "pid": os.getpid(), "gpus": gpus}
+        # Ray has set the one for this node's kind of GPU.
+        variable = next((x for x in _VISIBLE_DEVICES if x in os.environ), _VISIBLE_DEVICES[-1])
+        place = {"address": address, "port": port, "node": node, "pid": os.getpid()}
+        return place | {"gpus": gpus, "variable": variable}
 
     def run(self, work: Callable[[], Any], environment: dict[str, str], folder: str) -> Any:
         """The result, or the kind and the words of the error that ended it."""
-        os.environ.update(interface_of(ray.util.get_node_ip_address()) | environment)
+        os.environ.update(environment)
         with suppress(OSError):
             os.chdir(folder)
         if environment["RANK"] == "0":
-            (own := logging.getLogger("paceline")).addHandler(logging.StreamHandler(sys.stderr))
+            (own := logging.getLogger("paceline")).addHandler(log_handler())
             own.setLevel(logging.INFO)
         try:
             return work()

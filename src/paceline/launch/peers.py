@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import time
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -10,7 +11,7 @@ from paceline.launch.faults import Fault
 
 _INTERVAL_S = 0.5
 _FAULT_QUESTIONS_PER_S = 400  # of all nodes together, until each asks once in an interval
-_FAULT = "paceline/fault"
+_FAULT, _HANGS = "paceline/fault", "paceline/hangs"
 
 
 class Peers:
@@ -23,7 +24,10 @@ class Peers:
         self._node_size, self._timeout_s = node_size, timeout_s
         self._beats, self._heard, self._polled = 0, time.monotonic(), float("-inf")
         self._ask_every_s = min(nodes / _FAULT_QUESTIONS_PER_S, _INTERVAL_S)
-        self._ask_at = float("-inf")
+        self._ask_at, self._nodes = float("-inf"), nodes
+        self._hung_since: float | None = None
+        self._hangs: list[Fault] = []
+        self._turn = 0
         store.set(f"paceline/host/{node}", host)
 
     def poll(self, step: int) -> Fault | None:
@@ -42,6 +46,20 @@ class Peers:
         host = self._store.get(key).decode() if self._store.check([key]) else ""
         rank = self._next * self._node_size
         return Fault("unreachable", "was lost with its node", rank, step, host)
+
+    def compare_hangs(self, own: Sequence[Fault]) -> list[Fault]:
+        """Report this node's. Gives those of all that have, once all have or the time is up."""
+        if self._hung_since is None:
+            self._hung_since = time.monotonic()
+            report = json.dumps([*map(dataclasses.asdict, own)])
+            self._store.append(_HANGS, f"{report}\n")  # type: ignore[attr-defined]
+            self._turn = self._store.add(f"{_HANGS}/count", 1)
+        # Reading is left to the first node and the last, so that the load stays small.
+        is_late = time.monotonic() - self._hung_since > self._timeout_s * min(self._turn, 3)
+        if not self._hangs and (self._turn == self._nodes or is_late):
+            reports = map(json.loads, self._store.get(_HANGS).splitlines())
+            self._hangs = [Fault(**each) for report in reports for each in report]
+        return self._hangs
 
     def say_done(self) -> None:
         """This node's silence from now on is no fault."""

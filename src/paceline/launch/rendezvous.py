@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from ipaddress import ip_address
+from typing import Any
 
-import psutil
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous import (
+    RendezvousInfo,
+    RendezvousStateError,
+    RendezvousStoreInfo,
+)
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
@@ -18,10 +21,12 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 )
 
 from paceline.launch.ordering import Whereabouts, renumbered
+from paceline.runtime import network, secret
 from paceline.spec.errors import RunError, UserError
+from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
 
-_NAME = "paceline"
+_NAME, _PROOF = "paceline", "paceline/proof"
 _KEEP_ALIVES = 5  # in one timeout
 
 
@@ -30,23 +35,24 @@ class Rendezvous:
         self.least, self.most = settings.parallel.node_range
         self._recovery = settings.recovery
         self.is_local = settings.parallel.rendezvous is None
-        self._host, self._port = settings.parallel.rendezvous_address or ("127.0.0.1", 0)
+        self._host, self._port = settings.parallel.rendezvous_address or (network.LOOPBACK, 0)
         self._server: dist.Store | None = None
         try:
             if "JOB_COMPLETION_INDEX" not in os.environ:  # a pod has no name until it runs
                 socket.getaddrinfo(self._host, self._port)
         except (OSError, UnicodeError) as error:
             raise UserError(f"--rendezvous names {self._host}, which is unknown: {error}") from None
-        self.address = self.host_address = self._host
-        """This node's, as the others can reach it; and the host's, as this one reaches it."""
+        self.address = self._host
+        """This node's, as the others can reach it."""
+        self.secret = secret.new_secret()
+
+    def share_secret(self, folder: RunFolder) -> None:
+        if not self.is_local:
+            self.secret = secret.shared_secret(folder.secret_file)
 
     @property
     def is_host(self) -> bool:
         return self._server is not None
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return interface_of(self.address)
 
     def join(self, is_over: Callable[[], bool]) -> DynamicRendezvousHandler | None:
         """Wait until the store can be reached, or the job `is_over`."""
@@ -67,7 +73,7 @@ class Rendezvous:
         handler: _Handler = _Handler.from_backend(
             _NAME,
             store,
-            C10dRendezvousBackend(store, _NAME),
+            _SignedBackend(store, self.secret),
             self.least,
             self.most,
             self.address,
@@ -80,24 +86,43 @@ class Rendezvous:
 
     def _connect(self) -> dist.Store | None:
         timeout = timedelta(seconds=self._recovery.node_timeout_s)
+        try:
+            host = network.address_of(self._host)
+        except OSError:
+            return None
+        # Only the machine that has the address can bind it, and only if no other launcher has.
         with suppress(OSError, dist.DistError):
-            if self._server is None and self._is_ours_to_host():
-                self._server = dist.TCPStore(
-                    self._host, self._port, is_master=True, timeout=timeout, wait_for_workers=False
-                )
-                self._port = self._server.port
+            if self._server is None:
+                self._server = server = network.host_store(host, self._port, timeout)
+                self._port = server.port
+                server.set(_PROOF, secret.signed(self.secret, b"").hex())
         with suppress(OSError, dist.DistError):
             # A plain connection first, since the store's client logs pages for each that fails.
-            with socket.create_connection((self._host, self._port), timeout=2) as trial:
-                self.address, self.host_address = trial.getsockname()[0], trial.getpeername()[0]
-            return dist.TCPStore(self._host, self._port, timeout=timeout)
+            with socket.create_connection((host, self._port), timeout=2) as trial:
+                self.address = trial.getsockname()[0]
+            store = dist.TCPStore(host, self._port, timeout=timeout)
+            if store.get(_PROOF) != secret.signed(self.secret, b"").hex().encode():
+                raise secret.Forged
+            return store
         return None
 
-    def _is_ours_to_host(self) -> bool:
-        """Only the machine that has the address can bind it, and only if no other launcher has."""
-        family = socket.getaddrinfo(self._host, self._port)[0][0]
-        socket.create_server((self._host, self._port), family=family).close()
-        return True
+
+class _SignedBackend(C10dRendezvousBackend):
+    """PyTorch unpickles the state. One that is not signed is taken for none."""
+
+    def __init__(self, store: dist.Store, key: str) -> None:
+        super().__init__(store, _NAME)
+        self._secret = key
+
+    def set_state(self, state: bytes, token: Any = None) -> Any:
+        return super().set_state(secret.signed(self._secret, state), token)
+
+    def _decode_state(self, base64_state: Any) -> tuple[bytes, Any] | None:
+        with suppress(secret.Forged, RendezvousStateError):
+            found = super()._decode_state(base64_state)
+            return found and (secret.verified(self._secret, found[0]), found[1])
+        self._store.compare_set(self._key, base64_state, self._NULL_SENTINEL)
+        return None
 
 
 class _Handler(DynamicRendezvousHandler):
@@ -108,20 +133,7 @@ class _Handler(DynamicRendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         met, own = super().next_rendezvous(), self.rendezvous
         store = dist.PrefixStore("paceline/order", met.store)
-        # On Debian a machine's own name stands for a loopback address, so the others must say.
-        if not (is_inward := ip_address(own.host_address).is_loopback):
-            store.set("host", own.host_address)
         switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1]
         number = renumbered(store, met.rank, met.world_size, Whereabouts(own.is_host, switches))
-        if is_inward and store.check(["host"]):
-            own.address = store.get("host").decode()
         first = RendezvousStoreInfo.build(number, store, own.address)
         return RendezvousInfo(met.store, number, met.world_size, first)
-
-
-def interface_of(address: str) -> dict[str, str]:
-    """gloo would go by the host's name, which often stands for the loopback address."""
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return {"GLOO_SOCKET_IFNAME": name}
-    return {}

@@ -2,7 +2,9 @@
 
 import os
 import re
+from pathlib import Path
 
+from paceline.runtime import secret
 from paceline.spec.run_file import override
 from paceline.spec.settings import RunSettings
 
@@ -20,8 +22,8 @@ def join_slurm_step(settings: RunSettings) -> RunSettings:
         return override(settings, {f"parallel.{key}": value for key, value in values.items()})
     found.update(RANK=found["SLURM_PROCID"], WORLD_SIZE=str(tasks))
     found.update(LOCAL_RANK=found["SLURM_LOCALID"], LOCAL_WORLD_SIZE=str(-(-tasks // nodes)))
-    if "SLURM_GPUS_PER_TASK" in found:  # it sees only its own
-        found.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    if nodes > 1:
+        found[secret.VARIABLE] = secret.shared_secret(Path.home() / ".paceline-secret")
     found.setdefault("MASTER_ADDR", host)
     found.setdefault("MASTER_PORT", str(port))
     return settings

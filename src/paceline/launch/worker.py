@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import logging
 import os
 import pickle
 import signal
@@ -18,8 +19,10 @@ import torch.distributed as dist
 
 from paceline.launch.mailbox import Mailbox
 from paceline.runtime.heartbeat import Heartbeat
-from paceline.runtime.world import World, join_world
+from paceline.runtime.joining import join_world
+from paceline.runtime.world import World
 from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain, UserError
+from paceline.spec.terminal import log_handler
 
 Work = Callable[[World, Heartbeat], None]
 
@@ -37,6 +40,7 @@ class Assignment:
 def main(assignment: Assignment) -> NoReturn:
     os.environ.update(assignment.environment)
     faulthandler.enable()
+    logging.getLogger("paceline").addHandler(log_handler())
     mailbox = assignment.mailbox
     # It beats until the process is gone, since even an exit can hang.
     heart = Heartbeat(partial(mailbox.post_pulse, mailbox.open())).__enter__()

@@ -8,19 +8,28 @@ from typing import Any
 
 import torch
 
+from paceline.planner.matrices import with_parameters
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError
 from paceline.spec.source import ModelSource
 
 
-def require_causal_model(source: ModelSource) -> None:
+def true_to_size(shape: ForeignShape, name: str, config: Mapping[str, Any]) -> ForeignShape:
+    """With the count of transformers' own model, and layers as wide as comes to that in all."""
+    _require_causal_model(name, config)
+    count = sum(each.numel() for each in empty_model(config).parameters())
+    return with_parameters(shape, count)
+
+
+def _require_causal_model(name: str, config: Mapping[str, Any]) -> None:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    family = source.config["model_type"]
-    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or source.config.get("is_encoder_decoder"):
-        own_code = " Paceline never runs a model's own code." * ("auto_map" in source.config)
+    family = config["model_type"]
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder"):
+        own_code = " Paceline never runs a model's own code." * ("auto_map" in config)
         raise UserError(
-            f"config.json of {source.name}: model_type {family!r} is not a causal language model "
+            f"config.json of {name}: model_type {family!r} is not a causal language model "
             f"that Paceline or transformers {transformers.__version__} implements.{own_code}"
         )
 

@@ -1,14 +1,14 @@
 """The groups of ranks that a layout makes. Each is a view of the same ranks in the same order."""
 
-import math
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from paceline.runtime.compat import idle_backend
-from paceline.runtime.world import World
+from paceline.runtime.world import TIMEOUT, World
 from paceline.spec.layout import Layout
 
 
@@ -26,15 +26,46 @@ class Mesh:
         """This rank's group of `size` ranks that lie `stride` apart."""
         return self.view(1, size, stride).get_group("inner")
 
+    def pipeline(self) -> tuple[ProcessGroup, dict[int, ProcessGroup]]:
+        """The group of this rank's pipeline, and one with each neighbour, by that one's rank.
+
+        NCCL runs one group's messages in turn, so a send to one side would hold up the other.
+        """
+        count, rank = self.layout.pp, self.world.rank
+        lines = np.arange(self.world.size).reshape(count, -1).T
+        whole, pairs = self._group(lines.tolist(), "pipeline"), {}
+        assert whole is not None
+        links = [[first, (first + 1) % count] for first in range(count if count > 2 else 0)]
+        # A rank can be in only one of the groups that are made together.
+        for some in filter(None, (links[:-1:2], links[1:-1:2], links[-1:])):
+            members = [sorted(each) for link in some for each in lines[:, link].tolist()]
+            if (group := self._group(members, "pipeline")) is not None:
+                pairs[sum(dist.get_process_group_ranks(group)) - rank] = group
+        return whole, pairs
+
     def _view(self, outer: int, inner: int, stride: int) -> DeviceMesh:
-        """This rank's (outer, inner) mesh, in which inner neighbours lie `stride` apart."""
-        shape = (self.world.size // math.prod((outer, inner, stride)), outer, inner, stride)
-        names = ("rest", "outer", "inner", "stride")
-        # Dimensions that no collective uses get no communicator.
-        unused: dict[Any, Any] = dict.fromkeys(
-            ["rest", "stride", *["outer"] * (outer == 1)], idle_backend()
-        )
-        whole = init_device_mesh(
-            self.world.device.type, shape, mesh_dim_names=names, backend_override=unused
-        )
-        return whole["outer", "inner"] if outer > 1 else whole["inner"]
+        """This rank's (outer, inner) mesh, in which inner neighbours lie `stride` apart.
+
+        `init_device_mesh` would make groups of the other dimensions too. Under NCCL each of those
+        costs all ranks a split of the whole world.
+        """
+        ranks = np.arange(self.world.size).reshape(-1, outer, inner, stride)
+        own = ranks[self.world.rank // ranks[0].size, :, :, self.world.rank % stride]
+        dimensions = {"outer": 1, "inner": 2} if outer > 1 else {"inner": 2}
+        groups: Any = [
+            self._group(np.moveaxis(ranks, x, -1).reshape(-1, ranks.shape[x]).tolist(), name)
+            for name, x in dimensions.items()
+        ]
+        kind, names = self.world.device.type, tuple(dimensions)
+        if outer == 1:
+            return DeviceMesh.from_group(groups[0], kind, mesh_dim_names=names)
+        return DeviceMesh.from_group(groups, kind, own.tolist(), mesh_dim_names=names)
+
+    def _group(self, members: list[list[int]], purpose: str) -> ProcessGroup | None:
+        """This rank's among groups that share no rank, if it is in any."""
+        own: object
+        if dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None:
+            own = dist.split_group(split_ranks=members, timeout=TIMEOUT, group_desc=purpose)
+        else:
+            own, _ = dist.new_subgroups_by_enumeration(members, TIMEOUT, group_desc=purpose)
+        return own if isinstance(own, ProcessGroup) else None

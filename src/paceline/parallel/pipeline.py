@@ -28,7 +28,7 @@ class Pipeline:
 
     def __init__(self, parts: Sequence[Decoder], mesh: Mesh, settings: ParallelSettings) -> None:
         self._parts, self._mesh, self._settings = parts, mesh, settings
-        self._group = mesh.neighbours(mesh.layout.pp, mesh.layout.stage_ranks)
+        self._group, self._pairs = mesh.pipeline()
         self._token_ranks = mesh.layout.tp if settings.sequence_parallel else 1
         self.timing: Timing | None = None
         """If set, the schedule is made for it, and the planned one is not used."""
@@ -56,7 +56,7 @@ class Pipeline:
         else:
             schedule = make_schedule(ranks, len(inputs), chunks, self.sink is not None)
         for stage in stages:
-            stage.is_connected = self._is_connected
+            stage.is_connected, stage.pairs = self._is_connected, self._pairs
         self._is_connected = True
         runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
         return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError
 from paceline.spec.layout import Layout
-from paceline.spec.settings import ParallelSettings
+from paceline.spec.settings import ParallelSettings, RunSettings
 from paceline.spec.shape import Shape
 
 _DEFAULTS = ParallelSettings()
@@ -37,6 +37,13 @@ def given_layout(settings: ParallelSettings, devices: int, shape: Shape) -> Layo
             f"The nearest that can: {'  '.join(map(str, others[:3]))}"
         )
     return layout
+
+
+def require_sampler_fits(settings: RunSettings, devices: int, shape: Shape) -> None:
+    if tp := settings.rl.sampler_tp:
+        reason = f"it does not divide {devices} devices" if devices % tp else None
+        if reason := reason or obstacle(Layout(tp=tp), shape, 1):
+            raise UserError(f"rl.sampler_tp = {tp} cannot work: {reason}.")
 
 
 def unused_setting(settings: ParallelSettings, layout: Layout, shape: Shape) -> str | None:

@@ -1,9 +1,14 @@
 """The weights of a model, as the matrices that tokens are multiplied by."""
 
+from bisect import bisect_left
+from dataclasses import replace
 from typing import NamedTuple
 
+from paceline.spec.any_config import ForeignShape
 from paceline.spec.settings import LoraSettings
 from paceline.spec.shape import Shape
+
+_NEAR, _MOST_PERCENT = 0.02, 10_000
 
 
 class Matrix(NamedTuple):
@@ -97,7 +102,25 @@ def table_weights(shape: Shape, tp: int = 1) -> int:
     return part(shape.vocab_size, tp) * shape.hidden_size
 
 
+def with_parameters(shape: ForeignShape, count: int) -> ForeignShape:
+    """A config does not say what kinds of layer there are, so their widths are fitted to this."""
+
+    def scaled(percent: int) -> ForeignShape:
+        def times(size: int) -> int:
+            return max(size * percent // 100, 1)
+
+        experts = shape.experts and replace(shape.experts, width=times(shape.experts.width))
+        inner, head_dim = times(shape.intermediate_size), min(times(shape.head_dim), shape.head_dim)
+        return replace(shape, intermediate_size=inner, head_dim=head_dim, experts=experts)
+
+    percent = bisect_left(range(_MOST_PERCENT), count, key=lambda x: count_parameters(scaled(x)))
+    is_near = abs(count_parameters(shape) / count - 1) < _NEAR
+    return replace(shape if is_near else scaled(percent), parameters=count)
+
+
 def count_parameters(shape: Shape) -> int:
+    if isinstance(shape, ForeignShape) and shape.parameters:
+        return shape.parameters
     layers = range(shape.n_layers)
     blocks = sum(sum(block_weights(shape, shape.has_experts(n), LoraSettings())) for n in layers)
     return blocks + (2 - shape.tied_embeddings) * table_weights(shape) + shape.hidden_size

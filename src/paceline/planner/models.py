@@ -1,6 +1,8 @@
 """Find the shape of a model to plan for."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from paceline.planner import catalogue
 from paceline.spec.any_config import read_shape
@@ -11,20 +13,28 @@ from paceline.spec.source import HUB_NAME, fetch_config
 
 
 def find_shape(model: ModelSettings) -> tuple[str, Shape]:
-    """The name that a run would use, and the shape. The catalogue spares a download."""
+    name, config = find_config(model)
+    return name, shape_of(name, config, read_shape)
+
+
+def shape_of(name: str, config: dict[str, Any], read: Callable[[dict[str, Any]], Shape]) -> Shape:
+    try:
+        return read(config)
+    except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"config.json of {name}: {error}") from None
+
+
+def find_config(model: ModelSettings) -> tuple[str, dict[str, Any]]:
+    """The name that a run would use, and the config. The catalogue spares a download."""
     name = model.name
     if not name:
         raise UserError("Give --model, as a flag or in a run file.")
     is_here = len(name) < 255 and Path(name).expanduser().exists()
     if not is_here and not model.revision and (entry := catalogue.model_entry(name)):
-        return entry["hub"], read_shape(entry)
+        return entry["hub"], entry
     if not is_here and not HUB_NAME.fullmatch(name):
         raise UserError(
             f"--model {name} is not a folder, a config.json, a Hub name or in the catalogue. "
             f"{suggest(name, catalogue.names('models'), most=3)}"
         )
-    config = fetch_config(name, model.revision)
-    try:
-        return name, read_shape(config)
-    except UserError as error:
-        raise UserError(f"config.json of {name}: {error}") from None
+    return name, fetch_config(name, model.revision)

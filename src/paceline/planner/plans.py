@@ -47,6 +47,8 @@ class Plan:
     """Whether micro-batches are replayed from captured graphs."""
     compute_copies: bool = False
     """Whether the trained weights have 16-bit copies, which they do where there is room."""
+    reference_s: float = 0.0
+    """Under DPO, the reference's pass before step 1, for each step. `days` and `cost` have it."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -87,7 +89,9 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
     seconds, parts = step_time(model, strategy), step_parts(model, strategy)
     memory = peak_memory(model, strategy)
     rate, error = workload.examples.tokens / seconds, model.constants.accuracy.time_p90
-    hours = None if tokens is None else tokens / rate / 3600
+    # A forward pass is a third of both, or half where the weights need no gradients.
+    reference_s = workload.reference_share * seconds / (2 if workload.lora.rank else 3)
+    hours = None if tokens is None else tokens / rate / 3600 * (1 + reference_s / seconds)
     price, peak = cluster.price_per_hour, peak_flops(cluster.device, workload.precision)
     return Plan(
         layout=str(layout),
@@ -113,6 +117,7 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
         recompute_share=None if isinstance(strategy.recompute, str) else strategy.recompute,
         cuda_graphs=strategy.cuda_graphs,
         compute_copies=has_compute_copies(workload, strategy),
+        reference_s=reference_s,
     )
 
 

@@ -70,6 +70,8 @@ class Workload:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     mlp_tile_tokens: int | None = None
     offloads_activations: bool = False
+    reference_share: float = 0.0
+    """Of a run's tokens, those that a reference model scores beforehand: each pair's, once."""
 
     @property
     def value_bytes(self) -> int:
@@ -130,6 +132,7 @@ def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Wor
         optimizer=settings.optimizer,
         mlp_tile_tokens=training.mlp_tile_tokens,
         offloads_activations=training.offload_activations,
+        reference_share=(training.objective == "dpo") / max(training.epochs or 1, 1),
     )
 
 

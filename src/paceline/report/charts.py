@@ -126,6 +126,9 @@ def _lines(chart: Lines) -> tuple[list[Figure], Figure]:
         scale = {"type": "log", "minorloglabels": "complete"} if axis in chart.log_axes else {}
         layout[f"{axis}axis"] = _axis(title) | {"exponentformat": "SI", "minexponent": 4} | scale
     layout["yaxis"]["rangemode"] = "tozero" if chart.is_from_zero else "normal"
+    is_flat = not any(np.nan_to_num(np.asarray(y, float)).any() for _, y in chart.series.values())
+    if is_flat and "y" not in chart.log_axes:  # Plotly would begin at -1
+        layout["yaxis"]["range"] = [0, 1]
     layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     return data, layout
 

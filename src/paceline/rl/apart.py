@@ -20,7 +20,8 @@ from paceline.rl.sampler import Report, Request, Sampler
 from paceline.runtime import ray_cluster
 from paceline.runtime.backend import DTYPES
 from paceline.runtime.heartbeat import PATIENCE_S
-from paceline.runtime.world import World, join_local_world
+from paceline.runtime.joining import join_local_world
+from paceline.runtime.world import World
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
 from paceline.train.job import Job

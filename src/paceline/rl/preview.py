@@ -1,37 +1,53 @@
 """Score the data's own answers, as if the model had written them."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
 from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.sampler import Sampled
 from paceline.rl.scoring import Scorer
-from paceline.spec.preview import RewardCheck
+from paceline.rl.turns import Turns
+from paceline.spec.preview import Passage, Preview, RewardCheck
 from paceline.spec.settings import RlSettings
 
 _MOST_ROWS, _MOST_FAILURES = 1000, 16
 
 
-def check_rewards(settings: RlSettings, data: RunData, tokenizer: Tokenizer) -> list[RewardCheck]:
-    """On rows from all over the data. Those without an answer are passed over."""
-    count = min(len(data.train), _MOST_ROWS)
-    indices = np.linspace(0, len(data.train) - 1, count).round().astype(int).tolist()
-    groups, failures = [], 0
+def with_rewards(found: Preview, settings: RlSettings, data: RunData) -> Preview:
+    """With the rewards' check, and with the prompts as the environment's tools make them."""
     with closing(Scorer(settings, data.order.steps)) as scorer:
-        scores = []
-        for index in indices:
-            if (prompt := data.train.prompt(index)).reply.strip():
-                ids = tokenizer.backend.encode(prompt.reply, add_special_tokens=False).ids
-                episode = Episode(list(prompt.tokens))
-                episode.take(Sampled([*ids, tokenizer.eos_id], [], True), prompt.reply)
-                scores.append(scorer.score(Group(index, prompt, [episode]), 0))
-        for each in scores:
-            groups.append(each.result())
-            if (failures := failures + bool(groups[-1].episodes[0].failures)) == _MOST_FAILURES:
-                break  # each may have taken the whole timeout
+        checks, turns = (
+            _checks(scorer, data),
+            Turns(data.tokenizer, set(), scorer.tools, data.seq_len),
+        )
+    prompts = (data.train.prompt(index) for index in _spread(data, len(found.samples)))
+    texts = (
+        data.tokenizer.backend.decode(turns.opening(x), skip_special_tokens=False) for x in prompts
+    )
+    return replace(found, rewards=checks, samples=[[Passage(text, False)] for text in texts])
+
+
+def _spread(data: RunData, count: int) -> list[int]:
+    indices: list[int] = np.linspace(0, len(data.train) - 1, count).round().astype(int).tolist()
+    return indices
+
+
+def _checks(scorer: Scorer, data: RunData) -> list[RewardCheck]:
+    """On rows from all over the data. Those without an answer are passed over."""
+    groups, scores, failures, tokenizer = [], [], 0, data.tokenizer
+    for index in _spread(data, min(len(data.train), _MOST_ROWS)):
+        if (prompt := data.train.prompt(index)).reply.strip():
+            ids = tokenizer.encode([prompt.reply])[0].ids
+            episode = Episode(list(prompt.tokens))
+            episode.take(Sampled([*ids, tokenizer.eos_id], [], True), prompt.reply)
+            scores.append(scorer.score(Group(index, prompt, [episode]), 0))
+    for each in scores:
+        groups.append(each.result())
+        if (failures := failures + bool(groups[-1].episodes[0].failures)) == _MOST_FAILURES:
+            break  # each may have taken the whole timeout
     return [_check(name, groups) for name in scorer.names]
 
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -43,9 +44,23 @@ def plain_name(name: str) -> str:
 
 
 def idle_backend() -> str:
-    """The name of a backend that opens no connections, for groups that are never used."""
+    """The name of a backend that opens no connections."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
     return "fake"
+
+
+def collectives_begun() -> dict[str, int]:
+    """The flight recorder's sequence number of each of this rank's groups, by a name for it.
+
+    gloo counts sends and receives too, which differ between ranks, so a pipeline's are left out.
+    """
+    counts = {}
+    for group, ranks in [*dist.distributed_c10d._world.pg_group_ranks.items()]:
+        with suppress(RuntimeError):  # a backend that keeps no count
+            if len(ranks) > 1 and group.group_desc != "pipeline":
+                name = f"{group.group_name}/{next(iter(ranks))}"
+                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
 
 
 def version(tensor: Tensor) -> int:

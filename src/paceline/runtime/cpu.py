@@ -15,6 +15,7 @@ from torch import Tensor
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # From omp.h.
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _OMP_PAUSE_SOFT = 1
 
 # What scaled_dot_product_attention runs on a CPU.
@@ -105,12 +106,24 @@ def dismiss_helpers() -> None:
 
 
 def memory_bytes() -> int:
-    """The machine's, or the container's limit if that is less."""
+    """The machine's, or the container's or the job's limit if that is less."""
     most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            most = min(most, int(Path("/sys/fs/cgroup", name).read_text()))
+    for folder in _cgroups():
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                most = min(most, int((folder / name).read_text()))
     return most
+
+
+def _cgroups() -> list[Path]:
+    """Those that limit this process's memory, its own first. Slurm sets the limit above that."""
+    own = [_CGROUPS, _CGROUPS / "memory"]
+    with suppress(OSError, ValueError):
+        for line in _OWN_CGROUP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                own.insert(0, _CGROUPS / ("memory" if controllers else "") / path.lstrip("/"))
+    return [x for each in own for x in (each, *each.parents) if x.is_relative_to(_CGROUPS)]
 
 
 def free_memory_bytes(workers: int) -> int:
@@ -121,9 +134,9 @@ def free_memory_bytes(workers: int) -> int:
 
 def memory_kills() -> int:
     """How many processes Linux has killed for want of memory, in this container if it says."""
-    for name in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+    for path in [each / "memory.events" for each in _cgroups()] + [Path("/proc/vmstat")]:
         with suppress(OSError, KeyError, ValueError):
-            return int(dict(map(str.split, Path(name).read_text().splitlines()))["oom_kill"])
+            return int(dict(map(str.split, path.read_text().splitlines()))["oom_kill"])
     return 0
 
 

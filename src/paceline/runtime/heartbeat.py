@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
+
+from paceline.runtime import compat
 
 PATIENCE_S = 3600.0
 """For work that has no steps to go by: starting, waiting for a save, and exporting."""
@@ -28,6 +30,8 @@ class Pulse:
     """The one in progress, or 0 while starting."""
     stack: list[str]
     """The innermost frame is last."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    """How many it has begun in each of its groups."""
 
 
 class Heartbeat:
@@ -58,7 +62,8 @@ class Heartbeat:
     def _beat(self) -> None:
         if self._report:
             with self._lock:
-                self._report(Pulse(time.monotonic(), self._deadline, self._step, self._stack()))
+                where = self._step, self._stack(), compat.collectives_begun()
+                self._report(Pulse(time.monotonic(), self._deadline, *where))
 
     def _stack(self) -> list[str]:
         frame, lines = sys._current_frames().get(self._thread), list[str]()

@@ -1,9 +1,11 @@
 """Run a list of actions on each rank with torch.distributed.pipelining, whose way in is private."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
@@ -23,6 +25,24 @@ class TimedStage(PipelineStage):
 
     is_connected = False
     """Whether its ranks have run a schedule together before. Stages are made anew in each step."""
+
+    pairs: Mapping[int, dist.ProcessGroup] = MappingProxyType({})
+    """The group to reach a neighbour by, by its rank in the world, if not the whole pipeline's."""
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._by_pair(super().get_fwd_recv_ops(fwd_chunk_id))
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._by_pair(super().get_fwd_send_ops(fwd_chunk_id))
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._by_pair(super().get_bwd_recv_ops(bwd_chunk_id))
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._by_pair(super().get_bwd_send_ops(bwd_chunk_id))
+
+    def _by_pair(self, ops: list[dist.P2POp]) -> list[dist.P2POp]:
+        return [dist.P2POp(x.op, x.tensor, x.peer, self.pairs.get(x.peer, x.group)) for x in ops]
 
     def _get_init_p2p_neighbors_ops(self) -> Any:
         """PyTorch 2.11 greets the neighbours first, with a copy from the host that waits."""

@@ -1,30 +1,28 @@
 """This worker's place among all the workers of a job."""
 
-import itertools
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
 
-from paceline.runtime import compat, cpu
-from paceline.runtime.backend import backend_of, gpu_count, local_device
+from paceline.runtime import compat
+from paceline.runtime.backend import gpu_count
+from paceline.runtime.secret import signed, verified
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.hosts import NEEDS_GPUS, host_name
 
 T = TypeVar("T")
 
-_INTERFACE = "GLOO_SOCKET_IFNAME"
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_joins = itertools.count()
+TIMEOUT = timedelta(hours=6)
+"""Of every process group. Heartbeats tell a hang, and NCCL's 10 minutes may end a long start."""
 
 
 @dataclass
@@ -38,13 +36,17 @@ class World:
     """Workers on this machine."""
     control: dist.ProcessGroup | None = None
     """A gloo group of all workers, for messages that must not queue behind the training's."""
+    secret: str = field(default="", repr=False)
+    """Each value is signed with it."""
 
     def gather(self, value: T) -> list[T]:
         """Every worker's value, on every worker."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.control)
-        return values
+        if self.size == 1:
+            return [value]
+        own, sizes = self._padded(value)
+        rows = own.new_empty(self.size, len(own))
+        compat.all_gather(rows, own[None], group=self.control)
+        return [*map(self._decoded, rows, sizes)]
 
     def gather_numbers(self, values: Sequence[float]) -> NDArray[np.float64]:
         """A row for each worker, on every worker. It is far cheaper than `gather`."""
@@ -56,24 +58,35 @@ class World:
 
     def collect(self, value: T) -> list[T]:
         """Every worker's value on rank 0, and nothing on the others."""
-        values = [value] * self.size if self.rank == 0 else None
-        if self.size > 1:
-            dist.gather_object(value, values, dst=0, group=self.control)
-        return values or []
+        if self.size == 1:
+            return [value]
+        own, sizes = self._padded(value)
+        rows = [torch.empty_like(own) for _ in sizes] if self.rank == 0 else None
+        dist.gather(own, rows, dst=0, group=self.control)
+        return [*map(self._decoded, rows or (), sizes)]
 
     def deal(self, values: list[T]) -> T:
         """This worker's entry of rank 0's list."""
-        own: list[Any] = values[:1] or [None]
-        if self.size > 1:
-            dist.scatter_object_list(own, values if self.rank == 0 else None, 0, self.control)
-        return cast(T, own[0])
+        if self.size == 1:
+            return values[0]
+        messages = [*map(self._encoded, values)] if self.rank == 0 else None
+        sizes = torch.tensor([*map(len, messages)] if messages else [0] * self.size)
+        dist.broadcast(sizes, 0, self.control)
+        own = torch.empty(int(sizes.max()), dtype=torch.uint8)
+        rows = messages and [pad(each, (0, len(own) - len(each))) for each in messages]
+        dist.scatter(own, rows, 0, self.control)
+        return cast(T, self._decoded(own, int(sizes[self.rank])))
 
     def first(self, compute: Callable[[], T]) -> T:
         """What rank 0 computes, on every worker."""
-        values: list[Any] = [compute() if self.rank == 0 else None]
+        value = compute() if self.rank == 0 else None
         if self.size > 1:
-            dist.broadcast_object_list(values, 0, self.control)
-        return cast(T, values[0])
+            message = self._encoded(value)
+            dist.broadcast(size := torch.tensor([len(message)]), 0, self.control)
+            message = message.new_empty(int(size)) if self.rank else message
+            dist.broadcast(message, 0, self.control)
+            value = self._decoded(message, len(message))
+        return cast(T, value)
 
     def agree(self, action: Callable[[], T]) -> T:
         """Run `action` on every worker. If any meets a worded error, all raise the first."""
@@ -94,7 +107,7 @@ class World:
         """The same workers, for another thread to talk to. Its ranks may be far out of step."""
         if self.size == 1:
             return self
-        return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
+        return replace(self, control=dist.new_group(backend="gloo", timeout=TIMEOUT))
 
     def leave(self) -> None:
         """End the control group's threads, which run for as long as anything refers to it.
@@ -104,6 +117,19 @@ class World:
         if self.control is not None:
             dist.destroy_process_group(self.control)
             self.control = None
+
+    def _padded(self, value: Any) -> tuple[Tensor, list[int]]:
+        """Its message, as long as the longest of any worker; and the length of each one's."""
+        own = self._encoded(value)
+        sizes = self.gather_numbers([len(own)])[:, 0].astype(int).tolist()
+        return pad(own, (0, max(sizes) - len(own))), sizes
+
+    def _encoded(self, value: Any) -> Tensor:
+        message = bytearray(signed(self.secret, pickle.dumps(value)))
+        return torch.frombuffer(message, dtype=torch.uint8)
+
+    def _decoded(self, message: Tensor, size: int) -> Any:
+        return pickle.loads(verified(self.secret, message[:size].numpy().tobytes()))
 
 
 def current_world(device: torch.device) -> World:
@@ -117,78 +143,6 @@ def current_world(device: torch.device) -> World:
 def launched_size() -> int | None:
     """The number of workers, if a launcher such as torchrun started this process."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
-
-
-@contextmanager
-def join_world() -> Iterator[World]:
-    """Take a device, and join the job that the environment describes, if there is one."""
-    size = launched_size() or 1
-    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = _take_device(int(os.environ.get("LOCAL_RANK", 0)), node_size)
-    if size == 1:
-        yield World(device)
-        return
-    with _on_loopback() if node_size == size else nullcontext():
-        is_ours = not dist.is_initialized()
-        if is_ours:
-            _start_process_group(device)
-        world = World(device, dist.get_rank(), size, node_size, dist.new_group(backend="gloo"))
-        yield world
-        world.leave()  # not after an error, when it could wait for peers that never come
-        if is_ours:
-            dist.destroy_process_group()
-
-
-@contextmanager
-def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[World]:
-    """Join processes on this machine. They meet through that file, and so on no port."""
-    threads, device = torch.get_num_threads(), _take_device(rank, size)
-    if size == 1:
-        yield World(device)
-        return
-    with _on_loopback():
-        _init(device, dist.FileStore(str(meeting), size), rank, size)
-        try:
-            yield World(device, rank, size, size, dist.new_group(backend="gloo"))
-        finally:
-            dist.destroy_process_group()
-            torch.set_num_threads(threads)
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Listen on no network, and leave no setting that would keep a later job off it too."""
-    if _INTERFACE in os.environ:
-        yield
-        return
-    os.environ[_INTERFACE] = _LOOPBACK
-    try:
-        yield
-    finally:
-        del os.environ[_INTERFACE]
-
-
-def _start_process_group(device: torch.device) -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still has the dead workers' addresses.
-    attempt = f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
-    _init(device, dist.PrefixStore(attempt, store), rank, size)
-
-
-def _init(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
-    name = backend_of(device).collectives
-    bound = device if name == "nccl" else None
-    dist.init_process_group(name, store=store, rank=rank, world_size=size, device_id=bound)
-
-
-def _take_device(local_rank: int, node_size: int) -> torch.device:
-    cpu.share_cores(node_size)
-    if NEEDS_GPUS in os.environ and not gpu_count():
-        raise UserError(f"The job was planned for GPUs, and PyTorch finds none on {host_name()}.")
-    require_gpus(max(node_size, local_rank + 1))
-    device = local_device(local_rank)
-    backend_of(device).make_current()
-    return device
 
 
 def require_gpus(workers: int) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import hmac
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from ipaddress import ip_address
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -89,7 +91,7 @@ class Service:
     def _prepare(self, request: Request, model: str) -> list[Progress]:
         sampling, adapter = request.sampling(), self._models[model]
         if request.listed_logprobs is not None:
-            self._engine.vocabulary(adapter).bytes_of(0)  # the first takes a while
+            self._engine.vocabulary(adapter).name_of(0)  # the first takes a while
         return [
             x for each in request.prompts for x in self._engine.prepare(each, sampling, adapter)
         ]
@@ -150,6 +152,8 @@ class Service:
         return name
 
     def _authorise(self, call: http.Request) -> None:
+        if not self._key:
+            self._require_no_web_page(call)
         scheme, _, given = call.headers.get("authorization", "").partition(" ")
         if self._key and not (
             scheme.lower() == "bearer"
@@ -157,6 +161,18 @@ class Service:
         ):
             raise HTTPException(
                 401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
+            )
+
+    def _require_no_web_page(self, call: http.Request) -> None:
+        """A browser sends the page's origin, and as Host any name that leads it here."""
+        host, origin = call.headers.get("host", ""), call.headers.get("origin")
+        is_local = _is_loopback(call.scope["server"][0])
+        is_own = origin is None or (is_local and origin.partition("://")[2] == host)
+        if not is_own or (is_local and host and not _is_loopback(re.sub(r":\d*$", "", host))):
+            raise HTTPException(
+                403,
+                "A server without a key answers no web page, and on loopback no other host's "
+                "name. To use it through a proxy or from a browser, start it with --api-key.",
             )
 
     def _require_room(self, count: int) -> None:
@@ -239,6 +255,13 @@ async def _read_body(call: http.Request) -> bytes:
     except TimeoutError:
         raise HTTPException(408, "The body took too long to arrive.") from None
     return bytes(body)
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        address = ip_address(host.strip("[]").removeprefix("::ffff:"))
+        return address.is_loopback or address.is_unspecified
+    return host.lower() == "localhost"
 
 
 def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,11 +1,13 @@
 """Listen, serve until told to stop, and then let the running requests finish."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
 import socket
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paceline.inference.engine import Engine
 from paceline.runtime import signals
@@ -16,8 +18,31 @@ from paceline.spec.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+HEADERS_TIMEOUT_S = 10.0
 _MOST_FINISHING_S = 600
 _IDLE_S = 75  # longer than clients keep a connection, or one may be closed just as it is used again
+
+
+class _Protocol(H11Protocol):
+    """uvicorn waits for a request's headers without end."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch()
+
+    def _watch(self) -> None:
+        is_answering = self.cycle is not None and not self.cycle.response_complete
+        if is_answering and self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+        elif not (is_answering or self._deadline):
+            self._deadline = self.loop.call_later(HEADERS_TIMEOUT_S, self.transport.close)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -49,6 +74,7 @@ def run(
     server = uvicorn.Server(
         uvicorn.Config(
             app,
+            http=_Protocol,
             log_level="warning",
             lifespan="off",
             timeout_graceful_shutdown=_MOST_FINISHING_S,

@@ -46,6 +46,8 @@ class ForeignShape(Shape):
 
     family: str
     max_positions: int
+    parameters: int | None = None
+    """Once they have been counted."""
 
 
 def trainable_shape(config: Mapping[str, Any]) -> Architecture | ForeignShape:

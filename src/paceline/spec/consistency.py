@@ -1,6 +1,7 @@
 """Refuse settings that are valid one by one, but together would be ignored or make no sense."""
 
 from paceline.spec.any_config import ForeignShape
+from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.layout import Layout
 from paceline.spec.settings import (
@@ -14,7 +15,8 @@ from paceline.spec.settings import (
 from paceline.spec.shape import Shape
 
 
-def require_consistent(settings: RunSettings, shape: Shape) -> None:
+def require_trainable(settings: RunSettings, shape: Shape) -> None:
+    """The rules for the model and its step, which a plan for Paceline must keep too."""
     lora, is_fp8 = settings.lora, settings.training.precision == "fp8"
     if isinstance(shape, ForeignShape):
         _require_suits_fallback(settings, shape)
@@ -39,6 +41,16 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         raise UserError(f"lora.trained_tokens has {most}, and the model has no such token.")
     if settings.training.balance_weight is not None and shape.experts is None:
         raise UserError("training.balance_weight needs a model with experts.")
+    _require_suits_length(settings, shape)
+
+
+def require_consistent(settings: RunSettings, shape: Shape) -> None:
+    """All the rules for a run."""
+    require_trainable(settings, shape)
+    if settings.training.is_rl and not settings.rl.rewards:
+        raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
+    if isinstance(shape, ForeignShape):
+        require_extra("transformers", f"A {shape.family} model")
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
         raise UserError("training.eval_every needs --eval-data or data.holdout.")
     _require_nodes_can_meet(settings)
@@ -75,6 +87,18 @@ def require_suits_precision(settings: RunSettings) -> None:
             "optimizer.weights_dtype = bf16 needs a model that computes in 16 bits. "
             "Add --precision bf16."
         )
+
+
+def _require_suits_length(settings: RunSettings, shape: Shape) -> None:
+    length = settings.data.seq_len or 0
+    if isinstance(shape, ForeignShape) and length > shape.max_positions:
+        raise UserError(  # it may have a table of positions, which ends there
+            f"--seq-len {length} is past the {shape.max_positions} positions "
+            f"that {settings.model.name} can be trained at."
+        )
+    context = shape.rope.steady_positions if isinstance(shape, Architecture) else length
+    if settings.training.is_rl and length > context:
+        raise UserError(f"--seq-len is {length:,}, and the model can sample {context:,} tokens.")
 
 
 def _require_nodes_can_meet(settings: RunSettings) -> None:
@@ -143,8 +167,6 @@ def _require_suits_objective(settings: RunSettings) -> None:
     }
     if name := next(filter(unfit.get, unfit), None):
         raise UserError(f"{name} is for `paceline train`.")
-    if not rl.rewards:
-        raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
     if len(rl.reward_weights) not in (0, len(rl.rewards)):
         raise UserError(
             f"rl.reward_weights has {len(rl.reward_weights)} weights for {len(rl.rewards)} rewards."
@@ -191,4 +213,3 @@ def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
             f"{refused[0]} needs Paceline's own decoder, and a {shape.family} model trains on "
             "transformers' modules. Drop it."
         )
-    require_extra("transformers", f"A {shape.family} model")

@@ -5,12 +5,19 @@ import importlib.util
 import signal
 from collections.abc import Iterable
 
+from paceline.spec.credentials import without_credentials
 
-class UserError(Exception):
+
+class _Worded(Exception):
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
+
+
+class UserError(_Worded):
     """A mistake in the input. The message names the file, line or setting, and the way out."""
 
 
-class RunError(Exception):
+class RunError(_Worded):
     """A run that started well and could not go on. The message holds the cause."""
 
 

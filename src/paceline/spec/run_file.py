@@ -12,6 +12,7 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
@@ -132,13 +133,13 @@ def values_of(settings: RunSettings) -> dict[str, Any]:
 def dump_settings(settings: RunSettings, planned: Sequence[str] = ()) -> str:
     """`planned` names the values that hold only for this layout, as the planner chose them."""
     head = {"format": FORMAT, "planned": list(planned)}
-    return tomli_w.dumps(head | settings.model_dump(mode="json", exclude_none=True))
+    return tomli_w.dumps(head | redacted(settings.model_dump(mode="json", exclude_none=True)))
 
 
 def save_settings(settings: RunSettings, run_file: str | os.PathLike[str]) -> None:
     """Write those that are not at their defaults to a new run file."""
     changed = settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
-    write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | changed))
+    write_new(Path(run_file), tomli_w.dumps({"format": FORMAT} | redacted(changed)))
 
 
 def _by_dotted_name(content: dict[str, Any], with_plan: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.text_files import read_json_object, replace_text, require_format
 
@@ -46,6 +47,10 @@ class RunFolder:
     @property
     def lock_file(self) -> Path:
         return self.path / ".paceline.lock"
+
+    @property
+    def secret_file(self) -> Path:
+        return self.path / ".paceline-secret"
 
     @property
     def model_dir(self) -> Path:
@@ -191,7 +196,12 @@ class RunFolder:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in record.items()
         }
-        line = json.dumps(values | {"format": RECORD_FORMAT}) + "\n"
+        line = (
+            json.dumps(
+                (redacted(values) if name == _EVENTS else values) | {"format": RECORD_FORMAT}
+            )
+            + "\n"
+        )
         lines = self._unwritten.pop(name, b"") + line.encode()
         try:
             # One write to a file opened for appending, so that workers' lines never interleave.

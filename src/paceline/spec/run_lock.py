@@ -1,6 +1,7 @@
 """Keep a second job out of a run folder. The lock ends with the process, however that ends."""
 
 import fcntl
+import hashlib
 import itertools
 import logging
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ def claim(folder: RunFolder, job: str) -> Iterator[bool]:
     except OSError as error:
         raise UserError(f"--out {folder.path} cannot be written: {error.strerror}.") from None
     with file:
-        is_first = _lock(file, job.encode(), folder.path)
+        is_first = _lock(file, hashlib.sha256(job.encode()).hexdigest().encode(), folder.path)
         try:
             yield is_first
         finally:

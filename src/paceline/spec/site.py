@@ -5,19 +5,26 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, StringConstraints
 
+from paceline.spec.credentials import is_secret
 from paceline.spec.settings import Section
 
 Target = Literal["slurm", "kubernetes", "kuberay", "ray"]
 
-URL_WITH_PASSWORD = re.compile(r"://[^/@:]*:[^/@]*@")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)($|_(?!.*(FILE|PATH)$))", re.I)
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z_]\w*)=(?!["']?[$`])["']?([^\s"']*)""")
 
 
 def _without_secrets(values: dict[str, str]) -> dict[str, str]:
     for name, value in values.items():
-        if _SECRET.search(name) or URL_WITH_PASSWORD.search(value):
+        if is_secret(name, value):
             raise SecretGiven(name)
     return values
+
+
+def _sets_no_secret(command: str) -> str:
+    """A value that the shell reads from elsewhere is not stored with the job."""
+    plain = re.sub(r"""\S*=["']?[$`]\S*""", "", command)
+    _without_secrets(dict(_ASSIGNMENT.findall(command)) | {"slurm.setup": plain})
+    return command
 
 
 class SecretGiven(Exception):
@@ -62,7 +69,7 @@ class JobSite(Section):
     prepare_cores: int = Field(16, ge=1, le=4096)
     """For each task of `submit --prepare`."""
     host_memory_gib: int | None = Field(None, ge=1, le=1 << 20)
-    """To ask for, for each device. By default the scheduler's own."""
+    """To ask for, for each device. By default Slurm's own; pods request what is planned."""
     grace_s: int | None = Field(None, ge=1, le=65535)
     """The time to end a step and save. By default it follows the plan, and is at least 120."""
     port: int | None = Field(None, ge=1, le=65535)
@@ -80,7 +87,7 @@ class SlurmSite(Section):
     """The limit, such as `4:00:00`. Before it, the job saves and goes back into the queue."""
     sbatch: list[Line] = []
     """Raw `#SBATCH` lines, such as `--qos=high`. They override the sizes that Paceline asks for."""
-    setup: list[Text] = []
+    setup: list[Annotated[Text, AfterValidator(_sets_no_secret)]] = []
     """Shell commands to run first, such as `module load cuda`."""
     container: Literal["pyxis", "apptainer"] = "pyxis"
     """What runs `job.image`."""
@@ -109,6 +116,8 @@ class KubernetesSite(Section):
     """Resources for each pod, such as `{"rdma/hca" = 1}`. Such pods may lock memory."""
     queue: Line | None = None
     """A Kueue queue."""
+    annotations: dict[str, str] = {}
+    """For each pod with devices, such as the `k8s.v1.cni.cncf.io/networks` that RDMA needs."""
     pod: dict[str, Any] = {}
     """More fields of the pod's spec, such as `tolerations` or `serviceAccountName`."""
 

@@ -16,6 +16,7 @@ Manifest = dict[str, Any]
 
 CONTAINER = "paceline"
 _MOST_FAILED_PODS = 6  # for each node; pre-emptions do not count
+_HEAD_RESOURCES = {"requests": {"cpu": "2", "memory": "4Gi"}}
 _KEPT_S = 7 * 86400  # after its end, for its logs
 
 
@@ -58,7 +59,7 @@ def ray_job(order: Order) -> list[Manifest]:
     cluster = {
         "headGroupSpec": {
             "rayStartParams": {"num-cpus": "0", "num-gpus": "0", "disable-usage-stats": "true"},
-            "template": _pod(order, {"resources": {"requests": {"cpu": "2"}}}, arguments),
+            "template": _pod(order, {"resources": _HEAD_RESOURCES}, arguments, is_head=True),
         },
         "workerGroupSpecs": [
             {"groupName": "workers", "replicas": nodes, "minReplicas": nodes, "maxReplicas": nodes}
@@ -95,8 +96,13 @@ def _exits(code: int) -> Manifest:
     return {"containerName": CONTAINER, "operator": "In", "values": [code]}
 
 
-def _pod(order: Order, own: Manifest, more_env: dict[str, str] | None = None) -> Manifest:
-    """`own` has the container's fields that are not the same in all pods."""
+def _pod(
+    order: Order, own: Manifest, more_env: dict[str, str] | None = None, is_head: bool = False
+) -> Manifest:
+    """`own` has the container's fields that are not the same in all pods.
+
+    Ray's head asks for no GPU, so it would not be let onto nodes that are tainted for those.
+    """
     site = order.site.kubernetes
     if order.site.job.image is None:
         raise UserError(
@@ -104,7 +110,8 @@ def _pod(order: Order, own: Manifest, more_env: dict[str, str] | None = None) ->
         )
     if ours := {"containers", "volumes", "restartPolicy", "subdomain"} & site.pod.keys():
         raise UserError(f"kubernetes.pod cannot have {min(ours)}, which Paceline sets.")
-    sources = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}} | {
+    shared = {"medium": "Memory", "sizeLimit": f"{max(order.requested_memory_gib // 2, 2)}Gi"}
+    sources = {"/dev/shm": {"emptyDir": shared}} | {
         path: {"persistentVolumeClaim": {"claimName": x}} if isinstance(x, str) else x
         for path, x in site.volumes.items()
     }
@@ -121,10 +128,11 @@ def _pod(order: Order, own: Manifest, more_env: dict[str, str] | None = None) ->
         "containers": [_given(container | own)],
         "volumes": [{"name": f"volume-{n}"} | x for n, x in enumerate(sources.values())],
         "terminationGracePeriodSeconds": order.grace_s,
-        "nodeSelector": site.node_selector,
+        "nodeSelector": None if is_head else site.node_selector,
         "affinity": _avoiding(order.slow_nodes),
     }
-    return {"metadata": {"labels": _labels(order)}, "spec": _given(spec) | site.pod}
+    metadata = {"labels": _labels(order), "annotations": None if is_head else site.annotations}
+    return {"metadata": _given(metadata), "spec": _given(spec) | site.pod}
 
 
 def _workdir(order: Order) -> str:
@@ -155,7 +163,9 @@ def _resources(order: Order) -> Manifest:
     site = order.site.kubernetes
     limits: Manifest = {site.gpu_resource: order.devices * order.has_gpus, **site.rdma}
     limits["memory"] = order.memory_gib and f"{order.memory_gib}Gi"
-    return _given({"requests": {"cpu": str(order.cores)}, "limits": _given(limits)})
+    memory = order.requested_memory_gib and f"{order.requested_memory_gib}Gi"
+    requests = _given({"cpu": str(order.cores), "memory": memory})
+    return _given({"requests": requests, "limits": _given(limits)})
 
 
 def _avoiding(nodes: list[str]) -> Manifest:

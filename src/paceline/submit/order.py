@@ -31,6 +31,8 @@ class Order:
     site: Site
     samplers: int = 0
     """Devices beside those, on Ray."""
+    planned_memory_gib: int = 0
+    """On the host, for each device."""
     slow_nodes: list[str] = field(default_factory=list)
     is_array: bool = False
     """If so, the nodes never meet, and each is to be told its `--shard`."""
@@ -60,6 +62,11 @@ class Order:
     def memory_gib(self) -> int:
         """On each node, or 0 to leave it to the scheduler."""
         return self.devices * (self.site.job.host_memory_gib or 0)
+
+    @property
+    def requested_memory_gib(self) -> int:
+        """On each node. A pod that requests none is the first to be evicted."""
+        return self.memory_gib or self.devices * self.planned_memory_gib
 
     @property
     def on_nodes(self) -> list[str]:

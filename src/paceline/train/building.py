@@ -26,7 +26,7 @@ def build(job: Job, world: World, is_frozen: bool = False) -> tuple[ParallelMode
     model = ParallelModel(inner, DTYPES[training.precision], *options)
     can_fork = isinstance(shape, Architecture) and shape.rope.steady_positions >= job.data.seq_len
     batcher = Batcher(
-        FlopCounter(shape, settings.lora),
+        FlopCounter(job.costs.workload.shape, settings.lora),
         training.micro_batch_tokens,
         job.layout,
         world.rank,

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.model.weight_files import other_base
 from paceline.spec.architecture import Architecture
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
 from paceline.spec.run_file import FIELDS, values_of
 from paceline.spec.settings import RunSettings
@@ -116,7 +117,7 @@ def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
         for name, each in data.mixture.items()
     }
     skips = {at: count for at, count in data.skip.items() if at <= step}
-    return values_of(settings) | {"data.mixture": weights, "data.skip": skips}
+    return dict(redacted(values_of(settings))) | {"data.mixture": weights, "data.skip": skips}
 
 
 def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> None:

@@ -10,12 +10,12 @@ from paceline.checkpoint.storage import is_url
 from paceline.data.changed_model import open_model
 from paceline.data.readers import absolute
 from paceline.data.run_data import RunData
-from paceline.model.foreign_files import require_causal_model
+from paceline.model.foreign_files import true_to_size
 from paceline.model.untrained_tokens import untrained_tokens
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.parallel.tuning import Tuning
 from paceline.planner.cost_model import CostModel
-from paceline.planner.layouts import given_layout, obstacle
+from paceline.planner.layouts import given_layout, require_sampler_fits
 from paceline.planner.placement import layer_costs, stage_ranges
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
@@ -30,8 +30,7 @@ from paceline.spec.functions import digest_of, made_absolute
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
 from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import LoraSettings, RunSettings
-from paceline.spec.shape import Shape
+from paceline.spec.settings import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
 from paceline.spec.source import ModelSource, locate_model
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
@@ -107,12 +106,12 @@ class Job:
 
 def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = True) -> Job:
     """Check the inputs, fill in the defaults and plan. A job's own settings give it again."""
-    from_scratch = settings.model.from_scratch
+    asked, from_scratch = settings, settings.model.from_scratch
     source = open_model(settings, weights=False)
     given_layout(settings.parallel, cluster.devices, source.architecture)
     require_consistent(settings, source.architecture)
     if not isinstance(shape := source.architecture, Architecture):
-        require_causal_model(source)
+        shape = true_to_size(shape, source.name, source.config)
     if source.revision and not from_scratch:
         locate_model(source.name, source.revision, weights=True)
     weights = None if from_scratch else WeightFiles(source)
@@ -128,8 +127,7 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
     backend = backend_of(local_device())
     if settings.training.precision == "fp8" and not backend.capabilities.float8_types:
         raise UserError(f"{backend.name} has no float8 matmuls. Use --precision bf16.")
-    if settings.training.is_rl:
-        _require_can_sample(settings, source.architecture, cluster.devices)
+    require_sampler_fits(settings, cluster.devices, shape)
     for examples in data.ways_to_describe():
         workload = own_workload(settings, shape, examples)
         if not is_training and isinstance(shape, Architecture) and not settings.lora.rank:
@@ -139,7 +137,9 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
         plan = make_plan(costs, strategy)
         if plan.fits and strategy.recompute in ("none", settings.training.recompute):
             break
-    return Job(override(settings, plan.settings), source, data, weights, costs, plan)
+    job = Job(override(settings, plan.settings), source, data, weights, costs, plan)
+    _require_length_fits(asked, job)
+    return job
 
 
 def _never_learned(settings: RunSettings, weights: WeightFiles, data: RunData) -> list[int]:
@@ -151,20 +151,15 @@ def _never_learned(settings: RunSettings, weights: WeightFiles, data: RunData) -
     return untrained_tokens(weights, {*summary.stop_ids, *summary.added_targets}, spare)
 
 
-def _require_can_sample(settings: RunSettings, shape: Shape, devices: int) -> None:
-    assert isinstance(shape, Architecture) and settings.data.seq_len
-    if settings.data.seq_len > (context := shape.rope.steady_positions):
+def _require_length_fits(asked: RunSettings, job: Job) -> None:
+    """Only the user can say whether long rows are to be cut, or the job to be made larger."""
+    if not (asked.data.seq_len or job.plan.fits) and (length := job.data.seq_len) > DEFAULT_SEQ_LEN:
         raise UserError(
-            f"--seq-len is {settings.data.seq_len:,}, and the model can sample {context:,} tokens."
+            f"The longest row needs {length:,} tokens, with which this run is predicted "
+            f"to take {job.plan.peak_memory_gib:,.1f} GiB on a device of "
+            f"{job.costs.cluster.device.memory_gib:,.1f} GiB. `paceline plan` says what would fit. "
+            f"--seq-len {DEFAULT_SEQ_LEN} cuts the rows, and --seq-len {length} tries them whole."
         )
-    if tp := settings.rl.sampler_tp:
-        reason = (
-            f"it does not divide {devices} devices"
-            if devices % tp
-            else obstacle(Layout(tp=tp), shape, 1)
-        )
-        if reason:
-            raise UserError(f"rl.sampler_tp = {tp} cannot work: {reason}.")
 
 
 def _resolved(settings: RunSettings, source: ModelSource, data: RunData) -> dict[str, Any]:

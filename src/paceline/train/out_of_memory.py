@@ -1,5 +1,6 @@
 """Say what held the memory when it ran out, and whether smaller micro-batches can help."""
 
+import re
 from contextlib import suppress
 
 import torch
@@ -17,6 +18,10 @@ ADVICE = (
     "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices; "
     "or try --recompute full."
 )
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED|Failed to CUDA \w*alloc"
+    r"|(hip|cuda)Error(OutOfMemory|MemoryAllocation)"
+)
 _HOLDERS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -28,8 +33,9 @@ _HOLDERS = {
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """NCCL, cuBLAS and the like take memory beside PyTorch's, and say so only in words."""
+    is_worded = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def explain(

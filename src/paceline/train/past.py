@@ -11,6 +11,7 @@ from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import Progress, RunState, model_files
 from paceline.checkpoint.storage import open_storage
 from paceline.spec.any_config import trainable_shape
+from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
@@ -46,7 +47,12 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
     if settings.checkpoint.dir:
         saved_by = state.settings.output.dir if state and not _saved(folder) else None
         require_own(open_storage(place), folder, saved_by, takes_over)
-    if checkpoint is None and last and folder.checkpoint_place(last) != place and _saved(folder):
+    if (
+        checkpoint is None
+        and last
+        and _has_moved(folder.checkpoint_place(last), place)
+        and _saved(folder)
+    ):
         raise UserError(
             f"This run's checkpoints are in {folder.checkpoint_place(last)}, and {place} has none. "
             "Move them there, or set checkpoint.dir as it was."
@@ -115,6 +121,10 @@ def _newest(place: str) -> Checkpoint | None:
     except CheckpointError as error:
         raise UserError(str(error)) from None
     return None
+
+
+def _has_moved(before: str, now: str) -> bool:
+    return without_credentials(before) != without_credentials(now)
 
 
 def _saved(folder: RunFolder) -> bool:

@@ -12,6 +12,7 @@ from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.run_file import PLANNED, values_of
 from paceline.spec.run_result import headline
+from paceline.spec.units import counted
 from paceline.train.job import Job
 from paceline.train.past import Past
 from paceline.train.progress import ProgressDisplay
@@ -133,7 +134,8 @@ def _describe(job: Job, world: World) -> str:
     return (
         f"Training {job.source.name} ({way}) on {world.size} x {backend_of(world.device).name} "
         f"{layout}in {settings.training.precision}: {order.per_epoch:,} {rows}, "
-        f"{order.steps:,} steps of {order.batch_size:,}, peak rate {settings.optimizer.lr:g}."
+        f"{counted(order.steps, 'step')} of {order.batch_size:,}, "
+        f"peak rate {settings.optimizer.lr:g}."
     )
 
 

@@ -58,7 +58,7 @@ def _sizes(job: Job) -> tuple[int, int]:
     elif job.weights:
         trained = whole = sum(map(math.prod, job.weights.shapes.values()))
     else:
-        trained = whole = count_parameters(shape)
+        trained = whole = count_parameters(job.costs.workload.shape)
     moments = DTYPES[optimizer.moments_dtype].itemsize * (1 if optimizer.name == "muon" else 2)
     files = sum(map(len, job.description.files.values()))
     is_adapter = settings.lora.rank and not settings.lora.merge

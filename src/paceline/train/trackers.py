@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import RunError
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.settings import RunSettings
@@ -45,9 +46,11 @@ def _wandb(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> Trac
             id=f"paceline-{round(folder.events()[0]['time'] * 1e6):x}",  # the same in each job
             resume="allow",
             dir=folder.path,
-            config=settings.model_dump(),
+            config=redacted(settings.model_dump()),
         )
     except wandb.errors.Error as error:
         raise RunError(f"Weights & Biases did not start: {error}") from None
     cleanup.enter_context(run)
-    return lambda step, values: run.log(dict(values), step=step)
+    # Its own step only grows, so it would ignore the steps that are taken again after a fault.
+    run.define_metric("*", step_metric="step")
+    return lambda step, values: run.log({**values, "step": step})

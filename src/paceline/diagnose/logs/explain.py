@@ -59,6 +59,7 @@ def explain(
     log: Log, into: Recording, marks: Sequence[tuple[float, str]] = (), when_slow: str = _TRACE
 ) -> None:
     """`when_slow` is the advice for a slow stretch."""
+    log.choose_job()
     steps, times, is_timed = log.step_times()
     loss_steps, losses = log.series("loss")
     last = int(max([*steps[-1:], *loss_steps[-1:]], default=0))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,12 @@ def number(value: Any) -> float | None:
     return found if found is None or abs(found) < _LARGEST else math.nan
 
 
+class _Job(NamedTuple):
+    values: dict[str, dict[int, float]]
+    restarts: list[tuple[int, int]]
+    reached: int
+
+
 @dataclass
 class Log:
     trainer: str = ""
@@ -72,17 +78,29 @@ class Log:
     """The step that each went back to, and the one that had been reached."""
     warnings: list[str] = field(default_factory=list)
     _reached: int = 0
+    _earlier: _Job | None = None
+    """The longest of those that came before the log last began again."""
 
     def add(self, step: Any, named: Iterable[tuple[str, Any]]) -> None:
         """Take the values whose names are known."""
         if (at := number(step)) is None or not 0 <= at < _MOST_STEP:
             return
-        for name, given in named:
-            kind, factor = quantity(name) or ("", 1)
-            if kind not in ("", "step") and (value := number(given)) is not None:
-                if kind == "loss":
-                    self._note_restart(int(at))
+        found = [(quantity(name) or ("", 1), number(given)) for name, given in named]
+        if any(kind == "loss" and value is not None for (kind, _), value in found):
+            self._note_restart(int(at))
+        for (kind, factor), value in found:
+            if kind not in ("", "step") and value is not None:
                 self.values[kind][int(at)] = value * factor
+
+    def choose_job(self) -> None:
+        """Where the log begins again and gets less far, that is another job. Keep the longest."""
+        if self._earlier and self._earlier.reached > self._reached:
+            self.warnings.append(
+                f"begins again after step {self._earlier.reached:,}, and then gets only to step "
+                f"{self._reached:,}. That is taken for another job, and is left out."
+            )
+            self.values, self.restarts, self._reached = self._earlier
+        self._earlier = None
 
     def _note_restart(self, step: int) -> None:
         """Ranks' lines may be a little out of order."""
@@ -91,6 +109,10 @@ class Log:
             step in losses
             and (self._reached - step) * len(losses) > _LEAST_REDONE_LINES * self._reached
         ):
+            if step == next(iter(losses)):  # the first of all, so it may be another job
+                if not self._earlier or self._reached >= self._earlier.reached:
+                    self._earlier = _Job(self.values, [*self.restarts], self._reached)
+                self.values = defaultdict(dict)
             self.restarts.append((step, self._reached))
             self._reached = step
         self._reached = max(self._reached, step)

@@ -15,6 +15,7 @@ from paceline.diagnose.schedules import draw_schedule
 from paceline.diagnose.timelines import phases as timelines
 from paceline.diagnose.timelines.phases import Phases
 from paceline.planner.simulator import StageTimes
+from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
 from paceline.spec.run_folder import RunFolder
 
@@ -30,7 +31,7 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
     if "samples" in (curves := post_training.read_curves(run)) and run.steps:
         post_training.explain_rewards(run, curves, found)
         find_incidents(run, found)
-        found.exhibits += [_memory(run), _events(marked)]
+        found.exhibits += [*_optimiser(run), _memory(run), _events(marked), _settings(log)]
         return found, log
     marks = [(each.step or 0, each.event.replace("_", " ")) for each in marked]
     logs.explain(
@@ -52,9 +53,28 @@ def explain(folder: RunFolder) -> tuple[Recording, Log]:
             found.exhibits.append(_schedule(run, run.phases))
     against_plan.compare(run, found)
     if run.steps:
-        found.exhibits.append(_memory(run))
-    found.exhibits.append(_events(marked))
+        found.exhibits += [*_optimiser(run), _memory(run)]
+    found.exhibits += [_events(marked), _settings(log)]
     return found, log
+
+
+def _optimiser(run: Run) -> list[Lines]:
+    steps = [each.step for each in run.steps]
+    curves = {
+        "Learning rate": np.array([each.lr for each in run.steps], float),
+        "Gradient norm": np.array([each.grad_norm for each in run.steps], float),
+    }
+    return [Lines(x, "Step", x, {x: (steps, y)}, is_from_zero=True) for x, y in curves.items()]
+
+
+def _settings(log: Log) -> Table:
+    from paceline.spec.run_file import values_of
+    from paceline.spec.settings import RunSettings
+
+    defaults = values_of(RunSettings())
+    rows = [{"Setting": k, "Value": x} for k, x in log.settings.items() if x != str(defaults[k])]
+    note = "Those that are not at their defaults."
+    return Table("Settings", rows, note, is_detail=True, is_prose=True)
 
 
 def _events(marked: list[Event]) -> Table:
@@ -85,7 +105,7 @@ def _log(run: Run, into: Recording) -> Log:
     try:
         settings = values_of(load_settings(run.folder.settings_file))
         log.settings = {
-            name: str(value) for name, value in settings.items() if name != "output.dir"
+            name: str(redacted(value)) for name, value in settings.items() if name != "output.dir"
         }
         into.figures["Model"] = settings["model.name"].removesuffix("/model").rpartition("/")[2]
     except UserError as error:

@@ -46,8 +46,9 @@ MARKED = (
 def find_incidents(run: Run, into: Recording) -> None:
     stepping_s = sum(each.step_time_s for each in run.steps)
     total_s = max(job_time_s([msgspec.structs.asdict(x) for x in run.events]), stepping_s, 1e-9)
-    into.facts["goodput"] = round(stepping_s / total_s, 4)
-    into.figures["Goodput"] = f"{stepping_s / total_s:.0%}"
+    # What slow steps took beyond their usual time did no more good than a stall does.
+    good = stepping_s / total_s * (1 - into.facts.get("lost_share", 0))
+    into.facts["goodput"], into.figures["Goodput"] = round(good, 4), f"{good:.0%}"
     _state(run, into)
     _faults(run, total_s, into)
     _slowdowns(run, total_s, into)

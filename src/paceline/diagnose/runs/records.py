@@ -37,6 +37,7 @@ class Step(msgspec.Struct):
     step_time_s: _Positive
     peak_memory_gib: _Figure
     loss: float | None = None
+    lr: float | None = None
     grad_norm: float | None = None
     mfu: _Figure | None = None
     skipped: str | None = None

@@ -31,6 +31,8 @@ class Key(NamedTuple):
     kind: str
     group: str
     size: int
+    route: tuple[int, int] | None = None
+    """The sender and the receiver of a message, if the trace names them."""
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Collectives:
     group_sizes: Ints
     """0 if unknown."""
     keys: dict[Key, Ints]
+    sequences: Ints
+    """PyTorch's own number for each, or -1."""
     numbers: Ints
     """The same on each member, or -1 if no other was found."""
     joined: Floats
@@ -67,7 +71,9 @@ def match(works: Sequence[Work]) -> tuple[list[Collectives], list[float]]:
     for key in dict.fromkeys(key for each in ranks for key in each.keys):
         members = [each for each in ranks if key in each.keys]
         pairing = _number_kernels if members[0].work.is_on_gpu else _number_messages
-        number = pairing if key.kind == _MESSAGE else _number_in_turn
+        number = pairing if key.kind == _MESSAGE and not key.route else _number_in_turn
+        if key.kind != _MESSAGE and all(_are_numbered(each, key) for each in members):
+            number = _number_as_recorded
         count = number(members, key, count)
     _join(ranks, count)
     return ranks, offsets
@@ -90,7 +96,8 @@ def _describe(work: Work) -> Collectives:
         known, kind = detail if detail.group else groups.get(lane, Detail()), names[name]
         is_sized = not (work.is_on_gpu or kind == "all_to_all")
         shared_kind = _MESSAGE if kind in ("send", "recv") else kind
-        keys[Key(shared_kind, known.group, detail.sent_bytes * is_sized)].append(row)
+        key = Key(shared_kind, known.group, detail.sent_bytes * is_sized)
+        keys[key._replace(route=_route(detail, trace.rank))].append(row)
         kinds.append(collective_kind(detail.collective) if detail.collective else kind)
         group_sizes.append(known.group_size)
         size = max(detail.sent_bytes, detail.received_bytes)
@@ -104,9 +111,16 @@ def _describe(work: Work) -> Collectives:
         np.array(sizes, float),
         np.array(group_sizes, np.int64),
         {key: np.array(rows) for key, rows in keys.items()},
+        np.array([-1 if each.sequence is None else each.sequence for each in details], np.int64),
         np.full(len(events), -1),
         trace.start[events],
     )
+
+
+def _route(detail: Detail, rank: int) -> tuple[int, int] | None:
+    if detail.target is not None:
+        return rank, detail.target
+    return None if detail.source is None else (detail.source, rank)
 
 
 def _align(ranks: list[Collectives]) -> list[float]:
@@ -150,6 +164,19 @@ def _offset(pairs: list[tuple[Floats, Floats]]) -> float:
     return best if misfit(best) < _MOST_MISFIT * misfit(0) else 0.0
 
 
+def _are_numbered(member: Collectives, key: Key) -> bool:
+    own = member.sequences[member.keys[key]]
+    return bool(own.min() >= 0 and len(np.unique(own)) == len(own))
+
+
+def _number_as_recorded(members: list[Collectives], key: Key, count: int) -> int:
+    known = np.unique(np.concatenate([each.sequences[each.keys[key]] for each in members]))
+    for member in members:
+        rows = member.keys[key]
+        member.numbers[rows] = count + np.searchsorted(known, member.sequences[rows])
+    return count + len(known)
+
+
 def _number_in_turn(members: list[Collectives], key: Key, count: int) -> int:
     """A group's members issue its collectives in one order, so one shift pairs them all."""
     first = max(members, key=lambda each: len(each.keys[key]))
@@ -167,7 +194,7 @@ def _number_in_turn(members: list[Collectives], key: Key, count: int) -> int:
 
 
 def _number_kernels(members: list[Collectives], key: Key, count: int) -> int:
-    """NCCL's sends and receives name no peer, so those that end together are taken for a pair."""
+    """Where sends and receives name no peer, those that end together are taken for a pair."""
     events = sorted(
         (float(each.ends[row]), float(each.starts[row]), place, row)
         for place, each in enumerate(members)

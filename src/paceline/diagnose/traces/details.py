@@ -42,6 +42,11 @@ class Detail(NamedTuple):
     group_size: int = 0
     shapes: tuple[tuple[int, ...], ...] = ()
     dtype: str = ""
+    source: int | None = None
+    target: int | None = None
+    """The rank that a receive is from, and that a send is to."""
+    sequence: int | None = None
+    """Its number in its group, which for a collective is the same on all members."""
 
 
 def detail_of(given: Arguments) -> Detail:
@@ -50,7 +55,10 @@ def detail_of(given: Arguments) -> Detail:
     size = _value_bytes(str(given.dtype))
     sent, received, ranks = map(_count, (given.sent, given.received, given.group_size))
     group = "" if given.group is None else str(given.group)
-    return Detail(sent * size, received * size, str(given.collective), group, ranks)
+    numbers = (given.source, given.target, given.sequence)
+    source, target, sequence = (x if x == _count(x) else None for x in numbers)
+    detail = Detail(sent * size, received * size, str(given.collective), group, ranks)
+    return detail._replace(source=source, target=target, sequence=sequence)
 
 
 def collective_kind(name: str) -> str:

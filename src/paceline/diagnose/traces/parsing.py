@@ -32,6 +32,9 @@ class Arguments(msgspec.Struct, gc=False):
     dtype: Any = None
     group: Any = msgspec.field(default=None, name="Process Group Name")
     group_size: Any = msgspec.field(default=None, name="Group size")
+    source: Any = msgspec.field(default=None, name="Src Rank")
+    target: Any = msgspec.field(default=None, name="Dst Rank")
+    sequence: Any = msgspec.field(default=None, name="Seq")
 
 
 class Event(msgspec.Struct, gc=False):

@@ -10,6 +10,7 @@ from typing import Any
 from paceline.planner.constants import Accuracy, Constants, MemoryConstants, TimeConstants
 from paceline.planner.framework import Framework
 
+_MOST_PCIE_GB_PER_S = 64
 _HARMLESS = re.compile(r"nvidia|amd|aws|geforce|instinct|sxm\d?|hbm\d?e?|oam|nvl72|[1-9]\d{0,3}gb")
 
 
@@ -26,7 +27,10 @@ def device_entry(name: str) -> dict[str, Any] | None:
         return None
     entry = merged(_inherited("devices", key), {"device": {"name": key}})
     sizes = [int(word[:-2]) for word in words if re.fullmatch(r"[1-9]\d{0,3}gb", word)]
-    if sizes and abs(sizes[0] / entry["device"]["memory_gib"] - 1) > 0.1:
+    if words & {"pcie", "nvl"} and entry["node_link"]["gb_per_s"] > _MOST_PCIE_GB_PER_S:
+        return None  # it is another card than its namesake
+    is_hosts = key.startswith(("gh", "gb"))  # "GH200 480GB" gives the memory of its CPU
+    if sizes and not is_hosts and abs(sizes[0] / entry["device"]["memory_gib"] - 1) > 0.1:
         entry["device"]["memory_gib"] = 0.99 * sizes[0]
     return entry
 

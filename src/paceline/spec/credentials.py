@@ -1,0 +1,54 @@
+"""Keep passwords, keys and signed queries out of all that is shown or stored."""
+
+import re
+from typing import Any
+
+_URL = re.compile(
+    r"""(?P<scheme>\b[a-z][a-z0-9+]{0,19})://(?:(?P<user>[^/\s"]*)@)?"""
+    r"""(?P<rest>[^\s?"'<>]*)(?:\?(?P<query>[\w.~%-]+=[^\s"'<>]*?)(?=[.,:;)]?(?:[\s"'<>]|$)))?""",
+    re.IGNORECASE,
+)
+# Any other part of a query may be a signature, whatever it is called.
+_PLAIN_QUERY = re.compile(
+    r"(download|raw|dl|export|format|id|file|name|split|part|ref|revision|version|versionId)=.*"
+)
+_SECRET_NAME = re.compile(
+    r"(TOKEN|KEY|PASS|_PWD|_PAT|AUTH|_SAS|_DSN)S?$|TOKEN_|(API|ACCESS|PRIVATE)_?KEY"
+    r"|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|CONNECTION_?STRING",
+    re.IGNORECASE,
+)
+_NAMES_A_FILE = re.compile(r"_(FILE|PATH|DIR)$|^GOOGLE_APPLICATION_CREDENTIALS$", re.IGNORECASE)
+_SWITCH = re.compile(r"|\d{1,3}|0x[\da-f]{1,4}|true|false|yes|no|on|off", re.IGNORECASE)
+_SECRET_VALUE = re.compile(
+    r"\b(hf_[A-Za-z]{30}|sk-[\w-]{20}|gh[pousr]_\w{30}|A[KS]IA[A-Z\d]{16})|PRIVATE KEY-----"
+    r"|(?i:password|accountkey)="
+)
+
+
+def without_credentials(text: str) -> str:
+    """With each URL in it as it may be shown."""
+    return _URL.sub(_bare, text) if "://" in text else text
+
+
+def redacted(value: Any) -> Any:
+    """A copy of settings or facts, `without_credentials` in any text."""
+    if isinstance(value, dict):
+        return {key: redacted(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(redacted, value))
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def is_secret(variable: str, value: str) -> bool:
+    """Of the environment, by its name or by the look of its value."""
+    if _SECRET_VALUE.search(value) or without_credentials(value) != value:
+        return True
+    is_named = _SECRET_NAME.search(variable) and not _NAMES_A_FILE.search(variable)
+    return bool(is_named and not _SWITCH.fullmatch(value))
+
+
+def _bare(url: re.Match[str]) -> str:
+    # Over HTTP a lone name is often a token. Elsewhere it is a user, or Azure's container.
+    user = "" if url["scheme"].lower().startswith("http") else (url["user"] or "").partition(":")[0]
+    query = "&".join(filter(_PLAIN_QUERY.fullmatch, (url["query"] or "").split("&")))
+    return f"{url['scheme']}://{user and f'{user}@'}{url['rest']}{query and f'?{query}'}"
