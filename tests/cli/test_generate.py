@@ -5,7 +5,7 @@ import pytest
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.cli.output import printable
+from paceline.spec.terminal import printable
 from tests.support.generation import engine_for
 
 GREEDY = api.Sampling(max_tokens=6, temperature=0)

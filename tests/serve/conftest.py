@@ -13,7 +13,7 @@ KEY = "a secret"
 class Server:
     """A real `paceline serve`, on a free port of loopback."""
 
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, key=KEY):
         command = [
             sys.executable,
             "-m",
@@ -23,7 +23,12 @@ class Server:
             "--name=tiny",
             "--port=0",
         ]
-        command += ["--precision=fp32", "--cache-gib=0.05", f"--api-key={KEY}", *flags]
+        command += [
+            "--precision=fp32",
+            "--cache-gib=0.05",
+            *[f"--api-key={key}"] * bool(key),
+            *flags,
+        ]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         said = self.process.stderr.readline()
         found = re.search(r"(http://127\.0\.0\.1:\d+)/v1", said)
@@ -59,7 +64,7 @@ class Server:
 @pytest.fixture(scope="module")
 def start():
     servers = []
-    yield lambda *arguments: servers.append(Server(*arguments)) or servers[-1]
+    yield lambda *given, **named: servers.append(Server(*given, **named)) or servers[-1]
     for each in servers:
         each.process.kill()
     assert not any("Traceback" in each.process.communicate()[1] for each in servers)

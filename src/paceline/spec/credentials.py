@@ -13,7 +13,7 @@ _PLAIN_QUERY = re.compile(
     r"(download|raw|dl|export|format|id|file|name|split|part|ref|revision|version|versionId)=.*"
 )
 _SECRET_NAME = re.compile(
-    r"(TOKEN|KEY|PASS|_PWD|_PAT|AUTH|_SAS|_DSN)S?$|TOKEN_|(API|ACCESS|PRIVATE)_?KEY"
+    r"(TOKEN|KEYS?|PASS|_PWD|_PAT|AUTH|_SAS|_DSN)$|TOKEN_|(API|ACCESS|PRIVATE)_?KEY"
     r"|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|CONNECTION_?STRING",
     re.IGNORECASE,
 )
