@@ -31,7 +31,7 @@ def test_a_job_on_one_machine_listens_only_on_loopback(commands):
 def test_a_state_without_the_secret_is_never_handed_to_pickle():
     store = dist.HashStore()
     ours, theirs = _SignedBackend(store, "ours"), _SignedBackend(store, "theirs")
-    assert ours.set_state(b"state")[0] == ours.get_state()[0] == b"state"
+    assert ours.set_state(b"state") == (b"state", ours.get_state()[1], True)
     assert theirs.get_state() is None
     store.set(ours._key, base64.b64encode(pickle.dumps("unsigned")))
     assert ours.get_state() is None and ours.set_state(b"anew")[2]

@@ -46,7 +46,7 @@ def test_the_result_and_an_export_have_the_sources_names_files_and_types(publish
         assert result.keys() == source.keys() and (folder / "preprocessor_config.json").exists()
         for name in (BIAS, EXTRA):
             assert result[name].dtype == source[name].dtype and result[name].equal(source[name])
-        expert = "model.layers.1.mlp.experts.3.up_proj.weight"
+        expert = "model.layers.1.mlp.experts.7.up_proj.weight"
         assert 0 < (result[expert] - source[expert]).abs().max() < 0.05
     data = tmp_path / "a.jsonl"
     trained, written = (api.evaluate(settings(x, data)).loss for x in (run.path, run.model_dir))

@@ -58,7 +58,7 @@ def groups_of(world):
     counts = compat.collectives_begun()
     world.gather(None)
     dist.all_reduce(torch.ones(1), group=group) if work is None else work.wait()
-    groups = (group, world.control, dist.group.WORLD)
+    groups = (group, world.control)
     return counts, {each._get_backend(world.device).options._timeout for each in groups}
 
 

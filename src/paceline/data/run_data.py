@@ -14,6 +14,7 @@ from paceline.data.corpus import Corpus
 from paceline.data.example import Example
 from paceline.data.order import BLOCK_TOKENS, WINDOW_BLOCKS, ExampleOrder
 from paceline.data.place import Place
+from paceline.data.readers import absolute
 from paceline.data.store import Reading
 from paceline.planner.workload import Examples
 from paceline.spec.architecture import Architecture, config_notices
@@ -72,6 +73,7 @@ class RunData:
         )
         """The chat template that a model without one is taught."""
         self.eval = held[0].in_windows_of(self.seq_len) if held else None
+        _require_held_out(self.train, self.eval, data.patterns)
         held_out = sum(each.order.held_out for each in self._sources)
         self.held_out_size = len(self.eval) if self.eval else held_out
         self._spent = (0, 0.0)
@@ -267,6 +269,15 @@ class RunData:
         if self.eval:
             return {"": range(len(self.eval))}
         return {x.name: [x.first + n for n in x.order.held_out_examples()] for x in self._sources}
+
+
+def _require_held_out(train: Corpus, held: Corpus | None, patterns: Sequence[str]) -> None:
+    """A glob or a folder may take the held-out file in too, unless the user has named it twice."""
+    both = {*train.sources} & {*(held.sources if held else ())}
+    if len(both) < len(train.sources) and (unmeant := both - {*map(absolute, patterns)}):
+        raise UserError(
+            f"{min(unmeant)} is held out, and --data takes it in too. Name the files to train on."
+        )
 
 
 def _require_consistent(settings: RunSettings) -> None:

@@ -74,6 +74,9 @@ def to_sample(row: Columns, raw: bool) -> Sample | None:
             raise refusal([row.names["completion"]], "column", "The chat has its reply already.")
     elif turns and not is_blank(reply):
         turns += _as_turns(row, reply, "assistant")
+    asked = [each.message["content"] for each in turns if each.message["role"] != "assistant"]
+    if asked and all(map(is_blank, asked)):
+        return None
     return chat if (chat := _chat(row, turns)) and chat.replies else None
 
 

@@ -114,14 +114,18 @@ class _SignedBackend(C10dRendezvousBackend):
         super().__init__(store, _NAME)
         self._secret = key
 
-    def set_state(self, state: bytes, token: Any = None) -> Any:
-        return super().set_state(secret.signed(self._secret, state), token)
-
-    def _decode_state(self, base64_state: Any) -> tuple[bytes, Any] | None:
+    def get_state(self) -> tuple[bytes, Any] | None:
+        held: Any = self._call_store("get", self._key)
         with suppress(secret.Forged, RendezvousStateError):
-            found = super()._decode_state(base64_state)
+            found = self._decode_state(held)
             return found and (secret.verified(self._secret, found[0]), found[1])
-        self._store.compare_set(self._key, base64_state, self._NULL_SENTINEL)
+        self._store.compare_set(self._key, held, self._NULL_SENTINEL)
+        return None
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        with suppress(secret.Forged):
+            found = super().set_state(secret.signed(self._secret, state), token)
+            return found and (secret.verified(self._secret, found[0]), *found[1:])
         return None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 _URL = re.compile(
     r"""(?P<scheme>\b[a-z][a-z0-9+]{0,19})://(?:(?P<user>[^/\s"]*)@)?"""
-    r"""(?P<rest>[^\s?"'<>]*)(?:\?(?P<query>[\w.~%-]+=[^\s"'<>]*?)(?=[.,:;)]?(?:[\s"'<>]|$)))?""",
+    r"""(?P<rest>(?:(?!::\w+://)[^\s?"'<>])*)"""
+    r"""(?:\?(?P<query>[\w.~%-]+=[^\s"'<>]*?)(?=[.,:;)]?(?:[\s"'<>]|$)))?""",
     re.IGNORECASE,
 )
 # Any other part of a query may be a signature, whatever it is called.
