@@ -1,7 +1,9 @@
 """Generation with SmolLM2-135M-Instruct in fp32, beside transformers and llama.cpp. Usage:
 
 micromamba create -p /tmp/llama -c conda-forge llama.cpp
-python -m benchmarks.generation [--llama /tmp/llama/bin/llama-server] [batch alone prefix adapters]
+python -m benchmarks.generation [--llama /tmp/llama/bin/llama-server] [PART ...]
+
+The parts are batch, alone, prefix, many and adapters.
 """
 
 import argparse
@@ -17,8 +19,9 @@ import torch
 from benchmarks.chats import Request, chat_requests, write_adapter
 from benchmarks.harness import MODEL, isolated, print_table
 from paceline import api
+from paceline.data.tokenizer import Tokenizer
 from paceline.spec.architecture import Architecture
-from paceline.spec.source import fetch_config
+from paceline.spec.source import fetch_config, locate_model
 
 ADAPTER_RANKS = (8, 16) * 4
 LLAMA_FLAGS = ("-ctk f32 -ctv f32", "")  # its own choice of cache is fp16
@@ -95,6 +98,12 @@ def llama(requests: Sequence[Request], program: str, slots: int, flags: str) -> 
     return seconds_for(program, requests, slots, flags)
 
 
+def short_requests(count: int) -> list[Request]:
+    """Unlike prompts that begin alike and share little, which is the prefix cache's worst case."""
+    encode = Tokenizer(locate_model(MODEL, weights=False)).backend.encode
+    return [Request(encode(f"Is {n} prime?").ids, 1) for n in range(count)]
+
+
 def compare(title: str, requests: Sequence[Request], contenders: dict[str, Contender]) -> None:
     seconds = {name: isolated(each, requests) for name, each in contenders.items()}
     made, first = sum(each.new_tokens for each in requests), next(iter(seconds.values()))
@@ -127,7 +136,9 @@ def adapters(requests: Sequence[Request]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["batch", "alone", "prefix", "adapters"])
+    parser.add_argument(
+        "parts", nargs="*", default=["batch", "alone", "prefix", "many", "adapters"]
+    )
     parser.add_argument("--llama", help="the path of llama-server")
     arguments, requests = parser.parse_args(), chat_requests()
     slots = {"batch": (16, 64), "alone": (1,)} if arguments.llama else {}
@@ -136,10 +147,12 @@ def main() -> None:
         | {f"transformers, continuous, up to {n}": partial(continuously, size=n) for n in (16, 64)},
         "alone": {"transformers": partial(in_batches, size=1)},
         "prefix": {"Without the prefix cache": partial(paceline, shares=False)},
+        "many": {"Without the prefix cache": partial(paceline, shares=False)},
     }
     other = {
         "alone": [Request(requests[0].prompt, 256)],
         "prefix": chat_requests(prefix_tokens=1000),
+        "many": short_requests(5000),
     }
     for part in arguments.parts:
         if part == "adapters":

@@ -55,7 +55,7 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed_or_gone(paceline):
     paceline("train whole/run.toml --steps 3 --accept-changes")
     for line in ("generate --model own Hi", "eval --model own/model --data chats.jsonl"):
         assert "not those that the adapter was trained on" in paceline(line, status=2)
-    with api.Engine("whole") as engine:
+    with api.Engine("whole") as engine, pytest.raises(api.UserError, match="was trained on"):
         engine.add_adapter("asked for", "own")
 
     shutil.move("whole", "moved")

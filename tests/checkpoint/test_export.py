@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from paceline.checkpoint import tensor_files
-from paceline.checkpoint.export import Description, export
+from paceline.checkpoint.export import Description, Origin, export
 from paceline.model.weight_files import WeightFiles
 from paceline.spec.settings import LoraSettings
 from tests.support import oracle
@@ -24,7 +24,7 @@ def train_and_export(world, setup, folder, steps):
     for seed in range(steps):
         rank.step(unequal_documents(seed), lr=1e-2)
     files, description = WeightFiles(rank.source), Description.of(rank.source)
-    base = (files, files.digest()) if setup.lora.merge else None
+    base = Origin(files, files.digest())
     export(rank.model.weights(), world, folder, description, setup.lora, torch.float32, base)
     return rank.gradients(unequal_documents(9))
 

@@ -1,12 +1,15 @@
 import io
 import json
+import shutil
 
 import pytest
 
 from paceline import api
 from paceline.cli.main import main
 from paceline.spec.terminal import printable
+from tests.support.examples import write_jsonl
 from tests.support.generation import engine_for
+from tests.support.models import TEMPLATE, save_tokenizer
 
 GREEDY = api.Sampling(max_tokens=6, temperature=0)
 
@@ -62,3 +65,30 @@ def test_a_file_of_prompts_in_any_form_is_answered_in_order(tiny, generate, tmp_
 def test_a_bad_row_is_named_before_any_is_answered(generate, tmp_path):
     (path := tmp_path / "a.txt").write_text("Fine\n" + "long " * 99)
     assert f"{path}:2: The prompt has" in generate(f"--file={path}", status=2)
+
+
+def test_a_file_is_read_as_train_reads_it(tiny, generate, tmp_path):
+    def lengths(name, text, *flags):
+        (tmp_path / name).write_text(text)
+        rows = generate(f"--file={tmp_path / name}", "--json", "--raw", *flags).splitlines()
+        return [json.loads(each)["prompt_tokens"] for each in rows]
+
+    assert lengths("a.csv", "id,prompt\n1,ab\nid,prompt\n2,c\n") == [2, 1]
+    assert lengths("a.tsv", 'id\tprompt\n1\t"a" b\n2\tc\n') == [5, 1]
+    for text, words in {
+        'prompt\n"a\nb\n': "quotes do not pair",
+        "prompt,hint\na,b\n": "hint",
+    }.items():
+        (tmp_path / "b.csv").write_text(text)
+        assert words in generate(f"--file={tmp_path}/b.csv", status=2)
+    assert lengths("b.csv", text, "--set=data.ignore=hint") == [1]
+
+
+def test_a_rows_tools_are_in_its_prompt(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    save_tokenizer(model, "{% for x in tools or [] %}{{ x.function.name }}{% endfor %}" + TEMPLATE)
+    rows = [{"prompt": "a"}, {"prompt": "a", "tools": [{"name": "price"}]}]
+    flags = f"--file={write_jsonl(tmp_path / 'a.jsonl', rows)}", "--max-tokens=1", "--json"
+    assert main(["generate", f"--model={model}", *flags]) == 0
+    plain, more = (json.loads(x)["prompt_tokens"] for x in capsys.readouterr().out.splitlines())
+    assert more - plain == len("price")

@@ -4,7 +4,9 @@ import pytest
 
 from paceline import api
 from paceline.data.template import ChatTemplate
+from paceline.planner.clusters import make_cluster
 from paceline.spec.errors import UserError
+from paceline.train.job import prepare_job
 from tests.support.examples import chat, write_jsonl
 from tests.support.training import settings
 from tests.support.ways_out import settings_named_in
@@ -48,3 +50,20 @@ def test_an_example_for_each_reply_takes_no_more_work_than_its_tokens(read, tmp_
     corpus = read(path, data__turns="each", data__seq_len=1024)
     assert len(corpus) == 26 and corpus.summary.counts["too_long"] == 500 - 26
     assert sum(rendered) < 3000  # 500,000 if every prefix were laid out
+
+
+def test_past_the_memory_the_user_chooses(tiny, tmp_path):
+    model, path = tiny(max_position_embeddings=1 << 20), chats_of(tmp_path, 500_000)
+    device = {"name": "small", "kind": "cpu", "fp32_tflops": 1, "memory_gb_per_s": 9}
+    links = {name: {"gb_per_s": 1} for name in ("node_link", "network")}
+    cluster = make_cluster({"device": device | {"memory_gib": 2}, "devices": 1} | links)
+    with pytest.raises(UserError, match=r"needs 500,020 tokens.* --seq-len 2048 cuts"):
+        prepare_job(settings(model, path), cluster)
+    assert prepare_job(settings(model, path, data__seq_len=2048), cluster).plan.fits
+
+
+def test_a_glob_may_not_take_in_the_held_out_file(read, tmp_path):
+    held_out = write_jsonl(tmp_path / "b.jsonl", [{"messages": chat("q", "b")}])
+    assert len(read(chats_of(tmp_path, 1), data__eval=str(held_out))) == 1
+    with pytest.raises(UserError, match=r"b\.jsonl is held out"):
+        read(tmp_path / "*.jsonl", data__eval=str(held_out))

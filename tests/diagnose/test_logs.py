@@ -211,3 +211,15 @@ def test_a_warm_up_is_not_the_start_of_a_later_rise():
     times = np.array([2.0] * 3 + [1.0] * 17 + [2.0] * 380)
     (rise,) = find_pace(np.arange(1.0, 401), times, np.ones(400)).rises
     assert rise.first_step == 21
+
+
+@pytest.mark.parametrize(("later_steps", "again"), [(60, 0), (300, 199)])
+def test_a_log_that_begins_again_is_of_another_job_unless_it_gets_as_far(
+    tmp_path, later_steps, again
+):
+    first = megatron_log([1.0] * 30 + [3.0] * 20 + [1.0] * 150)
+    (tmp_path / "log").write_text(first + megatron_log([1.0] * later_steps))
+    found = facts(tmp_path)
+    slow = [(each["first_step"], each["last_step"]) for each in found["slow_periods"]]
+    assert (found["steps_taken_again"], slow) == (again, [] if again else [(31, 50)])
+    assert any("another job" in each for each in found["warnings"]) == (not again)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.diagnose import sources
+from paceline.diagnose.traces import collectives
 from tests.support.recordings import event, facts, titles, trace_text, write_gpu_job
 
 
@@ -197,3 +198,25 @@ def test_two_slow_ranks_do_not_hide_each_other_even_if_the_traces_name_no_ranks(
     assert shares["Ranks 1, 4 make the others wait"] == pytest.approx(
         1 - healthy_us / step_us, abs=0.01
     )
+
+
+def test_messages_that_end_together_are_paired_by_their_peers_and_collectives_by_number(
+    tmp_path, monkeypatch
+):
+    def kernel(name, start, end, kind, **more):
+        more |= {"Collective name": kind, "Process Group Name": (kind[:3] == "all" and "1") or "0"}
+        return event("kernel", f"ncclDevKernel_{name}", start, end - start, (0, 20), **more)
+
+    for rank, peer in enumerate((3, 2, 1, 0)):
+        kind, key = ("send", "Dst Rank") if rank < 2 else ("recv", "Src Rank")
+        events = [kernel("SendRecv", 1000 + 100 * rank, 5000 + rank, kind, **{key: peer})]
+        # The last rank began to record later, and all of these overlap.
+        numbers = range(8 if rank == 3 else 7, 9)
+        events += [kernel("AllReduce", 6000 + n, 9000 - n, "allreduce", Seq=n) for n in numbers]
+        events.append(event("kernel", "gemm", 0, 900, (0, 7)))
+        (tmp_path / f"rank{rank}.json").write_text(trace_text(events, rank, 4))
+    matched, join = [], collectives._join
+    monkeypatch.setattr(collectives, "_join", lambda x, n: join(x, n) or matched.extend(x))
+    facts(tmp_path)
+    messages, lasts = ([each.numbers[at] for each in matched] for at in (0, -1))
+    assert messages == messages[::-1] and messages[0] != messages[1] and len({*lasts}) == 1

@@ -6,6 +6,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.inference import pages as paging
 from paceline.inference.pages import PageTree
 from paceline.inference.scheduler import PATIENCE_STEPS, Scheduler, Sequence
 
@@ -137,3 +138,14 @@ def test_a_sequence_whose_adapter_is_not_ready_holds_up_no_other():
 def test_they_load_no_torch():
     code = "import sys, paceline.inference.scheduler; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_a_match_compares_few_pages_however_many_begin_alike(monkeypatch):
+    tree, compared, shared = PageTree(3000), [], paging._shared
+    for number in range(2000):
+        tree.extend(path := [], None, [1, 2, number // 50, number % 50])
+        tree.fill(path, 0, 4)
+        tree.release(path)
+    monkeypatch.setattr(paging, "_shared", lambda *both: compared.append(0) or shared(*both))
+    assert [tree.match(None, [1, 2, 7, last]).ready for last in (9, 77)] == [4, 3]
+    assert len(compared) <= 8

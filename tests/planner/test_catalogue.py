@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline import api
 from paceline.planner import catalogue
 from paceline.planner.clusters import load_cluster
 from paceline.planner.matrices import count_parameters
@@ -111,3 +112,29 @@ def test_any_name_is_a_cluster_or_a_worded_mistake(name):
         assert load_cluster(name).devices >= 1
     except UserError as error:
         assert "device" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops", "memory_gib", "memory_gb_per_s", "has_nvlink"),
+    [
+        ("NVIDIA GH200 480GB", 989, 96, 4000, True),
+        ("NVIDIA GH200 144G HBM3e", 989, 141, 4900, True),
+        ("NVIDIA H800 PCIe", 756, 80, 2000, False),
+        ("NVIDIA A800 80GB PCIe", 312, 80, 1935, False),
+        ("NVIDIA A100-PCIE-40GB", 312, 40, 1555, False),
+    ],
+)
+def test_a_card_has_its_own_datasheet(name, tflops, memory_gib, memory_gb_per_s, has_nvlink):
+    cluster = load_cluster(name)
+    assert (cluster.device.bf16_tflops, cluster.device.memory_gb_per_s) == (tflops, memory_gb_per_s)
+    assert cluster.device.memory_gib == pytest.approx(memory_gib, rel=0.02)
+    assert (cluster.node_link.gb_per_s > 64) == has_nvlink
+
+
+def test_a_plan_of_dpo_has_both_sides_and_the_reference():
+    values = {"model.name": "llama3-8b", "parallel.cluster": "8xh100", "training.steps": 100}
+    tuning, dpo = (
+        api.plan(api.load_settings(None, values | {"training.objective": each})).plans[0]
+        for each in ("next_token", "dpo")
+    )
+    assert dpo.days / tuning.days == pytest.approx(2 * 4 / 3, rel=0.1)

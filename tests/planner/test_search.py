@@ -89,11 +89,14 @@ def test_days_and_cost_follow_from_the_rate():
 
 
 @pytest.mark.parametrize(
-    ("model", "cluster", "reason"),
-    [("dbrx", "64xh100", "this model"), ("qwen3-8b", "16xtrainium2", "trainium2")],
+    ("model", "cluster", "framework", "reason"),
+    [
+        ("dbrx", "64xh100", "megatron", "megatron"),
+        ("qwen3-8b", "16xtrainium2", "paceline", "trainium2"),
+    ],
 )
-def test_what_can_only_be_planned_is_marked_and_gets_no_run_file(model, cluster, reason):
-    report = api.plan(settings := asking(model, cluster), top=1)
+def test_what_can_only_be_planned_is_marked_and_gets_no_run_file(model, cluster, framework, reason):
+    report = api.plan(settings := asking(model, cluster), framework=framework, top=1)
     assert reason in report.plans[0].plan_only
     with pytest.raises(api.UserError, match=reason):
         api.planned_settings(settings, report)

@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline import api
+from paceline.api.checks import for_rl
 from paceline.data.questions import Prompt
+from paceline.data.run_data import RunData
 from paceline.data.tokenizer import Tokenizer
 from paceline.rl.environments import tool_calls
 from paceline.rl.episodes import Episode, Group
@@ -15,11 +18,13 @@ from paceline.rl.rewards import boxed_math, exact_match, final_number
 from paceline.rl.sampler import Sampled
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
+from paceline.spec.errors import UserError
 from paceline.spec.settings import RlSettings
 from paceline.spec.source import locate_model
-from tests.support.examples import chat
-from tests.support.models import save_description
+from tests.support.examples import chat, write_jsonl
+from tests.support.models import TEMPLATE, save_description
 from tests.support.post_training import REWARDS
+from tests.support.training import settings
 
 PROMPT = Prompt([1], chat("Hi"), None, "Hi", False, "", "", {})
 
@@ -113,3 +118,48 @@ def test_a_template_that_drops_reasoning_changes_nothing_that_was_drawn(tmp_path
         ids = turns.between(PROMPT, episode, [{"role": role, "content": "Sure?"}])
         expected = f"\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
         assert tokenizer.backend.decode(ids, skip_special_tokens=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_right"),
+    [
+        (r"\boxed{61{,}250}", "61250", True),
+        (r"\boxed{1,\!200,\!000}", "1200000", True),
+        (r"\boxed{9\,800}", "9,800", True),
+        (r"\boxed{-\$12}", "-12", True),
+        (r"-\frac12", "-0.5", True),
+        (r"7{,}000", r"4{,}000", False),
+    ],
+)
+def test_numbers_in_latex_are_read_as_math_verify_reads_them(text, answer, is_right):
+    assert final_number(text, answer) == is_right
+
+
+def previewed(tmp_path, rows, **values):
+    path, model = write_jsonl(tmp_path / "a.jsonl", rows), save_description(tmp_path / "model")
+    asked = for_rl(settings(model, path, **{"rl__rewards": ["exact_match"]} | values))
+    return RunData(asked, locate_model(str(model), weights=False)).train.prompt(0)
+
+
+@pytest.mark.parametrize("named", [{}, {"completion": "reward_model"}])
+def test_verls_answer_is_its_ground_truth(tmp_path, named):
+    row = {"prompt": chat("Q"), "reward_model": {"style": "rule", "ground_truth": "31"}}
+    row |= {"data_source": "a", "ability": "b", "extra_info": {"index": 0}}
+    assert previewed(tmp_path, [row], data__columns=named).answer == "31"
+
+
+def test_a_column_goes_to_ones_own_reward_and_is_refused_beside_the_built_in_ones(tmp_path):
+    rows = [{"question": "Q", "answer": "1", "choices": ["x", "y"]}]
+    with pytest.raises(UserError, match="column choices would not be used"):
+        previewed(tmp_path, rows)
+    assert previewed(tmp_path, rows, rl__rewards=["own.py:f"]).columns["choices"] == ["x", "y"]
+
+
+def test_a_dry_run_shows_the_environments_tools(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "class Shop:\n    def price(self, item: str) -> int:\n        'Looks it up.'\n"
+    )
+    model = save_description(tmp_path / "model", template="{{ tools | tojson }}" + TEMPLATE)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q"}])
+    values = {"rl__rewards": ["regex:a"], "rl__environment": f"{tmp_path}/own.py:Shop"}
+    assert "price" in api.preview_rl(settings(model, path, **values)).samples[0][0].text

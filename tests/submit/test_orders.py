@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import yaml
@@ -177,7 +178,63 @@ def test_the_first_host_of_a_slurm_list():
 
 
 def test_workers_on_ray_see_their_nodes_gpus_unless_the_nodes_differ():
-    places = [{"node": node, "gpus": gpu} for node in "ab" for gpu in "26"]
+    places = [
+        {"node": node, "gpus": gpu, "variable": "HIP_VISIBLE_DEVICES"}
+        for node in "ab"
+        for gpu in "26"
+    ]
     seen = [[*each.values()] for each in node_environments(places)]
+    assert node_environments(places)[0]["HIP_VISIBLE_DEVICES"] == "2,6"
     assert seen == [["2", "2,6", "0"], ["2", "2,6", "1"]] * 2
     assert [[*x.values()] for x in node_environments(places[:3])] == [["1", x, "0"] for x in "262"]
+
+
+def test_pods_ask_for_what_is_planned_and_rays_head_for_no_gpu_node(project):
+    site = {"volumes": {str(project.path): "work"}, "node_selector": {"pool": "gpu"}}
+    site["annotations"] = {"k8s.v1.cni.cncf.io/networks": "rdma"}
+    project.cluster(**H100S, job={"image": "image"}, kubernetes=site)
+    cluster = yaml.safe_load(sent("kuberay"))["spec"]["rayClusterSpec"]
+    head, worker = cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]
+    assert "nodeSelector" not in head["spec"] and worker["spec"]["nodeSelector"] == {"pool": "gpu"}
+    assert worker["metadata"]["annotations"] == site["annotations"]
+    assert worker["spec"]["containers"][0]["resources"]["requests"]["memory"] == "10Gi"
+    assert worker["spec"]["volumes"][0]["emptyDir"]["sizeLimit"] == "5Gi"
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        {"job": {"env": {"PGPASSWORD": "hunter2"}}},
+        {"slurm": {"setup": ["export DB_PASS='hunter2'"]}},
+    ],
+)
+def test_no_secret_goes_into_a_script(project, site):
+    project.cluster(**H100S, **site)
+    with pytest.raises(api.UserError, match=r"PASS.* looks like a secret") as caught:
+        sent("slurm")
+    assert "hunter2" not in str(caught.value)
+    project.cluster(**H100S, slurm={"setup": ["export PGPASSWORD=$(cat ~/password)"]})
+    assert "$(cat ~/password)" in sent("slurm")
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "words"),
+    [
+        ("qwen3_moe", {"lora.rank": 4, "lora.targets": "up_proj"}, "only q_proj"),
+        ("gpt2", {"parallel.layout": "tp=2"}, "with dp and fsdp only"),
+        ("gpt2", {"lora.rank": 4}, "needs Paceline's own decoder"),
+        ("gpt2", {"training.objective": "grpo", "rl.rewards": "regex:a"}, "`paceline train` takes"),
+        ("llama", {"data.columns.text": "body"}, "makes no row"),
+    ],
+)
+def test_plan_submit_a_dry_run_and_train_refuse_alike(project, tiny, family, values, words):
+    project.cluster(**H100S)
+    model = tiny(family, **EXPERTS if "moe" in family else {})
+    asked = api.load_settings("run.toml", values | {"model.name": str(model)})
+    train = api.rl if asked.training.is_rl else api.train
+    for command in (api.plan, partial(api.submit, to="slurm", dry_run=True), api.preview, train):
+        with pytest.raises(api.UserError, match=words):
+            command(asked)

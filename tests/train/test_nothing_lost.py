@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from paceline import api
+from paceline.cli.main import main
 from paceline.spec.run_folder import RunFolder
 from tests.support.examples import write_chats
 from tests.support.stopping import train_until, weights
@@ -30,7 +31,7 @@ def test_a_result_is_not_replaced_by_a_run_that_cannot_continue_it(tiny, data, t
     largest.write_bytes(content)
     longer = settings(tiny(), data, run.path, **values | {"training__steps": 6})
     for _ in range(2):  # the first sets the damaged checkpoint aside
-        with pytest.raises(api.UserError, match="finished at step 4, and has no sound"):
+        with pytest.raises(api.UserError, match="finished at step 4, and has no checkpoint"):
             api.train(longer, accept_changes=True)
     assert (weights(run), run.settings_file.read_text(), run.metrics()) == before
     assert run.is_finished and train(run.path, data, tmp_path / "further", **STEPS).is_finished
@@ -97,3 +98,15 @@ def test_a_disk_that_is_too_small_is_refused_with_the_size(tiny, data, tmp_path,
         with pytest.raises(api.UserError, match=r"needs [\d.]+ MB .* up to 3 checkpoints"):
             train(tiny(), data, tmp_path / "run", **values)
         assert not RunFolder(tmp_path / "run").metrics()
+
+
+def test_an_adapter_as_the_model_is_told_a_way_out_that_works(tiny, data, tmp_path):
+    run = train(tiny(), data, tmp_path / "run", lora__rank=2, **STEPS)
+    with pytest.raises(api.UserError, match=f"`paceline export --merge` .* {run.path}"):
+        train(run.path, data, tmp_path / "next")
+    assert (
+        main(["export", "--merge", str(run.path), f"--out={tmp_path}/whole"]) == 0
+        and train(tmp_path / "whole", data, tmp_path / "next").is_finished
+    )
+    with pytest.raises(api.UserError, match=r"model\. PEFT's merge_and_unload"):
+        train(shutil.copytree(run.model_dir, tmp_path / "copy"), data, tmp_path / "other")

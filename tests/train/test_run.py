@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
 from paceline import api
 from paceline.data.run_data import RunData
+from paceline.diagnose.exhibits import Lines
+from paceline.report.charts import figure
 from paceline.spec.run_folder import RunFolder
 from paceline.spec.source import locate_model
 from tests.support import oracle
@@ -142,3 +145,28 @@ def test_weights_and_biases_gets_the_same_losses(tiny, chats, tmp_path, monkeypa
         wandb.teardown()
     (log,) = folder.path.glob("wandb/offline-run-*/*.wandb")
     assert all(f"{loss:.12f}"[:-3].encode() in log.read_bytes() for loss in column(folder, "loss"))
+
+
+def test_weights_and_biases_is_given_steps_that_are_taken_again(tiny, chats, tmp_path, monkeypatch):
+    run = mock.MagicMock()
+    monkeypatch.setattr("wandb.init", lambda **_: run)
+    train(tiny(), chats, tmp_path / "run", output__wandb_project="test")
+    run.define_metric.assert_called_once_with("*", step_metric="step")
+    assert [(x.args[0]["step"], x.kwargs) for x in run.log.call_args_list] == [(1, {}), (2, {})]
+
+
+def test_the_report_has_the_optimisers_curves_and_counts_slow_steps_against_goodput(
+    tiny, chats, tmp_path
+):
+    folder = train(tiny(), chats, tmp_path / "run", training__steps=40, training__batch_size=1)
+    steps = [
+        x | {"step_time_s": 500.0 if 10 <= x["step"] < 20 else 100.0} for x in folder.metrics()
+    ]
+    write_jsonl(folder.path / "metrics.jsonl", [each | {"tokens": 9} for each in steps])
+    found = api.diagnose(folder.path, html=tmp_path / "page.html").as_dict()
+    assert found["lost_share"] > 0.4 and found["goodput"] + found["lost_share"] == pytest.approx(1)
+    page = (tmp_path / "page.html").read_text()
+    assert all(each in page for each in ("Learning rate", "Gradient norm", "training.batch_size"))
+    assert figure(Lines("Share", "", "", {"None": ([1, 2], [0, 0])}))["layout"]["yaxis"][
+        "range"
+    ] == [0, 1]

@@ -235,10 +235,10 @@ class Question:
         from paceline.data.tokenizer import Tokenizer
 
         try:
-            Tokenizer(source := open_model(self.settings, weights=False))
             data = self.settings.data
             find_sources(each for each in data.patterns if not is_prepared(each))
             find_sources((each for each in data.eval if not is_prepared(each)), "validation")
+            Tokenizer(source := open_model(self.settings, weights=False))
         except UserError as error:
             if is_needed:
                 raise

@@ -49,7 +49,12 @@ def with_checkpoint(source: str, step: int | str | None, use: Callable[[Checkpoi
 def _used(storage: Storage, step: int, run: RunFolder | None, use: Callable[[Checkpoint], T]) -> T:
     checkpoint = Checkpoint(storage, step)
     is_shared = run and storage.place != str(run.path / "checkpoints")
-    if run and is_shared and (state := RunState.of(checkpoint)):
+    if (
+        run
+        and is_shared
+        and (state := RunState.of(checkpoint))
+        and state.was_saved_in(storage.place)
+    ):
         saver, saved = Path(state.settings.output.dir), run.events("checkpoint_saved")
         if saver.resolve() != run.path.resolve() and all(x["step"] != step for x in saved):
             raise UserError(

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.reader import Checkpoint
+from paceline.checkpoint.storage import place_name
 from paceline.data.place import Place
 from paceline.spec.credentials import redacted
 from paceline.spec.settings import RunSettings
@@ -41,6 +42,11 @@ class RunState(BaseModel, frozen=True):
         """None for a checkpoint of someone's own training loop."""
         stored = checkpoint.state.get("run")
         return None if stored is None else cls.model_validate(stored)
+
+    def was_saved_in(self, place: str) -> bool:
+        """Whether that is the `checkpoint.dir` of the run that saved it."""
+        own = self.settings.checkpoint.dir
+        return own is not None and place_name(own) == place_name(place)
 
     def dump(self) -> dict[str, Any]:
         return {"step": self.progress.step, "run": redacted(self.model_dump(mode="json"))}

@@ -30,6 +30,12 @@ def is_url(place: str) -> bool:
     return "://" in place
 
 
+def place_name(place: str) -> str:
+    """The same however it is spelt."""
+    text = without_credentials(place).removeprefix("file://")
+    return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().resolve())
+
+
 def open_storage(place: str | os.PathLike[str]) -> "Storage":
     text = os.fspath(place).removeprefix("file://")
     return ObjectStore(text) if is_url(text) else Folder(Path(text).expanduser().absolute())

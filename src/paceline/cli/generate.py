@@ -1,26 +1,10 @@
 """`paceline generate`."""
 
 import argparse
-import dataclasses
-import json
-import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from paceline.cli.engine_flags import add_engine_flags, engine_settings
-from paceline.data.messages import Turn
-from paceline.data.samples import Chat
-from paceline.data.unused import at_place
-from paceline.spec.errors import RunError, UserError
-from paceline.spec.run_file import parse_assignment
-from paceline.spec.terminal import printable
-from paceline.spec.text_files import read_json_object
-
-if TYPE_CHECKING:
-    from paceline.api import Completion, Engine, Sampling
+from paceline.spec.errors import UserError
 
 HELP = "answer a prompt or a file of them, or chat"
 
@@ -51,7 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
+    from paceline.cli.answering import Session, said
     from paceline.data.prompts import read_prompts
+    from paceline.data.samples import Chat
+    from paceline.spec.run_file import parse_assignment
+    from paceline.spec.text_files import read_json_object
 
     if (arguments.chat and (arguments.raw or arguments.n > 1)) or (
         arguments.raw and arguments.system
@@ -69,119 +57,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.file:
         prompts = read_prompts(arguments.file, reading)
     else:
-        prompts = [("", Chat([_said("user", arguments.prompt)]))]
+        prompts = [("", Chat([said("user", arguments.prompt)]))]
     adapters = {_ADAPTER: arguments.adapter} if arguments.adapter else {}
     with api.Engine(arguments.model, engine_settings(arguments), adapters) as engine:
-        session = _Session(engine, sampling, arguments, reading.ignore)
+        session = Session(engine, sampling, arguments, reading.ignore, _USUAL_TOKENS)
         if arguments.chat:
             session.chat()
         else:
             session.answer(prompts)
-
-
-class _Session:
-    def __init__(
-        self,
-        engine: "Engine",
-        sampling: "Sampling",
-        arguments: argparse.Namespace,
-        ignored: Sequence[str],
-    ) -> None:
-        self._ignored = ignored
-        self._engine, self._sampling, self._arguments = engine, sampling, arguments
-        self._adapter = _ADAPTER if arguments.adapter else None
-        # A base model that has no template has learnt no chats.
-        has_template = engine.vocabulary(self._adapter).tokenizer.has_template
-        self._is_raw = arguments.raw or not (has_template or arguments.chat or arguments.system)
-
-    def answer(self, prompts: Sequence[tuple[str, Chat]]) -> None:
-        """All are checked first, and shown in their order as they end."""
-        checked = deque(self._checked(*each) for each in prompts)
-        if not self._arguments.file and self._sampling.n == 1:
-            self._stream(*checked[0])
-            return
-        started: deque[list[Completion]] = deque()
-        for place, _ in prompts:
-            while not started or not all(each.finish_reason for each in started[0]):
-                while (
-                    checked and len(self._engine.scheduler.waiting) < self._engine.sizes.max_batch
-                ):
-                    started.append(self._submit(*checked.popleft()))
-                self._engine.step()
-            for completion in started.popleft():
-                self._show(completion, place)
-
-    def chat(self) -> None:
-        messages: list[Turn] = []
-        for line in _lines():
-            asked = [*messages, _said("user", line)]
-            try:
-                messages = [
-                    *asked,
-                    _said("assistant", self._stream(*self._checked("", Chat(asked)))),
-                ]
-            except UserError as error:
-                if not sys.stdin.isatty():
-                    raise
-                print(error, file=sys.stderr)
-
-    def _checked(self, place: str, chat: Chat) -> tuple[Any, "Sampling"]:
-        engine, system = self._engine, self._arguments.system
-        if system and chat.messages[0]["role"] != "system":
-            chat = dataclasses.replace(chat, turns=[_said("system", system), *chat.turns])
-        is_text = len(chat.turns) == 1 and not (chat.tools or chat.template_args)
-        prompt = chat.messages[0]["content"] if self._is_raw and is_text else chat
-        with at_place(place, self._ignored) if place else nullcontext():
-            if self._arguments.raw and not is_text:
-                raise UserError("--raw continues one text, and this row is a chat.")
-            (first, *_) = engine.prepare(prompt, self._sampling, self._adapter)
-        most = self._sampling.max_tokens or min(first.most_tokens, _USUAL_TOKENS)
-        return prompt, dataclasses.replace(self._sampling, max_tokens=most)
-
-    def _submit(self, prompt: Any, sampling: "Sampling") -> list["Completion"]:
-        return self._engine.submit(prompt, sampling, self._adapter)
-
-    def _stream(self, prompt: Any, sampling: "Sampling") -> str:
-        (completion,), shown = self._submit(prompt, sampling), 0
-        while not completion.finish_reason:
-            self._engine.step()
-            if not self._arguments.json:
-                print(printable(completion.text[shown:]), end="", flush=True)
-                shown = len(completion.text)
-        self._show(completion, "", shown)
-        return completion.text
-
-    def _show(self, completion: "Completion", place: str, shown: int = 0) -> None:
-        if completion.error:
-            raise RunError(completion.error)
-        if self._arguments.json:
-            fields = ("text", "finish_reason", "tokens", "logprobs", "cached_tokens")
-            row = {"place": place} if place else {}
-            print(
-                json.dumps(
-                    row
-                    | {name: getattr(completion, name) for name in fields}
-                    | {"prompt_tokens": len(completion.prompt)}
-                ),
-                flush=True,
-            )
-            return
-        heading = f"--- {place}".rstrip() + "\n" if place or self._sampling.n > 1 else ""
-        print(printable(heading + completion.text[shown:]), flush=True)
-        if completion.finish_reason == "length":
-            print(
-                f"Cut off at {len(completion.tokens):,} tokens; see --max-tokens.", file=sys.stderr
-            )
-
-
-def _said(role: str, content: str) -> Turn:
-    return Turn({"role": role, "content": content}, False)
-
-
-def _lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401, which gives `input` its history
-    with suppress(EOFError):
-        while True:
-            if (line := input("> " if sys.stdin.isatty() else "")).strip():
-                yield line

@@ -84,6 +84,8 @@ def to_pair(row: Columns, raw: bool) -> list[Chat | RawPair] | None:
     """The chosen and the rejected sample, or None if a side is empty."""
     if "rejected" not in row.values:
         return None
+    if "chosen" not in row.values and "chosen" in map(normalise, row.fields):
+        return None  # it is null
     row = _without_openai_wrapper(row)
     prompt = _turns(row, "messages") if "messages" in row.values else _prompt(row)
     chosen = _cell(row, "chosen" if "chosen" in row.values else "completion")

@@ -89,7 +89,7 @@ def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
 def _require_plain(folder: Path, config: Mapping[str, Any]) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise UserError(f"{folder} is not a LoRA adapter.")
-    used = [key for key, value in config.items() if value and not _KNOWN.fullmatch(key)]
+    used = [f"{key} = {x!r:.60}" for key, x in config.items() if x and not _KNOWN.fullmatch(key)]
     if (start := config.get("init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
         used.insert(0, f"init_lora_weights = {start!r}")
     if config.get("bias", "none") != "none":

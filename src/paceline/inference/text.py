@@ -26,8 +26,9 @@ class TextStream:
 
     def add(self, token: int, spelling: str | None = None) -> str:
         """The text that is now certain. A special token's `spelling` counts only towards a stop."""
-        if spelling is not None and not self._new_text():
-            return self._release(spelling, is_shown=False)
+        if spelling is not None and self._stops:
+            text, self._shown = self._release(self._new_text()), len(self._tokens)
+            return text if self.has_stopped else text + self._release(spelling, is_shown=False)
         self._tokens.append(token)
         new = self._new_text()
         if not new or new.endswith("\ufffd"):

@@ -49,8 +49,8 @@ class Inputs:
         attention: AttentionKernels | None = None,
         experts: ExpertShape | None = None,
     ) -> None:
-        """Without a `shape`, the inputs are for a model from transformers."""
-        self._experts = experts
+        """Without a `shape`, the inputs are for a model from transformers, with these `experts`."""
+        self._experts = shape.experts if shape else experts
         self._float8, self._attention = float8, attention
         self._shape, self._mesh, self._tensor = shape, mesh, tensor
         layout, self._device = mesh.layout, mesh.world.device

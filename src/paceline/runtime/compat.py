@@ -57,7 +57,11 @@ def collectives_begun() -> dict[str, int]:
     counts = {}
     for group, ranks in [*dist.distributed_c10d._world.pg_group_ranks.items()]:
         with suppress(RuntimeError):  # a backend that keeps no count
-            if len(ranks) > 1 and group.group_desc != "pipeline":
+            if (
+                isinstance(group, dist.ProcessGroup)
+                and len(ranks) > 1
+                and group.group_desc != "pipeline"
+            ):
                 name = f"{group.group_name}/{next(iter(ranks))}"
                 counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts

@@ -168,7 +168,7 @@ def _no_config(name: str, folder: Path) -> UserError:
     if (folder / ADAPTER_CONFIG).is_file():
         run = RunFolder(folder.parent)
         if run.holds_run and folder == run.model_dir and run.events("checkpoint_saved"):
-            advice = f"`paceline export {run.path} --merge --out DIR` makes one of it."
+            advice = f"`paceline export --merge` makes one of its run, {run.path}."
         else:
             advice = "PEFT's merge_and_unload makes one of it."
         return UserError(f"{name} is a LoRA adapter, not a whole model. {advice}")

@@ -94,8 +94,8 @@ def changes(past: Past, job: Job, *more_names: str) -> Changes:
     }
     if "data" in other and not found.keys() & {*_READING, *_TOKENISING}:
         found["data"] = (
-            "the data, its tokenizer or template, or how this release reads its rows "
-            "(see CHANGELOG.md) is not as it was"
+            "the data, or its tokenizer or template, is not as it was, or this release reads its "
+            "rows otherwise (see CHANGELOG.md)"
         )
     if "rewards" in other and "rewards" in past.digests:
         found["rewards"] = "the rewards or the environment are not as they were"

@@ -9,9 +9,8 @@ from paceline.checkpoint.finding import find_checkpoint
 from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import Progress, RunState, model_files
-from paceline.checkpoint.storage import open_storage
+from paceline.checkpoint.storage import open_storage, place_name
 from paceline.spec.any_config import trainable_shape
-from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run_file import load_settings
 from paceline.spec.run_folder import RunFolder
@@ -45,7 +44,9 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
     checkpoint = _newest(place)
     state = checkpoint and RunState.of(checkpoint)
     if settings.checkpoint.dir:
-        saved_by = state.settings.output.dir if state and not _saved(folder) else None
+        # One that was copied here from elsewhere says nothing of whose place this is.
+        is_native = state and state.was_saved_in(place) and not _saved(folder)
+        saved_by = state.settings.output.dir if state and is_native else None
         require_own(open_storage(place), folder, saved_by, takes_over)
     if (
         checkpoint is None
@@ -86,9 +87,9 @@ def find_parent(name: str) -> Past:
 
 def would_replace_result(folder: RunFolder) -> str:
     return (
-        f"The run in {folder.path} finished at step {folder.result_step:,}, and has no sound "
-        "checkpoint of that step to go on from. To train its result further, give that as --model, "
-        "with a new --out. The result was not changed."
+        f"The run in {folder.path} finished at step {folder.result_step:,}, and "
+        "has no checkpoint to go on from that is sound and of that step. To train its result "
+        "further, give that as --model, with a new --out. The result was not changed."
     )
 
 
@@ -124,7 +125,7 @@ def _newest(place: str) -> Checkpoint | None:
 
 
 def _has_moved(before: str, now: str) -> bool:
-    return without_credentials(before) != without_credentials(now)
+    return place_name(before) != place_name(now)
 
 
 def _saved(folder: RunFolder) -> bool:
