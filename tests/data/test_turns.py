@@ -18,9 +18,17 @@ from paceline.data.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DataSettings
 from paceline.spec.source import locate_model
-from tests.data.test_templates import CALL, STOCK, TOOLS, by_transformers, use_stock_template
+from tests.data.test_templates import (
+    CALL,
+    STOCK,
+    TOOLS,
+    WITH_TOOL,
+    by_transformers,
+    source,
+    use_stock_template,
+)
 from tests.support.examples import chat, write_jsonl
-from tests.support.models import EOS
+from tests.support.models import EOS, save_tokenizer
 
 MESSAGES = [
     {"role": "system", "content": "S"},
@@ -185,3 +193,9 @@ def test_a_prompt_has_the_date_on_which_it_is_made(monkeypatch):
     dated = template.ChatTemplate("{{ strftime_now('%Y') }}", {})
     monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda: datetime(2041, 1, 1)))
     assert dated.render([]) == "2041"
+
+
+def test_markers_that_are_not_tokens_still_end_a_call(shown, model):
+    save_tokenizer(model, source("gptoss"))
+    (text,) = shown({"messages": WITH_TOOL, "tools": TOOLS})
+    assert "<|call|>}<|start|>functions.add" in text and text.endswith("first answer<|return|>}")

@@ -145,7 +145,8 @@ def previewed(tmp_path, rows, **values):
 def test_verls_answer_is_its_ground_truth(tmp_path, named):
     row = {"prompt": chat("Q"), "reward_model": {"style": "rule", "ground_truth": "31"}}
     row |= {"data_source": "a", "ability": "b", "extra_info": {"index": 0}}
-    assert previewed(tmp_path, [row], data__columns=named).answer == "31"
+    prompt = previewed(tmp_path, [row], data__columns=named)
+    assert prompt.answer == prompt.reply == "31"
 
 
 def test_a_column_goes_to_ones_own_reward_and_is_refused_beside_the_built_in_ones(tmp_path):
@@ -161,5 +162,5 @@ def test_a_dry_run_shows_the_environments_tools(tmp_path):
     )
     model = save_description(tmp_path / "model", template="{{ tools | tojson }}" + TEMPLATE)
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q"}])
-    values = {"rl__rewards": ["regex:a"], "rl__environment": f"{tmp_path}/own.py:Shop"}
+    values = {"rl__rewards": ["regex:a"], "rl__environment": f"{tmp_path}/own.py:SHOP"}
     assert "price" in api.preview_rl(settings(model, path, **values)).samples[0][0].text

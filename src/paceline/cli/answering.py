@@ -15,6 +15,7 @@ from paceline.data.samples import Chat
 from paceline.data.unused import at_place
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.terminal import printable
+from paceline.spec.units import counted
 
 
 class Session:
@@ -109,7 +110,8 @@ class Session:
         print(printable(heading + completion.text[shown:]), flush=True)
         if completion.finish_reason == "length":
             print(
-                f"Cut off at {len(completion.tokens):,} tokens; see --max-tokens.", file=sys.stderr
+                f"Cut off at {counted(len(completion.tokens), 'token')}; see --max-tokens.",
+                file=sys.stderr,
             )
 
 

@@ -96,14 +96,16 @@ class PromptEncoder:
         # A reward may also ask for a column by its own spelling, if that is a name in Python.
         as_spelt = {key: x for key, x in row.fields.items() if key != own and key.isidentifier()}
         messages = with_system(chat.messages, rl.system_prompt)
+        answer = self._answer(row, others.get("answer"), question.reply)
+        has_reply = question.reply and not isinstance(row.values.get("completion"), dict)
         return Prompt(
             self._tokenizer.start_ids_before(messages[0]["content"]) if is_raw else [],
             messages,
             chat.tools,
             messages[-1]["content"] if question.is_text else None,
             is_raw,
-            question.reply,
-            self._answer(row, others.get("answer"), question.reply),
+            answer if isinstance(answer, str) and not has_reply else question.reply,
+            answer,
             others | as_spelt,
             chat.template_args or None,
         )

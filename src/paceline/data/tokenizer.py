@@ -122,7 +122,11 @@ class Tokenizer:
 
     def _new_finder(self, with_tools: bool, arguments: str) -> ReplyFinder:
         template = self.template(with_tools, json.loads(arguments)).at_this_time()
-        return ReplyFinder(template, self._special["eos_token"], self._added.__contains__)
+        return ReplyFinder(template, self._special["eos_token"], self._is_marker)
+
+    def _is_marker(self, text: str) -> bool:
+        """Another family's template may have markers that this vocabulary has to spell out."""
+        return text in self._added or (text.startswith("<|") and text.endswith("|>"))
 
     @cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
