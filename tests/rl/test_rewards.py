@@ -158,7 +158,7 @@ def test_a_column_goes_to_ones_own_reward_and_is_refused_beside_the_built_in_one
 
 def test_a_dry_run_shows_the_environments_tools(tmp_path):
     (tmp_path / "own.py").write_text(
-        "class Shop:\n    def price(self, item: str) -> int:\n        'Looks it up.'\n"
+        "def price(item: str) -> int:\n    'Looks it up.'\n\nSHOP = [price]\n"
     )
     model = save_description(tmp_path / "model", template="{{ tools | tojson }}" + TEMPLATE)
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q"}])
