@@ -99,7 +99,7 @@ def llama(requests: Sequence[Request], program: str, slots: int, flags: str) -> 
 
 
 def short_requests(count: int) -> list[Request]:
-    """Unlike prompts that begin alike and share little, which is the prefix cache's worst case."""
+    """They all begin alike, so the prefix cache must tell many first pages apart."""
     encode = Tokenizer(locate_model(MODEL, weights=False)).backend.encode
     return [Request(encode(f"Is {n} prime?").ids, 1) for n in range(count)]
 

@@ -117,7 +117,10 @@ def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
         for name, each in data.mixture.items()
     }
     skips = {at: count for at, count in data.skip.items() if at <= step}
-    return dict(redacted(values_of(settings))) | {"data.mixture": weights, "data.skip": skips}
+    # To refuse long rows changes no example, so it never explains why the data differs.
+    long_rows = "drop" if data.long_rows == "drop" else "cut"
+    own = {"data.mixture": weights, "data.skip": skips, "data.long_rows": long_rows}
+    return dict(redacted(values_of(settings))) | own
 
 
 def _require_same_tensors(shape: Shape, before: dict[str, Any], job: Job) -> None:
