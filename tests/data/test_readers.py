@@ -142,10 +142,14 @@ def test_a_data_set_is_read_through_datasets(read, tmp_path, clean, monkeypatch)
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
         ("a.csv", b"title,body\nOn prose,Long\nOn form,content\nx,y", "a.csv:1: the columns here"),
-        ("a.csv", b"prompt,output\nSix by 7?,42\nGrand total,42\n", "a.csv:3: this last row"),
+        (
+            "a.csv",
+            b"prompt,output\nSix by 7?,42\nGrand total,42\nFrom the ledger,\n",
+            "a.csv:3: this last row",
+        ),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "a.jsonl:1: this row cannot be read: it has"),
         ("a.csv", b"prompt,output,\na,b,c\n", "a.csv:2: the column column_3"),
-        ("a.csv", b"text,split\na,train\nb,test\n", "a.csv:3: its split is 'test'"),
+        ("a.csv", b"text,Split\na,train\nb,test\n", "a.csv:3: its split is 'test'"),
         ("a.csv", b"\n", "a.csv:1: this table is empty"),
         ("a.jsonl", jsonl(CHATS[0]["messages"]), "a.jsonl:1: this row is one message"),
         ("a.xlsx", b"PK", "names no format"),
@@ -205,7 +209,10 @@ def folder_of(tmp_path, *names):
 )
 def test_a_folders_splits_are_told_apart(tmp_path, names, trained, held_out):
     folder = folder_of(tmp_path, *names)
-    for split, expected in (("train", trained), ("validation", held_out or trained)):
+    for split, expected in (
+        ("train", trained),
+        *((x, held_out or trained) for x in ("validation", "any")),
+    ):
         files, _ = find_files(str(folder), split)
         assert [str(each.path.relative_to(folder)) for each in files] == expected
 

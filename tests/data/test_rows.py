@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data.example import NO_TARGET
+from paceline.data.messages import read_turns
 from paceline.data.unused import is_harmless
 from paceline.spec.errors import UserError
 from tests.support.examples import chat
@@ -57,6 +58,19 @@ def flagged(**flags):
             for x in ("weight", "train", "training", "loss", "loss_weight")
         ),
         (flagged(masked=True), LAST),
+        (
+            {
+                "messages": [
+                    *ASKED,
+                    reply(
+                        "No. Yes.",
+                        train_detail=[{"begin_offset": 4, "end_offset": 7, "train": True}],
+                    ),
+                ]
+            },
+            "user:Q<eos>\nassistant:No. {Yes.<eos>}\n",
+        ),
+        ({"messages": chat("Q", "A"), "text": "<s>Q A</s>", "num_turns": 2}, ONE),
         (flagged(masked=False, loss=True), TWO),
         (
             {
@@ -70,6 +84,24 @@ def flagged(**flags):
 )
 def test_each_trainers_form_of_a_chat_is_learned_as_it_is_meant(shown, row, expected):
     assert shown(row) == [expected]
+
+
+@pytest.mark.parametrize("text", [json.dumps(reply("A")), json.dumps(chat("P", "B"))])
+def test_text_about_messages_stays_text(shown, text):
+    (example,) = shown({"prompt": f"{text} Why?", "completion": text})
+    assert example == f"user:{text} Why?<eos>\nassistant:{{{text}<eos>}}\n"
+
+
+@pytest.mark.parametrize("cell", [[{"id": None} | reply("A")], [part("A")]])
+def test_a_cell_may_hold_messages_with_any_keys_or_their_parts(shown, tmp_path, cell):
+    (path := tmp_path / "a.csv").write_text(f'prompt,completion\nQ,"{cell!r}"\n')
+    assert shown(path=path) == [ONE]
+
+
+def test_words_and_the_calls_that_follow_them_are_one_reply():
+    call = {"role": "tool_call", "content": '{"name": "f", "arguments": {}}'}
+    _, joined = read_turns([*chat("Q", "Let me see."), call, call])
+    assert (joined.message["content"], len(joined.message["tool_calls"])) == ("Let me see.", 2)
 
 
 def test_a_number_is_learned_as_the_file_spells_it(shown, tmp_path):
@@ -107,7 +139,8 @@ def test_a_number_is_learned_as_the_file_spells_it(shown, tmp_path):
             | {"non_preferred_output": [reply("Z")]},
             "",
         ),
-        ({"prompt": repr(ASKED), "chosen": repr([reply("A")]), "rejected": repr(reply("Z"))}, ""),
+        ({"prompt": repr(ASKED), "chosen": repr([reply("A")]), "rejected": repr([reply("Z")])}, ""),
+        ({"messages": chat("Q", "Z"), "chosen": "A", "rejected": "Z"}, ""),
     ],
 )
 def test_both_sides_of_a_pair_follow_its_whole_prompt(shown, row, before):
@@ -118,6 +151,7 @@ def test_both_sides_of_a_pair_follow_its_whole_prompt(shown, row, before):
     ("rows", "words"),
     [
         ([{"prompt": " ", "chosen": "It is red.", "rejected": "It is tan."}], ":1: this pair's"),
+        ([{"prompt": None, "chosen": "It is red.", "rejected": "It is tan."}], "prompt is null"),
         ([{"chosen": "Oslo", "rejected": "Bern"}], ":1: this pair has no prompt"),
         ([{"chosen": [reply("A")], "rejected": [reply("Z")]}], ":1: this pair has no prompt"),
         (
@@ -149,8 +183,15 @@ PAIR = {"prompt": "Q", "completion": "A"}
         ({"text": "Long", "summary": "Short"}, "summary", {}),
         ({"input_ids": [1, 2, 3], "seq_lengths": [1, 2]}, "seq_lengths", {}),
         (flagged(learn=False), "learn", {}),
-        (flagged(weight=0.5), "weight", {}),
-        (flagged(training_detail=[{"begin_offset": 0}]), "training_detail", {}),
+        (PAIR | {"reasoning": "off"}, "reasoning", {}),
+        (PAIR | {"Complex_CoT": "R"}, "columns.reasoning", {}),
+        ({"prompt": "Q", "text": "A"}, "columns.completion=text", {}),
+        ({"messages": chat("Is it 4?", "No."), "response": "4"}, "response", {}),
+        (
+            {"messages": chat("Q", "B"), "chosen": chat("Q", "A"), "rejected": chat("Q", "Z")},
+            "messages",
+            DPO,
+        ),
         ({"messages": [{**ASKED[0], "train": True}, reply("A")]}, "train", {}),
         ({"messages": [{**ASKED[0], "thinking": "R"}, reply("A")]}, "thinking", {}),
         ({"messages": chat([part("Q"), {"type": "image_url", "url": "a"}], "A")}, "image_url", {}),

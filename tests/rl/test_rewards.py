@@ -153,6 +153,14 @@ def test_a_column_goes_to_ones_own_reward_and_is_refused_beside_the_built_in_one
     rows = [{"question": "Q", "answer": "1", "choices": ["x", "y"]}]
     with pytest.raises(UserError, match="column choices would not be used"):
         previewed(tmp_path, rows)
+    with pytest.raises(
+        UserError, match=r"If it is the answer, add --set data\.columns\.answer=gold"
+    ):
+        previewed(tmp_path, [{"question": "Q", "gold": 3}])
+    assert (
+        previewed(tmp_path, [{"question": "Q", "gold": 3}], data__columns={"answer": "gold"}).answer
+        == 3
+    )
     assert previewed(tmp_path, rows, rl__rewards=["own.py:f"]).columns["choices"] == ["x", "y"]
 
 

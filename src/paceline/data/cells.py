@@ -8,6 +8,17 @@ from typing import Any
 
 from paceline.spec.errors import UserError
 
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "0", "1", "low", "medium", "high", "none")
+
+
+class Cell(str):
+    """A table's text, which may be the only way that it has to hold a structure."""
+
+
+def is_switch(value: Any) -> bool:
+    """Such as a `reasoning` that says whether there is any, and not what it is."""
+    return isinstance(value, int) or (isinstance(value, str) and value.strip().lower() in _SWITCHES)
+
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
@@ -17,7 +28,7 @@ def is_blank(value: Any) -> bool:
 
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
-        return value
+        return str(value)
     if isinstance(value, dict | list | bytes):
         raise UserError(f"{name} must be text, and is {value!r:.60}.")
     if is_blank(value):

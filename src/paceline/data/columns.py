@@ -1,11 +1,12 @@
 """Recognise what a row's columns mean from their names, and account for each of them."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from paceline.data.cells import is_blank, texts_in
+from paceline.data.cells import Cell, is_blank, texts_in
 from paceline.data.unused import Owner, flag, is_harmless, is_media, refusal
 from paceline.spec.errors import UserError
 from paceline.spec.settings import DataSettings, Role, RowKind
@@ -20,7 +21,7 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "history": ("history",),
     "reasoning": REASONING_KEYS,
     "system": ("system", "system_prompt"),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
     "template_args": ("chat_template_kwargs", "enable_thinking"),
     "text": ("text", "content"),
     "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred", "preferred_output"),
@@ -62,6 +63,10 @@ _EXPECTED: dict[RowKind, str] = {
     "prompts": "prompt, question, instruction or messages. Name yours with "
     "--set data.columns.prompt=NAME.",
 }
+_LIKE_AN_ANSWER = re.compile(
+    "answer|target|label|gold|truth|solution|expected|reference|response|output|score|rating|correct"
+)
+_LIKE_REASONING = re.compile(r"(^|_)cot(_|$)|reason|think|thought|rationale|explanation")
 _MAY_REPEAT = {
     name
     for role in ("messages", "prompt", "completion", "input", "system")
@@ -108,7 +113,7 @@ def read_columns(
         if (is_media(key) if for_rewards else not _repeats(key, value, values))
     }
     if lost:
-        raise refusal(lost, "column", _way_to_use(lost, values, kind))
+        raise refusal(lost, "column", _way_to_use(lost, values, kind, names.get("text", "")))
     return Columns(fields, values, names, unused, ignored)
 
 
@@ -136,6 +141,12 @@ def _recognised(
     columns: tuple[str, ...], named: tuple[tuple[Role, str], ...], kind: RowKind
 ) -> dict[Role, str] | None:
     return recognise(columns, dict(named), kind)
+
+
+def null_column(row: Columns, role: Role) -> str | None:
+    """One with a usual name for this role, which the row has with nothing in it."""
+    names = set(_NAMES[role]) - row.ignored
+    return next((k for k, x in row.fields.items() if x is None and normalise(k) in names), None)
 
 
 def is_message(value: Any) -> bool:
@@ -177,8 +188,12 @@ def _normalised(names: tuple[str, ...]) -> frozenset[str]:
 def _repeats(column: str, value: Any, used: Mapping[Role, Any]) -> bool:
     """Many data sets hold a chat's first question apart as well, or the whole row laid out."""
     if normalise(column) in _NAMES["text"]:
+        if isinstance(chat := used.get("messages"), list) and all(map(is_message, chat)):
+            return is_within([x.get("content") or x.get("value") for x in chat], value)
         reply = used.get("completion")
         return isinstance(reply, str) and is_within([used.get("prompt"), reply], value)
+    if column == "token_type_ids":
+        return isinstance(value, list) and not any(value)
     return normalise(column) in _MAY_REPEAT and is_within(value, [*used.values()])
 
 
@@ -188,13 +203,23 @@ def _owner(kind: RowKind, roles: Collection[Role]) -> Owner:
     return "pair" if kind == "pairs" else "prompt"
 
 
-def _way_to_use(lost: Mapping[str, Any], used: Mapping[Role, Any], kind: RowKind) -> str:
+def _way_to_use(
+    lost: Mapping[str, Any], used: Mapping[Role, Any], kind: RowKind, text_column: str
+) -> str:
     (name, value), *others = lost.items()
     items = value if isinstance(value, list) else [value]
-    if others or is_media(name) or not all(isinstance(each, str) for each in items):
+    if others or is_media(name) or not all(type(each) in (str, Cell, int, float) for each in items):
         return ""
+    words, is_plain = normalise(name), isinstance(used.get("prompt"), str)
+    role: Role | None = None
     if kind == "pairs" and not used.keys() & {"prompt", "messages"}:
-        return f"If {name} is the prompt, add {flag('data.columns.prompt', name)}."
-    if isinstance(used.get("prompt"), str) and is_blank(used.get("input")):
-        return f"To put {name} after the prompt, add {flag('data.columns.input', name)}."
-    return ""
+        role = "prompt"
+    elif kind == "replies" and "text" in used and words in _NAMES["prompt"]:
+        return f"If the text is its reply, add {flag('data.columns.completion', text_column)}."
+    elif _LIKE_AN_ANSWER.search(words):
+        role = "answer" if kind == "prompts" and not isinstance(value, list) else None
+    elif _LIKE_REASONING.search(words):
+        role = "reasoning" if kind == "replies" and is_plain and isinstance(value, str) else None
+    elif is_plain and is_blank(used.get("input")):
+        return f"If it is part of the question, add {flag('data.columns.input', name)}."
+    return f"If it is the {role}, add {flag(f'data.columns.{role}', name)}." if role else ""

@@ -103,6 +103,7 @@ class Encoder:
             encoded = item.given or _encoded(item, encoding)
             if item.given or self._may_overrun:
                 self._require_known(item.place, encoded.tokens)
+            self._note_added(encoded)
             if isinstance(encoded, EncodedText):
                 yield encoded
                 continue
@@ -123,6 +124,12 @@ class Encoder:
                 if len(begun) > 1:
                     earlier, encodings = begun.popleft()
                     yield from zip(earlier, encodings.result(), strict=True)
+
+    def _note_added(self, encoded: EncodedChat | EncodedText) -> None:
+        is_chat = isinstance(encoded, EncodedChat)
+        targets = encoded.tokens[encoded[1]] if is_chat else encoded.tokens[1:]
+        added = targets[self._is_added[targets]].tolist()
+        self.summary.added_targets = sorted({*self.summary.added_targets, *added})
 
     def _require_known(self, place: str, tokens: NDArray[np.int64]) -> None:
         if len(unknown := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
@@ -234,8 +241,6 @@ class Encoder:
             self.summary.stop_ids = sorted(
                 {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
             )
-            added = tokens[is_target & self._is_added[tokens]].tolist()
-            self.summary.added_targets = sorted({*self.summary.added_targets, *added})
             if not is_target[:limit].any() or (drops and is_target[limit:].any()):
                 self.summary.count("too_long" if len(tokens) > limit else "empty", place)
                 return None

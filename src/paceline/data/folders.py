@@ -10,7 +10,8 @@ from typing import Literal
 from paceline.data.files import FORMATS, RECIPE, DataFile
 from paceline.spec.errors import UserError
 
-Split = Literal["train", "validation", "test"]
+Split = Literal["train", "validation", "test", "any"]
+"""`any` is for measuring a loss: a held-out split if there is one."""
 
 _KNOWN = f"Paceline reads {', '.join(FORMATS)}, plain or with .gz or .zst"
 # Files that describe a data set and sit beside it.
@@ -71,7 +72,7 @@ def _of_split(pattern: str, files: list[DataFile], folder: Path, split: Split) -
     by_split: dict[Split | None, list[DataFile]] = {}
     for file in files:
         by_split.setdefault(_split_of(file.path.relative_to(folder)), []).append(file)
-    if by_split.keys() <= {"train", None} and (split == "train" or "train" not in by_split):
+    if by_split.keys() <= {"train", None} and (split != "validation" or "train" not in by_split):
         return files
     examples = [each[0] for each in by_split.values()]
     if None in by_split:

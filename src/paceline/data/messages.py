@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from paceline.data.cells import as_list, as_text, is_blank, parsed
+from paceline.data.cells import Cell, as_list, as_text, is_blank, is_switch, parsed
 from paceline.data.columns import REASONING_KEYS, is_message, normalise
 from paceline.data.unused import UnusedError, refusal, require_harmless
 from paceline.spec.errors import UserError, suggest
@@ -27,7 +29,8 @@ _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases
 _FLAGS = dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale"), 1)
 _FLAGS["masked"] = 0
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_PRINTED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
+_PRINTED_LIST = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _PRINTED_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLE_OF)})["']""", re.I)
 
 
@@ -46,28 +49,50 @@ class Turn(NamedTuple):
     masked: tuple[Masked, ...] = ()
 
 
-def structured(value: Any, name: str) -> Any:
-    """Messages as a list, also where a cell holds them as text or a row has just one."""
-    if isinstance(value, str) and _PRINTED_MESSAGES.match(value) and _PRINTED_ROLE.search(value):
-        value = parsed(value, name)
+def structured(value: Any, name: str, is_reply: bool = False) -> Any:
+    """Messages as a list, also where a row has just one, or text is a list of them and no more.
+
+    A reply may be about messages, so that counts only for a table's.
+    """
+    is_cell = isinstance(value, Cell)
+    if isinstance(value, str) and (is_cell or not is_reply) and _PRINTED_LIST.fullmatch(value):
+        try:
+            items = parsed(value, name)
+        except UserError:
+            if is_cell and _PRINTED_ROLE.search(value):
+                raise
+        else:
+            is_chat = all(map(is_message, items)) and _PRINTED_ROLE.search(value)
+            is_content = is_cell and _are_parts(items) and items[0]["type"] in _TEXT_PARTS
+            value = items if is_chat or is_content else value
+    if value and _are_parts(value) and not any(map(is_message, value)):
+        value = {"role": "assistant" if is_reply else "user", "content": value}
     return [value] if is_message(value) else value
+
+
+def structured_side(value: Any, name: str) -> Any:
+    """Of a pair, where LLaMA-Factory has one message and TRL a list."""
+    if isinstance(value, Cell) and value.startswith("{") and _PRINTED_ROLE.search(value):
+        with suppress(UserError):
+            value = found if is_message(found := parsed(value, name)) else value
+    return structured(value, name, is_reply=not isinstance(value, str))
 
 
 def read_turns(given: Iterable[Any], ignored: Collection[str] = ()) -> list[Turn]:
     """Keys that have no meaning here stay in the message, since a template may read them."""
     turns: list[Turn] = []
-    follows_call = False
     for number, each in enumerate(_unpaired(given), 1):
         try:
             turn, is_call = _turn(each, ignored)
         except UserError as error:
             error.args = (f"message {number}: {error}",)
             raise
-        if is_call and follows_call and turn.is_learned == turns[-1].is_learned:
-            turns[-1].message["tool_calls"] += turn.message["tool_calls"]  # made at the same time
+        last: Message = turns[-1].message if turns else {"role": None}
+        is_joined = is_call and last["role"] == "assistant" and "thinking" not in turn.message
+        if is_joined and turn.is_learned == turns[-1].is_learned:  # one reply, in several messages
+            last["tool_calls"] = [*last.get("tool_calls", ()), *turn.message["tool_calls"]]
         else:
             turns.append(turn)
-        follows_call = is_call
     return turns
 
 
@@ -116,6 +141,8 @@ def _turn(given: Any, ignored: Collection[str]) -> tuple[Turn, bool]:
     is_reply, is_learned = role == "assistant", _is_learned(fields, role == "assistant")
     calls = _calls(_take(fields, "tool_calls", "function_call"), ignored) if is_reply else []
     if alias in _CALLS:
+        if isinstance(content, str) and (thinks := _THOUGHT.match(content)):
+            fields["reasoning_content"], content = thinks[1].strip(), content[thinks.end() :]
         calls, content = calls + _calls(content, ignored), ""
     if (
         not calls
@@ -126,6 +153,10 @@ def _turn(given: Any, ignored: Collection[str]) -> tuple[Turn, bool]:
     if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
 
+    if switches := [key for key in REASONING_KEYS if is_switch(fields.get(key))]:
+        raise refusal(switches, "key")
+    if is_reply and (details := _take(fields, "train_detail", "training_detail")):
+        content = _cut_into_parts(as_text(content, "content"), as_list(details, "train_detail"))
     said: list[tuple[str, bool]] = []
     thought = [(as_text(_take(fields, *REASONING_KEYS), "reasoning"), True)] if is_reply else []
     for kind, value, is_part_learned in _parts(content, is_reply, ignored):
@@ -169,13 +200,34 @@ def _is_learned(fields: dict[str, Any], is_reply: bool) -> bool:
     flags = {name: fields.pop(name) for name in _FLAGS if name in fields}
     for name, value in flags.items():
         if value not in (0, 1):
-            raise UnusedError(f"{name} must be 0 or 1, and is {value!r:.20}.", [name])
+            raise UserError(
+                f"{name} is {value!r:.20}, and a reply is learned or is not. Make it 0 or 1."
+            )
         if value == _FLAGS[name] and not is_reply:
-            raise UnusedError(f"its {name} asks that it be learned, and only replies are.", [name])
+            raise UnusedError(
+                f"its {name} asks that it be learned, and only replies are. "
+                "Set it to 0, unless no reply needs that flag either.",
+                [name],
+            )
     answers = {value == _FLAGS[name] for name, value in flags.items()}
     if len(answers) > 1:
         raise UserError(f"its {' and '.join(flags)} disagree on whether it is learned.")
     return all(answers)
+
+
+def _cut_into_parts(text: str, details: list[Any]) -> list[dict[str, Any]]:
+    """By axolotl's offsets, which include their ends. What they do not cover is not learned."""
+    learned = [False] * len(text)
+    try:
+        for each in details:
+            span = slice(each["begin_offset"], each["end_offset"] + 1)
+            learned[span] = [bool(each["train"])] * len(learned[span])
+    except (KeyError, TypeError):
+        raise UserError(
+            "each train_detail needs a begin_offset, an end_offset and train."
+        ) from None
+    runs = groupby(zip(text, learned, strict=True), key=lambda each: each[1])
+    return [{"type": "text", "text": "".join(x for x, _ in run), "train": on} for on, run in runs]
 
 
 def _are_parts(content: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from paceline.data.columns import Columns, is_message, read_columns, recognise
+from paceline.data.columns import Columns, is_message, normalise, read_columns, recognise
 from paceline.data.files import DataFile
 from paceline.data.folders import Split, find_files, made_absolute
 from paceline.data.hub import HubDataset
@@ -81,7 +81,8 @@ def read_rows(
 
 def _require_like_the_first(place: str, row: Columns, firsts: dict[str, tuple[Any, str]]) -> None:
     """In what is harmless only as long as a whole file agrees on it."""
-    if "split" not in row.ignored and (split := row.unused.get("split")):
+    split = next((x for name, x in row.unused.items() if normalise(name) == "split"), None)
+    if split and "split" not in row.ignored:
         first, where = firsts.setdefault("split", (split, place))
         if first != split:
             problem = f"its split is {split!r:.20}, and that of {where} is {first!r:.20}."

@@ -12,6 +12,7 @@ from paceline.data.blend import Blend, share_out
 from paceline.data.cache import load_corpus
 from paceline.data.corpus import Corpus
 from paceline.data.example import Example
+from paceline.data.folders import Split
 from paceline.data.order import BLOCK_TOKENS, WINDOW_BLOCKS, ExampleOrder
 from paceline.data.place import Place
 from paceline.data.readers import absolute
@@ -49,14 +50,16 @@ class _Source:
 class RunData:
     """Reads and checks all the data that is not prepared, so that a fault shows before step 1."""
 
-    def __init__(self, settings: RunSettings, model: ModelSource) -> None:
+    def __init__(self, settings: RunSettings, model: ModelSource, split: Split = "train") -> None:
         data, training = settings.data, settings.training
         _require_consistent(settings)
         self._model, self._settings, reading = model, settings, Reading(settings, model)
         self.tokenizer = reading.tokenizer
         batch_size = training.batch_size or DEFAULT_BATCH_SIZE
         self._blend = Blend.of([*data.sources.values()], data.skip, batch_size)
-        corpora = {name: load_corpus(each.data, reading) for name, each in data.sources.items()}
+        corpora = {
+            name: load_corpus(each.data, reading, split) for name, each in data.sources.items()
+        }
         held = [load_corpus(data.eval, reading, "validation")] if data.eval else []
         self.seq_len = max(each.seq_len for each in (*corpora.values(), *held))
         corpora = {name: each.in_windows_of(self.seq_len) for name, each in corpora.items()}

@@ -7,9 +7,16 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-from paceline.data.cells import as_list, as_object, as_text, is_blank, parsed
-from paceline.data.columns import Columns, is_within, normalise
-from paceline.data.messages import Message, Turn, read_tools, read_turns, structured
+from paceline.data.cells import Cell, as_list, as_object, as_text, is_blank, is_switch, parsed
+from paceline.data.columns import Columns, is_within, normalise, null_column
+from paceline.data.messages import (
+    Message,
+    Turn,
+    read_tools,
+    read_turns,
+    structured,
+    structured_side,
+)
 from paceline.data.unused import refusal, require_harmless
 from paceline.spec.errors import UserError
 from paceline.spec.settings import Role
@@ -70,7 +77,9 @@ def to_sample(row: Columns, raw: bool) -> Sample | None:
         return _answered(row, _prompt(row), _cell(row, "completion"), raw, learns_history=True)
     turns, reply = _turns(row, "messages"), _cell(row, "completion")
     if turns and turns[-1].message["role"] == "assistant":
-        if not is_within(reply, row.values["messages"]):
+        if not is_within(
+            reply, [x.message for x in turns] if isinstance(reply, list) else turns[-1].message
+        ):
             raise refusal([row.names["completion"]], "column", "The chat has its reply already.")
     elif turns and not is_blank(reply):
         turns += _as_turns(row, reply, "assistant")
@@ -84,8 +93,8 @@ def to_pair(row: Columns, raw: bool) -> list[Chat | RawPair] | None:
     """The chosen and the rejected sample, or None if a side is empty."""
     if "rejected" not in row.values:
         return None
-    if "chosen" not in row.values and "chosen" in map(normalise, row.fields):
-        return None  # it is null
+    if "chosen" not in row.values and null_column(row, "chosen"):
+        return None
     row = _without_openai_wrapper(row)
     prompt = _turns(row, "messages") if "messages" in row.values else _prompt(row)
     chosen = _cell(row, "chosen" if "chosen" in row.values else "completion")
@@ -96,9 +105,11 @@ def to_pair(row: Columns, raw: bool) -> list[Chat | RawPair] | None:
         return None
     if not any(isinstance(each, list) for each in (prompt, *sides)):
         if "prompt" not in row.values:
+            if name := null_column(row, "prompt"):
+                raise UserError(f"this pair's {name} is null. Fill it in, or delete the row.")
             return _after_common_start(row, sides)
     elif isinstance(prompt, list) and prompt and prompt[-1].message["role"] == "assistant":
-        return _two_chats(row, _before_own_reply(row, prompt, chosen), sides)
+        return _two_chats(row, _before_own_reply(row, prompt, sides), sides)
     elif any(isinstance(each, list) for each in sides):
         return _two_chats(row, prompt, sides)
     if is_blank(prompt):
@@ -116,6 +127,11 @@ def to_question(row: Columns) -> Question | None:
     turns, reply = [*history, *_as_turns(row, prompt, "user")], _cell(row, "completion")
     if isinstance(reply, list) and all(isinstance(each, dict) for each in reply):
         reply = "".join(x.message["content"] for x in read_turns(reply, row.ignored)[-1:])
+    if "prompt" in row.values and turns[-1].message["role"] == "assistant":
+        raise UserError(
+            "its prompt ends with the start of a reply, and a model is asked only for whole ones. "
+            "If that is the row's own reply, name the column messages."
+        )
     while turns and turns[-1].message["role"] == "assistant":
         reply = turns.pop().message["content"]
     reply = json.dumps(reply, default=str) if isinstance(reply, dict | list) else reply
@@ -128,7 +144,14 @@ def to_question(row: Columns) -> Question | None:
 
 
 def _cell(row: Columns, role: Role) -> Any:
-    return structured(row.values.get(role), row.names.get(role, role))
+    value, name = row.values.get(role), row.names.get(role, role)
+    if role in ("chosen", "rejected"):
+        return structured_side(value, name)
+    # Beside a prompt that is a chat in text, the reply is written alike.
+    is_like_prompt = role == "completion" and isinstance(row.values.get("prompt"), str)
+    if is_like_prompt and isinstance(value, str) and isinstance(_cell(row, "prompt"), list):
+        value = Cell(value)
+    return structured(value, name, is_reply=role == "completion")
 
 
 def _turns(row: Columns, role: Role) -> list[Turn]:
@@ -170,8 +193,8 @@ def _answered(
         system = as_text(row.values.get("system"), "system")
         return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, reply)
     if not is_blank(reasoning := row.values.get("reasoning")):
-        if isinstance(reply, list):
-            raise refusal([row.names["reasoning"]], "column", "The reply is a chat.")
+        if isinstance(reply, list) or is_switch(reasoning):
+            raise refusal([row.names["reasoning"]], "column")
         reply = [{"role": "assistant", "content": reply, "reasoning_content": reasoning}]
     history, asked = (
         _turns(row, "history"),
@@ -230,10 +253,13 @@ def _after_common_start(row: Columns, sides: list[Any]) -> list[Chat | RawPair]:
     return [RawPair(text[:start], text[start:]) for text in texts]
 
 
-def _before_own_reply(row: Columns, chat: list[Turn], chosen: Any) -> list[Turn]:
-    """A chat beside a pair may end with the chosen reply."""
-    own = _as_turns(row, chosen, "assistant")
-    return chat[:-1] if own[-1].message == chat[-1].message else chat
+def _before_own_reply(row: Columns, chat: list[Turn], sides: list[Any]) -> list[Turn]:
+    """A chat beside a pair may end with one of its two replies."""
+    if chat[-1].message in (_as_turns(row, each, "assistant")[-1].message for each in sides):
+        return chat[:-1]
+    if "messages" in row.values:
+        raise refusal([row.names["messages"]], "last reply of the column", "It is neither side's.")
+    return chat
 
 
 def _two_chats(

@@ -44,7 +44,7 @@ class Summary:
     stop_ids: list[int] = field(default_factory=list)
     """The special tokens that replies end with."""
     added_targets: list[int] = field(default_factory=list)
-    """The tokenizer's added tokens that are a target of some chat."""
+    """The tokenizer's added tokens that are a target somewhere."""
     longest_chat: int = 0
     """In tokens, or of a side of a pair. It is 0 in a folder that release 0.1 prepared."""
     longest_prompt: int = 0

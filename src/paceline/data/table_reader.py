@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
+from paceline.data.cells import Cell
 from paceline.data.columns import normalise, recognise, unrecognised
 from paceline.data.row import MAX_ROW_CHARS, LineError, bounded_lines
 from paceline.spec.settings import Role, RowKind
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_NEVER_BLANK = ("prompt", "completion", "chosen", "rejected")
 _TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?:?|sum:?", re.IGNORECASE)
 _SUM = re.compile(r"[\W\d]{1,40}|=.{1,200}")
 _OPENS_WITH_QUOTATION = re.compile(r'"(?:[^"]|"")*+".')
@@ -48,6 +50,7 @@ class Table:
         header, next_line = self._header, self._header.lines_above + 2
         names = [normalise(name) for name in header.cells]
         needed = 1 + max(header.cells.index(name) for name in header.roles.values())
+        places = [header.cells.index(x) for role, x in header.roles.items() if role in _NEVER_BLANK]
         keys = _keys(header.cells)
         last: list[str] = []
         for text in self._lines:
@@ -62,8 +65,9 @@ class Table:
                     f"this row has {len(cells)} cells and the header has {len(names)}. "
                     f"A cell that holds {header.delimiter!r} or a line break needs quotes.",
                 )
-            last, last_line = cells, line
-            yield line, dict(zip(keys, cells, strict=False))
+            if all(cells[each].strip() for each in places) or _is_total(cells):  # not a footer
+                last, last_line = cells, line
+            yield line, dict(zip(keys, map(Cell, cells), strict=False))
         if last and _is_total(last):
             raise LineError(
                 last_line,

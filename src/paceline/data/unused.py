@@ -21,14 +21,15 @@ _ANYWHERE = (
     r"|(data_)?source|dataset(_name)?|subset|split|url|licen[cs]e|author|model|version"
     r"|timestamp|date|time|(created|updated|modified)(_at)?"
     r"|lang(uage)?|category|topic|subject|domain|type|level|difficulty|ability|tags"
-    r"|meta(data)?|extra_info|remarks?|notes?|comments?|length|token_count|num_tokens"
+    r"|meta(data)?|extra_info|remarks?|notes?|comments?|length|\w+_count|num_[a-z]+s|model_name"
+    r"|parallel_tool_calls"
 )
 HARMLESS: dict[Owner, str] = {
     "chat": _ANYWHERE,
     "text": rf"{_ANYWHERE}|title|dump|(file_)?path|file_?name|(\w+_)?score",
-    "pair": rf"{_ANYWHERE}|(chosen|rejected)_(score|rating|model)|score_(chosen|rejected)",
+    "pair": rf"{_ANYWHERE}|(chosen|rejected)_\w*(score|rating|model)|score_(chosen|rejected)",
     # A prompt's row may hold replies, which the model is not to see.
-    "prompt": rf"{_ANYWHERE}|(\w+_)?(chosen|rejected)(_\w+)?|solution|answer|reasoning",
+    "prompt": rf"{_ANYWHERE}|(\w+_)?(chosen|rejected)(_\w+)?|solution|answer|reasoning|agent_name",
     "message": rf"{_ANYWHERE}|name|cache_control",
     "file": rf"{_ANYWHERE}|name|title|description|info|count|total|status",
 }
