@@ -51,7 +51,10 @@ def on_s3(model, scratch):
     job = settings(model, chats, scratch / "run", **values)
 
     train_until(7, job)
-    assert files.ls("bucket/run") == [f"bucket/run/step-0000000{step}" for step in (6, 7)]
+    with pytest.raises(api.UserError, match="holds the checkpoints of the run in"):
+        train(model, chats, scratch / "stranger", **values)
+    kept = {key.removeprefix("bucket/run/") for key in files.ls("bucket/run")}
+    assert kept == {"owner.json", "step-00000006", "step-00000007"}
     files.pipe_file("bucket/run/step-00000008/__0_0.distcp", b"from a writer that was killed")
     key = "bucket/run/step-00000007/__0_0.distcp"
     files.pipe_file(key, bytes(4) + files.cat_file(key)[4:])

@@ -180,3 +180,18 @@ def test_eval_refuses_what_it_would_ignore_and_fails_on_a_loss_that_is_no_number
     tensors = {name: x * torch.nan for name, x in load_file(tiny() / "model.safetensors").items()}
     save_file(tensors, broken / "model.safetensors")
     assert main(["eval", f"--model={broken}", f"--data={data}", "--json"]) == 1
+
+
+@pytest.mark.parametrize("unschooled", [False], indirect=True)
+def test_text_that_was_laid_out_beforehand_teaches_its_unlearned_tokens_too(unschooled, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "user:q<end>assistant:<call><end>"}])
+    run = train(unschooled, data, tmp_path / "run", lora__rank=2)
+    assert api.load_settings(run.settings_file).lora.trained_tokens == (EOS + 2, EOS + 4)
+
+
+def test_a_merged_result_keeps_the_tensors_that_it_did_not_train_as_they_were(tiny, tmp_path):
+    base, lora = tiny(dtype=torch.float16), {"lora__rank": 2, "lora__targets": "q_proj"}
+    run = train(base, write_chats(tmp_path / "a.jsonl"), tmp_path / "run", lora__merge=True, **lora)
+    before, after = (load_file(each / "model.safetensors") for each in (base, run.model_dir))
+    kept = {k for k, x in before.items() if x.dtype == after[k].dtype and x.equal(after[k])}
+    assert kept == {name for name in before if "q_proj" not in name}

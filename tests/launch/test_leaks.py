@@ -100,6 +100,7 @@ def test_no_credential_in_a_url_is_shown_or_stored(tiny, tmp_path, capsys, url):
             "See https://h.org/x.csv?download=true.",
         ),
         ("zip://*.json::https://token@h.org/a.zip", "zip://*.json::https://h.org/a.zip"),
+        ("'http://h/a?download&auth[key]=x&n*=UTF-8''a&Signature=y'", "'http://h/a'"),
         ("sftp://me:pass@h/x", "sftp://me@h/x"),
         ("abfs://box@account.net/a?.csv", None),
         ("hf://datasets/a/b@main/*.parquet", None),
@@ -110,13 +111,13 @@ def test_what_is_left_of_a_url(given, shown):
 
 
 def test_secrets_are_told_from_other_variables():
-    secrets = (
-        "WANDB_KEY PGPASSWORD OPENAI_APIKEY DB_PASS AZURE_STORAGE_KEY MYSQL_PWD GH_PAT hf_token"
-    )
+    secrets = "WANDB_KEY PGPASSWORD OPENAI_APIKEY DB_PASS AZURE_STORAGE_KEY MYSQL_PWD"
+    secrets += " DB_PW OPENAI_KEY_2 GH_PAT hf_token"
     assert all(is_secret(name, "s3cr3t-text") for name in secrets.split())
-    assert is_secret("ANY", "hf_" + "a" * 34) and is_secret("ANY", "postgres://a:b@c/d")
+    values = ("hf_" + "a" * 34, "postgres://a:b@c/d", "Bearer abc", "me:pass@proxy:80")
+    assert all(is_secret("ANY", each) for each in values)
     plain = {"TOKENIZERS_PARALLELISM": "false", "HF_TOKEN_PATH": "/a", "NCCL_IB_PKEY": "0x8001"}
-    assert not any(is_secret(*each) for each in (plain | {"MAX_TOKENS": "4096"}).items())
+    assert not any(is_secret(*each) for each in (plain | {"MAX_TOKEN_LEN": "4096"}).items())
 
 
 def test_a_columns_name_cannot_steer_the_terminal(tiny, tmp_path, capsys):

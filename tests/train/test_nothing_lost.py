@@ -110,3 +110,22 @@ def test_an_adapter_as_the_model_is_told_a_way_out_that_works(tiny, data, tmp_pa
     )
     with pytest.raises(api.UserError, match=r"model\. PEFT's merge_and_unload"):
         train(shutil.copytree(run.model_dir, tmp_path / "copy"), data, tmp_path / "other")
+
+
+def test_a_result_is_not_replaced_by_going_on_from_another_runs_checkpoint(tiny, data, tmp_path):
+    store = {"checkpoint__dir": str(tmp_path / "store")}
+    shutil.rmtree(train(tiny(), data, tmp_path / "lost", **STEPS | store).path)
+    run = train(tiny(), data, tmp_path / "run", optimizer__lr=0.01, **STEPS)
+    longer = settings(tiny(), data, run.path, **STEPS | store | {"training__steps": 8})
+    with pytest.raises(api.UserError, match="The result was not changed"):
+        api.train(longer, accept_changes=True)
+
+
+def test_a_dry_run_refuses_the_places_that_the_run_would(tiny, data, tmp_path):
+    store = {"checkpoint__dir": str(tmp_path / "store")}
+    train(tiny(), data, tmp_path / "first", **STEPS | store)
+    cases = {"is not empty": (tmp_path, {}), "checkpoints of the run in": (tmp_path / "b", store)}
+    cases["is not a checkpoint"] = (tmp_path / "b", {"checkpoint__fork_from": str(tmp_path / "c")})
+    for words, (out, values) in cases.items():
+        with pytest.raises(api.UserError, match=words):
+            api.preview(settings(tiny(), data, out, **values))

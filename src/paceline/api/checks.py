@@ -1,5 +1,9 @@
 """What each entry point asks of its settings before any work."""
 
+from pathlib import Path
+
+from paceline.checkpoint.owner import require_own
+from paceline.checkpoint.storage import is_url, open_storage
 from paceline.planner.layouts import given_layout, require_sampler_fits
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.consistency import require_consistent
@@ -7,6 +11,8 @@ from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of
 from paceline.spec.layout import Layout
 from paceline.spec.run_file import override
+from paceline.spec.run_folder import RunFolder
+from paceline.spec.run_lock import require_usable
 from paceline.spec.settings import RunSettings
 from paceline.spec.source import ModelSource
 
@@ -27,6 +33,22 @@ def check(settings: RunSettings) -> ModelSource:
         true_to_size(source.architecture, source.name, source.config)
     digest_of(settings.rl)
     return source
+
+
+def check_places(settings: RunSettings) -> None:
+    """Those that a run on this machine's files would write to, or start from."""
+    saving, folder = (
+        settings.checkpoint,
+        RunFolder(Path(settings.output.dir).expanduser().absolute()),
+    )
+    if settings.output.dir:
+        require_usable(folder)
+    if settings.output.dir and saving.dir and not is_url(saving.dir):
+        require_own(open_storage(saving.dir), folder, None, takes_over=True)
+    if saving.fork_from and not is_url(saving.fork_from) and not folder.holds_run:
+        from paceline.checkpoint.finding import find_checkpoint
+
+        find_checkpoint(saving.fork_from)
 
 
 def require_inputs(settings: RunSettings, needs_output: bool) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.api.checks import as_meant, check, require_inputs
+from paceline.api.checks import as_meant, check, check_places, require_inputs
 from paceline.api.planning import plan
 from paceline.data.changed_model import open_model
 from paceline.data.readers import find_sources
@@ -201,6 +201,7 @@ def _planned(
     settings = override(settings, _NOWHERE | {"parallel.devices": given or parallel.devices})
     source = check(settings)
     if sees_files:  # or else the plan makes do without
+        check_places(settings)
         RunData(settings, source)
     for each in settings.rl.rewards:
         built_in(each)

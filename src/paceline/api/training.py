@@ -2,7 +2,7 @@
 
 import time
 
-from paceline.api.checks import check, for_rl, require_inputs
+from paceline.api.checks import check, check_places, for_rl, require_inputs
 from paceline.api.running import run_training
 from paceline.spec.errors import UserError
 from paceline.spec.preview import Preview
@@ -18,6 +18,7 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
 
     require_inputs(settings, needs_output=False)
     source = check(settings)
+    check_places(settings)
     data = RunData(settings, source)
     found = preview_data(data, data.tokenizer, data.notices, samples, settings.training.rows)
     return with_rewards(found, settings.rl, data) if settings.training.is_rl else found

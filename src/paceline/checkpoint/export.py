@@ -129,6 +129,8 @@ def _write_model(
 ) -> bytes:
     """Write the weights, and give what config.json is to hold."""
     dtypes = dict.fromkeys(tensors.shapes, dtype)
+    if isinstance(tensors, Merged) and dtype == torch.float32:  # or else rounding was asked for
+        dtypes |= tensors.untouched
     if not has_own_decoder(config):
         tensors = published = AsPublished(tensors, origin.trained, config, origin.weights, dtype)
         dtypes = published.dtypes

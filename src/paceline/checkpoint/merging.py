@@ -33,6 +33,14 @@ class Merged:
         self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
         self._token_rows = [*lora.token_rows(shape.new_tokens)]
         self.shapes = {piece.name: piece.full_shape for piece in self._pieces}
+        changed = self._adapted | {x.removesuffix(NEW_ROWS) + ".weight" for x in adapters.shapes}
+        changed |= {piece.name for piece in self._pieces if piece.packing}
+        self.untouched = {
+            name: dtype
+            for name, dtype in base.dtypes.items()
+            if name not in changed and base.shapes[name] == self.shapes.get(name)
+        }
+        """The tensors that are still the base's, with its types."""
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         adapters = (tensor for _, tensor in self._adapters)

@@ -5,8 +5,8 @@ from typing import Any
 
 _URL = re.compile(
     r"""(?P<scheme>\b[a-z][a-z0-9+]{0,19})://(?:(?P<user>[^/\s"]*)@)?"""
-    r"""(?P<rest>(?:(?!::\w+://)[^\s?"'<>])*)"""
-    r"""(?:\?(?P<query>[\w.~%-]+=[^\s"'<>]*?)(?=[.,:;)]?(?:[\s"'<>]|$)))?""",
+    r"""(?P<rest>(?:(?!::\w+://)[^\s?"<>])*)"""
+    r"""(?:\?(?P<query>[^\s"<>]*?)(?=['.,:;)\]]{0,3}(?:[\s"<>]|$)))?""",
     re.IGNORECASE,
 )
 # Any other part of a query may be a signature, whatever it is called.
@@ -14,15 +14,18 @@ _PLAIN_QUERY = re.compile(
     r"(download|raw|dl|export|format|id|file|name|split|part|ref|revision|version|versionId)=.*"
 )
 _SECRET_NAME = re.compile(
-    r"(TOKEN|KEYS?|PASS|_PWD|_PAT|AUTH|_SAS|_DSN)$|TOKEN_|(API|ACCESS|PRIVATE)_?KEY"
-    r"|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|CONNECTION_?STRING",
+    r"(TOKEN|KEYS?|PASS|_PWD?|_PAT|AUTH|_SAS|_DSN)(_?\d+)?$|TOKEN_|(API|ACCESS|PRIVATE)_?KEY"
+    r"|(^|_)AUTH_|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|CONNECTION_?STRING",
     re.IGNORECASE,
 )
-_NAMES_A_FILE = re.compile(r"_(FILE|PATH|DIR)$|^GOOGLE_APPLICATION_CREDENTIALS$", re.IGNORECASE)
+_IS_ABOUT_ONE = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|LEN|LENGTH|LIMIT|SIZE|COUNT)$|^GOOGLE_APPLICATION_CREDENTIALS$",
+    re.IGNORECASE,
+)
 _SWITCH = re.compile(r"|\d{1,3}|0x[\da-f]{1,4}|true|false|yes|no|on|off", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
     r"\b(hf_[A-Za-z]{30}|sk-[\w-]{20}|gh[pousr]_\w{30}|A[KS]IA[A-Z\d]{16})|PRIVATE KEY-----"
-    r"|(?i:password|accountkey)="
+    r"|(?i:password=|accountkey=|bearer |authorization[=:])|^[^\s/:@]+:[^\s/@]+@\w"
 )
 
 
@@ -44,12 +47,15 @@ def is_secret(variable: str, value: str) -> bool:
     """Of the environment, by its name or by the look of its value."""
     if _SECRET_VALUE.search(value) or without_credentials(value) != value:
         return True
-    is_named = _SECRET_NAME.search(variable) and not _NAMES_A_FILE.search(variable)
+    is_named = _SECRET_NAME.search(variable) and not _IS_ABOUT_ONE.search(variable)
     return bool(is_named and not _SWITCH.fullmatch(value))
 
 
 def _bare(url: re.Match[str]) -> str:
     # Over HTTP a lone name is often a token. Elsewhere it is a user, or Azure's container.
-    user = "" if url["scheme"].lower().startswith("http") else (url["user"] or "").partition(":")[0]
-    query = "&".join(filter(_PLAIN_QUERY.fullmatch, (url["query"] or "").split("&")))
+    is_http, query = url["scheme"].lower().startswith("http"), url["query"] or ""
+    user = "" if is_http else (url["user"] or "").partition(":")[0]
+    if not (is_http or "=" in query):  # then the mark is a glob's
+        return url[0].replace(url["user"] or "", user, 1)
+    query = "&".join(filter(_PLAIN_QUERY.fullmatch, query.split("&")))
     return f"{url['scheme']}://{user and f'{user}@'}{url['rest']}{query and f'?{query}'}"

@@ -15,15 +15,20 @@ from paceline.spec.run_folder import RunFolder, require_empty
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def claim(folder: RunFolder, job: str) -> Iterator[bool]:
-    """All nodes of one `job` may hold the folder together. The first of them gets True."""
+def require_usable(folder: RunFolder) -> None:
+    """Refuse a folder that holds anything but a run."""
     try:
         if not (folder.holds_run or folder.lock_file.exists()):
             require_empty(folder.path)
     except (UserError, OSError):
         if not _exists(folder.lock_file):  # another node may have come just now
             require_empty(folder.path)
+
+
+@contextmanager
+def claim(folder: RunFolder, job: str) -> Iterator[bool]:
+    """All nodes of one `job` may hold the folder together. The first of them gets True."""
+    require_usable(folder)
     made = [
         *itertools.takewhile(lambda each: not _exists(each), (folder.path, *folder.path.parents))
     ]

@@ -117,7 +117,7 @@ def prepare_job(settings: RunSettings, cluster: Cluster, is_training: bool = Tru
     weights = None if from_scratch else WeightFiles(source)
     if weights and isinstance(shape, Architecture):
         weights.require_exactly(whole_pieces(shape))
-    data = RunData(settings, source)
+    data = RunData(settings, source, "train" if is_training or settings.data.holdout else "any")
     settings = override(settings, _resolved(settings, source, data))
     if is_training and weights and settings.lora.rank and settings.lora.trained_tokens is None:
         settings = override(

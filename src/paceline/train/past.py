@@ -34,6 +34,8 @@ class Past:
     """The checkpoint's; or `sys.maxsize`, if the run went on past its last one and finished."""
     progress: Progress | None = None
     """The checkpoint's, if the run goes on from it."""
+    is_own: bool = True
+    """False if the checkpoint was saved by a run in another folder."""
 
 
 def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False) -> Past | None:
@@ -71,9 +73,9 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True, sys.maxsize)
     stored = (state.settings, state.digests, shape)
-    return Past(
-        last or state.settings, device, *stored, is_finished, checkpoint.step, state.progress
-    )
+    is_own = state.settings.output.dir in (str(folder.path), last and last.output.dir)
+    place_in_run = (is_finished, checkpoint.step, state.progress)
+    return Past(last or state.settings, device, *stored, *place_in_run, is_own)
 
 
 def find_parent(name: str) -> Past:

@@ -88,7 +88,7 @@ def settle(request: Request, world: World, workers: int) -> Start:
 
 
 def _require_can_continue(folder: RunFolder, past: Past, changed: Changes) -> None:
-    if folder.result_step > (past.progress.step if past.progress else 0):
+    if folder.result_step > (past.progress.step if past.progress and past.is_own else 0):
         differs = f"This differs from the run in {folder.path}: {in_words(changed)}. "
         raise UserError(differs * bool(changed) + would_replace_result(folder))
 
