@@ -12,7 +12,8 @@ from tests.support.examples import write_chats
 
 # Python imports sitecustomize as it starts, so that is where workers get their faults.
 _SITE = """
-import os, pathlib, time
+import os, pathlib, sys, time
+time.sleep({import_s} if "paceline.launch.nursery" in sys.orig_argv else 0)
 import paceline.train.trainer as module
 real = module.Trainer._train_on
 def once():
@@ -35,10 +36,13 @@ class Commands:
         # A response to this machine's own noise would change the rounding.
         self.flags += ["--precision=fp32", "--set=health.respond=false"]
 
-    def start(self, *flags, fault="pass", launcher=(), popen=subprocess.Popen, out=None):
-        """`fault` is a line that each worker runs before each step."""
+    def start(
+        self, *flags, fault="pass", import_s=0, launcher=(), popen=subprocess.Popen, out=None
+    ):
+        """`fault` is a line that each worker runs before each step. `import_s` delays its start."""
         (site := self._scratch / f"site-{len(self._started)}").mkdir()
-        (site / "sitecustomize.py").write_text(_SITE.format(folder=str(self._scratch), fault=fault))
+        script = _SITE.format(folder=str(self._scratch), fault=fault, import_s=import_s)
+        (site / "sitecustomize.py").write_text(script)
         command = [sys.executable, *launcher, "-m", "paceline", *self.flags, *flags]
         paths = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
         with (site / "log").open("w") as log:

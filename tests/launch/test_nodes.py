@@ -83,3 +83,11 @@ def test_spares_take_the_places_of_a_killed_node_and_a_preempted_one(commands):
     assert second.wait(10) == 143 and commands.folder.events("resumed")[-1]["lost_steps"] == 0
     finish(commands, host, third, node())
     assert sizes(commands) == []
+
+
+def test_a_node_whose_imports_are_slow_is_not_taken_for_lost(commands):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = (*NODES, "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}")
+    jobs = [commands.start("--steps=2", *flags, import_s=seconds) for seconds in (0, 20)]
+    assert [job.wait(90) for job in jobs] == [0, 0], [job.shown() for job in jobs]
+    assert commands.folder.events("worker_lost") == []

@@ -90,7 +90,8 @@ class Agent(SimpleElasticAgent):
             for each in group.workers
         }
         silence_s = post.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
-        post.crew = Crew(post.nursery, post.work, environments, silence_s, host)
+        with self._peers.beating():  # the first fork waits for the nursery's imports
+            post.crew = Crew(post.nursery, post.work, environments, silence_s, host)
         self._echo_since = None
         return dict(enumerate(post.crew.pids))
 

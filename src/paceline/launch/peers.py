@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
@@ -30,13 +32,29 @@ class Peers:
         self._turn = 0
         store.set(f"paceline/host/{node}", host)
 
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        """Stay alive to the others through a long call, in which this node cannot `poll`."""
+        is_over = threading.Event()
+
+        def beat() -> None:
+            with suppress(dist.DistError):  # the next poll meets it too
+                while not is_over.wait(_INTERVAL_S):
+                    self._beat()
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
     def poll(self, step: int) -> Fault | None:
         """The next node's silence, which is for this one to `announce`."""
         now = time.monotonic()
         if self._next == self._node or now - self._polled < _INTERVAL_S:
             return None
         self._polled = now
-        self._store.add(f"paceline/beats/{self._node}", 1)
+        self._beat()
         if (beats := self._store.add(f"paceline/beats/{self._next}", 0)) != self._beats:
             self._beats, self._heard = beats, now
         is_silent = now - self._heard >= self._timeout_s
@@ -80,3 +98,6 @@ class Peers:
             return None
         content = json.loads(self._store.get(_FAULT))
         return Fault(**content["fault"]), content["stop"]
+
+    def _beat(self) -> None:
+        self._store.add(f"paceline/beats/{self._node}", 1)
