@@ -35,7 +35,7 @@ class Past:
     progress: Progress | None = None
     """The checkpoint's, if the run goes on from it."""
     is_own: bool = True
-    """False if the checkpoint was saved by a run in another folder."""
+    """False if a new `checkpoint.dir` has brought in the checkpoint of another run."""
 
 
 def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False) -> Past | None:
@@ -73,7 +73,10 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True, sys.maxsize)
     stored = (state.settings, state.digests, shape)
-    is_own = state.settings.output.dir in (str(folder.path), last and last.output.dir)
+    # A folder that was copied or moved has another path than its checkpoints name.
+    before = folder.checkpoint_place(last or settings)
+    is_own = state.settings.output.dir == str(folder.path) or state.was_saved_in(before)
+    is_own = is_own or not _has_moved(before, place)
     place_in_run = (is_finished, checkpoint.step, state.progress)
     return Past(last or state.settings, device, *stored, *place_in_run, is_own)
 
