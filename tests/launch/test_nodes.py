@@ -2,12 +2,12 @@
 
 import os
 import signal
-import socket
 from functools import partial
 
 import pytest
 
 from benchmarks.hosts import ADDRESSES, two_hosts
+from tests.support.ports import free_port
 from tests.support.stopping import log
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
@@ -62,8 +62,7 @@ def test_a_host_is_cut_off_and_returns_and_the_job_shrinks_and_grows(commands):
 
 
 def test_spares_take_the_places_of_a_killed_node_and_a_preempted_one(commands):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        flags = (*RUN, *NODES, "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}")
+    flags = (*RUN, *NODES, "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
 
     def node():
         job = commands.start(*flags, fault=paced(commands))
@@ -86,8 +85,7 @@ def test_spares_take_the_places_of_a_killed_node_and_a_preempted_one(commands):
 
 
 def test_a_node_whose_imports_are_slow_is_not_taken_for_lost(commands):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        flags = (*NODES, "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}")
+    flags = (*NODES, "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
     jobs = [commands.start("--steps=2", *flags, import_s=seconds) for seconds in (0, 20)]
     assert [job.wait(90) for job in jobs] == [0, 0], [job.shown() for job in jobs]
     assert commands.folder.events("worker_lost") == []

@@ -14,6 +14,7 @@ import pytest
 from benchmarks.hogs import sharing_cores_with
 from benchmarks.hosts import ADDRESSES, two_hosts
 from tests.launch.conftest import Commands
+from tests.support.ports import free_port
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -162,8 +163,7 @@ def test_a_pipeline_runs_further_ahead_while_its_link_is_slow(commands):
 def test_a_slow_node_is_left_out_and_returns_once_it_is_fit(commands):
     """With two examples a step, there are none to take from it."""
     flags = (*RUN, "--batch-size=2", "--seq-len=256")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        nodes = ("--nodes=1:2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}", "--layout=dp=2")
+    nodes = ("--nodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}", "--layout=dp=2")
     nodes += ("--devices=1", "--set=recovery.node_timeout_s=5")
     jobs = [
         commands.start(*flags, *nodes, popen=on_core(core, subprocess.Popen)) for core in CORES[:2]
@@ -183,8 +183,7 @@ def test_a_slow_node_is_left_out_and_returns_once_it_is_fit(commands):
 
 
 def test_probe_names_a_slow_node_before_a_job():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     job |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command, pipes = [sys.executable, "-m", "paceline", "probe", "--json"], subprocess.PIPE
     with ExitStack() as cleanup:

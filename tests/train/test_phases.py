@@ -17,6 +17,7 @@ from paceline.train.saving import Saver
 from paceline.train.trainer import Trainer
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
+from tests.support.ports import free_port
 from tests.support.ranks import on_ranks
 from tests.support.training import ALONE, Rank, Setup, train
 
@@ -85,8 +86,7 @@ def test_a_schedule_that_is_made_anew_changes_no_gradient(tiny):
 
 
 def test_garbage_is_collected_on_schedule_and_the_phases_are_served(tiny, tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     pages, train_on = [], Trainer._train_on
 
     def scraping(*arguments):

@@ -1,7 +1,5 @@
 """What each entry point asks of its settings before any work."""
 
-from pathlib import Path
-
 from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.storage import is_url, open_storage
 from paceline.planner.layouts import given_layout, require_sampler_fits
@@ -37,10 +35,7 @@ def check(settings: RunSettings) -> ModelSource:
 
 def check_places(settings: RunSettings) -> None:
     """Those that a run on this machine's files would write to, or start from."""
-    saving, folder = (
-        settings.checkpoint,
-        RunFolder(Path(settings.output.dir).expanduser().absolute()),
-    )
+    saving, folder = settings.checkpoint, RunFolder.at(settings.output.dir)
     if settings.output.dir:
         require_usable(folder)
     if settings.output.dir and saving.dir and not is_url(saving.dir):

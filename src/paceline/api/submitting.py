@@ -60,7 +60,7 @@ def submit(
     settings, report, nodes = _planned(
         settings, cluster, site, sees_files=not to.startswith("kube")
     )
-    best, folder = report.plans[0], _folder(settings.output.dir)
+    best, folder = report.plans[0], RunFolder.at(settings.output.dir)
     if to == "slurm" and site.slurm.offline:
         model = settings.model
         source = locate_model(
@@ -114,7 +114,7 @@ def submit_prepare(
     )
     out, flags = settings.output.dir, _flags(settings)
     order = Order(
-        name=jobs.next_name(_folder(out)),
+        name=jobs.next_name(RunFolder.at(out)),
         arguments=["prepare", *flags, f"--out={out}"],
         out=out,
         nodes=(tasks, tasks),
@@ -164,12 +164,8 @@ def _flags(settings: RunSettings) -> list[str]:
     return [f"--set={each}" for each in assignments(settings)]
 
 
-def _folder(run: str | os.PathLike[str]) -> RunFolder:
-    return RunFolder(Path(run).expanduser().absolute())
-
-
 def _job(run: str | os.PathLike[str]) -> SentJob:
-    return SentJob(_folder(run))
+    return SentJob(RunFolder.at(run))
 
 
 def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:

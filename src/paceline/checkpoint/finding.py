@@ -78,7 +78,7 @@ def _chosen(storage: Storage, steps: list[int], step: int | str, source: str) ->
 def _series(source: str) -> tuple[Storage, int | None, RunFolder | None]:
     """The storage that `source` leads to, with the step or the run if it names one."""
     if not is_url(source):
-        run = RunFolder(Path(source).expanduser().absolute())
+        run = RunFolder.at(source)
         if run.settings_file.is_file():
             return open_storage(run.checkpoint_place(load_settings(run.settings_file))), None, run
         if (run.path / MANIFEST).is_file() and not STEP_FOLDER.fullmatch(run.path.name):

@@ -126,8 +126,8 @@ class Encoder:
                     yield from zip(earlier, encodings.result(), strict=True)
 
     def _note_added(self, encoded: EncodedChat | EncodedText) -> None:
-        is_chat = isinstance(encoded, EncodedChat)
-        targets = encoded.tokens[encoded[1]] if is_chat else encoded.tokens[1:]
+        tokens = encoded.tokens
+        targets = tokens[encoded.is_target] if isinstance(encoded, EncodedChat) else tokens[1:]
         added = targets[self._is_added[targets]].tolist()
         self.summary.added_targets = sorted({*self.summary.added_targets, *added})
 

@@ -36,6 +36,11 @@ class RunFolder:
     _unwritten: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     """Lines that a full disk has not yet taken."""
 
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """From a path as a user gives it, which may be relative or begin with `~`."""
+        return cls(Path(path).expanduser().absolute())
+
     @property
     def settings_file(self) -> Path:
         return self.path / "run.toml"

@@ -1,6 +1,5 @@
 """Every setting of a run. The descriptions are the source of docs/settings.md."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -13,6 +12,12 @@ from pydantic import (
     field_validator,
 )
 
+from paceline.spec.setting_parsers import (
+    read_address,
+    read_listening_address,
+    read_node_range,
+    read_steps,
+)
 from paceline.spec.units import read_count
 
 Role = Literal[
@@ -45,12 +50,6 @@ ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
 
 DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
 LEAST_HANG_TIMEOUT_S = 300.0
-DEFAULT_PORT = 29400
-_MOST_PROFILED_STEPS = 100
-
-_NODES = re.compile(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?")
-_STEPS = re.compile(r"([1-9]\d{0,11})(?:[-:](\d{1,12}))?")
-_ADDRESS = re.compile(r"(?:\[([\da-fA-F:.]+)]|([\w.-]{1,253}))(?::([1-9]\d{0,4}))?")
 
 
 def _one_or_many(value: Any) -> Any:
@@ -71,35 +70,6 @@ def _text(value: Any) -> Any:
 
 def _count(value: Any) -> Any:
     return round(read_count(value)) if isinstance(value, str | float) else value
-
-
-def _node_range(text: str) -> tuple[int, int]:
-    match = _NODES.fullmatch(text)
-    if not match or int(match[1]) > int(match[2] or match[1]):
-        raise ValueError("give a count, or the fewest and the most, as in 2:4")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _address(text: str) -> tuple[str, int]:
-    match = _ADDRESS.fullmatch(text)
-    if not match or int(match[3] or 0) > 65535:
-        raise ValueError("give HOST or HOST:PORT")
-    return match[1] or match[2], int(match[3] or DEFAULT_PORT)
-
-
-def _listening_address(text: str) -> tuple[str, int]:
-    match = _ADDRESS.fullmatch(f"127.0.0.1:{text}" if text.isdecimal() else text)
-    if not match or not 0 < int(match[3] or 0) <= 65535:
-        raise ValueError("give PORT or HOST:PORT")
-    return match[1] or match[2], int(match[3])
-
-
-def _steps(text: str) -> list[range]:
-    matches = [_STEPS.fullmatch(each.strip()) for each in text.split(",")]
-    steps = [range(int(x[1]), int(x[2] or x[1]) + 1) if x else range(0) for x in matches]
-    if not all(steps) or sum(map(len, steps)) > _MOST_PROFILED_STEPS:
-        raise ValueError(f"give up to {_MOST_PROFILED_STEPS} steps, as in 10-12 or 5,500")
-    return steps
 
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
@@ -408,17 +378,17 @@ class ParallelSettings(Section):
     @property
     def node_range(self) -> tuple[int, int]:
         """The fewest and the most."""
-        return _node_range(self.nodes or "1")
+        return read_node_range(self.nodes or "1")
 
     @property
     def rendezvous_address(self) -> tuple[str, int] | None:
-        return None if self.rendezvous is None else _address(self.rendezvous)
+        return None if self.rendezvous is None else read_address(self.rendezvous)
 
     @field_validator("nodes", "rendezvous")
     @classmethod
     def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
         if text is not None:
-            (_node_range if about.field_name == "nodes" else _address)(text)
+            (read_node_range if about.field_name == "nodes" else read_address)(text)
         return text
 
 
@@ -482,17 +452,17 @@ class OutputSettings(Section):
 
     @property
     def profiled_steps(self) -> list[range]:
-        return [] if self.profile is None else _steps(self.profile)
+        return [] if self.profile is None else read_steps(self.profile)
 
     @property
     def prometheus_address(self) -> tuple[str, int] | None:
-        return None if self.prometheus is None else _listening_address(self.prometheus)
+        return None if self.prometheus is None else read_listening_address(self.prometheus)
 
     @field_validator("prometheus", "profile")
     @classmethod
     def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
         if text is not None:
-            (_steps if about.field_name == "profile" else _listening_address)(text)
+            (read_steps if about.field_name == "profile" else read_listening_address)(text)
         return text
 
 

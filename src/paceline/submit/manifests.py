@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.spec.errors import UserError
 from paceline.spec.hosts import NODE_NAME
-from paceline.spec.settings import DEFAULT_PORT
+from paceline.spec.setting_parsers import DEFAULT_PORT
 from paceline.submit.entry import ARGUMENTS
 from paceline.submit.order import Order
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from paceline.spec.hosts import NEEDS_GPUS
@@ -39,7 +38,7 @@ class Order:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(Path(self.out).expanduser().absolute())
+        return RunFolder.at(self.out)
 
     @property
     def all_nodes(self) -> int:

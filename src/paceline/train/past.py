@@ -72,13 +72,17 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
     shape = _shape_of(checkpoint)
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], shape, True, sys.maxsize)
-    stored = (state.settings, state.digests, shape)
-    # A folder that was copied or moved has another path than its checkpoints name.
-    before = folder.checkpoint_place(last or settings)
-    is_own = state.settings.output.dir == str(folder.path) or state.was_saved_in(before)
-    is_own = is_own or not _has_moved(before, place)
-    place_in_run = (is_finished, checkpoint.step, state.progress)
-    return Past(last or state.settings, device, *stored, *place_in_run, is_own)
+    return Past(
+        last or state.settings,
+        device,
+        state.settings,
+        state.digests,
+        shape,
+        is_finished,
+        checkpoint.step,
+        state.progress,
+        is_own=_is_own(state, folder, folder.checkpoint_place(last or settings), place),
+    )
 
 
 def find_parent(name: str) -> Past:
@@ -127,6 +131,15 @@ def _newest(place: str) -> Checkpoint | None:
     except CheckpointError as error:
         raise UserError(str(error)) from None
     return None
+
+
+def _is_own(state: RunState, folder: RunFolder, before: str, now: str) -> bool:
+    """A folder that was copied or moved has another path than its checkpoints name."""
+    return (
+        state.settings.output.dir == str(folder.path)
+        or state.was_saved_in(before)
+        or not _has_moved(before, now)
+    )
 
 
 def _has_moved(before: str, now: str) -> bool:

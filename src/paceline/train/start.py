@@ -34,7 +34,7 @@ class Request:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(Path(self.settings.output.dir).expanduser().absolute())
+        return RunFolder.at(self.settings.output.dir)
 
 
 @dataclass(frozen=True)
