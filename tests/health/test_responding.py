@@ -74,7 +74,7 @@ def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly
 @pytest.mark.parametrize(("share_left", "leaves"), [(None, False), (0.75, False), (1.0, True)])
 def test_a_node_is_left_out_only_where_that_beats_dealing_it_less(share_left, leaves):
     job = Job(examples=28, share_left=share_left)
-    assert job.run(999, factors=(1, 1, 1, 2)) == (LeaveOut(3, 1.0) if leaves else None)
+    assert job.run(999, factors=(1, 1, 1, 2)) == (LeaveOut(3, 0.85) if leaves else None)
     assert all(30 <= each["lost_s"] < 31 for each in job.of("node_left_out"))
 
 
@@ -115,6 +115,10 @@ def test_a_stall_in_the_data_is_named_so():
     job = Job(examples=28)
     job.run(9, stalls=(0.3, 0.3, 0.9, 0.3))
     assert [(each["rank"], each["cause"]) for each in job.of("slow_rank")] == [(2, "data")]
+
+
+def test_a_node_may_return_at_the_rate_from_which_the_job_is_faster_with_it():
+    assert Job(examples=4, share_left=0.75).run(999, factors=(1, 1, 1, 5)) == LeaveOut(3, 0.75)
 
 
 def test_waiting_that_no_rank_explains_leads_to_the_links_and_their_common_end():

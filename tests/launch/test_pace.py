@@ -164,7 +164,8 @@ def test_a_slow_node_is_left_out_and_returns_once_it_is_fit(commands):
     """With two examples a step, there are none to take from it."""
     flags = (*RUN, "--batch-size=2", "--seq-len=256")
     nodes = ("--nodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}", "--layout=dp=2")
-    nodes += ("--devices=1", "--set=recovery.node_timeout_s=5")
+    # On a busy host the probes may stay low, and the node then returns after half of `wait_s`.
+    nodes += ("--devices=1", "--set=recovery.node_timeout_s=5", "--set=recovery.wait_s=200")
     jobs = [
         commands.start(*flags, *nodes, popen=on_core(core, subprocess.Popen)) for core in CORES[:2]
     ]

@@ -6,13 +6,14 @@ import sys
 import pytest
 
 from paceline import api
-from paceline.measure import rates
+from paceline.measure import checkup, rates
 from paceline.planner import catalogue
 from paceline.planner.clusters import load_cluster
 from paceline.planner.network import Network
+from paceline.runtime.heartbeat import Heartbeat
 from paceline.spec.run_result import result_of
 from tests.support.planning import asking
-from tests.support.training import train
+from tests.support.training import ALONE, train
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,13 @@ def test_two_workers_are_measured_and_planned_for(tiny, tmp_path):
     assert cluster.model_dump(exclude_none=True) == json.loads(printed)
     assert cluster.devices == 2 and cluster.node_link.measured
     assert api.plan(asking(tiny(), tmp_path / "here.toml")).plans[0].devices == 2
+
+
+def test_one_low_probe_does_not_keep_a_node_out_and_one_high_probe_does_not_bring_it_back(
+    monkeypatch,
+):
+    rates = iter([2, 2, 9, 2, 2, 2, 9, 2, 9, 9, "unread"])
+    monkeypatch.setattr(checkup, "compute_rate", lambda _: next(rates))
+    monkeypatch.setattr(checkup, "_BETWEEN_PROBES_S", 0)
+    checkup.wait_until_fit(5, ALONE, Heartbeat())
+    assert [*rates] == ["unread"]

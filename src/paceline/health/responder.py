@@ -24,6 +24,7 @@ from paceline.health.watch import Report, Watch
 DECISIONS = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
 
 _STEPS_TO_MEASURE = 5
+_MOST_NEEDED_SHARE = 0.85  # of its peers' rate, for a node to return: probes are noisy
 _STEPS_BETWEEN_TRIALS = (50, 400)  # of even hands: at first, and once it has doubled enough
 
 
@@ -124,8 +125,10 @@ class Responder:
         bubble_s = float(step.phases.passes_s.min()) * (stages - 1) / step.micro_batches
         busy_s = options.healthy_seconds(step, watch.detector.factors, stages, share)
         saving_s = step.seconds - (busy_s + max(overhead_s, bubble_s))
-        probed = watch.findings
-        rate = probed.usual_flops_per_s if probed and probed.factors[rank] >= SLOW_FACTOR else 0
+        probed, rate = watch.findings, 0.0
+        if probed and probed.factors[rank] >= SLOW_FACTOR:
+            # At `share` of its peers' rate, the job is as fast with this node as without it.
+            rate = min(share, _MOST_NEEDED_SHARE) * probed.usual_flops_per_s
         return [Option(LeaveOut(rank // watch.node_size, rate), price_s, saving_s)]
 
     def _adopt(self, response: Response) -> tuple[str, str | None, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Short probes of each rank's device and of the links between them."""
 
+import statistics
 import time
 from collections.abc import Mapping
 
@@ -15,9 +16,7 @@ from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 
 _PROBE_S, _TRIES = 0.1, 3
-# A node returns once it has reached this share of its old rate in so many probes in a row.
-_FIT_SHARE, _FIT_IN_A_ROW = 0.85, 5
-_BETWEEN_PROBES_S = 1.0
+_FIT_PROBES, _BETWEEN_PROBES_S = 5, 1.0
 
 
 def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1) -> Findings:
@@ -57,14 +56,14 @@ def compute_rate(device: torch.device) -> float:
 
 
 def wait_until_fit(flops_per_s: float, world: World, heart: Heartbeat) -> None:
-    """The work of a node that was left out, until its devices are about as fast as this again."""
-    in_a_row = 0
-    while in_a_row < _FIT_IN_A_ROW:
+    """The work of a node that was left out, until its recent probes' median reaches this rate."""
+    rates: list[float] = []
+    while len(rates) < _FIT_PROBES or statistics.median(rates) < flops_per_s:
         heart.expect(0, PATIENCE_S)
         until = time.monotonic() + _BETWEEN_PROBES_S
         while time.monotonic() < until:  # a GPU may throttle only under load
             compute_rate(world.device)
-        in_a_row = in_a_row + 1 if compute_rate(world.device) >= _FIT_SHARE * flops_per_s else 0
+        rates = [*rates, compute_rate(world.device)][-_FIT_PROBES:]
 
 
 def _one_way_s(world: World, pair: links.Pair, size: int) -> float:
