@@ -12,7 +12,7 @@ from benchmarks.harness import MODEL, SHARED
 from paceline.inference.vocabulary import Vocabulary
 from paceline.model.weight_files import whole_pieces
 from paceline.spec.architecture import Architecture
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 
 _MOST_NEW_TOKENS = 256
 

@@ -20,7 +20,7 @@ from benchmarks import made_up
 from benchmarks.harness import SMALL_CONFIG, write_small_model
 from benchmarks.processes import ROOT, Failed, run, started
 from paceline.runtime.backend import HOST
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>\n{% endfor %}"

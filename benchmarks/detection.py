@@ -22,8 +22,8 @@ from paceline.health.options import PipelineState, Step
 from paceline.health.phases import Phases
 from paceline.health.responder import Prices, Responder
 from paceline.health.watch import Watch
-from paceline.planner.stages import cut_stages
-from paceline.spec.layout import Layout
+from paceline.planner.pipeline.stages import cut_stages
+from paceline.spec.cluster.layout import Layout
 
 
 def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) -> list[float]:

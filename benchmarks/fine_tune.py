@@ -37,12 +37,12 @@ class Timing:
 
 def run_paceline(data: Path, lora_rank: int) -> Timing:
     from paceline import api
-    from paceline.data.batches import Batcher
-    from paceline.data.run_data import RunData
-    from paceline.planner.flops import FlopCounter
-    from paceline.spec.layout import Layout
-    from paceline.spec.run_folder import RunFolder
-    from paceline.spec.source import locate_model
+    from paceline.data.loading.batches import Batcher
+    from paceline.data.loading.run_data import RunData
+    from paceline.planner.cost.flops import FlopCounter
+    from paceline.spec.cluster.layout import Layout
+    from paceline.spec.model.source import locate_model
+    from paceline.spec.run.folder import RunFolder
 
     with tempfile.TemporaryDirectory() as out:
         values = {"model.name": MODEL, "data.train": str(data), "output.dir": out}

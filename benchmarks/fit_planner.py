@@ -21,11 +21,11 @@ import tomli_w
 
 from benchmarks.harness import SHARED, print_rows
 from paceline.planner import catalogue
-from paceline.planner.constants import Accuracy, Constants, MemoryConstants, TimeConstants
-from paceline.planner.cost_model import CostModel
-from paceline.planner.framework import Framework
-from paceline.planner.memory import GIB
-from paceline.planner.step_time import step_time
+from paceline.planner.catalogue.constants import Accuracy, Constants, MemoryConstants, TimeConstants
+from paceline.planner.catalogue.framework import Framework
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.memory import GIB
+from paceline.planner.cost.step_time import step_time
 from paceline.planner.table import RowPrediction, Run, read_runs
 
 Group = TypeVar("Group", TimeConstants, MemoryConstants)
@@ -159,9 +159,7 @@ def main() -> None:
         figures = (statistics.median(times), _p90(times), statistics.median(memories))
         accuracy = Accuracy(*(round(figure, 3) for figure in figures))
         constants = dataclasses.replace(constants, accuracy=accuracy)
-    heading = (
-        "# Written by benchmarks/fit_planner.py. planner/constants.py says what each means.\n\n"
-    )
+    heading = "# Written by benchmarks/fit_planner.py. planner/catalogue/constants.py says what each means.\n\n"
     FITTED.write_text(heading + tomli_w.dumps(dataclasses.asdict(constants)))
 
     print_rows([{"All sources": name} | summary(scored) for name, scored in scores.items()])

@@ -19,9 +19,9 @@ import torch
 from benchmarks.chats import Request, chat_requests, write_adapter
 from benchmarks.harness import MODEL, isolated, print_table
 from paceline import api
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.architecture import Architecture
-from paceline.spec.source import fetch_config, locate_model
+from paceline.spec.model.source import fetch_config, locate_model
 
 ADAPTER_RANKS = (8, 16) * 4
 LLAMA_FLAGS = ("-ctk f32 -ctv f32", "")  # its own choice of cache is fp16

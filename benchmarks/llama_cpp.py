@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from benchmarks.chats import Request
 from benchmarks.harness import MODEL
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 
 
 def write_gguf(path: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.harness import SHARED, print_table, write_small_model
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 COMMON = {
     "training.steps": 200,

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 from paceline import api
-from paceline.data.batches import Batch, MicroBatch
-from paceline.data.example import NO_TARGET, Example
+from paceline.data.loading.batches import Batch, MicroBatch
+from paceline.data.loading.example import NO_TARGET, Example
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
 from paceline.planner import catalogue
-from paceline.planner.cost_model import CostModel
+from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.workload import Examples, own_workload
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Cluster
-from paceline.spec.run_file import override
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.settings.run_file import override
 
 
 class Planned(NamedTuple):

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import MODEL, SHARED, print_table
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.run.folder import RunFolder
 
 # SmolLM2-135M and two smaller models: (layers, width, heads, KV heads, feed-forward width), steps.
 SIZES = {

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from benchmarks import rewards
 from benchmarks.harness import MODEL, SHARED, isolated, peak_rss_gib, print_table
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 Rows = list[dict[str, Any]]
 

@@ -18,10 +18,10 @@ import psutil
 
 from benchmarks.harness import MODEL, SHARED, isolated, peak_rss_gib, print_table
 from paceline import api
-from paceline.data.changed_model import open_model
-from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
-from paceline.spec.run_folder import RunFolder
+from paceline.data.loading.run_data import RunData
+from paceline.data.tokenization.changed_model import open_model
+from paceline.data.tokenization.tokenizer import Tokenizer
+from paceline.spec.run.folder import RunFolder
 
 WEIGHTS = {"web": 0.62, "code": 0.2, "books": 0.1, "papers": 0.05, "maths": 0.03}
 

@@ -16,7 +16,7 @@ from benchmarks.harness import MODEL, print_table
 from benchmarks.timing import allocations, wall_seconds
 from paceline.model.decoder import Decoder
 from paceline.runtime.cpu import tune_memory
-from paceline.spec.source import fetch_config
+from paceline.spec.model.source import fetch_config
 from paceline.train.objectives import next_token
 
 ROWS, LENGTH, CPU = 4, 256, torch.device("cpu")

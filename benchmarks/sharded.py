@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import MODEL, SHARED, peak_rss_gib, print_table
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from benchmarks.harness import SHARED, SMALL_CONFIG, print_table, write_small_model
 from benchmarks.hosts import two_hosts
-from paceline.planner.adapting import adapted, best_timing
-from paceline.planner.schedules import make_schedule
-from paceline.planner.simulator import StageTimes, simulate
-from paceline.spec.run_folder import RunFolder
+from paceline.planner.pipeline.adapting import adapted, best_timing
+from paceline.planner.pipeline.schedules import make_schedule
+from paceline.planner.pipeline.simulator import StageTimes, simulate
+from paceline.spec.run.folder import RunFolder
 
 DATA, MICRO_BATCHES, TOKENS = SHARED / "data/text/shakespeare.txt", 16, 256
 _LAST_STEPS, _ROUNDS = 4, 3

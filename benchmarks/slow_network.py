@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from benchmarks.harness import SHARED, print_table, write_small_model
 from benchmarks.hosts import two_hosts
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_result import result_of
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.result import result_of
 
 LONG, SHORT = 200, 10
 SWITCHES = ("quantize_weights=true", "secondary_shards=true", "gradient_bits=4")

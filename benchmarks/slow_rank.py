@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import SHARED, print_table, write_small_model
 from benchmarks.hogs import sharing_cores_with
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 DATA, START, END, STEPS = SHARED / "data/text/shakespeare.txt", 8, 28, 42
 

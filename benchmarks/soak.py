@@ -23,8 +23,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import SHARED, print_rows, print_table, write_small_model
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_result import result_of
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.result import result_of
 
 HANG_TIMEOUT_S = 4
 STEPS_FOR_EACH_FAULT, SAVE_EVERY = 8, 3

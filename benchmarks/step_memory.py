@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks import made_up
 from benchmarks.harness import print_table
-from paceline.planner.clusters import load_cluster
+from paceline.planner.catalogue.clusters import load_cluster
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
 from paceline.train.objectives import next_token

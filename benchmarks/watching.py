@@ -23,7 +23,7 @@ from paceline.runtime import garbage
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.train import loop
 from paceline.train.pacing import Pacer
 from paceline.train.start import Request

@@ -21,15 +21,15 @@ import torch
 
 from benchmarks import made_up
 from benchmarks.harness import SMALL_CONFIG, print_rows, print_table
-from paceline.data.batches import Batcher
-from paceline.data.example import NO_TARGET, Example
-from paceline.planner.clusters import datasheet_flops
-from paceline.planner.flops import FlopCounter
+from paceline.data.loading.batches import Batcher
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.planner.catalogue.clusters import datasheet_flops
+from paceline.planner.cost.flops import FlopCounter
 from paceline.runtime import garbage
 from paceline.runtime.backend import backend_of, local_device
 from paceline.runtime.world import World
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import parse_assignment
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.run_file import parse_assignment
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import optimizer_for
 from paceline.train.step import train_step

@@ -4,9 +4,9 @@ import json
 
 from pydantic import BaseModel
 
-from paceline.spec.cluster import Cluster, Device, Link
-from paceline.spec.settings import RunSettings, SourceSettings
-from paceline.spec.site import Site
+from paceline.spec.cluster.devices import Cluster, Device, Link
+from paceline.spec.cluster.site import Site
+from paceline.spec.settings.sections import RunSettings, SourceSettings
 
 
 def print_keys(heading: str, model: type[BaseModel]) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from paceline.planner.layouts import given_layout
 from paceline.spec.any_config import trainable_shape
-from paceline.spec.consistency import require_consistent
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import load_settings
+from paceline.spec.settings.consistency import require_consistent
+from paceline.spec.settings.run_file import load_settings
 
 Values = dict[str, Any]
 

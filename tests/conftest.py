@@ -79,7 +79,7 @@ def shared():
 def smollm():
     """`smollm(weights=...)` gives the real SmolLM2-135M-Instruct."""
     from paceline.spec.errors import UserError
-    from paceline.spec.source import locate_model
+    from paceline.spec.model.source import locate_model
 
     @functools.cache
     def source(weights):

@@ -10,7 +10,7 @@ from docs.write_api import calls, members, parameters, public
 from paceline import api
 from paceline.api import kernels
 from paceline.serve.app import Service
-from paceline.spec.run_file import FIELDS
+from paceline.spec.settings.run_file import FIELDS
 from tests.support.surface import FLAGS, SITE_KEYS
 
 PROMISED = Path(__file__).parent / "fixtures/promised.txt"

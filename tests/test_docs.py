@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.spec.run_file import FIELDS
+from paceline.spec.settings.run_file import FIELDS
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.manual import PAGES, ROOT, blocks, commands, prose
 from tests.support.ranks import on_ranks

@@ -7,7 +7,7 @@ import pytest
 
 from examples.learn_sums import write_sums
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.data.test_templates import FOLDER as TEMPLATES
 from tests.support import training
 from tests.support.examples import write_chats, write_jsonl

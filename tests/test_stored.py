@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from paceline import api
-from paceline.planner.clusters import load_site
-from paceline.spec.run_folder import RunFolder
+from paceline.planner.catalogue.clusters import load_site
+from paceline.spec.run.folder import RunFolder
 from tests.support.stopping import log
 
 

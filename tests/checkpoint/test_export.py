@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from paceline.checkpoint import tensor_files
 from paceline.checkpoint.export import Description, Origin, export
 from paceline.model.weight_files import WeightFiles
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 from tests.support import oracle
 from tests.support.examples import chat, document, unequal_documents, write_chats
 from tests.support.models import save_tokenizer

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import write_chats
 from tests.support.stopping import before_step, train_until, weights
 from tests.support.training import settings, train

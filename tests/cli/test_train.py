@@ -8,7 +8,7 @@ import pytest
 
 from paceline.cli.main import main
 from paceline.measure.at_hand import cluster_at_hand
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.torchrun import torchrun
 

@@ -1,10 +1,10 @@
 import pytest
 
-from paceline.data.changed_model import open_model
-from paceline.data.preview import passages
-from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
-from paceline.spec.source import locate_model
+from paceline.data.loading.preview import passages
+from paceline.data.loading.run_data import RunData
+from paceline.data.tokenization.changed_model import open_model
+from paceline.data.tokenization.tokenizer import Tokenizer
+from paceline.spec.model.source import locate_model
 from tests.support.examples import write_jsonl
 from tests.support.models import save_description
 from tests.support.training import settings

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data import encode, shards
-from paceline.data.example import NO_TARGET
-from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.loading.example import NO_TARGET
+from paceline.data.loading.run_data import RunData
+from paceline.data.store import shards
+from paceline.data.tokenization import encode
+from paceline.data.tokenization.tokenizer import Tokenizer
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.models import EOS, TEMPLATE, save_tokenizer
 from tests.support.training import settings

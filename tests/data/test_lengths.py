@@ -3,8 +3,8 @@
 import pytest
 
 from paceline import api
-from paceline.data.template import ChatTemplate
-from paceline.planner.clusters import make_cluster
+from paceline.data.tokenization.template import ChatTemplate
+from paceline.planner.catalogue.clusters import make_cluster
 from paceline.spec.errors import UserError
 from paceline.train.job import prepare_job
 from tests.support.examples import chat, write_jsonl

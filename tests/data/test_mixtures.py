@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import api
-from paceline.data import order
-from paceline.data.blend import Blend, share_out
-from paceline.data.order import ExampleOrder
-from paceline.data.run_data import RunData
-from paceline.spec.settings import SourceSettings
-from paceline.spec.source import locate_model
+from paceline.data.loading import order
+from paceline.data.loading.blend import Blend, share_out
+from paceline.data.loading.order import ExampleOrder
+from paceline.data.loading.run_data import RunData
+from paceline.spec.model.source import locate_model
+from paceline.spec.settings.sections import SourceSettings
 from tests.support.examples import write_jsonl
 from tests.support.training import settings
 

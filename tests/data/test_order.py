@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.dealing import deal
-from paceline.data.order import ExampleOrder, permute
+from paceline.data.loading.order import ExampleOrder, permute
+from paceline.data.loading.partition import deal
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1))

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data import cache, checked, corpus, parts
-from paceline.data.example import NO_TARGET
-from paceline.data.files import zstd
-from paceline.data.line_slices import lines_before, slice_of_lines
+from paceline.data.files.data_file import zstd
+from paceline.data.files.line_slices import lines_before, slice_of_lines
+from paceline.data.loading.example import NO_TARGET
+from paceline.data.store import cache, checked, corpus, parts
 from tests.support.examples import write_chats, write_jsonl
 from tests.support.island import wait_until
 from tests.support.models import EOS, TEMPLATE, save_tokenizer
@@ -231,7 +231,7 @@ def test_a_killed_command_loses_only_the_parts_in_progress(model, read, tmp_path
         write_jsonl(tmp_path / "a.jsonl", [{"text": "word " * 2000}] * 100),
         tmp_path / "out",
     )
-    script = "import sys, paceline.cli.main as cli, paceline.data.parts as parts\n"
+    script = "import sys, paceline.cli.main as cli, paceline.data.store.parts as parts\n"
     script += "parts._LEAST_BYTES = 20000; assert not cli.main() and 'torch' not in sys.modules"
     command = [
         sys.executable,

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data import json_reader
-from paceline.data.folders import find_files
-from paceline.data.table_reader import Table
+from paceline.data.files import json_reader
+from paceline.data.files.folders import find_files
+from paceline.data.files.table_reader import Table
 from paceline.spec.errors import UserError
 from tests.support.examples import chat, write_jsonl
 

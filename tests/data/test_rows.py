@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.example import NO_TARGET
-from paceline.data.messages import read_turns
-from paceline.data.unused import is_harmless
+from paceline.data.formats.messages import read_turns
+from paceline.data.formats.unused import is_harmless
+from paceline.data.loading.example import NO_TARGET
 from paceline.spec.errors import UserError
 from tests.support.examples import chat
 from tests.support.models import EOS, save_tokenizer

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from paceline import api
-from paceline.data.batches import MicroBatch
-from paceline.data.example import NO_TARGET
+from paceline.data.loading.batches import MicroBatch
+from paceline.data.loading.example import NO_TARGET
 from paceline.spec.errors import UserError
 from tests.support.examples import chat, write_jsonl
 from tests.support.models import EOS, TEMPLATE, save_tokenizer

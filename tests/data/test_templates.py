@@ -7,12 +7,12 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from paceline.data.columns import read_columns
-from paceline.data.replies import ReplyFinder
-from paceline.data.samples import to_sample
-from paceline.data.template import ChatTemplate
+from paceline.data.formats.columns import read_columns
+from paceline.data.formats.samples import to_sample
+from paceline.data.tokenization.replies import ReplyFinder
+from paceline.data.tokenization.template import ChatTemplate
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings
+from paceline.spec.settings.sections import DataSettings
 from tests.support.examples import chat
 from tests.support.models import save_tokenizer
 

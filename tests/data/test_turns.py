@@ -8,16 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.data import template
-from paceline.data.chat_examples import ChatExamples
-from paceline.data.columns import read_columns
-from paceline.data.example import NO_TARGET
-from paceline.data.samples import to_sample
-from paceline.data.summary import Summary
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.formats.columns import read_columns
+from paceline.data.formats.samples import to_sample
+from paceline.data.loading.example import NO_TARGET
+from paceline.data.tokenization import template
+from paceline.data.tokenization.chat_examples import ChatExamples
+from paceline.data.tokenization.summary import Summary
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
-from paceline.spec.settings import DataSettings
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.settings.sections import DataSettings
 from tests.data.test_templates import (
     CALL,
     STOCK,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from benchmarks import replaying
 from benchmarks.harness import write_small_model
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import write_chats
 from tests.support.recordings import facts, titles
 from tests.support.training import train

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paceline.data.dealing import deal
+from paceline.data.loading.partition import deal
 from paceline.health import links
 from paceline.health.findings import Findings
 from paceline.health.options import Step
@@ -11,7 +11,7 @@ from paceline.health.phases import Phases
 from paceline.health.policy import LeaveOut, Option, Policy, Rebalance
 from paceline.health.responder import Prices, Responder
 from paceline.health.watch import Watch
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 
 
 class Job:

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.data.example import NO_TARGET, Example
-from paceline.data.run_data import RunData
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.data.loading.run_data import RunData
 from paceline.inference import sizing
 from paceline.kernels.packing import Packing
-from paceline.planner.clusters import load_cluster
-from paceline.spec.source import locate_model
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.spec.model.source import locate_model
 from tests.support import models, training
 from tests.support.examples import write_chats, write_jsonl
 from tests.support.generation import (

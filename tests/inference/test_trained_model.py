@@ -11,7 +11,7 @@ from paceline import api
 from paceline.cli.main import main
 from paceline.inference.text import TextStream
 from paceline.inference.vocabulary import Vocabulary
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.generation import (
     assert_follows,

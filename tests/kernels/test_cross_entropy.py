@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from paceline.api import UserError, kernels
-from paceline.planner.memory import LOGITS_AT_ONCE
+from paceline.planner.cost.memory import LOGITS_AT_ONCE
 from tests.support.kernels import TOLERANCES, assert_close_to_float64, random
 from tests.support.oracle import error
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import write_chats
 
 # Python imports sitecustomize as it starts, so that is where workers get their faults.

@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.launch.faults import Fault, first_cause, reason_to_stop
-from paceline.spec.run_result import job_time_s
+from paceline.spec.run.result import job_time_s
 
 
 def stops_at(faults, max_restarts=None):

@@ -15,7 +15,7 @@ from paceline.cli.main import main
 from paceline.launch.rendezvous import Rendezvous, _SignedBackend
 from paceline.runtime import secret
 from paceline.spec.credentials import is_secret, without_credentials
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.ranks import on_ranks
 

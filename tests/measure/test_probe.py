@@ -8,10 +8,10 @@ import pytest
 from paceline import api
 from paceline.measure import checkup, rates
 from paceline.planner import catalogue
-from paceline.planner.clusters import load_cluster
-from paceline.planner.network import Network
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.cost.network import Network
 from paceline.runtime.heartbeat import Heartbeat
-from paceline.spec.run_result import result_of
+from paceline.spec.run.result import result_of
 from tests.support.planning import asking
 from tests.support.training import ALONE, train
 

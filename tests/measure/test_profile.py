@@ -6,8 +6,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from paceline import api
 from paceline.measure import rates
-from paceline.planner.matrices import count_parameters
-from paceline.planner.memory import saved_activations
+from paceline.planner.cost.matrices import count_parameters
+from paceline.planner.cost.memory import saved_activations
 from paceline.planner.workload import Slice
 from tests.support.planning import asking, costs
 from tests.support.ranks import on_ranks

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline import api
 from paceline.model.foreign import ForeignModel
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import document, write_chats
 from tests.support.models import edit_config

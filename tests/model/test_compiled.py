@@ -10,7 +10,7 @@ from paceline.api import kernels
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 from tests.support.examples import document, unequal_documents
 from tests.support.kernels import assert_close_to_float64, interpret, random
 from tests.support.ranks import on_ranks

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.data.example import Example
+from paceline.data.loading.example import Example
 from paceline.model.context import rotation_for
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
 from tests.support.models import edit_config

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from paceline import api
-from paceline.data.run_data import RunData
+from paceline.data.loading.run_data import RunData
 from paceline.model.foreign import lay_out
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.world import World
 from paceline.spec.any_config import trainable_shape
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
 from tests.support.models import SHAPE, edit_config, save_tokenizer

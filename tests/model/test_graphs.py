@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.example import Example
+from paceline.data.loading.example import Example
 from paceline.kernels.gradients import GradientSink
 from paceline.model.decoder import Decoder
 from paceline.parallel.graphs import padded_size
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings, OptimizerSettings
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from paceline.train.objectives import preference
 from tests.support.examples import document
 from tests.support.ranks import on_ranks

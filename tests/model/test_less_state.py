@@ -9,7 +9,7 @@ from paceline.kernels.embedding import embedding
 from paceline.kernels.gradients import GradientSink
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings, OptimizerSettings
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from tests.support import oracle
 from tests.support.examples import unequal_documents
 from tests.support.ranks import on_ranks

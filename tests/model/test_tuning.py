@@ -5,12 +5,12 @@ import torch
 
 from paceline import api
 from paceline.parallel.tuning import Tuning
-from paceline.planner.memory import saved_activations
-from paceline.planner.recomputation import block_levels, share_of
+from paceline.planner.cost.memory import saved_activations
+from paceline.planner.cost.recomputation import block_levels, share_of
 from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 from paceline.train import optimizer
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paceline.data.batches import Batch, MicroBatch
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch, MicroBatch
+from paceline.data.loading.example import Example
 from paceline.parallel.tuning import Tuning
 from paceline.train.objectives import next_token
 from tests.support import oracle

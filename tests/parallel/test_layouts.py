@@ -11,8 +11,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings, OptimizerSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from paceline.train.objectives import next_token
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.data.batches import Batcher
-from paceline.data.example import NO_TARGET, Example
-from paceline.planner.flops import FlopCounter
-from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings
-from paceline.spec.source import locate_model
+from paceline.data.loading.batches import Batcher
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.planner.cost.flops import FlopCounter
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.model.source import locate_model
+from paceline.spec.settings.sections import LoraSettings
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
 from tests.support.ranks import on_ranks

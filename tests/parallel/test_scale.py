@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.data.batches import Batcher
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batcher
+from paceline.data.loading.example import Example
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
-from paceline.planner.flops import FlopCounter
+from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
-from paceline.planner.stages import cut_stages
+from paceline.planner.pipeline.stages import cut_stages
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime import fake
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from tests.support.rehearsal import H100

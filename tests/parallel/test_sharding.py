@@ -14,7 +14,7 @@ from paceline.kernels.quantize import BLOCK, dequantize, quantize
 from paceline.model.decoder import Block
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.mesh import Mesh
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 from tests.support import oracle
 from tests.support.examples import unequal_documents
 from tests.support.ranks import on_ranks

@@ -13,7 +13,7 @@ from paceline.parallel import float8_gather
 from paceline.parallel.tuning import Tuning
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 from tests.support import oracle
 from tests.support.examples import unequal_documents
 from tests.support.kernels import interpret

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.dealing import deal, shares_for
+from paceline.data.loading.partition import deal, shares_for
 from paceline.health.recutting import cut_for_speeds
-from paceline.planner.adapting import Timing, adapted, best_timing
-from paceline.planner.schedules import Pass, make_schedule
-from paceline.planner.simulator import StageTimes, simulate
+from paceline.planner.pipeline.adapting import Timing, adapted, best_timing
+from paceline.planner.pipeline.schedules import Pass, make_schedule
+from paceline.planner.pipeline.simulator import StageTimes, simulate
 
 SECONDS = st.floats(0.01, 2)
 

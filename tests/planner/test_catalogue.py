@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.planner import catalogue
-from paceline.planner.clusters import load_cluster
-from paceline.planner.matrices import count_parameters
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.cost.matrices import count_parameters
 from paceline.spec.any_config import read_shape
 from paceline.spec.errors import UserError
 

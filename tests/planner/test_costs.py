@@ -4,19 +4,19 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from paceline.data.dealing import deal
+from paceline.data.loading.partition import deal
 from paceline.planner import catalogue
-from paceline.planner.cost_model import CostModel
-from paceline.planner.matrices import count_parameters
-from paceline.planner.memory import peak_memory, saved_activations
-from paceline.planner.operators import operators
-from paceline.planner.pipeline_time import _simulate, balanced_time, pipeline_time
-from paceline.planner.placement import Layer
-from paceline.planner.schedules import make_schedule
-from paceline.planner.simulator import StageTimes, simulate
-from paceline.planner.step_time import pipeline_of, step_parts, step_time
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.matrices import count_parameters
+from paceline.planner.cost.memory import peak_memory, saved_activations
+from paceline.planner.cost.operators import operators
+from paceline.planner.cost.pipeline_time import _simulate, balanced_time, pipeline_time
+from paceline.planner.cost.placement import Layer
+from paceline.planner.cost.step_time import pipeline_of, step_parts, step_time
+from paceline.planner.pipeline.schedules import make_schedule
+from paceline.planner.pipeline.simulator import StageTimes, simulate
 from paceline.planner.workload import Examples, Slice, Strategy, micro_batches
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 from tests.support.planning import costs
 
 MODEL = costs(batch=96)

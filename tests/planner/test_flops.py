@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from paceline.planner.clusters import datasheet_flops
-from paceline.planner.flops import FlopCounter
+from paceline.planner.catalogue.clusters import datasheet_flops
+from paceline.planner.cost.flops import FlopCounter
 from paceline.runtime import cpu
-from paceline.spec.settings import LoraSettings
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.settings.sections import LoraSettings
 from tests.support.examples import document
 from tests.support.training import ALONE, Rank, Setup
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from paceline.planner.layouts import given_layout, obstacle, workable
 from paceline.spec.architecture import Architecture
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.settings import ParallelSettings
+from paceline.spec.settings.sections import ParallelSettings
 from tests.support.models import SHAPE
 
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 4}

@@ -3,12 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import api
-from paceline.planner.memory import peak_memory, saved_activations
-from paceline.planner.models import find_shape
-from paceline.planner.recomputation import block_levels
+from paceline.planner.catalogue.models import find_shape
+from paceline.planner.cost.memory import peak_memory, saved_activations
+from paceline.planner.cost.recomputation import block_levels
 from paceline.planner.search import HEADROOM
 from paceline.planner.workload import Examples, Slice, Strategy, own_workload
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 from tests.support.planning import asking, costs
 
 ORDER = ["none", "norms", "feed_forward", "block"]

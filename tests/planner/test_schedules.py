@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.planner.schedules import Action, Pass, make_schedule, peak_in_flight
-from paceline.planner.simulator import StageTimes, simulate
-from paceline.planner.stages import cut_stages
+from paceline.planner.pipeline.schedules import Action, Pass, make_schedule, peak_in_flight
+from paceline.planner.pipeline.simulator import StageTimes, simulate
+from paceline.planner.pipeline.stages import cut_stages
 
 
 def timed(ranks, micro_batches, chunks=1, split=False, transfer_s=0):

@@ -1,11 +1,11 @@
 import pytest
 
 from paceline import api
+from paceline.planner.cost.step_time import step_time
 from paceline.planner.layouts import obstacle, workable
 from paceline.planner.search import Space, best_strategies, kind_of
-from paceline.planner.step_time import step_time
 from paceline.planner.workload import Strategy
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 from tests.support.planning import asking, costs
 
 SCHEDULES = [("1f1b", 1), *[("interleaved", n) for n in (2, 4, 8)]]

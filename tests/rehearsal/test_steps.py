@@ -9,14 +9,14 @@ from paceline.inference.runner import Runner
 from paceline.inference.sampling import Draw, sample
 from paceline.inference.scheduler import Batch, Segment
 from paceline.measure.at_hand import cluster_at_hand
-from paceline.planner.clusters import load_cluster
-from paceline.planner.models import find_shape
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.catalogue.models import find_shape
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.lesson import Lesson
 from paceline.rl.losses import RECIPES
 from paceline.runtime.world import World
-from paceline.spec.settings import LoraSettings, ModelSettings, RlSettings
+from paceline.spec.settings.sections import LoraSettings, ModelSettings, RlSettings
 from paceline.train.job import prepare_job
 from paceline.train.log_probs import log_probs_of
 from paceline.train.trainer import Trainer

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from paceline import api
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support import stopping
 from tests.support.island import island, wait_until
 from tests.support.post_training import rl_settings

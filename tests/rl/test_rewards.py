@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.api.checks import for_rl
-from paceline.data.questions import Prompt
-from paceline.data.run_data import RunData
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.loading.run_data import RunData
+from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.environments import tool_calls
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.rewards import boxed_math, exact_match, final_number
@@ -19,8 +19,8 @@ from paceline.rl.sampler import Sampled
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
 from paceline.spec.errors import UserError
-from paceline.spec.settings import RlSettings
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.settings.sections import RlSettings
 from tests.support.examples import chat, write_jsonl
 from tests.support.models import TEMPLATE, save_description
 from tests.support.post_training import REWARDS

@@ -12,7 +12,7 @@ import torch
 from paceline import api
 from paceline.cli.main import main
 from paceline.inference.runner import Runner
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support import oracle, stopping
 from tests.support.examples import chat, write_jsonl
 from tests.support.models import EOS

@@ -4,7 +4,7 @@ import pytest
 
 from paceline import api
 from paceline.rl.rewards import final_number
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support import training
 from tests.support.examples import write_jsonl
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.order import ExampleOrder
+from paceline.data.loading.order import ExampleOrder
 from paceline.rl.rollouts import Rollouts
 from paceline.rl.rounds import plan_round
 from paceline.rl.sampler import Report, Sampled
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.floats(0.1, 3), st.floats(0, 2), st.randoms())

@@ -14,8 +14,8 @@ from paceline.launch.slurm_step import join_slurm_step
 from paceline.parallel.mesh import Mesh
 from paceline.runtime import compat, cpu, fake, joining
 from paceline.runtime.world import TIMEOUT, World
-from paceline.spec.layout import Layout
-from paceline.spec.settings import RunSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.out_of_memory import is_out_of_memory
 from tests.support.generation import engine_for
 from tests.support.ranks import on_ranks

@@ -4,7 +4,7 @@ import pytest
 
 from paceline.spec.architecture import config_notices
 from paceline.spec.errors import UserError
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
 from tests.support.models import SHAPE, edit_config, save_description
 
 

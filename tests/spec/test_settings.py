@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import FIELDS, dump_settings, load_settings, parse_assignment
+from paceline.spec.settings.run_file import FIELDS, dump_settings, load_settings, parse_assignment
 
 TEXT = st.text(st.characters(codec="utf-8"))
 

@@ -4,7 +4,7 @@ import os
 import pytest
 import tomli_w
 
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support import training
 from tests.support.examples import write_chats
 from tests.support.island import wait_until

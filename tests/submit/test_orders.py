@@ -16,8 +16,8 @@ from paceline.cli.main import main
 from paceline.launch.on_ray import node_environments
 from paceline.launch.ordering import Whereabouts, order_nodes
 from paceline.launch.slurm_step import first_host
-from paceline.spec.run_file import assignments, parse_assignment
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import assignments, parse_assignment
 from paceline.submit.slow_nodes import slow_nodes
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]), min_size=1, max_size=12)

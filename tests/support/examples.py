@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from paceline.data.example import NO_TARGET, Example
+from paceline.data.loading.example import NO_TARGET, Example
 
 
 def document(length, prompt=0, seed=0):

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.data.example import NO_TARGET
+from paceline.data.loading.example import NO_TARGET
 
 
 def load(folder, dtype=torch.float32):

@@ -1,9 +1,9 @@
 """Ask the planner about a model of the catalogue."""
 
 from paceline import api
-from paceline.planner.clusters import load_cluster
-from paceline.planner.cost_model import CostModel
-from paceline.planner.models import find_shape
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.catalogue.models import find_shape
+from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.workload import Examples, own_workload
 
 

@@ -10,7 +10,7 @@ import torch
 from paceline import api
 from paceline.checkpoint.assemble import Assembly
 from paceline.rl.controller import Controller
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.train.trainer import Trainer
 from tests.support import oracle, training
 from tests.support.examples import chat, write_jsonl

@@ -3,7 +3,7 @@
 import json
 
 from paceline import api
-from paceline.planner.clusters import load_cluster
+from paceline.planner.catalogue.clusters import load_cluster
 from tests.support.models import SHAPE
 
 H100 = load_cluster("1xh100").device

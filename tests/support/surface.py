@@ -1,7 +1,7 @@
 """The flags and the cluster file's keys that exist today."""
 
 from paceline.cli.main import _parser
-from paceline.spec.site import Site
+from paceline.spec.cluster.site import Site
 
 _COMMANDS = next(each.choices for each in _parser()._actions if each.choices)
 

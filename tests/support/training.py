@@ -6,7 +6,7 @@ import torch
 
 from paceline import api
 from paceline.checkpoint.assemble import Assembly
-from paceline.data.batches import Batcher, MicroBatch
+from paceline.data.loading.batches import Batcher, MicroBatch
 from paceline.kernels.attention import PackedAttention
 from paceline.model.context import Context, rotation_for
 from paceline.model.decoder import Decoder
@@ -16,14 +16,14 @@ from paceline.model.pieces import Piece, stacks, unstack
 from paceline.model.weight_files import WeightFiles
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
-from paceline.planner.flops import FlopCounter
+from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
-from paceline.planner.stages import cut_stages
+from paceline.planner.pipeline.stages import cut_stages
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import LoraSettings, OptimizerSettings, ParallelSettings
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from paceline.train.step import train_step

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from paceline.spec.run_file import parse_assignment
+from paceline.spec.settings.run_file import parse_assignment
 
 
 def settings_named_in(message):

@@ -137,7 +137,7 @@ def test_a_change_that_cannot_work_is_refused(tiny, tmp_path, values, words):
 
 
 def test_the_real_tokenizer_carries_a_new_token(smollm, chats, tmp_path):
-    from paceline.data.changed_model import open_model
+    from paceline.data.tokenization.changed_model import open_model
 
     source = open_model(training.settings(smollm(weights=False).name, chats, **NEW), weights=False)
     assert AutoTokenizer.from_pretrained(source.folder).encode("a<yes><|no|>")[1:] == [49152, 49153]

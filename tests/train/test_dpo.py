@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data.batches import MicroBatch
-from paceline.data.example import NO_TARGET, Example
-from paceline.spec.run_folder import RunFolder
+from paceline.data.loading.batches import MicroBatch
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.spec.run.folder import RunFolder
 from tests.support import oracle, stopping, training
 from tests.support.examples import chat, write_jsonl
 from tests.support.post_training import each_watched, trl_gradients, trl_trainer, watched

@@ -9,8 +9,8 @@ import torch
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data.run_data import RunData
-from paceline.spec.run_folder import RunFolder
+from paceline.data.loading.run_data import RunData
+from paceline.spec.run.folder import RunFolder
 from paceline.train.rewinding import SpikeWatch
 from paceline.train.trainer import Trainer
 from tests.support import training

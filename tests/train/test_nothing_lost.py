@@ -7,7 +7,7 @@ import pytest
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from tests.support.examples import write_chats
 from tests.support.stopping import train_until, weights
 from tests.support.training import settings, train

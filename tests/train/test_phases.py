@@ -8,8 +8,8 @@ import urllib.request
 import pytest
 
 from paceline import api
-from paceline.planner.adapting import Timing
-from paceline.planner.simulator import StageTimes
+from paceline.planner.pipeline.adapting import Timing
+from paceline.planner.pipeline.simulator import StageTimes
 from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World

@@ -11,10 +11,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data.run_data import RunData
+from paceline.data.loading.run_data import RunData
 from paceline.model.decoder import Decoder
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_lock import claim
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.lock import claim
 from tests.support import oracle
 from tests.support.examples import write_chats
 from tests.support.ranks import on_ranks

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.data.run_data import RunData
+from paceline.data.loading.run_data import RunData
 from paceline.diagnose.exhibits import Lines
 from paceline.report.charts import figure
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.run.folder import RunFolder
 from tests.support import oracle
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.models import EOS, TEMPLATE, save_tokenizer

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from paceline import api
-from paceline.data.run_data import RunData
-from paceline.spec.source import locate_model
+from paceline.data.loading.run_data import RunData
+from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import write_chats
 from tests.support.training import settings, train

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.spec.settings import OptimizerSettings
+from paceline.spec.settings.sections import OptimizerSettings
 from paceline.train.schedule import learning_rate
 
 SCHEDULES = {

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from paceline.data.batches import Batch, MicroBatch
+from paceline.data.loading.batches import Batch, MicroBatch
 from paceline.kernels.logits import Scores
 from paceline.parallel.inputs import Objective
-from paceline.spec.settings import LoraSettings, OptimizerSettings
+from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from tests.support import oracle

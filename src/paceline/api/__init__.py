@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from paceline.planner.table import RowPrediction
     from paceline.rehearsal.records import OperatorProfile, StepProfile
     from paceline.rl.environments import Environment
-    from paceline.spec.cluster import Cluster
+    from paceline.spec.cluster.devices import Cluster
     from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
-    from paceline.spec.preview import Passage, Preview, RewardCheck
-    from paceline.spec.run_file import load_settings, save_settings
-    from paceline.spec.run_result import TrainResult
-    from paceline.spec.settings import RunSettings
+    from paceline.spec.run.preview import Passage, Preview, RewardCheck
+    from paceline.spec.run.result import TrainResult
+    from paceline.spec.settings.run_file import load_settings, save_settings
+    from paceline.spec.settings.sections import RunSettings
     from paceline.submit.jobs import JobStatus
 else:
 
@@ -80,12 +80,12 @@ _HOMES = {
     "planner.serving": "ServingPlan ServingReport",
     "planner.table": "RowPrediction",
     "rl.environments": "Environment",
-    "spec.cluster": "Cluster",
+    "spec.cluster.devices": "Cluster",
     "spec.errors": "CheckpointError RunError Stopped UserError",
-    "spec.preview": "Passage Preview RewardCheck",
-    "spec.run_file": "load_settings save_settings",
-    "spec.run_result": "TrainResult",
-    "spec.settings": "RunSettings",
+    "spec.run.preview": "Passage Preview RewardCheck",
+    "spec.settings.run_file": "load_settings save_settings",
+    "spec.run.result": "TrainResult",
+    "spec.settings.sections": "RunSettings",
     "submit.jobs": "JobStatus",
 }
 __all__ = [

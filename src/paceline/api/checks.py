@@ -4,20 +4,20 @@ from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.storage import is_url, open_storage
 from paceline.planner.layouts import given_layout, require_sampler_fits
 from paceline.spec.any_config import ForeignShape
-from paceline.spec.consistency import require_consistent
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import override
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_lock import require_usable
-from paceline.spec.settings import RunSettings
-from paceline.spec.source import ModelSource
+from paceline.spec.model.source import ModelSource
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.lock import require_usable
+from paceline.spec.settings.consistency import require_consistent
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import RunSettings
 
 
 def check(settings: RunSettings) -> ModelSource:
     """All that can be checked without the data, the weights and the devices."""
-    from paceline.data.changed_model import open_model
+    from paceline.data.tokenization.changed_model import open_model
 
     source = open_model(settings, weights=False)
     require_consistent(settings, source.architecture)

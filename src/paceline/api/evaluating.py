@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from paceline.api.checks import require_inputs, workers_here
 from paceline.launch.slurm_step import join_slurm_step
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import override, values_of
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import override, values_of
+from paceline.spec.settings.sections import RunSettings
 
 if TYPE_CHECKING:
     from paceline.evaluation.worker import EvalResult

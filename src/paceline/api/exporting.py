@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import require_empty
-from paceline.spec.settings import Precision
+from paceline.spec.run.folder import require_empty
+from paceline.spec.settings.sections import Precision
 
 
 @dataclass(frozen=True)

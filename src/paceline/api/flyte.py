@@ -11,8 +11,8 @@ import paceline
 from paceline import api
 from paceline.api.checks import as_meant
 from paceline.spec.errors import require_extra
-from paceline.spec.run_file import dump_settings, override
-from paceline.spec.settings import ModelSettings
+from paceline.spec.settings.run_file import dump_settings, override
+from paceline.spec.settings.sections import ModelSettings
 
 require_extra("flyte", "paceline.api.flyte")
 
@@ -40,8 +40,8 @@ def prepare(run: str, out: str, shard: int = 0, shards: int = 1) -> str:
 @environment.task(cache="disable")
 def fingerprint(run: str) -> str:
     """A digest of the data, the weights and the rewards. A cache sees only their names in `run`."""
-    from paceline.data.changed_model import open_model
-    from paceline.data.run_data import RunData
+    from paceline.data.loading.run_data import RunData
+    from paceline.data.tokenization.changed_model import open_model
     from paceline.model.weight_files import WeightFiles
     from paceline.spec.functions import digest_of
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import FIELDS, PLANNED, override, with_overrides
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.run_file import FIELDS, PLANNED, override, with_overrides
+from paceline.spec.settings.sections import RunSettings
 
 _THE_PARENTS_OWN = ("output.dir", "output.profile", "output.prometheus", "checkpoint.dir")
 

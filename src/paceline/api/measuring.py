@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from paceline.measure.finished_runs import cluster_of, with_measured_factors
 from paceline.measure.nccl_tests import with_measured_link
 from paceline.measure.records import Profile
-from paceline.planner.clusters import load_cluster
-from paceline.planner.matrices import count_parameters
-from paceline.planner.memory import GIB
-from paceline.planner.models import find_shape
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.catalogue.models import find_shape
+from paceline.planner.cost.matrices import count_parameters
+from paceline.planner.cost.memory import GIB
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Cluster
-from paceline.spec.consistency import require_consistent
+from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.consistency import require_consistent
+from paceline.spec.settings.sections import RunSettings
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.planner import catalogue
-from paceline.planner.clusters import load_cluster
-from paceline.planner.cost_model import CostModel
-from paceline.planner.framework import Framework
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.planner.catalogue.framework import Framework
+from paceline.planner.catalogue.models import find_config, shape_of
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.matrices import count_parameters
 from paceline.planner.layouts import require_sampler_fits
-from paceline.planner.matrices import count_parameters
-from paceline.planner.models import find_config, shape_of
 from paceline.planner.plans import PlanReport, make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.serving import ServingReport, serving_plan
@@ -22,16 +22,16 @@ from paceline.planner.table import RowPrediction, read_runs
 from paceline.planner.workload import Examples, own_workload
 from paceline.spec.any_config import ForeignShape, read_shape, trainable_shape
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Cluster
-from paceline.spec.consistency import require_suits_step, require_trainable
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, require_extra, suggest
-from paceline.spec.layout import MAX_DEVICES, Layout
-from paceline.spec.run_file import override
-from paceline.spec.settings import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
+from paceline.spec.settings.consistency import require_suits_step, require_trainable
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
 from paceline.spec.shape import Shape
 
 if TYPE_CHECKING:
-    from paceline.data.run_data import RunData
+    from paceline.data.loading.run_data import RunData
 
 _MOST_ASSUMED_BATCH_TOKENS = 1 << 24  # Llama 3's largest
 
@@ -228,11 +228,11 @@ class Question:
 
     def _read_data(self, is_needed: bool) -> "RunData | None":
         """Rows that `train` would refuse are refused here too."""
-        from paceline.data.changed_model import open_model
-        from paceline.data.prepared import is_prepared
-        from paceline.data.readers import find_sources
-        from paceline.data.run_data import RunData
-        from paceline.data.tokenizer import Tokenizer
+        from paceline.data.files.readers import find_sources
+        from paceline.data.loading.run_data import RunData
+        from paceline.data.store.prepared import is_prepared
+        from paceline.data.tokenization.changed_model import open_model
+        from paceline.data.tokenization.tokenizer import Tokenizer
 
         try:
             data = self.settings.data

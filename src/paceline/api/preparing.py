@@ -9,16 +9,16 @@ from pathlib import Path
 import psutil
 
 from paceline.api.checks import as_meant, require_inputs
-from paceline.data.cache import require_examples
-from paceline.data.changed_model import open_model
-from paceline.data.parts import cut_into_parts
-from paceline.data.prepared import go_on_in, is_prepared, recipe_for
-from paceline.data.preparing import write_parts
-from paceline.data.readers import find_sources
-from paceline.data.store import Reading, Store
+from paceline.data.files.readers import find_sources
+from paceline.data.store.cache import require_examples
+from paceline.data.store.parts import cut_into_parts
+from paceline.data.store.prepared import go_on_in, is_prepared, recipe_for
+from paceline.data.store.preparing import write_parts
+from paceline.data.store.store import Reading, Store
+from paceline.data.tokenization.changed_model import open_model
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 from paceline.spec.units import duration, scaled
 
 logger = logging.getLogger(__name__)

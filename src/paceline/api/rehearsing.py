@@ -5,10 +5,10 @@ from paceline.planner.plans import make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.rehearsal.records import StepProfile
 from paceline.spec.architecture import Architecture
-from paceline.spec.consistency import require_consistent
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import override
-from paceline.spec.settings import DEFAULT_BATCH_SIZE, RunSettings
+from paceline.spec.settings.consistency import require_consistent
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import DEFAULT_BATCH_SIZE, RunSettings
 
 
 def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:

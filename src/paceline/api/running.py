@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 from paceline.api.checks import check, workers_here
 from paceline.api.diagnosing import diagnose
 from paceline.launch.slurm_step import join_slurm_step
-from paceline.planner.clusters import load_cluster
+from paceline.planner.catalogue.clusters import load_cluster
 from paceline.runtime import ray_cluster
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import TryAgain, UserError, require_extra
-from paceline.spec.hosts import host_name
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_lock import claim
-from paceline.spec.run_result import TrainResult, result_of
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.lock import claim
+from paceline.spec.run.result import TrainResult, result_of
+from paceline.spec.settings.sections import RunSettings
 
 if TYPE_CHECKING:
     from paceline.runtime.heartbeat import Pulse

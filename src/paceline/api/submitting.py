@@ -9,22 +9,22 @@ from pathlib import Path
 
 from paceline.api.checks import as_meant, check, check_places, require_inputs
 from paceline.api.planning import plan
-from paceline.data.changed_model import open_model
-from paceline.data.readers import find_sources
-from paceline.data.run_data import RunData
-from paceline.planner.clusters import load_cluster, load_site
+from paceline.data.files.readers import find_sources
+from paceline.data.loading.run_data import RunData
+from paceline.data.tokenization.changed_model import open_model
+from paceline.planner.catalogue.clusters import load_cluster, load_site
 from paceline.planner.plans import Plan, PlanReport
 from paceline.report.plans import remedy
 from paceline.rl.rewards import built_in
 from paceline.rl.scoring import Scorer
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.cluster.site import Site, Target
 from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import assignments, override, values_of
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
-from paceline.spec.site import Site, Target
-from paceline.spec.source import locate_model
+from paceline.spec.model.source import locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import assignments, override, values_of
+from paceline.spec.settings.sections import RunSettings
 from paceline.submit import jobs
 from paceline.submit.jobs import JobStatus, SentJob
 from paceline.submit.order import Order

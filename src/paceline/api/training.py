@@ -5,15 +5,15 @@ import time
 from paceline.api.checks import check, check_places, for_rl, require_inputs
 from paceline.api.running import run_training
 from paceline.spec.errors import UserError
-from paceline.spec.preview import Preview
-from paceline.spec.run_result import TrainResult
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.preview import Preview
+from paceline.spec.run.result import TrainResult
+from paceline.spec.settings.sections import RunSettings
 
 
 def preview(settings: RunSettings, samples: int = 3) -> Preview:
     """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
-    from paceline.data.preview import preview_data
-    from paceline.data.run_data import RunData
+    from paceline.data.loading.preview import preview_data
+    from paceline.data.loading.run_data import RunData
     from paceline.rl.preview import with_rewards
 
     require_inputs(settings, needs_output=False)

@@ -19,8 +19,8 @@ from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import RunError
-from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ADAPTER_WEIGHTS, ModelSource
+from paceline.spec.model.source import ADAPTER_WEIGHTS, ModelSource
+from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.text_files import read_json_object
 
 

@@ -10,8 +10,8 @@ from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.run_state import RunState
 from paceline.checkpoint.storage import STEP_FOLDER, LoneFolder, Storage, is_url, open_storage
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import MANIFEST, RunFolder
+from paceline.spec.run.folder import MANIFEST, RunFolder
+from paceline.spec.settings.run_file import load_settings
 from paceline.spec.units import runs_of
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.model.pieces import NEW_ROWS
 from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
 from paceline.spec.architecture import Architecture
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 
 
 class Tensors(Protocol):

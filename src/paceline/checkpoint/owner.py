@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.checkpoint.storage import Storage, is_url, worded
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import UserError
-from paceline.spec.hosts import host_name
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 _FILE = "owner.json"
 

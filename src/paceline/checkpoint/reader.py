@@ -17,7 +17,7 @@ from paceline.checkpoint.format import Manifest, Record, checksum
 from paceline.checkpoint.storage import Storage, worded
 from paceline.runtime.backend import HOST
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_folder import MANIFEST
+from paceline.spec.run.folder import MANIFEST
 
 _READERS = 4  # hide a network's latency
 

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.storage import place_name
-from paceline.data.place import Place
+from paceline.data.loading.place import Place
 from paceline.spec.credentials import redacted
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.sections import RunSettings
 
 _MODEL_FILES = "model/"
 

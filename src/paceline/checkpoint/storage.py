@@ -13,7 +13,7 @@ from pathlib import Path
 
 from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import CheckpointError, RunError, UserError
-from paceline.spec.run_folder import MANIFEST
+from paceline.spec.run.folder import MANIFEST
 
 STEP_FOLDER = re.compile(r"step-(\d{8,})")
 _LARGE_BLOCK_BYTES = 1 << 20

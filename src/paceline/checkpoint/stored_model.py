@@ -15,14 +15,14 @@ from paceline.checkpoint.export import Description, Origin, write_folder
 from paceline.checkpoint.merging import Tensors
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
-from paceline.data.changed_model import open_model
+from paceline.data.tokenization.changed_model import open_model
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.runtime.backend import DTYPES
 from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import override
-from paceline.spec.settings import LoraSettings, Precision, RunSettings
-from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.model.source import ModelSource, locate_model
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import LoraSettings, Precision, RunSettings
 
 
 def export_checkpoint(

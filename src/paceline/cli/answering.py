@@ -10,9 +10,9 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from paceline.api import Completion, Engine, Sampling
-from paceline.data.messages import Turn
-from paceline.data.samples import Chat
-from paceline.data.unused import at_place
+from paceline.data.formats.messages import Turn
+from paceline.data.formats.samples import Chat
+from paceline.data.formats.unused import at_place
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted

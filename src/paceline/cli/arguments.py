@@ -139,7 +139,7 @@ def run_settings(arguments: argparse.Namespace) -> "RunSettings":
 
 
 def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    from paceline.spec.run_file import parse_assignment
+    from paceline.spec.settings.run_file import parse_assignment
 
     flags = {name: x for name, x in vars(arguments).items() if "." in name and x is not None}
     return dict(map(parse_assignment, arguments.set)) | flags

@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
     from paceline.cli.answering import Session, said
-    from paceline.data.prompts import read_prompts
-    from paceline.data.samples import Chat
-    from paceline.spec.run_file import parse_assignment
+    from paceline.data.formats.prompts import read_prompts
+    from paceline.data.formats.samples import Chat
+    from paceline.spec.settings.run_file import parse_assignment
     from paceline.spec.text_files import read_json_object
 
     if (arguments.chat and (arguments.raw or arguments.n > 1)) or (

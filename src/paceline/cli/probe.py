@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline import api
-    from paceline.spec.toml_files import write_new
+    from paceline.spec.text_files import write_new
 
     if arguments.out and Path(arguments.out).expanduser().exists():
         raise UserError(f"--out {arguments.out} exists. Choose a new name; nothing was changed.")

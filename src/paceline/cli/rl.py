@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_result(result: "TrainResult") -> None:
-    from paceline.spec.run_result import headline
+    from paceline.spec.run.result import headline
 
     if result.samples_per_s:
         print(

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_result(result: "TrainResult") -> None:
-    from paceline.spec.run_result import headline
+    from paceline.spec.run.result import headline
 
     mfu = "" if result.mfu is None else f", MFU {result.mfu:.0%}"
     print(
@@ -64,7 +64,7 @@ def _print_result(result: "TrainResult") -> None:
 
 def steps_taken(result: "TrainResult") -> str:
     """A fork's totals are of its own steps alone."""
-    from paceline.spec.run_folder import RunFolder
+    from paceline.spec.run.folder import RunFolder
 
     first, last = RunFolder(result.run_dir).metrics()[0]["step"], result.steps
     own = f"step {last:,}" if first == last else f"steps {first:,} to {last:,}"

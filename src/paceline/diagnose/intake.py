@@ -21,9 +21,9 @@ from paceline.diagnose.timelines import explain as timelines
 from paceline.diagnose.timelines.operations import read_operations
 from paceline.diagnose.traces.events import read_trace
 from paceline.diagnose.traces.work import Work
+from paceline.spec.cluster.nccl_output import read_results
 from paceline.spec.errors import UserError
-from paceline.spec.nccl_output import read_results
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.spec.units import counted
 
 UNDERSTOOD = (

@@ -2,7 +2,7 @@
 
 from paceline.diagnose.exhibits import Lines
 from paceline.diagnose.findings import Recording
-from paceline.spec.nccl_output import Row
+from paceline.spec.cluster.nccl_output import Row
 from paceline.spec.units import duration, scaled
 
 _LEAST_DIP = 0.3

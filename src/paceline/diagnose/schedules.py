@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from paceline.diagnose.exhibits import Gantt, Span
-from paceline.planner.schedules import Action, Pass, make_schedule
-from paceline.planner.simulator import StageTimes, simulate
+from paceline.planner.pipeline.schedules import Action, Pass, make_schedule
+from paceline.planner.pipeline.simulator import StageTimes, simulate
 
 _MOST_ACTIONS = 4096
 _KINDS = {

@@ -10,7 +10,7 @@ from paceline.checkpoint.finding import NoCheckpoint, find_checkpoint
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.checkpoint.stored_model import open_base
-from paceline.data.changed_model import folder_of
+from paceline.data.tokenization.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.kernels.packing import Packing
 from paceline.model.adapter_base import AdapterBase
@@ -19,9 +19,9 @@ from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
 from paceline.parallel.model import ParallelModel
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_file import FIELDS, override, values_of
-from paceline.spec.settings import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
-from paceline.spec.source import locate_with_adapter
+from paceline.spec.model.source import locate_with_adapter
+from paceline.spec.settings.run_file import FIELDS, override, values_of
+from paceline.spec.settings.sections import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job
 from paceline.train.saving import weight_parts

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from paceline.data.example import Example
-from paceline.data.run_data import RunData
+from paceline.data.loading.example import Example
+from paceline.data.loading.run_data import RunData
 from paceline.evaluation.subject import Subject
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.building import build
 from paceline.train.held_out import losses_on, ticking
 from paceline.train.job import prepare_job

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from paceline.spec.hosts import host_name
+from paceline.spec.cluster.hosts import host_name
 
 _PRESSURE, _INFINIBAND = Path("/proc/pressure/cpu"), Path("/sys/class/infiniband")
 _LINK_COUNTERS = ("symbol_error", "port_rcv_errors", "link_downed", "link_error_recovery")

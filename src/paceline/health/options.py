@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.data.dealing import shares_for
+from paceline.data.loading.partition import shares_for
 from paceline.health.change_points import Floats
 from paceline.health.links import Pair
 from paceline.health.phases import Phases
 from paceline.health.policy import FREE_PRICE_S, MoveLayers, Option, Rebalance, Reschedule
 from paceline.health.recutting import cut_for_speeds
-from paceline.planner.adapting import Timing, adapted, best_timing
-from paceline.planner.schedules import make_schedule
-from paceline.planner.simulator import StageTimes, simulate
-from paceline.planner.stages import stage_costs
-from paceline.spec.layout import Layout
+from paceline.planner.pipeline.adapting import Timing, adapted, best_timing
+from paceline.planner.pipeline.schedules import make_schedule
+from paceline.planner.pipeline.simulator import StageTimes, simulate
+from paceline.planner.pipeline.stages import stage_costs
+from paceline.spec.cluster.layout import Layout
 
 _LEAST_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
 

@@ -8,7 +8,7 @@ ski-rental rule, as Greyhound uses it).
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.planner.adapting import Timing
+from paceline.planner.pipeline.adapting import Timing
 
 FREE_PRICE_S = 1.0
 """Of a response that takes no time. It changes the rounding, which a blip is not worth."""

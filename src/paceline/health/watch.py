@@ -12,7 +12,7 @@ from paceline.health.findings import SLOW_FACTOR, Findings
 from paceline.health.links import SLOW_LINK_FACTOR, Pair, common_ends, crosses_nodes
 from paceline.health.options import Step
 from paceline.health.phases import Cause, Phases, cause_of
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 
 Report = Callable[[str, str | None, dict[str, Any]], None]
 """Takes an event's name, a line for the log if it is worth one, and its facts."""

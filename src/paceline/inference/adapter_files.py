@@ -15,7 +15,7 @@ from paceline.model.pieces import NEW_ROWS
 from paceline.model.weight_files import whole_pieces
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGING
+from paceline.spec.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGING
 from paceline.spec.text_files import read_json_object
 
 _PREFIX = "base_model.model."

@@ -25,7 +25,12 @@ from paceline.runtime.backend import DTYPES, backend_of, local_device
 from paceline.runtime.world import require_gpus
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.source import ModelSource, locate_adapter, locate_model, locate_with_adapter
+from paceline.spec.model.source import (
+    ModelSource,
+    locate_adapter,
+    locate_model,
+    locate_with_adapter,
+)
 
 _Path = str | os.PathLike[str]
 

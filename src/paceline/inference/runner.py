@@ -28,8 +28,8 @@ from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, indices_on
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.shape import PAGE_TOKENS
 
 Weights = WeightFiles | Mapping[str, Tensor]

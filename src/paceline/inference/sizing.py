@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from paceline.inference.options import EngineSettings
 from paceline.measure.at_hand import cluster_at_hand
-from paceline.planner.cost_model import CostModel
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.memory import GIB
 from paceline.planner.layouts import given_layout
-from paceline.planner.memory import GIB
 from paceline.planner.serving import serving_plan
 from paceline.planner.workload import Examples, own_workload
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import load_settings
-from paceline.spec.settings import Precision
+from paceline.spec.settings.run_file import load_settings
+from paceline.spec.settings.sections import Precision
 from paceline.spec.shape import PAGE_TOKENS
 from paceline.spec.units import gib
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from llguidance import LLTokenizer
 
-from paceline.data.messages import to_messages
-from paceline.data.samples import Chat
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.formats.messages import to_messages
+from paceline.data.formats.samples import Chat
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.inference.grammar import Grammar, compile_schema
 from paceline.inference.options import BadRequest
 from paceline.spec.errors import UserError
-from paceline.spec.source import ModelSource
+from paceline.spec.model.source import ModelSource
 from paceline.spec.text_files import read_json_object
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat

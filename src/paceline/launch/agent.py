@@ -25,10 +25,10 @@ from paceline.launch.nursery import Nursery
 from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
 from paceline.runtime import compat, secret, signals
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
-from paceline.spec.hosts import host_name
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import LEAST_HANG_TIMEOUT_S, RecoverySettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S, RecoverySettings
 
 logger = logging.getLogger(__name__)
 

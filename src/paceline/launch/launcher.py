@@ -24,8 +24,8 @@ from paceline.launch.worker import Work
 from paceline.runtime import compat, signals
 from paceline.runtime.world import require_gpus
 from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from ray.util.scheduling_strategies import (
 
 from paceline.runtime import ray_cluster, secret, signals
 from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 from paceline.spec.terminal import log_handler
 
 T = TypeVar("T")

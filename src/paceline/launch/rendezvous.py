@@ -23,8 +23,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from paceline.launch.ordering import Whereabouts, renumbered
 from paceline.runtime import network, secret
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 
 _NAME, _PROOF = "paceline", "paceline/proof"
 _KEEP_ALIVES = 5  # in one timeout

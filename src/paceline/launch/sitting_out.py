@@ -10,7 +10,7 @@ from paceline.launch.agent import Post
 from paceline.launch.crew import Crew, Finished
 from paceline.measure.checkup import wait_until_fit
 from paceline.runtime.heartbeat import PATIENCE_S
-from paceline.spec.hosts import host_name
+from paceline.spec.cluster.hosts import host_name
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from paceline.runtime import secret
-from paceline.spec.run_file import override
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import RunSettings
 
 
 def join_slurm_step(settings: RunSettings) -> RunSettings:

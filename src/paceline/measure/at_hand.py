@@ -4,11 +4,11 @@ import torch
 
 from paceline.kernels.flash_attention import installed_versions
 from paceline.planner import catalogue
-from paceline.planner.clusters import make_cluster
-from paceline.planner.memory import GIB
+from paceline.planner.catalogue.clusters import make_cluster
+from paceline.planner.cost.memory import GIB
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, gpu_count, local_device
-from paceline.spec.cluster import Cluster, Device, Link
+from paceline.spec.cluster.devices import Cluster, Device, Link
 
 # Round figures for one core at about 3 GHz. `paceline probe` measures the real ones.
 _CORE_TFLOPS = {"AVX512": 0.14, "AVX2": 0.08, "other": 0.05}

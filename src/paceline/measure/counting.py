@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
-from paceline.planner.flops import visible_pairs
+from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime import fake
 from paceline.runtime.dispatch import (
     TorchDispatchMode,

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from paceline.planner.cost_model import CostModel
-from paceline.planner.models import find_shape
+from paceline.planner.catalogue.models import find_shape
+from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.plans import make_plan
 from paceline.planner.search import Space, best_strategies
 from paceline.planner.workload import Examples, own_workload
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_result import result_of, unusual_steps
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.result import result_of, unusual_steps
+from paceline.spec.settings.run_file import load_settings
 
 
 def cluster_of(folder: RunFolder) -> Cluster:

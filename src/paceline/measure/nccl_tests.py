@@ -4,9 +4,9 @@ import math
 import re
 from pathlib import Path
 
-from paceline.spec.cluster import Cluster, Link
+from paceline.spec.cluster.devices import Cluster, Link
+from paceline.spec.cluster.nccl_output import read_results
 from paceline.spec.errors import UserError
-from paceline.spec.nccl_output import read_results
 from paceline.spec.text_files import read_text
 
 _LARGE_BYTES = 1 << 26

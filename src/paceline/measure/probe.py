@@ -16,19 +16,19 @@ from paceline.measure.checkup import check_up
 from paceline.measure.specimen import specimen
 from paceline.parallel.mesh import Mesh
 from paceline.planner import catalogue
-from paceline.planner.clusters import datasheet_flops
-from paceline.planner.cost_model import CostModel
-from paceline.planner.operators import operators
-from paceline.planner.placement import all_layers
+from paceline.planner.catalogue.clusters import datasheet_flops
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.operators import operators
+from paceline.planner.cost.placement import all_layers
 from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Cluster, Link
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.cluster.devices import Cluster, Link
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import load_settings
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from paceline.kernels.attention import PackedAttention
 from paceline.kernels.flash_attention import choose_attention
 from paceline.kernels.matmul import matmul
-from paceline.planner.flops import visible_pairs
+from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime.backend import backend_of
 
 

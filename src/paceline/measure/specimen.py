@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.data.batches import MicroBatch
+from paceline.data.loading.batches import MicroBatch
 from paceline.kernels.flash_attention import choose_attention
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.loss import negative_log_likelihood
@@ -13,8 +13,8 @@ from paceline.parallel.inputs import Inputs, Objective
 from paceline.parallel.mesh import Mesh
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import LoraSettings
 
 
 def specimen(

@@ -8,9 +8,9 @@ from typing import Literal
 from safetensors import SafetensorError, safe_open
 
 from paceline.model.weight_files import WeightFiles, other_base
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, locate_model
+from paceline.spec.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import load_settings
 from paceline.spec.text_files import read_json_object
 
 _DIGEST, _BITS = "paceline_base_digest", "paceline_base_bits"

@@ -15,7 +15,7 @@ from paceline.kernels.loss import Head
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
 from paceline.runtime.backend import on_device
-from paceline.spec.rope import Rope
+from paceline.spec.model.rope import Rope
 
 ReadOut = Callable[[Tensor, Head], Tensor]
 """Makes the result, such as a loss, from the last hidden states and the output layer."""

@@ -16,10 +16,10 @@ from paceline.model.experts import Experts, Mixture
 from paceline.model.layers import Linear, RmsNorm, Vocabulary
 from paceline.model.offload import ActivationOffload
 from paceline.model.recompute import SavedTensors, T, checkpointed, in_tiles, recomputable
-from paceline.planner.recomputation import Level
+from paceline.planner.cost.recomputation import Level
 from paceline.runtime.compiling import compile_forward
 from paceline.spec.architecture import Architecture
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 

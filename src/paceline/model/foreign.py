@@ -22,13 +22,13 @@ from paceline.model.context import Documents
 from paceline.model.foreign_files import build_model, stays_in_fp32, worded
 from paceline.model.foreign_head import diverted, find_shaping, output_layer
 from paceline.model.pieces import Piece, Weighted
-from paceline.planner.recomputation import Level
+from paceline.planner.cost.recomputation import Level
 from paceline.runtime.backend import on_device
 from paceline.runtime.compiling import compile_forward
 from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
+from paceline.spec.model.source import ModelSource
 from paceline.spec.shape import ExpertShape
-from paceline.spec.source import ModelSource
 
 _FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from paceline.planner.matrices import with_parameters
+from paceline.planner.cost.matrices import with_parameters
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.errors import UserError
-from paceline.spec.source import ModelSource
+from paceline.spec.model.source import ModelSource
 
 
 def true_to_size(shape: ForeignShape, name: str, config: Mapping[str, Any]) -> ForeignShape:

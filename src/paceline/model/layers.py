@@ -14,7 +14,7 @@ from paceline.kernels.loss import Head, TrainedRows
 from paceline.kernels.norm import add_rms_norm
 from paceline.model.context import Context
 from paceline.model.pieces import NEW_ROWS, Piece, Weighted
-from paceline.spec.settings import LoraSettings
+from paceline.spec.settings.sections import LoraSettings
 
 
 class Linear(Weighted):

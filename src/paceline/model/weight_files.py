@@ -14,8 +14,8 @@ from paceline.model.decoder import EMBEDDING, HEAD, Decoder
 from paceline.model.pieces import NEW_ROWS, Piece, fill, stacks
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
-from paceline.spec.settings import LoraSettings
-from paceline.spec.source import ModelSource
+from paceline.spec.model.source import ModelSource
+from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.text_files import read_json_object
 
 STORED_DTYPES = {

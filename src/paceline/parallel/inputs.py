@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.data.batches import MicroBatch
+from paceline.data.loading.batches import MicroBatch
 from paceline.kernels.attention import AttentionKernels, PackedAttention
 from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink

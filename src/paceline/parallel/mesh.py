@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from paceline.runtime.world import TIMEOUT, World
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 
 
 class Mesh:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paceline.data.batches import MicroBatch
+from paceline.data.loading.batches import MicroBatch
 from paceline.kernels.adamw import sum_of_squares
 from paceline.kernels.attention import AttentionKernels
 from paceline.kernels.flash_attention import choose_attention
@@ -32,13 +32,13 @@ from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
 from paceline.parallel.state import LocalState
 from paceline.parallel.tensor import TensorParallel
 from paceline.parallel.tuning import Tuning
-from paceline.planner.adapting import Timing
+from paceline.planner.pipeline.adapting import Timing
 from paceline.runtime.backend import DTYPES, CaptureFailed, backend_of
 from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.layout import Layout
-from paceline.spec.settings import LoraSettings, ParallelSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import LoraSettings, ParallelSettings
 
 logger = logging.getLogger(__name__)
 

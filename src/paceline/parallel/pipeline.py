@@ -11,12 +11,12 @@ from torch import Tensor
 from paceline.kernels.gradients import DeferringSink
 from paceline.model.decoder import Decoder
 from paceline.parallel.mesh import Mesh
-from paceline.planner.adapting import Timing, adapted
-from paceline.planner.schedules import make_schedule
+from paceline.planner.pipeline.adapting import Timing, adapted
+from paceline.planner.pipeline.schedules import make_schedule
 from paceline.runtime.fsdp import accumulate_gradients
 from paceline.runtime.pipelining import ScheduleRunner, TimedStage
 from paceline.runtime.stopwatch import phase
-from paceline.spec.settings import ParallelSettings
+from paceline.spec.settings.sections import ParallelSettings
 
 
 class Pipeline:

@@ -23,7 +23,7 @@ from paceline.runtime.fsdp import (
     resharding_over,
     time_waits,
 )
-from paceline.spec.settings import ParallelSettings
+from paceline.spec.settings.sections import ParallelSettings
 
 _EXACT = MixedPrecisionPolicy(torch.float32, torch.float32, cast_forward_inputs=False)
 

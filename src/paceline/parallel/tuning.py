@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.planner.cost.recomputation import Level, block_levels
 from paceline.planner.plans import Plan
-from paceline.planner.recomputation import Level, block_levels
 from paceline.planner.workload import Slice, Workload
-from paceline.spec.layout import Layout
-from paceline.spec.settings import Float8Scaling, Precision, RunSettings
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import Float8Scaling, Precision, RunSettings
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 
 from paceline.spec.any_config import ForeignShape
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.settings import ParallelSettings, RunSettings
+from paceline.spec.settings.sections import ParallelSettings, RunSettings
 from paceline.spec.shape import Shape
 
 _DEFAULTS = ParallelSettings()

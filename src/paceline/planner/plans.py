@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.planner.cost_model import CostModel
-from paceline.planner.memory import GIB, fits, peak_memory
-from paceline.planner.roofline import peak_flops
-from paceline.planner.step_time import step_parts, step_time
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.memory import GIB, fits, peak_memory
+from paceline.planner.cost.roofline import peak_flops
+from paceline.planner.cost.step_time import step_parts, step_time
 from paceline.planner.workload import Strategy, has_compute_copies, micro_batches
 from paceline.spec.any_config import ForeignShape
 from paceline.spec.architecture import Architecture

@@ -13,17 +13,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from paceline.planner.cost_model import CostModel
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.memory import GIB, peak_memory
+from paceline.planner.cost.pipeline_time import balanced_time, pipeline_time
+from paceline.planner.cost.recomputation import share_of
+from paceline.planner.cost.step_time import pipeline_of, step_time
 from paceline.planner.layouts import given_layout, obstacle, splits, unused_setting, with_replicas
-from paceline.planner.memory import GIB, peak_memory
-from paceline.planner.pipeline_time import balanced_time, pipeline_time
-from paceline.planner.recomputation import share_of
-from paceline.planner.step_time import pipeline_of, step_time
 from paceline.planner.workload import Strategy, micro_batches
-from paceline.spec.consistency import require_suits_step
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.settings import Recompute, RunSettings, ScheduleName
+from paceline.spec.settings.consistency import require_suits_step
+from paceline.spec.settings.sections import Recompute, RunSettings, ScheduleName
 
 HEADROOM = 0.95
 """The share of a device's memory that a chosen strategy may be predicted to use."""

@@ -5,12 +5,12 @@ This is the roofline of an engine that replays captured graphs, so the host is n
 
 from dataclasses import dataclass
 
-from paceline.planner.cost_model import CostModel
-from paceline.planner.flops import score_channels, visible_pairs
-from paceline.planner.matrices import Matrix, block_matrices, part, table_weights
-from paceline.planner.memory import GIB, taken_bytes
-from paceline.planner.operators import Kernel, matmul
-from paceline.planner.placement import Layer, all_layers, rank_weights
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.flops import score_channels, visible_pairs
+from paceline.planner.cost.matrices import Matrix, block_matrices, part, table_weights
+from paceline.planner.cost.memory import GIB, taken_bytes
+from paceline.planner.cost.operators import Kernel, matmul
+from paceline.planner.cost.placement import Layer, all_layers, rank_weights
 from paceline.planner.search import HEADROOM
 
 _SMALL_KERNELS_IN_A_BLOCK = 5

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
-from paceline.planner.cost_model import CostModel
+from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.search import Space
 from paceline.planner.workload import Examples, own_workload
-from paceline.spec.consistency import require_suits_step
+from paceline.spec.cluster.layout import MAX_DEVICES
 from paceline.spec.errors import UserError
-from paceline.spec.layout import MAX_DEVICES
-from paceline.spec.run_file import override, values_of
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.consistency import require_suits_step
+from paceline.spec.settings.run_file import override, values_of
+from paceline.spec.settings.sections import RunSettings
 
 _MOST_TRIES = 32
 _TILE_TOKENS = 16384

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from paceline.planner import catalogue
-from paceline.planner.clusters import make_cluster, unknown_device
-from paceline.planner.constants import Constants
-from paceline.planner.cost_model import CostModel
-from paceline.planner.framework import Framework
-from paceline.planner.memory import GIB, Memory, fits, peak_memory
-from paceline.planner.step_time import step_time
+from paceline.planner.catalogue.clusters import make_cluster, unknown_device
+from paceline.planner.catalogue.constants import Constants
+from paceline.planner.catalogue.framework import Framework
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.memory import GIB, Memory, fits, peak_memory
+from paceline.planner.cost.step_time import step_time
 from paceline.planner.workload import Examples, Strategy, Workload
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.layout import MAX_DEVICES, Layout
-from paceline.spec.settings import Recompute
+from paceline.spec.settings.sections import Recompute
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 from paceline.spec.text_files import find_header, read_text, table_rows
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from paceline.planner import catalogue
-from paceline.planner.flops import FlopCounter
-from paceline.planner.framework import Framework
+from paceline.planner.catalogue.framework import Framework
+from paceline.planner.cost.flops import FlopCounter
 from paceline.spec.any_config import ForeignShape
-from paceline.spec.layout import Layout
-from paceline.spec.settings import (
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.settings.sections import (
     LoraSettings,
     OptimizerSettings,
     Recompute,

@@ -21,7 +21,7 @@ from paceline.runtime.backend import (
     SideStream,
     standing_in,
 )
-from paceline.spec.cluster import Device
+from paceline.spec.cluster.devices import Device
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from paceline.data.batches import Batch, Batcher
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch, Batcher
+from paceline.data.loading.example import Example
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.tuning import Tuning
-from paceline.planner.cost_model import CostModel
-from paceline.planner.flops import FlopCounter
-from paceline.planner.memory import GIB, taken_bytes
-from paceline.planner.placement import stage_ranges
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.flops import FlopCounter
+from paceline.planner.cost.memory import GIB, taken_bytes
+from paceline.planner.cost.placement import stage_ranges
 from paceline.planner.plans import Plan
 from paceline.rehearsal.records import OperatorProfile, StepProfile
 from paceline.rehearsal.stand_in import StandIn, rehearsing
@@ -24,10 +24,10 @@ from paceline.runtime import fake, garbage
 from paceline.runtime.backend import DTYPES
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Device
+from paceline.spec.cluster.devices import Device
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.log_probs import recorded_step
 from paceline.train.objectives import next_token, preference
 from paceline.train.optimizer import Optimizer, optimizer_for

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from paceline.kernels.dispatch import KERNELS
 from paceline.measure.counting import moved_bytes
-from paceline.planner.flops import visible_pairs
+from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime import fake
 from paceline.runtime.dispatch import tensors_in
 

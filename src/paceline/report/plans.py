@@ -6,13 +6,13 @@ from pathlib import Path
 from paceline.diagnose.exhibits import Bars, Exhibit, Gantt, Lines, Table
 from paceline.diagnose.findings import Diagnosis, Recording
 from paceline.diagnose.schedules import draw_schedule
-from paceline.planner.cost_model import CostModel
-from paceline.planner.operators import operators
-from paceline.planner.pipeline_time import times_of_stages
-from paceline.planner.placement import all_layers
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.operators import operators
+from paceline.planner.cost.pipeline_time import times_of_stages
+from paceline.planner.cost.placement import all_layers
+from paceline.planner.cost.roofline import peak_flops
+from paceline.planner.cost.step_time import pipeline_of
 from paceline.planner.plans import Plan, PlanReport
-from paceline.planner.roofline import peak_flops
-from paceline.planner.step_time import pipeline_of
 from paceline.planner.workload import Slice, Strategy
 from paceline.spec.units import duration, scaled
 

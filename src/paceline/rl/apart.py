@@ -23,7 +23,7 @@ from paceline.runtime.heartbeat import PATIENCE_S
 from paceline.runtime.joining import join_local_world
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
+from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S
 from paceline.train.job import Job
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paceline.data.run_data import RunData
+from paceline.data.loading.run_data import RunData
 from paceline.inference.vocabulary import Vocabulary
 from paceline.rl.episodes import Group
 from paceline.rl.failures import FailureWatch
@@ -11,9 +11,9 @@ from paceline.rl.rounds import Round, plan_round
 from paceline.rl.sampler import Sampler
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
-from paceline.spec.source import ModelSource
+from paceline.spec.model.source import ModelSource
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 
 _HELD_OUT_AT_ONCE = 1024
 

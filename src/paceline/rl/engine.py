@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline.data.changed_model import open_model
+from paceline.data.tokenization.changed_model import open_model
 from paceline.inference.batching import Batching
 from paceline.inference.completion import Completion, Progress
 from paceline.inference.options import EngineSettings, Sampling
@@ -18,7 +18,7 @@ from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.job import Job
 
 MOST_AT_ONCE = 256

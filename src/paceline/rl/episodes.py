@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.example import NO_TARGET, Example
-from paceline.data.messages import Message
-from paceline.data.questions import Prompt
+from paceline.data.formats.messages import Message
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.data.tokenization.questions import Prompt
 from paceline.rl.sampler import Sampled
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paceline.rl.episodes import Group
 from paceline.rl.scoring import ENVIRONMENT
 from paceline.spec.errors import RunError
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.spec.units import counted
 
 logger = logging.getLogger(__name__)

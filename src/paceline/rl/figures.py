@@ -12,7 +12,7 @@ from paceline.rl.controller import Experience
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.losses import has_signal
 from paceline.rl.scoring import reward_names
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 
 _MOST_SHOWN_CHARS, _MOST_SHOWN_SAMPLES = 4000, 8
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.data.batches import Batch, MicroBatch
+from paceline.data.loading.batches import Batch, MicroBatch
 from paceline.kernels.logits import Scores
 from paceline.kernels.loss import TokenLoss
 from paceline.parallel.inputs import Objective
@@ -17,7 +17,7 @@ from paceline.rl.episodes import Episode, Group, as_example
 from paceline.rl.losses import Recipe
 from paceline.runtime.backend import on_device
 from paceline.runtime.world import World
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 from paceline.train.log_probs import Recorder
 from paceline.train.optimizer import Optimizer
 from paceline.train.step import StepResult, train_step

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.data.batches import Batch
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch
+from paceline.data.loading.example import Example
 from paceline.rl import figures, losses
 from paceline.rl.controller import Controller
 from paceline.rl.lesson import Lesson, rewards_of

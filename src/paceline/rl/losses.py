@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.sections import RunSettings
 
 Average = Literal["sequence", "token", "constant", "sum"]
 

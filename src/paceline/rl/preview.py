@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.data.run_data import RunData
+from paceline.data.loading.run_data import RunData
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.sampler import Sampled
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
-from paceline.spec.preview import Passage, Preview, RewardCheck
-from paceline.spec.settings import RlSettings
+from paceline.spec.run.preview import Passage, Preview, RewardCheck
+from paceline.spec.settings.sections import RlSettings
 
 _MOST_ROWS, _MOST_FAILURES = 1000, 16
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import xxhash
 
-from paceline.data.questions import Prompt
+from paceline.data.tokenization.questions import Prompt
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.sampler import Report, Request, Sampler
 from paceline.rl.scoring import Scorer, Turn
 from paceline.rl.turns import Turns
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 
 _GLANCE_S = 0.25
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from paceline.data.order import ExampleOrder
+from paceline.data.loading.order import ExampleOrder
 
 
 class Round(NamedTuple):

@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
-from paceline.data.messages import Message
-from paceline.data.questions import Prompt
+from paceline.data.formats.messages import Message
+from paceline.data.tokenization.questions import Prompt
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.functions import Functions
 from paceline.rl.pool import Failure, Pool
 from paceline.spec.errors import UserError
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 
 Turn = list[Message]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from paceline.data.messages import Message
-from paceline.data.questions import Prompt
-from paceline.data.tokenizer import Tokenizer
+from paceline.data.formats.messages import Message
+from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.episodes import Episode
 from paceline.spec.errors import RunError, UserError
 

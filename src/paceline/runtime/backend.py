@@ -23,7 +23,7 @@ from torch.profiler import ProfilerActivity
 
 from paceline.runtime import cpu
 from paceline.runtime.recording import RecordedGraph
-from paceline.spec.settings import Precision
+from paceline.spec.settings.sections import Precision
 
 T = TypeVar("T")
 

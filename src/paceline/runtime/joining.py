@@ -13,8 +13,8 @@ import torch.distributed as dist
 from paceline.runtime import cpu, network, secret
 from paceline.runtime.backend import backend_of, gpu_count, local_device
 from paceline.runtime.world import TIMEOUT, World, launched_size, require_gpus
+from paceline.spec.cluster.hosts import NEEDS_GPUS, host_name
 from paceline.spec.errors import UserError
-from paceline.spec.hosts import NEEDS_GPUS, host_name
 
 _SLURM_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _joins = itertools.count()

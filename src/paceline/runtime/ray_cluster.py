@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+from paceline.spec.cluster.hosts import NEEDS_GPUS
 from paceline.spec.errors import UserError
-from paceline.spec.hosts import NEEDS_GPUS
 
 WORKERS_ENV = "PACELINE_WORKERS_ENV"
 """Variables for a driver to hand to its actors, which do not inherit its own, as JSON."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
-from paceline.spec.rope import TRAINED_LENGTH
+from paceline.spec.model.rope import TRAINED_LENGTH
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 
 # What the families in transformers call each size. The first name that is there counts.

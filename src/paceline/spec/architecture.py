@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.spec.errors import UserError
-from paceline.spec.rope import Rope
+from paceline.spec.model.rope import Rope
 from paceline.spec.shape import MAX_LAYERS, ExpertShape, Shape
 
 _REQUIRED = (

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from paceline.spec.errors import UserError
-from paceline.spec.settings import RlSettings
+from paceline.spec.settings.sections import RlSettings
 
 
 def file_of(function: str) -> Path | None:

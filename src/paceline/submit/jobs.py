@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.data.prepared import are_all_finished
+from paceline.data.store.prepared import are_all_finished
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.hosts import host_name
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_lock import claim
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.lock import claim
 from paceline.submit import manifests, ray, slurm
 from paceline.submit.kubernetes import Kubernetes
 from paceline.submit.order import Order, Scheduler, State, Ticket

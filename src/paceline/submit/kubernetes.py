@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import yaml
 
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.submit.kube_api import NotFound, Server
 from paceline.submit.manifests import Manifest
 from paceline.submit.order import Order, Standing, State, Ticket

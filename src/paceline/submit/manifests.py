@@ -6,9 +6,9 @@ import signal
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from paceline.spec.cluster.hosts import NODE_NAME
 from paceline.spec.errors import UserError
-from paceline.spec.hosts import NODE_NAME
-from paceline.spec.setting_parsers import DEFAULT_PORT
+from paceline.spec.settings.parsers import DEFAULT_PORT
 from paceline.submit.entry import ARGUMENTS
 from paceline.submit.order import Order
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from paceline.spec.hosts import NEEDS_GPUS
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.site import Site
+from paceline.spec.cluster.hosts import NEEDS_GPUS
+from paceline.spec.cluster.site import Site
+from paceline.spec.run.folder import RunFolder
 
 State = Literal["queued", "running", "finished", "failed", "cancelled", "ended"]
 """A job has `ended` if its scheduler has forgotten how."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from paceline.runtime import ray_cluster, signals
 from paceline.spec.errors import UserError, require_extra
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.submit.log_file import read_log
 from paceline.submit.order import Order, Standing, Ticket
 

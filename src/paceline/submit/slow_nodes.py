@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from paceline.health.findings import SLOW_FACTOR
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 
 def slow_nodes(folder: RunFolder) -> list[str]:

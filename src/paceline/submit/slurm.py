@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 from paceline.submit.batch_script import batch_script
 from paceline.submit.log_file import read_log
 from paceline.submit.order import Order, Standing, State, Ticket

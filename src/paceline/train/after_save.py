@@ -7,8 +7,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from paceline.checkpoint.series import Saved
-from paceline.spec.hosts import NEEDS_GPUS
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.cluster.hosts import NEEDS_GPUS
+from paceline.spec.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from paceline.data.batches import Batcher
+from paceline.data.loading.batches import Batcher
 from paceline.model.foreign import ForeignModel
 from paceline.model.initialise import initialise
 from paceline.model.pieces import Piece
 from paceline.parallel.model import ParallelModel
-from paceline.planner.flops import FlopCounter
+from paceline.planner.cost.flops import FlopCounter
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.architecture import Architecture

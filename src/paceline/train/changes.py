@@ -8,8 +8,8 @@ from paceline.model.weight_files import other_base
 from paceline.spec.architecture import Architecture
 from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
-from paceline.spec.run_file import FIELDS, values_of
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.run_file import FIELDS, values_of
+from paceline.spec.settings.sections import RunSettings
 from paceline.spec.shape import Shape
 from paceline.train.job import Job
 from paceline.train.past import Past

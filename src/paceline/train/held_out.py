@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from paceline.data.batches import Batcher
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batcher
+from paceline.data.loading.example import Example
 from paceline.parallel.model import ParallelModel
 from paceline.train.objectives import next_token
 

@@ -7,31 +7,31 @@ from typing import Any
 
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.storage import is_url
-from paceline.data.changed_model import open_model
-from paceline.data.readers import absolute
-from paceline.data.run_data import RunData
+from paceline.data.files.readers import absolute
+from paceline.data.loading.run_data import RunData
+from paceline.data.tokenization.changed_model import open_model
 from paceline.model.foreign_files import true_to_size
 from paceline.model.untrained_tokens import untrained_tokens
 from paceline.model.weight_files import WeightFiles, whole_pieces
 from paceline.parallel.tuning import Tuning
-from paceline.planner.cost_model import CostModel
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.placement import layer_costs, stage_ranges
 from paceline.planner.layouts import given_layout, require_sampler_fits
-from paceline.planner.placement import layer_costs, stage_ranges
+from paceline.planner.pipeline.stages import stage_costs
 from paceline.planner.plans import Plan, make_plan
 from paceline.planner.search import Space, best_strategies
-from paceline.planner.stages import stage_costs
 from paceline.planner.workload import own_workload
 from paceline.runtime.backend import backend_of, local_device
 from paceline.spec.architecture import Architecture
-from paceline.spec.cluster import Cluster
-from paceline.spec.consistency import require_consistent, require_suits_precision
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of, made_absolute
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import override
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
-from paceline.spec.source import ModelSource, locate_model
+from paceline.spec.model.source import ModelSource, locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.consistency import require_consistent, require_suits_precision
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
 
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
 # goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.data.batches import Batch, MicroBatch
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch, MicroBatch
+from paceline.data.loading.example import Example
 from paceline.kernels.logits import Scores
 from paceline.kernels.loss import TokenLoss, negative_log_likelihood
 from paceline.parallel.inputs import Objective

@@ -14,9 +14,9 @@ from paceline.health.policy import LeaveOut, MoveLayers, Rebalance, Reschedule
 from paceline.runtime import affinity, garbage, signals
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain
-from paceline.spec.hosts import host_name
-from paceline.spec.settings import LEAST_HANG_TIMEOUT_S
+from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S
 from paceline.train import out_of_memory
 from paceline.train.pacing import Order, Pacer, Probe
 from paceline.train.profiling import Tracer

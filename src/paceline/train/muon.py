@@ -11,7 +11,7 @@ from paceline.parallel.matrices import WholeMatrices
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.sharding import local_rows
 from paceline.runtime.world import World
-from paceline.spec.settings import OptimizerSettings
+from paceline.spec.settings.sections import OptimizerSettings
 
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ADAMW_RMS = 0.2

@@ -15,7 +15,7 @@ from paceline.parallel.sharding import local_rows
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.host_memory import HostBuffers
 from paceline.runtime.world import World
-from paceline.spec.settings import OptimizerSettings, RunSettings
+from paceline.spec.settings.sections import OptimizerSettings, RunSettings
 from paceline.train.muon import Muon
 
 _OFFLOADED_AT_ONCE = 1 << 24

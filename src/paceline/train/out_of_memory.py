@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import torch
 
-from paceline.data.batches import Batch
+from paceline.data.loading.batches import Batch
 from paceline.parallel.model import ParallelModel
-from paceline.planner.memory import GIB
+from paceline.planner.cost.memory import GIB
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, TryAgain

@@ -10,14 +10,14 @@ from paceline.health.policy import Response
 from paceline.health.responder import DECISIONS, Prices, Responder
 from paceline.health.watch import Watch
 from paceline.measure.checkup import check_up
-from paceline.planner.memory import GIB, saved_activations
-from paceline.planner.placement import layer_costs
+from paceline.planner.cost.memory import GIB, saved_activations
+from paceline.planner.cost.placement import layer_costs
 from paceline.planner.search import HEADROOM
 from paceline.planner.sizing import has_room
 from paceline.planner.workload import Slice
 from paceline.runtime.world import World
-from paceline.spec.run_file import PLANNED, override, values_of
-from paceline.spec.settings import RunSettings
+from paceline.spec.settings.run_file import PLANNED, override, values_of
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.job import Job
 from paceline.train.reporting import Reporter
 

@@ -12,9 +12,9 @@ from paceline.checkpoint.run_state import Progress, RunState, model_files
 from paceline.checkpoint.storage import open_storage, place_name
 from paceline.spec.any_config import trainable_shape
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_file import load_settings
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import load_settings
+from paceline.spec.settings.sections import RunSettings
 from paceline.spec.shape import Shape
 
 

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.data.batches import Batch
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch
+from paceline.data.loading.example import Example
 from paceline.runtime.world import World
 from paceline.train.building import fill_with_first
 from paceline.train.job import Job

@@ -13,7 +13,7 @@ from torch.profiler import profile, record_function
 from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from paceline.health.change_points import Floats
 from paceline.health.phases import Phases
-from paceline.planner.recomputation import Level
+from paceline.planner.cost.recomputation import Level
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
-from paceline.spec.run_file import PLANNED, values_of
-from paceline.spec.run_result import headline
+from paceline.spec.run.result import headline
+from paceline.spec.settings.run_file import PLANNED, values_of
 from paceline.spec.units import counted
 from paceline.train.job import Job
 from paceline.train.past import Past

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.diagnose.logs.anomalies import find_spikes
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 
 _REMEMBERED, _LEAST_BEFORE = 200, 10
 _LEAD = 5  # steps before the spike whose batches are skipped too

@@ -18,7 +18,7 @@ from paceline.planner.save_interval import save_interval_s, time_between_faults_
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError, UserError
-from paceline.spec.run_result import job_time_s
+from paceline.spec.run.result import job_time_s
 from paceline.train.after_save import AfterSave
 from paceline.train.job import Job
 from paceline.train.optimizer import Optimizer

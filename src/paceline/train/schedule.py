@@ -2,7 +2,7 @@
 
 import math
 
-from paceline.spec.settings import OptimizerSettings
+from paceline.spec.settings.sections import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:

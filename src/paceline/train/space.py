@@ -8,7 +8,7 @@ from pathlib import Path
 from paceline.checkpoint.storage import is_url
 from paceline.model.decoder import Decoder
 from paceline.model.pieces import stacks
-from paceline.planner.matrices import count_parameters
+from paceline.planner.cost.matrices import count_parameters
 from paceline.runtime.backend import DTYPES
 from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError

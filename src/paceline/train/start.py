@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from paceline.measure.at_hand import cluster_at_hand
-from paceline.planner.clusters import load_cluster
+from paceline.planner.catalogue.clusters import load_cluster
 from paceline.runtime.world import World
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.run_file import PLANNED, dump_settings, override, values_of
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import PLANNED, dump_settings, override, values_of
+from paceline.spec.settings.sections import RunSettings
 from paceline.train.changes import Changes, are_of_the_export, changes, fork_changes, in_words
 from paceline.train.job import Job, prepare_job
 from paceline.train.past import Past, find_parent, find_past, would_replace_result

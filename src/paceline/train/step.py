@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.data.batches import Batch
+from paceline.data.loading.batches import Batch
 from paceline.parallel.inputs import Objective
 from paceline.parallel.model import ParallelModel
 from paceline.runtime.backend import backend_of

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 from paceline.spec.credentials import redacted
 from paceline.spec.errors import RunError
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.settings import RunSettings
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import RunSettings
 
 Tracker = Callable[[int, Mapping[str, float]], None]
 

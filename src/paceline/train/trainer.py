@@ -10,14 +10,14 @@ from torch import Tensor
 
 from paceline.checkpoint.export import Origin, export
 from paceline.checkpoint.run_state import Progress
-from paceline.data.batches import Batch
-from paceline.data.example import Example
+from paceline.data.loading.batches import Batch
+from paceline.data.loading.example import Example
 from paceline.health.options import Step
 from paceline.health.phases import Phases
 from paceline.measure.rates import matmul_rate
 from paceline.parallel.model import ParallelModel
-from paceline.planner.clusters import datasheet_flops
-from paceline.planner.memory import GIB
+from paceline.planner.catalogue.clusters import datasheet_flops
+from paceline.planner.cost.memory import GIB
 from paceline.runtime import garbage
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.stopwatch import STOPWATCH, phase

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from paceline.diagnose.sources import Source
+from paceline.spec.cluster.layout import MAX_DEVICES
 from paceline.spec.errors import UserError
-from paceline.spec.layout import MAX_DEVICES
 
 _PEERS = re.compile(r"(?:send|recv) (\d{1,7})(?:->|<-)(\d{1,7})")
 

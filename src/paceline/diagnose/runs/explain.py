@@ -14,10 +14,10 @@ from paceline.diagnose.runs.records import Event, Run, read_run
 from paceline.diagnose.schedules import draw_schedule
 from paceline.diagnose.timelines import phases as timelines
 from paceline.diagnose.timelines.phases import Phases
-from paceline.planner.simulator import StageTimes
+from paceline.planner.pipeline.simulator import StageTimes
 from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
-from paceline.spec.run_folder import RunFolder
+from paceline.spec.run.folder import RunFolder
 
 _MOST_RANKS, _MOST_EVENTS = 16, 40
 _MOST_STAGES = 1024  # of a schedule that is drawn
@@ -68,8 +68,8 @@ def _optimiser(run: Run) -> list[Lines]:
 
 
 def _settings(log: Log) -> Table:
-    from paceline.spec.run_file import values_of
-    from paceline.spec.settings import RunSettings
+    from paceline.spec.settings.run_file import values_of
+    from paceline.spec.settings.sections import RunSettings
 
     defaults = values_of(RunSettings())
     rows = [{"Setting": k, "Value": x} for k, x in log.settings.items() if x != str(defaults[k])]
@@ -92,7 +92,7 @@ def _events(marked: list[Event]) -> Table:
 
 
 def _log(run: Run, into: Recording) -> Log:
-    from paceline.spec.run_file import load_settings, values_of  # pydantic is slow to load
+    from paceline.spec.settings.run_file import load_settings, values_of  # pydantic is slow to load
 
     log = Log("Paceline", hosts={each.host for each in run.of("worker_started") if each.host})
     for each in run.steps:

@@ -9,7 +9,7 @@ import msgspec
 from paceline.diagnose.findings import LEAST_SHARE, Recording
 from paceline.diagnose.runs.records import Event, Run
 from paceline.health.responder import DECISIONS
-from paceline.spec.run_result import job_time_s
+from paceline.spec.run.result import job_time_s
 from paceline.spec.units import counted, duration, named
 
 _SILENT_STEPS, _LEAST_SILENCE_S = 10, 300.0  # without a record, after which a run seems stuck

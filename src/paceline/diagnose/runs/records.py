@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from paceline.diagnose.timelines.phases import PHASES, Phases
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
-from paceline.spec.layout import Layout
-from paceline.spec.run_folder import RunFolder
-from paceline.spec.run_result import unusual_steps
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.result import unusual_steps
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import numpy as np
 from paceline.diagnose.arrays import Floats, Ints, lower_median
 from paceline.diagnose.findings import Recording
 from paceline.diagnose.timelines.verdict import Cause, Suspect, heat_map, judge
-from paceline.spec.layout import Layout
+from paceline.spec.cluster.layout import Layout
 from paceline.spec.units import duration
 
 PHASES = ("data", "forward", "backward", "wait", "optimizer", "gc")

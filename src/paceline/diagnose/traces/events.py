@@ -14,8 +14,8 @@ from paceline.diagnose.arrays import Bools, Cover, Floats, Ints
 from paceline.diagnose.sources import Source
 from paceline.diagnose.traces.details import DETAILED, Detail, detail_of
 from paceline.diagnose.traces.parsing import Event, Parser
+from paceline.spec.cluster.layout import MAX_DEVICES
 from paceline.spec.errors import UserError
-from paceline.spec.layout import MAX_DEVICES
 
 T = TypeVar("T")
 

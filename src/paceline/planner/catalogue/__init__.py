@@ -7,8 +7,8 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from paceline.planner.constants import Accuracy, Constants, MemoryConstants, TimeConstants
-from paceline.planner.framework import Framework
+from paceline.planner.catalogue.constants import Accuracy, Constants, MemoryConstants, TimeConstants
+from paceline.planner.catalogue.framework import Framework
 
 _MOST_PCIE_GB_PER_S = 64
 _HARMLESS = re.compile(r"nvidia|amd|aws|geforce|instinct|sxm\d?|hbm\d?e?|oam|nvl72|[1-9]\d{0,3}gb")

@@ -1,0 +1,1 @@
+"""Find data files, and read them as streams of rows."""

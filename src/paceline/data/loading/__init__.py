@@ -1,0 +1,1 @@
+"""Choose the examples of each step, and pack them into micro-batches."""

@@ -1,0 +1,111 @@
+"""Pack examples into the micro-batches of one rank."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.loading.example import NO_TARGET, Example
+from paceline.data.loading.partition import deal
+from paceline.planner.cost.flops import FlopCounter
+from paceline.spec.cluster.layout import Layout
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Documents laid end to end, with every index worked out on the host."""
+
+    tokens: NDArray[np.int64]
+    lengths: list[int]
+    target_rows: NDArray[np.int64]
+    """The positions that predict a target."""
+    target_ids: NDArray[np.int64]
+    filler: int
+    """Tokens in a last document that is there only for its shape, and counts for nothing."""
+    parents: Mapping[int, int] = field(default_factory=dict)
+    """For each document that continues another, the number of that."""
+    target_places: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """Where each target stands among all of the step's."""
+
+    @classmethod
+    def pack(
+        cls, examples: Sequence[Example], multiple: int = 1, places: Sequence[range] = ()
+    ) -> "MicroBatch":
+        """Even an empty micro-batch gets a token, to take it through every module."""
+        real = sum(len(example.tokens) for example in examples)
+        filler = -real % multiple if real else multiple
+        tokens = np.concatenate([*(e.tokens for e in examples), np.zeros(filler, np.int64)])
+        labels = np.concatenate([*(e.labels for e in examples), np.full(filler, NO_TARGET)])
+        lengths = [length for example in examples for length in example.lengths]
+        rows = np.flatnonzero(labels != NO_TARGET)
+        firsts = accumulate((len(example.lengths) for example in examples), initial=0)
+        parents = {
+            first + later: first
+            for first, example in zip(firsts, examples, strict=False)
+            for later in (range(1, len(example.lengths)) if example.is_forked else ())
+        }
+        lengths += [filler] * bool(filler)
+        spans = np.concatenate([np.arange(0), *(np.arange(x.start, x.stop) for x in places)])
+        return cls(tokens, lengths, rows, labels[rows], filler, parents, spans)
+
+    def padded_to(self, size: int) -> "MicroBatch":
+        """With filler that repeats the first token, and so has only that token's activations."""
+        real = len(self.tokens) - self.filler
+        lengths = [*self.lengths[: len(self.lengths) - bool(self.filler)], size - real]
+        tokens = np.concatenate([self.tokens[:real], self.tokens[:1].repeat(size - real)])
+        return replace(self, tokens=tokens, lengths=[*filter(None, lengths)], filler=size - real)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a step, with the totals over all ranks."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    targets: int
+    flops: int
+    own_flops: int = 0
+    """Of this rank's hand."""
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Every rank deals the whole step in the same way, so they need not talk."""
+
+    flops: FlopCounter
+    token_budget: int
+    layout: Layout
+    rank: int
+    pads: bool = False
+    """Whether the model gives each document a row of its own, as long as the longest."""
+    speeds: Sequence[float] | None = None
+    """Of the data ranks, if they are not all alike."""
+    forks: bool = False
+    """Whether an example's documents begin alike, and that start is to be computed once."""
+
+    def __call__(self, examples: Sequence[Example], turn: int = 0) -> Batch:
+        """The hands go round by `turn`, so that no rank always has the longest example."""
+        examples = [example.forked() for example in examples] if self.forks else examples
+        sizes = [len(example.tokens) for example in examples]
+        targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
+        costs = [
+            self.flops(e.lengths, n, e.is_forked) for e, n in zip(examples, targets, strict=True)
+        ]
+        places = [range(*span) for span in pairwise(accumulate(targets, initial=0))]
+        longest = max((max(each.lengths) for each in examples), default=0)
+        room = [longest * len(each.lengths) for each in examples] if self.pads else sizes
+        ranks = self.layout.data_ranks
+        hands = deal(costs, room, ranks, self.token_budget, self.speeds)
+        hand = hands[(self.layout.data_rank(self.rank) + turn * (not self.speeds)) % ranks]
+        micro_batches = [
+            MicroBatch.pack(
+                [examples[n] for n in indices],
+                self.layout.token_ranks,
+                [places[n] for n in indices],
+            )
+            for indices in hand
+        ]
+        own = sum(costs[index] for indices in hand for index in indices)
+        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs), own)

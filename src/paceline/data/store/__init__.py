@@ -1,0 +1,1 @@
+"""Tokenised data on disk: prepared folders and the cache."""

@@ -1,0 +1,110 @@
+"""Find a run's corpus: prepared, in the cache, or yet to be tokenised into it."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+import paceline
+from paceline.data.files.folders import Split
+from paceline.data.files.readers import Source, files_of, find_sources
+from paceline.data.store.corpus import Corpus
+from paceline.data.store.parts import cut_into_parts
+from paceline.data.store.prepared import is_prepared, open_prepared
+from paceline.data.store.store import Reading, Store
+from paceline.spec.credentials import without_credentials
+from paceline.spec.errors import UserError
+from paceline.spec.settings.sections import DataSettings
+
+logger = logging.getLogger(__name__)
+
+_MOST_CHECKED_AT_ONCE = 1 << 26  # tokens; more are checked as they are read
+
+
+def load_corpus(patterns: Sequence[str], reading: Reading, split: Split = "train") -> Corpus:
+    corpora = []
+    for are_prepared, some in itertools.groupby(patterns, is_prepared):
+        if are_prepared:
+            corpora += [_checked(open_prepared(each, reading)) for each in some]
+        else:
+            corpora.append(_cached([*some], reading, split))
+    require_examples(corpus := Corpus.joined(corpora), patterns)
+    return corpus
+
+
+def require_examples(corpus: Corpus, patterns: Sequence[str]) -> None:
+    if not len(corpus):
+        reasons = " ".join(corpus.notices) or "It has no rows."
+        raise UserError(f"{', '.join(patterns)} leaves nothing to train on. {reasons}")
+
+
+def cache_root(settings: DataSettings) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "paceline"
+    return Path(settings.cache_dir or default).expanduser()
+
+
+def _cached(patterns: Sequence[str], reading: Reading, split: Split) -> Corpus:
+    """The folder's name comes from how the sources are read, and its recipe has a stamp of each.
+
+    So a changed tokenizer, template, setting or file is never served old tokens.
+    """
+    sources, passed = find_sources(patterns, split)
+    recipe: dict[str, Any] = {"paceline": paceline.__version__, "terms": reading.terms}
+    recipe |= {"sources": [each.address for each in sources]}
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
+    store = Store(cache_root(reading.settings.data) / "tokens" / key)
+    recipe |= {"stamps": [each.stamp() for source in sources for each in files_of(source)]}
+    try:
+        store.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(store.folder.with_suffix(".lock")):  # one worker writes; the others wait
+            corpus = _filled(store, recipe, sources, reading)
+    except OSError as error:
+        raise UserError(
+            f"The token cache {store.folder.parent} cannot be written: {error.strerror}. "
+            "Move it with --set data.cache_dir=DIR."
+        ) from None
+    if len(sources) > len(patterns):
+        shown = ", ".join(map(str, sources[:10])) + ", ..." * (len(sources) > 10)
+        corpus.notices.append(
+            f"{without_credentials(', '.join(patterns))} gives {len(sources):,} files: {shown}"
+        )
+    if passed:
+        corpus.notices.append(f"Files passed over: {len(passed):,} (the first is {passed[0]}).")
+    return corpus
+
+
+def _filled(
+    store: Store, recipe: dict[str, Any], sources: Sequence[Source], reading: Reading
+) -> Corpus:
+    parts = cut_into_parts(sources, reading.settings.data.encoding)
+    can_go_on = False
+    with suppress(UserError):  # not there yet, or damaged; either way it can be made again
+        if store.recipe() != recipe:
+            logger.info("The data has changed since it was last tokenised.")
+        elif store.undone(parts):
+            can_go_on = True
+        else:
+            return _checked(store.open(recipe["sources"], reading))
+    if not can_go_on:  # runs that have the old shards mapped keep them
+        shutil.rmtree(store.folder, ignore_errors=True)
+        store.begin(recipe)
+    more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+    logger.info("Tokenising %s%s", sources[0], more)
+    for part in store.undone(parts):
+        store.write_part(part, reading)
+    store.finish(parts)
+    return store.open(recipe["sources"], reading)
+
+
+def _checked(corpus: Corpus) -> Corpus:
+    if corpus.tokens <= _MOST_CHECKED_AT_ONCE:
+        corpus.check()
+    return corpus

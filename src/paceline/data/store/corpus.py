@@ -1,0 +1,90 @@
+"""The examples of some shards, by number."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import xxhash
+
+from paceline.data.loading.example import Example
+from paceline.data.store.checked import map_file
+from paceline.data.store.shards import Shard, ShardInfo
+from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.summary import Summary
+
+_MOST_MAPS = 512
+_MOST_SHARDS = 4096  # whose checked pieces are remembered: a window of each of 64 sources
+
+
+@dataclass
+class Corpus:
+    """A shard is opened only when it is read."""
+
+    shards: list[tuple[Path, ShardInfo]]
+    seq_len: int
+    summary: Summary
+    sources: list[str]
+    digest: str
+    """Of the tokens and targets, wherever they came from."""
+    notices: list[str]
+
+    def __post_init__(self) -> None:
+        shards, seq_len = self.shards, self.seq_len
+        self._starts = [0, *itertools.accumulate(info.examples(seq_len) for _, info in shards)]
+        mapper = lru_cache(_MOST_MAPS)(map_file)
+        self._shard = lru_cache(_MOST_SHARDS)(lambda n: Shard(*shards[n], seq_len, mapper))
+
+    @classmethod
+    def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":
+        if len(corpora) == 1:
+            return corpora[0]
+        summary = Summary()
+        for each in corpora:
+            summary.add(each.summary)
+        return cls(
+            [shard for each in corpora for shard in each.shards],
+            max(each.seq_len for each in corpora),
+            summary,
+            [source for each in corpora for source in each.sources],
+            joined_digest([each.digest for each in corpora]),
+            [*dict.fromkeys(notice for each in corpora for notice in each.notices)],
+        )
+
+    def in_windows_of(self, seq_len: int) -> "Corpus":
+        return self if seq_len == self.seq_len else replace(self, seq_len=seq_len)
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(info.tokens for _, info in self.shards)
+
+    @cached_property
+    def targets(self) -> int:
+        return sum(info.targets for _, info in self.shards)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        shard, place = self._find(index)
+        return shard.example(place)
+
+    def prompt(self, index: int) -> Prompt:
+        shard, place = self._find(index)
+        found = Prompt.read(shard.example(place).tokens.tolist(), shard.record(place))
+        return found._replace(columns=self.summary.columns | found.columns)
+
+    def check(self) -> None:
+        """Read all of it."""
+        for number in range(len(self.shards)):
+            self._shard(number).check()
+
+    def _find(self, index: int) -> tuple[Shard, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._shard(number), index - self._starts[number]
+
+
+def joined_digest(digests: Sequence[str]) -> str:
+    return digests[0] if len(digests) == 1 else xxhash.xxh3_64_hexdigest("".join(digests).encode())

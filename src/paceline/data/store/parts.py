@@ -1,0 +1,64 @@
+"""Cut a corpus into parts that are tokenised apart. The cuts follow from the files alone."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from paceline.data.files.data_file import DataFile
+from paceline.data.files.line_slices import has_a_row_on_each_line, lines_before
+from paceline.data.files.readers import Source, files_of
+
+_LEAST_BYTES, _MOST_BYTES = 2 << 20, 512 << 20  # of a part
+_USUAL_PARTS = 1024
+
+
+class Part(NamedTuple):
+    name: str
+    """It changes with any of the files, so a part that is there is never out of date."""
+    sources: list[Source]
+    """Some whole ones, or a slice of one."""
+
+
+def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
+    marks = [[(each.address, *each.mark()) for each in files_of(source)] for source in sources]
+    sizes = [sum(size for _, size, _ in each) for each in marks]
+    usual = 1 << (sum(sizes) // _USUAL_PARTS).bit_length()  # so that an edit seldom moves a cut
+    most = min(max(usual, _LEAST_BYTES), _MOST_BYTES)
+    groups: list[list[tuple[Source, object]]] = []
+    room = 0
+    for source, mark, size in zip(sources, marks, sizes, strict=True):
+        if size > most and isinstance(source, DataFile) and _can_slice(source, encoding):
+            count, room = -(-size // most), 0
+            shares = [(number, count) for number in range(count)]
+            groups += [[(dataclasses.replace(source, share=x), (mark, x))] for x in shares]
+            continue
+        if size >= room:
+            groups.append([])
+            room = most
+        groups[-1].append((source, mark))
+        room -= size
+    names = (xxhash.xxh3_64_hexdigest(ascii([x for _, x in each]).encode()) for each in groups)
+    return [
+        Part(f"part-{name}", [source for source, _ in each])
+        for name, each in zip(names, groups, strict=True)
+    ]
+
+
+def with_true_lines(text: str, part: Part) -> str:
+    """A slice's readers count lines from its own start. This must read all that comes before it."""
+    file = part.sources[0]
+    if not isinstance(file, DataFile) or not file.share[0] or file.format != "json":
+        return text
+    with file.open_raw() as stream:
+        before = lines_before(stream, *file.share)
+    return re.sub(rf"(?<={re.escape(str(file))}:)\d+", lambda x: str(int(x[0]) + before), text)
+
+
+def _can_slice(file: DataFile, encoding: str) -> bool:
+    if file.format != "json":
+        return file.path.suffix.lower() in (".parquet", ".idx")
+    with file.open_raw() as stream:
+        return encoding == "utf-8" and has_a_row_on_each_line(stream)

@@ -1,0 +1,129 @@
+"""Say what a prepared folder was made from, and refuse one that no longer serves."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.data.files.folders import find_files
+from paceline.data.files.readers import Source, absolute, files_of
+from paceline.data.store.corpus import Corpus
+from paceline.data.store.parts import Part
+from paceline.data.store.store import Reading, Store
+from paceline.data.tokenization.summary import Summary
+from paceline.spec.credentials import redacted
+from paceline.spec.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# What a run must share with the folder. The other terms only say how the files were parsed.
+_FOR_TEXT = ("tokenizer", "--objective")
+_FOR_CHATS = ("chat template", "data.turns")
+_OF_LENGTH = ("--seq-len", "data.long_rows")
+_FOR_PROMPTS = ("rl.system_prompt", "rl.environment")
+_ANEW = "Prepare the data again, into a new folder."
+
+
+def is_prepared(pattern: str) -> bool:
+    return os.path.isfile(_store(pattern).recipe_file)  # noqa: PTH113
+
+
+def are_all_finished(folder: Path) -> bool:
+    """The prepared folders that are this one or within it, if there are any."""
+    stores = [Store(each) for each in (folder, *folder.glob("*/")) if is_prepared(str(each))]
+    return bool(stores) and all(each.manifest_file.exists() for each in stores)
+
+
+def recipe_for(
+    patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], reading: Reading
+) -> dict[str, Any]:
+    named = {"model": reading.model.name, "patterns": redacted([*map(absolute, patterns)])}
+    names = [each.name for each in parts]
+    return named | {"terms": reading.terms, "files": _marks(sources), "parts": names}
+
+
+def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
+    """Until the folder is finished, its files may be mended. Only their parts are made again."""
+    stored = store.recipe()
+    names = recipe["terms"].keys() & stored["terms"].keys()
+    if store.manifest_file.exists() and recipe["terms"]["data.long_rows"] == "refuse":
+        names -= {*_OF_LENGTH}  # this command leaves them open
+    _require_terms(store, stored, recipe["terms"], [x for x in recipe["terms"] if x in names])
+    change = _change(stored["files"], recipe["files"])
+    if change and (
+        store.manifest_file.exists() or redacted(stored["patterns"]) != recipe["patterns"]
+    ):
+        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
+    if change:
+        logger.info("%s since %s was begun.", change, store.folder)
+    if stored["parts"] != recipe["parts"]:
+        store.manifest_file.unlink(missing_ok=True)
+        store.begin(recipe)
+
+
+def open_prepared(pattern: str, reading: Reading) -> Corpus:
+    store = _store(pattern)
+    recipe = store.recipe()
+    count = len(recipe["parts"])
+    if (missing := store.missing(recipe["parts"])) or not store.manifest_file.exists():
+        raise UserError(
+            f"{pattern} has {count - len(missing):,} of its {count:,} parts, "
+            "and is not finished. The same `paceline prepare` goes on from there."
+        )
+    corpus = store.open([*recipe["files"]], reading)
+    is_text = all(info.kind == "text" for _, info in corpus.shards)
+    names = _FOR_TEXT if is_text else (*_FOR_TEXT, *_FOR_CHATS, *_FOR_PROMPTS)
+    _require_terms(store, recipe, reading.terms, names)
+    if not is_text and not _suits_length(corpus.summary, reading):
+        _require_terms(store, recipe, reading.terms, _OF_LENGTH)
+    if os.environ.get("RANK", "0") == "0":  # it may be many files
+        _require_sources_unchanged(store, recipe)
+    return corpus
+
+
+def _suits_length(summary: Summary, reading: Reading) -> bool:
+    """The rows fit, and any that were cut or left out are so by the only choice that was made."""
+    are_whole = not summary.counts.keys() & {"cut", "too_long"}
+    fit = max(summary.longest_chat, summary.longest_prompt + 1) <= reading.most_tokens
+    return fit and (are_whole or reading.settings.data.refuses_long_rows)
+
+
+def _store(pattern: str) -> Store:
+    return Store(Path(pattern).expanduser().absolute())
+
+
+def _marks(sources: Sequence[Source]) -> dict[str, list[Any]]:
+    return {each.address: [*each.mark()] for source in sources for each in files_of(source)}
+
+
+def _require_terms(
+    store: Store, recipe: Mapping[str, Any], terms: Mapping[str, Any], names: Iterable[str]
+) -> None:
+    if name := next((x for x in names if recipe["terms"].get(x) != terms[x]), None):
+        before = recipe["terms"].get(name)
+        is_digest = name in ("tokenizer", "chat template")
+        how = f"that of {recipe['model']} as it was" if is_digest else repr(before)
+        how = f"one that reads {before}" if name == "--objective" else how
+        raise UserError(f"{store.folder} was prepared with another {name}: {how}. {_ANEW}")
+
+
+def _require_sources_unchanged(store: Store, recipe: Mapping[str, Any]) -> None:
+    """They may have been deleted, and those behind a URL or on the Hub are not asked for."""
+    found: list[Source] = []
+    for pattern in (each for each in recipe["patterns"] if each.startswith("/")):
+        try:
+            found += find_files(pattern)[0]
+        except UserError:
+            continue
+    now = _marks(found)
+    if change := _change({name: x for name, x in recipe["files"].items() if name in now}, now):
+        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
+
+
+def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    for name in {**now, **before}:
+        if before.get(name) != now.get(name):
+            how = "is new" if name not in before else "has changed" if name in now else "is gone"
+            return f"{name} {how}"
+    return None if [*before] == [*now] else "The order of the files has changed"

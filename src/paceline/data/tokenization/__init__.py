@@ -1,0 +1,1 @@
+"""Apply the chat template and the tokenizer, and mark the targets."""

@@ -1,0 +1,135 @@
+"""A model with a run's changes to its tokenizer, template and positions.
+
+The changed files go into a folder of the cache, so that all that reads a model finds them there.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from paceline.data.files.data_file import DataFile
+from paceline.data.store.cache import cache_root
+from paceline.data.tokenization.tokenizer import NEW_TOKENS, Tokenizer
+from paceline.spec.architecture import Architecture
+from paceline.spec.errors import UserError
+from paceline.spec.model.rope import TRAINED_LENGTH
+from paceline.spec.model.source import ModelSource, locate_model, read_config
+from paceline.spec.settings.consistency import require_changeable
+from paceline.spec.settings.sections import DataSettings, ModelSettings, RunSettings
+
+_MOST_TEMPLATE_CHARS = 1 << 20
+
+
+def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
+    asked = settings.model
+    source = locate_model(asked.name, asked.revision, weights=weights)
+    changes_shape = asked.new_tokens or asked.rope or asked.context
+    if not (changes_shape or asked.chat_template or asked.template_args):
+        return source
+    require_changeable(asked, source.architecture)
+    tokenizer, files = Tokenizer(source), source.files()
+    config = source.config | _positions(source, asked, settings.data.seq_len)
+    if asked.chat_template or asked.template_args:
+        files = {name: x for name, x in files.items() if "chat_template" not in name}
+        files |= _templates(tokenizer, asked)
+    spellings = tuple(_spelling(tokenizer, text, asked) for text in asked.new_tokens)
+    ids = _add_tokens(tokenizer, asked, files)
+    if ids.stop > source.architecture.vocab_size:  # many models have rows to spare
+        config["vocab_size"] = ids.stop
+    folder = folder_of(files | {"config.json": json.dumps(config).encode()}, settings.data)
+    config, shape = read_config(f"{source.name} with the model settings", folder)
+    if isinstance(shape, Architecture):
+        shape = dataclasses.replace(shape, new_tokens=ids)
+    return ModelSource(source.name, source.revision, folder, config, shape, source, spellings)
+
+
+def folder_of(files: Mapping[str, bytes], settings: DataSettings) -> Path:
+    """A folder in the cache that holds these files, named by their content."""
+    digests = [(name, hashlib.sha256(x).hexdigest()) for name, x in sorted(files.items())]
+    folder = (
+        cache_root(settings) / "models" / hashlib.sha256(repr(digests).encode()).hexdigest()[:24]
+    )
+    try:
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                for name, content in files.items():
+                    (path := Path(scratch, "model", name)).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+                with suppress(OSError):  # another worker was first
+                    Path(scratch, "model").rename(folder)
+    except OSError as error:
+        raise UserError(
+            f"{folder.parent} cannot be written: {error.strerror}. Set data.cache_dir."
+        ) from None
+    return folder
+
+
+def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -> dict[str, Any]:
+    """Another kind of scaling replaces the model's own, and the same kind changes it."""
+    if not (asked.rope or asked.context) or not isinstance(source.architecture, Architecture):
+        return {}
+    old = source.architecture.rope
+    given: dict[str, Any] = {"rope_type" if k == "type" else k: x for k, x in asked.rope.items()}
+    kind, context = given.get("rope_type", old.kind), old.max_positions
+    rope = {"rope_theta": old.theta, "rope_type": kind, **(old.scaling if kind == old.kind else {})}
+    trained = old.scaling.get(TRAINED_LENGTH, context)
+    rope |= ({TRAINED_LENGTH: trained} if kind in ("yarn", "llama3", "longrope") else {}) | given
+    if kind != "dynamic":  # which starts to scale at that length
+        with suppress(TypeError, ValueError):  # reading the config names what is wrong
+            stretched = rope.get(TRAINED_LENGTH, trained) * float(given.get("factor", 0))
+            context = round(stretched) or max(context, seq_len or 0)
+    changed = {"rope_theta": rope["rope_theta"], "rope_scaling": None, "rope_parameters": rope}
+    return changed | {"max_position_embeddings": asked.context or context}
+
+
+def _templates(tokenizer: Tokenizer, asked: ModelSettings) -> dict[str, bytes]:
+    """The arguments are written in as defaults, so that serving renders chats as training did."""
+    templates = tokenizer.templates or {"default": tokenizer.template_source()}
+    if asked.chat_template:
+        with DataFile(Path(asked.chat_template).expanduser().absolute()).open_text("utf-8") as file:
+            templates = {"default": file.read(_MOST_TEMPLATE_CHARS + 1)}
+        if not 0 < len(templates["default"].strip()) < _MOST_TEMPLATE_CHARS:
+            raise UserError(f"{asked.chat_template} is empty, or has over a million characters.")
+    defaults = ""
+    for name, value in asked.template_args.items():
+        if not name.isidentifier() or not re.search(rf"\b{name}\b", "".join(templates.values())):
+            raise UserError(f"model.template_args has {name}, which the template does not use.")
+        defaults += f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
+    places = {name: f"additional_chat_templates/{name}" for name in templates}
+    places["default"] = "chat_template"
+    return {f"{places[name]}.jinja": (defaults + x).encode() for name, x in templates.items()}
+
+
+def _spelling(tokenizer: Tokenizer, text: str, asked: ModelSettings) -> list[int]:
+    backend = tokenizer.backend
+    if backend.token_to_id(text) is not None or asked.new_tokens.count(text) > 1:
+        raise UserError(f"model.new_tokens has {text!r}, which is a token already.")
+    if not (ids := backend.encode(text, add_special_tokens=False).ids) or not text.strip():
+        raise UserError(f"model.new_tokens has {text!r}, which is blank.")
+    return list(ids)
+
+
+def _add_tokens(tokenizer: Tokenizer, asked: ModelSettings, files: dict[str, bytes]) -> range:
+    if not asked.new_tokens:
+        return range(0)
+    backend, config = tokenizer.backend, json.loads(files.get("tokenizer_config.json", "{}"))
+    for text in asked.new_tokens:
+        options = {"special": text.startswith("<|") and text.endswith("|>"), "normalized": False}
+        backend.add_tokens([tokenizers.AddedToken(text, **options)])
+        if "added_tokens_decoder" in config:
+            config["added_tokens_decoder"][backend.token_to_id(text)] = {"content": text} | options
+    config[NEW_TOKENS] = [*config.get(NEW_TOKENS, ()), *asked.new_tokens]
+    files["tokenizer.json"] = backend.to_str().encode()
+    files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
+    first = backend.token_to_id(asked.new_tokens[0])
+    assert first is not None
+    return range(first, first + len(asked.new_tokens))

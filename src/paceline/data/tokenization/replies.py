@@ -1,0 +1,185 @@
+"""Find the assistant's replies in a rendered chat, under a template that does not mark them.
+
+Comparing the renderings of successive turns fails on templates that rewrite earlier turns, and
+takes quadratic time. Instead the chat is rendered once more with a mark at both ends of every
+*other* message. That leaves each reply alone in a gap:
+
+    question | <|im_end|><|im_start|>assistant  REPLY<|im_end|>  <|im_start|>user | next question
+               the generation prompt            the target
+
+The reply starts where the generation prompt stops agreeing with the gap, and ends with the last
+terminator in it. Which strings are terminators is learned by rendering a few short chats.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from paceline.data.formats.messages import Message
+from paceline.data.formats.samples import Chat
+from paceline.data.tokenization.marks import MARK, MARKS, find_marks, marked_messages, marked_tools
+from paceline.data.tokenization.template import ChatTemplate, in_any_form
+from paceline.spec.errors import UserError
+
+Span = tuple[int, int]
+
+# Special tokens are compared whole, so that <think> and <tool_call> have nothing in common.
+_UNITS = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,60}\]|\w+|.", re.DOTALL)
+
+_QUESTION = {"role": "user", "content": "q"}
+_ANSWER = {"role": "assistant", "content": MARK}
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    text: str
+    replies: dict[int, Span]
+    """The characters of each reply to learn, with its terminator, by its message's number."""
+
+
+class ReplyFinder:
+    def __init__(self, template: ChatTemplate, eos: str, is_token: Callable[[str], bool]) -> None:
+        self._template = template
+        self._is_token = is_token
+        asked = template.render([_QUESTION], add_generation_prompt=True)
+        self._header = asked[len(_shared_start(asked, template.render([_QUESTION]))) :]
+
+        at_end = self._after_answer([_QUESTION, _ANSWER])
+        midway = self._after_answer([_QUESTION, _ANSWER, _QUESTION])
+        self._header = _shared_start(self._header, self._from_header(_ANSWER))
+        if shared := _shared_start(at_end, midway).rstrip():
+            # Where more follows the last turn too, the shared text may run on into a header.
+            ends = (unit.end() for unit in _UNITS.finditer(shared) if is_token(unit[0]))
+            runs_on = at_end.rstrip() != shared
+            self._terminators = [shared[: next(ends, None)] if runs_on else shared]
+        else:  # the last turn ends in its own way, or only the next role's token ends a turn
+            firsts = (_UNITS.match(after.lstrip()) for after in (at_end, midway))
+            self._terminators = [unit[0] for unit in firsts if unit and is_token(unit[0])]
+        self._ends_at_next_role = not at_end.strip()
+        self._stop = next(iter(self._terminators), eos)
+        after_call = self._after_tool_call()
+        self._stop_after_call = next(iter(after_call), self._stop)
+        self._terminators += after_call
+        self._prompt_after_user = lru_cache(maxsize=64)(self._prompt_after_user_ending)
+
+    def render(self, chat: Chat) -> RenderedChat:
+        return in_any_form(partial(self._render, chat), chat.messages)
+
+    def _render(self, chat: Chat, messages: list[Message]) -> RenderedChat:
+        text = self._template.render(messages, chat.tools)
+        marked = marked_messages(messages)
+        with_marks = self._template.render(marked, marked_tools(chat.tools))
+        if MARKS.sub("", with_marks) != text:
+            raise UserError(
+                "the chat template alters these messages, so the replies cannot be found."
+            )
+        places = find_marks(with_marks, messages, chat.tools)
+
+        replies: dict[int, Span] = {}
+        for turns in _assistant_runs(messages):
+            before, after = turns[0] - 1, turns[-1] + 1
+            start = places[before, "b"] if before >= 0 else 0
+            end = places[after, "a"] if after < len(messages) else len(text)
+            start += self._prompt_length(text[start:end], marked, before, chat.tools)
+            parts = self._split_at_headers(text, start, end, len(turns))
+            for turn, (start, end) in zip(turns, parts, strict=True):
+                stop = self._reply_end(text, start, end)
+                if stop is None and after == len(messages) and turn == turns[-1]:
+                    # Without one, the model would never learn to stop.
+                    text += self._stop_after_call if "tool_calls" in messages[turn] else self._stop
+                    stop = len(text)
+                if chat.turns[turn].is_learned:
+                    replies[turn] = (
+                        start,
+                        stop or self._content_end(text, start, end, messages[turn]),
+                    )
+        return RenderedChat(text, replies)
+
+    def _prompt_length(
+        self, gap: str, marked: list[Message], before: int, tools: Sequence[Any] | None
+    ) -> int:
+        """How much of the gap after message `before` would be given to the model as its prompt."""
+        role = marked[before]["role"] if before >= 0 else None
+        if role == "user":
+            prompt = self._prompt_after_user(MARKS.split(marked[before]["content"])[-1])
+        elif role == "tool":
+            first = before
+            while first > 0 and marked[first]["role"] == "tool":
+                first -= 1
+            prompt = self._prompt_after([_QUESTION, *marked[first : before + 1]], tools)
+        else:  # the assistant opens the chat
+            if not self._header or self._header not in gap:
+                raise UserError("under this chat template, a reply must follow a user's message.")
+            return gap.index(self._header) + len(self._header)
+        length = len(_shared_start(prompt, gap[: len(prompt) + 64]))
+        # After a tool's result, some templates write a header that their prompt leaves out.
+        if role == "tool" and gap.startswith(self._header, length):
+            length += len(self._header)
+        return length
+
+    def _prompt_after_user_ending(self, ending: str) -> str:
+        return self._prompt_after([{"role": "user", "content": f"q{MARK}0b{ending}"}], None)
+
+    def _prompt_after(self, marked: list[Message], tools: Sequence[Any] | None) -> str:
+        return MARKS.split(self._template.render(marked, tools, add_generation_prompt=True))[-1]
+
+    def _split_at_headers(self, text: str, start: int, end: int, turns: int) -> list[Span]:
+        """The part of a gap for each of several replies in a row, which a template may join."""
+        if turns == 1 or not self._header or text.count(self._header, start, end) != turns - 1:
+            return [(start, end)] * turns
+        parts = []
+        for part in text[start:end].split(self._header):
+            parts.append((start, start + len(part)))
+            start += len(part) + len(self._header)
+        return parts
+
+    def _reply_end(self, text: str, start: int, end: int) -> int | None:
+        found = ((text.rfind(each, start, end), len(each)) for each in self._terminators)
+        return max((at + length for at, length in found if at >= 0), default=None)
+
+    @staticmethod
+    def _content_end(text: str, start: int, end: int, message: Message) -> int:
+        """Where a reply without a terminator ends: after its last words, or its last call."""
+        words = (message["content"] or "").strip()[-64:]
+        at = text.rfind(words, start, end) if words and "tool_calls" not in message else -1
+        return end if at < 0 else at + len(words)
+
+    def _after_answer(self, messages: list[Message]) -> str:
+        return self._template.render(messages).rpartition(MARK)[2]
+
+    def _from_header(self, reply: Message) -> str:
+        asked = self._template.render([_QUESTION])
+        answered = self._template.render([_QUESTION, reply])
+        return answered[len(_shared_start(asked, answered)) :]
+
+    def _after_tool_call(self) -> list[str]:
+        """The token that ends a turn of tool calls, where that is not the usual terminator."""
+        function = {"name": MARK, "arguments": {}}
+        call = {"id": "a" * 9, "type": "function", "function": function}
+        with suppress(UserError):  # a template without tools
+            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+            result = {"role": "tool", "content": "r", "tool_call_id": call["id"], "name": "f"}
+            _, found, at_end = self._template.render([_QUESTION, reply]).rpartition(MARK)
+            if found and not any(terminator in at_end for terminator in self._terminators):
+                midway = self._after_answer([_QUESTION, reply, result])
+                opens_result = _UNITS.findall(midway.removeprefix(at_end.rstrip()).lstrip())[:1]
+                # Where the next role's token ends a reply, it ends a call too.
+                closing = (
+                    opens_result if self._ends_at_next_role else _UNITS.findall(at_end.rstrip())
+                )
+                return [unit for unit in closing[-1:] if self._is_token(unit)]
+        return []
+
+
+def _assistant_runs(messages: list[Message]) -> Iterator[list[int]]:
+    runs = itertools.groupby(range(len(messages)), lambda i: messages[i]["role"] == "assistant")
+    return (list(indices) for is_assistant, indices in runs if is_assistant)
+
+
+def _shared_start(one: str, other: str) -> str:
+    pairs = zip(_UNITS.finditer(one), _UNITS.finditer(other), strict=False)
+    return "".join(a[0] for a, _ in itertools.takewhile(lambda p: p[0][0] == p[1][0], pairs))

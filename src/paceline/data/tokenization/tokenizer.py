@@ -1,0 +1,205 @@
+"""A model's tokenizer and chat template, read without transformers, which would load torch."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from paceline.data.formats.messages import Message
+from paceline.data.formats.samples import Chat
+from paceline.data.tokenization.escapes import ESCAPE, Escaper, unescaping
+from paceline.data.tokenization.marks import find_marks, marked_messages, marked_tools
+from paceline.data.tokenization.replies import ReplyFinder
+from paceline.data.tokenization.template import ChatTemplate, in_any_form, plain_template
+from paceline.spec.errors import UserError
+from paceline.spec.model.source import ModelSource
+from paceline.spec.text_files import read_json_object
+
+NEW_TOKENS = "paceline_new_tokens"
+"""The key of `tokenizer_config.json` that lists what runs have added for their messages to hold."""
+
+_REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
+_ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(self, model: ModelSource) -> None:
+        self._name = model.name
+        config = _optional_json(model.folder / "tokenizer_config.json")
+        self.backend = _load_backend(model, config)
+        self._added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+
+        named = _optional_json(model.folder / "special_tokens_map.json") | config
+        self._special = {
+            key: token["content"] if isinstance(token, dict) else token
+            for key, token in named.items()
+            if key.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.eos_id = self._eos_id(model)
+        self._special["eos_token"] = self.backend.id_to_token(self.eos_id)
+        self.start_ids = self._start_ids(config)
+        """What the tokenizer puts before plain text: its BOS, or nothing."""
+
+        self.templates = _load_templates(model.folder, config)
+        self.has_template = bool(self.templates)
+        self._new_tokens = config.get(NEW_TOKENS, ())
+        self._finder = lru_cache(64)(self._new_finder)
+        self._template = cache(partial(ChatTemplate, special_tokens=self._special))
+
+    def fingerprints(self) -> dict[str, str]:
+        """The first changes with anything that could change an id of plain text."""
+        parts = {
+            "tokenizer": [self.backend.to_str(), self.eos_id, self.start_ids],
+            "chat template": [self._special, self.templates],
+        }
+        return {
+            name: hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest()
+            for name, each in parts.items()
+        }
+
+    def template_source(self, with_tools: bool = False) -> str:
+        if with_tools and "tool_use" in self.templates:
+            return self.templates["tool_use"]
+        return self.templates.get("default") or plain_template(add_bos=bool(self.start_ids))
+
+    def template(self, with_tools: bool, arguments: Mapping[str, Any]) -> ChatTemplate:
+        template = self._template(self.template_source(with_tools))
+        return template.with_arguments(arguments) if arguments else template
+
+    def prompt(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text, for `encode`, after which the model answers this chat."""
+        template, tools = self.template(bool(tools), arguments or {}), self.escaped(tools)
+
+        def render(given: list[Message]) -> str:
+            marked = marked_messages(given), marked_tools(tools)
+            find_marks(template.render(*marked, add_generation_prompt=True), given, tools)
+            return template.render(given, tools, add_generation_prompt=True)
+
+        return in_any_form(render, self.escaped(messages))
+
+    def checked_prompt(self, chat: Chat) -> str:
+        """Of a file's row, whose messages may have no key that goes unused."""
+        self.template(bool(chat.tools), chat.template_args).require_read(chat.messages, chat.tools)
+        return self.prompt(chat.messages, chat.tools, chat.template_args)
+
+    def reply_finder(self, with_tools: bool, arguments: Mapping[str, Any]) -> ReplyFinder:
+        return self._finder(with_tools, json.dumps(arguments, default=str))
+
+    @cached_property
+    def escaped(self) -> Escaper:
+        """Call it on messages, so that `encode` takes no word of theirs for a special token."""
+        return Escaper(self._reserved)
+
+    def encode(self, texts: list[str], with_offsets: bool = False) -> list[tokenizers.Encoding]:
+        """Nothing is put before or after them. Other threads run meanwhile."""
+
+        def by(backend: tokenizers.Tokenizer, some: list[str]) -> Iterator[tokenizers.Encoding]:
+            encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+            return iter(encode(some, add_special_tokens=False))
+
+        plain = by(self.backend, [text for text in texts if ESCAPE not in text])
+        rest = [text for text in texts if ESCAPE in text]
+        escaped = by(self._unescaping, rest) if rest else plain
+        return [next(escaped if ESCAPE in text else plain) for text in texts]
+
+    def start_ids_before(self, text: str) -> list[int]:
+        """None if the text was laid out beforehand, with its own."""
+        own = "".join(self.backend.id_to_token(each) or "" for each in self.start_ids)
+        return [] if text.startswith(own) else self.start_ids
+
+    def end_ids_after(self, text: str) -> list[int]:
+        return [] if text.rstrip().endswith(self._special["eos_token"]) else [self.eos_id]
+
+    def _new_finder(self, with_tools: bool, arguments: str) -> ReplyFinder:
+        template = self.template(with_tools, json.loads(arguments)).at_this_time()
+        return ReplyFinder(template, self._special["eos_token"], self._is_marker)
+
+    def _is_marker(self, text: str) -> bool:
+        """Another family's template may have markers that this vocabulary has to spell out."""
+        return text in self._added or (text.startswith("<|") and text.endswith("|>"))
+
+    @cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        return unescaping(self.backend, self._reserved)
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """The special tokens and those that frame a turn, but for markup that messages may hold."""
+        template, source = self.template(False, {}), self.template_source()
+        special = {x.content for x in self.backend.get_added_tokens_decoder().values() if x.special}
+        markup = template.sought_texts() | {x for x in self._new_tokens if x not in source}
+        frame = ""
+        with suppress(UserError):
+            frame = template.render(
+                [{"role": x, "content": "."} for x in ("user", "assistant") * 2]
+            )
+        framing = {x for x in self._added if x[0] in "<[" and x[-1] in ">]" and x in frame}
+        return ((special - markup) | framing) - _REASONING_TAGS
+
+    def _eos_id(self, model: ModelSource) -> int:
+        found = self.backend.token_to_id(self._special.get("eos_token", ""))
+        if found is None:
+            found = model.config.get("eos_token_id")
+            found = found[0] if isinstance(found, list) and found else found
+        if not isinstance(found, int) or self.backend.id_to_token(found) is None:
+            raise UserError(
+                f"{self._name} names no end-of-text token. Set eos_token in tokenizer_config.json."
+            )
+        return found
+
+    def _start_ids(self, config: dict[str, Any]) -> list[int]:
+        if self.backend.post_processor is None:
+            bos = self.backend.token_to_id(self._special.get("bos_token", ""))
+            return [bos] if config.get("add_bos_token") and bos is not None else []
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        return list(encoding.ids[: added.index(0) if 0 in added else 0])
+
+
+def _load_backend(model: ModelSource, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    path = model.folder / "tokenizer.json"
+    if not path.is_file():
+        raise UserError(
+            f"{model.name} has no tokenizer.json. transformers can write one: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise UserError(f"{path} cannot be read: {error}") from None
+    backend.no_padding()
+    backend.no_truncation()
+    # Some models list later additions only in tokenizer_config.json.
+    listed = config.get("added_tokens_decoder") or {}
+    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+        if backend.token_to_id(token["content"]) is None:
+            options = {key: token[key] for key in _ADDED_TOKEN_OPTIONS if key in token}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+    return backend
+
+
+def _load_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """Templates by name. As in transformers, files come before `tokenizer_config.json`."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+    given = (_optional_json(folder / "chat_template.json") | config).get("chat_template") or []
+    if isinstance(given, str):
+        return {"default": given}
+    return {entry["name"]: entry["template"] for entry in given}
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}

@@ -1,0 +1,1 @@
+"""Predict the time and memory of one strategy."""

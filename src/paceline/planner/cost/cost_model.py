@@ -1,0 +1,31 @@
+"""A workload on a kind of cluster. It serves for any strategy, and any number of devices."""
+
+import math
+
+from paceline.planner import catalogue
+from paceline.planner.catalogue.constants import Constants
+from paceline.planner.catalogue.framework import Traffic
+from paceline.planner.cost.network import Network
+from paceline.planner.cost.roofline import Roofline
+from paceline.planner.workload import Workload
+from paceline.spec.cluster.devices import Cluster
+
+
+class CostModel:
+    def __init__(
+        self, workload: Workload, cluster: Cluster, constants: Constants | None = None
+    ) -> None:
+        self.workload, self.cluster = workload, cluster
+        self.constants = constants or catalogue.fitted()
+        self.roofline = Roofline(cluster.device, workload, self.constants.time)
+        self.network = Network(cluster, self.constants.time)
+        self.is_cpu = cluster.device.kind == "cpu"
+
+    def exposed(self, traffic: Traffic, seconds: float, beside_s: float) -> float:
+        """What traffic adds to a step, if there is so much compute that it could run beside."""
+        if self.is_cpu or traffic not in self.workload.framework.overlaps:
+            return seconds  # a CPU moves the bytes with the cores that it computes on
+        return seconds - min(seconds, beside_s) * (1 - self.constants.time.contention)
+
+    def slowdown(self, devices: int) -> float:
+        return self.cluster.time_factor * (1 + self.constants.time.jitter * math.log2(devices))

@@ -1,0 +1,152 @@
+"""The time of one layer's passes over one micro-batch, with the traffic inside the layer."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.flops import score_channels
+from paceline.planner.cost.matrices import part
+from paceline.planner.cost.operators import operators
+from paceline.planner.cost.placement import Layer
+from paceline.planner.cost.recomputation import Level, mix
+from paceline.planner.pipeline.simulator import StageTimes
+from paceline.planner.workload import Slice
+
+Parts = dict[str, float]
+"""Seconds, by where they go."""
+
+_PARTS = {
+    "matmul": "matmuls",
+    "grouped": "matmuls",
+    "stream": "elementwise",
+    "chain": "elementwise",
+}
+# torchtitan's policy frees 55% of a Llama block's activations, and repeats 36% of its matmuls.
+_MATMULS_REPEATED_FOR_EACH_SHARE_FREED = 0.65
+_REPEATED_TRAFFIC: dict[Level, Parts] = {
+    "none": {},
+    "norms": {"tensor traffic": 0.5},
+    "feed_forward": {"tensor traffic": 0.5, "expert traffic": 1},
+    "block": {"tensor traffic": 0.75, "expert traffic": 1, "context traffic": 1},
+}
+
+
+class LayerTime(NamedTuple):
+    device: StageTimes
+    host: StageTimes
+    """To start the operators."""
+    parts: Parts
+
+
+@lru_cache(maxsize=16384)
+def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
+    if cut.ep > 1 and not layer.has_experts:
+        return layer_time(model, layer, cut._replace(ep=1))
+    passes: list[Parts] = [defaultdict(float) for _ in range(3)]
+    launches, roofline = [0.0] * 3, model.roofline
+    for operator in operators(model.workload, layer, cut._replace(on_gpu=not model.is_cpu)):
+        is_attention = operator.name in ("attention", "scores")
+        for number, kernels in enumerate(operator[1:4]):
+            for kernel in kernels:
+                name = "attention" if is_attention else _PARTS[kernel.unit]
+                passes[number][name] += roofline.seconds(kernel)
+                launches[number] += roofline.launches(kernel)
+    forward, backward, weight = passes
+    for add_traffic in (_tensor, _context, _expert):  # each gives its collectives in one pass
+        calls = add_traffic(model, layer, cut, forward, backward, weight)
+        launches[0] += calls
+        launches[1] += calls
+    if layer.role == "block" and cut.recompute != "none" and model.workload.framework.recomputes:
+        rungs = mix(model.workload, layer, cut)
+        for rung, share in ((rungs.lower, 1 - rungs.share), (rungs.upper, rungs.share)):
+            kernels = tuple(kernel for each in rung.repeated for kernel in each.forward)
+            traffic = (
+                forward.get(name, 0) * n for name, n in _REPEATED_TRAFFIC[rung.level].items()
+            )
+            backward["recomputation"] += share * sum([*map(roofline.seconds, kernels), *traffic])
+            launches[1] += share * sum(map(roofline.launches, kernels))
+    elif layer.role == "block" and cut.recompute != "none":
+        backward["recomputation"] = _repeated(model, cut, forward)
+        launches[1] += launches[0] * (cut.recompute == "full")
+
+    host = [count * roofline.launch_s for count in launches]
+    if cut.cuda_graphs and layer.role != "head":
+        host = [0.0] * 3
+    stays_on_device = model.workload.framework.own_backward and cut.ep == 1
+    if layer.has_experts and not (model.is_cpu or stays_on_device):
+        host[:2] = (each + model.constants.time.routing_us * 1e-6 for each in host[:2])
+    parts: Parts = defaultdict(float)
+    for each in passes:
+        for name, seconds in each.items():
+            parts[name] += seconds
+    return LayerTime(StageTimes(*(sum(each.values()) for each in passes)), StageTimes(*host), parts)
+
+
+def _repeated(model: CostModel, cut: Slice, forward: Parts) -> float:
+    """The seconds of recomputation, in a trainer that cannot choose it layer by layer."""
+    freed = 1 - model.workload.selective_keeps
+    if cut.recompute == "full":
+        return sum(forward.values())
+    if not freed:
+        return forward["attention"]
+    matmuls = forward["matmuls"] * freed * _MATMULS_REPEATED_FOR_EACH_SHARE_FREED
+    return matmuls + forward["elementwise"] + forward.get("tensor traffic", 0) / 2
+
+
+def _tensor(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
+    """Each split pair of layers gathers its input and scatters its output, in each pass."""
+    if cut.tp == 1:
+        return 0
+    forward, backward, weight = passes
+    workload, is_block = model.workload, layer.role == "block"
+    one = model.network.gather(
+        workload.value_bytes * cut.rows * workload.shape.hidden_size, cut.tp, 1
+    )
+    pairs = 1 + (
+        not layer.has_experts
+        or bool(workload.shape.experts and workload.shape.experts.shared_width)
+    )
+    count = 2 * pairs if is_block else 1 if cut.sequence_parallel else 2
+    forward["tensor traffic"] = model.exposed("tensor", count * one, forward["matmuls"])
+    beside = backward["matmuls"] + weight["matmuls"]
+    backward["tensor traffic"] = model.exposed("tensor", count * one, beside)
+    if workload.framework.regathers and "tensor" not in workload.framework.overlaps:
+        # Such trainers reduce the input's gradient while they compute the weight's.
+        hidden = min(count * one / (2 if cut.sequence_parallel else 1), weight["matmuls"])
+        backward["tensor traffic"] -= hidden * (1 - model.constants.time.contention)
+    return count if cut.sequence_parallel else count // 2
+
+
+def _context(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
+    if cut.cp == 1 or layer.role != "block":
+        return 0
+    workload, shape = model.workload, model.workload.shape
+    head_bytes = workload.value_bytes * score_channels(shape)
+    kv_heads = part(shape.n_kv_heads, cut.tp)
+    if "context" in workload.framework.overlaps:  # backward, the gradients go round the ring too
+        ring = model.network.gather(head_bytes * kv_heads * cut.tokens, cut.cp, cut.tp)
+        times, calls = (ring, 2 * ring), 2 * cut.cp
+    else:
+        heads = part(shape.n_heads, cut.tp) + max(kv_heads, cut.cp)
+        trade = model.network.all_to_all(head_bytes * heads * cut.rows, cut.cp, cut.tp)
+        times, calls = (trade, trade), 4
+    for each, seconds in zip(passes, times, strict=False):
+        each["context traffic"] = model.exposed("context", seconds, each["attention"])
+    return calls
+
+
+def _expert(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
+    workload, experts = model.workload, model.workload.shape.experts
+    if cut.ep == 1 or experts is None or not layer.has_experts:
+        return 0
+    copies: float = experts.top_k
+    if workload.framework.dispatches_by_node:
+        nodes = cut.ep / model.network.within(cut.ep, 1)
+        places = nodes if nodes > 1 else cut.ep
+        copies = places * (1 - (1 - 1 / places) ** experts.top_k)
+    sent = workload.value_bytes * workload.shape.hidden_size * copies * cut.rows / cut.tp
+    there_and_back = 2 * model.network.all_to_all(sent, cut.ep, 1)
+    for each in passes[:2]:
+        each["expert traffic"] = model.exposed("expert", there_and_back, each["matmuls"])
+    return 4

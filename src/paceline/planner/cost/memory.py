@@ -1,0 +1,226 @@
+"""The peak memory of a step, on the rank that needs most."""
+
+import dataclasses
+from functools import lru_cache
+from typing import NamedTuple
+
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.cost.matrices import part
+from paceline.planner.cost.operators import operators
+from paceline.planner.cost.placement import HEAD, Layer, Layers, all_layers, place, rank_weights
+from paceline.planner.cost.recomputation import mix
+from paceline.planner.cost.shards import shards_of
+from paceline.planner.pipeline.schedules import peak_in_flight
+from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
+from paceline.spec.cluster.layout import Layout
+
+GIB = 1 << 30
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}
+"""What Paceline's loss holds of the logits."""
+_LONE_DRIVER_GIB = 1.0
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    """Gathered weights, logits and the working space of the backward pass."""
+    slack: float
+    """What the allocator holds and does not use, as parts of blocks that are in use."""
+    cache: float
+    """What else it holds. It gives this back when memory runs short."""
+    driver: float
+
+    @property
+    def allocated(self) -> float:
+        return self.reserved - self.slack - self.cache
+
+    @property
+    def reserved(self) -> float:
+        return self.total - self.driver
+
+    @property
+    def needed(self) -> float:
+        return self.total - self.cache
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class _Activations(NamedTuple):
+    blocks: float
+    """What a micro-batch leaves in all of a rank's blocks."""
+    head: float
+    working: float
+    deferred: float
+    """What it leaves there instead, once only its weights' gradients are still to be formed."""
+
+
+def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
+    workload, pp = model.workload, strategy.layout.pp
+    batches = micro_batches(workload.examples, strategy)
+    is_split = strategy.schedule == "zero_bubble"
+    cut = Slice.of(strategy, batches.most_tokens)
+    # Of ranks with the same layers, only the one that holds most micro-batches need be counted.
+    most: dict[Layers, tuple[int, int]] = {}
+    for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
+        in_flight = peak_in_flight(rank, pp, batches.number, strategy.chunks, is_split)
+        deferred = min(rank + 1, in_flight) if is_split else 0
+        most[layers] = max(most.get(layers, (0, 0)), (in_flight, deferred))
+    memory = max(
+        (_rank_memory(model, strategy, cut, key, *held) for key, held in most.items()), key=sum
+    )
+    excess = max(memory.total - model.cluster.device.memory_gib * GIB, 0)
+    return memory._replace(cache=max(memory.cache - excess, 0))
+
+
+def fits(model: CostModel, memory: Memory) -> bool:
+    return memory.needed <= model.cluster.device.memory_gib * GIB
+
+
+def taken_bytes(model: CostModel, devices: int) -> float:
+    """By the driver and the libraries. Most of that is for communication."""
+    given = model.cluster.device.taken_gib
+    usual = model.constants.memory.driver_gib if devices > 1 else _LONE_DRIVER_GIB
+    return GIB * (usual if given is None else given)
+
+
+def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) -> float:
+    """The bytes that the whole model keeps of one micro-batch for its backward pass.
+
+    If that `is_split`, the most that it keeps before either part.
+    """
+    saved = _activations(workload, all_layers(workload), cut, is_cpu=False)
+    return max(saved.blocks, saved.deferred * is_split) + saved.head
+
+
+def _sampler_bytes(workload: Workload, layout: Layout) -> float:
+    """Its weights, which on one device are the trainer's. Its cache is gone before an update."""
+    if workload.sampler_tp is None or layout.devices == 1:
+        return 0
+    tp = workload.sampler_tp or layout.tp
+    held = rank_weights(workload, all_layers(workload), tp, 1).all
+    return (held.dense + held.routed / tp) * workload.value_bytes
+
+
+def _rank_memory(
+    model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int, deferred: int
+) -> Memory:
+    constants = model.constants.memory
+    weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
+    weights += _sampler_bytes(model.workload, strategy.layout)
+    saved = _activations(model.workload, layers, cut, model.is_cpu)
+    blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
+    activations = blocks / strategy.chunks + saved.head
+    buffers = gathered + max(saved.working, reduced)
+    hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
+    if strategy.cuda_graphs:
+        # Their memory lies idle while a new size runs eagerly. And each size keeps its last hidden
+        # states and their gradient: at eight sizes a doubling, a dozen times the largest's in all.
+        buffers += activations + 2 * 12 * hidden
+    slack = constants.slack * (activations + buffers)
+    slack += constants.gathered_copies * hidden * (cut.tp > 1)
+    if model.is_cpu and strategy.layout.shards > 1:
+        # gloo copies what it reduces, and FSDP makes new gradients amid the activations on a heap
+        # that never shrinks.
+        buffers = gathered + saved.working + 1.5 * reduced
+        slack += gradients * (strategy.layout.pp == 1)
+    driver = taken_bytes(model, strategy.layout.devices)
+    if model.is_cpu:  # a resident set includes the libraries
+        buffers, driver = buffers + driver, 0
+    else:
+        buffers += constants.workspace_gib * GIB
+    stuck = slack * (1 if model.is_cpu else constants.stuck_share)
+    parts = (weights, gradients, optimizer, activations, buffers, stuck, slack - stuck)
+    return Memory._make((*(model.cluster.memory_factor * each for each in parts), driver))
+
+
+def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float, ...]:
+    """Weights, gradients and the optimiser's state, gathered weights, and a reduction's buffer."""
+    workload, layout, stage = model.workload, strategy.layout, strategy.zero_stage
+    traits, size = workload.framework, workload.value_bytes
+    held = rank_weights(workload, layers, layout.tp, layout.ep)
+    gradient_bytes, master = workload.gradient_bytes, workload.weight_bytes
+    offloads = workload.offloads_optimizer and not model.is_cpu
+    is_gathered = stage == 3 and not strategy.cuda_graphs
+    weights = gradients = optimizer = buffers = reduced = 0.0
+    for group in shards_of(workload, strategy, held):
+        share = [1 / group.ranks if stage >= each else 1 for each in (1, 2, 3)]
+        has_copy = size < master and not traits.master_is_weight
+        stored = size if has_copy else master + size * has_compute_copies(workload, strategy)
+        weights += share[2] * (group.computed_bytes + (stored - size) * group.trained)
+        weights += share[2] * group.computed_bytes * workload.has_frozen_copy
+        gradients += share[1] * gradient_bytes * group.trained
+        optimizer += (
+            share[0] * (workload.moments_bytes * (not offloads) + 4 * has_copy) * group.trained
+        )
+        if is_gathered and group.ranks * group.replicas > 1:
+            if not strategy.regathers_weights:
+                buffers += group.computed_bytes
+            elif strategy.secondary_shards:
+                buffers += group.computed_bytes / model.network.within(group.ranks, group.stride)
+            if layout.pp > 1 and group.ranks > 1:  # a stage sums whole gradients
+                gradients += gradient_bytes * group.trained
+    if is_gathered and layout.stage_ranks > layout.tp:
+        block, table, is_frozen = sum(held.largest_block), held.table, bool(workload.lora.rank)
+        if strategy.regathers_weights:  # the output layer stays gathered
+            buffers += (strategy.prefetch + 2) * block * workload.matrix_bytes + size * table
+        reduced = (size + max(traits.gradient_bytes, size)) * max(block, table) * (not is_frozen)
+    if workload.lora.base_bits:  # the largest matrix, unpacked
+        buffers += size * sum(held.largest_block) * 2 / 3
+    return weights, gradients, optimizer, buffers, reduced
+
+
+@lru_cache(maxsize=16384)
+def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -> _Activations:
+    blocks = head = working = deferred = 0.0
+    residual = workload.value_bytes * cut.residual_rows * workload.shape.hidden_size
+    for layer, count in layers:
+        saved = {each.name: each.saved_bytes for each in operators(workload, layer, cut)}
+        whole = kept = sum(saved.values())
+        if layer == HEAD:
+            head, working = whole, max(working, _logits(workload, cut, is_cpu))
+            continue
+        deferred += count * sum(each.deferred_bytes for each in operators(workload, layer, cut))
+        if layer.role != "block" or cut.recompute == "none":
+            blocks += count * whole
+        elif workload.framework.recomputes:
+            rungs = mix(workload, layer, cut)
+            raised, kept = rungs.raised(count), rungs.lower.kept_bytes
+            blocks += raised * rungs.upper.kept_bytes + (count - raised) * kept
+            kept = rungs.upper.kept_bytes if raised == count else kept  # by the last block
+        else:
+            kept = residual if cut.recompute == "full" else _selected(workload, layer, cut)
+            blocks += count * kept
+        # A gradient as large as the largest activation, and another that is made from it.
+        needed = whole - kept + 2 * max(saved.values())
+        if layer.role == "block" and workload.mlp_tile_tokens:
+            tile = min(workload.mlp_tile_tokens, cut.rows)
+            needed += (
+                6 * workload.value_bytes * tile * part(workload.shape.intermediate_size, cut.tp)
+            )
+        if layer.role == "block" and workload.offloads_activations and not is_cpu:
+            blocks, needed = blocks - count * residual, needed + 2 * residual
+        working = max(working, needed)
+    return _Activations(blocks, head, working, deferred)
+
+
+def _selected(workload: Workload, layer: Layer, cut: Slice) -> float:
+    share = workload.selective_keeps
+    if share < 1:  # of the tensors between operators; the steps within one are all made again
+        workload = dataclasses.replace(workload, compiled=True)
+    kept = operators(workload, layer, cut)
+    return share * sum(each.saved_bytes for each in kept if each.name != "scores")
+
+
+def _logits(workload: Workload, cut: Slice, is_cpu: bool) -> float:
+    count = cut.rows * part(workload.shape.vocab_size, cut.tp)
+    if kept := workload.framework.logit_bytes:
+        return count * (min(kept, 6) if workload.compiled else kept)
+    most = LOGITS_AT_ONCE["cpu" if is_cpu else "gpu"]
+    return min(count * workload.examples.target_share, most) * (4 if is_cpu else 6)

@@ -1,0 +1,267 @@
+"""The operators of each layer, with their arithmetic, their memory traffic and what they save."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from paceline.planner.cost.flops import score_channels, visible_pairs
+from paceline.planner.cost.matrices import Matrix, block_matrices, part, table_weights
+from paceline.planner.cost.placement import Layer
+from paceline.planner.workload import Slice, Workload
+
+_TILE = 128
+_MOST_TILES_COUNTED = 256
+
+
+class Kernel(NamedTuple):
+    unit: Literal["matmul", "grouped", "attention", "stream", "chain"]
+    """A `stream` is bound by memory. So is a `chain`, which is several streams unless fused."""
+    flops: float
+    bytes: float
+    pieces: float = 0
+    """A matmul's tiles, or the scores that flash attention computes."""
+    is_fp8: bool = False
+
+
+Kernels = tuple[Kernel, ...]
+
+
+class Operator(NamedTuple):
+    name: str
+    forward: Kernels
+    input_gradient: Kernels
+    weight_gradient: Kernels = ()
+    saved_bytes: float = 0
+    """Kept from the forward pass for the backward."""
+    deferred_bytes: float = 0
+    """Kept by Paceline while the weight's gradient is put off, whatever it has recomputed."""
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.forward + self.input_gradient + self.weight_gradient
+
+
+@lru_cache(maxsize=16384)
+def operators(workload: Workload, layer: Layer, cut: Slice) -> tuple[Operator, ...]:
+    plain = cut._replace(ep=cut.ep if layer.has_experts else 1, recompute="none")
+    plain = plain._replace(cuda_graphs=False)
+    if plain != cut:  # they are the same, and may be in the cache
+        return operators(workload, layer, plain)
+    builder = _Builder(workload, cut)
+    if layer.role == "block":
+        return tuple(builder.block(layer))
+    return tuple(builder.head() if layer.role == "head" else builder.embedding())
+
+
+def matmul(m: float, n: float, k: float, value_bytes: float, groups: float = 0) -> Kernel:
+    """(m, k) by (k, n), once or for each of several groups."""
+    times = groups or 1
+    tiles = math.ceil(m / _TILE) * math.ceil(n / _TILE) * times
+    moved = value_bytes * (m * k + k * n + m * n) * times
+    return Kernel("grouped" if groups else "matmul", 2 * m * n * k * times, moved, tiles)
+
+
+def _stream(moved: float) -> Kernel:
+    return Kernel("stream", 0, moved)
+
+
+class _Builder:
+    def __init__(self, workload: Workload, cut: Slice) -> None:
+        self._workload, self._cut = workload, cut
+        self._shape, self._traits = workload.shape, workload.framework
+        self._bytes, self._is_frozen = workload.value_bytes, bool(workload.lora.rank)
+        # Autograd keeps each step of RMSNorm and SwiGLU. LayerNorm and GELU are one kernel each.
+        self._keeps_steps = self._shape.gated and not (
+            workload.is_fused or self._traits.own_backward
+        )
+        self._residual = cut.residual_rows * self._shape.hidden_size
+
+    def embedding(self) -> Iterator[Operator]:
+        shape, cut = self._shape, self._cut
+        rows = _stream(2 * self._bytes * cut.rows * shape.hidden_size)
+        angles = 4 * cut.rows * shape.head_dim  # all blocks share them
+        if self._is_frozen:  # so the first norm has no gradient to give, and keeps nothing
+            spared = self._norm("", cut.residual_rows, shape.hidden_size).saved_bytes
+            yield Operator("embedding", (rows,), (), (), angles - spared)
+        else:
+            table = _stream(4 * self._bytes * table_weights(shape, cut.tp))
+            yield Operator("embedding", (rows,), (rows, table), (), angles + 8 * cut.rows)
+
+    def block(self, layer: Layer) -> Iterator[Operator]:
+        shape, cut = self._shape, self._cut
+        matrices = block_matrices(shape, layer.has_experts, cut.tp)
+        yield self._residual_norm("attention norm")
+        if shape.latent:
+            yield self._linear("latent", matrices["latent"], cut.residual_rows)
+            yield self._norm("latent norm", cut.residual_rows, matrices["latent"].outputs)
+            yield from (self._entering(name, matrices[name]) for name in ("q", "kv"))
+        else:
+            yield self._entering("qkv", matrices["qkv"])
+        yield from self._attention(layer.window)
+        yield self._linear("out", matrices["out"], cut.rows, keeps=0)  # attention has kept it
+        if not self._traits.own_backward:
+            yield self._chain("attention residual", self._residual, 3, 3)
+        yield self._residual_norm("mlp norm")
+        if "up" in matrices and self._workload.mlp_tile_tokens:
+            yield self._in_tiles(layer, self._workload.mlp_tile_tokens)
+        elif "up" in matrices:
+            yield self._entering("up", matrices["up"])
+            yield from self._down("", matrices["down"], cut.rows)
+        if layer.has_experts:
+            yield from self._experts(matrices)
+        if not self._traits.own_backward:
+            yield self._chain("mlp residual", self._residual, 3, 3)
+
+    def head(self) -> Iterator[Operator]:
+        shape, cut, kept = self._shape, self._cut, self._traits.logit_bytes
+        yield self._norm("norm", cut.residual_rows, shape.hidden_size)
+        rows = cut.rows * (1 if kept else self._workload.examples.target_share)
+        matrix = Matrix({"lm_head": part(shape.vocab_size, cut.tp)}, shape.hidden_size)
+        head = self._linear("head", matrix, max(rows, 1), is_fp8=False)
+        loss = self._chain("loss", rows * matrix.outputs, 3, 2)
+        if kept:
+            yield from (head, loss)
+        else:  # all its gradients are formed at once, and that of its input is kept
+            kernels = (*head.forward, *loss.forward, *loss.input_gradient, *head.input_gradient)
+            saved = rows * (self._bytes * shape.hidden_size + 8)
+            yield Operator("head and loss", (*kernels, *head.weight_gradient), (), (), saved)
+
+    def _attention(self, window: int | None) -> Iterator[Operator]:
+        shape, cut, size = self._shape, self._cut, self._bytes
+        heads, kv_heads = part(shape.n_heads, cut.tp), part(shape.n_kv_heads, cut.tp)
+        channels, length = score_channels(shape), self._workload.examples.document_tokens
+        turned = cut.rows * (heads + kv_heads)
+        rotated = shape.latent.rope_dim if shape.latent else shape.head_dim
+        if self._traits.own_backward:  # one kernel, which keeps the norms' input
+            kept = size * turned * shape.head_dim * shape.qk_norm
+            values = cut.rows * kv_heads * shape.head_dim
+            rope = self._chain("rope", turned * rotated + values, 2, 2 + shape.qk_norm)
+            yield rope._replace(saved_bytes=kept)
+        else:
+            if shape.qk_norm:  # its input is a view, which keeps the values alive as well
+                norm = self._norm("qk norm", turned, shape.head_dim)
+                values = size * cut.rows * kv_heads * shape.head_dim
+                yield norm._replace(saved_bytes=norm.saved_bytes + values)
+            yield self._chain("rope", turned * rotated, 2, 2)
+
+        held = size * turned * channels  # queries, keys, values and the output
+        if self._workload.flash_attention:
+            pairs = cut.rows * heads * visible_pairs(length, window) / length
+            # Tiles on the diagonal are computed whole. The backward pass makes the scores again.
+            scores, flops = pairs + cut.rows * heads * min(_TILE, length / 2), 2 * pairs * channels
+            forward = Kernel("attention", flops, held, scores)
+            backward = Kernel("attention", 2.5 * flops, 2.5 * held, 2.5 * scores)
+            yield Operator("attention", (forward,), (backward,), (), held + 4 * cut.rows * heads)
+        else:  # softmax and dropout keep 5 bytes for each score (arXiv 2205.05198)
+            groups, scores = cut.rows * heads / length, cut.rows * heads * length
+            product = matmul(length, length, channels / 2, size, groups)._replace(unit="matmul")
+            steps = (product, _stream(2 * size * scores), _stream((2 * size + 1) * scores), product)
+            backward_steps = (*[product] * 4, _stream((2 * size + 1) * scores))
+            yield Operator("attention", (), (), (), held)
+            yield Operator(
+                "scores",
+                steps,
+                (*backward_steps, _stream(3 * size * scores)),
+                saved_bytes=(2 * size + 1) * scores,
+            )
+
+    def _experts(self, matrices: dict[str, Matrix]) -> Iterator[Operator]:
+        router, inward = matrices["router"], matrices["expert_up"]
+        rows = self._cut.rows / self._cut.tp  # each token is routed by one rank
+        routed, width = rows * inward.uses, self._shape.hidden_size
+        yield self._linear("router", router, rows, is_fp8=False)
+        small = (_stream(8 * rows * router.outputs),)
+        indices = 4 * ((2 * rows + 1) * router.outputs + 8 * routed + rows)  # and probabilities
+        indices -= 8 * routed * self._traits.own_backward  # one permutation serves both ways
+        yield Operator("routing", small * 8, small * 3, (), indices)
+        yield self._chain("permute", routed * width, 2, 2)
+        yield self._linear("expert up", inward, routed)
+        yield from self._down("expert ", matrices["expert_down"], routed)
+        combine = self._chain("combine", routed * width, 2, 3)
+        # The tuned trainers weight a token before its expert's last matmul, and keep nothing here.
+        yield combine._replace(saved_bytes=self._bytes * routed * width * (not self._traits.fused))
+
+    def _down(self, prefix: str, matrix: Matrix, rows: float) -> Iterator[Operator]:
+        values, inputs = rows * matrix.inputs, 1 + self._shape.gated
+        kept = inputs + self._keeps_steps
+        activation = self._chain(f"{prefix}activation", values, inputs + 1, 2 * inputs + 1)
+        yield activation._replace(saved_bytes=self._bytes * values * kept)
+        yield self._linear(f"{prefix}down", matrix, rows, keeps=not self._traits.own_backward)
+
+    def _in_tiles(self, layer: Layer, tokens: int) -> Operator:
+        """The feed-forward layer, which keeps only its input and runs its forward pass twice."""
+        count = min(math.ceil(self._cut.rows / tokens), _MOST_TILES_COUNTED)
+        tile = _Builder(self._workload, self._cut._replace(tokens=self._cut.tokens / count))
+        matrices = block_matrices(self._shape, layer.has_experts, self._cut.tp)
+        steps = [
+            tile._entering("up", matrices["up"]),
+            *tile._down("", matrices["down"], tile._cut.rows),
+        ]
+        forward = tuple(kernel for each in steps for kernel in each.forward)
+        backward = tuple(kernel for each in steps for kernel in each.kernels)
+        saved = self._bytes * self._cut.rows * self._shape.hidden_size
+        return Operator("tiled mlp", forward * count, backward * count, (), saved)
+
+    def _entering(self, name: str, matrix: Matrix) -> Operator:
+        """A layer whose input is gathered from the residual stream."""
+        cut = self._cut
+        keeps = cut.residual_rows / cut.rows if self._traits.regathers else 1
+        return self._linear(name, matrix, cut.rows, keeps)
+
+    def _linear(
+        self, name: str, matrix: Matrix, rows: float, keeps: float = 1, is_fp8: bool = True
+    ) -> Operator:
+        """`keeps` is the share of its input that it saves."""
+        is_own = self._traits.own_backward
+        is_fp8 &= self._workload.precision == "fp8"
+        size, lora = self._bytes, self._workload.lora
+        outputs, inputs, groups = matrix.outputs, matrix.inputs, matrix.experts // self._cut.ep
+        each = rows / (groups or 1)
+
+        def product(m: float, n: float, k: float, result_bytes: float) -> Kernel:
+            kernel = matmul(m, n, k, 1 if is_fp8 else size, groups)
+            more = (result_bytes - (1 if is_fp8 else size)) * m * n * (groups or 1)
+            return kernel._replace(bytes=kernel.bytes + more, is_fp8=is_fp8)
+
+        forward = [product(each, outputs, inputs, size)]
+        backward = [product(each, inputs, outputs, size)]
+        summed = 2 * self._workload.gradient_bytes  # read, and written back
+        weight = () if self._is_frozen else (product(outputs, inputs, each, summed),)
+        if is_fp8:  # each operand is read, and written as it is and transposed
+            forward.append(Kernel("chain", 0, (size + 2) * rows * inputs))
+            backward.append(Kernel("chain", 0, (size + 2) * rows * outputs))
+        if is_fp8 and is_own:  # it looks for the largest value first, and keeps no rounded copy
+            rounding = _stream((2 * size + 1) * (rows + outputs * (groups or 1)) * inputs)
+            forward[-1] = rounding
+            backward += [rounding, _stream(size * rows * outputs)]
+        if lora.base_bits:
+            unpacking = _stream((self._workload.matrix_bytes + size) * matrix.size * (groups or 1))
+            forward, backward = [*forward, unpacking], [*backward, unpacking]
+        adapted = matrix.adapted(self._shape, lora)
+        low = lora.rank * len(adapted)
+        sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
+        is_merged = is_own and self._cut.on_gpu and adapted  # B is one block-diagonal matrix
+        for width, rank in [(inputs, low), (outputs, low)] if is_merged else sides:
+            forward.append(matmul(rows, width, rank, size))
+            backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
+        keeps *= not self._is_frozen or bool(adapted)
+        saved = rows * (inputs * keeps * (1 if is_fp8 and not is_own else size) + low * size)
+        deferred = size * rows * (inputs + outputs) * (is_own and not self._is_frozen)
+        return Operator(name, tuple(forward), tuple(backward), weight, saved, deferred)
+
+    def _residual_norm(self, name: str) -> Operator:
+        """Paceline's adds the residual stream in the same pass, both ways."""
+        norm = self._norm(name, self._cut.residual_rows, self._shape.hidden_size)
+        if not self._traits.own_backward:
+            return norm
+        return self._chain(name, self._residual, 4, 4)._replace(saved_bytes=norm.saved_bytes)
+
+    def _norm(self, name: str, rows: float, width: int) -> Operator:
+        kept = 4 + self._bytes if self._keeps_steps else self._bytes
+        return self._chain(name, rows * width, 2, 3)._replace(saved_bytes=rows * (kept * width + 4))
+
+    def _chain(self, name: str, values: float, forward: int, backward: int) -> Operator:
+        """`forward` and `backward` count the passes over so many values that a fused one makes."""
+        there, back = (Kernel("chain", 0, self._bytes * values * n) for n in (forward, backward))
+        return Operator(name, (there,), (back,))

@@ -1,0 +1,32 @@
+"""How a rank's weights are spread over the ranks of data parallelism."""
+
+from typing import NamedTuple
+
+from paceline.planner.cost.placement import RankWeights
+from paceline.planner.workload import Strategy, Workload
+
+
+class Shards(NamedTuple):
+    weights: int
+    """Before sharding."""
+    trained: int
+    computed_bytes: float
+    """Of all those weights, in the form that FSDP hands to a layer."""
+    ranks: int
+    stride: int
+    replicas: int
+
+
+def shards_of(workload: Workload, strategy: Strategy, held: RankWeights) -> list[Shards]:
+    """The dense weights, and those of any routed experts, which have groups of their own."""
+    layout, is_frozen, weights = strategy.layout, bool(workload.lora.rank), held.all
+    dense = weights.dense + weights.adapters
+    trained = weights.adapters if is_frozen else dense
+    plain = held.tables + weights.adapters
+    size = workload.value_bytes * plain + workload.matrix_bytes * (dense - plain)
+    groups = [Shards(dense, trained, size, layout.shards, layout.tp, layout.dp)]
+    if routed := weights.routed:
+        ranks, size = layout.expert_shards, workload.matrix_bytes * routed
+        replicas = layout.stage_ranks // (ranks * layout.ep)
+        groups.append(Shards(routed, 0 if is_frozen else routed, size, ranks, layout.ep, replicas))
+    return groups

@@ -1,0 +1,1 @@
+"""Devices, machines and schedulers, and the layout of a job on them."""

@@ -1,0 +1,215 @@
+"""Refuse settings that are valid one by one, but together would be ignored or make no sense."""
+
+from paceline.spec.any_config import ForeignShape
+from paceline.spec.architecture import Architecture
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.errors import UserError, require_extra
+from paceline.spec.settings.sections import (
+    DpoSettings,
+    LoraSettings,
+    ModelSettings,
+    OptimizerSettings,
+    RlSettings,
+    RunSettings,
+)
+from paceline.spec.shape import Shape
+
+
+def require_trainable(settings: RunSettings, shape: Shape) -> None:
+    """The rules for the model and its step, which a plan for Paceline must keep too."""
+    lora, is_fp8 = settings.lora, settings.training.precision == "fp8"
+    if isinstance(shape, ForeignShape):
+        _require_suits_fallback(settings, shape)
+    _require_suits_objective(settings)
+    _require_suits_changes(settings)
+    require_suits_step(settings, shape)
+    if settings.training.fp8_scaling != "tensor" and not is_fp8:
+        raise UserError("training.fp8_scaling needs --precision fp8.")
+    if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
+        other = "--precision fp8" if is_fp8 else "parallel.quantize_weights"
+        raise UserError(f"lora.base_bits and {other} would each round the weights. Drop one.")
+    if lora.rank and settings.model.from_scratch:
+        raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
+    if not lora.rank and lora != LoraSettings():
+        raise UserError("The lora settings have no effect without --lora-rank.")
+    if refused := [name for name in lora.targets if name not in shape.adaptable]:
+        raise UserError(
+            f"lora.targets names {refused[0]}, but in a model with experts only "
+            f"{', '.join(shape.adaptable)} take adapters."
+        )
+    if (most := max(lora.trained_tokens or [0])) >= shape.vocab_size:
+        raise UserError(f"lora.trained_tokens has {most}, and the model has no such token.")
+    if settings.training.balance_weight is not None and shape.experts is None:
+        raise UserError("training.balance_weight needs a model with experts.")
+    _require_suits_length(settings, shape)
+
+
+def require_consistent(settings: RunSettings, shape: Shape) -> None:
+    """All the rules for a run."""
+    require_trainable(settings, shape)
+    if settings.training.is_rl and not settings.rl.rewards:
+        raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
+    if isinstance(shape, ForeignShape):
+        require_extra("transformers", f"A {shape.family} model")
+    if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
+        raise UserError("training.eval_every needs --eval-data or data.holdout.")
+    _require_nodes_can_meet(settings)
+    _require_suits_saving(settings)
+    if settings.output.tensorboard:
+        require_extra("tensorboard", "output.tensorboard")
+    if settings.output.wandb_project:
+        require_extra("wandb", "output.wandb_project")
+
+
+def require_suits_step(settings: RunSettings, shape: Shape) -> None:
+    """The checks of how a step is run and of its state's types, which a plan needs too."""
+    training, optimizer = settings.training, settings.optimizer
+    if optimizer.name == "muon" and optimizer.in_16_bits:
+        raise UserError(
+            f"{optimizer.in_16_bits[0]} = bf16 is for AdamW. Drop it, or optimizer.name."
+        )
+    require_suits_precision(settings)
+    if training.mlp_tile_tokens and shape.experts:
+        raise UserError("training.mlp_tile_tokens needs a model without experts. Drop it.")
+    if training.cuda_graphs is True and settings.parallel.layout != "auto":
+        layout = Layout.parse(settings.parallel.layout)
+        if layout != Layout(dp=layout.dp):  # a graph holds no collective
+            replicas = Layout(dp=layout.devices)
+            raise UserError(f"training.cuda_graphs needs dp alone, as in --layout {replicas}.")
+    if training.cuda_graphs is True and (training.compile or training.offload_activations):
+        other = "training.compile" if training.compile else "training.offload_activations"
+        raise UserError(f"training.cuda_graphs cannot capture {other}. Drop one.")
+
+
+def require_suits_precision(settings: RunSettings) -> None:
+    if settings.training.precision == "fp32" and settings.optimizer.weights_dtype == "bf16":
+        raise UserError(
+            "optimizer.weights_dtype = bf16 needs a model that computes in 16 bits. "
+            "Add --precision bf16."
+        )
+
+
+def _require_suits_length(settings: RunSettings, shape: Shape) -> None:
+    length = settings.data.seq_len or 0
+    if isinstance(shape, ForeignShape) and length > shape.max_positions:
+        raise UserError(  # it may have a table of positions, which ends there
+            f"--seq-len {length} is past the {shape.max_positions} positions "
+            f"that {settings.model.name} can be trained at."
+        )
+    context = shape.rope.steady_positions if isinstance(shape, Architecture) else length
+    if settings.training.is_rl and length > context:
+        raise UserError(f"--seq-len is {length:,}, and the model can sample {context:,} tokens.")
+
+
+def _require_nodes_can_meet(settings: RunSettings) -> None:
+    parallel = settings.parallel
+    if settings.is_on_ray and parallel.nodes:
+        raise UserError("Ray places the workers, so drop --nodes. --devices counts them all.")
+    if parallel.node_range[1] > 1 and not parallel.rendezvous:
+        raise UserError("--nodes needs --rendezvous HOST, the node at which they meet.")
+    if parallel.rendezvous and not parallel.nodes:
+        raise UserError("--rendezvous needs --nodes, as in --nodes 2:4.")
+
+
+def _require_suits_saving(settings: RunSettings) -> None:
+    saving = settings.checkpoint
+    if saving.every == 0 and (saving.keep_every or saving.fast_dir):
+        raise UserError("--save-every 0 saves nothing, so drop checkpoint.keep_every and fast_dir.")
+    if saving.every == 0 and (saving.keep_best or saving.on_save or settings.recovery.rewinds):
+        raise UserError(
+            "--save-every 0 saves nothing to keep, to call a command on or to rewind to."
+        )
+    if saving.keep_best and not (settings.data.eval or settings.data.holdout):
+        raise UserError("checkpoint.keep_best needs --eval-data or data.holdout.")
+    if "://" in settings.output.dir + (saving.fast_dir or ""):
+        raise UserError(
+            "--out and checkpoint.fast_dir are folders. Only checkpoint.dir takes a URL."
+        )
+
+
+def _require_suits_changes(settings: RunSettings) -> None:
+    model, optimizer, lora = settings.model, settings.optimizer, settings.lora
+    if (model.rope or model.context) and lora.rank and not lora.merge:
+        raise UserError(
+            "An adapter has no config.json to carry model.rope and model.context. "
+            "Add --set lora.merge=true."
+        )
+    if model.new_tokens and lora.rank and settings.training.objective != "next_token":
+        raise UserError("Under LoRA, teach model.new_tokens in a run on the next token first.")
+    if lora.trained_tokens and settings.training.objective != "next_token":
+        raise UserError(
+            f"The rows of lora.trained_tokens would move {settings.training.objective}'s reference "
+            "too. Start a new run from what `paceline export RUN --merge` makes."
+        )
+    if optimizer.name == "muon" and settings.training.offload_optimizer:
+        raise UserError("training.offload_optimizer is for AdamW. Drop it, or optimizer.name.")
+    if optimizer.name != "muon" and optimizer.momentum != OptimizerSettings().momentum:
+        raise UserError("optimizer.momentum is Muon's. AdamW has optimizer.betas.")
+
+
+def _require_suits_objective(settings: RunSettings) -> None:
+    training, rl, defaults = settings.training, settings.rl, RlSettings()
+    if settings.dpo != DpoSettings() and training.objective != "dpo":
+        raise UserError("The dpo settings have no effect without --objective dpo.")
+    if training.balance_weight and training.objective != "next_token":
+        raise UserError(f"training.balance_weight is not a part of {training.objective}. Drop it.")
+    if settings.data.turns != "all" and training.objective != "next_token":
+        raise UserError(f"data.turns is not a part of {training.objective}. Drop it.")
+    if not training.is_rl:
+        if rl != defaults:
+            raise UserError("The rl settings are for `paceline rl`.")
+        return
+    unfit: dict[str, object] = {
+        "data.mixture": settings.data.mixture,
+        "data.skip": settings.data.skip,
+        "--tokens": training.tokens,
+        "recovery.rewinds": settings.recovery.rewinds,
+    }
+    if name := next(filter(unfit.get, unfit), None):
+        raise UserError(f"{name} is for `paceline train`.")
+    if len(rl.reward_weights) not in (0, len(rl.rewards)):
+        raise UserError(
+            f"rl.reward_weights has {len(rl.reward_weights)} weights for {len(rl.rewards)} rewards."
+        )
+    if rl.overlong_tokens >= rl.max_tokens:
+        raise UserError("rl.overlong_tokens must be less than rl.max_tokens.")
+    is_apart = rl.placement == "apart"
+    needs = {
+        "rl.placement=apart": (is_apart, ["samplers", "ahead"]),
+        "rl.placement=together": (not is_apart, ["sampler_tp"]),
+        "rl.environment": (rl.environment, ["max_turns"]),
+    }
+    for needed, (holds, keys) in needs.items():
+        for key in () if holds else keys:
+            if getattr(rl, key) != getattr(defaults, key):
+                raise UserError(f"rl.{key} has no effect without {needed}.")
+
+
+def require_changeable(model: ModelSettings, shape: Shape) -> None:
+    if (model.new_tokens or model.rope or model.context) and isinstance(shape, ForeignShape):
+        raise UserError(
+            "model.new_tokens, rope and context need Paceline's own decoder, which does not "
+            f"implement {shape.family}."
+        )
+
+
+def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
+    require_changeable(settings.model, shape)
+    if settings.training.is_rl:
+        raise UserError(
+            f"`paceline rl` samples on Paceline's own decoder, which does not implement "
+            f"{shape.family}. `paceline train` takes this model, with or without --objective dpo."
+        )
+    asked = {
+        "--lora-rank": settings.lora.rank,
+        "optimizer.name=muon": settings.optimizer.name == "muon",
+        "--precision fp8": settings.training.precision == "fp8",
+        "training.cuda_graphs": settings.training.cuda_graphs is True,
+        "training.mlp_tile_tokens": settings.training.mlp_tile_tokens,
+        "training.offload_activations": settings.training.offload_activations,
+    }
+    if refused := [name for name, value in asked.items() if value]:
+        raise UserError(
+            f"{refused[0]} needs Paceline's own decoder, and a {shape.family} model trains on "
+            "transformers' modules. Drop it."
+        )

@@ -1,0 +1,495 @@
+"""Every setting of a run. The descriptions are the source of docs/settings.md."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+)
+
+from paceline.spec.settings.parsers import (
+    read_address,
+    read_listening_address,
+    read_node_range,
+    read_steps,
+)
+from paceline.spec.units import read_count
+
+Role = Literal[
+    "messages",
+    "tools",
+    "system",
+    "prompt",
+    "input",
+    "history",
+    "completion",
+    "reasoning",
+    "answer",
+    "template_args",
+    "text",
+    "chosen",
+    "rejected",
+    "input_ids",
+    "labels",
+    "loss_mask",
+    "completion_mask",
+    "attention_mask",
+]
+Algorithm = Literal["grpo", "dapo", "dr_grpo", "rloo"]
+RowKind = Literal["replies", "pairs", "prompts"]
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Precision = Literal["fp32", "bf16"]
+Recompute = Literal["none", "selective", "full"]
+Float8Scaling = Literal["tensor", "row"]
+ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
+
+DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
+LEAST_HANG_TIMEOUT_S = 300.0
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _comma_separated(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _numbers(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else _comma_separated(value)
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int) else value
+
+
+def _count(value: Any) -> Any:
+    return round(read_count(value)) if isinstance(value, str | float) else value
+
+
+Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Step = Annotated[int, Field(ge=1, le=1 << 40)]
+Weight = Annotated[float, Field(ge=0, le=1e18)]
+Name = Annotated[str, Field(pattern=r"^[\w-]{1,40}$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelSettings(Section):
+    name: str = ""
+    """A Hub name, a model folder, or the folder of a finished run."""
+    revision: str | None = None
+    """The Hub branch, tag or commit. By default the latest, which is then recorded."""
+    from_scratch: bool = False
+    """Take only the shape and the tokenizer, and start from random weights."""
+    new_tokens: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
+    """To add to the vocabulary. Those written like `<|this|>` are special."""
+    chat_template: str | None = None
+    """A Jinja file to use in the place of the model's own template."""
+    template_args: dict[str, JsonValue] = {}
+    """For the template, such as `{enable_thinking = false}`. They are the result's defaults."""
+    rope: dict[str, JsonValue] = {}
+    """Keys of `rope_parameters` to change, such as `{rope_type = "yarn", factor = 4}`."""
+    context: int | None = Field(None, ge=2, le=1 << 30)
+    """The result's `max_position_embeddings`. By default it follows `rope` and `data.seq_len`."""
+
+
+class SourceSettings(Section):
+    data: Paths = Field(min_length=1)
+    """As for `data.train`."""
+    weight: Weight
+    """Its share of the examples is this over the sum of all weights."""
+    weight_from: dict[Step, Weight] = {}
+    """Other weights from these steps on, such as `{9000 = 0.3}`."""
+
+
+class DataSettings(Section):
+    train: Paths = ()
+    """Files, folders, globs, URLs, Hub data sets or prepared folders to train on."""
+    mixture: dict[Name, SourceSettings] = Field({}, max_length=256)
+    """In its place, named sources with weights: a table `[data.mixture.NAME]` for each."""
+    skip: dict[Step, Step] = {}
+    """Batches to pass over before a step, such as `{1200 = 20}`. The run keeps its length."""
+    eval: Paths = ()
+    """The same, for the held-out loss."""
+    holdout: float = Field(0.0, ge=0, lt=1)
+    """The share of the training examples to set aside for the held-out loss instead."""
+    seq_len: int | None = Field(None, ge=2, le=1 << 30)
+    """The most tokens in one example. By default 2048 or what the longest chat needs, within
+    the model's context."""
+    long_rows: Literal["refuse", "cut", "drop"] | None = None
+    """What happens to a chat that is too long. By default it is cut to a `seq_len` that you set,
+    and one that is past the model's context is refused."""
+    turns: Literal["all", "last", "each"] = "all"
+    """The replies of a chat to learn. `each` makes an example of each, with what came before it."""
+    columns: dict[Role, str] = {}
+    """Your own column names, such as `{prompt = "title", completion = "body"}`."""
+    ignore: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = ()
+    """Columns, messages' keys and types of content to leave out. Rewards still get the columns."""
+    raw_prompts: bool = False
+    """Join a plain prompt and completion as they are, without the chat template."""
+    encoding: str = "utf-8"
+    """The encoding of text files, such as `cp1252` or `utf-16`."""
+    cache_dir: str | None = None
+    """Where tokenised data is kept. By default `paceline` in `$XDG_CACHE_HOME` or `~/.cache`."""
+
+    @property
+    def refuses_long_rows(self) -> bool:
+        return self.long_rows == "refuse" or not (self.seq_len or self.long_rows)
+
+    @property
+    def sources(self) -> dict[str, SourceSettings]:
+        """Without a mixture, there is one that has no name."""
+        alone = {"": SourceSettings(data=self.train, weight=1)} if self.train else {}
+        return self.mixture or alone
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern for each in self.sources.values() for pattern in each.data]
+
+
+class TrainingSettings(Section):
+    objective: Literal["next_token", "dpo"] | Algorithm = "next_token"
+    """`paceline train` takes the first two. `paceline rl` takes the others, by default `grpo`."""
+    steps: int | None = Field(None, ge=1)
+    """Stop after this many optimiser steps."""
+    epochs: float | None = Field(None, gt=0)
+    """Stop after this many passes over the data. One, if nothing else gives a length."""
+    tokens: Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_count)] = None
+    """Stop after about this many, such as `2e9` or `"1.5T"`."""
+    batch_size: int | None = Field(None, ge=1, le=1 << 20)
+    """Examples, pairs or prompts in one step, over all ranks. By default 8."""
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    """Decides the order of the examples and any fresh weights."""
+    precision: Literal["auto"] | Precision | Literal["fp8"] = "auto"
+    """What the model computes in; `auto` is bf16 where that is fast. `fp8` is lossy."""
+    fp8_scaling: Float8Scaling = "tensor"
+    """Under `fp8`, one scale for each matrix, or for each of its rows: slower, and closer."""
+    recompute: Literal["auto"] | Recompute | Annotated[float, Field(gt=0, lt=1)] = "auto"
+    """The share of the blocks' activations to compute again: `none`, `selective` (0.4) or `full`.
+    `auto` takes the least that fits."""
+    offload_optimizer: bool = False
+    """Keep AdamW's moments in host memory. Exact, and slower."""
+    offload_activations: bool = False
+    """Keep each block's input in host memory until its backward pass. Exact; for very long rows."""
+    mlp_tile_tokens: int | None = Field(None, ge=16)
+    """Run the feed-forward layer on so many tokens at a time, such as 16384; for very long rows."""
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    """Replay micro-batches from captured graphs. `auto` does where the host would be the bound."""
+    compile: bool = False
+    """Run each block under torch.compile."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass; changes only speed and memory. By default, as planned."""
+    balance_weight: float | None = Field(None, ge=0)
+    """The weight of the experts' balancing loss. By default the config's `router_aux_loss_coef`."""
+    eval_every: int | None = Field(None, ge=1)
+    """Steps between held-out losses. They are always taken at the start and the end."""
+
+    @property
+    def rows(self) -> RowKind:
+        """What the objective reads from the data."""
+        if self.objective == "next_token":
+            return "replies"
+        return "pairs" if self.objective == "dpo" else "prompts"
+
+    @property
+    def is_rl(self) -> bool:
+        return self.rows == "prompts"
+
+
+class OptimizerSettings(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the blocks' matrices, at the same rate. AdamW still trains the rest."""
+    momentum: Beta = 0.95
+    """Muon's."""
+    lr: float | None = Field(None, ge=0)
+    """The peak learning rate. By default it follows the model's width and the way of training."""
+    schedule: Literal["cosine", "linear", "constant_then_decay"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """By default 5% of the run, and at most 2000."""
+    decay_fraction: float = Field(0.2, ge=0, le=1)
+    """The share of the run over which `constant_then_decay` decays."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """The last step's rate, as a share of the peak."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates for the two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(0.01, ge=0)
+    """Decoupled decay of matrices. Norms and biases have none."""
+    clip_norm: float = Field(1.0, ge=0)
+    """The limit on the global gradient norm; 0 turns clipping off."""
+    moments_dtype: Precision = "fp32"
+    """The type of AdamW's moments. `bf16` is rounded stochastically, and is lossy."""
+    gradients_dtype: Precision = "fp32"
+    """The type that gradients are summed in. `bf16` is lossy."""
+    weights_dtype: Precision = "fp32"
+    """The type of the trained weights. `bf16` has no master copy, rounds stochastically, and is
+    lossy."""
+
+    @property
+    def in_16_bits(self) -> list[str]:
+        """The names of those three settings that are `bf16`."""
+        names = (f"{each}_dtype" for each in ("moments", "gradients", "weights"))
+        return [f"optimizer.{name}" for name in names if getattr(self, name) == "bf16"]
+
+
+class LoraSettings(Section):
+    rank: int = Field(0, ge=0)
+    """The adapters' rank; 0 trains all weights instead."""
+    alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
+    targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_comma_separated)] = ()
+    """The layers to adapt, such as `q_proj,v_proj`. By default all that can be."""
+    base_bits: Literal[4, 8] | None = None
+    """Hold the blocks' frozen matrices in 4 bits (QLoRA) or 8. Lossy."""
+    trained_tokens: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """Ids of tokens whose rows train too. By default, the targets that the base never learned."""
+    merge: bool = False
+    """Write a whole model with the adapters merged in, rather than a PEFT adapter."""
+
+    def token_rows(self, new_tokens: range) -> tuple[int, ...]:
+        """Those of the embedding and the output layer that train."""
+        return tuple(sorted({*new_tokens, *(self.trained_tokens or ())}))
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class DpoSettings(Section):
+    beta: float = Field(0.1, gt=0)
+    """The larger it is, the nearer the model stays to the one that it started from."""
+
+
+class RlSettings(Section):
+    rewards: Paths = ()
+    """`FILE.py:NAME`, `exact_match`, `final_number`, `boxed_math` or `regex:PATTERN`."""
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_numbers)] = ()
+    """One for each reward, such as `1,0.2`. By default all are 1."""
+    environment: str | None = None
+    """`FILE.py:NAME` of a class that answers the model's turns, or of a list of tools."""
+    max_turns: int = Field(8, ge=1, le=10_000)
+    """The model's, in an environment."""
+    timeout_s: float = Field(30.0, ge=0.1, le=1e6)
+    """For one call of a reward or of the environment."""
+    reward_workers: int = Field(4, ge=1, le=1024)
+    """The most processes that run those."""
+    system_prompt: str | None = None
+    """For the prompts that have none of their own."""
+    group_size: int = Field(8, ge=2, le=1024)
+    """Completions of each prompt."""
+    max_tokens: int = Field(256, ge=1)
+    """That the model may write in one completion, over all its turns."""
+    temperature: float = Field(1.0, ge=0.01, le=100)
+    """Of sampling, and so of the policy that is trained."""
+    cut_off: Literal["train", "mask"] = "train"
+    """A completion that does not end in time is scored as it is, and then trained on or not."""
+    overlong_tokens: int = Field(0, ge=0)
+    """DAPO's soft penalty: it grows from 0 to 1 over so many tokens before `max_tokens`."""
+    drop_flat_groups: bool = False
+    """DAPO's filter: groups whose rewards are all alike do not count in the loss's average."""
+    average: Literal["sequence", "token", "constant", "sum"] | None = None
+    """How the tokens' losses are averaged. By default as the objective has it."""
+    scale_advantages: bool | None = None
+    """By the standard deviation of their group. By default as the objective has it."""
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """How far below 1 the ratio to the old policy may go."""
+    clip_high: float | None = Field(None, gt=0)
+    """How far above. By default 0.2, and 0.28 under `dapo`."""
+    passes: int = Field(1, ge=1, le=64)
+    """Updates on each step's completions. The clipping acts from the second on."""
+    kl_weight: float = Field(0.0, ge=0)
+    """Of the KL divergence from the model that the run started from."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The most that a token is weighted up for being likelier to the trainer than the sampler."""
+    tail_batching: float = Field(0.0, ge=0, le=4)
+    """Start this share more prompts than a step needs, such as 0.25, and put the longest off."""
+    eval_samples: int = Field(4, ge=1, le=1024)
+    """Completions of each held-out prompt: the k of pass@k."""
+    pass_reward: float = 1.0
+    """A held-out completion passes if its first reward is at least this."""
+    placement: Literal["together", "apart"] = "together"
+    """Whether the devices that train also sample, or others do, on Ray."""
+    sampler_tp: int | None = Field(None, ge=1)
+    """Together: the devices that share one copy of the sampler. By default the layout's `tp`."""
+    samplers: int = Field(1, ge=1, le=4096)
+    """Apart: the devices that sample, beside the `--devices` that train."""
+    ahead: int = Field(1, ge=0, le=16)
+    """Apart: by how many versions the samplers' weights are behind the trainer's."""
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether a reward or an environment of the user's gets the rows."""
+        own = (":" in each and not each.startswith("regex:") for each in self.rewards)
+        return bool(self.environment) or any(own)
+
+    @property
+    def compares_answers(self) -> bool:
+        """Whether a built-in reward reads each row's answer."""
+        return any(":" not in each for each in self.rewards)
+
+
+class ParallelSettings(Section):
+    devices: int | None = Field(None, ge=1)
+    """Workers to start on this machine: one a GPU if it has any, else CPU processes."""
+    layout: str = "auto"
+    """Such as `dp=2,fsdp=4,tp=2`. `auto` takes the fastest that is predicted to fit."""
+    cluster: str | None = None
+    """What to plan for: a cluster file, or such as `64xh100`. By default, the devices at hand."""
+    nodes: Annotated[str | None, BeforeValidator(_text)] = None
+    """Machines that run this command, with `devices` workers each: `4`, or a range like `2:4`."""
+    rendezvous: str | None = None
+    """`HOST[:PORT]` of the one among them at which they meet. The port is 29400 by default."""
+    ray_address: str | None = None
+    """A Ray cluster's `HOST:PORT`, or `auto`, on which to place all `devices` workers."""
+    reshard_after_forward: bool = True
+    """Free gathered weights after each layer. Off, they stay for the step: faster, and larger."""
+    prefetch: int = Field(1, ge=0)
+    """How many layers ahead sharded weights are gathered."""
+    sequence_parallel: bool = True
+    """Under `tp`, split the tokens between the layers that are split by heads or channels."""
+    schedule: Literal["auto"] | ScheduleName = "auto"
+    """The pipeline's schedule; `auto` leaves it to the planner."""
+    stages_per_rank: int | None = Field(None, ge=1, le=1024)
+    """Pipeline stages on each rank. By default, as planned."""
+    quantize_weights: bool = False
+    """Gather weights as int8 (ZeRO++'s qwZ). Lossy."""
+    secondary_shards: bool = False
+    """Keep a copy of the shards within each node for the backward pass (hpZ). Exact."""
+    gradient_bits: Literal[4, 8] | None = None
+    """Send gradients between nodes as integers of 4 or 8 bits (qgZ). Lossy."""
+
+    @property
+    def chunks(self) -> int:
+        return self.stages_per_rank or (2 if self.schedule == "interleaved" else 1)
+
+    @property
+    def node_range(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        return read_node_range(self.nodes or "1")
+
+    @property
+    def rendezvous_address(self) -> tuple[str, int] | None:
+        return None if self.rendezvous is None else read_address(self.rendezvous)
+
+    @field_validator("nodes", "rendezvous")
+    @classmethod
+    def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
+        if text is not None:
+            (read_node_range if about.field_name == "nodes" else read_address)(text)
+        return text
+
+
+class CheckpointSettings(Section):
+    every: Literal["auto"] | Annotated[int, Field(ge=0)] = "auto"
+    """Steps between checkpoints. `auto` weighs a save's cost against the faults; 0 never saves."""
+    keep: int = Field(2, ge=1)
+    """How many of the newest are kept."""
+    keep_every: int | None = Field(None, ge=1)
+    """Also save each step that is a multiple of this, and keep it for good."""
+    keep_best: bool = False
+    """Also save the step with the best held-out loss or reward so far, and keep that."""
+    on_save: str | None = None
+    """A shell command to run after each save, with `$PACELINE_CHECKPOINT` and `$PACELINE_STEP`."""
+    fork_from: str | None = None
+    """Another run's checkpoint, to go on from until this run has one. `--fork` sets it."""
+    dir: str | None = None
+    """A folder that all nodes share, or such as `s3://bucket/run`. By default in the run folder."""
+    fast_dir: str | None = None
+    """A folder on each node, such as `/dev/shm`, for a copy of the newest that is read first."""
+    snapshot: bool = True
+    """Write from a copy in host memory. Off, the next update waits for the write."""
+
+
+class RecoverySettings(Section):
+    hang_timeout_s: float | None = Field(None, ge=1, le=1e7)
+    """A worker that takes longer over a step is hung. By default ten steps, and at least 300 s."""
+    max_restarts: int | None = Field(None, ge=0)
+    """By default there is no limit, and only a fault that repeats stops the run."""
+    node_timeout_s: float = Field(30.0, ge=5, le=1e7)
+    """A node that is silent for this long is lost."""
+    wait_s: float = Field(3600.0, ge=1, le=1e7)
+    """How long a node waits for enough others."""
+    rewinds: int = Field(0, ge=0, le=1000)
+    """How often the run may go back to before a loss spike, and skip the batches around it."""
+    spike_steps: int = Field(5, ge=1, le=100)
+    """For how long the loss must stay up to be such a spike."""
+
+
+class HealthSettings(Section):
+    respond: bool = True
+    """Work around slow ranks and links. Off, they are only reported."""
+    bind_cores: bool = True
+    """Keep each of a machine's workers on cores of its own, or on those near its GPU."""
+
+
+class OutputSettings(Section):
+    dir: str = ""
+    """The run folder: new, empty, or that of the run to resume."""
+    dtype: Literal["auto"] | Precision = "auto"
+    """The type of a whole model; `auto` follows the precision, or is fp32 if merged."""
+    tensorboard: bool = False
+    """Also log metrics to `tensorboard/` in the run folder."""
+    wandb_project: str | None = None
+    """Also log metrics to this Weights & Biases project."""
+    prometheus: Annotated[str | None, BeforeValidator(_text)] = None
+    """Serve metrics from rank 0's machine at this `PORT` on loopback, or at `HOST:PORT`."""
+
+    profile: Annotated[str | None, BeforeValidator(_text)] = None
+    """Steps to trace with the PyTorch profiler on every rank, such as `10-12` or `5,500`."""
+
+    @property
+    def profiled_steps(self) -> list[range]:
+        return [] if self.profile is None else read_steps(self.profile)
+
+    @property
+    def prometheus_address(self) -> tuple[str, int] | None:
+        return None if self.prometheus is None else read_listening_address(self.prometheus)
+
+    @field_validator("prometheus", "profile")
+    @classmethod
+    def _can_be_read(cls, text: str | None, about: ValidationInfo) -> str | None:
+        if text is not None:
+            (read_steps if about.field_name == "profile" else read_listening_address)(text)
+        return text
+
+
+class RunSettings(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    training: TrainingSettings = TrainingSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    lora: LoraSettings = LoraSettings()
+    dpo: DpoSettings = DpoSettings()
+    rl: RlSettings = RlSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    recovery: RecoverySettings = RecoverySettings()
+    health: HealthSettings = HealthSettings()
+    output: OutputSettings = OutputSettings()
+
+    @property
+    def is_on_ray(self) -> bool:
+        return self.parallel.ray_address is not None or self.rl.placement == "apart"
+
+    @property
+    def examples_per_row(self) -> int:
+        """A batch size counts prompts, and a plan their completions."""
+        return self.rl.group_size if self.training.is_rl else 1
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss looks back at the weights that the run started from."""
+        return self.training.objective == "dpo" or self.rl.kl_weight > 0
