@@ -159,7 +159,7 @@ def main() -> None:
         figures = (statistics.median(times), _p90(times), statistics.median(memories))
         accuracy = Accuracy(*(round(figure, 3) for figure in figures))
         constants = dataclasses.replace(constants, accuracy=accuracy)
-    heading = "# Written by benchmarks/fit_planner.py. planner/catalogue/constants.py says what each means.\n\n"
+    heading = "# Written by benchmarks/fit_planner.py. constants.py says what each means.\n\n"
     FITTED.write_text(heading + tomli_w.dumps(dataclasses.asdict(constants)))
 
     print_rows([{"All sources": name} | summary(scored) for name, scored in scores.items()])
