@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from benchmarks.recorded import SLOW_STRETCHES
 from paceline import api
-from paceline.diagnose.intake import Intake
-from paceline.diagnose.logs.anomalies import find_pace, find_spikes
+from paceline.diagnose.explain import Inputs
+from paceline.diagnose.logs.anomalies import find_slowdowns, find_spikes
 from tests.support.recordings import facts, megatron_log, titles
 
 STEPS = range(1, 201)
@@ -112,7 +112,7 @@ def test_what_transformers_really_prints(tmp_path, tiny, capsys):
     (tmp_path / "log").write_text(capsys.readouterr().out, newline="")
     logged = {x["step"]: x["loss"] for x in trainer.state.log_history if "loss" in x}
     for path in (tmp_path / "log", tmp_path / "out"):
-        ((log, _),) = Intake([path]).logs.values()
+        ((log, _),) = Inputs([path]).logs.values()
         assert log.values["loss"] == pytest.approx(logged, rel=1e-3) and len(logged) == 3
 
 
@@ -177,9 +177,9 @@ def test_a_loss_that_diverges_never_came_back():
 @given(st.integers(0, 999), st.integers(60, 600), st.integers(25, 300), st.floats(1.3, 4))
 def test_a_stretch_in_noise_is_found_and_nothing_else(seed, first, length, factor):
     times, steps = np.random.default_rng(seed).lognormal(0, 0.03, 1000), np.arange(1000.0)
-    assert not find_pace(steps, times, np.ones(1000)).periods
+    assert not find_slowdowns(steps, times, np.ones(1000)).periods
     times[first : first + length] *= factor
-    (period,) = find_pace(steps, times, np.ones(1000)).periods
+    (period,) = find_slowdowns(steps, times, np.ones(1000)).periods
     assert [period.first_step, period.last_step] == pytest.approx([first, first + length], abs=8)
     assert period.slowdown == pytest.approx(factor, rel=0.05)
 
@@ -191,7 +191,7 @@ def test_a_stretch_in_noise_is_found_and_nothing_else(seed, first, length, facto
 def test_a_stretch_at_either_end_or_in_a_sparse_log(interval, first, last):
     steps = np.arange(interval, 1001.0, interval)
     times = np.where((first <= steps) & (steps <= last), 2.0, 1.0)
-    (period,) = find_pace(steps, times, np.ones(len(steps))).periods
+    (period,) = find_slowdowns(steps, times, np.ones(len(steps))).periods
     assert (period.first_step, period.last_step, period.lost) == (
         first,
         last,
@@ -209,7 +209,7 @@ def test_a_restart_and_the_error_that_ended_the_job(tmp_path):
 
 def test_a_warm_up_is_not_the_start_of_a_later_rise():
     times = np.array([2.0] * 3 + [1.0] * 17 + [2.0] * 380)
-    (rise,) = find_pace(np.arange(1.0, 401), times, np.ones(400)).rises
+    (rise,) = find_slowdowns(np.arange(1.0, 401), times, np.ones(400)).rises
     assert rise.first_step == 21
 
 

@@ -120,9 +120,9 @@ def _pause(step, phases):
             _scale(3, 2, "forward", "backward", "flops"),
             "sequence_lengths",
             1.5,
-            "Ranks are dealt",
+            "Ranks get",
         ),
-        ("dp=4", _pause, "gc", 1.4, "Ranks take unlike times"),
+        ("dp=4", _pause, "gc", 1.4, "Ranks take different times"),
         (
             "dp=2,pp=2",
             _scale([2, 3], 2, "forward", "backward", "flops"),

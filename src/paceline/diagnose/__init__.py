@@ -1,1 +1,1 @@
-"""Read recordings of a run, and explain them."""
+"""Read a run's traces, dumps and logs, and explain why it is slow, stuck or out of memory."""

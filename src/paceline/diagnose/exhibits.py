@@ -1,4 +1,4 @@
-"""Tables and charts as plain data, which the terminal and the page each show in their own way."""
+"""Tables and charts as plain data, which the terminal and the HTML report both render."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +15,8 @@ class Table:
     rows: Sequence[Mapping[str, str]]
     note: str = ""
     is_detail: bool = False
-    """Left out in the terminal."""
-    is_prose: bool = False
-    """Whether its cells are long text, which is wrapped."""
+    """Whether the table is shown only in the HTML report, and not in the terminal."""
+    is_prose: bool = False  # whether the cells hold long text, which is wrapped
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,10 @@ class Lines:
     y_label: str
     series: Mapping[str, tuple[ArrayLike, ArrayLike]]
     marks: Sequence[tuple[float, str]] = ()
-    stretches: Sequence[tuple[float, float]] = ()
-    """Of the x axis, to be shaded."""
+    shaded: Sequence[tuple[float, float]] = ()  # ranges of the x axis to shade
     points: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     is_from_zero: bool = False
-    log_axes: str = ""
-    """`x`, `y` or `xy`."""
+    log_axes: str = ""  # which axes are logarithmic: `x`, `y` or `xy`
     note: str = ""
 
 
@@ -50,8 +47,7 @@ class HeatMap:
     title: str
     columns: Sequence[int]
     rows: Sequence[str]
-    ratios: Floats
-    """(rows, columns), where 1 is usual."""
+    ratios: Floats  # slowdown factors of shape (rows, columns), where 1 is normal
     note: str = ""
 
 
@@ -70,4 +66,4 @@ class Gantt:
     note: str = ""
 
 
-Exhibit = Table | Lines | Bars | HeatMap | Gantt
+Panel = Table | Lines | Bars | HeatMap | Gantt

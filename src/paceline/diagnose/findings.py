@@ -1,14 +1,14 @@
-"""What an analysis says of a recording."""
+"""The results of a diagnosis: findings, grouped by the recording that they come from."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from paceline.diagnose.exhibits import Exhibit, Span
+from paceline.diagnose.exhibits import Panel, Span
 from paceline.spec.units import duration
 
-LEAST_SHARE = 0.02
-"""Of the time or memory. Less is not worth a finding."""
+MIN_SHARE = 0.02
+"""The smallest share of the time or memory that is worth a finding."""
 
 KINDS = {
     "run": "Run",
@@ -21,9 +21,9 @@ KINDS = {
     "comparison": "Comparison",
     "plan": "Plan",
 }
-"""The title of each kind of recording."""
+"""The display title of each kind of recording."""
 
-Stake = Literal["time", "memory"]
+Resource = Literal["time", "memory"]
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Finding:
     advice: str
     """What to change, or what to record next."""
     share: float
-    """That is at stake, from 0 to 1. The shares of two findings may overlap."""
-    of: Stake
+    """The share of the time or memory that it costs, from 0 to 1. Findings' shares may overlap."""
+    of: Resource
     recording: str
 
 
 @dataclass
 class Recording:
-    """The files that belong together, such as one job's traces, and what they show."""
+    """Files that belong together, such as one job's traces, and the results of analysing them."""
 
     kind: str
     name: str
@@ -48,14 +48,14 @@ class Recording:
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
-    figures: dict[str, str] = field(default_factory=dict)
-    """The few that sum it up."""
-    exhibits: list[Exhibit] = field(default_factory=list)
+    summary: dict[str, str] = field(default_factory=dict)
+    """The headline numbers, formatted for display."""
+    panels: list[Panel] = field(default_factory=list)
     timeline: Callable[[], Iterable[tuple[str, Span]]] | None = None
-    """Everything that ran, on one clock, each span with the name of its process."""
+    """Yields (process name, span) for everything that ran, on one clock, for Perfetto."""
 
-    def find(
-        self, title: str, evidence: str, advice: str, share: float = 0, of: Stake = "time"
+    def add_finding(
+        self, title: str, evidence: str, advice: str, share: float = 0, of: Resource = "time"
     ) -> None:
         share = round(min(max(float(share), 0), 1), 4)
         self.findings.append(Finding(title, evidence, advice, share, of, self.name))
@@ -66,11 +66,11 @@ class Diagnosis:
         self._recordings = recordings
         found = (finding for each in recordings for finding in each.findings)
         self.findings = sorted(found, key=lambda finding: -finding.share)
-        """Those with most at stake come first."""
+        """The findings of all recordings, the costliest first."""
         self.warnings = [*warnings, *(line for each in recordings for line in each.warnings)]
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints. A fact at the top is that of the first recording to have it."""
+        """Return what `--json` prints. Top-level facts come from the first recording with them."""
         facts = {k: v for each in reversed(self._recordings) for k, v in each.facts.items()}
         recordings = [
             {"kind": each.kind, "name": each.name, "files": each.files} | each.facts
@@ -81,19 +81,19 @@ class Diagnosis:
 
 
 def recordings_of(diagnosis: Diagnosis) -> list[Recording]:
-    """Their tables and charts are no part of the public API."""
+    """Return the recordings, whose tables and charts are not part of the public API."""
     return diagnosis._recordings
 
 
 def compare_steps(
     seconds: tuple[float, float], names: tuple[str, str], noun: str
 ) -> tuple[str, str, float]:
-    """A title, the start of the evidence, and the share at stake."""
+    """Describe a change in step time: a title, the start of the evidence, and the share lost."""
     before, after = seconds
     how = f"{abs(after / before - 1):.1%} {'longer' if after > before else 'shorter'}"
     evidence = f"It takes {duration(before)} in {names[0]}, and {duration(after)} in {names[1]}"
     return f"A step is {how} in the second {noun}", evidence, 1 - min(seconds) / max(seconds)
 
 
-def short(name: str, most: int = 72) -> str:
+def truncate(name: str, most: int = 72) -> str:
     return name if len(name) <= most else f"{name[: most - 3]}..."

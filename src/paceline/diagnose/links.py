@@ -1,23 +1,23 @@
-"""Explain the output of nccl-tests."""
+"""Analyse the output of nccl-tests."""
 
 from paceline.diagnose.exhibits import Lines
 from paceline.diagnose.findings import Recording
 from paceline.spec.cluster.nccl_output import Row
 from paceline.spec.units import duration, scaled
 
-_LEAST_DIP = 0.3
+_MIN_DIP = 0.3
 
 
-def explain(rows: list[Row], into: Recording) -> None:
+def explain(rows: list[Row], out: Recording) -> None:
     rows = sorted(each for each in rows if each.size) or rows
     best = max(rows, key=lambda row: row.bus_gb_per_s)
     half = next(row for row in rows if row.bus_gb_per_s >= best.bus_gb_per_s / 2)
-    into.facts = {"peak_bus_gb_per_s": best.bus_gb_per_s, "half_rate_bytes": half.size}
-    into.figures = {
+    out.facts = {"peak_bus_gb_per_s": best.bus_gb_per_s, "half_rate_bytes": half.size}
+    out.summary = {
         "Peak bus bandwidth": f"{best.bus_gb_per_s:,.1f} GB/s",
         "Shortest time": duration(min(x.time_us for x in rows) / 1e6),
     }
-    into.find(
+    out.add_finding(
         f"These links need messages of {scaled(half.size, 'B')} for half of their best rate",
         f"The best is {best.bus_gb_per_s:,.1f} GB/s, at {scaled(best.size, 'B')}.",
         "Keep gradient buckets above that. `paceline probe --from` makes a cluster file of "
@@ -27,9 +27,9 @@ def explain(rows: list[Row], into: Recording) -> None:
     for row in rows:
         if (
             before.bus_gb_per_s > best.bus_gb_per_s / 10
-            and row.bus_gb_per_s < (1 - _LEAST_DIP) * before.bus_gb_per_s
+            and row.bus_gb_per_s < (1 - _MIN_DIP) * before.bus_gb_per_s
         ):
-            into.find(
+            out.add_finding(
                 f"The rate falls at {scaled(row.size, 'B')}",
                 f"It is {row.bus_gb_per_s:,.1f} GB/s, after {before.bus_gb_per_s:,.1f} at "
                 f"{scaled(before.size, 'B')}.",
@@ -39,4 +39,4 @@ def explain(rows: list[Row], into: Recording) -> None:
             break
         before = row
     series = {"Bus bandwidth": ([x.size for x in rows], [x.bus_gb_per_s for x in rows])}
-    into.exhibits.append(Lines("Bandwidth", "Bytes", "GB/s", series, log_axes="x"))
+    out.panels.append(Lines("Bandwidth", "Bytes", "GB/s", series, log_axes="x"))

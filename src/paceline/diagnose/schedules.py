@@ -1,4 +1,4 @@
-"""Draw a pipeline's schedule."""
+"""Draw a pipeline schedule as a Gantt chart."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from paceline.diagnose.exhibits import Gantt, Span
 from paceline.planner.pipeline.schedules import Action, Pass, make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
 
-_MOST_ACTIONS = 4096
+_MAX_ACTIONS = 4096
 _KINDS = {
     Pass.FORWARD: "forward",
     Pass.BACKWARD: "backward",
@@ -18,8 +18,8 @@ _KINDS = {
 def draw_schedule(
     ranks: int, micro_batches: int, stages: Sequence[StageTimes], is_split: bool, source: str
 ) -> Gantt:
-    """`source` says where the stages' times are from."""
-    shown = min(micro_batches, max(3 * ranks, 16), max(_MOST_ACTIONS // (3 * len(stages)), 1))
+    """Simulate the schedule and chart it. `source` says where the stage times come from."""
+    shown = min(micro_batches, max(3 * ranks, 16), max(_MAX_ACTIONS // (3 * len(stages)), 1))
     ends: list[tuple[Action, float]] = []
     simulate(make_schedule(ranks, shown, len(stages) // ranks, is_split), stages, ends=ends)
     spans = []
@@ -30,18 +30,8 @@ def draw_schedule(
             Pass.INPUT_GRADIENT: input_s,
             Pass.WEIGHT_GRADIENT: weight_s,
         }.get(kind, input_s + weight_s)
-        spans.append(
-            Span(
-                f"Stage {stage % ranks}",
-                (end_s - length_s) * 1e3,
-                end_s * 1e3,
-                _KINDS[kind],
-                str(micro_batch),
-            )
-        )
+        start_ms, row = (end_s - length_s) * 1e3, f"Stage {stage % ranks}"
+        spans.append(Span(row, start_ms, end_s * 1e3, _KINDS[kind], str(micro_batch)))
     fewer = f" It has {shown:,} of the {micro_batches:,} micro-batches." * (shown < micro_batches)
-    return Gantt(
-        "The pipeline",
-        spans,
-        f"A simulation of the planned schedule, from {source}, without transfers.{fewer}",
-    )
+    note = f"A simulation of the planned schedule, from {source}, without transfers.{fewer}"
+    return Gantt("The pipeline", spans, note)

@@ -1,1 +1,1 @@
-"""Flight-recorder dumps of a job that is stuck."""
+"""Find the cause of a hang from PyTorch's flight-recorder dumps."""

@@ -1,4 +1,4 @@
-"""One rank's flight-recorder dump."""
+"""Parse one rank's flight-recorder dump."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from paceline.diagnose.sources import Source
+from paceline.diagnose.sources import InputFile
 from paceline.spec.cluster.layout import MAX_DEVICES
 from paceline.spec.errors import UserError
 
@@ -23,11 +23,12 @@ class Frame(msgspec.Struct):
 
 
 class Entry(msgspec.Struct):
+    """One recorded collective, send or receive."""
+
     process_group: list[str | int]
     profiling_name: str = ""
     collective_seq_id: int | None = None
-    seq_id: int = 0
-    """What `collective_seq_id` was called until PyTorch 2.4."""
+    seq_id: int = 0  # the name of `collective_seq_id` before PyTorch 2.4
     is_p2p: bool = False
     state: str = ""
     retired: bool = False
@@ -50,7 +51,7 @@ class Entry(msgspec.Struct):
 
     @property
     def peer(self) -> int | None:
-        """Of a send or a receive, by its place in the group."""
+        """The other side of a send or receive, as a rank within the group."""
         match = _PEERS.search(self.profiling_name)
         return int(match[2]) if match else None
 
@@ -60,7 +61,7 @@ class Entry(msgspec.Struct):
 
     @property
     def is_unfinished(self) -> bool:
-        """gloo's states say nothing."""
+        """Whether the call is still pending. gloo records no useful state, so it never is."""
         return self.state != "completed" and not self.profiling_name.startswith("gloo")
 
     @property
@@ -78,15 +79,15 @@ class _Group(msgspec.Struct):
     ranks: str | list[int] = ""
 
 
-class Status(msgspec.Struct):
+class GroupStatus(msgspec.Struct):
     last_enqueued_collective: int = -1
     last_completed_collective: int = -1
 
 
-class _Content(msgspec.Struct):
+class _DumpFile(msgspec.Struct):
     entries: list[Entry] = []
     pg_config: dict[str, _Group] = {}
-    pg_status: dict[str, Status] = {}
+    pg_status: dict[str, GroupStatus] = {}
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,11 @@ class Dump:
     path: Path
     rank: int
     entries: list[Entry]
-    """Oldest first. A dump may hold only those that are unfinished."""
+    """The calls, oldest first. A dump may hold only the unfinished ones."""
     members: dict[str, str | list[int]]
-    """Of each group, unparsed: every rank of a large job repeats the same long lists."""
-    status: dict[str, Status]
-    """By `pg_id`, which counts this rank's own groups."""
+    """Each group's ranks, unparsed, because every rank of a large job repeats the same lists."""
+    status: dict[str, GroupStatus]
+    """Each group's progress, by `pg_id`, which numbers only this rank's own groups."""
 
 
 def is_dump(content: Any) -> bool:
@@ -109,22 +110,22 @@ def is_dump(content: Any) -> bool:
     )
 
 
-def read_dump(content: Any, source: Source) -> Dump:
+def read_dump(content: Any, source: InputFile) -> Dump:
     try:
-        parsed = msgspec.convert(content, _Content, strict=False)
+        parsed = msgspec.convert(content, _DumpFile, strict=False)
     except ValueError as error:
         raise UserError(f"{source.path} is a damaged flight-recorder dump: {error}.") from None
     if (rank := source.rank_in_name) is None or rank >= MAX_DEVICES:
         raise UserError(
             f"{source.path} is a flight-recorder dump, so its name must end in its rank."
         )
-    _settle(parsed.entries)
+    _mark_completed(parsed.entries)
     members = {name: each.ranks for name, each in parsed.pg_config.items()}
     return Dump(source.path, rank, parsed.entries, members, parsed.pg_status)
 
 
-def into_jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
-    """A job has one dump of each rank. Its nodes may each have a folder, or a name of their own."""
+def group_by_job(dumps: Sequence[Dump]) -> list[list[Dump]]:
+    """Group dumps into jobs, with one per rank. Each node may use its own folder or prefix."""
     parts: dict[tuple[Path, str], dict[int, Dump]] = defaultdict(dict)
     for dump in dumps:
         parts[dump.path.parent, "".join(dump.path.name.rsplit(str(dump.rank), 1))][dump.rank] = dump
@@ -136,11 +137,11 @@ def into_jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
     return [[job[rank] for rank in sorted(job)] for job in jobs]
 
 
-def _settle(entries: list[Entry]) -> None:
-    """Mark what has finished but does not say so.
+def _mark_completed(entries: list[Entry]) -> None:
+    """Mark the entries that have completed although their state does not say so.
 
-    A batch's sends and receives never change their state, and the entry that closes it has theirs.
-    And a group's collectives finish in order.
+    The sends and receives of a batch never change state: the "coalesced" entry that closes the
+    batch has it. Also, a group's collectives complete in order.
     """
     closing, finished = None, set()
     for entry in reversed(entries):

@@ -1,13 +1,13 @@
-"""A job's dumps, as facts, findings and a table."""
+"""Turn a job's flight-recorder dumps into facts, findings and a table."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
 from paceline.diagnose.exhibits import Table
-from paceline.diagnose.findings import Recording, short
+from paceline.diagnose.findings import Recording, truncate
 from paceline.diagnose.hangs.dumps import Dump, Entry
-from paceline.diagnose.hangs.waiting import Culprit, Fault, Waiting
+from paceline.diagnose.hangs.waiting import Culprit, Fault, WaitGraph
 from paceline.spec.units import counted, named, runs_of
 
 _FAULTS: dict[Fault, tuple[str, str, str]] = {
@@ -47,12 +47,12 @@ _FAULTS: dict[Fault, tuple[str, str, str]] = {
         "Look for an Xid error in `dmesg`, or attach cuda-gdb to see which kernel runs.",
     ),
 }
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 
 
 def explain(dumps: Sequence[Dump]) -> Recording:
     found = Recording("flight_recorder", str(dumps[0].path.parent), [str(x.path) for x in dumps])
-    waiting = Waiting(dumps)
+    waiting = WaitGraph(dumps)
     culprits = [each.rank for each in waiting.culprits]
     if waiting.missing:
         found.warnings.append(f"{found.name} has no dump of {named('rank', waiting.missing)}.")
@@ -69,60 +69,60 @@ def explain(dumps: Sequence[Dump]) -> Recording:
             "ranks": waiting.members[first.group],
         },
     }
-    found.figures = {
+    found.summary = {
         "Dumps": f"{len(dumps):,}",
         "Stuck": counted(len(waiting.stuck), "rank"),
         "At the root": runs_of(culprits) or "unknown",
     }
     if culprits:
-        _blame(first, waiting, found)
+        _report_culprits(first, waiting, found)
     else:
         _without_culprit(first, waiting, found)
-    found.exhibits.append(_places(waiting))
+    found.panels.append(_waiting_table(waiting))
     return found
 
 
-def _blame(first: Entry | None, waiting: Waiting, into: Recording) -> None:
-    """A finding for each kind of fault."""
+def _report_culprits(first: Entry | None, waiting: WaitGraph, out: Recording) -> None:
+    """Add one finding for each kind of fault."""
     by_fault: dict[Fault, list[Culprit]] = defaultdict(list)
     for culprit in waiting.culprits:
         by_fault[culprit.fault].append(culprit)
-    others = counted(len(into.facts["waiting_ranks"]), "other rank")
+    others = counted(len(out.facts["waiting_ranks"]), "other rank")
     for fault, some in by_fault.items():
         what, why, advice = _FAULTS[fault]
         entry = first if first and fault == "stalled" else some[0].entry
         if waiting.missing and fault != "silent":
             unknown = named("rank", waiting.missing).capitalize()
             advice += f" {unknown} may be at fault too: give those dumps."
-        into.find(
+        out.add_finding(
             f"{named('rank', [each.rank for each in some]).capitalize()} {what}",
-            f"The job is stuck in {_place(entry, waiting)}{_call(entry)}. {why} That holds up "
-            f"{others}.",
+            f"The job is stuck in {_call_name(entry, waiting)}{_call_inputs(entry)}. {why} "
+            f"That holds up {others}.",
             advice,
             1,
         )
 
 
-def _places(waiting: Waiting) -> Table:
+def _waiting_table(waiting: WaitGraph) -> Table:
     places: dict[str, list[int]] = defaultdict(list)
     for rank, entry in sorted(waiting.stuck.items()):
-        places[_place(entry, waiting)].append(rank)
+        places[_call_name(entry, waiting)].append(rank)
     rows = [{"Waiting in": place, "Ranks": runs_of(ranks)} for place, ranks in places.items()]
-    more = f"And {len(rows) - _MOST_ROWS:,} more." * (len(rows) > _MOST_ROWS)
-    return Table("Each rank's oldest unfinished call", rows[:_MOST_ROWS], more)
+    more = f"And {len(rows) - _MAX_ROWS:,} more." * (len(rows) > _MAX_ROWS)
+    return Table("Each rank's oldest unfinished call", rows[:_MAX_ROWS], more)
 
 
-def _stuck_collective(waiting: Waiting) -> Entry | None:
-    """For choice, one in which innocent ranks wait for a culprit."""
+def _stuck_collective(waiting: WaitGraph) -> Entry | None:
+    """Pick the call to report, preferring one in which healthy ranks wait for a culprit."""
     culprits = {each.rank for each in waiting.culprits}
     innocent = (x for rank, x in waiting.stuck.items() if rank not in culprits and x.is_collective)
     nearest = (each for each in innocent if not culprits.isdisjoint(waiting.members[each.group]))
     return next(chain(nearest, (x.entry for x in waiting.culprits), waiting.stuck.values()), None)
 
 
-def _without_culprit(entry: Entry | None, waiting: Waiting, into: Recording) -> None:
+def _without_culprit(entry: Entry | None, waiting: WaitGraph, out: Recording) -> None:
     if entry is None:
-        return into.find(
+        return out.add_finding(
             "No collective is unfinished in these dumps",
             "All ranks that left one have called the same collectives.",
             "If the job is stuck, it is outside communication: take each rank's stack with `py-spy "
@@ -134,21 +134,23 @@ def _without_culprit(entry: Entry | None, waiting: Waiting, into: Recording) -> 
         else "Suspect the network or NCCL. Run again with NCCL_DEBUG=WARN, and with "
         "TORCH_NCCL_ENABLE_TIMING=1 to see which GPUs begin it. `paceline probe` tests the links."
     )
-    evidence = f"The first is in {_place(entry, waiting)}{_call(entry)}."
-    return into.find("The job is stuck, and these dumps single out no rank", evidence, advice, 1)
+    evidence = f"The first is in {_call_name(entry, waiting)}{_call_inputs(entry)}."
+    return out.add_finding(
+        "The job is stuck, and these dumps single out no rank", evidence, advice, 1
+    )
 
 
-def _place(entry: Entry, waiting: Waiting) -> str:
+def _call_name(entry: Entry, waiting: WaitGraph) -> str:
     members = waiting.members[entry.group]
     purpose = str(entry.process_group[1]) if len(entry.process_group) > 1 else "undefined"
-    group = f"group {entry.group}" if purpose in ("undefined", "") else short(purpose, 48)
+    group = f"group {entry.group}" if purpose in ("undefined", "") else truncate(purpose, 48)
     if entry.peer is not None and entry.peer < len(members):
         way = "a send to" if entry.operation.startswith("send") else "a receive from"
         return f"{way} rank {members[entry.peer]} in {group}"
-    return f"{short(entry.operation, 40)} #{entry.number} of {group} ({named('rank', members)})"
+    return f"{truncate(entry.operation, 40)} #{entry.number} of {group} ({named('rank', members)})"
 
 
-def _call(entry: Entry) -> str:
+def _call_inputs(entry: Entry) -> str:
     shape = "".join("x".join(map(str, each[:8])) for each in entry.input_sizes[:1])
     given = f", on {shape} {''.join(entry.input_dtypes[:1])}" * bool(shape)
     return given + f", called from {entry.caller}" * bool(entry.caller)

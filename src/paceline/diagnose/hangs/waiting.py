@@ -1,4 +1,4 @@
-"""Who waits for whom in a stuck job, and so who is at the root of it."""
+"""Work out which ranks wait for which in a hung job, and so which ranks caused the hang."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from paceline.diagnose.hangs.dumps import Dump, Entry, parse_members
 
 Fault = Literal["absent", "stalled", "silent", "mismatched", "out_of_order", "unstarted"]
 
-# No member can finish one of these before all have begun it.
+# No member can finish one of these collectives before all members have begun it.
 _SYMMETRIC = (
     "all_reduce",
     "allreduce",
@@ -20,7 +20,7 @@ _SYMMETRIC = (
     "all_to_all",
     "barrier",
 )
-_MOST_APART = 1000
+_MAX_SEQ_GAP = 1000
 _SAME_SIZED = ("all_reduce", "allreduce", "_all_gather_base", "_reduce_scatter_base", "broadcast")
 
 
@@ -28,17 +28,16 @@ _SAME_SIZED = ("all_reduce", "allreduce", "_all_gather_base", "_reduce_scatter_b
 class Culprit:
     rank: int
     fault: Fault
-    entry: Entry
-    """What others are stuck in for its sake."""
+    entry: Entry  # the call in which other ranks are stuck because of this rank
 
 
-class Waiting:
+class WaitGraph:
     def __init__(self, dumps: Sequence[Dump]) -> None:
         self._dumps = {each.rank: each for each in dumps}
         self._calls: dict[str, dict[int, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
-        """By group, number and rank."""
+        """The collective calls, by group, sequence number and rank."""
         self._reached: dict[str, dict[int, int]] = defaultdict(dict)
-        """By group and rank: the last collective that it has called."""
+        """The sequence number of the last collective called, by group and rank."""
         for dump in dumps:
             for entry in dump.entries:
                 reached = self._reached[entry.group]
@@ -57,7 +56,7 @@ class Waiting:
             self.members["0"] = sorted([*self._dumps, *self.missing])  # the default group
         self._finished = {dump.rank: _finished(dump) for dump in dumps}
         self._read_statuses()
-        self._laggards: dict[tuple[str, int], list[int]] = {}
+        self._late_ranks: dict[tuple[str, int], list[int]] = {}
         stuck = ((dump.rank, self._first_stuck(dump)) for dump in dumps)
         self.stuck = {rank: entry for rank, entry in stuck if entry}
 
@@ -76,15 +75,15 @@ class Waiting:
         return [found[rank] for rank in sorted(found)]
 
     def _read_statuses(self) -> None:
-        """A dump of only the unfinished calls is silent on a collective that its rank has done."""
+        """Fill in each rank's progress from `pg_status`, for dumps of only unfinished calls."""
         for group, calls in self._calls.items():
             entry = next(iter(calls[max(calls)].values()))
             for rank in self.members[group]:
                 if rank not in self._dumps or rank in self._reached[group]:
                     continue
-                # Members mostly give a group one id, and another group's count would be far off.
+                # Members usually share a group's id, and another group's count is far off.
                 status = self._dumps[rank].status.get(str(entry.pg_id))
-                if status and abs(status.last_enqueued_collective - entry.number) < _MOST_APART:
+                if status and abs(status.last_enqueued_collective - entry.number) < _MAX_SEQ_GAP:
                     self._reached[group][rank] = status.last_enqueued_collective
                     self._finished[rank][group] = status.last_completed_collective
 
@@ -101,16 +100,18 @@ class Waiting:
         )
 
     def _awaited(self, entry: Entry) -> list[int]:
-        """A send's or a receive's peer, or the members that have not called a collective."""
+        """Return the peer of a send or receive, or the members yet to call a collective."""
         members, reached = self.members[entry.group], self._reached[entry.group]
         if not entry.is_collective:
             return [] if entry.peer is None else members[entry.peer : entry.peer + 1]
-        if (key := (entry.group, entry.number)) not in self._laggards:
-            self._laggards[key] = [rank for rank in members if reached.get(rank, -1) < entry.number]
-        return self._laggards[key]
+        if (key := (entry.group, entry.number)) not in self._late_ranks:
+            self._late_ranks[key] = [
+                rank for rank in members if reached.get(rank, -1) < entry.number
+            ]
+        return self._late_ranks[key]
 
     def _stalled(self) -> dict[int, Culprit]:
-        """Peers have finished a later collective with it, yet it has not seen this one finish."""
+        """Find ranks with an unfinished collective although peers have finished a later one."""
         finished: dict[str, int] = {}
         for own in self._finished.values():
             finished |= {group: max(finished.get(group, 0), last) for group, last in own.items()}
@@ -123,7 +124,7 @@ class Waiting:
         }
 
     def _left_behind(self) -> dict[int, Culprit]:
-        """All of its peers have finished the collective that it is in."""
+        """Find ranks that are stuck in a collective that all their peers have finished."""
         return {
             rank: Culprit(rank, "stalled", entry)
             for rank, entry in self.stuck.items()
@@ -136,7 +137,7 @@ class Waiting:
         }
 
     def _signatures(self, entry: Entry) -> dict[str, list[int]]:
-        """The ranks that have made each kind of call under this number."""
+        """Group the ranks by what they called under this entry's sequence number."""
         ranks = defaultdict(list)
         for rank, each in self._calls[entry.group][entry.number].items():
             sized = (each.input_sizes, each.input_dtypes) if each.operation in _SAME_SIZED else ""
@@ -144,7 +145,7 @@ class Waiting:
         return ranks
 
     def _mismatched(self) -> dict[int, Culprit]:
-        """If no call has a majority, all are named."""
+        """Find ranks whose call differs from the majority's. With no majority, blame them all."""
         found: dict[int, Culprit] = {}
         for entry in self._stuck_collectives():
             kinds = sorted(self._signatures(entry).values(), key=len, reverse=True)
@@ -157,7 +158,7 @@ class Waiting:
         return found
 
     def _silent(self) -> dict[int, Culprit]:
-        """Ranks without a dump, if they are few and nobody else is awaited."""
+        """Find ranks without a dump, if they are few and no other rank is awaited."""
         found: dict[int, Culprit] = {}
         for entry in self.stuck.values():
             if (awaited := self._awaited(entry)) and not any(x in self._dumps for x in awaited):
@@ -165,7 +166,7 @@ class Waiting:
         return found if len(self.missing) <= max(len(self._dumps) // 3, 1) else {}
 
     def _out_of_order(self) -> dict[int, Culprit]:
-        """Ranks wait for each other in different collectives. The fewer are taken to be wrong."""
+        """Find ranks that wait for each other in different calls. The minority is blamed."""
         company = Counter((x.group, x.number) for x in self.stuck.values())
         found: dict[int, Culprit] = {}
         for entry in self._stuck_collectives():
@@ -185,7 +186,7 @@ class Waiting:
         return found
 
     def _unstarted(self) -> dict[int, Culprit]:
-        """All have called it, but a few GPUs never got to it."""
+        """Find ranks that enqueued the collective, but whose GPU never started it."""
         found: dict[int, Culprit] = {}
         for entry in self._stuck_collectives():
             calls = self._calls[entry.group][entry.number]
@@ -203,7 +204,7 @@ class Waiting:
 
 
 def _finished(dump: Dump) -> dict[str, int]:
-    """The last collective of each group that it is known to have finished."""
+    """Return, for each group, the last collective that this rank is known to have finished."""
     last: dict[str, int] = {}
     for entry in reversed(dump.entries):
         if entry.is_collective and entry.is_unfinished:

@@ -1,1 +1,1 @@
-"""Logs with a line or a row for each step."""
+"""Analyse step logs, which have a line or a row for each training step."""

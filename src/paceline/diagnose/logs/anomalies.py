@@ -1,25 +1,25 @@
-"""Slow stretches and loss spikes in a whole series, with hindsight."""
+"""Find slow periods and loss spikes in a whole run's series, offline."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.diagnose.arrays import Floats, running_median, stretches
+from paceline.diagnose.arrays import Floats, running_median, true_runs
 
-# Factors of the usual pace, from which each of these counts.
-_LEAST_SLOWDOWN = 1.1  # a stretch
-_STALL = 2.0  # a single step
-_LASTING = 1.15  # a stretch that goes on to the log's end
-_SLOW_START = 1.5  # a stretch that the log begins with
-# What a stretch must last and cost, in lines of the log.
-_LEAST_POINTS, _LEAST_LOST = 4, 3.0
+# Thresholds, as multiples of the normal step time.
+_MIN_SLOWDOWN = 1.1  # for a slow period
+_STALL = 2.0  # for a single step
+_LASTING = 1.15  # for a period that lasts to the end of the log
+_SLOW_START = 1.5  # for a period at the start of the log
+# The minimum length and cost of a slow period, in lines of the log.
+_MIN_POINTS, _MIN_LOST = 4, 3.0
 _LONG_INTERVAL = 20  # steps from one line to the next
-# As shares of the log: a slow start that ends before the one is a warm-up, and a slow end that
-# begins before the other is a lasting rise.
+# Shares of the log. A slow start that ends before the first is a warm-up. A slow end that begins
+# before the second is a lasting rise.
 _WARM_UP, _LONGEST_TAIL = 0.1, 0.67
 _LEVEL_REACH, _LOSS_REACH = 25, 15  # neighbours on each side, in a running median
-# A spike is so many times the loss's usual move, and at least this share of the loss.
-_SPIKE_DEVIATIONS, _LEAST_SPIKE = 8.0, 0.1
+# A spike is this many times the loss's usual change per step, and at least this share of the loss.
+_SPIKE_DEVIATIONS, _MIN_SPIKE = 8.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -27,34 +27,30 @@ class SlowPeriod:
     first_step: int
     last_step: int
     slowdown: float
-    lost: float
-    """In the unit of the times."""
+    lost: float  # the time lost, in the unit of the step times
 
 
 @dataclass(frozen=True)
-class Pace:
+class Slowdowns:
     periods: list[SlowPeriod]
-    stalls: list[SlowPeriod]
-    """Single steps outside the periods."""
+    stalls: list[SlowPeriod]  # single slow steps outside the slow periods
     rises: list[SlowPeriod]
-    """From which the job never came back, as when its batch is made to grow."""
+    """Slowdowns from which the job never recovered, as when its batch size is ramped up."""
     total: float
 
 
 @dataclass(frozen=True)
 class LossSpike:
     first_step: int
-    last_step: int | None
-    """None if the loss never came back."""
+    last_step: int | None  # None if the loss never recovered
     before: float
-    peak: float | None
-    """None if it was not finite."""
+    peak: float | None  # None if the loss was not finite
 
 
-def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
-    """A step is slow if the job has been faster, for its work, both before and since.
+def find_slowdowns(steps: Floats, times: Floats, work: Floats) -> Slowdowns:
+    """Find the steps that took longer per unit of work than the job did both before and after.
 
-    At either end of the log, one of those must do.
+    At either end of the log, one of those two comparisons is enough.
     """
     interval = float(np.median(np.diff(steps, append=steps[-1] + 1)))
     counts = np.diff(steps, prepend=steps[0] - interval).clip(1, 10 * interval)
@@ -63,8 +59,8 @@ def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
     so_far, to_come = np.minimum.accumulate(level), np.minimum.accumulate(level[::-1])[::-1]
     usual = np.maximum(so_far, to_come)
     is_ramped = work[-1] > _SLOW_START * work[0]  # a small batch is slow for its size
-    # A line that stands for many steps is their mean, and so has little noise.
-    least_points = _LEAST_POINTS if interval < _LONG_INTERVAL else 2
+    # A line that covers many steps holds their mean, and so has little noise.
+    least_points = _MIN_POINTS if interval < _LONG_INTERVAL else 2
 
     def period(start: int, stop: int, pace: Floats) -> SlowPeriod:
         own = slice(start, stop)
@@ -74,7 +70,7 @@ def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
 
     def above(pace: Floats, factor: float, earliest: int = 0) -> list[tuple[int, int]]:
         is_above = running_median(paces / pace, min(least_points // 2, reach)) > factor
-        found = _bridged([each for each in stretches(is_above) if each[0] >= earliest])
+        found = _bridged([each for each in true_runs(is_above) if each[0] >= earliest])
         return [(start, stop) for start, stop in found if stop - start >= least_points]
 
     # A warm-up must not be joined to a rise that follows it.
@@ -86,14 +82,14 @@ def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
         for start, stop in above(to_come, _SLOW_START)
         if start == 0 and _WARM_UP * size < stop < size and not is_ramped
     ]
-    candidates += [(*each, usual) for each in above(usual, _LEAST_SLOWDOWN) if each[0]]
+    candidates += [(*each, usual) for each in above(usual, _MIN_SLOWDOWN) if each[0]]
     is_slow, periods = np.zeros(size, bool), []
     for start, stop, pace in candidates:
         found = period(start, stop, pace)
         weight = (found.slowdown - 1) * (stop - start)
         if (
-            found.slowdown >= _LEAST_SLOWDOWN
-            and weight >= _LEAST_LOST
+            found.slowdown >= _MIN_SLOWDOWN
+            and weight >= _MIN_LOST
             and not is_slow[start:stop].any()
         ):
             periods.append(found)
@@ -101,11 +97,11 @@ def find_pace(steps: Floats, times: Floats, work: Floats) -> Pace:
     singles = np.flatnonzero((paces > _STALL * usual) & ~is_slow).tolist()
     stalls = [period(each, each + 1, usual) for each in singles if each]
     periods.sort(key=lambda each: each.first_step)
-    return Pace(periods, stalls, rises, float((times * counts).sum()))
+    return Slowdowns(periods, stalls, rises, float((times * counts).sum()))
 
 
 def _bridged(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Noise can hide a mild slowdown for a moment."""
+    """Join runs that are close together, since noise can briefly hide a mild slowdown."""
     joined: list[tuple[int, int]] = []
     for start, stop in runs:
         if joined:
@@ -118,7 +114,7 @@ def _bridged(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def find_spikes(steps: Floats, losses: Floats) -> list[LossSpike]:
-    """A spike lasts until the loss is back near where it was."""
+    """Find loss spikes. A spike lasts until the loss is back near its earlier level."""
     is_finite = np.isfinite(losses)
     if not is_finite.any():
         return [LossSpike(int(steps[0]), None, 0, None)] if len(steps) else []
@@ -138,7 +134,7 @@ def find_spikes(steps: Floats, losses: Floats) -> list[LossSpike]:
 
 
 def _level_and_margin(losses: Floats) -> tuple[Floats, Floats]:
-    """Where the loss was before each step, and how far above that it would be a spike."""
+    """Return the loss's level before each step, and the margin above it that makes a spike."""
     width, count = 2 * _LOSS_REACH + 1, len(losses)
     padded = np.append(np.full(width, losses[0]), losses)
     level = running_median(padded, _LOSS_REACH)[_LOSS_REACH : _LOSS_REACH + count]
@@ -146,17 +142,17 @@ def _level_and_margin(losses: Floats) -> tuple[Floats, Floats]:
     recent = running_median(np.append(losses[[0, 0]], losses), 2)[: count - 1]
     level = np.minimum(level, np.maximum(np.append(losses[:1], recent), level - np.abs(level) / 2))
     noise = running_median(np.abs(np.diff(losses, prepend=losses[0])), min(2 * width, count - 1))
-    return level, np.maximum(_SPIKE_DEVIATIONS * noise, _LEAST_SPIKE * np.abs(level))
+    return level, np.maximum(_SPIKE_DEVIATIONS * noise, _MIN_SPIKE * np.abs(level))
 
 
 def find_climb(steps: Floats, losses: Floats) -> LossSpike | None:
-    """A loss that has crept up from its best, too slowly to be a spike."""
+    """Find a rise of the loss from its minimum that is too gradual to be a spike."""
     steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
     if len(losses) < 2 * _LOSS_REACH:
         return None
     level = running_median(losses, min(_LOSS_REACH, len(losses) // 16))
     best, noise = int(level.argmin()), np.median(np.abs(np.diff(losses)))
-    margin = max(_LEAST_SPIKE * abs(level[best]), _SPIKE_DEVIATIONS / 2 * noise)
+    margin = max(_MIN_SPIKE * abs(level[best]), _SPIKE_DEVIATIONS / 2 * noise)
     if level[-1] - level[best] <= margin:
         return None
     return LossSpike(int(steps[best]), None, float(level[best]), float(level[-1]))

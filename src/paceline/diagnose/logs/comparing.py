@@ -1,4 +1,4 @@
-"""What differs between two runs' logs."""
+"""Compare two runs' step logs."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -6,18 +6,18 @@ from typing import TypeVar
 import numpy as np
 
 from paceline.diagnose.exhibits import Lines, Table
-from paceline.diagnose.findings import Recording, compare_steps, short
+from paceline.diagnose.findings import Recording, compare_steps, truncate
 from paceline.diagnose.logs.explain import step_timers
-from paceline.diagnose.logs.log import Log
+from paceline.diagnose.logs.log import StepLog
 from paceline.spec.units import duration
 
 T = TypeVar("T")
 
-_MOST_ROWS, _MOST_NAMED = 40, 4
-_LEAST_TIMER_CHANGE = 0.05
+_MAX_ROWS, _MAX_NAMED = 40, 4
+_MIN_TIMER_CHANGE = 0.05
 
 
-def compare(first: Log, second: Log, names: tuple[str, str]) -> Recording:
+def compare(first: StepLog, second: StepLog, names: tuple[str, str]) -> Recording:
     found = Recording("comparison", "The second log against the first")
     logs = {"First": first, "Second": second}
     times = {name: log.step_times() for name, log in logs.items()}
@@ -30,24 +30,25 @@ def compare(first: Log, second: Log, names: tuple[str, str]) -> Recording:
     evidence, advice = _in_words(changes)
     if before and after:
         title, medians_are, share = compare_steps((before, after), names, "run")
-        found.find(title, f"{medians_are}. {evidence}", advice, share)
+        found.add_finding(title, f"{medians_are}. {evidence}", advice, share)
         series = {name: each[:2] for name, each in times.items()}
-        found.exhibits.append(Lines("Step time", "Step", "Seconds", series))
+        found.panels.append(Lines("Step time", "Step", "Seconds", series))
     else:
-        found.find("The two logs cannot be compared in speed", evidence, advice)
+        found.add_finding("The two logs cannot be compared in speed", evidence, advice)
     if losses := {name: log.series("loss") for name, log in logs.items() if log.values.get("loss")}:
-        found.exhibits.append(Lines("Loss", "Step", "Loss", losses))
+        found.panels.append(Lines("Loss", "Step", "Loss", losses))
+    shown = ((name, truncate(one, 40), truncate(other, 40)) for name, one, other in changes)
     rows = [
-        {"What": short(name, 48), "First": short(one, 40) or "-", "Second": short(other, 40) or "-"}
-        for name, one, other in changes
+        {"What": truncate(name, 48), "First": one or "-", "Second": other or "-"}
+        for name, one, other in shown
     ]
-    more = f"--json has the other {len(rows) - _MOST_ROWS:,}." * (len(rows) > _MOST_ROWS)
-    found.exhibits.append(Table("What differs", rows[:_MOST_ROWS], more))
+    more = f"--json has the other {len(rows) - _MAX_ROWS:,}." * (len(rows) > _MAX_ROWS)
+    found.panels.append(Table("What differs", rows[:_MAX_ROWS], more))
     return found
 
 
-def _changes(first: Log, second: Log) -> tuple[dict[str, object], list[tuple[str, ...]]]:
-    """As facts, and as rows of a name and what each log says of it."""
+def _changes(first: StepLog, second: StepLog) -> tuple[dict[str, object], list[tuple[str, ...]]]:
+    """Return the differences as facts, and as (name, first value, second value) rows."""
     settings = _differences(first.settings, second.settings)
     versions = _differences(first.versions, second.versions)
     hosts = [sorted(first.hosts - second.hosts), sorted(second.hosts - first.hosts)]
@@ -60,20 +61,22 @@ def _changes(first: Log, second: Log) -> tuple[dict[str, object], list[tuple[str
     return {"settings": settings, "versions": versions, "hosts": hosts, "timers_ms": timers}, rows
 
 
-def _changed_timers(first: Log, second: Log) -> dict[str, tuple[float | None, float | None]]:
-    """The largest change first."""
+def _changed_timers(
+    first: StepLog, second: StepLog
+) -> dict[str, tuple[float | None, float | None]]:
+    """Return the timers that differ between the logs, the largest change first."""
     timers, gaps = _differences(step_timers(first), step_timers(second)), {}
     for name, both in timers.items():
         shorter, longer = sorted(each or 0 for each in both)
-        if longer - shorter > _LEAST_TIMER_CHANGE * longer:
+        if longer - shorter > _MIN_TIMER_CHANGE * longer:
             gaps[name] = longer - shorter
     return {name: timers[name] for name in sorted(gaps, key=lambda name: -gaps[name])}
 
 
 def _in_words(changes: list[tuple[str, ...]]) -> tuple[str, str]:
-    """The evidence and the advice."""
+    """Return the evidence and the advice for these differences."""
     in_both = [
-        f"{name} ({short(one, 30)}, then {short(other, 30)})"
+        f"{name} ({truncate(one, 30)}, then {truncate(other, 30)})"
         for name, one, other in changes
         if one and other
     ]
@@ -83,7 +86,7 @@ def _in_words(changes: list[tuple[str, ...]]) -> tuple[str, str]:
             "Keep the logs from their start, with NCCL_DEBUG=INFO, to have their settings, "
             "versions and hosts.",
         )
-    listed = "; ".join(in_both[:_MOST_NAMED]) + ", and more" * (len(in_both) > _MOST_NAMED)
+    listed = "; ".join(in_both[:_MAX_NAMED]) + ", and more" * (len(in_both) > _MAX_NAMED)
     return f"They differ in {listed}.", "Change one difference at a time."
 
 

@@ -1,4 +1,4 @@
-"""A step log, as facts, findings and exhibits."""
+"""Turn a step log into facts, findings and charts."""
 
 import re
 from collections.abc import Sequence
@@ -9,24 +9,25 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 from paceline.diagnose.exhibits import Lines, Table
-from paceline.diagnose.findings import LEAST_SHARE, Recording, short
-from paceline.diagnose.logs.anomalies import Pace, SlowPeriod, find_climb, find_pace, find_spikes
-from paceline.diagnose.logs.log import Log
+from paceline.diagnose.findings import MIN_SHARE, Recording, truncate
+from paceline.diagnose.logs import anomalies
+from paceline.diagnose.logs.anomalies import Slowdowns, SlowPeriod
+from paceline.diagnose.logs.log import StepLog
 from paceline.spec.units import counted, duration, runs_of
 
-_MOST_FINDINGS, _MOST_TIMERS = 3, 12
+_MAX_FINDINGS, _MAX_TIMERS = 3, 12
 _TRACE = (
     "A step log cannot say which rank or link it was. Look at the cluster's events for that time, "
     "and trace a few steps on all ranks if it happens again."
 )
-# Megatron's timers that are neither computing nor sums of others.
+# Megatron's timers that measure waiting and are not sums of others, with a title and advice.
 _WAITS = {
     r"(forward|backward)(-backward)?-(send|recv).*": (
         "Stages wait for each other",
         "Use more micro-batches or an interleaved schedule, and even out the stages.",
     ),
     r".*(all-reduce|reduce-scatter|all-gather|grads-sync)": (
-        "Gradients and weights are exchanged in the open",
+        "Gradients and weights are communicated without overlap",
         "Overlap that with --overlap-grad-reduce and --overlap-param-gather. Waiting for a slow "
         "rank or stage shows here too.",
     ),
@@ -56,42 +57,42 @@ _FAILURES = {
 
 
 def explain(
-    log: Log, into: Recording, marks: Sequence[tuple[float, str]] = (), when_slow: str = _TRACE
+    log: StepLog, out: Recording, marks: Sequence[tuple[float, str]] = (), when_slow: str = _TRACE
 ) -> None:
-    """`when_slow` is the advice for a slow stretch."""
+    """Analyse the log's loss, step times and failures. `when_slow` advises on a slow period."""
     log.choose_job()
     steps, times, is_timed = log.step_times()
     loss_steps, losses = log.series("loss")
     last = int(max([*steps[-1:], *loss_steps[-1:]], default=0))
-    into.facts |= {"slow_periods": [], "loss_spikes": []}
-    into.figures |= {"Steps": f"{last:,}"} if last else {}
+    out.facts |= {"slow_periods": [], "loss_spikes": []}
+    out.summary |= {"Steps": f"{last:,}"} if last else {}
     if len(losses):
-        into.figures["Last loss"] = f"{losses[-1]:.4f}"
-        _spikes(log, last, into)
-        into.exhibits.append(Lines("Loss", "Step", "Loss", {"Loss": (loss_steps, losses)}, marks))
+        out.summary["Last loss"] = f"{losses[-1]:.4f}"
+        _spikes(log, last, out)
+        out.panels.append(Lines("Loss", "Step", "Loss", {"Loss": (loss_steps, losses)}, marks))
     if len(steps):
-        pace = find_pace(steps, times, log.work(steps))
-        _pace(pace, is_timed, when_slow, into)
-        into.exhibits.append(_speed(log, (steps, times), pace, marks))
+        pace = anomalies.find_slowdowns(steps, times, log.work(steps))
+        _pace(pace, is_timed, when_slow, out)
+        out.panels.append(_speed(log, (steps, times), pace, marks))
         if is_timed:
-            into.facts["step_time_s"] = step_s = float(np.median(times))
-            into.figures["Median step"] = duration(step_s)
-            _timers(log, step_s, into)
+            out.facts["step_time_s"] = step_s = float(np.median(times))
+            out.summary["Median step"] = duration(step_s)
+            _timers(log, step_s, out)
     elif len(losses):
-        into.find(
+        out.add_finding(
             "The log has no step times",
-            "It has only the loss, so slow stretches cannot be found.",
+            "It has only the loss, so slow periods cannot be found.",
             "Give the run's TensorBoard folder, or its console output with the progress bar.",
         )
-    _sockets(log, into)
-    _endings(log, last, into)
-    into.warnings += [f"{into.name} {each}" for each in log.warnings]
+    _sockets(log, out)
+    _endings(log, last, out)
+    out.warnings += [f"{out.name} {each}" for each in log.warnings]
 
 
 def _speed(
-    log: Log, times: tuple[Floats, Floats], pace: Pace, marks: Sequence[tuple[float, str]]
+    log: StepLog, times: tuple[Floats, Floats], pace: Slowdowns, marks: Sequence[tuple[float, str]]
 ) -> Lines:
-    """The throughput if the log has it, and else each step's time."""
+    """Chart the throughput if the log has it, and otherwise the step time."""
     shaded = [(each.first_step, each.last_step) for each in pace.periods]
     if log.values.get("rate"):
         unit = "Tokens a second" if log.trainer in ("Paceline", "torchtitan") else "As logged"
@@ -101,13 +102,13 @@ def _speed(
     return Lines("Step time", "Step", "Seconds", {"Step time": times}, marks, shaded, log_axes=axes)
 
 
-def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
+def _pace(pace: Slowdowns, is_timed: bool, advice: str, out: Recording) -> None:
     def lost(periods: Sequence[SlowPeriod]) -> tuple[float, str]:
         total = max(sum(each.lost for each in periods), 0)
         share = total / pace.total
         return share, f"{duration(total)}, or " * is_timed + f"{share:.1%} of the run"
 
-    into.facts["slow_periods"] = [
+    out.facts["slow_periods"] = [
         {
             "first_step": x.first_step,
             "last_step": x.last_step,
@@ -116,24 +117,24 @@ def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
         }
         for x in pace.periods
     ]
-    into.facts["lasting_rises"] = [
+    out.facts["lasting_rises"] = [
         {"first_step": x.first_step, "slowdown": x.slowdown} for x in pace.rises
     ]
-    into.facts["lost_share"] = round(lost([*pace.periods, *pace.stalls])[0], 4)
-    if into.facts["lost_share"] >= 0.001:
-        into.figures["Lost to slow steps"] = f"{into.facts['lost_share']:.1%}"
+    out.facts["lost_share"] = round(lost([*pace.periods, *pace.stalls])[0], 4)
+    if out.facts["lost_share"] >= 0.001:
+        out.summary["Lost to slow steps"] = f"{out.facts['lost_share']:.1%}"
     worst = sorted(pace.periods, key=lambda each: -each.lost)
-    for x in worst[:_MOST_FINDINGS]:
+    for x in worst[:_MAX_FINDINGS]:
         share, words = lost([x])
         title = f"Steps {x.first_step:,} to {x.last_step:,} were {x.slowdown:.2f}x slow"
-        into.find(title, f"Against its pace at other times, that cost {words}.", advice, share)
-    if rest := worst[_MOST_FINDINGS:]:
+        out.add_finding(title, f"Against the normal step time, that cost {words}.", advice, share)
+    if rest := worst[_MAX_FINDINGS:]:
         share, words = lost(rest)
         evidence = f"They began at {runs_of((x.first_step for x in rest), 6)}, and cost {words}."
-        into.find("Other stretches were slow too", evidence, advice, share)
-    _stalls([each.first_step for each in pace.stalls], *lost(pace.stalls), into)
+        out.add_finding("Other periods were slow too", evidence, advice, share)
+    _stalls([each.first_step for each in pace.stalls], *lost(pace.stalls), out)
     for rise in pace.rises[:1]:
-        into.find(
+        out.add_finding(
             f"Steps became slower at step {rise.first_step:,}, and stayed so",
             f"They have taken {rise.slowdown:.2f}x as long since, which comes to "
             f"{lost(pace.rises)[1]}.",
@@ -142,8 +143,8 @@ def _pace(pace: Pace, is_timed: bool, advice: str, into: Recording) -> None:
         )
 
 
-def _stalls(steps: list[int], share: float, cost: str, into: Recording) -> None:
-    if not (steps and share >= LEAST_SHARE / 2):
+def _stalls(steps: list[int], share: float, cost: str, out: Recording) -> None:
+    if not (steps and share >= MIN_SHARE / 2):
         return
     gaps = np.diff(steps)
     advice = "Look for saves, evaluations, garbage collection or a slow file system at those steps."
@@ -153,18 +154,18 @@ def _stalls(steps: list[int], share: float, cost: str, into: Recording) -> None:
             "those rarer, or save in the background."
         )
     title = f"{counted(len(steps), 'single step')} took over twice the usual time"
-    into.find(title, f"They are {runs_of(steps, 6)}, and cost {cost}.", advice, share)
+    out.add_finding(title, f"They are {runs_of(steps, 6)}, and cost {cost}.", advice, share)
 
 
-def _spikes(log: Log, last_step: int, into: Recording) -> None:
-    spikes = find_spikes(*log.series("loss"))
-    into.facts["loss_spikes"] = [asdict(each) for each in spikes]
+def _spikes(log: StepLog, last_step: int, out: Recording) -> None:
+    spikes = anomalies.find_spikes(*log.series("loss"))
+    out.facts["loss_spikes"] = [asdict(each) for each in spikes]
     first_step = min(log.values["loss"])
     lengths = [
         (last_step if x.last_step is None else x.last_step) - x.first_step + 1 for x in spikes
     ]
     longest_first = sorted(zip(lengths, spikes, strict=True), key=lambda each: -each[0])
-    for length, spike in longest_first[:_MOST_FINDINGS]:
+    for length, spike in longest_first[:_MAX_FINDINGS]:
         peak = "a value that is not finite" if spike.peak is None else f"{spike.peak:.4g}"
         back = (
             "never came back"
@@ -172,8 +173,8 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
             else f"was back after step {spike.last_step:,}"
         )
         norm = log.values.get("grad_norm", {}).get(spike.first_step)
-        others = f" It is one of {len(spikes):,} spikes." * (len(spikes) > _MOST_FINDINGS)
-        into.find(
+        others = f" It is one of {len(spikes):,} spikes." * (len(spikes) > _MAX_FINDINGS)
+        out.add_finding(
             f"The loss spiked at step {spike.first_step:,}",
             f"It went from {spike.before:.4g} to {peak}, and {back}."
             + (f" The gradient's norm was {norm:.4g}." if norm else "")
@@ -183,8 +184,10 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
             length / (last_step - first_step + 1),
         )
 
-    if all(x.last_step is not None for x in spikes) and (climb := find_climb(*log.series("loss"))):
-        into.find(
+    if all(x.last_step is not None for x in spikes) and (
+        climb := anomalies.find_climb(*log.series("loss"))
+    ):
+        out.add_finding(
             f"The loss has been climbing since step {climb.first_step:,}",
             f"It has gone from {climb.before:.4g} to {climb.peak:.4g}.",
             "Unless the data changed there, go back to a checkpoint and lower the learning rate.",
@@ -192,24 +195,24 @@ def _spikes(log: Log, last_step: int, into: Recording) -> None:
         )
 
 
-def _timers(log: Log, step_s: float, into: Recording) -> None:
+def _timers(log: StepLog, step_s: float, out: Recording) -> None:
     timers = step_timers(log)
-    into.facts["timers_ms"] = timers
-    # Each may be of another rank, so they cannot be added up.
+    out.facts["timers_ms"] = timers
+    # Each timer may come from a different rank, so they cannot be added up.
     for pattern, (title, advice) in _WAITS.items():
         waits = {name: ms for name, ms in timers.items() if re.fullmatch(pattern, name)}
-        if (share := max(waits.values(), default=0) / 1e3 / step_s) >= LEAST_SHARE:
+        if (share := max(waits.values(), default=0) / 1e3 / step_s) >= MIN_SHARE:
             parts = ", ".join(f"{name} {duration(ms / 1e3)}" for name, ms in [*waits.items()][:3])
-            into.find(title, f"In a step of {duration(step_s)}: {parts}.", advice, share)
+            out.add_finding(title, f"In a step of {duration(step_s)}: {parts}.", advice, share)
     rows = [
         {"Timer": name, "Median": duration(ms / 1e3), "Of a step": f"{ms / 1e3 / step_s:.1%}"}
-        for name, ms in [*timers.items()][:_MOST_TIMERS]
+        for name, ms in [*timers.items()][:_MAX_TIMERS]
     ]
-    into.exhibits.append(Table("Megatron's timers", rows, "Some include others."))
+    out.panels.append(Table("Megatron's timers", rows, "Some include others."))
 
 
-def step_timers(log: Log) -> dict[str, float]:
-    """The medians, longest first, of those that are not about setting up, saving or evaluating."""
+def step_timers(log: StepLog) -> dict[str, float]:
+    """Return each timer's median ms, longest first, without setup, saving and evaluation."""
     timers = {
         name: median(each)
         for name, each in log.timers.items()
@@ -218,16 +221,16 @@ def step_timers(log: Log) -> dict[str, float]:
     return dict(sorted(timers.items(), key=lambda item: -item[1]))
 
 
-def _sockets(log: Log, into: Recording) -> None:
-    """Within one machine NCCL names a network, and does not use it."""
-    into.facts["uses_sockets"] = "sockets" in log.network and (
+def _sockets(log: StepLog, out: Recording) -> None:
+    """Report a fallback to TCP sockets. On one node, NCCL names a network but does not use it."""
+    out.facts["uses_sockets"] = "sockets" in log.network and (
         len(log.hosts) > 1 or "between nodes" in log.network
     )
-    if into.facts["uses_sockets"]:
+    if out.facts["uses_sockets"]:
         said = " ".join(
             f'"{log.network[kind]}"' for kind in ("reason", "sockets") if kind in log.network
         )
-        into.find(
+        out.add_finding(
             "NCCL has fallen back to TCP sockets between nodes",
             f"{said} Sockets are often ten times slower than RDMA, but a log cannot say what that "
             "costs here.",
@@ -237,21 +240,16 @@ def _sockets(log: Log, into: Recording) -> None:
         )
 
 
-def _endings(log: Log, last_step: int, into: Recording) -> None:
+def _endings(log: StepLog, last_step: int, out: Recording) -> None:
     for kind, line in log.failures.items():
         title, advice = _FAILURES[kind]
-        into.find(
-            title,
-            f'The log says: "{short(line, 300)}"',
-            advice,
-            1,
-            "memory" if kind == "memory" else "time",
-        )
-    into.facts["failures"] = list(log.failures)
-    into.facts["steps_taken_again"] = again = sum(reached - to for to, reached in log.restarts)
+        evidence = f'The log says: "{truncate(line, 300)}"'
+        out.add_finding(title, evidence, advice, 1, "memory" if kind == "memory" else "time")
+    out.facts["failures"] = list(log.failures)
+    out.facts["steps_taken_again"] = again = sum(reached - to for to, reached in log.restarts)
     if again:
         to, reached = log.restarts[0]
-        into.find(
+        out.add_finding(
             f"{counted(again, 'step')} had to be taken again",
             f"The log goes back {counted(len(log.restarts), 'time')}, first from step {reached:,} "
             f"to {to:,}.",

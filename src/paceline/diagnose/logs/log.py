@@ -1,4 +1,4 @@
-"""A run's steps, whatever wrote them down."""
+"""A run's metrics by step, in one form for every trainer."""
 
 import math
 import re
@@ -12,14 +12,14 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 
-_MOST_STEP, _LARGEST = 1 << 40, 1e30
-_LEAST_REDONE_LINES = 10  # that a log must go back by, for that to be a restart
+_MAX_STEP, _LARGEST = 1 << 40, 1e30
+_MIN_REDONE_LINES = 10  # a log that goes back by more lines than this has restarted
 
 _STEP_TIME = (
     r"(train_)?((step|iter|iteration)_(time|duration)|(elapsed_)?time_per_(step|iteration))"
 )
 _LONGEST_STEP_S = 1e5
-# What trainers call each quantity, and the factor to Paceline's unit.
+# Trainers' names for each quantity, and the factor that converts it to Paceline's unit.
 _NAMES = {
     r"(lm_|train_|training_|(loss_metrics_)?global_avg_)?loss": ("loss", 1),
     r"(train_)?grad(ient)?_norm": ("grad_norm", 1),
@@ -38,7 +38,7 @@ STEP_NAMES = r"(?:train_|trainer_)?(?:global_)?(?:steps?|iter|iteration)"
 
 @cache
 def quantity(name: str) -> tuple[str, float] | None:
-    """`step`, or one of `_NAMES`' values."""
+    """Return the quantity that a logged name stands for and its unit's factor, if it is known."""
     plain = re.sub(r"[^a-z0-9]+", "_", name[:200].lower()).strip("_")
     if re.fullmatch(STEP_NAMES, plain):
         return "step", 1
@@ -46,7 +46,7 @@ def quantity(name: str) -> tuple[str, float] | None:
 
 
 def number(value: Any) -> float | None:
-    """None if it is no number. What is not finite is NaN, since a loss may be that."""
+    """Parse a number, or return None. Huge and infinite values become NaN, as for a bad loss."""
     try:
         found = None if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -61,12 +61,12 @@ class _Job(NamedTuple):
 
 
 @dataclass
-class Log:
+class StepLog:
     trainer: str = ""
     values: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
-    """By quantity and step. A step that was taken again has its last values."""
+    """The values by quantity and step. A step that was repeated has its latest values."""
     timers: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """In milliseconds, on the slowest rank."""
+    """The samples of each of Megatron's timers, in milliseconds on the slowest rank."""
     settings: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     hosts: set[str] = field(default_factory=set)
@@ -75,15 +75,14 @@ class Log:
     failures: dict[str, str] = field(default_factory=dict)
     """The first line of each kind that says why the job ended."""
     restarts: list[tuple[int, int]] = field(default_factory=list)
-    """The step that each went back to, and the one that had been reached."""
+    """For each restart, the step that it went back to and the step that had been reached."""
     warnings: list[str] = field(default_factory=list)
     _reached: int = 0
-    _earlier: _Job | None = None
-    """The longest of those that came before the log last began again."""
+    _earlier: _Job | None = None  # the longest of the attempts before the log last started over
 
     def add(self, step: Any, named: Iterable[tuple[str, Any]]) -> None:
-        """Take the values whose names are known."""
-        if (at := number(step)) is None or not 0 <= at < _MOST_STEP:
+        """Record one step's values, skipping those whose names are unknown."""
+        if (at := number(step)) is None or not 0 <= at < _MAX_STEP:
             return
         found = [(quantity(name) or ("", 1), number(given)) for name, given in named]
         if any(kind == "loss" and value is not None for (kind, _), value in found):
@@ -93,7 +92,7 @@ class Log:
                 self.values[kind][int(at)] = value * factor
 
     def choose_job(self) -> None:
-        """Where the log begins again and gets less far, that is another job. Keep the longest."""
+        """Keep the longest job. A log that starts over and gets less far holds a second job."""
         if self._earlier and self._earlier.reached > self._reached:
             self.warnings.append(
                 f"begins again after step {self._earlier.reached:,}, and then gets only to step "
@@ -103,13 +102,13 @@ class Log:
         self._earlier = None
 
     def _note_restart(self, step: int) -> None:
-        """Ranks' lines may be a little out of order."""
+        """Record a restart if the steps go far back. Ranks' lines may be slightly out of order."""
         losses = self.values["loss"]
         if (
             step in losses
-            and (self._reached - step) * len(losses) > _LEAST_REDONE_LINES * self._reached
+            and (self._reached - step) * len(losses) > _MIN_REDONE_LINES * self._reached
         ):
-            if step == next(iter(losses)):  # the first of all, so it may be another job
+            if step == next(iter(losses)):  # the very first step, so this may be another job
                 if not self._earlier or self._reached >= self._earlier.reached:
                     self._earlier = _Job(self.values, [*self.restarts], self._reached)
                 self.values = defaultdict(dict)
@@ -118,7 +117,7 @@ class Log:
         self._reached = max(self._reached, step)
 
     def work(self, steps: Floats) -> Floats:
-        """The size of each of these steps, or all ones. Tokens may be a running total."""
+        """Return each step's batch size or tokens, or ones. Running totals are differenced."""
         known, sizes = self.series("work")
         if len(known) > 2 and (np.diff(sizes) > 0).all():
             sizes = np.diff(sizes, prepend=np.nan) / np.diff(known, prepend=np.nan)
@@ -127,17 +126,17 @@ class Log:
         return sizes if len(sizes) == len(steps) and (sizes >= 1).all() else np.ones(len(steps))
 
     def series(self, name: str) -> tuple[Floats, Floats]:
-        """The steps, and the values."""
+        """Return the steps and the values of one quantity."""
         items = sorted(self.values.get(name, {}).items())
         steps, values = np.array(items, float).reshape(-1, 2).T
         return steps, values
 
     def step_times(self) -> tuple[Floats, Floats, bool]:
-        """The steps, their times, and whether those are seconds and not just in proportion."""
+        """Return the steps, their times, and whether the times are seconds or only relative."""
         steps, times = self.series("seconds")
         if not len(steps):
             steps, times = self.series("clock")
-            # A `time` that does not climb is each step's own.
+            # A `time` column that does not keep rising is each step's duration, not a clock.
             if 3 * (np.diff(times) < 0).sum() < len(times) - 1 and np.diff(times).any():
                 steps, times = steps[1:], np.diff(times) / np.diff(steps)
             elif times.max(initial=0) > _LONGEST_STEP_S:

@@ -8,12 +8,12 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from paceline.diagnose.logs.log import Log, number, quantity
-from paceline.diagnose.sources import Source
+from paceline.diagnose.logs.log import StepLog, number, quantity
+from paceline.diagnose.sources import InputFile
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.text_files import find_header, table_rows
 
-MOST_TABLE_BYTES = 1 << 30
+MAX_TABLE_BYTES = 1 << 30
 _STEP_COLUMN = (
     r'(?<![^,;\t|\r\n])[ "]{0,9}(?:train/|trainer/|_)?(?:global[_ ])?(?:steps?|iter|iteration)'
     r'[ "]{0,9}(?=[,;\t|]|\r?$)'
@@ -22,13 +22,13 @@ _BLANK = ("", "-", "na", "n/a", "#n/a", "null", "none")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
-def read_csv(source: Source) -> Log | None:
+def read_csv(source: InputFile) -> StepLog | None:
     header = find_header(source.head_text, _STEP_COLUMN)
     if header is None or not re.search("[,;\t|]", header[0]):
         return None
-    text, log = "".join(source.texts(MOST_TABLE_BYTES)), Log("CSV")
+    text, log = "".join(source.texts(MAX_TABLE_BYTES)), StepLog("CSV")
     has_commas = header[0].count(",") >= max(map(header[0].count, ";\t|"))
-    # TensorBoard's download has one quantity, as `Value`, and names it in the file's name.
+    # A CSV from TensorBoard has one quantity, as `Value`, whose tag is in the file name.
     tag = re.split(r"tag[-_]", source.path.name.partition(".csv")[0])[-1]
     for line, cells in table_rows(text, find_header(text, _STEP_COLUMN) or header, source.path):
         names = {
@@ -48,7 +48,7 @@ def read_csv(source: Source) -> Log | None:
 
 
 def _column(name: str, tag: str) -> str:
-    """Weights & Biases puts the run's name first."""
+    """Return a column's metric name. Weights & Biases prefixes it with the run's name."""
     return tag if name == "value" else name.rpartition("_-_")[2]
 
 
@@ -64,8 +64,8 @@ def _cell(cell: str, has_commas: bool) -> float | None:
     return None
 
 
-def read_json(content: Any) -> Log | None:
-    """transformers' trainer_state.json, Megatron's golden values, or a list of records."""
+def read_json(content: Any) -> StepLog | None:
+    """Read transformers' trainer_state.json, Megatron's golden values, or a list of records."""
     if isinstance(content, list):
         return _of_records(content, "JSON")
     if not isinstance(content, dict):
@@ -77,21 +77,23 @@ def read_json(content: Any) -> Log | None:
         )
         log.settings = {k: str(v) for k, v in content.items() if isinstance(v, int | float | str)}
         return log
-    log = Log("Megatron")
+    log = StepLog("Megatron")
     for name, series in content.items():
         values = series.get("values") if isinstance(series, dict) else None
         if isinstance(values, list):
             first, interval = (
                 number(series.get(key)) or 0 for key in ("start_step", "step_interval")
             )
-            values = {first + place * (interval or 1): value for place, value in enumerate(values)}
+            values = {
+                first + offset * (interval or 1): value for offset, value in enumerate(values)
+            }
         for step, value in values.items() if isinstance(values, dict) else ():
-            if value != "nan":  # which stands for a step that was not logged
+            if value != "nan":  # "nan" marks a step that was not logged
                 log.add(step, [(name, value)])
     return log
 
 
-def read_json_lines(source: Source) -> Log:
+def read_json_lines(source: InputFile) -> StepLog:
     def records() -> Iterator[Any]:
         for line in source.lines():
             with suppress(ValueError, RecursionError):
@@ -100,8 +102,8 @@ def read_json_lines(source: Source) -> Log:
     return _of_records(records(), "JSON lines")
 
 
-def _of_records(records: Any, trainer: str) -> Log:
-    log = Log(trainer)
+def _of_records(records: Any, trainer: str) -> StepLog:
+    log = StepLog(trainer)
     for record in records:
         if isinstance(record, dict):
             log.add(_step(record), record.items())
@@ -112,8 +114,8 @@ def _step(record: dict[str, Any]) -> Any:
     return next((value for name, value in record.items() if quantity(name) == ("step", 1)), None)
 
 
-def read_events(source: Source, log: Log) -> None:
-    """Add to the log, since a run that was resumed leaves several files."""
+def read_events(source: InputFile, log: StepLog) -> None:
+    """Add a TensorBoard event file to `log`. A resumed run leaves several such files."""
     require_extra("tensorboard", f"Reading {source.path}")
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
@@ -136,20 +138,20 @@ def _scalar(value: Any) -> float | None:
     return numbers[0] if len(numbers) == 1 else None
 
 
-def _records(source: Source) -> Iterator[bytes]:
+def _records(source: InputFile) -> Iterator[bytes]:
     pending = bytearray()
     for chunk in source.chunks():
         pending += chunk
-        place = 0
-        while (end := _record_end(pending, place)) <= len(pending):
-            yield bytes(pending[place + 12 : end - 4])
-            place = end
-        del pending[:place]
-        if len(pending) > MOST_TABLE_BYTES >> 2:
+        offset = 0
+        while (end := _record_end(pending, offset)) <= len(pending):
+            yield bytes(pending[offset + 12 : end - 4])
+            offset = end
+        del pending[:offset]
+        if len(pending) > MAX_TABLE_BYTES >> 2:
             break
-    source.is_cut |= bool(pending)
+    source.is_truncated |= bool(pending)
 
 
 def _record_end(content: bytearray, start: int) -> int:
-    """A TFRecord is a length of 8 bytes and a checksum of 4, then the data and another checksum."""
+    """Return a TFRecord's end: it has an 8-byte length, then data between 4-byte checksums."""
     return start + 16 + int.from_bytes(content[start : start + 8], "little")

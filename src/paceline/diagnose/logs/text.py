@@ -1,4 +1,4 @@
-"""Read what Megatron, torchtitan, transformers, NCCL or someone's own loop has printed."""
+"""Parse the console output of Megatron, torchtitan, transformers, NCCL or a custom loop."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from paceline.diagnose.logs.log import Log, number, quantity
+from paceline.diagnose.logs.log import StepLog, number, quantity
 
-_MOST_LINES_TO_A_SIGN = 2_000_000  # that a file is a step log at all
-_MOST_NOTES = 10_000  # of settings, timers or progress bars
-_TELLING = {"loss", "seconds", "clock", "rate"}  # a line with none of these is no step's
-_LEAST_TICK_S = 20  # from which a progress bar's clock is finer than its rate
+_MAX_UNKNOWN_LINES = 2_000_000  # give up on a file that shows no step or host by then
+_MAX_NOTES = 10_000  # of settings, timers or progress bars
+_STEP_QUANTITIES = {"loss", "seconds", "clock", "rate"}  # a step's line has one of these
+_MIN_TICK_S = 20  # per update, above which a progress bar's clock is finer than its rate
 _NUMBER = r"([-+]?(?:\d[\d,]{0,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|nan|inf))"
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 _MEGATRON = re.compile(r"iteration\s{1,20}(\d{1,12})\s{0,20}/\s{0,20}\d{1,12}\s{0,20}\|")
@@ -54,25 +54,25 @@ _RANKS_TIMER = re.compile(r"\s([\w/-]{1,80}):\s*$|\srank\s{1,9}\d{1,9}: ([\d.]{1
 _HOST = re.compile(r"^([a-z][\w.-]{0,60}): ")
 
 
-def read_text_log(lines: Iterable[str]) -> Log:
+def read_text_log(lines: Iterable[str]) -> StepLog:
     reader = _Reader()
     for count, line in enumerate(lines):
-        reader.take(_COLOUR.sub("", line) if "\x1b" in line else line)
-        if count == _MOST_LINES_TO_A_SIGN and not (reader.log.values or reader.log.hosts):
+        reader.read_line(_COLOUR.sub("", line) if "\x1b" in line else line)
+        if count == _MAX_UNKNOWN_LINES and not (reader.log.values or reader.log.hosts):
             break
     return reader.finish()
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.log = Log()
-        self._bars: dict[str, Log] = {}
-        """By their totals, as evaluating and loading draw bars too."""
+        self.log = StepLog()
+        self._bars: dict[str, StepLog] = {}
+        """The progress bars by their totals, since evaluation and loading draw bars too."""
         self._reports: list[list[tuple[str, str]]] = []
         self._report_steps: list[int] = []
         self._timed, self._is_first_rank = "", True
 
-    def take(self, line: str) -> None:
+    def read_line(self, line: str) -> None:
         log = self.log
         if match := _MEGATRON.search(line):
             log.trainer = "Megatron"
@@ -90,7 +90,7 @@ class _Reader:
         elif " .." in line and (match := _DOTTED.search(line)):
             if match[2] and (timer := _TIMER.match(match[3])):
                 self._timer(match[1], timer[1])
-            elif len(log.settings) < _MOST_NOTES:
+            elif len(log.settings) < _MAX_NOTES:
                 log.settings[match[1]] = match[3].strip()
         elif " = " in line and (match := _SETTING.search(line)):
             log.settings[match[1]] = match[2]
@@ -102,8 +102,8 @@ class _Reader:
         if "ersion" in line:
             log.versions |= {name.lower(): version for name, version in _VERSION.findall(line)}
 
-    def finish(self) -> Log:
-        """Put transformers' reports together with the bar that went on longest."""
+    def finish(self) -> StepLog:
+        """Return the log, after matching transformers' reports with the longest progress bar."""
         if not self._reports:
             return self.log
         log, steps, count = self.log, self._report_steps, len(self._reports)
@@ -113,10 +113,10 @@ class _Reader:
                 max(x.values["clock"].values(), default=0),
                 max(x.values["clock"], default=0),
             ),
-            default=Log(),
+            default=StepLog(),
         )
         if len(steps) < count or any(one >= other for one, other in pairwise(steps)):
-            # The two went through buffers of their own, or there was no bar.
+            # The reports and the bar were buffered separately, or there was no bar.
             interval = max(max(bar.values["clock"], default=0) // count, 1)
             steps = [interval * (1 + each) for each in range(count)]
         if not self._bars:
@@ -127,13 +127,13 @@ class _Reader:
             log.add(step, pairs)
         log.trainer, log.values = "transformers", log.values | bar.values
         # A bar's clock has whole seconds, and its rate is smoothed. The finer is used.
-        if (clock := log.values["clock"]) and max(clock.values()) > _LEAST_TICK_S * len(clock):
+        if (clock := log.values["clock"]) and max(clock.values()) > _MIN_TICK_S * len(clock):
             log.values.pop("seconds", None)
         return log
 
     def _pairs(self, step: str, line: str) -> None:
         pairs = [_in_seconds(*each) for each in _PAIR.findall(line)]
-        if not any(_TELLING & {*(quantity(name) or ())} for name, _ in pairs):
+        if not any(_STEP_QUANTITIES & {*(quantity(name) or ())} for name, _ in pairs):
             return
         # Every rank may print the step, and the first to do so counts.
         if (stamp := _STAMP.search(line)) and int(step) not in self.log.values.get("clock", ()):
@@ -142,13 +142,13 @@ class _Reader:
                 pairs.insert(0, ("timestamp", moment.timestamp()))
         if " tps: " in line or " wps: " in line:
             self.log.trainer = "torchtitan"
-            pairs = [each for each in pairs if each != ("loss", -1)]  # of a stage that has none
+            pairs = [each for each in pairs if each != ("loss", -1)]  # a stage with no loss
         self.log.add(step, pairs)
 
     def _transformers(self, line: str) -> None:
-        """Its reports have no step. That is on the progress bar, which is drawn anew after each."""
-        if (match := _BAR.search(line)) and len(self._bars) < _MOST_NOTES:
-            bar, step = self._bars.setdefault(match[2], Log()), int(match[1])
+        """Parse a transformers line. A report's step is on the progress bar that follows it."""
+        if (match := _BAR.search(line)) and len(self._bars) < _MAX_NOTES:
+            bar, step = self._bars.setdefault(match[2], StepLog()), int(match[1])
             self._report_steps += [step] * (len(self._reports) - len(self._report_steps))
             if step not in bar.values["clock"]:
                 parts = enumerate(reversed(match[3].split(":")))
@@ -163,12 +163,12 @@ class _Reader:
         if (
             (found := number(value)) is not None
             and found >= 0
-            and len(self.log.timers) < _MOST_NOTES
+            and len(self.log.timers) < _MAX_NOTES
         ):
             self.log.timers[name].append(found)
 
     def _ranks_timer(self, name: str | None, value: str | None) -> None:
-        """Under --timing-log-option=all, a timer's name has a line, and then each rank's time."""
+        """Parse --timing-log-option=all, which prints a timer's name and then a line per rank."""
         if name:
             self._timed, self._is_first_rank = name, True
         elif self._timed and value:
@@ -190,7 +190,7 @@ class _Reader:
 
 
 def _in_seconds(name: str, text: str, unit: str) -> tuple[str, float]:
-    """A `time` with a unit is a step's. modded-nanogpt's `train_time` adds up."""
+    """Convert to seconds. `time` with a unit is per step; modded-nanogpt's `train_time` adds up."""
     name = {"train_time": "elapsed", "time": "dt" if unit else name}.get(name, name)
     return name, float(text.replace(",", "")) / (1e3 if unit == "ms" else 1)
 

@@ -1,1 +1,1 @@
-"""Snapshots of the CUDA allocator."""
+"""Analyse snapshots of PyTorch's CUDA caching allocator."""

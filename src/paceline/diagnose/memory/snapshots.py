@@ -1,4 +1,4 @@
-"""One device's memory, followed back from the state in which its snapshot was taken."""
+"""Rebuild a device's allocation history from a memory snapshot, and find leaks in it."""
 
 import re
 from collections import Counter
@@ -9,19 +9,22 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from paceline.diagnose.arrays import Floats, Ints
-from paceline.diagnose.sources import Source
+from paceline.diagnose.arrays import Floats, Ints, group_indices
+from paceline.diagnose.sources import InputFile
 from paceline.spec.errors import UserError
 
 _Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 _LIBRARY = re.compile(r"[/\\](?:torch|triton|einops|contextlib\.py)(?:[/\\]|$)|^<frozen")
 _BACKWARD = re.compile(r"(\w{1,60}Backward\d?|AccumulateGrad)::apply")
-_MOST_FRAMES = 512
+_MAX_FRAMES = 512
 
 EARLIER, NO_STACK = "before the record began", "no recorded stack"
+_MIN_STEPS = 3
+_MIN_SPREAD = 0.6  # the share of the history that the steps must cover
+_MAX_UNEVEN = 0.2  # the share by which a step's length may differ from the median
 
 
-class Block(msgspec.Struct):
+class MemoryBlock(msgspec.Struct):
     size: _Bytes
     state: str = ""
     address: int | None = None
@@ -29,15 +32,15 @@ class Block(msgspec.Struct):
     frames: Any = None
 
 
-class Segment(msgspec.Struct):
+class MemorySegment(msgspec.Struct):
     total_size: _Bytes
     address: int = 0
     device: int = 0
     is_expandable: bool = False
-    blocks: list[Block] = []
+    blocks: list[MemoryBlock] = []
 
 
-class Action(msgspec.Struct, gc=False):
+class AllocatorEvent(msgspec.Struct, gc=False):
     action: str
     addr: int = 0
     size: _Bytes = 0
@@ -46,26 +49,24 @@ class Action(msgspec.Struct, gc=False):
     frames: Any = None
 
 
-class _Content(msgspec.Struct):
-    segments: list[Segment] = []
-    device_traces: list[list[Action]] = []
+class _Snapshot(msgspec.Struct):
+    segments: list[MemorySegment] = []
+    device_traces: list[list[AllocatorEvent]] = []
 
 
 @dataclass(frozen=True)
 class History:
-    """Moment 0 is before the first action, and moment n after the nth."""
+    """One device's allocations over time. Moment 0 is the start, and moment n follows action n."""
 
     device: int
-    actions: list[Action]
-    segments: list[Segment]
+    actions: list[AllocatorEvent]
+    segments: list[MemorySegment]
     sizes: Ints
-    """Of each allocation, as it was asked for."""
+    """The requested bytes of each allocation. `born`, `died` and `frames` are indexed alike."""
     born: Ints
-    died: Ints
-    """The first moment without it, which for one that is left is past the last."""
+    died: Ints  # the first moment after the free, or one past the last moment if it was never freed
     frames: list[Any]
-    allocated: Ints
-    """At each moment."""
+    allocated: Ints  # the bytes in use at each moment
     reserved: Ints
 
     @property
@@ -80,7 +81,7 @@ class History:
         return np.flatnonzero((self.born <= moment) & (moment < self.died))
 
     def by_site(self, allocations: Ints) -> tuple[Counter[str], Counter[str]]:
-        """The bytes, and how many allocations."""
+        """Return the bytes and the number of these allocations for each call site."""
         sizes, counts = Counter[str](), Counter[str]()
         for each in allocations.tolist():
             site = call_site(self.frames[each])
@@ -96,11 +97,11 @@ def is_snapshot(content: Any) -> bool:
     return isinstance(content, dict) and "segments" in content
 
 
-def read_snapshot(content: Any, source: Source) -> History:
-    """Of the device that ran out, or else of that with the highest peak."""
+def read_snapshot(content: Any, source: InputFile) -> History:
+    """Return the history of the device that ran out of memory, or else had the highest peak."""
     try:
         parsed = msgspec.convert(
-            {"segments": content} if isinstance(content, list) else content, _Content
+            {"segments": content} if isinstance(content, list) else content, _Snapshot
         )
     except ValueError as error:
         raise UserError(f"{source.path} is a damaged memory snapshot: {error}.") from None
@@ -119,8 +120,8 @@ def read_snapshot(content: Any, source: Source) -> History:
     )
 
 
-def _history(device: int, actions: list[Action], segments: list[Segment]) -> History:
-    """Backwards, since the record is a ring that may have lost its beginning."""
+def _history(device: int, actions: list[AllocatorEvent], segments: list[MemorySegment]) -> History:
+    """Replay the actions backwards, since they are a ring buffer that may have lost its start."""
     last = len(actions)
     rows: list[list[Any]] = []  # size, born, died and frames
     live: dict[int, list[Any]] = {}
@@ -149,23 +150,14 @@ def _history(device: int, actions: list[Action], segments: list[Segment]) -> His
     np.add.at(changes, born, sizes)
     np.add.at(changes, died, -sizes)
     reserved = grown.cumsum() - grown.sum() + sum(each.total_size for each in segments) % (1 << 62)
-    return History(
-        device,
-        actions,
-        segments,
-        sizes,
-        born,
-        died,
-        [row[3] for row in rows],
-        changes.cumsum()[:-1],
-        reserved,
-    )
+    frames, allocated = [row[3] for row in rows], changes.cumsum()[:-1]
+    return History(device, actions, segments, sizes, born, died, frames, allocated, reserved)
 
 
 def call_site(frames: Any) -> str:
-    """The innermost line of the user's own code, or else the best that there is."""
+    """Return the innermost line of user code in a stack, or else the most useful frame."""
     fallback = ""
-    for frame in islice(frames, _MOST_FRAMES) if isinstance(frames, list) else ():
+    for frame in islice(frames, _MAX_FRAMES) if isinstance(frames, list) else ():
         file, name, line = (
             frame.get(key) if isinstance(frame, dict) else None
             for key in ("filename", "name", "line")
@@ -180,3 +172,42 @@ def call_site(frames: Any) -> str:
         elif "::apply" in name and (node := _BACKWARD.search(name)):
             return f"the backward pass ({node[1]})"
     return fallback or ("a stack without Python" if frames else NO_STACK)
+
+
+@dataclass(frozen=True)
+class Growth:
+    moments: Ints  # the same moment in each step
+    bytes_per_step: int
+    kept: Ints  # the allocations that were made after the first step and never freed
+
+
+def find_growth(history: History) -> Growth | None:
+    """Infer the steps, which a snapshot does not mark, and measure the growth per step.
+
+    A step is the longest period at which some allocation recurs through most of the history.
+    """
+    made = np.flatnonzero(history.born > 0)
+    depths = [
+        len(each) if isinstance(each, list) else 0 for each in (history.frames[n] for n in made)
+    ]
+    kinds = history.sizes[made] * 1024 + np.minimum(np.array(depths, np.int64), 1023)
+    recurring = (np.sort(history.born[made[rows]]) for rows in group_indices(kinds).values())
+    regular = [each for each in recurring if _is_regular(each, len(history.actions))]
+    if not regular:
+        return None
+    moments = min(regular, key=lambda each: (len(each), history.allocated[each].sum()))
+    # The first step also allocates the optimizer state, so it is skipped.
+    rises = np.diff(history.allocated[moments])[1:]
+    is_left = history.died > len(history.actions)
+    kept = np.flatnonzero(is_left & (history.born >= moments[1]) & (history.born < moments[-1]))
+    is_growing = (rises > 0).mean() > 0.5 and len(kept)
+    return Growth(moments, int(rises.mean()) if is_growing else 0, kept)
+
+
+def _is_regular(moments: Ints, count: int) -> bool:
+    if len(moments) < _MIN_STEPS:
+        return False
+    periods = np.diff(moments)
+    period = np.median(periods)
+    is_even = (np.abs(periods[1:] - period) <= _MAX_UNEVEN * period).all()
+    return bool(is_even and period * len(moments) >= _MIN_SPREAD * count)

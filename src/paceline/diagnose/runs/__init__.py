@@ -1,1 +1,1 @@
-"""Paceline's own run folders."""
+"""Analyse Paceline's own run folders."""

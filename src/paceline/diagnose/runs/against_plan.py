@@ -1,4 +1,4 @@
-"""Hold a run against its plan, term by term."""
+"""Compare a run's measured time and memory with its plan, term by term."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.diagnose.arrays import totals
+from paceline.diagnose.arrays import sum_by_key
 from paceline.diagnose.exhibits import Table
 from paceline.diagnose.findings import Recording
-from paceline.diagnose.runs.records import Run
+from paceline.diagnose.runs.records import RunRecords
 from paceline.spec.units import duration
 
-_LEAST_MISS = 0.1  # of a step: about the planner's own error
+_MIN_MISS = 0.1  # of a step: about the planner's own error
 _HEADINGS = {
     "step_time": "Step",
     "passes": "Passes",
@@ -20,7 +20,7 @@ _HEADINGS = {
     "optimizer": "Optimiser",
     "between_steps": "Between steps",
 }
-# How a finding names each term, and its advice.
+# For each term, its name in a finding and the advice.
 _TERMS = {
     "passes": (
         "the passes",
@@ -44,7 +44,7 @@ _TERMS = {
 
 
 def _term_of(part: str) -> str:
-    """The measured term that holds a part of a plan."""
+    """Return the measured term under which a part of the planned step time falls."""
     if part.endswith("traffic") or part in ("pipeline bubble", "tied embeddings", "weight copies"):
         return "waiting"
     if part in ("optimizer", "offloading"):
@@ -57,32 +57,32 @@ class _Pair(NamedTuple):
     measured: float
 
 
-def compare(run: Run, into: Recording) -> None:
+def compare(run: RunRecords, out: Recording) -> None:
     if not (tokens := sum(each.tokens for each in run.usual)):
         return
     plan, token_s = run.plan, sum(each.step_time_s for each in run.usual) / tokens
     step = _Pair(plan.step_time_s, token_s * plan.tokens_per_s * plan.step_time_s)
     terms, memory = _terms(run, step.measured), _memory_gib(run)
     times = {"step_time": step} | terms
-    into.facts["plan"] = {f"{name}_s": each._asdict() for name, each in times.items()}
-    into.facts["plan"]["peak_memory_gib"] = memory._asdict()
+    out.facts["plan"] = {f"{name}_s": each._asdict() for name, each in times.items()}
+    out.facts["plan"]["peak_memory_gib"] = memory._asdict()
     rows = [_row(_HEADINGS[name], each, duration) for name, each in times.items()]
     rows.append(_row("Peak memory", memory, "{:,.2f} GiB".format))
     note = "For a step of the planned size, on the busiest rank. Waiting includes any bubble."
-    into.exhibits.append(Table("Against the plan", rows, note))
-    is_slow = step.measured > (1 + _LEAST_MISS) * step.planned
+    out.panels.append(Table("Against the plan", rows, note))
+    is_slow = step.measured > (1 + _MIN_MISS) * step.planned
     for term, (planned, measured) in terms.items():
-        if is_slow and measured - planned >= _LEAST_MISS * step.measured:
+        if is_slow and measured - planned >= _MIN_MISS * step.measured:
             words, advice = _TERMS[term]
-            into.find(
+            out.add_finding(
                 f"More time goes to {words} than was planned",
                 f"{duration(measured)} of a step's {duration(step.measured)}, against "
                 f"{duration(planned)} of {duration(step.planned)}.",
                 advice,
                 (measured - planned) / step.measured,
             )
-    if memory.measured > (1 + 2 * _LEAST_MISS) * memory.planned:
-        into.find(
+    if memory.measured > (1 + 2 * _MIN_MISS) * memory.planned:
+        out.add_finding(
             "The run takes more memory than was planned",
             f"{memory.measured:,.2f} GiB against {memory.planned:,.2f}.",
             "`paceline probe --from` on this folder calibrates later plans.",
@@ -91,8 +91,8 @@ def compare(run: Run, into: Recording) -> None:
         )
 
 
-def _terms(run: Run, step_s: float) -> dict[str, _Pair]:
-    """The seconds of each on the busiest rank, scaled to a step that takes so long."""
+def _terms(run: RunRecords, step_s: float) -> dict[str, _Pair]:
+    """Return each term's seconds on the busiest rank, scaled to a step of `step_s`."""
     if (phases := run.phases) is None:
         return {}
     rank = int(phases.passes_s.mean(0).argmax())
@@ -106,11 +106,11 @@ def _terms(run: Run, step_s: float) -> dict[str, _Pair]:
         for term, each in timed.items()
     }
     measured["between_steps"] = max(step_s - sum(measured.values()), 0)
-    planned = totals((_term_of(part), each) for part, each in run.plan.time_parts_s.items())
+    planned = sum_by_key((_term_of(part), each) for part, each in run.plan.time_parts_s.items())
     return {term: _Pair(planned.get(term, 0), each) for term, each in measured.items()}
 
 
-def _memory_gib(run: Run) -> _Pair:
+def _memory_gib(run: RunRecords) -> _Pair:
     traced = min((each.first_step or 0 for each in run.of("profiled")), default=math.inf)
     untraced = [each for each in run.usual if each.step < traced]  # the profiler takes memory too
     peak = max(each.peak_memory_gib for each in untraced or run.usual)

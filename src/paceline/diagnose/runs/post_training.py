@@ -1,4 +1,4 @@
-"""What a run with preferences or rewards adds: its curves, its samples and its own troubles."""
+"""The charts, samples and findings that are specific to DPO and RL runs."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ import numpy as np
 
 from paceline.diagnose.exhibits import Bars, Lines, Table
 from paceline.diagnose.findings import Recording
-from paceline.diagnose.runs.records import Run
+from paceline.diagnose.runs.records import RunRecords
 
 Curve = tuple[list[int], list[float]]
 
 _SHOWN_CHARS = 600
 # Each chart's title and unit, and the names of its curves by their keys in the metrics.
-_PREFERENCES = {
+PREFERENCE_CHARTS = {
     ("Pairs ranked rightly", "Share"): {"accuracy": "Training", "eval_accuracy": "Held out"},
     ("Implied rewards", "Reward"): {"chosen_reward": "Chosen", "rejected_reward": "Rejected"},
 }
@@ -25,7 +25,7 @@ _REWARDS = {
     ("Held-out prompts passed", "Share"): {},
     ("Completion length", "Tokens"): {"completion_tokens": "Mean", "max_completion_tokens": "Most"},
     ("Entropy", "Nats a token"): {"entropy": "Entropy", "kl": "KL from the start"},
-    ("What teaches less", "Share"): {
+    ("Wasted samples", "Share"): {
         "flat_share": "Groups with no signal",
         "cut_off_share": "Completions cut off",
         "clipped_share": "Tokens clipped",
@@ -46,8 +46,8 @@ class _Sample(msgspec.Struct):
     completions: list[_Completion]
 
 
-def read_curves(run: Run) -> dict[str, Curve]:
-    """Every number in the metrics. The held-out ones begin before the first step."""
+def read_curves(run: RunRecords) -> dict[str, Curve]:
+    """Return every numeric metric as a curve. Held-out ones begin before the first step."""
     held_out = (
         {f"eval_{k}": v for k, v in x.items()} | {"step": x.get("step")}
         for x in run.folder.events("evaluated")
@@ -63,54 +63,46 @@ def read_curves(run: Run) -> dict[str, Curve]:
     return {name: (sorted(x), [x[step] for step in sorted(x)]) for name, x in found.items()}
 
 
-def explain_preferences(curves: Mapping[str, Curve], into: Recording) -> None:
-    _draw(_PREFERENCES, curves, into)
-
-
-def explain_rewards(run: Run, curves: Mapping[str, Curve], into: Recording) -> None:
-    """The plan and the step's time say little here, since each step samples another amount."""
+def explain_rewards(run: RunRecords, curves: Mapping[str, Curve], out: Recording) -> None:
+    """Analyse an RL run. It is not compared with the plan, since steps vary in their tokens."""
     total = partial(_total, curves)
     passes = {x: x.removeprefix("eval_").replace("_at_", "@") for x in curves if "_pass_at_" in x}
     parts = {x: x.removeprefix("reward_") for x in curves if x.startswith("reward_")}
     more = {"Reward": parts, "Held-out prompts passed": passes}
-    _draw({key: x | more.get(key[0], {}) for key, x in _REWARDS.items()}, curves, into)
+    add_charts({key: x | more.get(key[0], {}) for key, x in _REWARDS.items()}, curves, out)
     steps, samples, seconds = len(run.steps), max(total("samples"), 1), total("step_time_s")
-    into.figures |= {
+    out.summary |= {
         "Steps": f"{run.steps[-1].step:,}",
         "Samples a second": f"{samples / seconds:,.1f}",
     }
     for key, name in ({"reward": "Last reward"} | passes).items():
         if key in curves:
-            into.figures[name] = f"{curves[key][1][-1]:.3f}"
+            out.summary[name] = f"{curves[key][1][-1]:.3f}"
     times = {name: [total(key) / steps] for key, name in _PHASES.items()}
     note = "Sampling and scoring ran beside the updates." * (total("lag") > 0)
-    into.exhibits.append(Bars("Where the time went", "s", ["A mean step"], times, note))
-    into.exhibits.append(_samples(run))
-    _find_troubles(run, curves, into)
-
-
-def _find_troubles(run: Run, curves: Mapping[str, Curve], into: Recording) -> None:
-    total = partial(_total, curves)
-    steps, samples, seconds = len(run.steps), max(total("samples"), 1), total("step_time_s")
+    out.panels.append(Bars("Where the time went", "s", ["A mean step"], times, note))
+    out.panels.append(_samples(run))
     if failed := total("failed_samples"):
         causes = "; ".join(each.cause or "" for each in run.of("reward_failed"))
         advice = "events.jsonl has the tracebacks. Give None where a reward does not apply."
-        into.find(f"{failed:,.0f} samples could not be scored", causes, advice, failed / samples)
+        out.add_finding(
+            f"{failed:,.0f} samples could not be scored", causes, advice, failed / samples
+        )
     if (flat := total("flat_share") / steps) > 0.5:
-        into.find(
+        out.add_finding(
             f"{flat:.0%} of the groups had no signal",
             "All of such a group's rewards are alike, so sampling it teaches nothing.",
             "Use prompts that the model gets right only at times, or raise rl.group_size.",
             flat * min(total("sample_s") / seconds, 1),
         )
     if (cut := total("cut_off_share") / steps) > 0.25:
-        into.find(
+        out.add_finding(
             f"{cut:.0%} of the completions were cut off",
             "They were scored as far as they had got.",
             "Raise rl.max_tokens, or teach the model to end with rl.overlong_tokens.",
         )
     if (share := total("score_s") / seconds) > 0.1 and not total("lag"):
-        into.find(
+        out.add_finding(
             "The devices wait for the rewards",
             f"Scoring went on after the sampling for {share:.0%} of the time.",
             "Raise rl.reward_workers, or use rl.placement=apart.",
@@ -122,17 +114,17 @@ def _total(curves: Mapping[str, Curve], name: str) -> float:
     return float(np.sum(curves[name][1])) if name in curves else 0.0
 
 
-def _draw(
+def add_charts(
     charts: Mapping[tuple[str, str], Mapping[str, str]],
     curves: Mapping[str, Curve],
-    into: Recording,
+    out: Recording,
 ) -> None:
     for (title, unit), names in charts.items():
         if series := {name: curves[key] for key, name in names.items() if key in curves}:
-            into.exhibits.append(Lines(title, "Step", unit, series))
+            out.panels.append(Lines(title, "Step", unit, series))
 
 
-def _samples(run: Run) -> Table:
+def _samples(run: RunRecords) -> Table:
     records, rows = run.folder.samples(), []
     for record in [*filter(None, [next(records, None)]), *deque(records, 3)]:
         try:

@@ -1,4 +1,4 @@
-"""A run folder's records, checked: it may be live, damaged, or edited by hand."""
+"""Read and validate a run folder's records. The folder may be live, damaged or hand-edited."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from paceline.diagnose.timelines.phases import PHASES, Phases
+from paceline.diagnose.timelines.phases import PHASES, PhaseTimes
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
@@ -14,13 +14,13 @@ from paceline.spec.run.result import unusual_steps
 
 T = TypeVar("T")
 
-_MOST_STEPS_OF_PHASES = 400
+_MAX_STEPS_OF_PHASES = 400
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 _Figure = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _Positive = Annotated[float, msgspec.Meta(ge=1e-12, le=1e30)]
 
 
-class Plan(msgspec.Struct):
+class PlanRecord(msgspec.Struct):
     layout: str
     micro_batches: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
     step_time_s: _Positive
@@ -31,7 +31,7 @@ class Plan(msgspec.Struct):
     stages_per_rank: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
-class Step(msgspec.Struct):
+class StepRecord(msgspec.Struct):
     step: _Count
     tokens: _Count
     step_time_s: _Positive
@@ -44,8 +44,8 @@ class Step(msgspec.Struct):
     flat_share: float | None = None
 
 
-class Event(msgspec.Struct):
-    """With the facts that any kind has and that are shown."""
+class EventRecord(msgspec.Struct):
+    """A line of events.jsonl, with only the fields that the diagnosis uses."""
 
     time: _Figure
     event: str
@@ -63,27 +63,26 @@ class Event(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecords:
     folder: RunFolder
-    plan: Plan
+    plan: PlanRecord
     layout: Layout
-    steps: list[Step]
-    events: list[Event]
-    steady: list[Step]
-    """Those that were neither a job's first, skipped nor traced."""
-    usual: list[Step]
-    """The steady ones that followed the last plan."""
-    phases: Phases | None
+    steps: list[StepRecord]
+    events: list[EventRecord]
+    steady: list[StepRecord]
+    """The steps that were not skipped, not profiled, and not the first after a start."""
+    usual: list[StepRecord]  # the steady steps since the last re-planning
+    phases: PhaseTimes | None
 
-    def of(self, *kinds: str) -> list[Event]:
+    def of(self, *kinds: str) -> list[EventRecord]:
         return [each for each in self.events if each.event in kinds]
 
 
-def read_run(folder: RunFolder) -> Run:
+def read_run(folder: RunFolder) -> RunRecords:
     try:
-        plan = msgspec.convert(folder.plan(), Plan)
-        steps, events = _sound(folder.metrics(), Step), _sound(folder.events(), Event)
-        records = folder.phases(_MOST_STEPS_OF_PHASES)
+        plan = msgspec.convert(folder.plan(), PlanRecord)
+        steps, events = _valid(folder.metrics(), StepRecord), _valid(folder.events(), EventRecord)
+        records = folder.phases(_MAX_STEPS_OF_PHASES)
     except ValueError as error:
         raise UserError(f"{folder.plan_file} is damaged: {error}.") from None
     except OSError as error:
@@ -94,10 +93,12 @@ def read_run(folder: RunFolder) -> Run:
     planned = [x for x in steps if x.step > since and not x.skipped]
     usual = [x for x in steady if x.step > since] or planned[-1:]
     layout = Layout.parse(plan.layout)
-    return Run(folder, plan, layout, steps, events, steady, usual, _phases(records, usual, layout))
+    phases = _phases(records, usual, layout)
+    return RunRecords(folder, plan, layout, steps, events, steady, usual, phases)
 
 
-def _sound(records: list[dict[str, Any]], kind: type[T]) -> list[T]:
+def _valid(records: list[dict[str, Any]], kind: type[T]) -> list[T]:
+    """Convert the records to `kind`, dropping those that are invalid."""
     found = []
     for record in records:
         try:
@@ -107,7 +108,9 @@ def _sound(records: list[dict[str, Any]], kind: type[T]) -> list[T]:
     return found
 
 
-def _phases(records: list[dict[str, Any]], usual: list[Step], layout: Layout) -> Phases | None:
+def _phases(
+    records: list[dict[str, Any]], usual: list[StepRecord], layout: Layout
+) -> PhaseTimes | None:
     seconds = {x.step: x.step_time_s for x in usual}
     keys, rows = [*(f"{x}_us" for x in PHASES), "flops"], {}
     for record in records:
@@ -122,4 +125,5 @@ def _phases(records: list[dict[str, Any]], usual: list[Step], layout: Layout) ->
         return None
     *times, flops = np.stack([*rows.values()], 1)
     by_phase = {name: each / 1e6 for name, each in zip(PHASES, times, strict=True)}
-    return Phases(np.array([*rows]), np.array([seconds[step] for step in rows]), by_phase, flops)
+    step_s = np.array([seconds[step] for step in rows])
+    return PhaseTimes(np.array([*rows]), step_s, by_phase, flops)

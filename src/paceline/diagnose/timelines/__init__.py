@@ -1,1 +1,1 @@
-"""What a run would gain if its workers, stages and batches were even."""
+"""What-if analysis of stragglers: what a run would gain if its ranks were balanced."""

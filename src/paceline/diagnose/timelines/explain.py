@@ -1,27 +1,32 @@
-"""Why a table of operations is slower than an even run.
+"""Find why a timeline of operations is slower than a balanced run.
 
-A pass's length is taken as a product: its chunk's usual one, its worker's slowness, a pause, and
-what is left, which is its micro-batch's. Each is then made even in turn.
+Each pass's duration is factored into its model chunk's usual time, its worker's slowdown, a pause,
+and a remainder due to its micro-batch. Each factor is then removed in turn.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.diagnose.arrays import Floats, Ints, groups_of, lower_median
+from paceline.diagnose.arrays import Floats, Ints, group_indices, lower_median
 from paceline.diagnose.exhibits import Gantt, HeatMap, Span
 from paceline.diagnose.findings import Recording
-from paceline.diagnose.timelines.operations import BACKWARD, FORWARD, Operations
-from paceline.diagnose.timelines.simulation import Simulation, by_chunk
-from paceline.diagnose.timelines.verdict import Cause, Suspect, heat_map, judge
+from paceline.diagnose.timelines.simulation import (
+    BACKWARD,
+    FORWARD,
+    Operations,
+    Simulation,
+    by_chunk,
+)
+from paceline.diagnose.timelines.verdict import Cause, WhatIf, heat_map, report_causes
 from paceline.spec.units import duration
 
 _PASS, _STEP, _REPLICA, _CHUNK, _MICRO_BATCH = range(5)
-_SUDDEN = 1.25  # a rise in one step or one pass that its micro-batch cannot account for
-_LEAST_CORRELATION, _BEYOND_CHANCE = 0.7, 10
+_SUDDEN = 1.25  # a rise in one step or pass that its micro-batch cannot explain
+_MIN_CORRELATION, _BEYOND_CHANCE = 0.7, 10
 
 
-def explain(ops: Operations, into: Recording) -> None:
+def explain(ops: Operations, out: Recording) -> None:
     simulation = Simulation(ops)
     rows = np.stack([by_chunk(ops, FORWARD), by_chunk(ops, BACKWARD)])
     lengths = simulation.lengths
@@ -38,24 +43,24 @@ def explain(ops: Operations, into: Recording) -> None:
     even_s = simulation.step_s(simulation.evened(np.ones(len(lengths), bool)))
     weights, is_gc = usual / usual.mean(_CHUNK, keepdims=True), ops.of("gc")
     correlation = float(np.nan_to_num(np.corrcoef(rest.reshape(2, -1))).ravel()[1])
-    suspects: dict[Cause, Suspect] = {
-        "worker": Suspect(*_worker(ops, rows, slowness), without(slowness)),
-        "stage": Suspect(*_stage(ops, rows, usual), without(weights)),
-        "gc": Suspect(
+    suspects: dict[Cause, WhatIf] = {
+        "worker": WhatIf(*_worker(ops, rows, slowness), without(slowness)),
+        "stage": WhatIf(*_stage(ops, rows, usual), without(weights)),
+        "gc": WhatIf(
             "Workers pause at different times, as they do to collect garbage",
             f"{(pauses[0] > 1).mean():.1%} of forward passes, which Python drives, are far longer "
             f"than their backward passes explain, and marked collections take "
             f"{duration(lengths[is_gc].max(initial=0))} at most.",
             without(pauses, simulation.evened(is_gc)),
         ),
-        "network": Suspect(
+        "network": WhatIf(
             "Some transfers are far slower than the rest",
             "That is without any waiting for a late peer.",
             simulation.step_s(simulation.evened(simulation.is_transfer)),
         ),
     }
-    is_by_length = correlation >= _LEAST_CORRELATION
-    suspects["sequence_lengths" if is_by_length else "noise"] = Suspect(
+    is_by_length = correlation >= _MIN_CORRELATION
+    suspects["sequence_lengths" if is_by_length else "noise"] = WhatIf(
         "Micro-batches differ in cost, as with uneven sequence lengths"
         if is_by_length
         else "Passes vary at random",
@@ -64,18 +69,18 @@ def explain(ops: Operations, into: Recording) -> None:
         without(rest),
     )
     _, steps, replicas, _, micro_batches = rows.shape
-    into.figures = {
+    out.summary = {
         "Replicas x stages": f"{replicas:,} x {len(np.unique(ops.stage)):,}",
         "Steps": f"{steps:,}, of {micro_batches:,} micro-batches",
         "A step": duration(step_s),
     }
-    into.exhibits += [_heat(ops, rows, times), _schedule(ops, rows)]
-    judge(step_s, even_s, suspects, into)
-    into.timeline = lambda: _timeline(ops)
+    out.panels += [_heat(ops, rows, times), _schedule(ops, rows)]
+    report_causes(step_s, even_s, suspects, out)
+    out.timeline = lambda: _timeline(ops)
 
 
 def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
-    """Each chunk's usual length, each worker's slowness in each step, and each pass's pause."""
+    """Return each chunk's usual time, each worker's slowdown per step, and each pass's pause."""
     usual = lower_median(
         np.median(times.mean(_MICRO_BATCH, keepdims=True), _STEP, keepdims=True), _REPLICA
     )
@@ -86,7 +91,7 @@ def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
         times.shape[_STEP] * times.shape[_MICRO_BATCH]
     )
     lasting = np.where(lasting > 1 + _BEYOND_CHANCE * spread, lasting, 1)
-    # A long document slows some micro-batches at all stages, and a pause only forward passes.
+    # A long document slows a micro-batch at all stages. A pause slows only forward passes.
     relative = (times / (usual * lasting)).min(_PASS, keepdims=True)
     in_step = relative.mean(_MICRO_BATCH, keepdims=True)
     is_throughout = (
@@ -111,8 +116,8 @@ def _worker(ops: Operations, rows: Ints, slowness: Floats) -> tuple[str, str]:
 
 
 def _stage(ops: Operations, rows: Ints, usual: Floats) -> tuple[str, str]:
-    stages, places = np.unique(ops.stage[rows[0, 0, 0, :, 0]], return_inverse=True)
-    loads = np.bincount(places, usual.sum(_PASS).ravel())
+    stages, indices = np.unique(ops.stage[rows[0, 0, 0, :, 0]], return_inverse=True)
+    loads = np.bincount(indices, usual.sum(_PASS).ravel())
     alone = " With one replica, a slow machine would look the same." * (rows.shape[_REPLICA] == 1)
     return (
         f"Stage {stages[loads.argmax()]} has more work than the others",
@@ -122,10 +127,10 @@ def _stage(ops: Operations, rows: Ints, usual: Floats) -> tuple[str, str]:
 
 
 def _heat(ops: Operations, rows: Ints, times: Floats) -> HeatMap:
-    ranks, places = np.unique(ops.rank[rows], return_inverse=True)
+    ranks, indices = np.unique(ops.rank[rows], return_inverse=True)
     steps = np.unique(ops.step)
     busy = np.zeros((len(ranks), len(steps)))
-    np.add.at(busy, (places.ravel(), steps.searchsorted(ops.step[rows]).ravel()), times.ravel())
+    np.add.at(busy, (indices.ravel(), steps.searchsorted(ops.step[rows]).ravel()), times.ravel())
     note = "Its time in passes, against that of the median rank and step."
     return heat_map(
         steps.tolist(), [f"Rank {x}" for x in ranks], busy / (np.median(busy) or 1), note
@@ -133,7 +138,7 @@ def _heat(ops: Operations, rows: Ints, times: Floats) -> HeatMap:
 
 
 def _schedule(ops: Operations, rows: Ints) -> Gantt:
-    """Of the slowest replica, in a middling step."""
+    """Chart the slowest replica's passes in a median step."""
     busy = (ops.end - ops.start)[rows].sum((_PASS, _CHUNK, _MICRO_BATCH))
     step = np.argsort(busy.max(1))[len(busy) // 2]
     shown = rows[:, step, busy[step].argmax()]
@@ -150,23 +155,18 @@ def _schedule(ops: Operations, rows: Ints) -> Gantt:
         for place, row in np.ndenumerate(passes)
     ]
     first = shown.ravel()[0]
-    return Gantt(
-        "The pipeline",
-        spans,
-        f"As measured in step {ops.step[first]:,}, on replica {ops.replica[first]}.",
-    )
+    note = f"As measured in step {ops.step[first]:,}, on replica {ops.replica[first]}."
+    return Gantt("The pipeline", spans, note)
 
 
 def _timeline(ops: Operations) -> Iterator[tuple[str, Span]]:
-    """Each step's clock may start anew, so they are laid end to end."""
+    """Yield all operations. Each step's clock may restart, so the steps are laid end to end."""
     clock_s = 0.0
-    for rows in groups_of(ops.step).values():
+    for rows in group_indices(ops.step).values():
         since = clock_s - ops.start[rows].min()
         for row in rows:
-            kind, times = ops.kinds[ops.kind[row]], (ops.start[row], ops.end[row])
+            kind = ops.kinds[ops.kind[row]]
             lane = "passes" if kind in (FORWARD, BACKWARD) else kind
-            yield (
-                f"Rank {ops.rank[row]}",
-                Span(lane, (times[0] + since) * 1e3, (times[1] + since) * 1e3, kind, kind),
-            )
+            start_ms, end_ms = (ops.start[row] + since) * 1e3, (ops.end[row] + since) * 1e3
+            yield f"Rank {ops.rank[row]}", Span(lane, start_ms, end_ms, kind, kind)
         clock_s = ops.end[rows].max() + since

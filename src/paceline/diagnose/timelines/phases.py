@@ -1,4 +1,4 @@
-"""Why a Paceline run is slower than an even one, from each rank's phases and work in each step."""
+"""Find why a Paceline run is slower than a balanced one, from each rank's phase times."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats, Ints, lower_median
 from paceline.diagnose.findings import Recording
-from paceline.diagnose.timelines.verdict import Cause, Suspect, heat_map, judge
+from paceline.diagnose.timelines.verdict import Cause, WhatIf, heat_map, report_causes
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.units import duration
 
@@ -15,11 +15,10 @@ _STEP, _STAGE, _PEER = range(3)
 
 
 @dataclass(frozen=True)
-class Phases:
+class PhaseTimes:
     steps: Ints
     step_s: Floats
-    seconds: dict[str, Floats]
-    """Of each phase, as (steps, ranks)."""
+    seconds: dict[str, Floats]  # the seconds of each phase, of shape (steps, ranks)
     flops: Floats
 
     @property
@@ -27,13 +26,13 @@ class Phases:
         return self.seconds["forward"] + self.seconds["backward"]
 
 
-def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording) -> None:
-    """Each suspect is made even in turn. Arrays are (steps, stages, ranks of a stage)."""
+def explain(phases: PhaseTimes, layout: Layout, micro_batches: int, out: Recording) -> None:
+    """Estimate the gain from removing each cause. Arrays are (steps, stages, ranks per stage)."""
     shape = (len(phases.steps), layout.pp, layout.stage_ranks)
     given = (phases.passes_s, phases.seconds["data"], phases.seconds["gc"], phases.flops)
     passes, data, garbage, flops = (each.reshape(shape) for each in given)
     work = np.maximum(flops, 1)
-    # A rank with next to nothing to do still has its fixed costs, and is not slow for that.
+    # A rank with almost no work still pays fixed costs, which must not count as slowness.
     has_work = work > work.mean(_PEER, keepdims=True) / 8
     paces = np.where(has_work, passes / work, np.inf)
     usual = lower_median(np.where(has_work, paces, paces.min(_PEER, keepdims=True)), _PEER)
@@ -41,7 +40,7 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
     stalls, pauses = (np.maximum(x - lower_median(x, _PEER), 0) for x in (data, garbage))
 
     def seconds(passes_s: Floats, beside_s: Floats) -> float:
-        """A pipeline takes its slowest stage for each micro-batch but one, which takes them all."""
+        """Return the step time: one micro-batch crosses all stages, the rest pay the slowest."""
         each = passes_s / micro_batches
         pipeline = each.max(_STAGE) * (micro_batches - 1) + each.sum(_STAGE)
         return float((pipeline + beside_s.max(_STAGE)).max(1).mean())
@@ -49,18 +48,18 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
     step_s, measured = float(phases.step_s.mean()), seconds(passes, stalls + pauses)
 
     def changed(passes_s: Floats, beside_s: Floats = stalls + pauses) -> float:
-        """The mean step with these times. What the formula does not explain stays as it is."""
+        """Return the mean step with these times, keeping what the formula does not explain."""
         return max(step_s - measured + seconds(passes_s, beside_s), step_s / 100)
 
     healthy = passes / slowness
     loads = np.maximum(healthy.mean((_STEP, _PEER), keepdims=True), 1e-12)
-    dealt = work / work.mean(_PEER, keepdims=True)
+    assigned = work / work.mean(_PEER, keepdims=True)
     lost = (passes - healthy + stalls).mean(_STEP).ravel()
     rank = int(lost.argmax())
     is_data = stalls.mean(_STEP).ravel()[rank] > lost[rank] / 2
     is_singled_out = lost[rank] > 2 * np.median(np.delete(lost, rank))
-    suspects: dict[Cause, Suspect] = {
-        "worker" if is_singled_out else "noise": Suspect(
+    suspects: dict[Cause, WhatIf] = {
+        "worker" if is_singled_out else "noise": WhatIf(
             f"Rank {rank} is slow{' in reading its data' * bool(is_data)}"
             if is_singled_out
             else "Ranks' speeds vary at random",
@@ -68,23 +67,23 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
             "would for the same work.",
             changed(healthy, pauses),
         ),
-        "sequence_lengths": Suspect(
-            "Ranks are dealt uneven work, since examples differ in length",
-            f"In a mean step the busiest has {dealt.max((_STAGE, _PEER)).mean():.2f}x the mean "
+        "sequence_lengths": WhatIf(
+            "Ranks get uneven work, since examples differ in length",
+            f"In a mean step the busiest has {assigned.max((_STAGE, _PEER)).mean():.2f}x the mean "
             "rank's operations.",
-            changed(np.where(has_work, passes / dealt, usual * work / dealt)),
+            changed(np.where(has_work, passes / assigned, usual * work / assigned)),
             "Raise --batch-size or lower --seq-len, so that there are more and smaller examples "
-            "to deal.",
+            "to distribute.",
         ),
-        "gc": Suspect(
-            "Ranks take unlike times to collect garbage",
+        "gc": WhatIf(
+            "Ranks take different times to collect garbage",
             f"The longest collection took {duration(garbage.max())}.",
             changed(passes, stalls),
             "Look for objects that pile up on that rank.",
         ),
     }
     if layout.pp > 1:
-        suspects["stage"] = Suspect(
+        suspects["stage"] = WhatIf(
             f"Stage {loads.argmax()} has more work than the others",
             f"Its passes take {duration(loads.max())} a step, and the mean stage's "
             f"{duration(loads.mean())}.",
@@ -96,8 +95,8 @@ def explain(phases: Phases, layout: Layout, micro_batches: int, into: Recording)
     level = np.where(has_work, paces / np.median(usual, _STEP, keepdims=True).clip(1e-30), 1)
     delays = (stalls + pauses) / np.maximum(healthy, 1e-9) * has_work
     ratios = (level + delays).reshape(shape[0], -1).T
-    into.exhibits.append(
+    out.panels.append(
         heat_map(phases.steps.tolist(), [f"Rank {n}" for n in range(layout.devices)], ratios, note)
     )
     even = np.broadcast_to(healthy.mean((_STAGE, _PEER), keepdims=True), shape)
-    judge(step_s, min(changed(even, np.zeros(shape)), step_s), suspects, into)
+    report_causes(step_s, min(changed(even, np.zeros(shape)), step_s), suspects, out)

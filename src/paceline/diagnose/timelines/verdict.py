@@ -1,4 +1,4 @@
-"""From what each kind of unevenness costs, the slowdown and its cause."""
+"""Rank the causes of imbalance by what each costs, and report them."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 from paceline.diagnose.exhibits import HeatMap, Table
-from paceline.diagnose.findings import LEAST_SHARE, Recording
+from paceline.diagnose.findings import MIN_SHARE, Recording
 from paceline.spec.units import duration
 
 Cause = Literal["worker", "stage", "sequence_lengths", "gc", "network", "noise"]
@@ -24,8 +24,8 @@ _WORDS: dict[Cause, tuple[str, str]] = {
     ),
     "sequence_lengths": (
         "micro-batches were even",
-        "Deal documents by their cost, which grows with the square of their length, and not by "
-        "their tokens.",
+        "Distribute documents by their cost, which grows with the square of their length, and not "
+        "by their tokens.",
     ),
     "gc": (
         "garbage were collected in step",
@@ -40,52 +40,52 @@ _WORDS: dict[Cause, tuple[str, str]] = {
         "Trace a few steps with the PyTorch profiler to see which operations vary.",
     ),
 }
-_MOST_ROWS, _MOST_COLUMNS = 128, 400
-_LEAST_EXPLAINED = 0.25  # of all that unevenness costs, for a suspect to be named the cause
+_MAX_ROWS, _MAX_COLUMNS = 128, 400
+_MIN_EXPLAINED = 0.25  # the share of the whole loss that the main cause must explain
 
 
-class Suspect(NamedTuple):
+class WhatIf(NamedTuple):
     title: str
     evidence: str
-    step_s: float
-    """With only this made even."""
-    advice: str = ""
-    """In place of the usual."""
+    step_s: float  # the step time with only this cause removed
+    advice: str = ""  # replaces the cause's default advice
 
 
-def judge(step_s: float, even_s: float, suspects: dict[Cause, Suspect], into: Recording) -> None:
+def report_causes(
+    step_s: float, even_s: float, suspects: dict[Cause, WhatIf], out: Recording
+) -> None:
     gains = {cause: 1 - each.step_s / step_s for cause, each in suspects.items()}
     gains = dict(sorted(gains.items(), key=lambda item: -item[1]))
-    least = max(LEAST_SHARE, _LEAST_EXPLAINED * (1 - even_s / step_s))
+    least = max(MIN_SHARE, _MIN_EXPLAINED * (1 - even_s / step_s))
     known = [
         each for each, gain in gains.items() if gain >= least and each not in ("network", "noise")
     ]
-    into.facts |= {"slowdown": round(step_s / even_s, 4), "cause": next(iter(known), None)}
-    into.facts["gains"] = {cause: round(gain, 4) for cause, gain in gains.items()}
-    into.figures["Against an even run"] = f"{step_s / even_s:.2f}x"
+    out.facts |= {"slowdown": round(step_s / even_s, 4), "cause": next(iter(known), None)}
+    out.facts["gains"] = {cause: round(gain, 4) for cause, gain in gains.items()}
+    out.summary["Against an even run"] = f"{step_s / even_s:.2f}x"
     rows = [{"If": "nothing changed", "Step": duration(step_s), "Change": ""}]
     for cause, gain in gains.items():
         title, evidence, seconds, advice = suspects[cause]
         condition, usual_advice = _WORDS[cause]
         rows.append({"If": condition, "Step": duration(seconds), "Change": f"{-gain:+z.1%}"})
-        if gain >= LEAST_SHARE:
+        if gain >= MIN_SHARE:
             evidence += (
                 f" If {condition}, a step would take {duration(seconds)}, not {duration(step_s)}."
             )
-            into.find(title, evidence, advice or usual_advice, gain)
+            out.add_finding(title, evidence, advice or usual_advice, gain)
     rows.append(
         {"If": "all were even", "Step": duration(even_s), "Change": f"{even_s / step_s - 1:+z.1%}"}
     )
-    into.exhibits.append(
+    out.panels.append(
         Table("What unevenness costs", rows, "A simulation, from the measured times.")
     )
 
 
 def heat_map(steps: Sequence[int], workers: Sequence[str], ratios: Floats, note: str) -> HeatMap:
-    """`ratios` is (workers, steps). If they are too many, a cell is the slowest of several."""
+    """Chart `ratios`, of shape (workers, steps). If it is large, cells are merged by maximum."""
     rows, columns = (
         np.arange(0, count, -(-count // most))
-        for count, most in zip(ratios.shape, (_MOST_ROWS, _MOST_COLUMNS), strict=True)
+        for count, most in zip(ratios.shape, (_MAX_ROWS, _MAX_COLUMNS), strict=True)
     )
     cells = np.maximum.reduceat(np.maximum.reduceat(ratios, rows, 0), columns, 1)
     is_merged = len(rows) < len(workers)

@@ -1,1 +1,1 @@
-"""PyTorch profiler traces."""
+"""Analyse PyTorch profiler traces."""

@@ -1,20 +1,21 @@
-"""The findings in a job's traces."""
+"""Turn a job's traces into findings: idle time, exposed communication, stragglers and kernels."""
 
 import math
+import re
 
 import numpy as np
 
-from paceline.diagnose.arrays import totals
-from paceline.diagnose.findings import LEAST_SHARE, Recording, short
-from paceline.diagnose.traces.dependencies import Part
-from paceline.diagnose.traces.job import Job
-from paceline.diagnose.traces.matmuls import tensor_core_misses
+from paceline.diagnose.arrays import sum_by_key
+from paceline.diagnose.findings import MIN_SHARE, Recording, truncate
+from paceline.diagnose.traces.dependencies import Activity
+from paceline.diagnose.traces.events import Kind
+from paceline.diagnose.traces.job import TracedJob
 from paceline.diagnose.traces.replay import Change
 from paceline.spec.units import duration, named, scaled
 
-_LEAST_KERNEL_SHARE = 0.15  # of the critical path
+_MIN_KERNEL_SHARE = 0.15  # of the critical path
 _SMALL_MESSAGE_BYTES = 4e6
-_NEARLY = 0.7  # of the waiting that the worst rank causes, for another to be named with it
+_NEARLY = 0.7  # a rank that causes this share of the worst rank's waiting is named with it
 _IDLE = {
     "data": (
         "while the host loads data",
@@ -66,40 +67,45 @@ _IDLE = {
         "Python does.",
     ),
 }
+# cuBLAS, cuDNN and CUTLASS name the instruction, and rocBLAS its matrix instruction's shape.
+_SCALAR = r"(?i)[sdh]gemm|[sh]cudnn|simt|ffma|convolve_sgemm|[dw]grad_(?:alg\d_)?engine|^Cijk_"
+_TENSOR = r"[shi]884|1688|16816|tensorop|wmma|gmma|_MI\d+x|tf32"
+_MISALIGNED = r"tensorop.*align[12]\b|wmma.*align[12]\b"
+_WITHOUT_TENSOR_CORES = re.compile(r"\b(?:[KMP]\d{1,3}0?|GTX|TITAN Xp?)\b")
 
 
-def standing_changes(job: Job) -> list[Change]:
-    """Those that are tried on every job."""
+def default_changes(job: TracedJob) -> list[Change]:
+    """Return the what-if changes that are replayed for every job."""
     changes = [Change("network", 2), Change("network", math.inf)] * bool(job.traffic)
     changes += [Change(f"op:{name}", 2) for name in [*_critical_operations(job)][:1]]
-    if laggards := _laggards(job):
-        changes.append(Change("rank", ranks=laggards))
+    if stragglers := _stragglers(job):
+        changes.append(Change("rank", ranks=stragglers))
     return [*changes, Change("host", 2)]
 
 
-def find_causes(job: Job, steps_us: dict[Change, float], into: Recording) -> None:
+def find_causes(job: TracedJob, steps_us: dict[Change, float], out: Recording) -> None:
     gains = {change: job.replay.gain(step_us) for change, step_us in steps_us.items()}
-    _idle(job, into)
-    _communication(job, gains, into)
-    _laggard(job, gains, into)
-    _host(job, gains, into)
-    _matmuls(job, into)
-    _top_operation(job, gains, into)
+    _idle(job, out)
+    _communication(job, gains, out)
+    _straggler(job, gains, out)
+    _host(job, gains, out)
+    _matmuls(job, out)
+    _top_operation(job, gains, out)
     if not job.is_on_gpu and (device := job.works[0].trace.device):
-        into.find(
+        out.add_finding(
             "The trace has no GPU events",
             f"The machine has {device}, but only the CPU was recorded, so these are its times.",
             "Record again with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA].",
         )
 
 
-def _idle(job: Job, into: Recording) -> None:
+def _idle(job: TracedJob, out: Recording) -> None:
     for cause, (words, advice) in _IDLE.items():
         times = [each.idle_causes_us.get(cause, 0) for each in job.breakdowns]
-        if (share := float(np.mean(times)) / job.span_us) >= LEAST_SHARE:
+        if (share := float(np.mean(times)) / job.span_us) >= MIN_SHARE:
             worst = int(np.argmax(times))
             where = f", and most on rank {job.ranks[worst]}: {duration(times[worst] / 1e6)}"
-            into.find(
+            out.add_finding(
                 f"The {'GPU is' if job.is_on_gpu else 'cores are'} idle {words}",
                 f"{duration(share * job.span_us / 1e6)} of {duration(job.span_us / 1e6)}"
                 f"{where * (len(times) > 1)}.",
@@ -108,8 +114,8 @@ def _idle(job: Job, into: Recording) -> None:
             )
 
 
-def _communication(job: Job, gains: dict[Change, float], into: Recording) -> None:
-    if not job.traffic or (share := gains[Change("network", math.inf)]) < LEAST_SHARE:
+def _communication(job: TracedJob, gains: dict[Change, float], out: Recording) -> None:
+    if not job.traffic or (share := gains[Change("network", math.inf)]) < MIN_SHARE:
         return
     top, exposed = job.traffic[0], job.mean("exposed_comm_us")
     size = f", of {scaled(top.mean_bytes, 'B')} each" if top.mean_bytes else ""
@@ -122,7 +128,7 @@ def _communication(job: Job, gains: dict[Change, float], into: Recording) -> Non
         advice = "These messages are too small to fill a link: gather them into larger buckets."
     if not any((each.numbers >= 0).any() for each in job.collectives):
         advice += " This may be waiting for a slow peer: give the traces of all ranks to tell."
-    into.find(
+    out.add_finding(
         "Communication is not hidden behind computing",
         f"{duration(exposed / 1e6)} of {duration(job.mean('comm_us') / 1e6)} is exposed. Most is "
         f"{top.kind}{size}{rate}. In replay, a network twice as fast saves "
@@ -132,25 +138,25 @@ def _communication(job: Job, gains: dict[Change, float], into: Recording) -> Non
     )
 
 
-def _laggards(job: Job) -> tuple[int, ...]:
-    """A slow rank's partners are late too where they meet other groups, but less so."""
+def _stragglers(job: TracedJob) -> tuple[int, ...]:
+    """Return the ranks that others wait for most. Their partners are also late, but less so."""
     caused = job.waiting_caused_us
     is_late = caused >= _NEARLY * caused.max()
-    if is_late.all() or caused.max() < max(LEAST_SHARE * job.span_us, 2 * caused[~is_late].mean()):
+    if is_late.all() or caused.max() < max(MIN_SHARE * job.span_us, 2 * caused[~is_late].mean()):
         return ()
-    return tuple(job.ranks[place] for place in np.flatnonzero(is_late))
+    return tuple(job.ranks[index] for index in np.flatnonzero(is_late))
 
 
-def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
-    if not (ranks := _laggards(job)):
+def _straggler(job: TracedJob, gains: dict[Change, float], out: Recording) -> None:
+    if not (ranks := _stragglers(job)):
         return
-    place, gain = int(job.waiting_caused_us.argmax()), gains[Change("rank", ranks=ranks)]
-    own, peers = job.breakdowns[place], [x for x in job.breakdowns if x.rank not in ranks]
+    index, gain = int(job.waiting_caused_us.argmax()), gains[Change("rank", ranks=ranks)]
+    own, peers = job.breakdowns[index], [x for x in job.breakdowns if x.rank not in ranks]
     shares = [np.divide((x.compute_us, x.idle_us), max(x.span_us, 1)) for x in (own, *peers)]
     computing, idling = shares[0] - np.median(shares[1:], 0)
     if computing > idling:
         how = f"It computes for {computing:.0%} more of the time than its peers"
-        advice = "Check that it is dealt no more work, and then its clocks and temperature."
+        advice = "Check that it is given no more work, and then its clocks and temperature."
     else:
         how = f"It is idle for {idling:.0%} more of the time than its peers, so its host is late"
         advice = (
@@ -158,9 +164,9 @@ def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
         )
     hosts = {work.trace.host for work in job.works if work.trace.rank in ranks}
     where = "".join(f" on {host}" for host in hosts if host and len(hosts) == 1)
-    into.find(
+    out.add_finding(
         f"{named('rank', ranks).capitalize()}{where} make{'s' * (len(ranks) == 1)} the others wait",
-        f"The median rank waited {duration(job.waiting_caused_us[place] / 1e6)} of "
+        f"The median rank waited {duration(job.waiting_caused_us[index] / 1e6)} of "
         f"{duration(job.span_us / 1e6)} for rank {own.rank}. {how}. In replay, a step is "
         f"{gain:.1%} shorter if {Change('rank', ranks=ranks)}.",
         advice,
@@ -168,15 +174,17 @@ def _laggard(job: Job, gains: dict[Change, float], into: Recording) -> None:
     )
 
 
-def _host(job: Job, gains: dict[Change, float], into: Recording) -> None:
-    """One late host shows on the other ranks as communication, and not as idle time."""
-    if (gain := gains[Change("host", 2)]) > max(job.mean("idle_us") / job.span_us, LEAST_SHARE):
+def _host(job: TracedJob, gains: dict[Change, float], out: Recording) -> None:
+    """Report slow hosts. On other ranks, one late host shows as communication, not idle time."""
+    if (gain := gains[Change("host", 2)]) > max(job.mean("idle_us") / job.span_us, MIN_SHARE):
         path = job.replay.critical_shares().items()
-        shares = totals((job.ranks[tag.place], x) for tag, x in path if tag.part == Part.HOST)
+        shares = sum_by_key(
+            (job.ranks[tag.rank_index], x) for tag, x in path if tag.part == Activity.HOST
+        )
         most = "".join(
             f" Rank {n}'s is {shares[n]:.0%} of the critical path." for n in [*shares][:1]
         )
-        into.find(
+        out.add_finding(
             "The hosts cannot keep the devices fed",
             f"In replay, a step is {gain:.1%} shorter if they are twice as fast.{most}",
             _IDLE["launching"][1],
@@ -184,42 +192,55 @@ def _host(job: Job, gains: dict[Change, float], into: Recording) -> None:
         )
 
 
-def _matmuls(job: Job, into: Recording) -> None:
+def _matmuls(job: TracedJob, out: Recording) -> None:
+    """Report matmuls and convolutions that miss the tensor cores, by their kernel names."""
     work = job.works[0]
-    if (misses := tensor_core_misses(work)) is None:
+    trace, kernels = work.trace, work.compute
+    if not work.is_on_gpu or _WITHOUT_TENSOR_CORES.search(trace.device):
         return
-    span_us, inputs = max(job.breakdowns[0].span_us, 1e-3), misses.inputs
-    lost_us = misses.scalar_us + misses.misaligned_us
-    if lost_us < LEAST_SHARE * max(job.breakdowns[0].compute_us, 1e-3):
+    scalar = kernels[(trace.named(_SCALAR) & ~trace.named(_TENSOR))[kernels]]
+    misaligned = kernels[trace.named(_MISALIGNED)[kernels]]
+    scalar_us, misaligned_us = (float(work.lengths(each).sum()) for each in (scalar, misaligned))
+    span_us, lost_us = max(job.breakdowns[0].span_us, 1e-3), scalar_us + misaligned_us
+    if lost_us < MIN_SHARE * max(job.breakdowns[0].compute_us, 1e-3):
         return
+    both = np.union1d(scalar, misaligned)
+    has_shapes = trace.named(r"^aten::", Kind.HOST) & (trace.detail > 0)
+    callers = work.enclosing(work.launch_times(both), has_shapes)
+    details = np.where(callers >= 0, trace.detail[callers], 0)
+    inputs = trace.details[np.bincount(details, work.lengths(both) * (details > 0)).argmax()]
+    times = work.time_by_name(both)
+    longest = max(times, key=times.__getitem__)
     shapes = " by ".join("x".join(map(str, each)) for each in inputs.shapes)
-    given = f" The dearest inputs are {shapes} {inputs.dtype}".rstrip() + "." if shapes else ""
-    if misses.misaligned_us > misses.scalar_us or inputs.dtype in ("Half", "BFloat16"):
+    given = f" The costliest inputs are {shapes} {inputs.dtype}".rstrip() + "." if shapes else ""
+    if misaligned_us > scalar_us or inputs.dtype in ("Half", "BFloat16"):
         advice = "Pad their dimensions, such as the vocabulary, to multiples of 64."
     else:
         advice = 'Use bf16 autocast, or torch.set_float32_matmul_precision("high") for TF32.'
-    into.find(
+    out.add_finding(
         "Matmuls miss the tensor cores",
-        f"On rank {work.trace.rank}, {duration(misses.scalar_us / 1e6)} goes to kernels that do "
-        f"not use them, and {duration(misses.misaligned_us / 1e6)} to kernels for misaligned "
-        f"shapes. The longest is {short(misses.kernel)}.{given}",
+        f"On rank {work.trace.rank}, {duration(scalar_us / 1e6)} goes to kernels that do "
+        f"not use them, and {duration(misaligned_us / 1e6)} to kernels for misaligned "
+        f"shapes. The longest is {truncate(longest)}.{given}",
         advice + " Trace with record_shapes=True to see which they are." * (not shapes),
         lost_us / span_us,
     )
 
 
-def _top_operation(job: Job, gains: dict[Change, float], into: Recording) -> None:
+def _top_operation(job: TracedJob, gains: dict[Change, float], out: Recording) -> None:
     for name, share in [*_critical_operations(job).items()][:1]:
-        if share >= _LEAST_KERNEL_SHARE:
+        if share >= _MIN_KERNEL_SHARE:
             gain = gains[Change(f"op:{name}", 2)]
-            into.find(
+            out.add_finding(
                 f"One operation is {share:.0%} of the critical path",
-                f"It is {short(name)}. In replay, a step is {gain:.1%} shorter at twice its speed.",
+                f"It is {truncate(name)}. In replay, twice its speed saves {gain:.1%} of a step.",
                 "Tune or replace this one first: a fused kernel, fewer bits, or a better shape.",
                 gain,
             )
 
 
-def _critical_operations(job: Job) -> dict[str, float]:
+def _critical_operations(job: TracedJob) -> dict[str, float]:
     path = job.replay.critical_shares().items()
-    return totals((tag.name, share) for tag, share in path if tag.part in (Part.COMPUTE, Part.COPY))
+    return sum_by_key(
+        (tag.name, share) for tag, share in path if tag.part in (Activity.COMPUTE, Activity.COPY)
+    )

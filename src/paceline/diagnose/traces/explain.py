@@ -1,34 +1,37 @@
-"""A job's traces, as facts, findings and exhibits."""
+"""Turn a job's traces into facts, findings and charts, and compare two jobs."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from paceline.diagnose.arrays import Cover, totals
+from paceline.diagnose.arrays import Intervals, sum_by_key
 from paceline.diagnose.exhibits import Bars, Gantt, Span, Table
-from paceline.diagnose.findings import Recording, short
-from paceline.diagnose.traces.causes import find_causes, standing_changes
-from paceline.diagnose.traces.collectives import LEAST_WAIT_US
-from paceline.diagnose.traces.job import Job
+from paceline.diagnose.findings import Recording, compare_steps, truncate
+from paceline.diagnose.traces.causes import default_changes, find_causes
+from paceline.diagnose.traces.collectives import MIN_WAIT_US
+from paceline.diagnose.traces.job import TracedJob
 from paceline.diagnose.traces.replay import Change
 from paceline.spec.units import counted, duration, named, scaled
 
-_TOP, _MOST_ROWS = 10, 16
-_MOST_ERROR = 0.05  # of a replay, before it gets a warning
+_TOP, _MAX_ROWS = 10, 16
+_MAX_ERROR = 0.05  # of a replay, before it gets a warning
 _PIXELS = 1500  # across the timeline
+_PARTS = {"compute": "compute_us", "communication": "exposed_comm_us", "idle": "idle_us"}
 
 
-def explain(job: Job, changes: Sequence[Change]) -> Recording:
+def explain(job: TracedJob, changes: Sequence[Change]) -> Recording:
     paths = [str(work.trace.path) for work in job.works]
     is_alike = len({Path(each).is_absolute() for each in paths}) == 1
     found = Recording("traces", (os.path.commonpath(paths) or ".") if is_alike else paths[0], paths)
     found.timeline, found.warnings = job.timeline, _warnings(job, found.name)
-    replay, asked = job.replay, dict.fromkeys([*changes, *standing_changes(job)])
+    replay, asked = job.replay, dict.fromkeys([*changes, *default_changes(job)])
     steps_us = {change: replay.step_us(change) for change in asked}
-    parts = totals((tag.part.name.lower(), x) for tag, x in replay.critical_shares().items())
+    parts = sum_by_key((tag.part.name.lower(), x) for tag, x in replay.critical_shares().items())
     top = [*job.times_us.items()][:_TOP]
     device = job.works[0].trace.device or "GPU" if job.is_on_gpu else "CPU"
     found.facts = {
@@ -50,7 +53,7 @@ def explain(job: Job, changes: Sequence[Change]) -> Recording:
         "collectives": [asdict(each) for each in job.traffic],
         "missing_ranks": _missing(job),
     }
-    found.figures = {
+    found.summary = {
         "Ranks": f"{len(job.works):,} x {device}",
         "A step" if job.has_steps else "The trace": duration(replay.measured_us / 1e6),
         "Computing": f"{job.mean('compute_us') / job.span_us:.0%}",
@@ -59,25 +62,23 @@ def explain(job: Job, changes: Sequence[Change]) -> Recording:
     }
     find_causes(job, steps_us, found)
     shown = _shown(job)
-    found.exhibits = [_bars(job, shown), _activity(job, shown), _ranks(job, shown)]
-    found.exhibits += [_changes(job, steps_us, parts), _collectives(job), _operations(job)]
+    found.panels = [_bars(job, shown), _activity(job, shown), _ranks(job, shown)]
+    found.panels += [_changes(job, steps_us, parts), _collectives(job), _operations(job)]
     return found
 
 
-def _missing(job: Job) -> list[int]:
+def _missing(job: TracedJob) -> list[int]:
     size = max(job.works[0].trace.world_size, job.ranks[-1] + 1 if len(job.ranks) > 1 else 0)
     return sorted({*range(size)} - {*job.ranks})
 
 
-def _warnings(job: Job, name: str) -> list[str]:
+def _warnings(job: TracedJob, name: str) -> list[str]:
     lines = [line for work in job.works for line in work.trace.warnings]
     if missing := _missing(job):
         lines.append(
             f"{name} has no trace of {named('rank', missing)}. Waiting for them counts as transfer."
         )
-    numbers = np.concatenate(
-        [x.numbers[x.ends - x.starts > LEAST_WAIT_US] for x in job.collectives]
-    )
+    numbers = np.concatenate([x.numbers[x.ends - x.starts > MIN_WAIT_US] for x in job.collectives])
     if len(job.works) > 1 and (alone := int((numbers < 0).sum())) > len(numbers) / 5:
         lines.append(
             f"In {name}, {alone:,} of {counted(len(numbers), 'communication event')} were paired "
@@ -91,24 +92,24 @@ def _warnings(job: Job, name: str) -> list[str]:
     ):
         lines.append(f"{name} does not name its process groups, so ranks may be paired wrongly.")
     replay = job.replay
-    if (error := abs(replay.replayed_us / max(replay.measured_us, 1e-3) - 1)) > _MOST_ERROR:
+    if (error := abs(replay.replayed_us / max(replay.measured_us, 1e-3) - 1)) > _MAX_ERROR:
         lines.append(f"The replay of {name} is {error:.0%} off, so its predictions are rough.")
     return lines
 
 
-def _shown(job: Job) -> list[int]:
-    """The places of all ranks, or of those that keep others waiting or are idle most."""
+def _shown(job: TracedJob) -> list[int]:
+    """Return the indices of the ranks to show: those that idle or keep others waiting most."""
     concern = job.waiting_caused_us + [each.idle_us for each in job.breakdowns]
-    return sorted(np.argsort(-concern, kind="stable")[:_MOST_ROWS].tolist())
+    return sorted(np.argsort(-concern, kind="stable")[:_MAX_ROWS].tolist())
 
 
-def _some_of(job: Job) -> str:
-    is_all = len(job.works) <= _MOST_ROWS
-    return "" if is_all else f"The {_MOST_ROWS} ranks that are idle or keep others waiting most."
+def _some_of(job: TracedJob) -> str:
+    is_all = len(job.works) <= _MAX_ROWS
+    return "" if is_all else f"The {_MAX_ROWS} ranks that are idle or keep others waiting most."
 
 
-def _bars(job: Job, shown: list[int]) -> Bars:
-    rows = [job.breakdowns[place] for place in shown]
+def _bars(job: TracedJob, shown: list[int]) -> Bars:
+    rows = [job.breakdowns[index] for index in shown]
     parts = {
         "compute": [x.compute_us / 1e3 for x in rows],
         "communication": [x.exposed_comm_us / 1e3 for x in rows],
@@ -120,14 +121,13 @@ def _bars(job: Job, shown: list[int]) -> Bars:
     return Bars("Where the time went", "ms", [f"Rank {x.rank}" for x in rows], parts, note)
 
 
-def _activity(job: Job, shown: list[int]) -> Gantt:
+def _activity(job: TracedJob, shown: list[int]) -> Gantt:
     spans, blur = [], job.span_us / _PIXELS
-    for work in (job.works[place] for place in shown):
+    for work in (job.works[index] for index in shown):
         for kind, events in (("compute", work.compute), ("communication", work.comm)):
-            cover = Cover(work.trace.start[events], work.trace.end[events] + blur)
-            times = zip(
-                (cover.starts / 1e3).tolist(), ((cover.ends - blur) / 1e3).tolist(), strict=True
-            )
+            busy = Intervals(work.trace.start[events], work.trace.end[events] + blur)
+            starts, ends = (busy.starts / 1e3).tolist(), ((busy.ends - blur) / 1e3).tolist()
+            times = zip(starts, ends, strict=True)
             spans += [Span(f"Rank {work.trace.rank}", *each, kind) for each in times]
     note = (
         f"On one clock. Gaps under {duration(blur / 1e6)} are closed; --perfetto has every event."
@@ -135,12 +135,12 @@ def _activity(job: Job, shown: list[int]) -> Gantt:
     return Gantt("Timeline", spans, note)
 
 
-def _ranks(job: Job, shown: list[int]) -> Table:
+def _ranks(job: TracedJob, shown: list[int]) -> Table:
     rows = []
-    for place in shown:
-        each = job.breakdowns[place]
-        caused = job.waiting_caused_us[place]
-        offset = job.offsets_us[place]
+    for index in shown:
+        each = job.breakdowns[index]
+        caused = job.waiting_caused_us[index]
+        offset = job.offsets_us[index]
         rows.append(
             {
                 "Rank": str(each.rank),
@@ -156,7 +156,7 @@ def _ranks(job: Job, shown: list[int]) -> Table:
     return Table("Ranks", rows, _some_of(job))
 
 
-def _changes(job: Job, steps_us: dict[Change, float], parts: dict[str, float]) -> Table:
+def _changes(job: TracedJob, steps_us: dict[Change, float], parts: dict[str, float]) -> Table:
     replay = job.replay
     rows = [{"If": "nothing changed", "Step": duration(replay.replayed_us / 1e6), "Change": ""}]
     rows += [
@@ -168,7 +168,7 @@ def _changes(job: Job, steps_us: dict[Change, float], parts: dict[str, float]) -
     return Table("Replay", rows, note + f" The critical path is {path}." * bool(path))
 
 
-def _collectives(job: Job) -> Table:
+def _collectives(job: TracedJob) -> Table:
     rows = [
         {
             "Collective": each.kind,
@@ -188,10 +188,10 @@ def _collectives(job: Job) -> Table:
     )
 
 
-def _operations(job: Job) -> Table:
+def _operations(job: TracedJob) -> Table:
     rows = [
         {
-            "Name": short(name, 64),
+            "Name": truncate(name, 64),
             "Count": f"{job.counts[name]:,.0f}",
             "Time": duration(time_us / 1e6),
             "Of the span": f"{time_us / job.span_us:.1%}",
@@ -199,3 +199,61 @@ def _operations(job: Job) -> Table:
         for name, time_us in [*job.times_us.items()][:_TOP]
     ]
     return Table("Top kernels" if job.is_on_gpu else "Top operators", rows, "On a mean rank.")
+
+
+def compare(jobs: tuple[TracedJob, TracedJob], names: tuple[str, str]) -> Recording:
+    """Compare the step time and its parts. All figures are per step."""
+    found = Recording("comparison", "The second trace against the first")
+    before, after = (max(job.replay.measured_us, 1e-3) for job in jobs)
+    parts = {
+        part: [job.mean(key) / job.steps_in_span for job in jobs] for part, key in _PARTS.items()
+    }
+    times = [defaultdict(float, _by_operation(job)) for job in jobs]
+    changes = {name: times[1][name] - times[0][name] for name in times[0] | times[1]}
+    top = sorted(changes, key=lambda name: -abs(changes[name]))[:_TOP]
+    found.facts["comparison"] = {
+        "step_us": [before, after],
+        "parts_us": parts,
+        "kernels": [{"name": name, "time_us": [each[name] for each in times]} for name in top],
+    }
+    moved = ", ".join(
+        f"{part} {_signed(second - first)}" for part, (first, second) in parts.items()
+    )
+    most = "".join(
+        f" The largest change is in {truncate(x)}: {_signed(changes[x])}." for x in top[:1]
+    )
+    title, steps_are, share = compare_steps((before / 1e6, after / 1e6), names, "trace")
+    found.add_finding(
+        title,
+        f"{steps_are}: {moved}.{most}",
+        "Start from the part that moved most. A few steps are a small sample, so confirm a change "
+        "of a percent or two with step logs.",
+        share,
+    )
+    rows = [
+        {"Name": truncate(name, 64)}
+        | {
+            label: duration(each[name] / 1e6)
+            for label, each in zip(("First", "Second"), times, strict=True)
+        }
+        | {"Change": _signed(changes[name])}
+        for name in top
+    ]
+    in_ms = {part: [us / 1e3 for us in both] for part, both in parts.items()}
+    found.panels = [
+        Bars("A step in each", "ms", ["First", "Second"], in_ms),
+        Table("What changed most, in a step", rows),
+    ]
+    return found
+
+
+def _by_operation(job: TracedJob) -> dict[str, float]:
+    """Return each operation's time per step, without Inductor's unstable kernel numbers."""
+    return sum_by_key(
+        (re.sub(r"^(triton_.*)_\d+$", r"\1", name), time_us / job.steps_in_span)
+        for name, time_us in job.times_us.items()
+    )
+
+
+def _signed(time_us: float) -> str:
+    return f"{'+' if time_us >= 0 else '-'}{duration(abs(time_us) / 1e6)}"

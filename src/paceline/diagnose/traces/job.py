@@ -1,24 +1,22 @@
-"""Sort traces into jobs, and measure each job."""
+"""Group traces into jobs, and measure each job."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from paceline.diagnose.arrays import totals
+from paceline.diagnose.arrays import sum_by_key
 from paceline.diagnose.exhibits import Span
-from paceline.diagnose.traces.breakdown import break_down
-from paceline.diagnose.traces.collectives import match
+from paceline.diagnose.traces.collectives import match, traffic, waiting_caused
 from paceline.diagnose.traces.events import Kind, Trace
 from paceline.diagnose.traces.replay import Replay
-from paceline.diagnose.traces.traffic import traffic, waiting_caused
-from paceline.diagnose.traces.work import Work
+from paceline.diagnose.traces.work import RankEvents, break_down
 
 _SAME_MOMENT_US = 10e6  # clocks of one job's hosts are closer than this
 
 
-def into_jobs(works: Sequence[Work]) -> list[list[Work]]:
-    """A job has one trace of each rank, from one folder or one moment. The order is as given."""
-    jobs: list[dict[int, Work]] = []
+def group_by_job(works: Sequence[RankEvents]) -> list[list[RankEvents]]:
+    """Group traces into jobs: one per rank, from one folder or one time. Order is preserved."""
+    jobs: list[dict[int, RankEvents]] = []
     _number_ranks([work.trace for work in works if not (work.trace.world_size or work.trace.rank)])
     for work in sorted(works, key=lambda each: each.trace.origin_us):
         trace = work.trace
@@ -28,13 +26,13 @@ def into_jobs(works: Sequence[Work]) -> list[list[Work]]:
         if (job := next(fitting, None)) is None:
             jobs.append(job := {})
         job[trace.rank] = work
-    places = {id(work): place for place, work in enumerate(works)}
-    jobs.sort(key=lambda job: min(places[id(each)] for each in job.values()))
+    indices = {id(work): index for index, work in enumerate(works)}
+    jobs.sort(key=lambda job: min(indices[id(each)] for each in job.values()))
     return [[job[rank] for rank in sorted(job)] for job in jobs]
 
 
 def _number_ranks(traces: Sequence[Trace]) -> None:
-    """Traces that name no rank, and ran at once, are of the ranks that their files end in."""
+    """Give simultaneous traces that record no rank the numbers that their file names end in."""
     starts, numbers = [each.origin_us for each in traces], {each.number for each in traces}
     if (
         len(traces) > 1
@@ -50,8 +48,10 @@ def _belong(one: Trace, other: Trace) -> bool:
     return one.world_size == other.world_size and (is_near or one.path.parent == other.path.parent)
 
 
-class Job:
-    def __init__(self, works: Sequence[Work]) -> None:
+class TracedJob:
+    """One job's traces, with the measurements that the findings and charts are made from."""
+
+    def __init__(self, works: Sequence[RankEvents]) -> None:
         self.works, self.ranks = works, [work.trace.rank for work in works]
         self.is_on_gpu = any(work.is_on_gpu for work in works)
         self.breakdowns = [break_down(work) for work in works]
@@ -63,9 +63,9 @@ class Job:
         self.has_steps = all(len(work.steps) for work in works)
         self.steps_in_span = self.span_us / (self.replay.measured_us or self.span_us)
         timed = [item for work in works for item in work.time_by_name(work.all).items()]
-        self.times_us = totals((name, time / len(works)) for name, (time, _) in timed)
-        """Of each operation, on a mean rank."""
-        self.counts = totals((name, count / len(works)) for name, (_, count) in timed)
+        self.times_us = sum_by_key((name, time / len(works)) for name, (time, _) in timed)
+        """Each operation's total time in microseconds, averaged over the ranks."""
+        self.counts = sum_by_key((name, count / len(works)) for name, (_, count) in timed)
 
     def mean(self, figure: str) -> float:
         return float(np.mean([getattr(each, figure) for each in self.breakdowns]))
@@ -81,12 +81,7 @@ class Job:
             columns = (trace.lane, trace.start, trace.end, trace.kind, trace.name)
             for lane, start, end, kind, name in zip(*(each.data for each in columns), strict=True):
                 if kind != Kind.OTHER:
-                    span = Span(
-                        rows[lane],
-                        start / 1e3,
-                        end / 1e3,
-                        Kind(kind).name.lower(),
-                        trace.names[name],
-                    )
+                    category, label = Kind(kind).name.lower(), trace.names[name]
+                    span = Span(rows[lane], start / 1e3, end / 1e3, category, label)
                     yield f"Rank {trace.rank}", span
         yield from (("Critical path", each) for each in self.replay.critical_spans())

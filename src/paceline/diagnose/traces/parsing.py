@@ -1,4 +1,4 @@
-"""Take a trace's JSON apart a chunk at a time, as far as it can be read."""
+"""Parse a trace's JSON a chunk at a time, salvaging what it can from a damaged file."""
 
 import re
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from paceline.diagnose.sources import Source
+from paceline.diagnose.sources import InputFile
 from paceline.spec.errors import UserError
 from paceline.spec.units import counted, gib
 
-_MOST_UNBROKEN_BYTES, _NEAR_BYTES = 64 << 20, 1 << 14
+_MAX_EVENT_BYTES, _NEAR_BYTES = 64 << 20, 1 << 14
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{(?:\s*"args"|[^{}]{0,4000}?"ph")\s*:)')
 _CLOSING = re.compile(rb"(?:\A|(?<=\}))\s*,?\s*\]")
@@ -22,7 +22,7 @@ _BLANKED = bytes.maketrans(bytes(range(32)), b" " * 32)
 _Time = Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
 
 
-class Arguments(msgspec.Struct, gc=False):
+class RawArgs(msgspec.Struct, gc=False):
     correlation: float = -1
     dims: msgspec.Raw = msgspec.field(default=msgspec.Raw(b""), name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=msgspec.Raw(b""), name="Input type")
@@ -37,7 +37,7 @@ class Arguments(msgspec.Struct, gc=False):
     sequence: Any = msgspec.field(default=None, name="Seq")
 
 
-class Event(msgspec.Struct, gc=False):
+class TraceEvent(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -45,23 +45,23 @@ class Event(msgspec.Struct, gc=False):
     tid: int | str | None = None
     ts: _Time | None = None
     dur: _Time = 0
-    args: Arguments | None = None
+    args: RawArgs | None = None
 
 
-_EVENTS = msgspec.json.Decoder(list[Event], strict=False)
+_EVENTS = msgspec.json.Decoder(list[TraceEvent], strict=False)
 # Text that is not UTF-8 is a UnicodeDecodeError, which like msgspec's own errors is a ValueError.
 _UNREADABLE = (ValueError, RecursionError)
 
 
 class Parser:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._source = source
         self.header: dict[str, Any] = {}
-        """All but the events. It is whole once they have been read."""
-        self._mended = self._lost = 0
+        """Every top-level field but the events. It is complete once they have been read."""
+        self._repaired = self._lost = 0
         self._tail: bytes | None = None
 
-    def batches(self) -> Iterator[list[Event]]:
+    def batches(self) -> Iterator[list[TraceEvent]]:
         chunks = self._chunks()
         pending = b""
         for chunk in chain([self._open(chunks)], chunks):
@@ -80,12 +80,12 @@ class Parser:
             self._note(b"{" + self._tail.lstrip().removeprefix(b","))
 
     def warnings(self) -> list[str]:
-        path, is_cut = self._source.path, self._tail is None
-        lost = self._lost - is_cut
+        path, has_no_end = self._source.path, self._tail is None
+        lost, is_truncated = self._lost - has_no_end, has_no_end or self._source.is_truncated
         notes = {
-            f"{path} is cut short, and was read as far as it goes.": is_cut or self._source.is_cut,
-            f"{path} has invalid escapes or characters in {counted(self._mended, 'event')}, which "
-            "were mended.": self._mended,
+            f"{path} is cut short, and was read as far as it goes.": is_truncated,
+            f"{path} has invalid escapes or characters in {counted(self._repaired, 'event')}, "
+            "which were mended.": self._repaired,
             f"{path} has {counted(lost, 'damaged event')}, which were left out.": lost > 0,
         }
         return [note for note, holds in notes.items() if holds]
@@ -96,7 +96,7 @@ class Parser:
         return self._source.chunks()
 
     def _open(self, chunks: Iterator[bytes]) -> bytes:
-        """Read what comes before the events, and give the rest of that chunk."""
+        """Parse the header before `traceEvents`, and return the rest of that chunk."""
         head = b""
         for chunk in chunks:
             head = self._bounded(head + chunk)
@@ -105,42 +105,42 @@ class Parser:
                 return head[opening.end() :]
         raise UserError(f"{self._source.path} looks like a trace, but has no traceEvents.")
 
-    def _events(self, raw: bytes) -> list[Event]:
+    def _events(self, raw: bytes) -> list[TraceEvent]:
         try:
             return _EVENTS.decode(b"[" + raw + b"]")
         except _UNREADABLE:
             return self._one_by_one(raw)
 
-    def _one_by_one(self, raw: bytes) -> list[Event]:
+    def _one_by_one(self, raw: bytes) -> list[TraceEvent]:
         *closed, last = _BETWEEN.split(raw)
         events, pieces = [], [*(each + b"}" for each in closed), last]
-        for place, piece in enumerate(pieces):
+        for index, piece in enumerate(pieces):
             if (found := self._salvage(piece)) is not None:
                 events += found
                 continue
             for closing, _ in zip(_CLOSING.finditer(piece), range(8), strict=False):
                 if (found := self._salvage(piece[: closing.start()])) is not None:
-                    self._tail = b",".join([piece[closing.end() :], *pieces[place + 1 :]])
+                    self._tail = b",".join([piece[closing.end() :], *pieces[index + 1 :]])
                     return events + found
             self._lost += 1
         return events
 
-    def _salvage(self, piece: bytes) -> list[Event] | None:
+    def _salvage(self, piece: bytes) -> list[TraceEvent] | None:
         with suppress(*_UNREADABLE):
             return _EVENTS.decode(b"[" + piece + b"]")
         with suppress(*_UNREADABLE):
-            events = _EVENTS.decode(b"[" + _mended(piece) + b"]")
-            self._mended += 1
+            events = _EVENTS.decode(b"[" + _repaired(piece) + b"]")
+            self._repaired += 1
             return events
         return None
 
     def _note(self, raw: bytes) -> None:
         with suppress(*_UNREADABLE):
-            self.header |= msgspec.json.decode(_mended(raw), type=dict[str, Any])
+            self.header |= msgspec.json.decode(_repaired(raw), type=dict[str, Any])
 
     def _bounded(self, raw: bytes) -> bytes:
-        if len(raw) > _MOST_UNBROKEN_BYTES:
-            limit = gib(_MOST_UNBROKEN_BYTES)
+        if len(raw) > _MAX_EVENT_BYTES:
+            limit = gib(_MAX_EVENT_BYTES)
             raise UserError(f"{self._source.path} goes on for over {limit} without an event.")
         return raw
 
@@ -152,7 +152,7 @@ def _last_break(raw: bytes, new_bytes: int) -> re.Match[bytes] | None:
     return None
 
 
-def _mended(raw: bytes) -> bytes:
-    """Kineto writes names as they are, with a Windows path's backslashes or any other byte."""
+def _repaired(raw: bytes) -> bytes:
+    """Repair invalid JSON. Kineto does not escape backslashes or other bytes in names."""
     text = raw.decode(errors="replace").encode().translate(_BLANKED)
     return _ESCAPE.sub(lambda match: match[1] or rb"\\", text)

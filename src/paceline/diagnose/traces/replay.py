@@ -1,4 +1,4 @@
-"""Run a job's graph as it was measured, and as it would be with something changed."""
+"""Replay a job's dependency graph as it was measured, and with what-if changes."""
 
 import math
 import re
@@ -11,9 +11,9 @@ import numpy as np
 
 from paceline.diagnose.arrays import Floats
 from paceline.diagnose.exhibits import Span
-from paceline.diagnose.findings import short
+from paceline.diagnose.findings import truncate
 from paceline.diagnose.traces.collectives import Collectives
-from paceline.diagnose.traces.dependencies import Part, Tag, build
+from paceline.diagnose.traces.dependencies import Activity, Tag, build
 from paceline.spec.errors import UserError
 from paceline.spec.units import named
 
@@ -23,11 +23,11 @@ _RANKS = re.compile(r"rank=(\d{1,7}(?:,\d{1,7})*)")
 
 @dataclass(frozen=True)
 class Change:
-    what: str
-    """`network`, `host`, `rank`, or `op:` and a part of some operations' names."""
+    """A what-if change: a faster network, host or operation, or ranks that are made healthy."""
+
+    what: str  # `network`, `host`, `rank`, or `op:` followed by a substring of operation names
     speed: float = 1
-    ranks: tuple[int, ...] = ()
-    """That are to be as fast as their peers."""
+    ranks: tuple[int, ...] = ()  # the ranks to make as fast as their peers
 
     @classmethod
     def parse(cls, text: str) -> "Change":
@@ -47,7 +47,7 @@ class Change:
     def __str__(self) -> str:
         if self.ranks:
             return f"{named('rank', self.ranks)} were healthy"
-        thing = short(self.what[3:], 60) if self.what.startswith("op:") else f"the {self.what}"
+        thing = truncate(self.what[3:], 60) if self.what.startswith("op:") else f"the {self.what}"
         return thing + (
             " took no time" if self.speed == math.inf else f" were {self.speed:g}x as fast"
         )
@@ -57,11 +57,10 @@ class Replay:
     def __init__(self, ranks: Sequence[Collectives]) -> None:
         self._ranks = [each.work.trace.rank for each in ranks]
         self._steps = np.array([max(len(each.work.steps), 1) for each in ranks])
-        found = build(ranks)
-        self._graph, self._tags, self._bounds = found.graph, found.tags, found.bounds
+        self._graph, self._tags, self._bounds = build(ranks)
         self._times = self._graph.run(self._graph.delays)
         self.measured_us, self.replayed_us = map(self._step_us, (self._graph.measured, self._times))
-        # What comes before the steps stays as it is, or their start would move too.
+        # Time before the first step is left unchanged, or the steps' start would move too.
         measured, graph = self._graph.measured, self._graph
         self._is_in_steps = measured[graph.targets] > measured[self._bounds[:, 0]].max()
         first, last = self._bounds[self._times[self._bounds[:, 1]].argmax()]
@@ -73,11 +72,11 @@ class Replay:
         return self._step_us(self._graph.run(delays))
 
     def gain(self, step_us: float) -> float:
-        """The share of a step that would be saved."""
+        """Return the share of a step that is saved if it takes `step_us`."""
         return 1 - step_us / self.replayed_us if self.replayed_us else 0
 
     def critical_shares(self) -> dict[Tag, float]:
-        """Of the critical path."""
+        """Return each tag's share of the critical path."""
         times = np.bincount(self._graph.tags[self._path], self._graph.delays[self._path])
         return {self._tags[n]: float(times[n] / times.sum()) for n in np.flatnonzero(times)}
 
@@ -85,8 +84,8 @@ class Replay:
         graph = self._graph
         for edge in self._path[::-1]:
             tag, end_us = self._tags[graph.tags[edge]], graph.measured[graph.targets[edge]]
-            if tag.part != Part.LATENCY and (length_us := graph.delays[edge]):
-                part, rank = tag.part.name.lower(), self._ranks[tag.place]
+            if tag.part != Activity.LATENCY and (length_us := graph.delays[edge]):
+                part, rank = tag.part.name.lower(), self._ranks[tag.rank_index]
                 yield Span(
                     f"Rank {rank}", (end_us - length_us) / 1e3, end_us / 1e3, part, tag.name or part
                 )
@@ -100,22 +99,22 @@ class Replay:
             if not any(holds):
                 raise UserError(f"--what-if: no operation's name has {change.what[3:]!r} in it.")
         else:
-            part = Part.HOST if change.what == "host" else Part.COMMUNICATION
+            part = Activity.HOST if change.what == "host" else Activity.COMMUNICATION
             holds = [tag.part == part for tag in self._tags]
         return np.where(holds, change.speed, 1.0)
 
     def _healthy(self, ranks: tuple[int, ...]) -> Floats:
-        """Each of their operations, and their hosts, at the mean pace of the median peer."""
+        """Return the speed-up per tag that brings these ranks level with their median peer."""
         if not {*ranks} < {*self._ranks}:
             raise UserError(f"--what-if needs the traces of {named('rank', ranks)} and of another.")
-        places, tags, count = {*map(self._ranks.index, ranks)}, self._graph.tags, len(self._tags)
+        indices, tags, count = {*map(self._ranks.index, ranks)}, self._graph.tags, len(self._tags)
         totals, uses = np.bincount(tags, self._graph.delays, count), np.bincount(tags, None, count)
         means, peers = totals / np.maximum(uses, 1), defaultdict(list)
         for tag, mean in zip(self._tags, means.tolist(), strict=True):
-            if tag.place not in places and tag.part <= Part.COPY and mean:
+            if tag.rank_index not in indices and tag.part <= Activity.COPY and mean:
                 peers[tag[1:]].append(mean)
         speeds = [
-            mean / median_low(peers[tag[1:]]) if tag.place in places and peers[tag[1:]] else 1
+            mean / median_low(peers[tag[1:]]) if tag.rank_index in indices and peers[tag[1:]] else 1
             for tag, mean in zip(self._tags, means.tolist(), strict=True)
         ]
         return np.maximum(speeds, 1.0)
