@@ -78,7 +78,7 @@ def test_every_kind_of_recording_is_drawn_and_its_names_stay_text(show, tmp_path
 
 
 def test_a_label_in_a_chart_stays_text(show, tmp_path):
-    recording = Recording("run", "x", exhibits=[Bars("Bars", "s", [HOSTILE], {HOSTILE: [1]})])
+    recording = Recording("run", "x", panels=[Bars("Bars", "s", [HOSTILE], {HOSTILE: [1]})])
     write_page(Diagnosis([recording], []), tmp_path / "page.html")
     page = show(tmp_path / "page.html")
     assert (

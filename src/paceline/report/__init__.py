@@ -1,1 +1,1 @@
-"""The page that shows a diagnosis or a plan."""
+"""Write a diagnosis or a plan as an HTML report or a Perfetto trace."""

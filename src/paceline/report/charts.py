@@ -1,4 +1,4 @@
-"""Exhibits as figures for plotly.js."""
+"""Convert charts to plotly.js figures."""
 
 import html
 import math
@@ -21,20 +21,8 @@ _PURPLE = "#8661c1"
 _RED = "#d1495b"
 _GOLD = "#d9b43c"
 _GREY = "#8b95a5"
-_PALETTE = (
-    _BLUE,
-    _ORANGE,
-    _GREEN,
-    _PURPLE,
-    _RED,
-    _GOLD,
-    "#6cb4e0",
-    "#a9714b",
-    "#7fbf6a",
-    "#d98cb3",
-    _GREY,
-    "#27456e",
-)
+_SPARE = ("#6cb4e0", "#a9714b", "#7fbf6a", "#d98cb3")
+_PALETTE = (_BLUE, _ORANGE, _GREEN, _PURPLE, _RED, _GOLD, *_SPARE, _GREY, "#27456e")
 _FIXED = {
     "compute": _BLUE,
     "forward": _BLUE,
@@ -44,21 +32,21 @@ _FIXED = {
     "weight gradient": _GOLD,
 }
 _REFERENCES = ("Planned", "Reserved", "Limit")
-_MOST_POINTS, _MOST_MARKS = 2000, 60
-_MOST_SPANS, _MOST_LABELLED = 30_000, 600
+_MAX_POINTS, _MAX_MARKS = 2000, 60
+_MAX_SPANS, _MAX_LABELLED = 30_000, 600
 _GRID, _INK = "#e9ecf1", "#475063"
 
 
-def figure(exhibit: Lines | Bars | HeatMap | Gantt) -> Figure:
-    match exhibit:
+def figure(panel: Lines | Bars | HeatMap | Gantt) -> Figure:
+    match panel:
         case Lines():
-            data, layout = _lines(exhibit)
+            data, layout = _lines(panel)
         case Bars():
-            data, layout = _bars(exhibit)
+            data, layout = _bars(panel)
         case HeatMap():
-            data, layout = _heat_map(exhibit)
+            data, layout = _heat_map(panel)
         case Gantt():
-            data, layout = _gantt(exhibit)
+            data, layout = _gantt(panel)
     for axis in ("xaxis", "yaxis"):
         layout[axis] = {
             "gridcolor": _GRID,
@@ -76,7 +64,7 @@ def figure(exhibit: Lines | Bars | HeatMap | Gantt) -> Figure:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags such as links in any label, and TeX."""
+    """Escape a label, in which Plotly would interpret HTML tags and TeX."""
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
@@ -93,10 +81,10 @@ def _colours(names: list[str]) -> list[str]:
 
 
 def _thinned(x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
-    """The lowest and highest of each stretch are kept, so that no spike is lost."""
+    """Downsample a curve, keeping each bucket's minimum and maximum so that no spike is lost."""
     x, y = np.asarray(x, float), np.asarray(y, float)
-    if len(x) > _MOST_POINTS:
-        parts = np.array_split(np.arange(len(x)), _MOST_POINTS // 2)
+    if len(x) > _MAX_POINTS:
+        parts = np.array_split(np.arange(len(x)), _MAX_POINTS // 2)
         kept = np.unique([(each[y[each].argmin()], each[y[each].argmax()]) for each in parts])
         x, y = x[kept], y[kept]
     return {"x": _numbers(x), "y": _numbers(y)}
@@ -111,7 +99,7 @@ def _scatter(name: str, points: Figure, mode: str, **style: Any) -> Figure:
 
 
 def _tall(kind: str, start: float, end: float, **style: Any) -> Figure:
-    """A shape behind the curves, from the chart's bottom to its top."""
+    """Return a shape that spans the chart's height, behind the curves."""
     height = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     return {**height, "type": kind, "x0": start, "x1": end, **style}
 
@@ -119,7 +107,7 @@ def _tall(kind: str, start: float, end: float, **style: Any) -> Figure:
 def _lines(chart: Lines) -> tuple[list[Figure], Figure]:
     marks, shapes = _marks(chart.marks)
     data = [*_curves(chart), *marks]
-    for first, last in chart.stretches[:_MOST_MARKS]:
+    for first, last in chart.shaded[:_MAX_MARKS]:
         shapes.append(_tall("rect", first, last, fillcolor=_RED, opacity=0.14, line={"width": 0}))
     layout: Figure = {"height": 300, "shapes": shapes, "showlegend": len(data) > 1}
     for axis, title in (("x", chart.x_label), ("y", chart.y_label)):
@@ -134,7 +122,7 @@ def _lines(chart: Lines) -> tuple[list[Figure], Figure]:
 
 
 def _curves(chart: Lines) -> Iterator[Figure]:
-    """Its series, and then its single points."""
+    """Yield the chart's series, and then its single points."""
     for colour, (name, values) in zip(_PALETTE, chart.series.items(), strict=False):
         line, points = {"color": colour, "width": 1.6}, _thinned(*values)
         if name in _REFERENCES:
@@ -147,12 +135,12 @@ def _curves(chart: Lines) -> Iterator[Figure]:
 
 
 def _marks(marks: Sequence[tuple[float, str]]) -> tuple[list[Figure], list[Figure]]:
-    """A triangle at the top for each, on an axis of their own, and the dotted lines below them."""
+    """Return a triangle at the top for each mark, on a second axis, and a dotted line below it."""
     by_label, data, shapes = defaultdict(list), [], []
     for x, label in marks:
         by_label[label].append(x)
     for colour, (label, places) in zip(cycle(_PALETTE[2:]), by_label.items()):
-        places = places[:: -(-len(places) // _MOST_MARKS)]
+        places = places[:: -(-len(places) // _MAX_MARKS)]
         points = _thinned(places, [0.98] * len(places))
         marker = {"symbol": "triangle-down", "size": 9, "color": colour}
         data.append(
@@ -207,15 +195,15 @@ def _heat_map(chart: HeatMap) -> tuple[list[Figure], Figure]:
 
 def _gantt(chart: Gantt) -> tuple[list[Figure], Figure]:
     by_kind: dict[str, list[Span]] = defaultdict(list)
-    for span in chart.spans[:_MOST_SPANS]:
+    for span in chart.spans[:_MAX_SPANS]:
         by_kind[span.kind].append(span)
     unit, size = ("s", 1e3) if max((x.end_ms for x in chart.spans), default=0) > 5e3 else ("ms", 1)
     data = []
     for colour, (kind, spans) in zip(_colours([*by_kind]), by_kind.items(), strict=True):
         offset, width = -0.4, 0.8
-        if "communication" in by_kind:  # which runs beside the computing, and is drawn below it
+        if "communication" in by_kind:  # it overlaps compute, so it is drawn below it
             offset, width = (0.1, 0.28) if kind == "communication" else (-0.42, 0.5)
-        is_labelled = len(chart.spans) <= _MOST_LABELLED and bool(spans[0].label)
+        is_labelled = len(chart.spans) <= _MAX_LABELLED and bool(spans[0].label)
         bars = {
             "type": "bar",
             "orientation": "h",

@@ -1,4 +1,4 @@
-"""Write a report whole, and never over a file of another kind."""
+"""Write a report atomically, and never over a file that is not a report."""
 
 import gzip
 import os
@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.diagnose.sources import Source
+from paceline.diagnose.sources import InputFile
 from paceline.spec.errors import UserError
 
 MARK = "Made by Paceline"
-"""Near the top of each, so that it may be replaced."""
+"""Text near the top of every report, which shows that the file may be overwritten."""
 
 
 def require_replaceable(path: Path) -> None:
-    if os.path.lexists(path) and not (path.is_file() and MARK.encode() in Source(path).head[:512]):
+    if not os.path.lexists(path):
+        return
+    is_report = path.is_file() and MARK.encode() in InputFile(path).head[:512]
+    if not is_report:
         raise UserError(
             f"{path} exists, and is not a report. Choose a new name; nothing was changed."
         )

@@ -1,4 +1,4 @@
-"""One page that needs nothing else, not even a network."""
+"""Write the HTML report: one self-contained page that needs no network."""
 
 from collections.abc import Sequence
 from importlib import resources
@@ -12,8 +12,8 @@ from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Table
 from paceline.diagnose.findings import KINDS, Diagnosis, Recording, recordings_of
 from paceline.report import charts, files
 
-_MOST_FINDINGS, _MOST_RECORDINGS = 40, 32
-# The most that half the page has room for: in a table's row, and in a bar.
+_MAX_FINDINGS, _MAX_RECORDINGS = 40, 32
+# The most that a half-width card can hold: characters in a table row, and parts in a bar.
 _NARROW_CHARS, _NARROW_PARTS = 68, 7
 
 
@@ -29,19 +29,19 @@ def write_page(diagnosis: Diagnosis, path: Path) -> None:
         mark=files.MARK,
         version=paceline.__version__,
         kinds=KINDS,
-        findings=diagnosis.findings[:_MOST_FINDINGS],
+        findings=diagnosis.findings[:_MAX_FINDINGS],
         warnings=diagnosis.warnings,
-        sections=[(each, _cards(each)) for each in recordings[:_MOST_RECORDINGS]],
-        is_whole=len(recordings) <= _MOST_RECORDINGS and len(diagnosis.findings) <= _MOST_FINDINGS,
+        sections=[(each, _cards(each)) for each in recordings[:_MAX_RECORDINGS]],
+        is_whole=len(recordings) <= _MAX_RECORDINGS and len(diagnosis.findings) <= _MAX_FINDINGS,
         plotly=get_plotlyjs(),
     )
     files.write(path, parts)
 
 
 def _cards(recording: Recording) -> Sequence[dict[str, object]]:
-    """Narrow ones stand in pairs, and one that is left over takes the row."""
+    """Lay the panels out as cards. Narrow cards are paired, and an odd one out gets a full row."""
     cards: list[dict[str, object]] = []
-    for each in recording.exhibits:
+    for each in recording.panels:
         card: dict[str, object] = {"title": each.title, "note": each.note.strip()}
         if not isinstance(each, Table):
             has_many_parts = isinstance(each, Bars) and len(each.parts) > _NARROW_PARTS
@@ -56,7 +56,7 @@ def _cards(recording: Recording) -> Sequence[dict[str, object]]:
 
 
 def _table(table: Table) -> dict[str, object]:
-    """Without its empty columns."""
+    """Return a table's card, without its empty columns."""
     rows = table.rows
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     width = sum(2 + max(len(name), *(len(row[name]) for row in rows)) for name in columns)

@@ -1,4 +1,4 @@
-"""All ranks' timelines as one file in Chrome's trace format, which ui.perfetto.dev opens."""
+"""Write all ranks' timelines as one file in Chrome's trace format, for ui.perfetto.dev."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from paceline.diagnose.findings import Recording
 from paceline.report import files
 from paceline.spec.errors import UserError
 
-_EVENTS_AT_ONCE = 4096
+_EVENTS_PER_BATCH = 4096
 
 
 def write_timeline(recordings: Sequence[Recording], path: Path) -> None:
@@ -25,7 +25,7 @@ def write_timeline(recordings: Sequence[Recording], path: Path) -> None:
 def _parts(events: Iterator[dict[str, Any]]) -> Iterator[str]:
     yield f'{{"otherData": {{"note": "{files.MARK}"}}, "traceEvents": [\n'
     separator = ""
-    while some := list(islice(events, _EVENTS_AT_ONCE)):
+    while some := list(islice(events, _EVENTS_PER_BATCH)):
         yield separator + json.dumps(some)[1:-1]
         separator = ",\n"
     yield "\n]}\n"

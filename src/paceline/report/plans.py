@@ -1,9 +1,9 @@
-"""A plan, in the words and charts that a diagnosis has."""
+"""Describe a plan with the same findings, tables and charts as a diagnosis."""
 
 from collections import defaultdict
 from pathlib import Path
 
-from paceline.diagnose.exhibits import Bars, Exhibit, Gantt, Lines, Table
+from paceline.diagnose.exhibits import Bars, Gantt, Lines, Panel, Table
 from paceline.diagnose.findings import Diagnosis, Recording
 from paceline.diagnose.schedules import draw_schedule
 from paceline.planner.cost.cost_model import CostModel
@@ -32,30 +32,30 @@ _LEVERS = {
 def describe_plan(report: PlanReport, model: CostModel, best: Strategy) -> Diagnosis:
     plan = report.plans[0]
     found = Recording("plan", f"{Path(report.model).name} on {plan.devices:,} x {report.device}")
-    found.figures = {
+    found.summary = {
         "Parameters": scaled(report.parameters),
         "Tokens a step": scaled(plan.tokens_per_s * plan.step_time_s),
     }
-    found.figures |= {
+    found.summary |= {
         name: cell
         for name, cell in plan_row(plan, report).items()
         if cell and name in ("Layout", "Step", "MFU", "GiB", "Run", "Cost")
     }
     if not plan.fits:
-        found.find("Nothing fits", shortfall(report), remedy(report), 1, "memory")
+        found.add_finding("Nothing fits", shortfall(report), remedy(report), 1, "memory")
     low, high = map(duration, plan.step_time_range_s)
-    found.find(
+    found.add_finding(
         f"It is bound by {bound_by(plan)}",
         f"That is {duration(plan.time_parts_s[plan.bound])} of a step of "
         f"{duration(plan.step_time_s)}, which is likely to take {low} to {high}.",
         "This is a prediction. `paceline probe --from` on a short run calibrates it.",
         plan.time_parts_s[plan.bound] / plan.step_time_s,
     )
-    found.exhibits = [*_layouts(report), _roofline(model, best)]
+    found.panels = [*_layouts(report), _roofline(model, best)]
     if best.layout.pp > 1:
-        found.exhibits.append(_schedule(model, best))
+        found.panels.append(_schedule(model, best))
     if report.scaling:
-        found.exhibits += _scaling(report)
+        found.panels += _scaling(report)
     return Diagnosis([found], report.notices)
 
 
@@ -97,7 +97,7 @@ def plan_row(plan: Plan, report: PlanReport) -> dict[str, str]:
     }
 
 
-def _layouts(report: PlanReport) -> list[Exhibit]:
+def _layouts(report: PlanReport) -> list[Panel]:
     plans = report.plans
     names = [f"{place}. {each.layout}" for place, each in enumerate(plans, 1)]
     parts = dict.fromkeys(part for each in plans for part in each.time_parts_s)
@@ -113,7 +113,7 @@ def _layouts(report: PlanReport) -> list[Exhibit]:
     ]
 
 
-def _scaling(report: PlanReport) -> list[Exhibit]:
+def _scaling(report: PlanReport) -> list[Panel]:
     series = {"MFU": ([x.devices for x in report.scaling], [100 * x.mfu for x in report.scaling])}
     return [
         Lines("Scaling", "Devices", "MFU, %", series, log_axes="x", is_from_zero=True),
@@ -142,7 +142,7 @@ def _roofline(model: CostModel, best: Strategy) -> Lines:
 
 
 def _operator_points(model: CostModel, cut: Slice) -> dict[str, tuple[float, float]]:
-    """The FLOPs for each byte and the TFLOP/s of each operator, over all layers."""
+    """Return each operator's arithmetic intensity (FLOPs/byte) and TFLOP/s, over all layers."""
     flops, moved, seconds = (defaultdict[str, float](float) for _ in range(3))
     for layer, count in all_layers(model.workload):
         for operator in operators(model.workload, layer, cut):
