@@ -1,1 +1,1 @@
-"""Send a job to a scheduler, and follow it there."""
+"""Submit a job to Slurm, Kubernetes or Ray, and track it there."""

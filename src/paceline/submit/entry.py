@@ -1,4 +1,4 @@
-"""Run `paceline` with the arguments in a variable, where no shell can come between."""
+"""Run `paceline` with arguments from an environment variable, so that no shell parses them."""
 
 import json
 import os

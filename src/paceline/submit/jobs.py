@@ -1,4 +1,4 @@
-"""Keep track of the job that a run folder was last sent away as."""
+"""Submit a run's job, and keep a record of it in the run folder for status, logs and cancel."""
 
 import dataclasses
 import hashlib
@@ -17,11 +17,11 @@ from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.lock import claim
 from paceline.submit import manifests, ray, slurm
 from paceline.submit.kubernetes import Kubernetes
-from paceline.submit.order import Order, Scheduler, State, Ticket
+from paceline.submit.order import ClusterScheduler, JobHandle, Order, State
 
 logger = logging.getLogger(__name__)
 
-SCHEDULERS: dict[str, Scheduler] = {
+SCHEDULERS: dict[str, ClusterScheduler] = {
     "slurm": slurm,
     "kubernetes": Kubernetes(manifests.indexed_job),
     "kuberay": Kubernetes(manifests.ray_job),
@@ -34,44 +34,44 @@ class JobStatus:
     run_dir: Path
     scheduler: str
     job: str
-    """Its number or name there."""
+    """The job's id or name on the scheduler."""
     state: State
     detail: str
-    """In the scheduler's words."""
+    """The scheduler's own description of the state."""
     step: int | None
-    """The last that was taken, if the run folder that is seen from here has any."""
+    """The last step taken, if the run folder on this machine records any."""
     loss: float | None
     resumes: int
 
 
-def scheduler_for(name: str) -> Scheduler:
+def scheduler_for(name: str) -> ClusterScheduler:
     if name not in SCHEDULERS:
         raise UserError(f"{name!r} is no scheduler. {suggest(name, SCHEDULERS)}")
     return SCHEDULERS[name]
 
 
 def next_name(folder: RunFolder) -> str:
-    """A DNS label with room to spare, and the same for a dry run as for the job that follows."""
+    """Name the next job: a short DNS label, which is the same in a dry run and the real one."""
     count = _jobs_sent(folder)
     words = re.sub(r"[^a-z0-9]+", "-", folder.path.name.lower())[:20].strip("-")
     mark = hashlib.sha256(repr((host_name(), folder.path, count)).encode()).hexdigest()[:8]
     return "-".join(filter(None, ["paceline", words, mark]))
 
 
-def send(order: Order, to: str) -> str:
-    """The job's number or name. If it is refused, no trace of it is left."""
-    folder, scheduler = order.folder, scheduler_for(to)
+def send(spec: Order, to: str) -> str:
+    """Submit the job, and return its id. If it is refused, nothing is left behind."""
+    folder, scheduler = spec.folder, scheduler_for(to)
     if count := _jobs_sent(folder):
         _require_ended(SentJob(folder))
     with claim(folder, uuid.uuid4().hex):
-        ticket = scheduler.send(order)
-        record = {"time": time.time(), "to": to, "ticket": ticket, "count": count + 1}
+        handle = scheduler.send(spec)
+        record = {"time": time.time(), "to": to, "ticket": handle, "count": count + 1}
         try:
             folder.store(folder.submission_file, record)
         except BaseException:
-            scheduler.cancel(ticket)
+            scheduler.cancel(handle)
             raise
-    return ticket["id"]
+    return handle["id"]
 
 
 def _jobs_sent(folder: RunFolder) -> int:
@@ -82,43 +82,45 @@ def _jobs_sent(folder: RunFolder) -> int:
 def _require_ended(last: "SentJob") -> None:
     try:
         is_live = last.is_live()
-    except UserError as error:  # its cluster may be gone for good, and the folder has a lock too
-        logger.warning("Whether job %s has ended is unknown. %s", last.ticket["id"], error)
+    except UserError as error:  # its cluster may be gone, and the folder's lock still guards it
+        logger.warning("Whether job %s has ended is unknown. %s", last.handle["id"], error)
         return
     if is_live:
-        raise UserError(f"Job {last.ticket['id']} still has this run. `paceline cancel` ends it.")
+        raise UserError(f"Job {last.handle['id']} still has this run. `paceline cancel` ends it.")
 
 
 class SentJob:
+    """The job that was last submitted for a run folder."""
+
     def __init__(self, folder: RunFolder) -> None:
         if not folder.submission_file.is_file():
             raise UserError(f"{folder.path} is not the folder of a run that was submitted.")
         self._folder, self._record = folder, folder.stored(folder.submission_file)
         self._scheduler = scheduler_for(self._record["to"])
-        self.ticket: Ticket = self._record["ticket"]
+        self.handle: JobHandle = self._record["ticket"]
 
     def is_live(self) -> bool:
-        return self._scheduler.standing(self.ticket).is_live
+        return self._scheduler.status(self.handle).is_live
 
     def status(self) -> JobStatus:
         folder = self._folder
-        state, detail = self._scheduler.standing(self.ticket)
+        state, detail = self._scheduler.status(self.handle)
         if state == "ended" and (folder.is_finished or are_all_finished(folder.path)):
             state = "finished"
         elif state in ("ended", "failed") and self._record.get("is_cancelled"):
             state = "cancelled"
         last, resumes = (folder.metrics() or [{}])[-1], len(folder.events("resumed"))
-        job = (folder.path, self._record["to"], self.ticket["id"])
+        job = (folder.path, self._record["to"], self.handle["id"])
         return JobStatus(*job, state, detail, last.get("step"), last.get("loss"), resumes)
 
     def logs(self, follow: bool) -> Iterator[str]:
-        return self._scheduler.logs(self.ticket, self._folder, follow)
+        return self._scheduler.logs(self.handle, self._folder, follow)
 
     def cancel(self) -> JobStatus:
-        """One that has ended is left as it is."""
+        """Cancel the job. A job that has already ended is left as it is."""
         if not self.is_live():
             return self.status()
-        self._scheduler.cancel(self.ticket)
+        self._scheduler.cancel(self.handle)
         self._record["is_cancelled"] = True
         self._folder.store(self._folder.submission_file, self._record)
         return dataclasses.replace(self.status(), state="cancelled")

@@ -1,4 +1,4 @@
-"""Write an order as Kubernetes objects: an Indexed Job and its Service, or a KubeRay RayJob."""
+"""Build Kubernetes manifests: an Indexed Job and its Service, or a KubeRay RayJob."""
 
 import json
 import posixpath
@@ -15,18 +15,18 @@ from paceline.submit.order import Order
 Manifest = dict[str, Any]
 
 CONTAINER = "paceline"
-_MOST_FAILED_PODS = 6  # for each node; pre-emptions do not count
+_MAX_FAILED_PODS = 6  # for each node; pre-emptions do not count
 _HEAD_RESOURCES = {"requests": {"cpu": "2", "memory": "4Gi"}}
-_KEPT_S = 7 * 86400  # after its end, for its logs
+_KEPT_S = 7 * 86400  # how long a finished job is kept, for its logs
 
 
-def indexed_job(order: Order) -> list[Manifest]:
-    """The nodes meet at pod 0, which the headless Service gives a name."""
-    name, port = order.name, order.site.job.port or DEFAULT_PORT
-    meeting = [f"--rendezvous={name}-0.{name}:{port}"] * order.meets
-    command = [order.site.job.python or "python", "-m", "paceline", *order.on_nodes, *meeting]
-    shard = [f"--shard=$(JOB_COMPLETION_INDEX)/{order.all_nodes}"] * order.is_array
-    pod = _pod(order, {"command": [*map(_literal, command), *shard]})
+def indexed_job(spec: Order) -> list[Manifest]:
+    """Build an Indexed Job. The rendezvous is pod 0, which a headless Service gives a name."""
+    name, port = spec.name, spec.site.job.port or DEFAULT_PORT
+    meeting = [f"--rendezvous={name}-0.{name}:{port}"] * spec.needs_rendezvous
+    command = [spec.site.job.python or "python", "-m", "paceline", *spec.node_arguments, *meeting]
+    shard = [f"--shard=$(JOB_COMPLETION_INDEX)/{spec.all_nodes}"] * spec.is_array
+    pod = _pod(spec, {"command": [*map(_literal, command), *shard]})
     pod["spec"] |= {"restartPolicy": "Never", "subdomain": name}
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
@@ -35,9 +35,9 @@ def indexed_job(order: Order) -> list[Manifest]:
     ]
     job = {
         "completionMode": "Indexed",
-        "completions": order.all_nodes,
-        "parallelism": order.all_nodes,
-        "backoffLimit": _MOST_FAILED_PODS * order.all_nodes,
+        "completions": spec.all_nodes,
+        "parallelism": spec.all_nodes,
+        "backoffLimit": _MAX_FAILED_PODS * spec.all_nodes,
         "podFailurePolicy": {"rules": rules},
         "ttlSecondsAfterFinished": _KEPT_S,
         "template": pod,
@@ -48,48 +48,48 @@ def indexed_job(order: Order) -> list[Manifest]:
         "selector": {"app.kubernetes.io/instance": name},
         "ports": [{"name": "rendezvous", "port": port}],
     }
-    named = {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(order), "spec": service}
-    return [_workload(order, "batch/v1", "Job", job), *[named] * bool(meeting)]
+    named = {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(spec), "spec": service}
+    return [_workload(spec, "batch/v1", "Job", job), *[named] * bool(meeting)]
 
 
-def ray_job(order: Order) -> list[Manifest]:
-    """A shell reads the entry point more than once, so the arguments go in a variable."""
-    nodes = order.nodes[1] + -(-order.samplers // order.devices) + order.site.job.spares
-    arguments = {ARGUMENTS: json.dumps(order.on_ray("auto"))}
+def ray_job(spec: Order) -> list[Manifest]:
+    """Build a RayJob. The arguments go in a variable, as shells re-parse the entry point."""
+    nodes = spec.nodes[1] + -(-spec.samplers // spec.devices) + spec.site.job.spares
+    arguments = {ARGUMENTS: json.dumps(spec.ray_arguments("auto"))}
     cluster = {
         "headGroupSpec": {
             "rayStartParams": {"num-cpus": "0", "num-gpus": "0", "disable-usage-stats": "true"},
-            "template": _pod(order, {"resources": _HEAD_RESOURCES}, arguments, is_head=True),
+            "template": _pod(spec, {"resources": _HEAD_RESOURCES}, arguments, is_head=True),
         },
         "workerGroupSpecs": [
             {"groupName": "workers", "replicas": nodes, "minReplicas": nodes, "maxReplicas": nodes}
-            | {"rayStartParams": {"num-cpus": str(order.cores)}, "template": _pod(order, {})}
+            | {"rayStartParams": {"num-cpus": str(spec.cores)}, "template": _pod(spec, {})}
         ],
     }
-    spec = {
-        "entrypoint": f"{order.site.job.python or 'python'} -m paceline.submit.entry",
+    body = {
+        "entrypoint": f"{spec.site.job.python or 'python'} -m paceline.submit.entry",
         "backoffLimit": 2,
         "shutdownAfterJobFinishes": True,
         "rayClusterSpec": cluster,
     }
-    return [_workload(order, "ray.io/v1", "RayJob", spec)]
+    return [_workload(spec, "ray.io/v1", "RayJob", body)]
 
 
-def _workload(order: Order, version: str, kind: str, spec: Manifest) -> Manifest:
-    metadata = _metadata(order)
-    if queue := order.site.kubernetes.queue:
+def _workload(spec: Order, version: str, kind: str, body: Manifest) -> Manifest:
+    metadata = _metadata(spec)
+    if queue := spec.site.kubernetes.queue:
         metadata["labels"]["kueue.x-k8s.io/queue-name"] = queue
-        spec = {"suspend": True} | spec
-    return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        body = {"suspend": True} | body
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": body}
 
 
-def _metadata(order: Order) -> Manifest:
-    namespace = order.site.kubernetes.namespace
-    return {"name": order.name, "labels": _labels(order)} | _given({"namespace": namespace})
+def _metadata(spec: Order) -> Manifest:
+    namespace = spec.site.kubernetes.namespace
+    return {"name": spec.name, "labels": _labels(spec)} | _non_empty({"namespace": namespace})
 
 
-def _labels(order: Order) -> dict[str, str]:
-    return {"app.kubernetes.io/part-of": "paceline", "app.kubernetes.io/instance": order.name}
+def _labels(spec: Order) -> dict[str, str]:
+    return {"app.kubernetes.io/part-of": "paceline", "app.kubernetes.io/instance": spec.name}
 
 
 def _exits(code: int) -> Manifest:
@@ -97,49 +97,49 @@ def _exits(code: int) -> Manifest:
 
 
 def _pod(
-    order: Order, own: Manifest, more_env: dict[str, str] | None = None, is_head: bool = False
+    spec: Order, own: Manifest, more_env: dict[str, str] | None = None, is_head: bool = False
 ) -> Manifest:
-    """`own` has the container's fields that are not the same in all pods.
+    """Build a pod template. `own` has the container fields that differ between pods.
 
-    Ray's head asks for no GPU, so it would not be let onto nodes that are tainted for those.
+    Ray's head requests no GPU, so it gets no node selector: GPU nodes' taints would keep it out.
     """
-    site = order.site.kubernetes
-    if order.site.job.image is None:
+    site = spec.site.kubernetes
+    if spec.site.job.image is None:
         raise UserError(
             'Kubernetes needs an image. Add image = "..." under [job] in the cluster file.'
         )
     if ours := {"containers", "volumes", "restartPolicy", "subdomain"} & site.pod.keys():
         raise UserError(f"kubernetes.pod cannot have {min(ours)}, which Paceline sets.")
-    shared = {"medium": "Memory", "sizeLimit": f"{max(order.requested_memory_gib // 2, 2)}Gi"}
+    shared = {"medium": "Memory", "sizeLimit": f"{max(spec.requested_memory_gib // 2, 2)}Gi"}
     sources = {"/dev/shm": {"emptyDir": shared}} | {
         path: {"persistentVolumeClaim": {"claimName": x}} if isinstance(x, str) else x
         for path, x in site.volumes.items()
     }
     container = {
         "name": CONTAINER,
-        "image": order.site.job.image,
-        "workingDir": _workdir(order),
-        "env": _environment(order, more_env or {}),
-        "resources": _resources(order),
+        "image": spec.site.job.image,
+        "workingDir": _workdir(spec),
+        "env": _environment(spec, more_env or {}),
+        "resources": _resources(spec),
         "volumeMounts": [{"name": f"volume-{n}", "mountPath": x} for n, x in enumerate(sources)],
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if site.rdma else None,
     }
-    spec = {
-        "containers": [_given(container | own)],
+    body = {
+        "containers": [_non_empty(container | own)],
         "volumes": [{"name": f"volume-{n}"} | x for n, x in enumerate(sources.values())],
-        "terminationGracePeriodSeconds": order.grace_s,
+        "terminationGracePeriodSeconds": spec.grace_s,
         "nodeSelector": None if is_head else site.node_selector,
-        "affinity": _avoiding(order.slow_nodes),
+        "affinity": _anti_affinity(spec.slow_nodes),
     }
-    metadata = {"labels": _labels(order), "annotations": None if is_head else site.annotations}
-    return {"metadata": _given(metadata), "spec": _given(spec) | site.pod}
+    metadata = {"labels": _labels(spec), "annotations": None if is_head else site.annotations}
+    return {"metadata": _non_empty(metadata), "spec": _non_empty(body) | site.pod}
 
 
-def _workdir(order: Order) -> str:
-    site = order.site.kubernetes
+def _workdir(spec: Order) -> str:
+    site = spec.site.kubernetes
     workdir = site.workdir or str(Path.cwd())
-    out = PurePosixPath(posixpath.normpath(posixpath.join(workdir, order.out)))
-    if order.out.startswith("~") or not any(map(out.is_relative_to, site.volumes)):
+    out = PurePosixPath(posixpath.normpath(posixpath.join(workdir, spec.out)))
+    if spec.out.startswith("~") or not any(map(out.is_relative_to, site.volumes)):
         raise UserError(
             f"The run folder would be {out} in the pods, which is on no volume and so would be "
             "lost. Mount one in [kubernetes.volumes], and put kubernetes.workdir or --out on it."
@@ -147,11 +147,11 @@ def _workdir(order: Order) -> str:
     return workdir
 
 
-def _environment(order: Order, more: dict[str, str]) -> list[Manifest]:
-    values = {"PYTHONUNBUFFERED": "1"} | order.env | more
+def _environment(spec: Order, more: dict[str, str]) -> list[Manifest]:
+    values = {"PYTHONUNBUFFERED": "1"} | spec.env | more
     sources = {NODE_NAME: {"fieldRef": {"fieldPath": "spec.nodeName"}}} | {
         name: {"secretKeyRef": dict(zip(("name", "key"), reference.split("/"), strict=True))}
-        for name, reference in order.site.kubernetes.secrets.items()
+        for name, reference in spec.site.kubernetes.secrets.items()
     }
     return [
         *({"name": name, "value": _literal(value)} for name, value in values.items()),
@@ -159,28 +159,28 @@ def _environment(order: Order, more: dict[str, str]) -> list[Manifest]:
     ]
 
 
-def _resources(order: Order) -> Manifest:
-    site = order.site.kubernetes
-    limits: Manifest = {site.gpu_resource: order.devices * order.has_gpus, **site.rdma}
-    limits["memory"] = order.memory_gib and f"{order.memory_gib}Gi"
-    memory = order.requested_memory_gib and f"{order.requested_memory_gib}Gi"
-    requests = _given({"cpu": str(order.cores), "memory": memory})
-    return _given({"requests": requests, "limits": _given(limits)})
+def _resources(spec: Order) -> Manifest:
+    site = spec.site.kubernetes
+    limits: Manifest = {site.gpu_resource: spec.devices * spec.has_gpus, **site.rdma}
+    limits["memory"] = spec.memory_gib and f"{spec.memory_gib}Gi"
+    memory = spec.requested_memory_gib and f"{spec.requested_memory_gib}Gi"
+    requests = _non_empty({"cpu": str(spec.cores), "memory": memory})
+    return _non_empty({"requests": requests, "limits": _non_empty(limits)})
 
 
-def _avoiding(nodes: list[str]) -> Manifest:
-    """Only a wish, so that a small cluster still runs the job."""
+def _anti_affinity(nodes: list[str]) -> Manifest:
+    """Return a soft anti-affinity for these nodes, so that a small cluster still runs the job."""
     if not nodes:
         return {}
     fields = [{"key": "metadata.name", "operator": "NotIn", "values": [each]} for each in nodes]
-    wishes = [{"weight": 100, "preference": {"matchFields": [each]}} for each in fields]
-    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+    preferences = [{"weight": 100, "preference": {"matchFields": [each]}} for each in fields]
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}}
 
 
 def _literal(text: str) -> str:
-    """The kubelet would replace `$(NAME)`."""
+    """Escape `$`, since the kubelet would expand `$(NAME)`."""
     return text.replace("$", "$$")
 
 
-def _given(fields: Manifest) -> Manifest:
+def _non_empty(fields: Manifest) -> Manifest:
     return {key: value for key, value in fields.items() if value}

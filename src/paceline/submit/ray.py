@@ -1,4 +1,4 @@
-"""An existing Ray cluster. A detached actor keeps the job's driver, so it needs no dashboard."""
+"""Run a job on an existing Ray cluster, from a detached actor, which needs no dashboard."""
 
 import json
 import os
@@ -15,58 +15,58 @@ from typing import Any
 from paceline.runtime import ray_cluster, signals
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.run.folder import RunFolder
-from paceline.submit.log_file import read_log
-from paceline.submit.order import Order, Standing, Ticket
+from paceline.submit.order import JobHandle, Order, Status, read_log
 
-_NAMESPACE, _PATIENCE_S, _MOST_RESTARTS = "paceline", 60, 100
-
-
-def render(order: Order) -> str:
-    return json.dumps(_request(order), indent=2) + "\n"
+_NAMESPACE, _TIMEOUT_S, _MAX_RESTARTS = "paceline", 60, 100
 
 
-def send(order: Order) -> Ticket:
-    request = _request(order)
+def render(spec: Order) -> str:
+    return json.dumps(_request(spec), indent=2) + "\n"
+
+
+def send(spec: Order) -> JobHandle:
+    request = _request(spec)
     with _connected(request["address"]) as ray:
-        options = {"namespace": _NAMESPACE, "lifetime": "detached", "max_restarts": _MOST_RESTARTS}
-        keeper = ray.remote(num_cpus=0)(_Keeper).options(name=order.name, **options).remote(request)
+        options = {"namespace": _NAMESPACE, "lifetime": "detached", "max_restarts": _MAX_RESTARTS}
+        actor_class = ray.remote(num_cpus=0)(_DriverActor)
+        actor = actor_class.options(name=spec.name, **options).remote(request)
         try:
-            ray.get(keeper.standing.remote(), timeout=_PATIENCE_S)
+            ray.get(actor.status.remote(), timeout=_TIMEOUT_S)
         except BaseException as error:
-            ray.kill(keeper)
+            ray.kill(actor)
             if isinstance(error, ray.exceptions.RayError):
                 cause = str(error).strip().splitlines()[-1]
                 raise UserError(f"Ray could not start the job: {cause}") from None
             raise
-    return {"id": order.name, "address": request["address"]}
+    return {"id": spec.name, "address": request["address"]}
 
 
-def standing(ticket: Ticket) -> Standing:
-    return _ask(ticket, "standing")
+def status(handle: JobHandle) -> Status:
+    return _ask(handle, "status")
 
 
-def logs(ticket: Ticket, folder: RunFolder, follow: bool) -> Iterator[str]:
+def logs(handle: JobHandle, folder: RunFolder, follow: bool) -> Iterator[str]:
     if not follow:
         yield from read_log(folder.log_file, None)
         return
-    with _connected(ticket["address"]):
-        yield from read_log(folder.log_file, partial(standing, ticket))
+    with _connected(handle["address"]):
+        yield from read_log(folder.log_file, partial(status, handle))
 
 
-def cancel(ticket: Ticket) -> None:
-    _ask(ticket, "cancel")
+def cancel(handle: JobHandle) -> None:
+    _ask(handle, "cancel")
 
 
-def _request(order: Order) -> dict[str, Any]:
+def _request(spec: Order) -> dict[str, Any]:
     return {
-        "name": order.name,
-        "address": order.site.ray.address or os.environ.get("RAY_ADDRESS") or "auto",
-        "python": order.site.job.python,
-        "arguments": order.on_ray("auto"),
+        "name": spec.name,
+        "address": spec.site.ray.address or os.environ.get("RAY_ADDRESS") or "auto",
+        "python": spec.site.job.python,
+        "arguments": spec.ray_arguments("auto"),
         "workdir": str(Path.cwd()),
-        "env": order.env,
-        "log": str(order.folder.log_file),
-        "grace_s": order.grace_s,
+        "env": spec.env,
+        "log": str(spec.folder.log_file),
+        "grace_s": spec.grace_s,
     }
 
 
@@ -80,21 +80,21 @@ def _connected(address: str) -> Iterator[Any]:
         yield ray
 
 
-def _ask(ticket: Ticket, method: str) -> Standing:
-    with _connected(ticket["address"]) as ray:
+def _ask(handle: JobHandle, method: str) -> Status:
+    with _connected(handle["address"]) as ray:
         try:
-            call = getattr(ray.get_actor(ticket["id"], _NAMESPACE), method).remote()
-            return Standing(*ray.get(call, timeout=_PATIENCE_S))
+            call = getattr(ray.get_actor(handle["id"], _NAMESPACE), method).remote()
+            return Status(*ray.get(call, timeout=_TIMEOUT_S))
         except (ray.exceptions.GetTimeoutError, ray.exceptions.ActorUnavailableError):
             if method == "cancel":
-                ray.kill(ray.get_actor(ticket["id"], _NAMESPACE))
-            return Standing("queued", "its driver is starting again")
+                ray.kill(ray.get_actor(handle["id"], _NAMESPACE))
+            return Status("queued", "its driver is starting again")
         except (ValueError, ray.exceptions.RayActorError):
-            return Standing("ended")
+            return Status("ended")
 
 
-class _Keeper:
-    """If its node is lost, Ray makes it again on another, and the run resumes."""
+class _DriverActor:
+    """The actor that runs the job's driver. If its node is lost, Ray restarts it elsewhere."""
 
     def __init__(self, request: dict[str, Any]) -> None:
         import ray
@@ -116,17 +116,17 @@ class _Keeper:
                 preexec_fn=signals.end_with_parent,
             )
         self._leave = partial(ray.kill, context.current_actor)
-        threading.Thread(target=self._see_out, daemon=True).start()
+        threading.Thread(target=self._exit_with_driver, daemon=True).start()
 
-    def standing(self) -> Standing:
-        return Standing("running")
+    def status(self) -> Status:
+        return Status("running")
 
-    def cancel(self) -> Standing:
+    def cancel(self) -> Status:
         self._driver.terminate()
         threading.Timer(self._grace_s, self._driver.kill).start()
-        return self.standing()
+        return self.status()
 
-    def _see_out(self) -> None:
+    def _exit_with_driver(self) -> None:
         self._driver.wait()
-        time.sleep(1)  # for `send` to have its answer
+        time.sleep(1)  # so that `send` gets its answer
         self._leave()

@@ -1,4 +1,4 @@
-"""The nodes that a run's earlier jobs found slow. As a script, it prints those of a run folder."""
+"""Find the nodes that a run's earlier jobs found slow. As a script, print them for a run folder."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ from paceline.spec.run.folder import RunFolder
 
 
 def slow_nodes(folder: RunFolder) -> list[str]:
-    """Those that were left out, or that a probe found slow and that were not seen to recover."""
+    """Return the hosts that were excluded, or that a probe found slow and did not recover."""
     found: list[str] = []
     slow_now: dict[int, str] = {}
     for each in folder.events("slow_rank", "rank_recovered", "node_left_out", "worker_started"):
