@@ -10,8 +10,7 @@ import torch
 from paceline import api
 from paceline.inference.adapters import AdapterCache
 from paceline.runtime import cpu
-from paceline.serve.metrics import Metrics
-from paceline.serve.worker import Worker
+from paceline.serve.worker import EngineThread, Metrics
 from tests.support.generation import engine_for, save_adapter
 
 pytestmark = pytest.mark.skipif(
@@ -40,7 +39,7 @@ def assert_ends(team):
 def test_the_thread_that_loaded_the_model_keeps_no_team(tiny):
     with engine_for(tiny()) as engine:
         team = new_team()
-        Worker(engine, Metrics(engine), on_failure=lambda: None).stop()
+        EngineThread(engine, Metrics(engine), on_failure=lambda: None).stop()
         assert_ends(team)
 
 

@@ -1,1 +1,1 @@
-"""The HTTP API."""
+"""An OpenAI-compatible HTTP server over the inference engine."""

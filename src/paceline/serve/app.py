@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, with authentication and admission control."""
 
 import asyncio
 import hmac
@@ -22,12 +22,11 @@ from starlette.types import Receive, Scope, Send
 from paceline.inference.completion import Progress
 from paceline.inference.engine import Engine
 from paceline.inference.options import BadRequest
-from paceline.serve.metrics import Metrics
-from paceline.serve.replies import Reply, error_body
-from paceline.serve.requests import ChatRequest, Request, TextRequest, parse
-from paceline.serve.worker import Job, Piece, Worker
+from paceline.serve import protocol
+from paceline.serve.protocol import BaseRequest, ChatRequest, ResponseBuilder, TextRequest
+from paceline.serve.worker import ActiveRequest, Delta, EngineThread, Metrics
 
-MOST_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 _BODY_TIMEOUT_S = 60.0
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
@@ -36,21 +35,18 @@ class Service:
     def __init__(
         self,
         engine: Engine,
-        worker: Worker,
+        worker: EngineThread,
         metrics: Metrics,
         name: str,
         api_key: str | None,
         max_queue: int,
     ) -> None:
         self._engine, self._worker, self._metrics, self._key = engine, worker, metrics, api_key
-        self._models: dict[str, str | None] = {name: None} | {
-            each: each for each in engine.adapters
-        }
-        """A request's `model` is only ever looked up here."""
+        self._models: dict[str, str | None] = {name: None} | {x: x for x in engine.adapters}
+        """Maps each model name to its adapter. A request's `model` is only ever looked up here."""
         self._name, self._started = name, int(time.time())
-        self._room = engine.sizes.max_batch + max_queue
-        self._taken = 0
-        """Completions that have been accepted and have not ended."""
+        self._capacity = engine.sizes.max_batch + max_queue
+        self._in_flight = 0  # the number of completions that have been accepted and have not ended
 
     def app(self) -> Starlette:
         chat, text = (_Endpoint(partial(self._complete, x)) for x in (ChatRequest, TextRequest))
@@ -67,44 +63,50 @@ class Service:
         )
         return Starlette(routes=routes, exception_handlers=handlers)
 
-    async def _complete(self, kind: type[Request], call: http.Request, send: Send) -> None:
+    async def _complete(self, kind: type[BaseRequest], call: http.Request, send: Send) -> None:
         self._authorise(call)
         arrived, body = time.monotonic(), await _read_body(call)
-        self._require_room(1)
-        request = await asyncio.to_thread(parse, kind, body)
+        self._require_capacity(1)
+        request = await asyncio.to_thread(protocol.parse, kind, body)
         model = self._known(self._name if request.model is None else request.model)
         count = len(request.prompts) * request.sampling().n
-        self._require_room(count)
-        self._taken += count
+        self._require_capacity(count)
+        self._in_flight += count
         try:
-            job = Job(
-                await asyncio.to_thread(self._prepare, request, model), request.stream, arrived
-            )
-            self._worker.start(job)
+            progress = await asyncio.to_thread(self._prepare, request, model)
+            active = ActiveRequest(progress, request.stream, arrived)
+            self._worker.start(active)
             try:
-                await _until_hung_up(call.receive, self._answer(request, model, job, call, send))
+                answer = self._answer(request, model, active, call, send)
+                await _until_disconnect(call.receive, answer)
             finally:
-                self._worker.cancel(job)
+                self._worker.cancel(active)
         finally:
-            self._taken -= count
+            self._in_flight -= count
 
-    def _prepare(self, request: Request, model: str) -> list[Progress]:
+    def _prepare(self, request: BaseRequest, model: str) -> list[Progress]:
         sampling, adapter = request.sampling(), self._models[model]
         if request.listed_logprobs is not None:
-            self._engine.vocabulary(adapter).name_of(0)  # the first takes a while
+            self._engine.vocabulary(adapter).name_of(0)  # the first call is slow
         return [
             x for each in request.prompts for x in self._engine.prepare(each, sampling, adapter)
         ]
 
     async def _answer(
-        self, request: Request, model: str, job: Job, call: http.Request, send: Send
+        self,
+        request: BaseRequest,
+        model: str,
+        active: ActiveRequest,
+        call: http.Request,
+        send: Send,
     ) -> None:
-        reply, pieces = Reply(request, model, job.progress[0].vocabulary), [await _next(job)]
+        reply = ResponseBuilder(request, model, active.progress[0].vocabulary)
+        deltas = [await _next(active)]
         if request.stream:
-            response: Response = _EventStream(_events(request, reply, job, pieces[0]))
+            response: Response = _EventStream(_events(request, reply, active, deltas[0]))
         else:
-            pieces += [await _next(job) for _ in job.completions[1:]]
-            response = _json(await asyncio.to_thread(reply.of, pieces, job.completions))
+            deltas += [await _next(active) for _ in active.completions[1:]]
+            response = _json(await asyncio.to_thread(reply.of, deltas, active.completions))
         self._metrics.responses.labels(200).inc()
         await response(call.scope, call.receive, send)
 
@@ -128,12 +130,12 @@ class Service:
     async def _refuse(self, call: http.Request, error: Exception) -> Response:
         if isinstance(error, BadRequest):
             status = 404 if error.code == "model_not_found" else 400
-            body = error_body(status, str(error), error.param, error.code)
+            body = protocol.error_body(status, str(error), error.param, error.code)
         elif isinstance(error, HTTPException):
             status = error.status_code
-            body = error_body(status, error.detail, code=_CODES.get(status))
+            body = protocol.error_body(status, error.detail, code=_CODES.get(status))
         else:
-            status, body = 500, error_body(500, "The server has failed. Its log says why.")
+            status, body = 500, protocol.error_body(500, "The server has failed. Its log says why.")
         if call.method == "POST":
             self._metrics.responses.labels(status).inc()
         return _json(body, status, getattr(error, "headers", None))
@@ -153,7 +155,7 @@ class Service:
 
     def _authorise(self, call: http.Request) -> None:
         if not self._key:
-            self._require_no_web_page(call)
+            self._require_same_origin(call)
         scheme, _, given = call.headers.get("authorization", "").partition(" ")
         if self._key and not (
             scheme.lower() == "bearer"
@@ -163,8 +165,8 @@ class Service:
                 401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
             )
 
-    def _require_no_web_page(self, call: http.Request) -> None:
-        """A browser sends the page's origin, and as Host any name that leads it here."""
+    def _require_same_origin(self, call: http.Request) -> None:
+        """Refuse cross-origin requests and DNS rebinding, by the Origin and Host headers."""
         host, origin = call.headers.get("host", ""), call.headers.get("origin")
         is_local = _is_loopback(call.scope["server"][0])
         is_own = origin is None or (is_local and origin.partition("://")[2] == host)
@@ -175,14 +177,14 @@ class Service:
                 "name. To use it through a proxy or from a browser, start it with --api-key.",
             )
 
-    def _require_room(self, count: int) -> None:
-        """A request that is larger than all the room may still run alone."""
-        if self._taken and self._taken + count > self._room:
+    def _require_capacity(self, count: int) -> None:
+        """Raise 429 if the queue is full. A request larger than the queue may still run alone."""
+        if self._in_flight and self._in_flight + count > self._capacity:
             raise HTTPException(429, "The queue is full. Try again soon.", {"Retry-After": "1"})
 
 
 class _Endpoint:
-    """One that sends its own response, so that it can clean up after that however it ends."""
+    """An ASGI endpoint whose handler sends the response itself, so that it can always clean up."""
 
     def __init__(self, handle: Callable[[http.Request, Send], Awaitable[None]]) -> None:
         self._handle = handle
@@ -196,42 +198,44 @@ class _EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Without Starlette's own watch for a client that hangs up."""
+        """Stream without Starlette's disconnect listener, since the handler has its own."""
         self.headers["Cache-Control"] = "no-cache"
         await self.stream_response(send)
 
 
-async def _events(request: Request, reply: Reply, job: Job, piece: Piece) -> AsyncIterator[str]:
+async def _events(
+    request: BaseRequest, reply: ResponseBuilder, active: ActiveRequest, delta: Delta
+) -> AsyncIterator[str]:
     def event(content: Any) -> str:
         return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
 
-    left = len(job.completions)
+    left = len(active.completions)
     try:
         while True:
-            yield event(reply.of([piece]))
-            if not (left := left - bool(piece.finish_reason)):
+            yield event(reply.of([delta]))
+            if not (left := left - bool(delta.finish_reason)):
                 break
-            piece = await _next(job)
+            delta = await _next(active)
         if request.stream_options.include_usage:
-            yield event(reply.of([], job.completions))
+            yield event(reply.of([], active.completions))
     except HTTPException as error:
-        yield event(error_body(error.status_code, error.detail))
+        yield event(protocol.error_body(error.status_code, error.detail))
     yield "data: [DONE]\n\n"
 
 
-async def _next(job: Job) -> Piece:
-    piece = await job.pieces.get()
-    if piece.finish_reason == "error":
-        raise HTTPException(500, piece.error)
-    return piece
+async def _next(active: ActiveRequest) -> Delta:
+    delta = await active.deltas.get()
+    if delta.finish_reason == "error":
+        raise HTTPException(500, delta.error)
+    return delta
 
 
-async def _until_hung_up(receive: Receive, work: Awaitable[None]) -> None:
-    async def hung_up() -> None:
+async def _until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
+    async def disconnected() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(hung_up())
+    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(disconnected())
     try:
         await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
         if task.done():
@@ -242,15 +246,15 @@ async def _until_hung_up(receive: Receive, work: Awaitable[None]) -> None:
 
 
 async def _read_body(call: http.Request) -> bytes:
-    too_large = HTTPException(413, f"The body is past the limit of {MOST_BODY_BYTES >> 20} MiB.")
+    too_large = HTTPException(413, f"The body is past the limit of {MAX_BODY_BYTES >> 20} MiB.")
     body = bytearray()
-    if int(call.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(call.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             async for chunk in call.stream():
                 body += chunk
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, "The body took too long to arrive.") from None

@@ -1,4 +1,4 @@
-"""Listen, serve until told to stop, and then let the running requests finish."""
+"""Run the HTTP server until it is told to stop, and then let the running requests finish."""
 
 import asyncio
 import ipaddress
@@ -12,19 +12,18 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from paceline.inference.engine import Engine
 from paceline.runtime import signals
 from paceline.serve.app import Service
-from paceline.serve.metrics import Metrics
-from paceline.serve.worker import Worker
+from paceline.serve.worker import EngineThread, Metrics
 from paceline.spec.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 HEADERS_TIMEOUT_S = 10.0
-_MOST_FINISHING_S = 600
-_IDLE_S = 75  # longer than clients keep a connection, or one may be closed just as it is used again
+_MAX_FINISHING_S = 600
+_IDLE_S = 75  # longer than clients' keep-alive, or a connection may close as it is reused
 
 
 class _Protocol(H11Protocol):
-    """uvicorn waits for a request's headers without end."""
+    """Adds a timeout for a request's headers, for which uvicorn would wait forever."""
 
     _deadline: asyncio.TimerHandle | None = None
 
@@ -46,7 +45,7 @@ class _Protocol(H11Protocol):
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Connections are refused until the server runs on it."""
+    """Reserve the port. Connections are refused until the server runs."""
     if not (host and 0 <= port <= 65535):
         raise UserError("--host must be an address, and --port from 0 to 65535.")
     listener = socket.socket(
@@ -69,7 +68,7 @@ def run(
 
     engine.warm_up()
     metrics = Metrics(engine)
-    worker = Worker(engine, metrics, on_failure=stop)
+    worker = EngineThread(engine, metrics, on_failure=stop)
     app = Service(engine, worker, metrics, name, api_key, max_queue).app()
     server = uvicorn.Server(
         uvicorn.Config(
@@ -77,7 +76,7 @@ def run(
             http=_Protocol,
             log_level="warning",
             lifespan="off",
-            timeout_graceful_shutdown=_MOST_FINISHING_S,
+            timeout_graceful_shutdown=_MAX_FINISHING_S,
             timeout_keep_alive=_IDLE_S,
         )
     )
@@ -89,14 +88,11 @@ def run(
     except OSError as error:
         raise _unusable(host, port, error) from None
     sizes, address = engine.sizes, f"[{host}]" if ":" in host else host
-    # uvicorn raises the signal again once it is done, which must not cut the cleaning up short.
+    # uvicorn raises the signal again when it is done, which must not interrupt the cleanup.
     with signals.handling(stop, signal.SIGTERM, signal.SIGINT):
+        url = f"http://{address}:{port}/v1"
         logger.info(
-            "Serving %s at http://%s:%d/v1, with a context of %s tokens.",
-            name,
-            address,
-            port,
-            f"{sizes.max_len:,}",
+            "Serving %s at %s, with a context of %s tokens.", name, url, f"{sizes.max_len:,}"
         )
         try:
             server.run([listener])
