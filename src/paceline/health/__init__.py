@@ -1,1 +1,1 @@
-"""Find what is slow, and choose what to do about it. Nothing here loads torch."""
+"""Detect slow ranks and links, and choose a response. Nothing here loads torch."""

@@ -1,4 +1,4 @@
-"""What a round of probes has found."""
+"""The results of a round of health probes: each rank's matmul rate and each link's time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,22 +8,20 @@ from typing import Any
 from paceline.health.links import Pair, common_ends, slow_links
 
 SLOW_FACTOR = 1.25
-"""A probe is short, so it is believed only from this factor."""
+"""The smallest slowdown that a probe is trusted to show, since a probe is short."""
 
 
 @dataclass(frozen=True)
 class Findings:
-    flops_per_s: list[float]
-    """Of each rank's matmuls."""
+    flops_per_s: list[float]  # each rank's matmul rate
     reports: list[dict[str, Any]]
     link_s: dict[Pair, float]
-    """For a payload to go one way. It is empty if the links were not tested."""
-    seconds: float
-    """That the probes took."""
+    """The one-way time of a payload on each link. It is empty if links were not tested."""
+    seconds: float  # how long the probes took
 
     @classmethod
     def best_of(cls, rounds: Sequence["Findings"]) -> "Findings":
-        """A fault must show in every round."""
+        """Combine rounds by keeping the best results, so that a fault must show in every round."""
         rates = [max(each) for each in zip(*(x.flops_per_s for x in rounds), strict=True)]
         link_s = {pair: min(x.link_s[pair] for x in rounds) for pair in rounds[0].link_s}
         return cls(rates, rounds[-1].reports, link_s, sum(x.seconds for x in rounds))
@@ -41,7 +39,7 @@ class Findings:
         return str(self.reports[rank]["host"])
 
     def slow_links(self, best: dict[Pair, float], node_size: int) -> dict[Pair, float]:
-        """A rank that is short of time answers late, which is no fault of its links."""
+        """Return the slow links, except those of slow ranks, which merely answer late."""
         factors = self.factors
         return {
             pair: factor
@@ -50,7 +48,7 @@ class Findings:
         }
 
     def faults(self, node_size: int) -> list[tuple[list[str], str]]:
-        """Each in words, with the hosts to blame."""
+        """Return the hosts to blame and a message for each fault."""
         found = [
             ([self.host(rank)], f"{self.name(rank)} computes {factor:.1f}x slower than its peers.")
             for rank, factor in enumerate(self.factors)

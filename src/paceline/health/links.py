@@ -1,4 +1,4 @@
-"""Test a job's links in a few rounds, however large it is, and say which are slow.
+"""Plan a test of a job's links in a constant number of rounds, and find the slow ones.
 
 As in Greyhound (USENIX ATC 2025), a ring is tested by pairs of neighbours, half of them at once.
 """
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 Kind = Literal["node", "network", "pipeline"]
 
 SLOW_LINK_FACTOR = 2.0
-_LEAST_EXCESS_S = 2e-3  # below this, it is the operating system's jitter
+_MIN_EXCESS_S = 2e-3  # below this, it is the operating system's jitter
 
 
 class Pair(NamedTuple):
@@ -21,8 +21,8 @@ class Pair(NamedTuple):
 
 
 def rounds(ranks: int, node_size: int, stages: int = 1) -> list[list[Pair]]:
-    """At most nine, in each of which a rank has at most one partner."""
-    # By size and stride. A ring that is the pipeline's too is tested once, as that.
+    """Return at most nine rounds of pairs. In each round a rank has at most one partner."""
+    # Rings by size and stride. A ring that is also the pipeline's is tested once, as that.
     rings: dict[tuple[int, int], Kind] = {(node_size, 1): "node"}
     rings |= {(ranks // node_size, node_size): "network"}
     rings |= {(stages, ranks // stages): "pipeline"}
@@ -40,7 +40,7 @@ def rounds(ranks: int, node_size: int, stages: int = 1) -> list[list[Pair]]:
 def slow_links(
     seconds: Mapping[Pair, float], best: Mapping[Pair, float], node_size: int
 ) -> dict[Pair, float]:
-    """By what factor, beside links of their kind or the `best` that they have done themselves."""
+    """Return each slow link's factor, against links of its kind or its own `best` time."""
 
     def family(pair: Pair) -> tuple[Kind, bool]:
         return pair.kind, crosses_nodes(pair, node_size)
@@ -56,7 +56,7 @@ def slow_links(
     return {
         pair: taken / expected[pair]
         for pair, taken in seconds.items()
-        if taken > max(SLOW_LINK_FACTOR * expected[pair], expected[pair] + _LEAST_EXCESS_S)
+        if taken > max(SLOW_LINK_FACTOR * expected[pair], expected[pair] + _MIN_EXCESS_S)
     }
 
 
@@ -65,7 +65,7 @@ def crosses_nodes(pair: Pair, node_size: int) -> bool:
 
 
 def common_ends(slow: Mapping[Pair, float]) -> list[int]:
-    """Ranks with slow links to two others. As in deTector, those that explain most come first."""
+    """Return the ranks with two or more slow links, greedily by links explained (as deTector)."""
     links, culprits = {frozenset(pair[1:]) for pair in slow}, []
     while ends := Counter(rank for link in links for rank in link).most_common():
         rank, count = min(ends, key=lambda each: (-each[1], each[0]))

@@ -1,4 +1,4 @@
-"""What a machine says of itself. Whatever it does not offer is left out."""
+"""Read a node's health counters: CPU pressure, link errors and GPU clocks, where available."""
 
 import importlib
 import os
@@ -37,7 +37,7 @@ def node_report(gpu_uuid: str | None) -> dict[str, Any]:
 
 
 def _link_errors() -> dict[str, int]:
-    """Errors and drops since the machine started, for each interface that has had any."""
+    """Count errors and drops since boot, for each interface that has had any."""
     counts = {
         name: each.errin + each.errout + each.dropin + each.dropout
         for name, each in psutil.net_io_counters(pernic=True).items()

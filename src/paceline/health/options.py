@@ -1,4 +1,4 @@
-"""What each response would save, from one step's times. Pure functions."""
+"""Pure functions that estimate what each response would save, from one step's times."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,33 +17,35 @@ from paceline.planner.pipeline.simulator import StageTimes, simulate
 from paceline.planner.pipeline.stages import stage_costs
 from paceline.spec.cluster.layout import Layout
 
-_LEAST_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
+_MIN_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
 
 
 @dataclass(frozen=True)
 class Step:
+    """One training step's measured times and its size."""
+
     seconds: float
     phases: Phases
     examples: int
     micro_batches: int
-    is_disturbed: bool = False
-    """By warming up or by a save, or because it was skipped."""
+    is_disturbed: bool = False  # whether the step was a warm-up, overlapped a save, or was skipped
 
     @property
     def overhead_s(self) -> float:
-        """What the busiest rank has waited."""
+        """How long even the busiest rank waited."""
         return max(self.seconds - float(self.phases.busy_s.max()), 0)
 
 
 def rebalancing(
     step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None, tries_even: bool
 ) -> list[Option]:
-    """A hand of examples goes at the pace of the slowest rank that shares it.
+    """Estimate the gain from splitting the batch by the data-parallel ranks' speeds.
 
-    `now` has the speeds that are being dealt by, or is None for even hands.
+    A data rank is as slow as its slowest device. `now` has the speeds in use, or is None for an
+    even split.
     """
     slowest = factors.reshape(layout.pp, layout.data_ranks, -1).max((0, 2))
-    speeds = np.maximum(slowest.min() / slowest, _LEAST_SPEED)
+    speeds = np.maximum(slowest.min() / slowest, _MIN_SPEED)
     if speeds.min() == 1 and now is None:
         return []
     even = np.ones(len(speeds))
@@ -52,11 +54,11 @@ def rebalancing(
         for each in (even if now is None else np.array(now), even, speeds)
     )
     each_s = float(step.phases.passes_s.max() / before)
-    # A small hand looks slow for its fixed costs, so only even hands can show a full recovery.
+    # A rank with little work seems slow for its fixed costs, so only an even split shows recovery.
     if tries_even or (evenly - after) * each_s < _NEGLIGIBLE_SHARE * step.seconds:
         return [Option(Rebalance(None), 0, (before - evenly) * each_s, undoes=True)] if now else []
     response = Rebalance(tuple(speeds.round(3).tolist()))
-    price_s = step.seconds / 4 if now else FREE_PRICE_S  # or noise would do
+    price_s = step.seconds / 4 if now else FREE_PRICE_S  # or noise alone would trigger it
     return [Option(response, price_s, (before - after) * each_s)]
 
 
@@ -64,15 +66,12 @@ def rebalancing(
 class PipelineState:
     stages: tuple[range, ...]
     planned_stages: tuple[range, ...]
-    is_split: bool
-    """Whether the planned schedule is the zero-bubble one."""
+    is_split: bool  # whether the planned schedule is the zero-bubble one
     timing: Timing | None
     layer_costs: Sequence[int]
     head_cost: int
-    most_held: int
-    """The micro-batches' activations, each of one planned stage, that a rank has room for."""
-    most_layers: int
-    """That a rank has room for."""
+    most_held: int  # how many micro-batches' activations, of one planned stage each, fit on a rank
+    most_layers: int  # how many layers fit on a rank
 
     def costs(self, stages: Sequence[range]) -> list[int]:
         return stage_costs(self.layer_costs, self.head_cost, stages)
@@ -81,10 +80,10 @@ class PipelineState:
 def stage_times(
     step: Step, state: PipelineState, ranks: int, stages: Sequence[range], is_even: bool
 ) -> list[StageTimes]:
-    """For any cut of the layers, at the pace that each rank's slowest member has just shown.
+    """Predict the stage times of any split of the layers, at each rank's latest speed.
 
-    A stage of few layers seems slow for its fixed costs. So if all are known to be alike, the best
-    pace counts for any other cut.
+    A stage with few layers seems slow for its fixed costs. So if all ranks are known to be equally
+    fast, the best speed is used for any other split.
     """
     costs = np.array(state.costs(state.stages), float)
     held = costs.reshape(-1, ranks).sum(0) * step.micro_batches
@@ -97,7 +96,7 @@ def stage_times(
 
 
 def transfers(seconds: Mapping[Pair, float], layout: Layout) -> list[float]:
-    """From each pipeline rank to the next, on the slowest of the links that do that."""
+    """Return the transfer time from each pipeline rank to the next, on its slowest link."""
     slowest = [0.0] * layout.pp
     for pair, taken in seconds.items():
         if pair.kind == "pipeline":
@@ -114,7 +113,10 @@ def reshaping(
     has_slow_link: bool,
     restart_s: float | None,
 ) -> list[Option]:
-    """`factors` are for each pipeline rank. Without `restart_s`, layers cannot be moved."""
+    """Estimate the gains from another pipeline schedule and from moving layers.
+
+    `factors` has one entry per pipeline rank. Without `restart_s`, layers cannot be moved.
+    """
     ranks, count, options = len(transfers_s), step.micro_batches, []
     is_even = bool(factors.max() == factors.min())
     is_healthy = is_even and not has_slow_link
@@ -150,7 +152,7 @@ def reshaping(
     stages = (
         state.planned_stages
         if is_even and count_of_stages == len(state.planned_stages)
-        else _recut(state, factors, count_of_stages)
+        else _resplit(state, factors, count_of_stages)
     )
     if restart_s is not None and stages != state.stages:
         saving_s = min(now_s, best_s) - best_for(stages)[1]
@@ -158,8 +160,8 @@ def reshaping(
     return options
 
 
-def _recut(state: PipelineState, factors: Floats, count: int) -> tuple[range, ...]:
-    """As near to the ranks' speeds as their memory allows."""
+def _resplit(state: PipelineState, factors: Floats, count: int) -> tuple[range, ...]:
+    """Split the layers as nearly in proportion to the ranks' speeds as their memory allows."""
     ranks = len(factors)
     for power in (1, 0.5, 0.25):
         speeds = [float(factors[stage % ranks]) ** -power for stage in range(count)]
@@ -170,7 +172,7 @@ def _recut(state: PipelineState, factors: Floats, count: int) -> tuple[range, ..
 
 
 def healthy_seconds(step: Step, factors: Floats, groups: int, share_left: float) -> float:
-    """How long ranks would be busy if none were slow, and this share of them had all the work."""
+    """Return the busy time if no rank were slow and `share_left` of the ranks did all the work."""
     phases = step.phases
     paces = np.where(phases.work > 0, phases.paced_s / factors / np.maximum(phases.work, 1), np.inf)
     each_group = zip(paces.reshape(groups, -1), phases.work.reshape(groups, -1), strict=True)

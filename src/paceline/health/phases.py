@@ -1,4 +1,4 @@
-"""Where each rank's time went in a step, and what that says of a slow one."""
+"""Each rank's time in each phase of a step, and the cause of a slowdown that it points to."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -11,17 +11,15 @@ Cause = Literal["compute", "data", "gc"]
 
 
 class Phases(NamedTuple):
-    """Each has an entry for each rank."""
+    """Seconds in each phase of one step. Every field has shape (ranks,)."""
 
     data_s: Floats
     forward_s: Floats
     backward_s: Floats
-    wait_s: Floats
-    """In communication that the rank's work did not hide, and so also for its peers."""
+    wait_s: Floats  # exposed communication, which includes waiting for peers
     optimizer_s: Floats
     gc_s: Floats
-    work: Floats
-    """The operations that the rank was dealt."""
+    work: Floats  # the FLOPs assigned to the rank
 
     @property
     def passes_s(self) -> Floats:
@@ -32,7 +30,7 @@ class Phases(NamedTuple):
         return self.data_s + self.passes_s + self.optimizer_s + self.gc_s
 
     def stalls_s(self) -> tuple[Floats, Floats]:
-        """In reading data and in collecting garbage, beyond what all ranks share."""
+        """Return each rank's data-loading and GC time beyond the median rank's."""
         middle = (len(self.work) - 1) // 2
         data, garbage = (
             np.maximum(each - np.partition(each, middle)[middle] * (len(each) > 1), 0)
@@ -42,13 +40,13 @@ class Phases(NamedTuple):
 
     @property
     def paced_s(self) -> Floats:
-        """What goes with the work. The update does not, and would make small hands seem slow."""
+        """The time that scales with the rank's work, and so excludes the optimizer's."""
         data, garbage = self.stalls_s()
         return self.passes_s + data + garbage
 
 
 def cause_of(ranks: Sequence[int], recent: Sequence[Phases], factor: float) -> Cause:
-    """Of the extra time in these steps, if the ranks took `factor` times as long as they should."""
+    """Return why these ranks took `factor` times as long as they should in recent steps."""
     parts = [[x[[*ranks]].mean() for x in (*each.stalls_s(), each.paced_s)] for each in recent]
     data, garbage, paced = np.median(parts, 0)
     if max(data, garbage) < paced * (1 - 1 / factor) / 2:

@@ -1,4 +1,4 @@
-"""Decide when a response is due.
+"""The possible responses to a slowdown, and the policy that decides when one is due.
 
 Nobody knows how long a slowdown will last. So each response waits until the time that it would
 already have saved reaches its price, which costs at most twice the best choice in hindsight (the
@@ -11,21 +11,20 @@ from dataclasses import dataclass
 from paceline.planner.pipeline.adapting import Timing
 
 FREE_PRICE_S = 1.0
-"""Of a response that takes no time. It changes the rounding, which a blip is not worth."""
+"""The price of a response that takes no time. It changes rounding, which a blip is not worth."""
 
-_LEAST_GAIN = 1.05
+_MIN_GAIN = 1.05
 
 
 @dataclass(frozen=True)
 class Rebalance:
     speeds: tuple[float, ...] | None
-    """Of each data rank, to deal the examples by; None for even hands."""
+    """The speed of each data rank, by which to split the batch, or None for an even split."""
 
 
 @dataclass(frozen=True)
 class Reschedule:
-    timing: Timing | None
-    """None for the planned schedule."""
+    timing: Timing | None  # None for the planned schedule
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class MoveLayers:
 class LeaveOut:
     node: int
     flops_per_s: float = 0.0
-    """What its devices must reach again before it returns; 0 if no probe showed the fault."""
+    """The rate its devices must reach for the node to return, or 0 if no probe showed the fault."""
 
 
 Response = Rebalance | Reschedule | MoveLayers | LeaveOut
@@ -47,10 +46,8 @@ Response = Rebalance | Reschedule | MoveLayers | LeaveOut
 class Option:
     response: Response
     price_s: float
-    saving_s: float
-    """In each step."""
-    undoes: bool = False
-    """It goes back to the plan at no cost, so it need gain nothing."""
+    saving_s: float  # the seconds saved in each step
+    undoes: bool = False  # whether it returns to the plan at no cost, and so needs no gain
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,12 @@ class Policy:
         self._lost_s: dict[object, float] = {}
 
     def decide(self, step_s: float, options: Sequence[Option], late: int = 0) -> Decision | None:
-        """Call it for each step, with what could be done now. Of those due, the first is taken.
+        """Return the first option that is due, if any. Call it once per step.
 
-        An option that is new would also have helped in the `late` steps before this one. That is
-        a guess from one step, so it can pay only for a response that takes no time.
+        A new option would also have helped in the `late` steps before this one. That is a guess
+        from one step, so it can pay only for a response that takes no time.
         """
-        worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= _LEAST_GAIN]
+        worthwhile = [each for each in options if each.undoes or _gain(each, step_s) >= _MIN_GAIN]
         self._lost_s = {
             account: self._lost_s.get(account, min(late * saving_s, FREE_PRICE_S)) + saving_s
             for account, saving_s in ((_account(x), max(x.saving_s, 0)) for x in worthwhile)
@@ -83,7 +80,7 @@ class Policy:
 
 
 def _account(option: Option) -> object:
-    """No node pays for what another has cost."""
+    """Return the key under which an option's losses add up. Each node has its own."""
     return option.response.node if isinstance(option.response, LeaveOut) else type(option.response)
 
 

@@ -1,4 +1,4 @@
-"""Cut a model into stages for ranks of unlike speeds."""
+"""Split a model's layers into pipeline stages for ranks of different speeds."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,9 @@ import numpy as np
 def cut_for_speeds(
     layer_costs: Sequence[int], head_cost: int, speeds: Sequence[float]
 ) -> list[range]:
-    """The slowest stage is as quick as it can be, and the others as even.
+    """Minimize the slowest stage's time, and then make the other stages as even as possible.
 
-    With unlike speeds, giving each stage all that it can take is no longer best, so all cuts are
-    tried, a stage at a time.
+    A greedy split is not optimal for different speeds, so this is dynamic programming over stages.
     """
     sums = np.cumsum([0, *layer_costs, head_cost], dtype=float)
     places = np.arange(len(sums))

@@ -1,4 +1,4 @@
-"""Choose the response to what a watch has found, and afterwards say what it gained."""
+"""Choose the response to a slowdown, and afterwards report what it gained."""
 
 import dataclasses
 import statistics
@@ -6,30 +6,23 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paceline.health import options
+from paceline.health import options, policy
 from paceline.health.findings import SLOW_FACTOR
 from paceline.health.options import PipelineState, Step
-from paceline.health.policy import (
-    Decision,
-    LeaveOut,
-    MoveLayers,
-    Option,
-    Policy,
-    Rebalance,
-    Reschedule,
-    Response,
-)
-from paceline.health.watch import Report, Watch
+from paceline.health.policy import LeaveOut, MoveLayers, Option, Rebalance, Reschedule, Response
+from paceline.health.watch import EventLogger, Watch
+from paceline.spec.cluster.layout import Layout
+from paceline.spec.units import named
 
 DECISIONS = ("rebalanced", "rescheduled", "layers_moved", "node_left_out")
 
 _STEPS_TO_MEASURE = 5
-_MOST_NEEDED_SHARE = 0.85  # of its peers' rate, for a node to return: probes are noisy
-_STEPS_BETWEEN_TRIALS = (50, 400)  # of even hands: at first, and once it has doubled enough
+_MAX_NEEDED_SHARE = 0.85  # of its peers' rate always lets a node return: probes are noisy
+_STEPS_BETWEEN_TRIALS = (50, 400)  # of an even split: the first interval, and the longest
 
 
 class Prices(NamedTuple):
-    """In seconds. A response without a price cannot be made."""
+    """What each costly response takes, in seconds, or None if it is not possible."""
 
     moving_layers: float | None
     leaving_out: float | None
@@ -39,24 +32,24 @@ class Responder:
     def __init__(
         self,
         watch: Watch,
-        report: Report,
+        report: EventLogger,
         pipeline: PipelineState | None,
         prices: Callable[[], Prices],
         share_left: Callable[[], float | None],
         unmeasured: dict[str, Any] | None,
     ) -> None:
-        """`share_left` is of the devices, if the job can go on without a node.
+        """`share_left` gives the share of devices left without one node, if the job can go on.
 
-        `unmeasured` is the event of an earlier job's decision, whose gain is still to be seen.
+        `unmeasured` is the event of an earlier job's decision, whose gain is not yet measured.
         """
         self._watch, self._report, self._pipeline = watch, report, pipeline
         self._prices, self._share_left, self._unmeasured = prices, share_left, unmeasured
-        self._policy = Policy()
+        self._policy = policy.Policy()
         self._speeds: tuple[float, ...] = ()
-        """That the examples are dealt by, or none for even hands."""
+        """The speeds by which the batch is split, or none for an even split."""
         self._paces: deque[float] = deque(maxlen=_STEPS_TO_MEASURE)
-        """Seconds for each FLOP, in the latest steps since the last decision."""
-        # Only even hands can show a full recovery, so they are tried from time to time.
+        """The seconds per FLOP of the latest steps since the last decision."""
+        # Only an even split can show a full recovery, so it is tried from time to time.
         self._uneven_steps, self._trial_after, self._is_trying = 0, _STEPS_BETWEEN_TRIALS[0], False
 
     def respond(self, number: int, step: Step) -> Response | None:
@@ -77,18 +70,24 @@ class Responder:
         self.measure(number)
         response = decision.option.response
         name, words, facts = self._adopt(response)
-        self._record(number, decision, name, words, facts)
+        gain = round(decision.expected_gain, 3)
+        facts = {"step": number, **facts, "evidence": self._watch.evidence(), "expected_gain": gain}
+        facts |= {"lost_s": decision.lost_s, "price_s": decision.option.price_s}
+        facts |= {"seconds_per_flop": statistics.median([*self._paces][-3:])}
+        self._report(name, words and f"{words}, for an expected gain of {gain:.2f}x.", facts)
+        self._unmeasured = facts | {"event": name}
+        self._paces.clear()
         return response
 
     def moved_to(self, stages: tuple[range, ...]) -> None:
-        """If these are new, so is the model, with even hands and the planned schedule."""
+        """Record the current stages. New ones reset the batch split and the schedule."""
         assert self._pipeline is not None
         if stages != self._pipeline.stages:
             self._pipeline = dataclasses.replace(self._pipeline, stages=stages, timing=None)
             self._speeds = ()
 
     def measure(self, number: int) -> None:
-        """Report the last decision's gain, from the steps since."""
+        """Report the last decision's measured gain, from the steps since."""
         if self._unmeasured and self._paces:
             event, self._unmeasured = self._unmeasured, None
             gain = event["seconds_per_flop"] / statistics.median(self._paces)
@@ -97,7 +96,7 @@ class Responder:
             self._report("gain_measured", None, facts | {"steps": len(self._paces)})
 
     def _options(self, step: Step) -> list[Option]:
-        """The cheapest first."""
+        """Return the possible responses, the cheapest first."""
         layout, factors = self._watch.layout, self._watch.detector.factors
         found = options.rebalancing(step, layout, factors, self._speeds or None, self._is_trying)
         return [*found, *self._reshaping(step), *self._leaving_out(step)]
@@ -106,7 +105,7 @@ class Responder:
         if self._pipeline is None:
             return []
         watch, layout = self._watch, self._watch.layout
-        # Other hands can make up for one slow rank of a stage, but not for all of them.
+        # Rebalancing the batch makes up for one slow rank of a stage, but not for all of them.
         by_stage = watch.detector.factors.reshape(layout.pp, layout.data_ranks, -1).max(2).min(1)
         has_slow_link = any(pair.kind == "pipeline" for pair in watch.slow_links)
         transfers_s = options.transfers(watch.link_s, layout)
@@ -128,15 +127,15 @@ class Responder:
         probed, rate = watch.findings, 0.0
         if probed and probed.factors[rank] >= SLOW_FACTOR:
             # At `share` of its peers' rate, the job is as fast with this node as without it.
-            rate = min(share, _MOST_NEEDED_SHARE) * probed.usual_flops_per_s
+            rate = min(share, _MAX_NEEDED_SHARE) * probed.usual_flops_per_s
         return [Option(LeaveOut(rank // watch.node_size, rate), price_s, saving_s)]
 
     def _adopt(self, response: Response) -> tuple[str, str | None, dict[str, Any]]:
-        """Note it as taken, and give its event's name, words and facts."""
+        """Record a response as taken, and return its event's name, message and fields."""
         pipeline = self._pipeline
         match response:
             case Rebalance(speeds):
-                words = "Dealing fewer tokens to what is slow" if speeds else "Dealing evenly again"
+                words = _rebalancing_message(speeds, self._watch.layout)
                 is_news, self._speeds = not (speeds and self._speeds), speeds or ()
                 ranks = self._watch.layout.data_ranks
                 shares = (
@@ -155,13 +154,10 @@ class Responder:
         host = self._watch.findings.host(response.node * self._watch.node_size)
         return "node_left_out", f"Going on without {host}", {"node": response.node, "host": host}
 
-    def _record(
-        self, number: int, decision: Decision, name: str, words: str | None, facts: dict[str, Any]
-    ) -> None:
-        gain = round(decision.expected_gain, 3)
-        facts = {"step": number, **facts, "evidence": self._watch.evidence(), "expected_gain": gain}
-        facts |= {"lost_s": decision.lost_s, "price_s": decision.option.price_s}
-        facts |= {"seconds_per_flop": statistics.median([*self._paces][-3:])}
-        self._report(name, words and f"{words}, for an expected gain of {gain:.2f}x.", facts)
-        self._unmeasured = facts | {"event": name}
-        self._paces.clear()
+
+def _rebalancing_message(speeds: tuple[float, ...] | None, layout: Layout) -> str:
+    if not speeds:
+        return "Splitting the batch evenly again"
+    slow = [rank for rank, speed in enumerate(speeds) if speed < max(speeds)]
+    noun = "rank" if layout.data_ranks == layout.devices else "data-parallel rank"
+    return f"Giving {named(noun, slow)} fewer tokens"

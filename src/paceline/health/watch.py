@@ -1,4 +1,4 @@
-"""Follow a run's steps and probes, and keep track of what is slow now and why."""
+"""Monitor a run's steps and probes, and track what is slow now and why."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,39 +14,39 @@ from paceline.health.options import Step
 from paceline.health.phases import Cause, Phases, cause_of
 from paceline.spec.cluster.layout import Layout
 
-Report = Callable[[str, str | None, dict[str, Any]], None]
-"""Takes an event's name, a line for the log if it is worth one, and its facts."""
+EventLogger = Callable[[str, str | None, dict[str, Any]], None]
+"""Logs an event, given its name, an optional message, and its fields."""
 
 _CAUSES = {"compute": "in computing", "data": "in reading its data", "gc": "in collecting garbage"}
-# A step's time varies with its examples, so its own past is a rougher guide than a peer is.
-_LEAST_AGAINST_PAST = 1.2
-_COSTLY_TRANSFER_SHARE, _LEAST_COSTLY_TRANSFER_S = 0.2, 2e-3
-_PROBING_SHARE = 0.01  # of the time, while a link or a stage is slow
+# Step time varies with the batch, so a rank's own past is a noisier baseline than its peers.
+_MIN_AGAINST_PAST = 1.2
+_COSTLY_TRANSFER_SHARE, _MIN_COSTLY_TRANSFER_S = 0.2, 2e-3
+_PROBING_SHARE = 0.01  # of the time is spent on probes, while a link or a stage is slow
 
 
 class Watch:
-    def __init__(self, layout: Layout, node_size: int, report: Report) -> None:
+    def __init__(self, layout: Layout, node_size: int, report: EventLogger) -> None:
         self.layout, self.node_size, self._report = layout, node_size, report
         self.detector = Detector(
-            layout.devices, groups=layout.pp, least_for_group=_LEAST_AGAINST_PAST
+            layout.devices, groups=layout.pp, least_for_group=_MIN_AGAINST_PAST
         )
         self.slow_links: dict[Pair, float] = {}
         self.link_s: dict[Pair, float] = {}
         self.findings: Findings | None = None
         self.usual_overhead_s = 0.0
-        """The least `Step.overhead_s` since the first probe, at times when no link seemed slow."""
+        """The least `overhead_s` of a step since the first probe, while no link seemed slow."""
         self.late_steps = 0
-        """That it took to find a slowdown, if the latest step has shown one."""
+        """How many steps the detection took, if the latest step revealed a slowdown."""
         self.wants_links = layout.pp > 1 or layout.devices > node_size
-        self._waiting = Detector(least_for_group=_LEAST_AGAINST_PAST)
-        self._stalling = Detector(least_for_group=_LEAST_AGAINST_PAST)
+        self._waiting = Detector(least_for_group=_MIN_AGAINST_PAST)
+        self._stalling = Detector(least_for_group=_MIN_AGAINST_PAST)
         self._recent: deque[Step] = deque(maxlen=3)
         self._unreported: list[Slowdown] = []
         self._named: dict[tuple[int, ...], int] = {}
-        """For the ranks of each slowdown, the one that its events are to name."""
+        """For the ranks of each slowdown, the one rank that its events name."""
         self._best_link_s: dict[Pair, float] = {}
         self._probed_slow = np.zeros(layout.pp, bool)
-        """The stages that are slow as a whole, as a probe has seen too."""
+        """Which stages are slow as a whole, as confirmed by a probe."""
         self._number, self._until_probes_s = 0, 0.0
 
     @property
@@ -66,10 +66,10 @@ class Watch:
             return
         self._follow_shared_stalls(phases)
         # A slow link shows as waiting that no slow rank accounts for.
-        turns = self._waiting.observe(number, step.seconds, step.seconds - step.overhead_s)
+        changes = self._waiting.observe(number, step.seconds, step.seconds - step.overhead_s)
         self._until_probes_s -= step.seconds
         is_due = bool(self.slow_links or self._probed_slow.any()) and self._until_probes_s < 0
-        self.wants_links |= bool(turns) or is_due
+        self.wants_links |= bool(changes) or is_due
         if not self.slow_links and self._waiting.factors[0] == 1 and self.findings:
             self.usual_overhead_s = min(step.overhead_s, self.usual_overhead_s or np.inf)
 
@@ -85,7 +85,7 @@ class Watch:
         self.wants_links = False
 
     def culprit(self) -> int | None:
-        """The rank whose node does most harm, if another node would do better."""
+        """Return the rank whose node does the most harm, if replacing that node would help."""
         factors = self.detector.factors
         if factors.max() > factors.min():
             rank = int(factors.argmax())
@@ -108,7 +108,7 @@ class Watch:
         }
 
     def _follow_shared_stalls(self, phases: Phases) -> None:
-        """Those of all ranks at once, as from a slow file system, set none apart from its peers."""
+        """Detect stalls of all ranks at once, as from a slow file system, which no peer shows."""
         data_s, gc_s, busy_s = (np.median(x) for x in (phases.data_s, phases.gc_s, phases.busy_s))
         for each in self._stalling.observe(self._number, busy_s, busy_s - data_s - gc_s):
             slowdown = replace(each, ranks=tuple(range(self.layout.devices)))
@@ -160,7 +160,7 @@ class Watch:
             self._report("rank_recovered", f"Rank {rank} is back to its pace.", facts)
 
     def _judge_stages(self, findings: Findings) -> None:
-        """A stage's past misleads if it was always slow, or if it has other layers now."""
+        """Correct a stage's baseline, which is wrong if it was always slow or its layers moved."""
         probed, found = (
             np.reshape(each, (self.layout.pp, -1)).min(1)
             for each in (findings.factors, self.detector.factors)
@@ -174,7 +174,7 @@ class Watch:
     def _judge_links(self, findings: Findings) -> None:
         slow, step = findings.slow_links(self._best_link_s, self.node_size), self._recent[-1]
         stage_s = float(step.phases.passes_s.max()) / step.micro_batches
-        costly_s = max(_COSTLY_TRANSFER_SHARE * stage_s, _LEAST_COSTLY_TRANSFER_S)
+        costly_s = max(_COSTLY_TRANSFER_SHARE * stage_s, _MIN_COSTLY_TRANSFER_S)
         for pair, taken in findings.link_s.items():
             self._best_link_s[pair] = min(taken, self._best_link_s.get(pair, taken))
             # The only link of a pipeline has no peer, and may never have been faster.
