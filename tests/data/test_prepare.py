@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data.files.data_file import zstd
-from paceline.data.files.line_slices import lines_before, slice_of_lines
+from paceline.data.files.data_file import lines_before, slice_of_lines, zstd
 from paceline.data.loading.example import NO_TARGET
-from paceline.data.store import cache, checked, corpus, parts
+from paceline.data.store import cache, corpus, parts, shards
 from tests.support.examples import write_chats, write_jsonl
 from tests.support.island import wait_until
 from tests.support.models import EOS, TEMPLATE, save_tokenizer
@@ -31,7 +30,7 @@ IDS = [[*text.encode(), EOS] for text in TEXTS]
 
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch):
-    monkeypatch.setattr(parts, "_LEAST_BYTES", 2000)
+    monkeypatch.setattr(parts, "_MIN_BYTES", 2000)
 
 
 @pytest.fixture
@@ -203,7 +202,7 @@ def test_a_damaged_shard_is_named_when_it_is_read_and_can_be_made_again(
     folder = prepare(texts).data_dir
     path = min(folder.glob("part-*/*.tokens"))
     path.write_bytes(content(path.read_bytes()))
-    monkeypatch.setattr(cache, "_MOST_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(cache, "_MAX_EAGER_CHECK", 0)
     opened = read(folder)  # which opens no shard
     with pytest.raises(api.UserError, match=f"{path} is damaged"):
         documents(opened)
@@ -212,10 +211,10 @@ def test_a_damaged_shard_is_named_when_it_is_read_and_can_be_made_again(
 
 
 def test_a_piece_is_fetched_once_though_its_map_is_let_go(prepare, read, texts, monkeypatch):
-    folder, fetched, real = prepare(texts).data_dir, [], checked.CheckedArray._fetch
-    monkeypatch.setattr(corpus, "_MOST_MAPS", 1)
+    folder, fetched, real = prepare(texts).data_dir, [], shards.CheckedArray._fetch
+    monkeypatch.setattr(corpus, "_MAX_MAPS", 1)
     monkeypatch.setattr(
-        checked.CheckedArray, "_fetch", lambda x, n: (fetched.append((x._path, n)), real(x, n))
+        shards.CheckedArray, "_fetch", lambda x, n: (fetched.append((x._path, n)), real(x, n))
     )
     opened = read(folder)
     assert documents(opened) == documents(opened) == IDS and len(fetched) == len({*fetched}) > 2
@@ -232,7 +231,7 @@ def test_a_killed_command_loses_only_the_parts_in_progress(model, read, tmp_path
         tmp_path / "out",
     )
     script = "import sys, paceline.cli.main as cli, paceline.data.store.parts as parts\n"
-    script += "parts._LEAST_BYTES = 20000; assert not cli.main() and 'torch' not in sys.modules"
+    script += "parts._MIN_BYTES = 20000; assert not cli.main() and 'torch' not in sys.modules"
     command = [
         sys.executable,
         "-c",

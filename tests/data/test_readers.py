@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from paceline.data.files import json_reader
 from paceline.data.files.folders import find_files
-from paceline.data.files.table_reader import Table
+from paceline.data.files.table_reader import TableReader
 from paceline.spec.errors import UserError
 from tests.support.examples import chat, write_jsonl
 
@@ -106,8 +106,8 @@ def test_folders_and_globs_give_their_files_in_order(read, tmp_path, clean):
     write_jsonl(folder / "part/b.jsonl", CHATS[1:])
     (folder / "README.md").write_text("About this data")
     assert ids(read(folder)) == ids(read(folder / "**/*.jsonl")) == clean
-    listed, passed = read(folder).notices
-    assert "gives 2 files" in listed and "README.md" in passed
+    listed, skipped = read(folder).notices
+    assert "gives 2 files" in listed and "README.md" in skipped
 
 
 def test_a_data_set_is_read_through_datasets(read, tmp_path, clean, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_broken_file_is_named_with_its_line(read, tmp_path, name, content, wor
     ],
 )
 def test_a_cell_is_what_its_writer_meant(content, pair):
-    assert [tuple(row.values()) for _, row in Table(io.StringIO(content), {})] == [pair]
+    assert [tuple(row.values()) for _, row in TableReader(io.StringIO(content), {})] == [pair]
 
 
 def test_what_a_row_holds_beside_its_sample_gets_a_notice(read, tmp_path):
@@ -272,4 +272,4 @@ def test_tables_read_back_under_any_delimiter(pairs, delimiter):
         [("prompt", "output"), *pairs]
     )
     text.seek(0)
-    assert [(row["prompt"], row["output"]) for _, row in Table(text, {})] == pairs
+    assert [(row["prompt"], row["output"]) for _, row in TableReader(text, {})] == pairs

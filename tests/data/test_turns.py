@@ -174,7 +174,7 @@ def test_under_every_template_each_piece_is_a_target_once_or_the_row_is_refused(
 
     markup = {"<think>", "</think>", "[THINK]", "[/THINK]"} | tokenizer.template(
         False, {}
-    ).sought_texts()
+    ).searched_strings()
     words = " ".join(each for each in specials if each not in markup)
     (plain,), (spelt,) = laid_out(chat("q", "a")), laid_out(chat(f"q {words}", f"a {words}"))
     assert special_ids(spelt.text) == special_ids(plain.text)

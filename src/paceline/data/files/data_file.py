@@ -1,9 +1,11 @@
-"""A data file, opened as people save it."""
+"""Open a data file, which may be compressed, in any encoding, or read in slices."""
 
 import codecs
 import gzip
 import hashlib
 import io
+import json
+import os
 import re
 import sys
 import zlib
@@ -11,9 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
-from paceline.data.files.line_slices import slice_of_lines
 from paceline.spec.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -34,17 +35,18 @@ FORMATS = {
     ".txt": "text",
 }
 RECIPE = "paceline-recipe.json"
-"""Marks a folder of tokens."""
+"""The file that marks a folder as holding tokenized data."""
 
 _SAMPLED_BYTES = 1 << 20
 _ZSTANDARD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # the second, from pzstd
+_SEAM, _BLOCK_BYTES = b"\n{", 1 << 16
+MAX_ROW_CHARS = 64 << 20
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: Path
-    share: tuple[int, int] = (0, 1)
-    """Which of how many slices of it is meant."""
+    share: tuple[int, int] = (0, 1)  # (index, count): the slice of the file to read
 
     def __str__(self) -> str:
         here = Path.cwd()
@@ -52,7 +54,7 @@ class DataFile:
 
     @property
     def address(self) -> str:
-        """The same from every working directory."""
+        """An identifier that is the same from every working directory."""
         return str(self.path)
 
     @property
@@ -63,16 +65,16 @@ class DataFile:
         return DataFile(self.path.with_suffix(suffix))
 
     def mark(self) -> tuple[int, str]:
-        """Its size and its version, without reading any of it."""
+        """Return the file's size and version, without reading it."""
         with self._named_errors():
             status = self.path.stat()
         return status.st_size, str(status.st_mtime_ns)
 
     def stamp(self) -> str:
-        """Changes whenever the content does, without reading all of a large file.
+        """Return a fingerprint that changes with the content, without reading all of the file.
 
-        The change time cannot be set back, as the modification time can. The two ends of the
-        content cover a rewrite within one tick of a coarse file-system clock.
+        The ctime cannot be set back, as the mtime can. Hashing both ends of the content catches a
+        rewrite within one tick of a coarse file-system clock.
         """
         with self.open_raw() as file:
             status = self.path.stat()
@@ -88,14 +90,14 @@ class DataFile:
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """The content, unpacked if it is gzip or Zstandard, whatever the file is called."""
+        """Open the content, decompressing gzip or Zstandard whatever the file is called."""
         with self.open_raw() as file:
             start = file.read(4)
             file.seek(0)
             if start.startswith(b"\x1f\x8b"):
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
             elif _ZSTANDARD.match(start):
-                # As `zstd --long` writes.
+                # Allow the largest window, which `zstd --long` writes.
                 widest = {int(zstd.DecompressionParameter.window_log_max): 31}
                 yield cast(IO[bytes], zstd.ZstdFile(file, options=widest))
             else:
@@ -104,7 +106,7 @@ class DataFile:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        """The content without its byte-order mark, and with every kind of line end as `\\n`."""
+        """Open the content as text, without a byte-order mark and with `\\n` for every line end."""
         with self.open_bytes() as stream:
             try:
                 text = io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding)
@@ -139,3 +141,72 @@ def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
         except UnicodeError:  # as for UTF-16 that has no byte-order mark
             break
     return line
+
+
+def is_json_lines(file: IO[bytes]) -> bool:
+    """Return whether a file is JSON Lines in plain UTF-8, judging by its first line."""
+    try:
+        return isinstance(json.loads(file.readline(1 << 26).decode("utf-8-sig")), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def slice_of_lines(file: IO[bytes], number: int, count: int) -> IO[bytes]:
+    """Return slice `number` of `count` of a JSON Lines file. No row is cut in two."""
+    return io.BufferedReader(
+        _Slice(file, _start(file, number, count), _start(file, number + 1, count))
+    )
+
+
+def lines_before(file: IO[bytes], number: int, count: int) -> int:
+    before = _Slice(file, 0, _start(file, number, count))
+    return sum(block.count(b"\n") for block in iter(lambda: before.read(1 << 20), b""))
+
+
+def _start(file: IO[bytes], number: int, count: int) -> int:
+    """Return the offset of the first row after an even cut of the file."""
+    size = file.seek(0, os.SEEK_END)
+    for place in range(size * number // count, size if number else 0, _BLOCK_BYTES):
+        file.seek(place)
+        if (found := file.read(_BLOCK_BYTES + 1).find(_SEAM)) >= 0:
+            return place + found + 1
+    return size if number else 0
+
+
+class _Slice(io.RawIOBase):
+    def __init__(self, file: IO[bytes], start: int, stop: int) -> None:
+        self._file, self._start, self._stop = file, start, stop
+        file.seek(start)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        base = (self._start, self._file.tell(), self._stop)[whence]
+        return self._file.seek(base + offset) - self._start
+
+    def readinto(self, buffer: Any, /) -> int:
+        block = self._file.read(max(min(len(buffer), self._stop - self._file.tell()), 0))
+        buffer[: len(block)] = block
+        return len(block)
+
+
+class LineError(Exception):
+    """An error at a line of a stream, from a reader that does not know the file's name."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"{line}: {problem}")
+
+    @classmethod
+    def too_long(cls, line: int) -> "LineError":
+        return cls(line, f"this row is past the limit of {MAX_ROW_CHARS >> 20} million characters.")
+
+
+def bounded_lines(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise LineError.too_long(number)
+        yield line.removesuffix("\x1a")  # the end-of-file mark of old Windows programs

@@ -1,4 +1,4 @@
-"""Turn what the user typed after `--data` into files, and tell a folder's splits apart."""
+"""Expand the paths and globs of `--data` into files, and tell a folder's splits apart."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ from paceline.data.files.data_file import FORMATS, RECIPE, DataFile
 from paceline.spec.errors import UserError
 
 Split = Literal["train", "validation", "test", "any"]
-"""`any` is for measuring a loss: a held-out split if there is one."""
+"""`any` is for evaluation: it picks a held-out split if there is one."""
 
 _KNOWN = f"Paceline reads {', '.join(FORMATS)}, plain or with .gz or .zst"
 # Files that describe a data set and sit beside it.
@@ -20,7 +20,7 @@ _NOT_DATA = re.compile(
     r"|dataset_infos?|dataset_dict|state|config)(\.\w+)?",
     re.IGNORECASE,
 )
-# The words by which `datasets` knows a split, in the name of a file or of a folder.
+# The words by which `datasets` recognizes a split in the name of a file or folder.
 _SPLIT_WORDS: dict[Split, str] = {
     "test": "test|testing|eval|evaluation",
     "validation": "validation|valid|dev|val",
@@ -29,7 +29,7 @@ _SPLIT_WORDS: dict[Split, str] = {
 
 
 def find_files(pattern: str, split: Split = "train") -> tuple[list[DataFile], list[DataFile]]:
-    """The data files that a file, folder or glob names, in order, and the files passed over."""
+    """Return the data files that a file, folder or glob names, in order, and the skipped files."""
     path = Path(pattern).expanduser().absolute()
     if (index := Path(f"{str(path).removesuffix('.bin')}.idx")).is_file():  # as Megatron names it
         return [DataFile(index)], []
@@ -42,33 +42,33 @@ def find_files(pattern: str, split: Split = "train") -> tuple[list[DataFile], li
     found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
     matches = [path] if path.is_dir() else [Path(each).absolute() for each in found]
     files = {DataFile(file): x for file, x in sorted(dict(_files_under(matches)).items())}
-    return sort_out(pattern, files, path if path.is_dir() else None, split)
+    return select_files(pattern, files, path if path.is_dir() else None, split)
 
 
-def sort_out(
+def select_files(
     pattern: str, files: Mapping[DataFile, bool], folder: Path | None, split: Split
 ) -> tuple[list[DataFile], list[DataFile]]:
-    """`files` says of each whether it was found in a folder, and not by its own name."""
+    """Split files into (used, skipped). `files` says whether each was found through a folder."""
     taken: list[DataFile] = []
-    passed: list[DataFile] = []
+    skipped: list[DataFile] = []
     indexed = {file.path.with_suffix(".bin") for file in files if file.format == "megatron"}
     for file, found_in_folder in files.items():
         describes = found_in_folder and _NOT_DATA.fullmatch(file.path.name)
         if file.path not in indexed:
-            (taken if file.format and not describes else passed).append(file)
+            (taken if file.format and not describes else skipped).append(file)
     if not taken:
-        problem = f"holds no data files. {_KNOWN}" if passed or folder else "does not exist"
+        problem = f"holds no data files. {_KNOWN}" if skipped or folder else "does not exist"
         raise UserError(f"{pattern} {problem}.")
     if folder is None:
-        return taken, passed
+        return taken, skipped
     chosen = _of_split(pattern, taken, folder, split)
     if len(kinds := {each.format: each for each in chosen}) > 1:
         raise _mixed(pattern, "files of several kinds", [*kinds.values()], folder)
-    return chosen, passed + sorted({*taken} - {*chosen}, key=str)
+    return chosen, skipped + sorted({*taken} - {*chosen}, key=str)
 
 
 def _of_split(pattern: str, files: list[DataFile], folder: Path, split: Split) -> list[DataFile]:
-    """For held-out data, the test split stands in for a missing validation split."""
+    """Return the files of one split. The test split stands in for a missing validation split."""
     by_split: dict[Split | None, list[DataFile]] = {}
     for file in files:
         by_split.setdefault(_split_of(file.path.relative_to(folder)), []).append(file)
@@ -84,7 +84,7 @@ def _of_split(pattern: str, files: list[DataFile], folder: Path, split: Split) -
 
 
 def _split_of(path: Path) -> Split | None:
-    """A folder's name comes before those within it."""
+    """Return the split that a path names. An outer folder's name wins over an inner one's."""
     for name in path.parts:
         for split, words in _SPLIT_WORDS.items():
             if re.search(rf"(?<![^-._ 0-9])({words})(?![^-._ 0-9])", name, re.IGNORECASE):
@@ -112,18 +112,18 @@ def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
                 inner.clear()  # a loop of links, a run's own records, or prepared tokens
                 continue
             seen.add(folder.resolve())
-            inner[:] = sorted(filter(is_shown, inner))
+            inner[:] = sorted(filter(is_visible, inner))
             yield from (
-                (folder / f, True) for f in filter(is_shown, files) if (folder / f).is_file()
+                (folder / f, True) for f in filter(is_visible, files) if (folder / f).is_file()
             )
 
 
-def is_shown(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith((".", "__"))
 
 
-def made_absolute(pattern: str) -> str:
-    """For a file, a folder or a glob."""
+def absolute_path(pattern: str) -> str:
+    """Make a file, folder or glob pattern absolute."""
     path = Path(pattern).expanduser()
     is_plain = path.exists() or Path(f"{path}.idx").exists()
     return str(path.absolute() if is_plain else Path(glob.escape(str(Path.cwd()))) / path)

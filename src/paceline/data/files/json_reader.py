@@ -1,20 +1,20 @@
-"""Read JSON Lines, a JSON array, or any run of JSON values, one value at a time."""
+"""Stream JSON Lines, a JSON array, or any sequence of JSON values, one value at a time."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from paceline.data.files.row import MAX_ROW_CHARS, LineError
+from paceline.data.files.data_file import MAX_ROW_CHARS, LineError
 
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that joined Windows files leave behind
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with the BOMs and Ctrl-Zs of concatenated files
 _CHAT = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
 _BLOCK_CHARS = 1 << 20
 _LONGEST_WORD = 12  # a failure this near the end may be a literal or an escape that was cut
 
 
 def json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
-    """Each value with the line that it starts on. A top-level list of rows gives each row."""
+    """Yield (line number, value) for each value. A top-level list of rows yields each row."""
     cursor = _Cursor(text)
     while cursor.peek():
         if not cursor.is_at_chat() and cursor.take("["):
@@ -29,7 +29,7 @@ def json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 class _Number(float):
-    """As text, it is what the file has: 3.10 is not 3.1."""
+    """A float that prints as the file spells it, so that 3.10 does not become 3.1."""
 
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
@@ -47,7 +47,7 @@ def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Cursor:
-    """A position in a stream, with only the unread part in memory."""
+    """A position in a text stream, with only the unread part in memory."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text = text
@@ -57,7 +57,7 @@ class _Cursor:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not space; empty at the end."""
+        """Skip whitespace, and return the next character, or "" at the end."""
         while True:
             space = _SPACE.match(self._buffer, self._at)
             self._advance(space.end() if space else self._at)

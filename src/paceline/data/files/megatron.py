@@ -1,4 +1,4 @@
-"""Read the documents of one of Megatron-LM's indexed data sets: NAME.idx, with NAME.bin."""
+"""Read a Megatron-LM indexed data set: NAME.idx and NAME.bin."""
 
 import struct
 from collections.abc import Iterator
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from paceline.data.files.data_file import DataFile
 from paceline.spec.errors import UserError
 
-# The mark, the version, the type of an id, the number of sequences, and that of documents plus one.
-# Then come each sequence's length and place in bytes, and each document's first sequence.
+# The magic, the version, the dtype code, the number of sequences, and of documents plus one. Then
+# come each sequence's length and byte offset, and each document's first sequence.
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_AT_ONCE = 1 << 16
+_BATCH_SIZE = 1 << 16
 
 
 def read_sequences(file: DataFile) -> Iterator[tuple[NDArray[np.int64], bool]]:
-    """Those of the file's share of the documents, each with whether it ends one."""
+    """Yield (token ids, whether a document ends there) for each sequence in the file's slice."""
     with file.open_raw() as index, (ids := file.beside(".bin")).open_raw() as content:
         header = index.read(_HEADER.size).ljust(_HEADER.size)
         mark, version, code, sequences, bounds = _HEADER.unpack(header)
@@ -28,13 +28,13 @@ def read_sequences(file: DataFile) -> Iterator[tuple[NDArray[np.int64], bool]]:
         first, last = ((bounds - 1) * each // count for each in (number, number + 1))
 
         def column(skipped: int, kind: str, start: int, stop: int) -> list[int]:
-            """`skipped` is the bytes that each sequence has in the columns before this."""
+            """Read from an index column. `skipped` is the earlier columns' bytes per sequence."""
             place = _HEADER.size + skipped * sequences + start * np.dtype(kind).itemsize
             values: list[int] = _array(file, index, place, stop - start, np.dtype(kind)).tolist()
             return values
 
-        for top in range(first, last, _AT_ONCE):
-            starts = column(12, "<i8", top, min(top + _AT_ONCE, last) + 1)
+        for top in range(first, last, _BATCH_SIZE):
+            starts = column(12, "<i8", top, min(top + _BATCH_SIZE, last) + 1)
             lengths = column(0, "<i4", starts[0], starts[-1])
             places, ends = column(4, "<i8", starts[0], starts[-1]), set(starts)
             for after, (length, place) in enumerate(

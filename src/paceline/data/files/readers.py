@@ -4,54 +4,54 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from paceline.data.files.data_file import DataFile
-from paceline.data.files.folders import Split, find_files, made_absolute
-from paceline.data.files.hub import HubDataset
+from paceline.data.files.data_file import DataFile, LineError, bounded_lines
+from paceline.data.files.folders import Split, absolute_path, find_files
 from paceline.data.files.json_reader import json_values
-from paceline.data.files.remote import find_remote_files
-from paceline.data.files.row import LineError, Row, bounded_lines
-from paceline.data.files.table_reader import Table
+from paceline.data.files.remote import HubDataset, find_remote_files
+from paceline.data.files.table_reader import TableReader
 from paceline.data.formats.columns import Columns, is_message, normalise, read_columns, recognise
-from paceline.data.formats.unused import UnusedError, at_place, require_harmless
+from paceline.data.formats.unused import UnusedError, at_location, require_harmless
 from paceline.data.tokenization.summary import Summary
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import DataSettings, RowKind
 
 Source = DataFile | HubDataset
+Row = tuple[str, dict[str, Any]]
+"""A row's location, such as `chat.jsonl:12`, and its fields."""
 
 
 def find_sources(
     patterns: Iterable[str], split: Split = "train"
 ) -> tuple[list[Source], list[DataFile]]:
-    """The sources that files, folders, globs and Hub names give, and the files passed over."""
+    """Return the sources that paths, globs, URLs and Hub names give, and the skipped files."""
     sources: list[Source] = []
-    passed: list[DataFile] = []
+    skipped: list[DataFile] = []
     for pattern in patterns:
         if HubDataset.is_named_by(pattern):
             sources.append(HubDataset(pattern))
         else:
             files, others = (find_remote_files if "://" in pattern else find_files)(pattern, split)
             sources += files
-            passed += others
-    return sources, passed
+            skipped += others
+    return sources, skipped
 
 
 def absolute(pattern: str) -> str:
-    """The same sources from any working directory."""
+    """Return a pattern that names the same sources from any working directory."""
     return (
-        pattern if "://" in pattern or HubDataset.is_named_by(pattern) else made_absolute(pattern)
+        pattern if "://" in pattern or HubDataset.is_named_by(pattern) else absolute_path(pattern)
     )
 
 
 def files_of(source: Source) -> list[Source]:
-    """The source itself, and for Megatron's index also the file that has its ids."""
+    """Return a source's files: itself and, for a Megatron index, the .bin file too."""
     if isinstance(source, DataFile) and source.format == "megatron":
         return [source, source.beside(".bin")]
     return [source]
 
 
 def read_text(file: DataFile, settings: DataSettings) -> Iterator[str]:
-    """A text file, which is one document, in blocks."""
+    """Yield a text file, which is one document, in blocks."""
     with file.open_text(settings.encoding) as text:
         for block in iter(partial(text.read, 1 << 16), ""):
             if "\0" in block:
@@ -69,18 +69,18 @@ def read_rows(
     kind: RowKind,
     for_rewards: bool = False,
 ) -> Iterator[tuple[str, Columns]]:
-    """Each row's place and columns, all of which are accounted for."""
+    """Yield each row's location and columns. A column that would go unused is refused."""
     firsts: dict[str, tuple[Any, str]] = {}
     for place, fields in _rows(source, settings, summary, kind):
         summary.rows += 1
-        with at_place(place, settings.ignore):
+        with at_location(place, settings.ignore):
             row = read_columns(fields, settings, kind, for_rewards)
             _require_like_the_first(place, row, firsts)
         yield place, row
 
 
 def _require_like_the_first(place: str, row: Columns, firsts: dict[str, tuple[Any, str]]) -> None:
-    """In what is harmless only as long as a whole file agrees on it."""
+    """Refuse a file whose rows disagree on their split, or on whether pairs have a prompt."""
     split = next((x for name, x in row.unused.items() if normalise(name) == "split"), None)
     if split and "split" not in row.ignored:
         first, where = firsts.setdefault("split", (split, place))
@@ -100,29 +100,29 @@ def _require_like_the_first(place: str, row: Columns, firsts: dict[str, tuple[An
 def _rows(source: Source, settings: DataSettings, summary: Summary, kind: RowKind) -> Iterator[Row]:
     name = str(source)
     if isinstance(source, HubDataset) or source.format == "parquet":
-        for number, record in _records(source):
-            yield Row(f"{name}, row {number}", {k: _without_nulls(v) for k, v in record.items()})
+        for number, record in _arrow_records(source):
+            yield f"{name}, row {number}", {k: _without_nulls(v) for k, v in record.items()}
         return
     if source.format == "megatron":
         raise UserError(f"{source} holds tokens of plain text, and no {kind}.")
     with source.open_text(settings.encoding) as text:
         try:
             if source.format == "table":
-                table = Table(text, settings.columns, kind)
+                table = TableReader(text, settings.columns, kind)
                 summary.count("title", name, table.title_lines)
-                yield from (Row(f"{name}:{line}", fields) for line, fields in table)
+                yield from ((f"{name}:{line}", fields) for line, fields in table)
             elif source.format == "json":
                 for line, value in json_values(text):
                     yield from _json_rows(f"{name}:{line}", value, settings, kind)
             else:  # a prompt on each line
                 lines = ((n, x.rstrip()) for n, x in enumerate(bounded_lines(text), 1))
-                yield from (Row(f"{name}:{n}", {"prompt": x}) for n, x in lines if x)
+                yield from ((f"{name}:{n}", {"prompt": x}) for n, x in lines if x)
         except LineError as error:
             raise UserError(f"{name}:{error}") from None
 
 
 def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) -> Iterator[Row]:
-    """The value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
+    """Yield the value as a row, or the rows that it wraps, as in `{"data": [...]}`."""
     if isinstance(value, list) and value and is_message(value[0]):
         value = {"messages": value}
     elif isinstance(value, str) and kind == "prompts":
@@ -136,22 +136,19 @@ def _json_rows(place: str, value: Any, settings: DataSettings, kind: RowKind) ->
             value["messages"] = value.pop(name)
         elif isinstance(items[0], dict) and recognise(items[0], settings.columns, kind):
             beside = {k: x for k, x in value.items() if k != name and k not in settings.ignore}
-            with at_place(place, settings.ignore):
+            with at_location(place, settings.ignore):
                 require_harmless(beside, "file", "key")
             for number, item in enumerate(items, 1):
                 yield from _json_rows(f"{place}, item {number} of {name}", item, settings, kind)
             return
-    yield Row(place, value)
+    yield place, value
 
 
-def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
-    if isinstance(source, HubDataset):
-        return enumerate(source.records(), 1)
-    return _parquet_records(source)
-
-
-def _parquet_records(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Those of its share of the row groups, with their numbers."""
+def _arrow_records(file: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield (row number, row) for a Hub data set, or for a Parquet file's slice."""
+    if isinstance(file, HubDataset):
+        yield from enumerate(file.records(), 1)
+        return
     import pyarrow
     import pyarrow.parquet
 
@@ -168,7 +165,7 @@ def _parquet_records(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls. Take those away again."""
+    """Remove the nulls that Arrow adds to each struct for the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     is_nested = isinstance(value, list) and value and not isinstance(value[0], int)

@@ -1,4 +1,4 @@
-"""Read CSV and TSV, finding the header and the delimiter by the columns that make sense."""
+"""Read CSV and TSV, detecting the header and the delimiter from the column names."""
 
 import csv
 import itertools
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
-from paceline.data.files.row import MAX_ROW_CHARS, LineError, bounded_lines
+from paceline.data.files.data_file import MAX_ROW_CHARS, LineError, bounded_lines
 from paceline.data.formats.cells import Cell
 from paceline.data.formats.columns import normalise, recognise, unrecognised
 from paceline.spec.settings.sections import Role, RowKind
@@ -30,8 +30,8 @@ class _Header(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-class Table:
-    """The rows of a table, each with the line that it starts on."""
+class TableReader:
+    """Iterates over a CSV or TSV file, yielding (line number, row)."""
 
     def __init__(self, text: IO[str], named: Mapping[Role, str], kind: RowKind = "replies") -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -76,7 +76,7 @@ class Table:
             )
 
     def _row(self, text: str, line: int) -> tuple[list[str], int]:
-        """The cells of the row that starts with this line, and how many lines it takes."""
+        """Parse the row that starts with this line. Return its cells and its number of lines."""
         delimiter = self._header.delimiter
         if delimiter == "\t":  # many programs write TSV without any quoting
             cells = text.rstrip("\n").split(delimiter)
@@ -97,7 +97,7 @@ class Table:
 
 
 def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -> _Header:
-    """A title or a row may hold a word such as "text", so take the line that makes most sense."""
+    """Pick the line with the most known column names, since a title may hold one by chance."""
     lines = [
         _Header(above, delimiter, cells, recognise(cells, named, kind) or {})
         for above, line in enumerate(top)
@@ -120,7 +120,7 @@ def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -
 
 
 def _keys(header: Sequence[str]) -> list[str]:
-    """A name of its own for each column. pandas leaves that of its index blank."""
+    """Return a unique name for each column. pandas leaves its index column's name blank."""
     keys: dict[str, None] = {}
     for number, name in enumerate(header, 1):
         name = name if name.strip() else "index" if number == 1 else f"column_{number}"
@@ -134,7 +134,7 @@ def _is_total(cells: Sequence[str]) -> bool:
 
 
 def _repeats(cells: Sequence[str], header: Sequence[str]) -> bool:
-    """Whether this is the header again, as where two files were joined."""
+    """Return whether a row repeats the header, as where two files were concatenated."""
     return len(cells) == len(header) and all(
         len(cell) < 200 and normalise(cell) == name
         for cell, name in zip(cells, header, strict=True)

@@ -1,4 +1,4 @@
-"""Read a row's values as text or as structures, which a table holds as text."""
+"""Convert a row's values to text, lists or objects. CSV holds lists and objects as text."""
 
 import ast
 import json
@@ -12,11 +12,11 @@ _SWITCHES = ("on", "off", "true", "false", "yes", "no", "0", "1", "low", "medium
 
 
 class Cell(str):
-    """A table's text, which may be the only way that it has to hold a structure."""
+    """A string from a CSV cell, which may encode a list or an object."""
 
 
 def is_switch(value: Any) -> bool:
-    """Such as a `reasoning` that says whether there is any, and not what it is."""
+    """Return whether a value is an on/off or effort setting, as in `reasoning: "high"`."""
     return isinstance(value, int) or (isinstance(value, str) and value.strip().lower() in _SWITCHES)
 
 
@@ -51,20 +51,20 @@ def as_object(value: Any, name: str) -> dict[str, Any]:
 
 
 def parsed(value: Any, name: str) -> Any:
-    """A structure, also from its text as JSON or as pandas writes it."""
+    """Parse a string as JSON, or as a Python literal that pandas wrote. Return others as is."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        # NumPy prints a line end where a list has a comma. No printed string holds one.
+        # NumPy prints a newline in place of a list's comma. A printed string never holds one.
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
         raise UserError(f"{name} is text, but not valid JSON: {error}.") from None
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Every string and number of a structure, without its keys."""
+    """Yield every string and number in a nested structure, without the keys."""
     waiting = [value]
     while waiting:
         if isinstance(value := waiting.pop(), dict | list):

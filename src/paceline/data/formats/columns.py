@@ -1,4 +1,4 @@
-"""Recognise what a row's columns mean from their names, and account for each of them."""
+"""Map a row's columns to roles by their names, and refuse columns that would go unused."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from paceline.data.formats.cells import Cell, is_blank, texts_in
-from paceline.data.formats.unused import Owner, flag, is_harmless, is_media, refusal
+from paceline.data.formats.unused import Owner, flag, is_harmless, is_media, unused_error
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import DataSettings, Role, RowKind
 
@@ -35,7 +35,7 @@ _NAMES: dict[Role, tuple[str, ...]] = {
 }
 _OF_A_CHAT: set[Role] = {"system", "tools", "template_args"}
 _OF_A_PROMPT: set[Role] = {"input", "history", *_OF_A_CHAT}
-# Each kind of row: the roles that it needs, and those that it may have.
+# For each kind of data, its row formats as (required roles, optional roles).
 _KINDS: dict[RowKind, tuple[tuple[set[Role], set[Role]], ...]] = {
     "replies": (
         ({"messages"}, {"completion", *_OF_A_CHAT}),
@@ -78,23 +78,21 @@ _MAY_REPEAT = {
 class Columns:
     """A row's values by their roles. A blank row has none."""
 
-    fields: Mapping[str, Any]
-    """The row as it was read."""
+    fields: Mapping[str, Any]  # the row as it was read
     values: dict[Role, Any]
     names: dict[Role, str]
-    unused: dict[str, Any]
-    """The other columns, all of which the row can do without."""
+    unused: dict[str, Any]  # the remaining columns, which are safe to leave out
     ignored: frozenset[str]
-    """The names in `data.ignore`, which also hold for the keys and parts of messages."""
+    """The names in `data.ignore`, which also apply to messages' keys and content parts."""
 
 
 def read_columns(
     fields: Mapping[str, Any], settings: DataSettings, kind: RowKind, for_rewards: bool = False
 ) -> Columns:
-    """Refuses a row that has more than is used. `for_rewards`, users' code may use any column."""
+    """Assign a row's columns to roles, or refuse it. With `for_rewards`, extra ones are kept."""
     named, ignored = settings.columns, _normalised(settings.ignore)
     kept = {k: x for k, x in fields.items() if normalise(k) not in ignored} if ignored else fields
-    # A null hides no other column.
+    # A null column must not hide another column with the same role.
     given = tuple([column for column, value in kept.items() if value is not None])
     names = _recognised(given, tuple(named.items()), kind) or recognise(kept, named, kind) or {}
     if not names and not all(map(is_blank, kept.values())):
@@ -113,14 +111,14 @@ def read_columns(
         if (is_media(key) if for_rewards else not _repeats(key, value, values))
     }
     if lost:
-        raise refusal(lost, "column", _way_to_use(lost, values, kind, names.get("text", "")))
+        raise unused_error(lost, "column", _suggestion(lost, values, kind, names.get("text", "")))
     return Columns(fields, values, names, unused, ignored)
 
 
 def recognise(
     columns: Iterable[str], named: Mapping[Role, str], kind: RowKind = "replies"
 ) -> dict[Role, str] | None:
-    """The column for each role, or None if these make no row. The user's names come first."""
+    """Return the column for each role, or None if no format fits. The user's names come first."""
     unused = {normalise(column): column for column in columns}
     found: dict[Role, str] = {}
     for role, name in named.items():
@@ -144,7 +142,7 @@ def _recognised(
 
 
 def null_column(row: Columns, role: Role) -> str | None:
-    """One with a usual name for this role, which the row has with nothing in it."""
+    """Return a column that has a usual name for this role and is null, if there is one."""
     names = set(_NAMES[role]) - row.ignored
     return next((k for k, x in row.fields.items() if x is None and normalise(k) in names), None)
 
@@ -157,7 +155,7 @@ def is_message(value: Any) -> bool:
 
 
 def is_within(value: Any, others: Any) -> bool:
-    """Whether all the text of `value` is in `others` too."""
+    """Return whether all the text in `value` also occurs in `others`."""
     whole = "\0".join(texts_in(others))
     return all(text in whole for text in texts_in(value))
 
@@ -186,7 +184,7 @@ def _normalised(names: tuple[str, ...]) -> frozenset[str]:
 
 
 def _repeats(column: str, value: Any, used: Mapping[Role, Any]) -> bool:
-    """Many data sets hold a chat's first question apart as well, or the whole row laid out."""
+    """Return whether a column only duplicates used ones, such as a chat's first question."""
     if normalise(column) in _NAMES["text"]:
         if isinstance(chat := used.get("messages"), list) and all(map(is_message, chat)):
             return is_within([x.get("content") or x.get("value") for x in chat], value)
@@ -203,9 +201,10 @@ def _owner(kind: RowKind, roles: Collection[Role]) -> Owner:
     return "pair" if kind == "pairs" else "prompt"
 
 
-def _way_to_use(
+def _suggestion(
     lost: Mapping[str, Any], used: Mapping[Role, Any], kind: RowKind, text_column: str
 ) -> str:
+    """Suggest the flag that would use a refused column, if there is an obvious one."""
     (name, value), *others = lost.items()
     items = value if isinstance(value, list) else [value]
     if others or is_media(name) or not all(type(each) in (str, Cell, int, float) for each in items):

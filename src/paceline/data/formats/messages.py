@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from paceline.data.formats.cells import Cell, as_list, as_text, is_blank, is_switch, parsed
 from paceline.data.formats.columns import REASONING_KEYS, is_message, normalise
-from paceline.data.formats.unused import UnusedError, refusal, require_harmless
+from paceline.data.formats.unused import UnusedError, require_harmless, unused_error
 from paceline.spec.errors import UserError, suggest
 
 Message = dict[str, Any]
-"""In the form that chat templates take, with text as its `content`."""
+"""A message as chat templates take it, with text as its `content`."""
 
 STANDARD_KEYS = {"role", "content", "tool_calls", *REASONING_KEYS}
 
@@ -25,7 +25,7 @@ _ROLES = {
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
-# Each flag, with the value at which its message or part is learned.
+# Each loss flag, and the value at which its message or part is trained on.
 _FLAGS = dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale"), 1)
 _FLAGS["masked"] = 0
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -35,7 +35,7 @@ _PRINTED_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLE_O
 
 
 class Masked(NamedTuple):
-    """A part of a reply's content or reasoning that is not to be learned, amid the rest of it."""
+    """A part of a reply's content or reasoning that has no loss, with the text around it."""
 
     before: str
     part: str
@@ -45,14 +45,14 @@ class Masked(NamedTuple):
 class Turn(NamedTuple):
     message: Message
     is_learned: bool
-    """Whether it is a reply that says something, and no flag of its own holds it back."""
+    """Whether this is a non-empty assistant message that no flag excludes from the loss."""
     masked: tuple[Masked, ...] = ()
 
 
 def structured(value: Any, name: str, is_reply: bool = False) -> Any:
-    """Messages as a list, also where a row has just one, or text is a list of them and no more.
+    """Return a list of messages if the value is one message, or a list of them printed as text.
 
-    A reply may be about messages, so that counts only for a table's.
+    A reply may itself be about messages, so a reply's text is parsed only if it is a CSV cell.
     """
     is_cell = isinstance(value, Cell)
     if isinstance(value, str) and (is_cell or not is_reply) and _PRINTED_LIST.fullmatch(value):
@@ -71,7 +71,7 @@ def structured(value: Any, name: str, is_reply: bool = False) -> Any:
 
 
 def structured_side(value: Any, name: str) -> Any:
-    """Of a pair, where LLaMA-Factory has one message and TRL a list."""
+    """Parse one side of a preference pair: LLaMA-Factory has one message, and TRL a list."""
     if isinstance(value, Cell) and value.startswith("{") and _PRINTED_ROLE.search(value):
         with suppress(UserError):
             value = found if is_message(found := parsed(value, name)) else value
@@ -79,7 +79,7 @@ def structured_side(value: Any, name: str) -> Any:
 
 
 def read_turns(given: Iterable[Any], ignored: Collection[str] = ()) -> list[Turn]:
-    """Keys that have no meaning here stay in the message, since a template may read them."""
+    """Normalize messages. Unknown keys are kept, since a chat template may read them."""
     turns: list[Turn] = []
     for number, each in enumerate(_unpaired(given), 1):
         try:
@@ -101,14 +101,14 @@ def to_messages(given: Any) -> list[Message]:
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """With this system message, unless the chat has its own."""
+    """Prepend this system message, unless the chat has its own."""
     if system and system.strip() and messages and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     return messages
 
 
 def read_tools(given: Any) -> list[Any] | None:
-    """Each schema inside OpenAI's `function` wrapper, which templates expect."""
+    """Return the tool schemas, each in OpenAI's `function` wrapper, which templates expect."""
     tools = [parsed(each, "a tool") for each in as_list(given, "tools")]
     return [
         {"type": "function", "function": x} if isinstance(x, dict) and "name" in x else x
@@ -117,7 +117,7 @@ def read_tools(given: Any) -> list[Any] | None:
 
 
 def _unpaired(given: Iterable[Any]) -> Iterator[Any]:
-    """A history holds a question and its reply together."""
+    """Expand a history's (question, reply) pairs into two messages each."""
     for each in given:
         if isinstance(each, dict) and each.keys() == {"human", "assistant"}:
             each = [each["human"], each["assistant"]]
@@ -129,7 +129,7 @@ def _unpaired(given: Iterable[Any]) -> Iterator[Any]:
 
 
 def _turn(given: Any, ignored: Collection[str]) -> tuple[Turn, bool]:
-    """Also says whether the message's role is that of a tool call."""
+    """Parse one message. Also return whether its role is that of a tool call."""
     if not isinstance(given, dict):
         raise UserError(f"expected an object with role and content, not {given!r:.60}.")
     fields = _fields(given, ignored)
@@ -154,7 +154,7 @@ def _turn(given: Any, ignored: Collection[str]) -> tuple[Turn, bool]:
         content = json.dumps(content, ensure_ascii=False)
 
     if switches := [key for key in REASONING_KEYS if is_switch(fields.get(key))]:
-        raise refusal(switches, "key")
+        raise unused_error(switches, "key")
     if is_reply and (details := _take(fields, "train_detail", "training_detail")):
         content = _cut_into_parts(as_text(content, "content"), as_list(details, "train_detail"))
     said: list[tuple[str, bool]] = []
@@ -187,16 +187,16 @@ def _fields(given: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Remove the value that goes by any of these names."""
+    """Pop the value that has any of these names. Conflicting values are refused."""
     found = {name: fields.pop(name) for name in names if name in fields}
     filled = [name for name, value in found.items() if not is_blank(value)] or [*found]
     if others := [name for name in filled[1:] if found[name] != found[filled[0]]]:
-        raise refusal(others, "key")
+        raise unused_error(others, "key")
     return found[filled[0]] if filled else None
 
 
 def _is_learned(fields: dict[str, Any], is_reply: bool) -> bool:
-    """Remove the flags of a message or a part."""
+    """Pop the loss flags of a message or part, and return whether it is trained on."""
     flags = {name: fields.pop(name) for name in _FLAGS if name in fields}
     for name, value in flags.items():
         if value not in (0, 1):
@@ -216,7 +216,7 @@ def _is_learned(fields: dict[str, Any], is_reply: bool) -> bool:
 
 
 def _cut_into_parts(text: str, details: list[Any]) -> list[dict[str, Any]]:
-    """By axolotl's offsets, which include their ends. What they do not cover is not learned."""
+    """Split text by axolotl's inclusive offsets. Text outside them is not trained on."""
     learned = [False] * len(text)
     try:
         for each in details:
@@ -237,7 +237,7 @@ def _are_parts(content: Any) -> bool:
 def _parts(
     content: Any, is_reply: bool, ignored: Collection[str]
 ) -> Iterator[tuple[str, Any, bool]]:
-    """Each one's kind ("text", "reasoning" or "tool_call"), its value, and if it is learned."""
+    """Yield (kind, value, is trained on) per part. Kinds are text, reasoning and tool_call."""
     if not _are_parts(content):
         yield "text", as_text(content, "content"), True
         return
@@ -247,7 +247,7 @@ def _parts(
         fields = {key: x for key, x in _fields(part, ignored).items() if key != "type"}
         kind = "text" if name in _TEXT_PARTS else "reasoning" if name in REASONING_KEYS else name
         if kind not in (("text", "reasoning", "tool_call") if is_reply else ("text",)):
-            raise refusal([name], "content of type")
+            raise unused_error([name], "content of type")
         is_learned, value = _is_learned(fields, is_reply), _take(fields, "text", "value", "content")
         value = _take(fields, name) if value is None else value
         require_harmless(fields, "message", "content part's key")

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from paceline.data.files.data_file import DataFile
 from paceline.data.files.readers import read_rows
-from paceline.data.formats.samples import Chat, to_question
-from paceline.data.formats.unused import at_place
+from paceline.data.formats.samples import Chat, to_prompt_row
+from paceline.data.formats.unused import at_location
 from paceline.data.tokenization.summary import Summary
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import DataSettings
 
 
 def read_prompts(path: Path, settings: DataSettings) -> list[tuple[str, Chat]]:
-    """Each with its place. A row's own answer is left out, so training data will do."""
+    """Return each prompt's location and chat. Answers are dropped, so training data works too."""
     if path.exists() and not path.is_file() and not path.is_dir():  # a pipe can be read only once
         with tempfile.NamedTemporaryFile(suffix=path.suffix) as copy, path.open("rb") as pipe:
             shutil.copyfileobj(pipe, copy)
@@ -23,8 +23,8 @@ def read_prompts(path: Path, settings: DataSettings) -> list[tuple[str, Chat]]:
         return [(f"{path}:{place.rpartition(':')[2]}", chat) for place, chat in prompts]
     prompts = []
     for place, row in read_rows(DataFile(path), settings, Summary(), "prompts"):
-        with at_place(place, settings.ignore):
-            if (question := to_question(row)) is None:
+        with at_location(place, settings.ignore):
+            if (question := to_prompt_row(row)) is None:
                 is_chat = "messages" in row.values
                 raise UserError(
                     "the chat has nothing to answer." if is_chat else "the prompt is empty."

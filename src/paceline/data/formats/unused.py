@@ -1,6 +1,6 @@
-"""Decide what becomes of a column, a message's key or a content part that no example uses.
+"""Handle a column, message key or content part that no example uses.
 
-It is blank, it is harmless, `data.ignore` names it, or it stops the run.
+Unless it is blank, is known to be harmless, or is named in `data.ignore`, it stops the run.
 """
 
 import json
@@ -33,7 +33,7 @@ HARMLESS: dict[Owner, str] = {
     "message": rf"{_ANYWHERE}|name|cache_control",
     "file": rf"{_ANYWHERE}|name|title|description|info|count|total|status",
 }
-"""Patterns of the names that say where a row is from, and not what it should teach."""
+"""Patterns of metadata names, which say where a row is from and do not affect training."""
 
 _MEDIA = r"(image|video|audio)s?(_url|_path)?|input_(image|audio)"
 _REASONS = {
@@ -43,11 +43,11 @@ _REASONS = {
     ),
     r"(\w+_)?(chosen|rejected)(_\w+)?": "Pairs are for `train --objective dpo`.",
 }
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 class UnusedError(UserError):
-    """A row is refused for something that `data.ignore` can leave out, by these names."""
+    """A refusal of unused fields. Adding `names` to `data.ignore` gets past it."""
 
     def __init__(self, problem: str, names: Sequence[str]) -> None:
         super().__init__(problem)
@@ -55,22 +55,22 @@ class UnusedError(UserError):
 
 
 def require_harmless(unused: Mapping[str, Any], owner: Owner, what: str) -> None:
-    """`unused` is without what `data.ignore` names. `what` is "column", "key" or the like."""
+    """Refuse any of `unused` that matters. `what` is "column", "key" or the like, for messages."""
     names = [k for k, value in unused.items() if not (is_harmless(k, owner) or is_blank(value))]
     if names:
-        raise refusal(names, what)
+        raise unused_error(names, what)
 
 
-def refusal(names: Collection[str], what: str, way_to_use: str = "") -> UnusedError:
-    names = [name[:80] for name in names][:_MOST_NAMED]
+def unused_error(names: Collection[str], what: str, suggestion: str = "") -> UnusedError:
+    names = [name[:80] for name in names][:_MAX_NAMED]
     reasons = [why for x, why in _REASONS.items() if any(re.fullmatch(x, _words(n)) for n in names)]
     problem = f"the {what}{'s' * (len(names) > 1)} {', '.join(names)} would not be used."
-    return UnusedError(" ".join(filter(None, [problem, *reasons, way_to_use])), names)
+    return UnusedError(" ".join(filter(None, [problem, *reasons, suggestion])), names)
 
 
 @contextmanager
-def at_place(place: str, ignored: Sequence[str]) -> Iterator[None]:
-    """Say in an error which row it is of, and how to go on without what was not used."""
+def at_location(place: str, ignored: Sequence[str]) -> Iterator[None]:
+    """Prefix errors with the row's location, and suggest `data.ignore` for unused fields."""
     try:
         yield
     except UnusedError as error:
@@ -81,7 +81,7 @@ def at_place(place: str, ignored: Sequence[str]) -> Iterator[None]:
 
 
 def flag(setting: str, value: str | list[str]) -> str:
-    """As it is typed into a shell."""
+    """Return the `--set` flag for a setting, quoted for a shell."""
     words = [value] if isinstance(value, str) else value
     if all(re.fullmatch(r"[A-Za-z_][\w.-]*", word, re.ASCII) for word in words):
         return f"--set {setting}={','.join(words)}"
@@ -99,5 +99,5 @@ def is_media(name: str) -> bool:
 
 
 def _words(name: str) -> str:
-    """`createdAt`, `Created at` and `__created_at__` are all `created_at`."""
+    """Convert to snake case: `createdAt`, `Created at` and `__created_at__` give `created_at`."""
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]))).lower()

@@ -1,4 +1,4 @@
-"""Find a run's corpus: prepared, in the cache, or yet to be tokenised into it."""
+"""Load a run's corpus from a prepared folder or the cache, tokenizing it first if needed."""
 
 import hashlib
 import itertools
@@ -26,16 +26,16 @@ from paceline.spec.settings.sections import DataSettings
 
 logger = logging.getLogger(__name__)
 
-_MOST_CHECKED_AT_ONCE = 1 << 26  # tokens; more are checked as they are read
+_MAX_EAGER_CHECK = 1 << 26  # tokens; a larger corpus is verified as it is read
 
 
-def load_corpus(patterns: Sequence[str], reading: Reading, split: Split = "train") -> Corpus:
+def load_corpus(patterns: Sequence[str], preprocessor: Reading, split: Split = "train") -> Corpus:
     corpora = []
     for are_prepared, some in itertools.groupby(patterns, is_prepared):
         if are_prepared:
-            corpora += [_checked(open_prepared(each, reading)) for each in some]
+            corpora += [_checked(open_prepared(each, preprocessor)) for each in some]
         else:
-            corpora.append(_cached([*some], reading, split))
+            corpora.append(_cached([*some], preprocessor, split))
     require_examples(corpus := Corpus.joined(corpora), patterns)
     return corpus
 
@@ -51,21 +51,22 @@ def cache_root(settings: DataSettings) -> Path:
     return Path(settings.cache_dir or default).expanduser()
 
 
-def _cached(patterns: Sequence[str], reading: Reading, split: Split) -> Corpus:
-    """The folder's name comes from how the sources are read, and its recipe has a stamp of each.
+def _cached(patterns: Sequence[str], preprocessor: Reading, split: Split) -> Corpus:
+    """Load sources from the token cache, tokenizing whatever is missing or stale.
 
-    So a changed tokenizer, template, setting or file is never served old tokens.
+    The folder is named after the settings, and its recipe has a fingerprint of each file. So a
+    changed tokenizer, template, setting or file never gets old tokens.
     """
     sources, passed = find_sources(patterns, split)
-    recipe: dict[str, Any] = {"paceline": paceline.__version__, "terms": reading.terms}
+    recipe: dict[str, Any] = {"paceline": paceline.__version__, "terms": preprocessor.terms}
     recipe |= {"sources": [each.address for each in sources]}
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:24]
-    store = Store(cache_root(reading.settings.data) / "tokens" / key)
+    store = Store(cache_root(preprocessor.settings.data) / "tokens" / key)
     recipe |= {"stamps": [each.stamp() for source in sources for each in files_of(source)]}
     try:
         store.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(store.folder.with_suffix(".lock")):  # one worker writes; the others wait
-            corpus = _filled(store, recipe, sources, reading)
+            corpus = _filled(store, recipe, sources, preprocessor)
     except OSError as error:
         raise UserError(
             f"The token cache {store.folder.parent} cannot be written: {error.strerror}. "
@@ -82,9 +83,9 @@ def _cached(patterns: Sequence[str], reading: Reading, split: Split) -> Corpus:
 
 
 def _filled(
-    store: Store, recipe: dict[str, Any], sources: Sequence[Source], reading: Reading
+    store: Store, recipe: dict[str, Any], sources: Sequence[Source], preprocessor: Reading
 ) -> Corpus:
-    parts = cut_into_parts(sources, reading.settings.data.encoding)
+    parts = cut_into_parts(sources, preprocessor.settings.data.encoding)
     can_go_on = False
     with suppress(UserError):  # not there yet, or damaged; either way it can be made again
         if store.recipe() != recipe:
@@ -92,19 +93,19 @@ def _filled(
         elif store.undone(parts):
             can_go_on = True
         else:
-            return _checked(store.open(recipe["sources"], reading))
+            return _checked(store.open(recipe["sources"], preprocessor))
     if not can_go_on:  # runs that have the old shards mapped keep them
         shutil.rmtree(store.folder, ignore_errors=True)
         store.begin(recipe)
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
     logger.info("Tokenising %s%s", sources[0], more)
     for part in store.undone(parts):
-        store.write_part(part, reading)
+        store.write_part(part, preprocessor)
     store.finish(parts)
-    return store.open(recipe["sources"], reading)
+    return store.open(recipe["sources"], preprocessor)
 
 
 def _checked(corpus: Corpus) -> Corpus:
-    if corpus.tokens <= _MOST_CHECKED_AT_ONCE:
+    if corpus.tokens <= _MAX_EAGER_CHECK:
         corpus.check()
     return corpus

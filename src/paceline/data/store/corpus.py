@@ -1,4 +1,4 @@
-"""The examples of some shards, by number."""
+"""A tokenized data set with random access to its examples."""
 
 import bisect
 import itertools
@@ -10,32 +10,30 @@ from pathlib import Path
 import xxhash
 
 from paceline.data.loading.example import Example
-from paceline.data.store.checked import map_file
-from paceline.data.store.shards import Shard, ShardInfo
+from paceline.data.store.shards import Shard, ShardInfo, map_file
 from paceline.data.tokenization.questions import Prompt
 from paceline.data.tokenization.summary import Summary
 
-_MOST_MAPS = 512
-_MOST_SHARDS = 4096  # whose checked pieces are remembered: a window of each of 64 sources
+_MAX_MAPS = 512
+_MAX_SHARDS = 4096  # kept open with their verified blocks: a shuffle window for 64 sources
 
 
 @dataclass
 class Corpus:
-    """A shard is opened only when it is read."""
+    """The examples of some shards, by index. A shard is opened only when it is read."""
 
     shards: list[tuple[Path, ShardInfo]]
     seq_len: int
     summary: Summary
     sources: list[str]
-    digest: str
-    """Of the tokens and targets, wherever they came from."""
+    digest: str  # a hash of the tokens and targets, whichever files they came from
     notices: list[str]
 
     def __post_init__(self) -> None:
         shards, seq_len = self.shards, self.seq_len
         self._starts = [0, *itertools.accumulate(info.examples(seq_len) for _, info in shards)]
-        mapper = lru_cache(_MOST_MAPS)(map_file)
-        self._shard = lru_cache(_MOST_SHARDS)(lambda n: Shard(*shards[n], seq_len, mapper))
+        mapper = lru_cache(_MAX_MAPS)(map_file)
+        self._shard = lru_cache(_MAX_SHARDS)(lambda n: Shard(*shards[n], seq_len, mapper))
 
     @classmethod
     def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":
@@ -77,7 +75,7 @@ class Corpus:
         return found._replace(columns=self.summary.columns | found.columns)
 
     def check(self) -> None:
-        """Read all of it."""
+        """Verify the checksums of every shard."""
         for number in range(len(self.shards)):
             self._shard(number).check()
 

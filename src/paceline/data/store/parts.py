@@ -1,4 +1,4 @@
-"""Cut a corpus into parts that are tokenised apart. The cuts follow from the files alone."""
+"""Split sources into parts that are tokenized independently. The split depends only on files."""
 
 import dataclasses
 import re
@@ -7,26 +7,23 @@ from typing import NamedTuple
 
 import xxhash
 
-from paceline.data.files.data_file import DataFile
-from paceline.data.files.line_slices import has_a_row_on_each_line, lines_before
+from paceline.data.files.data_file import DataFile, is_json_lines, lines_before
 from paceline.data.files.readers import Source, files_of
 
-_LEAST_BYTES, _MOST_BYTES = 2 << 20, 512 << 20  # of a part
+_MIN_BYTES, _MAX_BYTES = 2 << 20, 512 << 20  # of a part
 _USUAL_PARTS = 1024
 
 
 class Part(NamedTuple):
-    name: str
-    """It changes with any of the files, so a part that is there is never out of date."""
-    sources: list[Source]
-    """Some whole ones, or a slice of one."""
+    name: str  # a hash of the files' sizes and versions, so a part that exists is never out of date
+    sources: list[Source]  # several whole sources, or a slice of one
 
 
 def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
     marks = [[(each.address, *each.mark()) for each in files_of(source)] for source in sources]
     sizes = [sum(size for _, size, _ in each) for each in marks]
     usual = 1 << (sum(sizes) // _USUAL_PARTS).bit_length()  # so that an edit seldom moves a cut
-    most = min(max(usual, _LEAST_BYTES), _MOST_BYTES)
+    most = min(max(usual, _MIN_BYTES), _MAX_BYTES)
     groups: list[list[tuple[Source, object]]] = []
     room = 0
     for source, mark, size in zip(sources, marks, sizes, strict=True):
@@ -47,8 +44,8 @@ def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
     ]
 
 
-def with_true_lines(text: str, part: Part) -> str:
-    """A slice's readers count lines from its own start. This must read all that comes before it."""
+def with_file_line_numbers(text: str, part: Part) -> str:
+    """Convert a message's line numbers from slice to file. This reads all earlier slices."""
     file = part.sources[0]
     if not isinstance(file, DataFile) or not file.share[0] or file.format != "json":
         return text
@@ -61,4 +58,4 @@ def _can_slice(file: DataFile, encoding: str) -> bool:
     if file.format != "json":
         return file.path.suffix.lower() in (".parquet", ".idx")
     with file.open_raw() as stream:
-        return encoding == "utf-8" and has_a_row_on_each_line(stream)
+        return encoding == "utf-8" and is_json_lines(stream)

@@ -1,4 +1,4 @@
-"""Say what a prepared folder was made from, and refuse one that no longer serves."""
+"""Record what a prepared folder was made from, and refuse one that does not match the run."""
 
 import logging
 import os
@@ -17,12 +17,12 @@ from paceline.spec.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# What a run must share with the folder. The other terms only say how the files were parsed.
+# The terms that a run must share with the folder. The others only affect how files are parsed.
 _FOR_TEXT = ("tokenizer", "--objective")
 _FOR_CHATS = ("chat template", "data.turns")
 _OF_LENGTH = ("--seq-len", "data.long_rows")
 _FOR_PROMPTS = ("rl.system_prompt", "rl.environment")
-_ANEW = "Prepare the data again, into a new folder."
+_PREPARE_AGAIN = "Prepare the data again, into a new folder."
 
 
 def is_prepared(pattern: str) -> bool:
@@ -30,21 +30,21 @@ def is_prepared(pattern: str) -> bool:
 
 
 def are_all_finished(folder: Path) -> bool:
-    """The prepared folders that are this one or within it, if there are any."""
+    """Return whether there are prepared folders at or directly under `folder`, all finished."""
     stores = [Store(each) for each in (folder, *folder.glob("*/")) if is_prepared(str(each))]
     return bool(stores) and all(each.manifest_file.exists() for each in stores)
 
 
 def recipe_for(
-    patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], reading: Reading
+    patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], preprocessor: Reading
 ) -> dict[str, Any]:
-    named = {"model": reading.model.name, "patterns": redacted([*map(absolute, patterns)])}
+    named = {"model": preprocessor.model.name, "patterns": redacted([*map(absolute, patterns)])}
     names = [each.name for each in parts]
-    return named | {"terms": reading.terms, "files": _marks(sources), "parts": names}
+    return named | {"terms": preprocessor.terms, "files": _marks(sources), "parts": names}
 
 
 def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
-    """Until the folder is finished, its files may be mended. Only their parts are made again."""
+    """Resume preparing a folder. Until it is finished, files may change: their parts are redone."""
     stored = store.recipe()
     names = recipe["terms"].keys() & stored["terms"].keys()
     if store.manifest_file.exists() and recipe["terms"]["data.long_rows"] == "refuse":
@@ -54,7 +54,7 @@ def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
     if change and (
         store.manifest_file.exists() or redacted(stored["patterns"]) != recipe["patterns"]
     ):
-        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
+        raise UserError(f"{change} since {store.folder} was prepared. {_PREPARE_AGAIN}")
     if change:
         logger.info("%s since %s was begun.", change, store.folder)
     if stored["parts"] != recipe["parts"]:
@@ -62,7 +62,7 @@ def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
         store.begin(recipe)
 
 
-def open_prepared(pattern: str, reading: Reading) -> Corpus:
+def open_prepared(pattern: str, preprocessor: Reading) -> Corpus:
     store = _store(pattern)
     recipe = store.recipe()
     count = len(recipe["parts"])
@@ -71,22 +71,22 @@ def open_prepared(pattern: str, reading: Reading) -> Corpus:
             f"{pattern} has {count - len(missing):,} of its {count:,} parts, "
             "and is not finished. The same `paceline prepare` goes on from there."
         )
-    corpus = store.open([*recipe["files"]], reading)
+    corpus = store.open([*recipe["files"]], preprocessor)
     is_text = all(info.kind == "text" for _, info in corpus.shards)
     names = _FOR_TEXT if is_text else (*_FOR_TEXT, *_FOR_CHATS, *_FOR_PROMPTS)
-    _require_terms(store, recipe, reading.terms, names)
-    if not is_text and not _suits_length(corpus.summary, reading):
-        _require_terms(store, recipe, reading.terms, _OF_LENGTH)
+    _require_terms(store, recipe, preprocessor.terms, names)
+    if not is_text and not _suits_length(corpus.summary, preprocessor):
+        _require_terms(store, recipe, preprocessor.terms, _OF_LENGTH)
     if os.environ.get("RANK", "0") == "0":  # it may be many files
         _require_sources_unchanged(store, recipe)
     return corpus
 
 
-def _suits_length(summary: Summary, reading: Reading) -> bool:
-    """The rows fit, and any that were cut or left out are so by the only choice that was made."""
+def _suits_length(summary: Summary, preprocessor: Reading) -> bool:
+    """Return whether the rows fit this run's length, and it asks for no other cutting."""
     are_whole = not summary.counts.keys() & {"cut", "too_long"}
-    fit = max(summary.longest_chat, summary.longest_prompt + 1) <= reading.most_tokens
-    return fit and (are_whole or reading.settings.data.refuses_long_rows)
+    fit = max(summary.longest_chat, summary.longest_prompt + 1) <= preprocessor.most_tokens
+    return fit and (are_whole or preprocessor.settings.data.refuses_long_rows)
 
 
 def _store(pattern: str) -> Store:
@@ -105,11 +105,11 @@ def _require_terms(
         is_digest = name in ("tokenizer", "chat template")
         how = f"that of {recipe['model']} as it was" if is_digest else repr(before)
         how = f"one that reads {before}" if name == "--objective" else how
-        raise UserError(f"{store.folder} was prepared with another {name}: {how}. {_ANEW}")
+        raise UserError(f"{store.folder} was prepared with another {name}: {how}. {_PREPARE_AGAIN}")
 
 
 def _require_sources_unchanged(store: Store, recipe: Mapping[str, Any]) -> None:
-    """They may have been deleted, and those behind a URL or on the Hub are not asked for."""
+    """Refuse local sources that have changed. Deleted and remote ones are not checked."""
     found: list[Source] = []
     for pattern in (each for each in recipe["patterns"] if each.startswith("/")):
         try:
@@ -118,7 +118,7 @@ def _require_sources_unchanged(store: Store, recipe: Mapping[str, Any]) -> None:
             continue
     now = _marks(found)
     if change := _change({name: x for name, x in recipe["files"].items() if name in now}, now):
-        raise UserError(f"{change} since {store.folder} was prepared. {_ANEW}")
+        raise UserError(f"{change} since {store.folder} was prepared. {_PREPARE_AGAIN}")
 
 
 def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

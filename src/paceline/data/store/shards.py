@@ -7,30 +7,28 @@ A shard is a few flat little-endian arrays:
     NAME.targets  uint8, 1 for each token that is a target; only in shards of chats and of pairs
     NAME.records  bytes, each prompt's row as JSON, and NAME.record_ends; only in shards of prompts
 
-Each has a NAME.PART.sums beside it, with a checksum for each piece of it.
+Each has a NAME.PART.sums beside it, with a checksum for each 2 MiB block.
 
 In a shard of chats or prompts an example is one document, and in one of pairs it is two. In a shard
 of text it is a window of `seq_len` tokens, so one shard serves every sequence length.
 """
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from paceline.data.loading.example import NO_TARGET, Example
-from paceline.data.store.checked import CheckedArray, Mapper
-from paceline.data.tokenization.encode import (
-    Encoded,
-    EncodedChat,
-    EncodedPair,
-    EncodedPrompt,
-    EncodedText,
-)
+from paceline.data.tokenization import encode
+from paceline.data.tokenization.encode import EncodedChat, EncodedPair, EncodedPrompt, EncodedText
+from paceline.spec.errors import UserError
 
 SHARD_TOKENS = 1 << 27
 
@@ -42,6 +40,10 @@ _KINDS: dict[type, Kind] = {
     EncodedPrompt: "prompt",
 }
 _MORE_PARTS = {"chat": ["targets"], "pair": ["targets"], "prompt": ["records", "record_ends"]}
+_CHECKSUM_BYTES = 2 << 20
+
+Mapper = Callable[[Path, str], NDArray[np.integer]]
+"""`map_file` behind an LRU cache, since each memory map holds a file descriptor."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class ShardInfo:
         return self.documents // (2 if self.kind == "pair" else 1)
 
 
-def write_shards(items: Iterable[Encoded], folder: Path, vocab_size: int) -> list[ShardInfo]:
+def write_shards(items: Iterable[encode.Encoded], folder: Path, vocab_size: int) -> list[ShardInfo]:
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
     writers: dict[Kind, _Writer] = {}
     written: list[ShardInfo] = []
@@ -72,7 +74,7 @@ def write_shards(items: Iterable[Encoded], folder: Path, vocab_size: int) -> lis
                 writers[kind] = _Writer(folder, name, kind, dtype)
                 cleanup.callback(writers[kind].files.close)
                 if full is not None:
-                    # A document that goes on repeats its last token, so that no target is lost.
+                    # An unfinished document repeats its last token, so that no target is lost.
                     writers[kind].add(EncodedText(full.open_tail, ends_document=False))
                     written.append(full.finish())
             writers[kind].add(item)
@@ -92,7 +94,7 @@ class _Writer:
         self.open_tail: NDArray[np.int64] = np.empty(0, np.int64)
         """The last token of a document that has not ended yet."""
 
-    def add(self, item: Encoded) -> None:
+    def add(self, item: encode.Encoded) -> None:
         if isinstance(item, EncodedPair):
             self.add(item.chosen)
             self.add(item.rejected)
@@ -127,7 +129,7 @@ class _Writer:
 
 
 class Shard:
-    """The examples of one shard. Any damage that a read meets raises `Damaged`."""
+    """Reads the examples of one shard. A read that meets damage raises `DamagedShard`."""
 
     def __init__(self, folder: Path, info: ShardInfo, seq_len: int, mapper: Mapper) -> None:
         def mapped(part: str, dtype: str, length: int) -> CheckedArray:
@@ -174,3 +176,78 @@ class Shard:
         labels[ends - 1] = NO_TARGET  # no target crosses into the next document
         lengths = np.diff(ends, prepend=0, append=end - start)
         return Example(tokens[: end - start], labels, lengths[lengths > 0].tolist())
+
+
+class DamagedShard(UserError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(
+            f"{path} is damaged: {how}. Delete {path.parent}, and its tokens are made again: "
+            "by `paceline prepare` if that made them, and otherwise by the run."
+        )
+        self.path = path
+
+
+def seal(folder: Path) -> str:
+    """Write each file's checksums beside it, fsync both, and return the folder's digest."""
+    digest = xxhash.xxh3_64()
+    for path in sorted(folder.iterdir()):
+        with path.open("r+b") as file, _sums_of(path).open("wb") as sums:
+            while block := file.read(_CHECKSUM_BYTES):
+                digest.update(block)
+                sums.write(xxhash.xxh3_64_digest(block))
+            sums.flush()
+            os.fsync(file.fileno())
+            os.fsync(sums.fileno())
+    return digest.hexdigest()
+
+
+def map_file(path: Path, dtype: str) -> NDArray[np.integer]:
+    with _named_errors(path):
+        return np.asarray(np.memmap(path, dtype, "r"))
+
+
+class CheckedArray:
+    """A memory-mapped array whose blocks are verified against checksums on first use."""
+
+    def __init__(self, path: Path, dtype: str, length: int, mapper: Mapper) -> None:
+        width = np.dtype(dtype).itemsize
+        with _named_errors(path):
+            if (found := path.stat().st_size) != length * width:
+                raise DamagedShard(
+                    path, f"it has {found:,} bytes, and should have {length * width:,}"
+                )
+            self._sums = _sums_of(path).read_bytes()
+        self._path = path
+        self._block_length = _CHECKSUM_BYTES // width
+        self._values = partial(mapper, path, dtype)
+        self._checked: set[int] = set()
+
+    def __getitem__(self, span: slice) -> NDArray[np.integer]:
+        start, stop, _ = span.indices(len(values := self._values()))
+        for block in range(start // self._block_length, -(-stop // self._block_length)):
+            if block not in self._checked:
+                self._fetch(block)
+        return values[span]
+
+    def _fetch(self, block: int) -> None:
+        """Verify a block with one large read. Page faults would stall other threads."""
+        with _named_errors(self._path), self._path.open("rb") as file:
+            file.seek(block * _CHECKSUM_BYTES)
+            found = xxhash.xxh3_64_digest(file.read(_CHECKSUM_BYTES))
+        if found != self._sums[8 * block : 8 * block + 8]:
+            raise DamagedShard(self._path, "it does not match its checksum")
+        self._checked.add(block)
+
+
+@contextmanager
+def _named_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise DamagedShard(Path(error.filename), "it is missing") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _sums_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sums")

@@ -1,4 +1,4 @@
-"""A folder of tokens, as both `prepare` and a run's own cache write it.
+"""A folder of tokenized data, as both `prepare` and a run's cache write it.
 
 paceline-recipe.json   how the sources are read, and which they are
 part-DIGEST/           a part's shards and part.json; it is whole or is not there
@@ -17,10 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.files.data_file import RECIPE
-from paceline.data.store.checked import seal
 from paceline.data.store.corpus import Corpus, joined_digest
-from paceline.data.store.parts import Part, with_true_lines
-from paceline.data.store.shards import ShardInfo, write_shards
+from paceline.data.store.parts import Part, with_file_line_numbers
+from paceline.data.store.shards import ShardInfo, seal, write_shards
 from paceline.data.tokenization.encode import Encoder
 from paceline.data.tokenization.questions import PromptEncoder
 from paceline.data.tokenization.summary import Summary
@@ -36,7 +35,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Reading:
-    """All that decides the tokens of a source."""
+    """The settings, tokenizer and encoder that together determine a source's tokens."""
 
     settings: RunSettings
     model: ModelSource
@@ -47,21 +46,21 @@ class Reading:
 
     @property
     def most_tokens(self) -> int:
-        """In an example: `data.seq_len`, or else the model's context."""
+        """The maximum tokens in an example: `data.seq_len`, or else the model's context."""
         shape = self.model.architecture
         if self.settings.training.is_rl and isinstance(shape, Architecture):
             return self.settings.data.seq_len or shape.rope.steady_positions
         return self.settings.data.seq_len or shape.max_positions
 
     def seq_len_for(self, summary: Summary) -> int:
-        """`data.seq_len`, or else the default or as much more as the rows need."""
+        """Return `data.seq_len`, or else the default, raised as far as the rows need."""
         sampled = summary.longest_prompt and summary.longest_prompt + self.settings.rl.max_tokens
         needed = max(DEFAULT_SEQ_LEN, summary.longest_chat, sampled)
         return self.settings.data.seq_len or min(needed, self.most_tokens)
 
     @cached_property
     def terms(self) -> dict[str, Any]:
-        """By the names that a user knows them by."""
+        """Everything that affects the tokens, keyed by the names that a user knows."""
         data, rl = self.settings.data, self.settings.rl
         keys = {"turns", "columns", "raw_prompts", "encoding"}
         return self.tokenizer.fingerprints() | {
@@ -88,6 +87,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of tokenized parts, with their recipe and manifest."""
+
     folder: Path
 
     @property
@@ -113,19 +114,19 @@ class Store:
         missing = set(self.missing(each.name for each in parts))
         return [each for each in parts if each.name in missing]
 
-    def write_part(self, part: Part, reading: Reading) -> int:
-        """Give how many tokens it has. Two workers that both write it do no harm."""
-        scratch, encoder = self.folder / f".{part.name}.{uuid.uuid4().hex}", reading.encoder
+    def write_part(self, part: Part, preprocessor: Reading) -> int:
+        """Tokenize a part, and return its token count. Two workers may safely write one part."""
+        scratch, encoder = self.folder / f".{part.name}.{uuid.uuid4().hex}", preprocessor.encoder
         encoder.summary = Summary()
         try:
             scratch.mkdir()
             encoded = encoder.encode(part.sources)
-            shards = write_shards(encoded, scratch, reading.terms["vocabulary size"])
+            shards = write_shards(encoded, scratch, preprocessor.terms["vocabulary size"])
             facts = {"digest": seal(scratch), "summary": dataclasses.asdict(encoder.summary)}
             _write(scratch / "part.json", facts | {"shards": [*map(dataclasses.asdict, shards)]})
             scratch.rename(self.folder / part.name)
         except UserError as error:
-            raise UserError(with_true_lines(str(error), part)) from None
+            raise UserError(with_file_line_numbers(str(error), part)) from None
         except OSError:
             if self.undone([part]):
                 raise
@@ -140,7 +141,7 @@ class Store:
             facts = _read(self.folder / part.name / "part.json")
             own = Summary(**facts["summary"])
             for outcome in own.first_places.keys() - summary.first_places.keys():
-                own.first_places[outcome] = with_true_lines(own.first_places[outcome], part)
+                own.first_places[outcome] = with_file_line_numbers(own.first_places[outcome], part)
             summary.add(own)
             shards += [x | {"name": f"{part.name}/{x['name']}"} for x in facts["shards"]]
             digests.append(facts["digest"])
@@ -150,8 +151,8 @@ class Store:
         for leftover in {*self.folder.glob(".part-*"), *self.folder.glob("part-*")} - used:
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def open(self, sources: list[str], reading: Reading) -> Corpus:
-        """This reads no shard."""
+    def open(self, sources: list[str], preprocessor: Reading) -> Corpus:
+        """Open the corpus from the manifest, without reading any shard."""
         manifest = _read(self.manifest_file)
         with suppress(KeyError, TypeError):
             shards = [(self.folder, ShardInfo(**each)) for each in manifest["shards"]]
@@ -159,7 +160,7 @@ class Store:
             limit = self.recipe()["terms"]["--seq-len"]
             if not summary.longest_chat and any(x.kind in ("chat", "pair") for _, x in shards):
                 summary.longest_chat = limit
-            notices, seq_len = summary.notices(limit), reading.seq_len_for(summary)
+            notices, seq_len = summary.notices(limit), preprocessor.seq_len_for(summary)
             return Corpus(shards, seq_len, summary, sources, manifest["digest"], notices)
         raise UserError(f"{self.manifest_file} is damaged. `paceline prepare` writes it again.")
 

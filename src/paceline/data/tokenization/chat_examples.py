@@ -1,4 +1,4 @@
-"""Lay a chat out as examples, in which all that it has to teach is a target once."""
+"""Render a chat as training examples, in which each reply is a target exactly once."""
 
 import itertools
 import re
@@ -11,9 +11,9 @@ from paceline.data.formats.columns import REASONING_KEYS
 from paceline.data.formats.messages import Masked, Message, Turn
 from paceline.data.formats.samples import Chat
 from paceline.data.formats.unused import UnusedError
-from paceline.data.tokenization.escapes import ESCAPE
 from paceline.data.tokenization.replies import RenderedChat, Span
 from paceline.data.tokenization.summary import Summary
+from paceline.data.tokenization.template import ESCAPE
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import DataSettings
@@ -24,7 +24,9 @@ _WORDS = re.compile(r"[A-Za-z]{3,}")
 _FIRST_CHECKED = 8
 
 
-class MarkedText(NamedTuple):
+class RenderedExample(NamedTuple):
+    """Rendered text, and the character spans that are trained on."""
+
     text: str
     targets: list[Span]
 
@@ -34,12 +36,12 @@ class ChatExamples:
         self._tokenizer, self._turns, self._most_tokens = tokenizer, settings.turns, most_tokens
         self._needs_reasoning = not {*REASONING_KEYS} & {*settings.ignore}
 
-    def of_chat(self, chat: Chat, place: str, summary: Summary) -> Iterator[MarkedText]:
-        """A reply of which the whole chat's layout would lose a part ends an example of its own."""
+    def of_chat(self, chat: Chat, place: str, summary: Summary) -> Iterator[RenderedExample]:
+        """Yield a chat's examples. A reply that the template would trim gets its own example."""
         chat = self._prepared(chat, place, summary)
         if self._turns != "all":
             replies = chat.replies[-1:] if self._turns == "last" else chat.replies
-            yield from self._apart(chat, [[each] for each in replies], place, summary)
+            yield from self._separately(chat, [[each] for each in replies], place, summary)
             return
         kept, lost = self._rendered(chat)
         if kept.targets:
@@ -48,11 +50,11 @@ class ChatExamples:
             summary.count("split", place)
             asked = [*itertools.accumulate(each["role"] == "user" for each in chat.messages)]
             groups = [[*some] for _, some in itertools.groupby(lost, asked.__getitem__)]
-            yield from self._apart(chat, groups, place, summary)
+            yield from self._separately(chat, groups, place, summary)
 
-    def of_side(self, chat: Chat, place: str, summary: Summary) -> MarkedText:
-        """A side of a pair is one example, whatever its template does."""
-        return self._whole(self._prepared(chat, place, summary))
+    def of_side(self, chat: Chat, place: str, summary: Summary) -> RenderedExample:
+        """Render one side of a preference pair, which is always a single example."""
+        return self._single(self._prepared(chat, place, summary))
 
     def _prepared(self, chat: Chat, place: str, summary: Summary) -> Chat:
         template = self._tokenizer.template(bool(chat.tools), chat.template_args)
@@ -67,20 +69,20 @@ class ChatExamples:
         ]
         return Chat(turns, escaped(chat.tools), chat.template_args)
 
-    def _apart(
+    def _separately(
         self, chat: Chat, groups: list[list[int]], place: str, summary: Summary
-    ) -> Iterator[MarkedText]:
-        """An example for each group of replies, until their prompts alone are too long."""
+    ) -> Iterator[RenderedExample]:
+        """Yield an example for each group of replies, until their prompts alone are too long."""
         messages, next_checked = chat.messages, _FIRST_CHECKED
         last_asked = max((n for n, x in enumerate(messages) if x["role"] == "user"), default=0)
         for count, replies in enumerate(groups, 1):
             if len(replies) == 1:
-                yield (example := self._whole(chat.ending_with(replies)))
+                yield (example := self._single(chat.ending_with(replies)))
             else:
                 example, lost = self._rendered(chat.ending_with(replies))
                 yield from [example] if example.targets else []
-                yield from self._apart(chat, [[each] for each in lost], place, summary)
-            # Within a turn, a prompt may hold reasoning that later prompts are without.
+                yield from self._separately(chat, [[each] for each in lost], place, summary)
+            # Within a turn, a prompt may hold reasoning that later prompts leave out.
             only_grows = replies[0] > last_asked or messages[replies[0] - 1]["role"] == "user"
             if count >= next_checked and example.targets and only_grows:
                 next_checked, prompt = 2 * count, example.text[: example.targets[0][0]]
@@ -88,7 +90,7 @@ class ChatExamples:
                     summary.count("too_long", place, len(groups) - count)
                     return
 
-    def _whole(self, chat: Chat) -> MarkedText:
+    def _single(self, chat: Chat) -> RenderedExample:
         example, lost = self._rendered(chat)
         if lost == [len(chat.turns) - 1] and "</think>" in chat.messages[-1]["content"]:
             example, lost = self._rendered(chat, hides_last_tag=True)
@@ -100,21 +102,25 @@ class ChatExamples:
             raise UnusedError(f"{problem}, which has reasoning.", ["reasoning"])
         raise UserError(f"{problem}, which is to be learned.")
 
-    def _rendered(self, chat: Chat, hides_last_tag: bool = False) -> tuple[MarkedText, list[int]]:
-        """With the replies that are whole in it as its targets; and the numbers of the others."""
+    def _rendered(
+        self, chat: Chat, hides_last_tag: bool = False
+    ) -> tuple[RenderedExample, list[int]]:
+        """Render a chat with its intact replies as targets. Also return the others' indices."""
         finder = self._tokenizer.reply_finder(bool(chat.tools), chat.template_args)
         rendered = (
-            _uncovered(finder.render(_hidden(chat))) if hides_last_tag else finder.render(chat)
+            _restore_think_end(finder.render(_hide_think_end(chat)))
+            if hides_last_tag
+            else finder.render(chat)
         )
         targets: list[Span] = []
         lost = []
         for number, (start, end) in rendered.replies.items():
             turn, reply = chat.turns[number], rendered.text[start:end]
-            if _is_whole(turn.message, reply, self._needs_reasoning):
+            if _is_intact(turn.message, reply, self._needs_reasoning):
                 targets += _unmasked(turn, rendered.text, start, end)
             else:
                 lost.append(number)
-        return MarkedText(rendered.text, targets), lost
+        return RenderedExample(rendered.text, targets), lost
 
 
 def _has_reasoning(turn: Turn) -> bool:
@@ -127,8 +133,8 @@ def _with_think_tags(turn: Turn) -> Turn:
     return turn._replace(message=message | {"content": content})
 
 
-def _hidden(chat: Chat) -> Chat:
-    """DeepSeek-R1's template cuts even the last reply at its `</think>`, if it sees that."""
+def _hide_think_end(chat: Chat) -> Chat:
+    """Hide the last reply's `</think>`, at which DeepSeek-R1's template would cut it."""
     *before, last = chat.turns
     content = last.message["content"].replace("</think>", _HIDDEN_END)
     return replace(
@@ -136,7 +142,7 @@ def _hidden(chat: Chat) -> Chat:
     )
 
 
-def _uncovered(rendered: RenderedChat) -> RenderedChat:
+def _restore_think_end(rendered: RenderedChat) -> RenderedChat:
     text, (number, (start, end)) = rendered.text, max(rendered.replies.items())
     if "</think>" in text[max(start - 32, 0) : end]:  # the template has closed the reasoning itself
         return RenderedChat(text, rendered.replies | {number: (start, start)})
@@ -144,8 +150,8 @@ def _uncovered(rendered: RenderedChat) -> RenderedChat:
     return RenderedChat(shown, rendered.replies | {number: (start, end - len(text) + len(shown))})
 
 
-def _is_whole(message: Message, reply: str, needs_reasoning: bool) -> bool:
-    """A template may change spaces, and write a call's arguments in any notation."""
+def _is_intact(message: Message, reply: str, needs_reasoning: bool) -> bool:
+    """Return whether a reply was rendered intact, up to spacing and its arguments' notation."""
     pieces = [message.get("reasoning_content", ""), *_THINK_TAGS.split(message["content"])]
     missing = [x for x in (pieces if needs_reasoning else pieces[-1:]) if x.strip() not in reply]
     if missing and not all("".join(x.split()) in "".join(reply.split()) for x in missing):

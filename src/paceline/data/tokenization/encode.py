@@ -1,4 +1,4 @@
-"""Turn sources into token ids, with the targets marked, a bounded batch at a time."""
+"""Tokenize sources into token ids and loss masks, one bounded batch at a time."""
 
 import re
 from collections import deque
@@ -15,10 +15,9 @@ from paceline.data.files.data_file import DataFile
 from paceline.data.files.megatron import read_sequences
 from paceline.data.files.readers import Source, read_rows, read_text
 from paceline.data.formats.columns import normalise
-from paceline.data.formats.samples import Chat, RawPair, to_pair, to_sample
-from paceline.data.formats.token_ids import to_ids
-from paceline.data.formats.unused import at_place
-from paceline.data.tokenization.chat_examples import ChatExamples, MarkedText
+from paceline.data.formats.samples import Chat, RawPair, to_ids, to_pair, to_sample
+from paceline.data.formats.unused import at_location
+from paceline.data.tokenization.chat_examples import ChatExamples, RenderedExample
 from paceline.data.tokenization.replies import Span
 from paceline.data.tokenization.summary import Summary
 from paceline.data.tokenization.tokenizer import Tokenizer
@@ -29,7 +28,7 @@ _BLOCK_CHARS = 1 << 15
 _BATCH_CHARS = 1 << 19
 # Text this much longer than the limit is cut before it is tokenised; no token is so long.
 _MAX_CHARS_PER_TOKEN = 512
-# Where cutting text changes no token: after a lone line end, or else before a lone space.
+# Where text can be split without changing tokens: after a lone newline, or before a lone space.
 _SEAMS = (re.compile(r".*\S\n(?=\w)", re.DOTALL), re.compile(r".*\S(?= \w)", re.DOTALL))
 
 
@@ -60,7 +59,7 @@ Encoded = EncodedChat | EncodedText | EncodedPair | EncodedPrompt
 
 @dataclass
 class _Pending:
-    """Text that waits for the tokenizer: a chat if it has replies, else part of a document."""
+    """Text waiting to be tokenized: a chat if it has `replies`, or else part of a document."""
 
     place: str
     text: str
@@ -69,9 +68,9 @@ class _Pending:
     after: list[int] = field(default_factory=list)
     ends_document: bool = False
     drop: int = 0
-    """Tokens at the start that only stand in for what came before."""
+    """How many leading tokens to drop, since they only stand in for the preceding text."""
     given: EncodedChat | EncodedText | None = None
-    """In the place of text, if the source has the ids."""
+    """The token ids, in place of `text`, if the source is already tokenized."""
 
 
 class Encoder:
@@ -114,7 +113,7 @@ class Encoder:
                 sides = []
 
     def _tokenised(self, items: Iterable[_Pending]) -> Iterator[tuple[_Pending, Any]]:
-        """The tokenizer's threads work on one batch while this one reads and writes the others."""
+        """Tokenize in batches. One batch is tokenized in the background while others are read."""
         begun = deque[tuple[list[_Pending], Future[Any]]]()
         with ThreadPoolExecutor(1) as thread:
             for batch in chain(_batches(items), [[]]):
@@ -163,7 +162,7 @@ class Encoder:
         first_text, texts, has_chats = "", 0, False
         for place, row in read_rows(source, self._settings, self.summary, self._kind):
             self.summary.ignore(row.unused)
-            with at_place(place, self._settings.ignore):
+            with at_location(place, self._settings.ignore):
                 if self._kind == "pairs":
                     yield from self._pair(place, to_pair(row, raw))
                     continue
@@ -225,13 +224,13 @@ class Encoder:
         ends = tokenizer.start_ids_before(text), tokenizer.end_ids_after(text)
         return _Pending(place, clipped(text, self._seq_len), [(len(pair.prompt), len(text))], *ends)
 
-    def _chat(self, place: str, example: MarkedText) -> _Pending:
-        """The template writes any BOS itself."""
+    def _chat(self, place: str, example: RenderedExample) -> _Pending:
+        """Queue a rendered chat. No BOS is added, since the template writes its own."""
         self.summary.plain_template = not self._tokenizer.has_template
         return _Pending(place, clipped(example.text, self._seq_len), example.targets)
 
     def _fit(self, place: str, sides: list[EncodedChat]) -> list[EncodedChat] | None:
-        """A row's chats within the length limit, or None if that leaves nothing to learn."""
+        """Fit a row's chats to the length limit, or return None if no target is left."""
         limit, drops = self._seq_len, self._settings.long_rows == "drop"
         for tokens, is_target in sides:
             loses = len(tokens) > limit and (is_target[limit:].any() or not is_target.any())
@@ -268,7 +267,7 @@ def too_long(place: str, settings: DataSettings, limit: int) -> UserError:
 
 
 def _is_completion(columns: Mapping[Role, str], named: Mapping[Role, str]) -> bool:
-    """A completion may go on from its prompt. An answer or an output needs a template."""
+    """Return whether the reply continues its prompt. An "answer" or "output" needs a template."""
     return bool(named) or normalise(columns.get("completion", "")) == "completion"
 
 
@@ -280,7 +279,7 @@ def _encoded(item: _Pending, encoding: Any) -> EncodedChat | EncodedText:
 
 
 def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
-    """A token is a target if any of its characters is in a reply."""
+    """Return the loss mask. A token is a target if any of its characters is in a reply."""
     starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
     # Some tokenizers trim spaces from offsets, which leaves a token of spaces an empty range.
     starts = np.minimum(starts, ends - 1)
@@ -289,12 +288,12 @@ def _target_mask(item: _Pending, encoding: Any) -> NDArray[np.bool_]:
     for start, end in item.replies or ():
         inner[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end, "left")] = True
     inner[len(starts) :] = True
-    mask[:1] = False  # nothing comes before it
+    mask[:1] = False  # the first token is never predicted
     return mask
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[str]:
-    """The same text in blocks of bounded size, cut where that changes no token."""
+    """Yield the text in blocks of bounded size, split where that changes no token."""
     rest = ""
     for text in texts:
         text, at = rest + text, 0
@@ -321,7 +320,7 @@ def _batches(items: Iterable[_Pending]) -> Iterator[list[_Pending]]:
 
 
 def clipped(text: str, seq_len: int) -> str:
-    """No more of it than could matter to an example of this length."""
+    """Cut text that is far too long for an example of this length, before tokenizing it."""
     return _whole_characters(text[: seq_len * _MAX_CHARS_PER_TOKEN])
 
 

@@ -1,4 +1,4 @@
-"""Turn sources into prompts to sample from, each with the row that its rewards are given."""
+"""Tokenize sources into RL prompts, each stored with the columns that its rewards need."""
 
 import itertools
 import json
@@ -11,31 +11,26 @@ from paceline.data.files.data_file import DataFile
 from paceline.data.files.readers import Source, read_rows
 from paceline.data.formats.columns import Columns, normalise
 from paceline.data.formats.messages import Message, Turn, with_system
-from paceline.data.formats.samples import Chat, to_question
-from paceline.data.formats.unused import at_place
+from paceline.data.formats.samples import Chat, to_prompt_row
+from paceline.data.formats.unused import at_location
 from paceline.data.tokenization.encode import EncodedPrompt, clipped, too_long
 from paceline.data.tokenization.summary import Summary
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import RunSettings
 
-_AT_ONCE, _MOST_COLUMNS = 256, 256
+_BATCH_SIZE, _MAX_COLUMNS = 256, 256
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     messages: list[Message]
     tools: list[Any] | None
-    text: str | None
-    """If the row gives it as plain text, and not as a chat."""
-    is_raw: bool
-    """Whether it is to be continued as it is, without the chat template."""
-    reply: str
-    """The row's own, if it has one."""
-    answer: Any
-    """What the built-in rewards compare with."""
-    columns: dict[str, Any]
-    """All but the prompt's own."""
+    text: str | None  # the prompt, if the row gives it as plain text and not as a chat
+    is_raw: bool  # whether the prompt is continued as it is, without the chat template
+    reply: str  # the row's own reply, if it has one
+    answer: Any  # the ground truth that the built-in rewards compare with
+    columns: dict[str, Any]  # the row's other columns, which reward functions may use
     template_args: dict[str, Any] | None = None
 
     @classmethod
@@ -50,7 +45,7 @@ class PromptEncoder:
 
     def encode(self, sources: Iterable[Source]) -> Iterator[EncodedPrompt]:
         rows = (row for source in sources for row in self._read(source))
-        while batch := list(itertools.islice(rows, _AT_ONCE)):
+        while batch := list(itertools.islice(rows, _BATCH_SIZE)):
             encodings = self._tokenizer.encode([text for _, text, _ in batch])
             for (place, _, prompt), encoding in zip(batch, encodings, strict=True):
                 ids = prompt.tokens + encoding.ids
@@ -69,11 +64,11 @@ class PromptEncoder:
             raise UserError(f"{source} is plain text. Give rows with a prompt, as in JSONL or CSV.")
         data, for_rewards = self._settings.data, self._settings.rl.has_own_code
         for place, row in read_rows(source, data, self.summary, "prompts", for_rewards):
-            with at_place(place, data.ignore):
+            with at_location(place, data.ignore):
                 if (prompt := self._prompt(row)) is None:
                     self.summary.count("empty", place)
                     continue
-                if len(self.summary.columns) < _MOST_COLUMNS:
+                if len(self.summary.columns) < _MAX_COLUMNS:
                     self.summary.columns |= dict.fromkeys(prompt.columns)
                 yield place, clipped(self._text(prompt), self._seq_len), prompt
 
@@ -85,9 +80,9 @@ class PromptEncoder:
         return self._tokenizer.checked_prompt(Chat(turns, prompt.tools, prompt.template_args or {}))
 
     def _prompt(self, row: Columns) -> Prompt | None:
-        """Its tokens are as yet only those that go before its text."""
+        """Build a row's prompt. So far its `tokens` are only those before the text, such as BOS."""
         data, rl = self._settings.data, self._settings.rl
-        if (question := to_question(row)) is None:
+        if (question := to_prompt_row(row)) is None:
             return None
         chat, own = question.chat, row.names.get("messages") or row.names["prompt"]
         is_raw = data.raw_prompts or not self._tokenizer.has_template

@@ -21,8 +21,8 @@ from typing import Any
 
 from paceline.data.formats.messages import Message
 from paceline.data.formats.samples import Chat
-from paceline.data.tokenization.marks import MARK, MARKS, find_marks, marked_messages, marked_tools
-from paceline.data.tokenization.template import ChatTemplate, in_any_form
+from paceline.data.formats.unused import UnusedError
+from paceline.data.tokenization.template import ChatTemplate, render_with_fallback
 from paceline.spec.errors import UserError
 
 Span = tuple[int, int]
@@ -30,18 +30,97 @@ Span = tuple[int, int]
 # Special tokens are compared whole, so that <think> and <tool_call> have nothing in common.
 _UNITS = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,60}\]|\w+|.", re.DOTALL)
 
+MARK = "zq7pl4mk"
+"""The prefix of a marker. Letters and digits pass through `trim` and `tojson` unchanged."""
+MARKS = re.compile(rf"{MARK}(\d+)([ab]|c\d+c|t)")
+"""Matches a marker: a message's start (a), end (b) or nth call (cNc), or a tool's name (t)."""
+
 _QUESTION = {"role": "user", "content": "q"}
 _ANSWER = {"role": "assistant", "content": MARK}
+
+# Space and an outer tag stay outside the marks, since templates trim or test for them.
+_LEAD = re.compile(r"\s*(?:<\w+>)?")
+_TRAIL_REVERSED = re.compile(r"\s*(?:>\w+/<)?")
+
+
+class MarkOffsets(dict[tuple[int, str], int]):
+    """The offset that each marker would have in the text without markers."""
+
+    def __missing__(self, key: tuple[int, str]) -> int:
+        raise UserError(f"message {key[0] + 1} is empty, so the reply beside it cannot be found.")
+
+
+def marked_messages(messages: Sequence[Message]) -> list[Message]:
+    """Add markers around every message but the replies, and to the names of tool calls."""
+    return [_marked(index, message) for index, message in enumerate(messages)]
+
+
+def marked_tools(tools: Sequence[Any] | None) -> list[Any] | None:
+    return [_renamed(x, f"{MARK}{n}t") for n, x in enumerate(tools)] if tools else None
+
+
+def find_marks(
+    marked: str, messages: Sequence[Message], tools: Sequence[Any] | None
+) -> MarkOffsets:
+    """Locate the markers. Refuse the chat if the template dropped a message, call or tool."""
+    places, removed = MarkOffsets(), 0
+    for mark in MARKS.finditer(marked):
+        places[int(mark[1]), mark[2]] = mark.start() - removed
+        removed += len(mark[0])
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role != "assistant" and message["content"].strip() and (index, "b") not in places:
+            raise UserError(f"the model's chat template leaves out message {index + 1} ({role}).")
+        for number, call in enumerate(message.get("tool_calls", ())):
+            if (index, f"c{number}c") not in places:
+                raise UserError(
+                    f"the model's chat template leaves out the call of the tool {_name(call)} "
+                    f"in message {index + 1}."
+                )
+    if any(_name(tool) and (n, "t") not in places for n, tool in enumerate(tools or ())):
+        raise UnusedError("the model's chat template leaves out the list of tools.", ["tools"])
+    return places
+
+
+def _marked(index: int, message: Message) -> Message:
+    content = message["content"]
+    if calls := message.get("tool_calls"):
+        calls = [_renamed(call, f"{MARK}{index}c{n}c") for n, call in enumerate(calls)]
+        return message | {"tool_calls": calls}
+    if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
+        return message
+    start = _match_length(_LEAD, content)
+    end = max(start, len(content) - _match_length(_TRAIL_REVERSED, content[::-1]))
+    inner = f"{MARK}{index}a{content[start:end]}{MARK}{index}b"
+    return message | {"content": content[:start] + inner + content[end:]}
+
+
+def _name(tool: Any) -> str:
+    """Return the function name of a tool or a tool call."""
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return str(function.get("name") or "") if isinstance(function, dict) else ""
+
+
+def _renamed(tool: Any, mark: str) -> Any:
+    name = _name(tool)
+    return tool | {"function": tool["function"] | {"name": name + mark}} if name else tool
+
+
+def _match_length(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.match(text)
+    return match.end() if match else 0
 
 
 @dataclass(frozen=True)
 class RenderedChat:
     text: str
     replies: dict[int, Span]
-    """The characters of each reply to learn, with its terminator, by its message's number."""
+    """The character span of each reply to train on, with its terminator, by message index."""
 
 
 class ReplyFinder:
+    """Renders chats with one template, and finds the span of each assistant reply."""
+
     def __init__(self, template: ChatTemplate, eos: str, is_token: Callable[[str], bool]) -> None:
         self._template = template
         self._is_token = is_token
@@ -67,7 +146,7 @@ class ReplyFinder:
         self._prompt_after_user = lru_cache(maxsize=64)(self._prompt_after_user_ending)
 
     def render(self, chat: Chat) -> RenderedChat:
-        return in_any_form(partial(self._render, chat), chat.messages)
+        return render_with_fallback(partial(self._render, chat), chat.messages)
 
     def _render(self, chat: Chat, messages: list[Message]) -> RenderedChat:
         text = self._template.render(messages, chat.tools)
@@ -93,16 +172,14 @@ class ReplyFinder:
                     text += self._stop_after_call if "tool_calls" in messages[turn] else self._stop
                     stop = len(text)
                 if chat.turns[turn].is_learned:
-                    replies[turn] = (
-                        start,
-                        stop or self._content_end(text, start, end, messages[turn]),
-                    )
+                    stop = stop or self._content_end(text, start, end, messages[turn])
+                    replies[turn] = start, stop
         return RenderedChat(text, replies)
 
     def _prompt_length(
         self, gap: str, marked: list[Message], before: int, tools: Sequence[Any] | None
     ) -> int:
-        """How much of the gap after message `before` would be given to the model as its prompt."""
+        """Return how much of the gap after message `before` is the generation prompt."""
         role = marked[before]["role"] if before >= 0 else None
         if role == "user":
             prompt = self._prompt_after_user(MARKS.split(marked[before]["content"])[-1])
@@ -128,7 +205,7 @@ class ReplyFinder:
         return MARKS.split(self._template.render(marked, tools, add_generation_prompt=True))[-1]
 
     def _split_at_headers(self, text: str, start: int, end: int, turns: int) -> list[Span]:
-        """The part of a gap for each of several replies in a row, which a template may join."""
+        """Split a gap between consecutive replies. If the template joined them, each gets all."""
         if turns == 1 or not self._header or text.count(self._header, start, end) != turns - 1:
             return [(start, end)] * turns
         parts = []
@@ -143,7 +220,7 @@ class ReplyFinder:
 
     @staticmethod
     def _content_end(text: str, start: int, end: int, message: Message) -> int:
-        """Where a reply without a terminator ends: after its last words, or its last call."""
+        """Return the end of a reply that has no terminator: after its last words or last call."""
         words = (message["content"] or "").strip()[-64:]
         at = text.rfind(words, start, end) if words and "tool_calls" not in message else -1
         return end if at < 0 else at + len(words)
@@ -157,7 +234,7 @@ class ReplyFinder:
         return answered[len(_shared_start(asked, answered)) :]
 
     def _after_tool_call(self) -> list[str]:
-        """The token that ends a turn of tool calls, where that is not the usual terminator."""
+        """Return the token that ends a turn of tool calls, if it is not the usual terminator."""
         function = {"name": MARK, "arguments": {}}
         call = {"id": "a" * 9, "type": "function", "function": function}
         with suppress(UserError):  # a template without tools

@@ -16,7 +16,7 @@ Outcome = Literal[
     "rewritten",
     "tools",
 ]
-"""The last two are found only in folders that release 0.1 prepared."""
+"""Counted outcomes of a row. The last two occur only in folders that release 0.1 prepared."""
 
 _DESCRIPTIONS: dict[Outcome, str] = {
     "empty": "Rows left out because they are empty or have no reply",
@@ -30,7 +30,7 @@ _DESCRIPTIONS: dict[Outcome, str] = {
     "mixed": "Rows read as plain text in a file that holds chats too",
     "title": "Lines passed over above a table's header",
 }
-_MOST_COLUMNS = 20
+_MAX_COLUMNS = 20
 
 
 @dataclass
@@ -39,25 +39,21 @@ class Summary:
     counts: dict[Outcome, int] = field(default_factory=dict)
     first_places: dict[Outcome, str] = field(default_factory=dict)
     plain_template: bool = False
-    """Whether chats were laid out with the plain template, for want of the model's own."""
+    """Whether chats were rendered with the plain template, because the model has none."""
     ignored_columns: list[str] = field(default_factory=list)
-    stop_ids: list[int] = field(default_factory=list)
-    """The special tokens that replies end with."""
+    stop_ids: list[int] = field(default_factory=list)  # the special tokens that replies end with
     added_targets: list[int] = field(default_factory=list)
     """The tokenizer's added tokens that are a target somewhere."""
     longest_chat: int = 0
-    """In tokens, or of a side of a pair. It is 0 in a folder that release 0.1 prepared."""
+    """The tokens of the longest chat or side of a pair. It is 0 in folders from release 0.1."""
     longest_prompt: int = 0
     columns: dict[str, None] = field(default_factory=dict)
-    """That any prompt has for the rewards."""
+    """The names of the columns that any prompt has for the reward functions."""
 
     def ignore(self, columns: Iterable[str]) -> None:
-        for column in columns:
-            if (
-                column[:40] not in self.ignored_columns
-                and len(self.ignored_columns) < _MOST_COLUMNS
-            ):
-                self.ignored_columns.append(column[:40])
+        for name in (column[:40] for column in columns):
+            if name not in self.ignored_columns and len(self.ignored_columns) < _MAX_COLUMNS:
+                self.ignored_columns.append(name)
 
     def count(self, outcome: Outcome, place: str, times: int = 1) -> None:
         if times:

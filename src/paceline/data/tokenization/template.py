@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn, TypeVar
@@ -13,9 +13,10 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import tokenizers
 
 from paceline.data.formats.messages import STANDARD_KEYS, Message
-from paceline.data.formats.unused import UnusedError, is_harmless, refusal, require_harmless
+from paceline.data.formats.unused import UnusedError, is_harmless, require_harmless, unused_error
 from paceline.spec.errors import UserError
 
 T = TypeVar("T")
@@ -29,10 +30,12 @@ _PLAIN = """\
 {{- eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}
 {%- endfor %}
 {{- 'Assistant:' if add_generation_prompt else '' }}"""
+ESCAPE = "zq7es4kp"
+"""Letters and digits pass through a template's `trim` and `tojson` unchanged."""
 
 
 def plain_template(add_bos: bool) -> str:
-    """The template for a base model that brings none."""
+    """Return the template for a base model that has none."""
     return "{{- bos_token }}" * add_bos + _PLAIN
 
 
@@ -51,20 +54,20 @@ class ChatTemplate:
         self._variables = {each.name for each in self._tree.find_all(jinja2.nodes.Name)} - _GIVEN
         self._arguments: Mapping[str, Any] = {}
         self.reads_reasoning = _REASONING.search(source) is not None
-        """Whether it takes a reply's reasoning from a key of its own."""
+        """Whether the template reads a reply's reasoning from a separate key."""
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
-        """They are what transformers calls `chat_template_kwargs`."""
+        """Return a copy with these arguments bound: transformers' `chat_template_kwargs`."""
         if unknown := [name for name in arguments if name not in self._variables]:
-            raise refusal(
-                unknown, "template argument", "The model's chat template has no such one."
+            raise unused_error(
+                unknown, "template argument", "The model's chat template has no such argument."
             )
         bound = copy.copy(self)
         bound._arguments = arguments
         return bound
 
-    def at_this_time(self) -> "ChatTemplate":
-        """With a clock that stands still, so that its renderings can be compared."""
+    def with_frozen_clock(self) -> "ChatTemplate":
+        """Return a copy with a frozen clock, so that its renderings can be compared."""
         bound = copy.copy(self)
         bound._arguments = {**self._arguments, "strftime_now": datetime.now().strftime}
         return bound
@@ -91,13 +94,13 @@ class ChatTemplate:
         if all(is_harmless(key, "message") for x in messages for key in x.keys() - STANDARD_KEYS):
             return
         watched = [_Watched(each) for each in messages]
-        with suppress(UserError):  # which the rendering itself will meet
+        with suppress(UserError):  # the real rendering will report it
             self.render(watched, tools)
         for each in watched:
             require_harmless(each.unread, "message", "message key")
 
-    def sought_texts(self) -> set[str]:
-        """What it looks for in a message, as with `in` or `split`."""
+    def searched_strings(self) -> set[str]:
+        """Return the strings that the template searches messages for, as with `in` or `split`."""
         nodes = jinja2.nodes
         sought = [x.expr for x in self._tree.find_all(nodes.Compare) if x.ops[0].op.endswith("in")]
         calls = (x for x in self._tree.find_all(nodes.Call) if isinstance(x.node, nodes.Getattr))
@@ -105,8 +108,8 @@ class ChatTemplate:
         return {str(each.value).strip() for each in sought if isinstance(each, nodes.Const)}
 
 
-def in_any_form(render: Callable[[list[Message]], T], messages: list[Message]) -> T:
-    """DeepSeek's templates want a call as OpenAI logs it, some of them with null content."""
+def render_with_fallback(render: Callable[[list[Message]], T], messages: list[Message]) -> T:
+    """Render, and if that fails retry with tool calls as OpenAI logs them, which DeepSeek needs."""
     try:
         return render(messages)
     except UnusedError:
@@ -123,7 +126,7 @@ def in_any_form(render: Callable[[list[Message]], T], messages: list[Message]) -
 
 
 def _as_logged(message: Message, empty: str | None) -> Message:
-    """With its calls' arguments as JSON text, and `empty` for no content."""
+    """Return the message with its calls' arguments as JSON text, and `empty` for no content."""
     calls = []
     for call in message.get("tool_calls", ()):
         arguments = json.dumps(call["function"]["arguments"])
@@ -134,6 +137,8 @@ def _as_logged(message: Message, empty: str | None) -> Message:
 
 
 class _Watched(dict[str, Any]):
+    """A message that records which of its non-standard keys the template has not read."""
+
     def __init__(self, message: Message) -> None:
         super().__init__(message)
         self.unread = {key: x for key, x in message.items() if key not in STANDARD_KEYS}
@@ -147,7 +152,7 @@ class _Watched(dict[str, Any]):
 
 
 class _Generation(jinja2.ext.Extension):
-    """Lets `{% generation %}` through. Replies are found the same way with or without it."""
+    """Accepts `{% generation %}` blocks. Replies are found the same way with or without them."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -158,7 +163,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    """transformers' `tojson`, which unlike Jinja's keeps key order and does not escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -168,3 +173,42 @@ def _now(pattern: str) -> str:
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+class Escaper:
+    """Keeps the text of messages from being tokenized as special tokens.
+
+    `ESCAPE` is inserted into each occurrence of such a token, so that the tokenizer does not match
+    it. A normalizer removes it again, and the occurrence is tokenized as ordinary text.
+    """
+
+    def __init__(self, spellings: Collection[str]) -> None:
+        longer = sorted(each for each in spellings if len(each) > 1)
+        firsts = {each[0] for each in longer}
+        starts = (
+            f"{re.escape(first)}(?={'|'.join(re.escape(x[1:]) for x in longer if x[0] == first)})"
+            for first in sorted(firsts)
+        )
+        self._starts = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """Return an escaped copy of a string, or of a structure that holds strings."""
+        if isinstance(value, str):
+            return self._starts.sub(rf"\g<0>{ESCAPE}", value)
+        if isinstance(value, dict):
+            return {
+                key if key.isidentifier() else self(key): each if key == "role" else self(each)
+                for key, each in value.items()
+            }
+        return [self(each) for each in value] if isinstance(value, list) else value
+
+
+def unescaping(backend: tokenizers.Tokenizer, spellings: Collection[str]) -> tokenizers.Tokenizer:
+    """Return a copy of the tokenizer that removes the escapes from these spellings."""
+    described = json.loads(backend.to_str())
+    for token in described["added_tokens"]:
+        token["normalized"] &= token["content"] not in spellings
+    removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+    steps = [removal, *filter(None, [described["normalizer"]])]
+    described["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return tokenizers.Tokenizer.from_str(json.dumps(described))

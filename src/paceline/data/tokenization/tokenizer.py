@@ -12,16 +12,26 @@ import tokenizers
 
 from paceline.data.formats.messages import Message
 from paceline.data.formats.samples import Chat
-from paceline.data.tokenization.escapes import ESCAPE, Escaper, unescaping
-from paceline.data.tokenization.marks import find_marks, marked_messages, marked_tools
-from paceline.data.tokenization.replies import ReplyFinder
-from paceline.data.tokenization.template import ChatTemplate, in_any_form, plain_template
+from paceline.data.tokenization.replies import (
+    ReplyFinder,
+    find_marks,
+    marked_messages,
+    marked_tools,
+)
+from paceline.data.tokenization.template import (
+    ESCAPE,
+    ChatTemplate,
+    Escaper,
+    plain_template,
+    render_with_fallback,
+    unescaping,
+)
 from paceline.spec.errors import UserError
 from paceline.spec.model.source import ModelSource
 from paceline.spec.text_files import read_json_object
 
 NEW_TOKENS = "paceline_new_tokens"
-"""The key of `tokenizer_config.json` that lists what runs have added for their messages to hold."""
+"""The key in `tokenizer_config.json` that lists tokens that runs added for use in messages."""
 
 _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -52,7 +62,7 @@ class Tokenizer:
         self._template = cache(partial(ChatTemplate, special_tokens=self._special))
 
     def fingerprints(self) -> dict[str, str]:
-        """The first changes with anything that could change an id of plain text."""
+        """Hash the tokenizer and the chat template. Only the first affects plain text's ids."""
         parts = {
             "tokenizer": [self.backend.to_str(), self.eos_id, self.start_ids],
             "chat template": [self._special, self.templates],
@@ -77,7 +87,7 @@ class Tokenizer:
         tools: list[Any] | None = None,
         arguments: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text, for `encode`, after which the model answers this chat."""
+        """Render a chat with the generation prompt, as text for `encode`."""
         template, tools = self.template(bool(tools), arguments or {}), self.escaped(tools)
 
         def render(given: list[Message]) -> str:
@@ -85,10 +95,10 @@ class Tokenizer:
             find_marks(template.render(*marked, add_generation_prompt=True), given, tools)
             return template.render(given, tools, add_generation_prompt=True)
 
-        return in_any_form(render, self.escaped(messages))
+        return render_with_fallback(render, self.escaped(messages))
 
     def checked_prompt(self, chat: Chat) -> str:
-        """Of a file's row, whose messages may have no key that goes unused."""
+        """Render a data row's prompt, refusing any message key that would go unused."""
         self.template(bool(chat.tools), chat.template_args).require_read(chat.messages, chat.tools)
         return self.prompt(chat.messages, chat.tools, chat.template_args)
 
@@ -97,11 +107,11 @@ class Tokenizer:
 
     @cached_property
     def escaped(self) -> Escaper:
-        """Call it on messages, so that `encode` takes no word of theirs for a special token."""
+        """Escapes messages, so that `encode` reads none of their text as a special token."""
         return Escaper(self._reserved)
 
     def encode(self, texts: list[str], with_offsets: bool = False) -> list[tokenizers.Encoding]:
-        """Nothing is put before or after them. Other threads run meanwhile."""
+        """Tokenize texts without adding special tokens. Other threads can run meanwhile."""
 
         def by(backend: tokenizers.Tokenizer, some: list[str]) -> Iterator[tokenizers.Encoding]:
             encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
@@ -113,7 +123,7 @@ class Tokenizer:
         return [next(escaped if ESCAPE in text else plain) for text in texts]
 
     def start_ids_before(self, text: str) -> list[int]:
-        """None if the text was laid out beforehand, with its own."""
+        """Return the BOS ids to put before text, or none if the text already starts with them."""
         own = "".join(self.backend.id_to_token(each) or "" for each in self.start_ids)
         return [] if text.startswith(own) else self.start_ids
 
@@ -121,11 +131,11 @@ class Tokenizer:
         return [] if text.rstrip().endswith(self._special["eos_token"]) else [self.eos_id]
 
     def _new_finder(self, with_tools: bool, arguments: str) -> ReplyFinder:
-        template = self.template(with_tools, json.loads(arguments)).at_this_time()
+        template = self.template(with_tools, json.loads(arguments)).with_frozen_clock()
         return ReplyFinder(template, self._special["eos_token"], self._is_marker)
 
     def _is_marker(self, text: str) -> bool:
-        """Another family's template may have markers that this vocabulary has to spell out."""
+        """Return whether text is a turn marker, which a borrowed template may spell out."""
         return text in self._added or (text.startswith("<|") and text.endswith("|>"))
 
     @cached_property
@@ -134,10 +144,10 @@ class Tokenizer:
 
     @cached_property
     def _reserved(self) -> set[str]:
-        """The special tokens and those that frame a turn, but for markup that messages may hold."""
+        """The tokens to escape: special and turn-framing ones, but not markup that messages use."""
         template, source = self.template(False, {}), self.template_source()
         special = {x.content for x in self.backend.get_added_tokens_decoder().values() if x.special}
-        markup = template.sought_texts() | {x for x in self._new_tokens if x not in source}
+        markup = template.searched_strings() | {x for x in self._new_tokens if x not in source}
         frame = ""
         with suppress(UserError):
             frame = template.render(
@@ -189,7 +199,7 @@ def _load_backend(model: ModelSource, config: dict[str, Any]) -> tokenizers.Toke
 
 
 def _load_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """Templates by name. As in transformers, files come before `tokenizer_config.json`."""
+    """Load the templates by name. As in transformers, files win over `tokenizer_config.json`."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
