@@ -1,1 +1,1 @@
-"""Turn arguments into a call, and errors into messages."""
+"""The command line: parse arguments, call the API, and turn errors into messages."""

@@ -1,4 +1,4 @@
-"""Answer prompts or a chat on an engine, and show the replies."""
+"""Run `paceline generate`'s prompts or chat on an engine, and print the replies."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 from paceline.api import Completion, Engine, Sampling
 from paceline.data.formats.messages import Turn
 from paceline.data.formats.samples import Chat
-from paceline.data.formats.unused import at_place
+from paceline.data.formats.unused import at_location
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted
@@ -30,12 +30,12 @@ class Session:
         self._ignored, self._usual_tokens = ignored, usual_tokens
         self._engine, self._sampling, self._arguments = engine, sampling, arguments
         self._adapter = next(iter(engine.adapters), None)
-        # A base model that has no template has learnt no chats.
+        # A base model without a template was not trained on chats.
         has_template = engine.vocabulary(self._adapter).tokenizer.has_template
         self._is_raw = arguments.raw or not (has_template or arguments.chat or arguments.system)
 
     def answer(self, prompts: Sequence[tuple[str, Chat]]) -> None:
-        """All are checked first, and shown in their order as they end."""
+        """Validate all the prompts, then generate, printing the replies in the prompts' order."""
         checked = deque(self._checked(*each) for each in prompts)
         if not self._arguments.file and self._sampling.n == 1:
             self._stream(*checked[0])
@@ -54,12 +54,10 @@ class Session:
     def chat(self) -> None:
         messages: list[Turn] = []
         for line in _lines():
-            asked = [*messages, said("user", line)]
+            asked = [*messages, make_turn("user", line)]
             try:
-                messages = [
-                    *asked,
-                    said("assistant", self._stream(*self._checked("", Chat(asked)))),
-                ]
+                reply = self._stream(*self._checked("", Chat(asked)))
+                messages = [*asked, make_turn("assistant", reply)]
             except UserError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -68,10 +66,10 @@ class Session:
     def _checked(self, place: str, chat: Chat) -> tuple[Any, Sampling]:
         engine, system = self._engine, self._arguments.system
         if system and chat.messages[0]["role"] != "system":
-            chat = dataclasses.replace(chat, turns=[said("system", system), *chat.turns])
+            chat = dataclasses.replace(chat, turns=[make_turn("system", system), *chat.turns])
         is_text = len(chat.turns) == 1 and not (chat.tools or chat.template_args)
         prompt = chat.messages[0]["content"] if self._is_raw and is_text else chat
-        with at_place(place, self._ignored) if place else nullcontext():
+        with at_location(place, self._ignored) if place else nullcontext():
             if self._arguments.raw and not is_text:
                 raise UserError("--raw continues one text, and this row is a chat.")
             (first, *_) = engine.prepare(prompt, self._sampling, self._adapter)
@@ -96,15 +94,9 @@ class Session:
             raise RunError(completion.error)
         if self._arguments.json:
             fields = ("text", "finish_reason", "tokens", "logprobs", "cached_tokens")
-            row = {"place": place} if place else {}
-            print(
-                json.dumps(
-                    row
-                    | {name: getattr(completion, name) for name in fields}
-                    | {"prompt_tokens": len(completion.prompt)}
-                ),
-                flush=True,
-            )
+            row: dict[str, Any] = {"place": place} if place else {}
+            row |= {name: getattr(completion, name) for name in fields}
+            print(json.dumps(row | {"prompt_tokens": len(completion.prompt)}), flush=True)
             return
         heading = f"--- {place}".rstrip() + "\n" if place or self._sampling.n > 1 else ""
         print(printable(heading + completion.text[shown:]), flush=True)
@@ -115,7 +107,7 @@ class Session:
             )
 
 
-def said(role: str, content: str) -> Turn:
+def make_turn(role: str, content: str) -> Turn:
     return Turn({"role": role, "content": content}, False)
 
 

@@ -1,92 +1,82 @@
-"""The flags that stand for run settings. They mean the same in every command."""
+"""The flags that commands share: run settings, and the inference engine's settings."""
 
 import argparse
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from paceline.api import RunSettings
+from paceline import api
 
-# Each flag's setting, and what else argparse needs. The settings themselves check the values.
-_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--model": ("model.name", {"metavar": "NAME_OR_DIR", "help": "a Hub name or a folder"}),
-    "--data": (
-        "data.train",
-        {
-            "metavar": "FILE",
-            "nargs": "+",
-            "action": "extend",
-            "help": "a file, folder, glob or Hub data set; may be repeated",
-        },
-    ),
-    "--out": ("output.dir", {"metavar": "DIR", "help": "the run folder; a run in it is resumed"}),
+# Each flag's setting and its metavar and help text. The settings validate the values.
+_FLAGS = {
+    "--model": ("model.name", "NAME_OR_DIR", "a Hub name or a folder"),
+    "--data": ("data.train", "FILE", "a file, folder, glob or Hub data set; may be repeated"),
+    "--out": ("output.dir", "DIR", "the run folder; a run in it is resumed"),
     "--objective": (
         "training.objective",
-        {"metavar": "NAME", "help": "train: next_token or dpo; rl: grpo, dapo, dr_grpo or rloo"},
+        "NAME",
+        "train: next_token or dpo; rl: grpo, dapo, dr_grpo or rloo",
     ),
-    "--steps": ("training.steps", {"metavar": "N", "help": "stop after N optimiser steps"}),
-    "--epochs": ("training.epochs", {"metavar": "N", "help": "passes over the data (default 1)"}),
-    "--tokens": ("training.tokens", {"metavar": "N", "help": "stop after N tokens, such as 1.5T"}),
-    "--batch-size": (
-        "training.batch_size",
-        {"metavar": "N", "help": "examples in a step, over all ranks (default 8)"},
-    ),
-    "--seq-len": ("data.seq_len", {"metavar": "N", "help": "most tokens in an example"}),
-    "--lr": ("optimizer.lr", {"metavar": "RATE", "help": "the peak learning rate"}),
-    "--seed": ("training.seed", {"metavar": "N", "help": "for the order and fresh weights"}),
-    "--from-scratch": (
-        "model.from_scratch",
-        {"action": "store_const", "const": True, "help": "start from random weights"},
-    ),
-    "--lora-rank": ("lora.rank", {"metavar": "N", "help": "train adapters of this rank only"}),
-    "--eval-data": (
-        "data.eval",
-        {"metavar": "FILE", "nargs": "+", "action": "extend", "help": "for the held-out loss"},
-    ),
+    "--steps": ("training.steps", "N", "stop after N optimiser steps"),
+    "--epochs": ("training.epochs", "N", "passes over the data (default 1)"),
+    "--tokens": ("training.tokens", "N", "stop after N tokens, such as 1.5T"),
+    "--batch-size": ("training.batch_size", "N", "examples in a step, over all ranks (default 8)"),
+    "--seq-len": ("data.seq_len", "N", "most tokens in an example"),
+    "--lr": ("optimizer.lr", "RATE", "the peak learning rate"),
+    "--seed": ("training.seed", "N", "for the order and fresh weights"),
+    "--from-scratch": ("model.from_scratch", None, "start from random weights"),
+    "--lora-rank": ("lora.rank", "N", "train adapters of this rank only"),
+    "--eval-data": ("data.eval", "FILE", "for the held-out loss"),
     "--devices": (
         "parallel.devices",
-        {"metavar": "N", "help": "workers on this machine: GPUs if it has any, else processes"},
+        "N",
+        "workers on this machine: GPUs if it has any, else processes",
     ),
     "--layout": (
         "parallel.layout",
-        {
-            "metavar": "SIZES",
-            "help": "auto, or sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
-        },
+        "SIZES",
+        "auto, or sizes of dp, fsdp, tp, pp, cp and ep, as in fsdp=4,tp=2",
     ),
-    "--nodes": (
-        "parallel.nodes",
-        {"metavar": "N|MIN:MAX", "help": "machines that run this command; more are spares"},
-    ),
-    "--rendezvous": (
-        "parallel.rendezvous",
-        {"metavar": "HOST[:PORT]", "help": "the machine at which the nodes meet"},
-    ),
+    "--nodes": ("parallel.nodes", "N|MIN:MAX", "machines that run this command; more are spares"),
+    "--rendezvous": ("parallel.rendezvous", "HOST[:PORT]", "the machine at which the nodes meet"),
     "--save-every": (
         "checkpoint.every",
-        {"metavar": "N", "help": "steps between checkpoints; auto (the default), or 0 for never"},
+        "N",
+        "steps between checkpoints; auto (the default), or 0 for never",
     ),
     "--cluster": (
         "parallel.cluster",
-        {"metavar": "NAME_OR_FILE", "help": "what to plan for, such as 64xh100 or CLUSTER.toml"},
+        "NAME_OR_FILE",
+        "what to plan for, such as 64xh100 or CLUSTER.toml",
     ),
-    "--precision": ("training.precision", {"metavar": "TYPE", "help": "auto, bf16, fp32 or fp8"}),
+    "--precision": ("training.precision", "TYPE", "auto, bf16, fp32 or fp8"),
     "--recompute": (
         "training.recompute",
-        {"metavar": "WHAT", "help": "auto, none, selective, full, or a share such as 0.25"},
+        "WHAT",
+        "auto, none, selective, full, or a share such as 0.25",
     ),
+}
+_ACTIONS: dict[str, dict[str, Any]] = {
+    "--data": {"nargs": "+", "action": "extend"},
+    "--eval-data": {"nargs": "+", "action": "extend"},
+    "--from-scratch": {"action": "store_const", "const": True},
+}
+_SIZES = {
+    "--devices": "split each layer over this many GPUs, or else processes",
+    "--max-len": "most tokens in a prompt and its completion",
+    "--max-batch": "completions that run at once",
+    "--batch-tokens": "tokens in one step; a longer prompt goes in chunks",
 }
 
 
 def add_setting_flags(
     parser: argparse.ArgumentParser, *only: str, helps: Mapping[str, str] | None = None
 ) -> None:
-    """All of them, or `only` some. `helps` has a command's own words for any."""
+    """Add all the setting flags, or `only` some. `helps` overrides their help texts."""
     parser.add_argument("run_file", nargs="?", metavar="RUN.toml", help="settings; flags win")
-    for flag, (setting, options) in _FLAGS.items():
+    for flag, (setting, metavar, text) in _FLAGS.items():
         if not only or flag in only:
-            action = parser.add_argument(flag, dest=setting, **options)
-            action.help = (helps or {}).get(flag, action.help)
+            options: dict[str, Any] = {"metavar": metavar} | _ACTIONS.get(flag, {})
+            parser.add_argument(flag, dest=setting, help=(helps or {}).get(flag, text), **options)
     parser.add_argument(
         "--set",
         action="append",
@@ -97,7 +87,7 @@ def add_setting_flags(
 
 
 def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
-    """For a command that trains."""
+    """Add the flags of a command that trains. `dry_run` is the help text of --dry-run."""
     add_setting_flags(parser)
     parser.add_argument(
         "--profile",
@@ -125,10 +115,8 @@ def add_reward_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_settings(arguments: argparse.Namespace) -> "RunSettings":
-    """From what `add_run_flags` takes."""
-    from paceline import api
-
+def run_settings(arguments: argparse.Namespace) -> "api.RunSettings":
+    """Load the settings that the flags of `add_run_flags` describe."""
     if arguments.fork is None and arguments.step:
         raise api.UserError("--step says where to fork, so it needs --fork RUN.")
     if arguments.fork is None:
@@ -146,6 +134,25 @@ def overrides_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def flags_given(arguments: argparse.Namespace) -> dict[str, str]:
-    """Each flag for a setting that is on the command line, with that setting's name."""
+    """Map each setting flag on the command line to its setting's name."""
     given = vars(arguments)
-    return {flag: name for flag, (name, _) in _FLAGS.items() if given.get(name) is not None}
+    return {flag: name for flag, (name, *_) in _FLAGS.items() if given.get(name) is not None}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME_OR_DIR", help="a Hub name, a model or a run folder")
+    add("--precision", choices=("auto", "bf16", "fp32"), default="auto")
+    add(
+        "--weight-bits", type=int, choices=(4, 8), help="hold the matrices in this many bits; lossy"
+    )
+    add("--cache-gib", type=float, metavar="N", help="for keys and values, on each device")
+    add("--no-prefix-cache", action="store_true", help="share nothing between requests")
+    for flag, meaning in _SIZES.items():
+        add(flag, type=int, metavar="N", help=meaning)
+
+
+def engine_settings(arguments: argparse.Namespace) -> "api.EngineSettings":
+    names = ["precision", "weight_bits", "cache_gib", *(x[2:].replace("-", "_") for x in _SIZES)]
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return api.EngineSettings(prefix_cache=not arguments.no_prefix_cache, **given)

@@ -5,22 +5,19 @@ import json
 import shutil
 import sys
 import textwrap
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.output import print_table
 from paceline.spec.terminal import printable
 
-if TYPE_CHECKING:
-    from paceline.api import Diagnosis
-
 HELP = "say why a job is slow, stuck or out of memory, from its traces, dumps or logs"
 
-_MOST_FINDINGS, _MOST_DETAILED, _WIDEST = 12, 4, 110
+_MAX_FINDINGS, _MAX_DETAILED, _WIDEST = 12, 4, 110
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="files or folders; each is known by its content")
+    add("paths", nargs="+", metavar="PATH", help="files or folders, in any known format")
     add("--html", metavar="FILE", help="also write the report as one page")
     add("--perfetto", metavar="FILE", help="write all ranks' traces as one, on one clock")
     add(
@@ -33,8 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     diagnosis = api.diagnose(
         *arguments.paths,
         what_if=arguments.what_if,
@@ -51,34 +46,34 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Wrote {printable(path)}.", file=sys.stderr)
 
 
-def _print(diagnosis: "Diagnosis") -> None:
+def _print(diagnosis: "api.Diagnosis") -> None:
     from paceline.diagnose.exhibits import Table
     from paceline.diagnose.findings import KINDS, recordings_of
 
     recordings, findings = recordings_of(diagnosis), diagnosis.findings
-    for place, each in enumerate(findings[:_MOST_FINDINGS], 1):
+    for place, each in enumerate(findings[:_MAX_FINDINGS], 1):
         stake = f" [{each.share:.{int(each.share < 0.1)}%} of the {each.of}]" * bool(each.share)
-        _say(f"{place}. {each.title}{stake}", "", "   ")
+        _print_wrapped(f"{place}. {each.title}{stake}", "", "   ")
         where = [f"In: {each.recording}"] * (len(recordings) > 1)
         for line in (*where, each.evidence, f"Next: {each.advice}"):
-            _say(line, "   ", "   ")
+            _print_wrapped(line, "   ", "   ")
         print()
     if not findings:
         print("Nothing here costs 2% of the time or the memory.\n")
-    elif len(findings) > _MOST_FINDINGS:
-        print(f"--json has {len(findings) - _MOST_FINDINGS:,} more findings.\n")
+    elif len(findings) > _MAX_FINDINGS:
+        print(f"--json has {len(findings) - _MAX_FINDINGS:,} more findings.\n")
     for recording in recordings:
-        _say(f"{KINDS[recording.kind]}: {recording.name}")
-        _say("; ".join(f"{name}: {value}" for name, value in recording.figures.items()))
-        for table in recording.exhibits if len(recordings) <= _MOST_DETAILED else ():
+        _print_wrapped(f"{KINDS[recording.kind]}: {recording.name}")
+        _print_wrapped("; ".join(f"{name}: {value}" for name, value in recording.summary.items()))
+        for table in recording.panels if len(recordings) <= _MAX_DETAILED else ():
             if isinstance(table, Table) and table.rows and not table.is_detail:
                 print()
-                _say(f"{table.title}. {table.note}")
+                _print_wrapped(f"{table.title}. {table.note}")
                 print_table(table.rows)
         print()
 
 
-def _say(text: str, first: str = "", later: str = "") -> None:
+def _print_wrapped(text: str, first: str = "", later: str = "") -> None:
     width = min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)
     for line in textwrap.wrap(
         printable(text),

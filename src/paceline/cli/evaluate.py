@@ -2,8 +2,9 @@
 
 import argparse
 
+from paceline import api
 from paceline.cli.arguments import add_setting_flags, overrides_from
-from paceline.cli.output import is_first_of_job, print_json
+from paceline.cli.output import show
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted
 
@@ -20,21 +21,18 @@ _OWN_HELP = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = ("--data", "--seq-len", "--devices", "--layout", "--precision")
     add_setting_flags(parser, *usual, *_OWN_HELP, helps=_OWN_HELP)
-    parser.add_argument("--step", metavar="N|best", help="of a run, another than the newest")
+    parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: newest)")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     overrides = overrides_from(arguments)
     if "data.train" in overrides:
         overrides = {"data.eval": (), "data.holdout": 0} | overrides
     result = api.evaluate(api.load_settings(arguments.run_file, overrides), step=arguments.step)
-    if not is_first_of_job():
-        return
-    if arguments.json:
-        print_json(result)
-        return
+    show(result, arguments.json, _print_result)
+
+
+def _print_result(result: "api.EvalResult") -> None:
     step = "" if result.step is None else f" at step {result.step:,}"
     print(
         f"{printable(result.model)}{step}: loss {result.loss:.4f}, perplexity "

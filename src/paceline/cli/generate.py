@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from paceline.cli.engine_flags import add_engine_flags, engine_settings
+from paceline import api
+from paceline.cli.arguments import add_engine_flags, engine_settings
 from paceline.spec.errors import UserError
 
 HELP = "answer a prompt or a file of them, or chat"
@@ -34,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-    from paceline.cli.answering import Session, said
+    from paceline.cli.answering import Session, make_turn
     from paceline.data.formats.prompts import read_prompts
     from paceline.data.formats.samples import Chat
     from paceline.spec.settings.run_file import parse_assignment
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.file:
         prompts = read_prompts(arguments.file, reading)
     else:
-        prompts = [("", Chat([said("user", arguments.prompt)]))]
+        prompts = [("", Chat([make_turn("user", arguments.prompt)]))]
     adapters = {_ADAPTER: arguments.adapter} if arguments.adapter else {}
     with api.Engine(arguments.model, engine_settings(arguments), adapters) as engine:
         session = Session(engine, sampling, arguments, reading.ignore, _USUAL_TOKENS)

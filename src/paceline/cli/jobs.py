@@ -2,38 +2,31 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.output import print_json
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted
 
-if TYPE_CHECKING:
-    from paceline.api import JobStatus
 
-
-class Status:
-    HELP = "say how a submitted run stands"
+class StatusCommand:
+    HELP = "show a submitted run's status"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("run", metavar="RUN", help="the run folder")
 
     def run(self, arguments: argparse.Namespace) -> None:
-        from paceline import api
-
         _print_status(api.status(arguments.run), arguments.json)
 
 
-class Cancel(Status):
+class CancelCommand(StatusCommand):
     HELP = "have a submitted run save and end"
 
     def run(self, arguments: argparse.Namespace) -> None:
-        from paceline import api
-
         _print_status(api.cancel(arguments.run), arguments.json)
 
 
-class Logs(Status):
+class LogsCommand(StatusCommand):
     HELP = "print a submitted run's output"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -41,16 +34,14 @@ class Logs(Status):
         parser.add_argument("-f", "--follow", action="store_true", help="until the job has ended")
 
     def run(self, arguments: argparse.Namespace) -> None:
-        from paceline import api
-
-        pieces = api.logs(arguments.run, follow=arguments.follow)
+        chunks = api.logs(arguments.run, follow=arguments.follow)
         if arguments.json:
-            print(json.dumps({"log": "".join(pieces)}))
-        for piece in pieces:
-            print(printable(piece), end="", flush=True)
+            print(json.dumps({"log": "".join(chunks)}))
+        for chunk in chunks:
+            print(printable(chunk), end="", flush=True)
 
 
-def _print_status(status: "JobStatus", as_json: bool) -> None:
+def _print_status(status: "api.JobStatus", as_json: bool) -> None:
     if as_json:
         print_json(status)
         return

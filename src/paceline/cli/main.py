@@ -1,4 +1,4 @@
-"""The `paceline` command. It imports the rest only after parsing, so that --help is quick."""
+"""The `paceline` command. Heavy imports wait until after parsing, so that --help is quick."""
 
 import argparse
 import io
@@ -50,9 +50,9 @@ _COMMANDS: dict[str, _Command] = {
     "generate": generate,
     "serve": serve,
     "submit": submit,
-    "status": jobs.Status(),
-    "logs": jobs.Logs(),
-    "cancel": jobs.Cancel(),
+    "status": jobs.StatusCommand(),
+    "logs": jobs.LogsCommand(),
+    "cancel": jobs.CancelCommand(),
 }
 
 
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_first_on_node or not is_mistake:  # every worker raises the same mistake
             print(f"paceline {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 2 if is_mistake else 1
-    except BrokenPipeError:  # as into `head`; Python would complain again when it flushes
+    except BrokenPipeError:  # as when piped into `head`; the final flush must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as stop:
@@ -95,6 +95,6 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in _COMMANDS.items():
         options = commands.add_parser(name, help=command.HELP, allow_abbrev=False)
         command.add_arguments(options)
-        if command is not serve:  # which has no result
+        if command is not serve:  # `serve` has no result to print
             options.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

@@ -3,25 +3,33 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from paceline.spec.terminal import printable
 
+T = TypeVar("T")
 
-def is_first_of_job() -> bool:
-    """Whether this process is the one to print what all of a job's have found."""
+
+def is_rank_zero() -> bool:
+    """Return whether this is the job's rank 0, which prints the results."""
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
+def show(result: T, as_json: bool, print_text: Callable[[T], None]) -> None:
+    """Print a job's result on its rank 0 only, as JSON or as text."""
+    if is_rank_zero():
+        (print_json if as_json else print_text)(result)
+
+
 def print_json(result: Any) -> None:
-    """JSON has no NaN or infinity, so those are null."""
+    """Print a dataclass as JSON, with null for NaN and infinity."""
     text = json.dumps(dataclasses.asdict(result), default=str)
     print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """The first column is set left and the others right. One that is all empty is left out."""
+    """Print a table, with the first column left-aligned. Empty columns are left out."""
     columns = [[name, *(printable(row[name]) for row in rows)] for name in rows[0]]
     columns = [column for column in columns if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]

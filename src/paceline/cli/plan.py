@@ -6,16 +6,13 @@ import dataclasses
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.arguments import add_setting_flags, overrides_from
 from paceline.cli.output import print_json, print_table
 from paceline.spec.errors import UserError
 from paceline.spec.terminal import printable
 from paceline.spec.units import duration, scaled
-
-if TYPE_CHECKING:
-    from paceline.api import PlanReport, RowPrediction, ServingReport
 
 HELP = "predict a job's speed, memory and cost, and find its best layout"
 
@@ -26,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--price", type=float, metavar="COST", help="of one device for an hour")
     add("--framework", default="paceline", metavar="NAME", help="plan for another trainer")
     add("--top", type=int, default=5, metavar="N", help="how many layouts to show (default 5)")
-    add("--scale", action="store_true", help="set numbers of devices against time and cost")
+    add("--scale", action="store_true", help="compare time and cost across numbers of devices")
     add("--new-tokens", type=int, default=256, metavar="N", help="in a reply, for --serve")
     add("--html", metavar="FILE", help="also write the layouts and the roofline as one page")
     one_of = parser.add_mutually_exclusive_group().add_argument
@@ -36,8 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     overrides = overrides_from(arguments)
     if arguments.html and (arguments.table or arguments.serve):
         raise UserError("--html is for a plan of training, not for --table or --serve.")
@@ -67,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Wrote {arguments.write}, for {planned.parallel.layout}.", file=sys.stderr)
 
 
-def _print_report(report: "PlanReport") -> None:
+def _print_report(report: "api.PlanReport") -> None:
     from paceline.report.plans import bound_by, plan_row, remedy, scaling_rows, shortfall
 
     best = report.plans[0]
@@ -104,7 +99,7 @@ def _print_parts(times: Mapping[str, float], sizes: Mapping[str, float]) -> None
         print(f"{''.join(left[line : line + 1]):<30}{''.join(right[line : line + 1])}".rstrip())
 
 
-def _print_serving(report: "ServingReport") -> None:
+def _print_serving(report: "api.ServingReport") -> None:
     print(
         printable(f"Serving {report.model} on {report.device}, with prompts of ")
         + f"{report.prompt_tokens:,} tokens and replies of {report.new_tokens:,}\n"
@@ -126,7 +121,7 @@ def _print_serving(report: "ServingReport") -> None:
     )
 
 
-def _print_rows(rows: Sequence["RowPrediction"], as_json: bool) -> None:
+def _print_rows(rows: Sequence["api.RowPrediction"], as_json: bool) -> None:
     if as_json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
         return

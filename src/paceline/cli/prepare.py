@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 
+from paceline import api
 from paceline.cli.arguments import add_setting_flags, overrides_from
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted
@@ -14,7 +15,7 @@ HELP = "tokenise data ahead of time, into a folder that --data takes"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser, "--model", "--data", "--seq-len", "--objective")
     add = parser.add_argument
-    add("--out", required=True, metavar="DIR", help="a new folder, or one to go on in")
+    add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
     add(
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="this is machine I of N, from 0"
     )
@@ -22,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     settings = api.load_settings(arguments.run_file, overrides_from(arguments))
     results = api.prepare(settings, arguments.out, shard=arguments.shard, cores=arguments.cores)
     if arguments.json:
@@ -41,5 +40,5 @@ def run(arguments: argparse.Namespace) -> None:
 def _shard(text: str) -> tuple[int, int]:
     number, _, count = text.partition("/")
     if not (number.isdecimal() and count.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not such as 3/16")
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form 3/16")
     return int(number), int(count)

@@ -4,11 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from paceline.cli.output import is_first_of_job
+from paceline import api
+from paceline.cli.output import is_rank_zero
 from paceline.spec.errors import UserError
 from paceline.spec.terminal import printable
 
-HELP = "measure the devices at hand, and write a cluster file for plan and train"
+HELP = "measure the local devices, and write a cluster file for plan and train"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
     from paceline.spec.text_files import write_new
 
     if arguments.out and Path(arguments.out).expanduser().exists():
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     cluster = api.probe(
         arguments.devices, cluster=arguments.cluster, recordings=arguments.recordings
     )
-    if not is_first_of_job():
+    if not is_rank_zero():
         return
     as_json = cluster.model_dump_json(indent=2, exclude_none=True)
     print(as_json if arguments.json else printable(cluster.to_toml().strip()))

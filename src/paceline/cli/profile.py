@@ -4,15 +4,12 @@ import argparse
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.arguments import add_setting_flags, flags_given, overrides_from
 from paceline.cli.output import print_json, print_table
 from paceline.spec.terminal import printable
 from paceline.spec.units import duration, scaled
-
-if TYPE_CHECKING:
-    from paceline.api import ModuleProfile, Profile, StepProfile
 
 HELP = "count a training step for a GPU that need not be here, or time each module on this machine"
 
@@ -22,15 +19,13 @@ _SHOWN_OPERATORS = 16
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser, helps={"--cluster": "rehearse a step on these, such as 1xh100"})
-    parser.add_argument("--rank", type=int, metavar="N", help="with --cluster: whose step it is")
+    parser.add_argument("--rank", type=int, metavar="N", help="with --cluster: the rank to profile")
     parser.add_argument(
         "--layers", type=int, metavar="N", help="without --cluster: build only the first N blocks"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     settings = api.load_settings(arguments.run_file, overrides_from(arguments))
     if settings.parallel.cluster:
         if arguments.layers is not None:
@@ -44,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     (print_json if arguments.json else _print)(api.profile_model(settings, layers=arguments.layers))
 
 
-def _print_step(step: "StepProfile") -> None:
+def _print_step(step: "api.StepProfile") -> None:
     where = "" if step.layout == "dp=1" else f" (rank {step.rank} of {step.layout})"
     print(
         printable(f"One step of {step.model} on {step.device}{where}: {step.tokens:,} tokens. ")
@@ -76,27 +71,25 @@ def _print_step(step: "StepProfile") -> None:
     )
 
 
-def _print(profile: "Profile") -> None:
+def _print(profile: "api.Profile") -> None:
     compute, memory = profile.matmul_flops_per_s, profile.memory_bytes_per_s
     print(
         f"This {profile.device} reaches {scaled(compute, 'FLOP/s')} and {scaled(memory, 'B/s')}, "
         f"so memory is the bound below {compute / memory:.3g} FLOPs a byte.\n"
         "A row includes those beneath it, and sums the modules of its name in all blocks.\n"
     )
-    alike: dict[str, list[ModuleProfile]] = defaultdict(list)
+    alike: dict[str, list[api.ModuleProfile]] = defaultdict(list)
     for module in profile.modules:
         alike[re.sub(r"\.\d+", "", module.name)] += [module] * (module.kind != "ModuleList")
     print_table([_row(name, modules) for name, modules in alike.items() if modules])
 
 
-def _row(name: str, modules: Sequence["ModuleProfile"]) -> dict[str, str]:
+def _row(name: str, modules: Sequence["api.ModuleProfile"]) -> dict[str, str]:
     def total(figure: str) -> float:
         return float(sum(getattr(module, figure) for module in modules))
 
-    flops, seconds = (
-        total("forward_flops") + total("backward_flops"),
-        total("forward_s") + total("backward_s"),
-    )
+    flops = total("forward_flops") + total("backward_flops")
+    seconds = total("forward_s") + total("backward_s")
     least = sum(each.roofline_share * (each.forward_s + each.backward_s) for each in modules)
     label = "  " * (name.count(".") + 1) + name.rpartition(".")[2] if name else "model and loss"
     return {

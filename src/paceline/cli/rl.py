@@ -1,15 +1,12 @@
 """`paceline rl`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
-from paceline.cli.output import is_first_of_job, print_json, print_table
+from paceline.cli.output import print_table, show
 from paceline.cli.train import print_samples, shortened, steps_taken
 from paceline.spec.terminal import printable
-
-if TYPE_CHECKING:
-    from paceline.api import Preview, TrainResult
 
 HELP = "improve a model by reinforcement learning from rewards"
 
@@ -20,25 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     settings = run_settings(arguments)
-    result = (
-        api.preview_rl(settings)
-        if arguments.dry_run
-        else api.rl(settings, accept_changes=arguments.accept_changes)
-    )
-    if not is_first_of_job():
-        return
-    if arguments.json:
-        print_json(result)
-    elif isinstance(result, api.Preview):
-        _print_preview(result)
+    if arguments.dry_run:
+        show(api.preview_rl(settings), arguments.json, _print_preview)
     else:
-        _print_result(result)
+        result = api.rl(settings, accept_changes=arguments.accept_changes)
+        show(result, arguments.json, _print_result)
 
 
-def _print_result(result: "TrainResult") -> None:
+def _print_result(result: "api.TrainResult") -> None:
     from paceline.spec.run.result import headline
 
     if result.samples_per_s:
@@ -51,7 +38,7 @@ def _print_result(result: "TrainResult") -> None:
     print(printable(f"The result is in {result.model_dir}"))
 
 
-def _print_preview(preview: "Preview") -> None:
+def _print_preview(preview: "api.Preview") -> None:
     print_samples(preview)
     print(
         f"Rows: {preview.rows:,}. Prompts: {preview.examples:,} to train on, "

@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from paceline.cli.engine_flags import add_engine_flags, engine_settings
+from paceline import api
+from paceline.cli.arguments import add_engine_flags, engine_settings
 from paceline.spec.errors import UserError
 
 HELP = "serve a model and its adapters with OpenAI's API"
@@ -22,17 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="what requests call the model (default: as --model gives it)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="that requests must give (default: $PACELINE_API_KEY)")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="required of clients (default: $PACELINE_API_KEY)",
+    )
     add("--max-queue", type=int, default=256, metavar="N", help="completions that may wait")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     pairs = [each.partition("=") for each in arguments.adapter]
     adapters = {name: path or name for name, _, path in pairs if name}
     if len(adapters) < len(pairs):
         raise UserError("Each --adapter needs a name of its own, as in --adapter legal=runs/legal.")
+    key = arguments.api_key
     api.serve(
         arguments.model,
         engine_settings(arguments),
@@ -40,8 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
         name=arguments.name,
         host=arguments.host,
         port=arguments.port,
-        api_key=os.environ.get("PACELINE_API_KEY")
-        if arguments.api_key is None
-        else arguments.api_key,
+        api_key=os.environ.get("PACELINE_API_KEY") if key is None else key,
         max_queue=arguments.max_queue,
     )

@@ -4,6 +4,7 @@ import argparse
 import shlex
 import sys
 
+from paceline import api
 from paceline.cli.arguments import add_reward_flag, add_run_flags, run_settings
 from paceline.cli.output import print_json
 from paceline.spec.terminal import printable
@@ -27,8 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     settings = run_settings(arguments)
     if arguments.prepare is None:
         options = {"dry_run": arguments.dry_run, "accept_changes": arguments.accept_changes}

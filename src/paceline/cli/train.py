@@ -1,15 +1,12 @@
 """`paceline train`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from paceline import api
 from paceline.cli.arguments import add_run_flags, run_settings
-from paceline.cli.output import is_first_of_job, print_json
+from paceline.cli.output import show
 from paceline.spec.terminal import printable
 from paceline.spec.units import counted, duration
-
-if TYPE_CHECKING:
-    from paceline.api import Preview, TrainResult
 
 HELP = "train a model on your data"
 _SHOWN_CHARS = 600
@@ -20,27 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline import api
-
     settings = run_settings(arguments)
-    result = (
-        api.preview(settings)
-        if arguments.dry_run
-        else api.train(settings, accept_changes=arguments.accept_changes)
-    )
-    if not is_first_of_job():
-        return
-    if arguments.json:
-        print_json(result)
-    elif isinstance(result, api.Preview):
-        _print_preview(result)
+    if arguments.dry_run:
+        show(api.preview(settings), arguments.json, _print_preview)
     else:
-        if result.tokens:  # a run that was resumed in a new folder may have had no step left
-            _print_result(result)
-        print(printable(f"The result is in {result.model_dir}"))
+        result = api.train(settings, accept_changes=arguments.accept_changes)
+        show(result, arguments.json, _print_result)
 
 
-def _print_result(result: "TrainResult") -> None:
+def _print_result(result: "api.TrainResult") -> None:
+    if result.tokens:  # a run that was resumed in a new folder may have had no step left
+        _print_totals(result)
+    print(printable(f"The result is in {result.model_dir}"))
+
+
+def _print_totals(result: "api.TrainResult") -> None:
     from paceline.spec.run.result import headline
 
     mfu = "" if result.mfu is None else f", MFU {result.mfu:.0%}"
@@ -62,8 +53,8 @@ def _print_result(result: "TrainResult") -> None:
     print(f"Goodput {result.goodput:.0%}.{resumes * bool(result.resumes)}")
 
 
-def steps_taken(result: "TrainResult") -> str:
-    """A fork's totals are of its own steps alone."""
+def steps_taken(result: "api.TrainResult") -> str:
+    """Describe the steps that this run took. A fork counts only its own."""
     from paceline.spec.run.folder import RunFolder
 
     first, last = RunFolder(result.run_dir).metrics()[0]["step"], result.steps
@@ -72,7 +63,7 @@ def steps_taken(result: "TrainResult") -> str:
     return steps + f" ({result.skipped_steps:,} skipped)" * bool(result.skipped_steps)
 
 
-def print_samples(preview: "Preview") -> None:
+def print_samples(preview: "api.Preview") -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -94,7 +85,7 @@ def print_samples(preview: "Preview") -> None:
     console.rule()
 
 
-def _print_preview(preview: "Preview") -> None:
+def _print_preview(preview: "api.Preview") -> None:
     print_samples(preview)
     print(
         f"Rows: {preview.rows:,}. Examples: {preview.examples:,} to train on, "
