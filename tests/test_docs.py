@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import shutil
@@ -43,6 +44,7 @@ ON_THE_HUB = [
     "tiny",
 ]
 NEED_SLURM = ("submit", "status", "logs", "cancel")  # so tests/submit/test_slurm.py runs them
+SERVER = "http://127.0.0.1:8000/v1"
 RUN_FILE = """
 model.name = "tiny"
 data = { train = "chat.jsonl", seq_len = 64 }
@@ -78,6 +80,7 @@ def desk(furnished, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(furnished, tmp_path / "desk"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     return tmp_path / "desk"
 
 
@@ -91,11 +94,20 @@ def serving(*arguments):
             server.terminate()
 
 
-def run(line):
+def shell(script):
+    return subprocess.check_output(["sh", "-e", "-c", script], text=True, timeout=60)
+
+
+def run(line, requests=()):
+    """A server that the line starts must answer each of the curl commands in `requests`."""
     arguments = shlex.split(line.partition(" > ")[0])[1:]
     if arguments[0] == "serve":
         with serving(*arguments) as url:
             assert url.startswith("http://127.0.0.1:")
+            for request in requests:
+                assert SERVER in request
+                reply = json.loads(shell(request.replace(SERVER, url)))
+                assert reply["choices"][0]["message"]["role"] == "assistant"
     else:
         assert main(arguments) == 0, line
 
@@ -103,6 +115,11 @@ def run(line):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_each_command_runs(page, desk, monkeypatch):
+    """A page's `sh` blocks either write the files that its commands read, or call its server."""
+    requests = [script for script in blocks(page, "sh") if script.startswith("curl ")]
+    for script in blocks(page, "sh"):
+        if script not in requests:
+            shell(script)
     for line in commands(page):
         for large, small in SMALLER.items():
             line = line.replace(large, small)
@@ -112,7 +129,7 @@ def test_each_command_runs(page, desk, monkeypatch):
         if line.split()[1] in NEED_SLURM:
             assert line.replace(" --devices 2", " --devices 64") in commands("clusters")
         else:
-            run(line)
+            run(line, requests)
 
 
 def run_program(_, source):
@@ -131,7 +148,7 @@ def test_each_program_runs(page, desk):
     for source in blocks(page, "python"):
         if "OpenAI(" in source:
             with serving("serve", "--model", "runs/first") as url:
-                run_program(None, source.replace("http://127.0.0.1:8000/v1", url))
+                run_program(None, source.replace(SERVER, url))
         elif "dist." in source:
             on_ranks(1, run_program, source)
         else:
