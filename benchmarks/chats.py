@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 
 from benchmarks.harness import MODEL, SHARED
 from paceline.inference.vocabulary import Vocabulary
-from paceline.model.weight_files import whole_pieces
-from paceline.spec.architecture import Architecture
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.model.source import locate_model
 
 _MOST_NEW_TOKENS = 256
@@ -40,16 +39,13 @@ def chat_requests(count: int = 64, prefix_tokens: int = 0) -> list[Request]:
     return requests
 
 
-def write_adapter(folder: Path, shape: Architecture, rank: int) -> Path:
-    """A random one, on all linear layers."""
-    tensors = {}
-    for piece in (each for each in whole_pieces(shape) if each.name.endswith("_proj.weight")):
-        name, (outputs, inputs) = (
-            f"base_model.model.{piece.name.removesuffix('.weight')}",
-            piece.full_shape,
-        )
-        tensors[f"{name}.lora_A.weight"] = torch.randn(rank, inputs) / 100
-        tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, rank) / 100
+def write_adapter(folder: Path, spec: ModelSpec, rank: int) -> Path:
+    """Write a random adapter, on all linear layers."""
+    tensors: dict[str, torch.Tensor] = {}
+    for matrix in (each for each in spec.params.values() if each.role == "matrix"):
+        tensors |= {
+            f"base_model.model.{x.name}": torch.randn(x.shape) / 100 for x in matrix.lora(rank)
+        }
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import made_up
+from benchmarks import synthetic
 from benchmarks.harness import SMALL_CONFIG, write_small_model
 from benchmarks.processes import ROOT, Failed, run, started
 from paceline.runtime.backend import HOST
@@ -60,7 +60,7 @@ class Commands:
             (model / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
             torch.manual_seed(0)
             config = SMALL_CONFIG | changes | {"num_hidden_layers": 2}
-            made_up.transformers_model(config, torch.float32, HOST).save_pretrained(model)
+            synthetic.transformers_model(config, torch.float32, HOST).save_pretrained(model)
         parts = [(x[:40], x[40:]) for x in text.split("\n\n") if 100 < len(x) < 300]
         rows = {
             "chats": [{"prompt": start, "completion": rest} for start, rest in parts],

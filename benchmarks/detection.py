@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks import recorded
 from benchmarks.harness import SHARED, print_rows
 from paceline.health import links
-from paceline.health.findings import Findings
-from paceline.health.options import PipelineState, Step
+from paceline.health.monitor import HealthMonitor
+from paceline.health.options import PipelineState, StepTimes
 from paceline.health.phases import Phases
+from paceline.health.probe_results import ProbeResults
 from paceline.health.responder import Prices, Responder
-from paceline.health.watch import Watch
 from paceline.planner.pipeline.stages import cut_stages
 from paceline.spec.cluster.layout import Layout
 
@@ -29,7 +29,7 @@ from paceline.spec.cluster.layout import Layout
 def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) -> list[float]:
     """Of rank 0's whole work on each step, with a slow node from the tenth on."""
     random, ranks, times = np.random.default_rng(0), layout.devices, []
-    watch = Watch(layout, 8, lambda *_: None)
+    watch = HealthMonitor(layout, 8, lambda *_: None)
     stages = tuple(cut_stages([10] * 126, 10, layout.pp))
     pipeline = (
         PipelineState(stages, stages, True, None, [10] * 126, 10, 64, 16) if layout.pp > 1 else None
@@ -44,12 +44,14 @@ def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) ->
         forward[808:816] *= 2 if number >= 10 else 1
         ones = np.ones(ranks)
         phases = Phases(ones / 100, forward, 2 * forward, ones, ones / 10, ones / 1000, ones * 1e15)
-        step = Step(float(phases.busy_s.max()) + 1, phases, 32 * layout.data_ranks, micro_batches)
+        step = StepTimes(
+            float(phases.busy_s.max()) + 1, phases, 32 * layout.data_ranks, micro_batches
+        )
         start = time.perf_counter()
         watch.observe(number, step)
         observing_s = time.perf_counter() - start
         if watch.wants_probes:
-            watch.take(Findings([1e15] * ranks, [{"host": ""}] * ranks, link_s, 1e9))
+            watch.take(ProbeResults([1e15] * ranks, [{"host": ""}] * ranks, link_s, 1e9))
         start = time.perf_counter()
         responder.respond(number, step)
         times.append(observing_s + time.perf_counter() - start)

@@ -38,7 +38,7 @@ class Timing:
 def run_paceline(data: Path, lora_rank: int) -> Timing:
     from paceline import api
     from paceline.data.loading.batches import Batcher
-    from paceline.data.loading.run_data import RunData
+    from paceline.data.loading.loader import load_data
     from paceline.planner.cost.flops import FlopCounter
     from paceline.spec.cluster.layout import Layout
     from paceline.spec.model.source import locate_model
@@ -56,8 +56,8 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
         steps = RunFolder(Path(out)).metrics()
     memory, timed = peak_rss_gib(), steps[len(steps) // 2 :]
     source = locate_model(MODEL, weights=False)
-    examples = RunData(settings, source)
-    batcher = Batcher(FlopCounter(source.architecture, settings.lora), 512, Layout(), 0)
+    examples = load_data(settings, source)
+    batcher = Batcher(FlopCounter(source.spec, settings.lora), 512, Layout(), 0)
     flops = sum(batcher(examples.step(step["step"])).flops for step in timed)
     seconds = sum(step["step_time_s"] for step in timed)
     return Timing(sum(step["tokens"] for step in timed) / seconds, memory, flops / seconds)

@@ -20,7 +20,7 @@ from benchmarks.chats import Request, chat_requests, write_adapter
 from benchmarks.harness import MODEL, isolated, print_table
 from paceline import api
 from paceline.data.tokenization.tokenizer import Tokenizer
-from paceline.spec.architecture import Architecture
+from paceline.spec.families import read_spec
 from paceline.spec.model.source import fetch_config, locate_model
 
 ADAPTER_RANKS = (8, 16) * 4
@@ -32,9 +32,9 @@ def paceline(requests: Sequence[Request], shares: bool = True, ranks: Sequence[i
     """The seconds that they take. With `ranks`, they go to so many adapters in turn."""
     settings = api.EngineSettings(precision="fp32", prefix_cache=shares)
     with api.Engine(MODEL, settings) as engine, tempfile.TemporaryDirectory() as name:
-        shape = Architecture.from_config(fetch_config(MODEL))
+        spec = read_spec(fetch_config(MODEL))
         for number, rank in enumerate(ranks):
-            engine.add_adapter(str(number), write_adapter(Path(name, str(number)), shape, rank))
+            engine.add_adapter(str(number), write_adapter(Path(name, str(number)), spec, rank))
         engine.warm_up()
         adapters: Sequence[str | None] = engine.adapters if ranks else [None]
         start = time.perf_counter()

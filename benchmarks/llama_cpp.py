@@ -41,7 +41,7 @@ def write_gguf(path: Path) -> None:
     for name, tensor in load_file(source.folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbouring channels together
             tensor = (
-                tensor.unflatten(0, (-1, 2, source.architecture.head_dim // 2))
+                tensor.unflatten(0, (-1, 2, source.spec.layers[0].mixer.head_dim // 2))
                 .transpose(1, 2)
                 .flatten(0, 2)
             )

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.harness import MODEL, SHARED, isolated, peak_rss_gib, print_table
 from paceline import api
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import DataLoader, load_data
 from paceline.data.tokenization.changed_model import open_model
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.run.folder import RunFolder
@@ -88,15 +88,15 @@ def scaling(folder: Path) -> None:
 
 def locate(values: dict[str, Any]) -> dict[str, str]:
     start, settings = time.perf_counter(), api.load_settings(None, values)
-    data = RunData(settings, open_model(settings, weights=False))
-    data.indices(2)  # for which NumPy imports two more of its modules
+    data = load_data(settings, open_model(settings, weights=False))
+    data.sampler.indices(2)  # for which NumPy imports two more of its modules
     opening_s, times = time.perf_counter() - start, []
-    for step in range(1, data.order.steps, data.order.steps // 1000):
+    for step in range(1, data.sampler.order.steps, data.sampler.order.steps // 1000):
         start = time.perf_counter()
-        assert len(data.indices(step)) == 512
+        assert len(data.sampler.indices(step)) == 512
         times.append((time.perf_counter() - start) * 1e3)
     return {
-        "Tokens": f"{data.train.tokens:.3g}",
+        "Tokens": f"{data.datasets.train.tokens:.3g}",
         "Opening, s": f"{opening_s:.1f}",
         "A step, ms: median, most": f"{sorted(times)[len(times) // 2]:.1f}, {max(times):.1f}",
         "Peak memory, MB": f"{peak_rss_gib() * 2**30 / 1e6:.0f}",
@@ -124,17 +124,17 @@ def waiting(folder: Path) -> None:
     """The fine-tuning benchmark's run."""
     values = {"model.name": MODEL, "data.train": str(SHARED / "data/text/chat_benchmark.jsonl")}
     values |= {"output.dir": str(folder), "checkpoint.every": "0", "training.precision": "fp32"}
-    real, waits = RunData.step, []
+    real, waits = DataLoader.step, []
 
-    def step(data: RunData, number: int) -> Any:
+    def step(data: DataLoader, number: int) -> Any:
         waits.append(number not in data._ahead or not data._ahead[number].done())
         return real(data, number)
 
-    RunData.step = step  # type: ignore[method-assign, assignment]
+    DataLoader.step = step  # type: ignore[method-assign, assignment]
     run = RunFolder(api.train(api.load_settings(None, values)).run_dir)
     data_ms = max(each["data_us"][0] for each in run.phases()[1:]) / 1e3
     row = {"Steps after the first that waited": f"{sum(waits[1:])} of {len(waits) - 1}"}
-    print_table([row | {"Most time for dealing and packing, ms": f"{data_ms:.1f}"}])
+    print_table([row | {"Most time for partitioning and packing, ms": f"{data_ms:.1f}"}])
 
 
 PARTS: dict[str, Callable[[Path], None]] = {

@@ -11,13 +11,16 @@ from functools import partial
 
 import torch
 
-from benchmarks import made_up
+from benchmarks import synthetic
 from benchmarks.harness import MODEL, print_table
 from benchmarks.timing import allocations, wall_seconds
+from paceline.kernels.gradients import GradientSink
 from paceline.model.decoder import Decoder
+from paceline.model.forward_batch import MatmulOptions
+from paceline.model.tuning import Tuning
+from paceline.parallel.loss import CrossEntropy
 from paceline.runtime.cpu import tune_memory
 from paceline.spec.model.source import fetch_config
-from paceline.train.objectives import next_token
 
 ROWS, LENGTH, CPU = 4, 256, torch.device("cpu")
 
@@ -27,34 +30,34 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     rounds, config = parser.parse_args().rounds, fetch_config(MODEL)
     tune_memory()
-    examples = made_up.random_rows(config["vocab_size"], ROWS, LENGTH)
-    batch = made_up.as_batch(examples)
+    examples = synthetic.random_rows(config["vocab_size"], ROWS, LENGTH)
+    batch = synthetic.as_batch(examples)
 
-    def planned(recompute: str) -> made_up.Planned:
+    def planned(recompute: str) -> synthetic.Planned:
         values = {"training.precision": "fp32", "training.recompute": recompute}
-        return made_up.planned(config, values, [examples])
+        return synthetic.planned(config, values, [examples])
 
-    model = made_up.paceline_model(planned("none"), CPU)
-    (decoder,) = model._parts
+    model = synthetic.paceline_model(planned("none"), CPU).model
+    (decoder,) = model.stages
     assert isinstance(decoder, Decoder)
-    hidden = torch.zeros(ROWS * LENGTH, decoder.width, requires_grad=True)
-    ((_, context),) = model._prepared(batch.micro_batches, next_token(batch))
+    hidden = torch.zeros(ROWS * LENGTH, config["hidden_size"], requires_grad=True)
+    inputs = decoder.prepare(batch.micro_batches[0], MatmulOptions(GradientSink()), None, False)
 
     def through_blocks(results: list[torch.Tensor]) -> None:
         x, residual = hidden, None
         for block in decoder.blocks:
-            x, residual = block(x, residual, context)
+            x, residual = block(x, residual, inputs)
         results.append(x)
 
     kept: dict[str, int] = {}
     seconds: dict[str, list[float]] = {name: [] for name in ("none", "selective", "full")}
     for name in [*seconds] * (rounds + 1):
-        decoder.tune(planned(name).tuning.recompute, False)
+        decoder.tune(Tuning.of(*planned(name)))
         if name not in kept:
             held: list[torch.Tensor] = []
             kept[name] = sum(allocations(partial(through_blocks, held)))
             held.clear()
-        both_passes = partial(model.forward_backward, batch.micro_batches, next_token(batch))
+        both_passes = partial(model.forward_backward, batch, CrossEntropy(batch))
         seconds[name].append(wall_seconds(both_passes, CPU))
     rows = []
     for name, times in seconds.items():

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from benchmarks import made_up
+from benchmarks import synthetic
 from benchmarks.harness import print_table
+from paceline.parallel.loss import CrossEntropy
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime.dispatch import TorchDispatchMode, tensors_in
-from paceline.train.objectives import next_token
 
 TOKENS, CPU = 8192, torch.device("cpu")
 
@@ -50,13 +50,13 @@ class Peak(TorchDispatchMode):
 
 
 def paceline_bytes(config: dict[str, Any], recompute: str) -> int:
-    rows, cluster = made_up.random_rows(config["vocab_size"], 1, TOKENS), load_cluster("1xgb300")
+    rows, cluster = synthetic.random_rows(config["vocab_size"], 1, TOKENS), load_cluster("1xgb300")
     values = {"training.precision": "bf16", "training.recompute": recompute}
-    job = made_up.planned(config, values | {"training.cuda_graphs": False}, [rows], cluster)
+    job = synthetic.planned(config, values | {"training.cuda_graphs": False}, [rows], cluster)
     with rehearsing(cluster.device) as gpu:
-        model, batch = made_up.paceline_model(job, gpu.device), made_up.as_batch(rows)
+        model, batch = synthetic.paceline_model(job, gpu.device).model, synthetic.as_batch(rows)
         before = gpu.tracer.peak_bytes = gpu.tracer.allocated_bytes
-        model.forward_backward(batch.micro_batches, next_token(batch))
+        model.forward_backward(batch, CrossEntropy(batch))
     return gpu.tracer.peak_bytes - before
 
 
@@ -67,7 +67,7 @@ def transformers_bytes(config: dict[str, Any], recompute: str) -> int:
     # Under its own name, it would be given a dense mask whenever the tensors are fake.
     AttentionInterface.register("maskless", sdpa_attention_forward)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = made_up.transformers_model(config, torch.bfloat16, CPU).train()
+        model = synthetic.transformers_model(config, torch.bfloat16, CPU).train()
         model.config._attn_implementation = "maskless"
         if recompute == "full":
             model.gradient_checkpointing_enable()
@@ -82,7 +82,10 @@ def transformers_bytes(config: dict[str, Any], recompute: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    config, rows = made_up.config_of("llama3-8b", num_hidden_layers=parser.parse_args().layers), []
+    config, rows = (
+        synthetic.config_of("llama3-8b", num_hidden_layers=parser.parse_args().layers),
+        [],
+    )
     for recompute in ("none", "selective", "full"):
         ours = paceline_bytes(config, recompute)
         theirs = None if recompute == "selective" else transformers_bytes(config, recompute)

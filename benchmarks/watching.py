@@ -19,27 +19,26 @@ from typing import Any
 from benchmarks.harness import SHARED, print_table, write_small_model
 from paceline import api
 from paceline.launch.launcher import launch_workers
+from paceline.run import worker
+from paceline.run.resume import RunRequest
 from paceline.runtime import garbage
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
 from paceline.spec.run.folder import RunFolder
-from paceline.train import loop
-from paceline.train.pacing import Pacer
-from paceline.train.start import Request
-from paceline.train.trainer import Trainer
+from paceline.train.callbacks.health import StragglerHandler
 
 DATA, STEPS = SHARED / "data/text/shakespeare.txt", 30
 PARTS: dict[str, list[tuple[object, str]]] = {
     "Timing the phases": [
         (STOPWATCH, name) for name in ("start", "enter", "leave", "stop", "read")
     ],
-    "Detecting, deciding and recording": [(Pacer, "order")],
+    "Detecting, deciding and recording": [(StragglerHandler, "on_step_end")],
     "Collecting garbage": [(garbage, "collect")],
 }
 
 
-def work(request: Request, world: World, heart: Heartbeat) -> None:
+def work(request: RunRequest, world: World, heart: Heartbeat) -> None:
     spent: Counter[str] = Counter()
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +53,7 @@ def work(request: Request, world: World, heart: Heartbeat) -> None:
     for part, places in PARTS.items():
         for owner, name in places:
             setattr(owner, name, timed(part, getattr(owner, name)))
-    loop.work(Trainer, request, world, heart)
+    worker.work(request, world, heart)
     if world.rank == 0:
         request.folder.record_event("timed", nanoseconds=spent)
 
@@ -69,7 +68,7 @@ def main() -> None:
         values = {"model.name": name, "model.from_scratch": True, "output.dir": str(run.path)}
         values |= {"data.train": str(DATA), "data.seq_len": 128, "training.batch_size": 24}
         values |= {"training.steps": STEPS, "parallel.layout": parser.parse_args().layout}
-        request = Request(api.load_settings(None, values | {"training.precision": "fp32"}))
+        request = RunRequest(api.load_settings(None, values | {"training.precision": "fp32"}))
         launch_workers(partial(work, request), "benchmarks.watching", run, 2)
         step_s = statistics.median(each["step_time_s"] for each in run.metrics())
         spent = run.events("timed")[0]["nanoseconds"]

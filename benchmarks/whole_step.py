@@ -19,20 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks import made_up
+from benchmarks import synthetic
 from benchmarks.harness import SMALL_CONFIG, print_rows, print_table
-from paceline.data.loading.batches import Batcher
 from paceline.data.loading.example import NO_TARGET, Example
+from paceline.parallel.loss import CrossEntropy
 from paceline.planner.catalogue.clusters import datasheet_flops
-from paceline.planner.cost.flops import FlopCounter
 from paceline.runtime import garbage
 from paceline.runtime.backend import backend_of, local_device
-from paceline.runtime.world import World
-from paceline.spec.cluster.layout import Layout
 from paceline.spec.settings.run_file import parse_assignment
-from paceline.train.objectives import next_token
-from paceline.train.optimizer import optimizer_for
-from paceline.train.step import train_step
 
 Step = Callable[[Sequence[Example]], object]
 
@@ -77,25 +71,19 @@ def steps_of(workload: Workload, vocabulary: int, count: int) -> list[list[Examp
     return [[row() for _ in range(workload.rows)] for _ in range(count)]
 
 
-def paceline_step(job: made_up.Planned) -> Step:
-    world = World(local_device())
-    model = made_up.paceline_model(job, world.device)
-    optimizer, flops = (
-        optimizer_for(model, job.settings, world),
-        FlopCounter(job.shape, job.settings.lora),
-    )
-    batcher = Batcher(flops, job.plan.micro_batch_tokens, Layout(), 0)
+def paceline_step(job: synthetic.Planned) -> Step:
+    module = synthetic.paceline_model(job, local_device(), trains=True)
+    module.lr = _RATE
 
     def step(examples: Sequence[Example]) -> object:
-        batch = batcher(examples)
-        return train_step(model, optimizer, batch, next_token(batch), _RATE)
+        return module.update(batch := module.batch(examples), CrossEntropy(batch))
 
     return step
 
 
 def transformers_step(config: dict[str, Any], workload: Workload, packs: bool) -> Step:
     device = local_device()
-    model = made_up.transformers_model(
+    model = synthetic.transformers_model(
         config, torch.bfloat16 if workload.lora_rank else torch.float32, device
     ).train()
     if device.type == "cuda":
@@ -157,7 +145,7 @@ def measure(make: Callable[[], Step], steps: list[list[Example]]) -> Speed | Non
 
 def compare(workload: Workload, values: dict[str, Any], is_small: bool) -> bool:
     """Print the speeds and the targets, and say whether all of those are met."""
-    config = made_up.config_of(workload.model)
+    config = synthetic.config_of(workload.model)
     if is_small:
         config = SMALL_CONFIG | {"num_hidden_layers": 1}
         workload = workload._replace(model="A tiny model", length=16)
@@ -165,7 +153,7 @@ def compare(workload: Workload, values: dict[str, Any], is_small: bool) -> bool:
         workload, config["vocab_size"], 20 if workload.are_chats and not is_small else 3
     )
     values = {"training.precision": "bf16", "lora.rank": workload.lora_rank} | values
-    job = made_up.planned(config, values, steps)
+    job = synthetic.planned(config, values, steps)
     has_liger = backend_of(local_device()).kind == "gpu" and importlib.util.find_spec(
         "liger_kernel"
     )
@@ -174,9 +162,11 @@ def compare(workload: Workload, values: dict[str, Any], is_small: bool) -> bool:
         name = f"transformers{' with Liger' * bool(has_liger)}, {way}"
         makers[name] = partial(transformers_step, config, workload, way == "packed")
     speeds = {name: measure(make, steps) for name, make in makers.items()}
-    speeds["Paceline's plan"] = Speed(job.plan.step_time_s, job.plan.peak_memory_gib)
+    speeds["Paceline's plan"] = Speed(
+        job.run.prediction.step_time_s, job.run.prediction.peak_memory_gib
+    )
 
-    tokens = job.costs.workload.examples.tokens
+    tokens = job.run.costs.workload.examples.tokens
     title = f"{workload.model}, {workload.rows} x {workload.length:,}"
     rows = [{title: name, **_shown(each, tokens)} for name, each in speeds.items()]
     print_table(rows, "transformers", *["liger-kernel"] * bool(has_liger))
@@ -189,10 +179,10 @@ def compare(workload: Workload, values: dict[str, Any], is_small: bool) -> bool:
 
 
 def _targets(
-    workload: Workload, job: made_up.Planned, ours: Speed, peer_s: float
+    workload: Workload, job: synthetic.Planned, ours: Speed, peer_s: float
 ) -> Iterator[tuple[str, str, bool]]:
     """Each in words, with what was found, and whether that meets it."""
-    counted, peak = job.costs.workload, datasheet_flops(backend_of(local_device()).name, "bf16")
+    counted, peak = job.run.costs.workload, datasheet_flops(backend_of(local_device()).name, "bf16")
     lead, rate = peer_s / ours.step_s, counted.examples.tokens / ours.step_s
     mfu = counted.flops / ours.step_s / (peak or np.nan)
     if least := workload.least_lead:
@@ -201,7 +191,7 @@ def _targets(
         yield f"{least:.0%} MFU", f"{mfu:.1%}", mfu >= least
     if least := workload.least_tokens_per_s:
         yield f"{least:,} tokens/s", f"{rate:,.0f}", rate >= least
-    planned = {"time": job.plan.step_time_s, "memory": job.plan.peak_memory_gib}
+    planned = {"time": job.run.prediction.step_time_s, "memory": job.run.prediction.peak_memory_gib}
     for (name, predicted), actual in zip(planned.items(), ours, strict=True):
         error = predicted / actual - 1
         yield f"The plan's {name} within 10%", f"{error:+.1%}", abs(error) <= _PLAN_ERROR

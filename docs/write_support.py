@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline.planner.layouts import given_layout
-from paceline.spec.any_config import trainable_shape
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
+from paceline.spec.families import read_spec
 from paceline.spec.settings.consistency import require_consistent
 from paceline.spec.settings.run_file import load_settings
 
@@ -62,11 +62,11 @@ MODELS = {"Dense": "llama", "Experts": "mixtral", "[Other](training.md#other-mod
 
 def refusal(family: str, values: Mapping[str, Any]) -> str | None:
     settings = load_settings(None, values)
-    shape = trainable_shape({"model_type": family, "num_local_experts": 4} | _SIZES)
+    spec = read_spec({"model_type": family, "num_local_experts": 4} | _SIZES)
     try:
-        require_consistent(settings, shape)
+        require_consistent(settings, spec)
         if (layout := settings.parallel.layout) != "auto":
-            given_layout(settings.parallel, Layout.parse(layout).devices, shape)
+            given_layout(settings.parallel, Layout.parse(layout).devices, spec)
     except UserError as error:
         return str(error)
     return None

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks import gpu_check, made_up, processes, step_memory
+from benchmarks import gpu_check, processes, step_memory, synthetic
 
 
 @pytest.mark.slow
@@ -40,5 +40,5 @@ def test_a_part_of_the_gpu_check_that_fails_is_written_down(tmp_path, arguments,
 @pytest.mark.slow
 @pytest.mark.parametrize(("recompute", "less"), [("none", 0.35), ("full", 0.6)])
 def test_a_llama_step_takes_less_memory_than_in_transformers(recompute, less):
-    job = made_up.config_of("llama3-8b"), recompute
+    job = synthetic.config_of("llama3-8b"), recompute
     assert step_memory.paceline_bytes(*job) < (1 - less) * step_memory.transformers_bytes(*job)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from docs.write_support import ADAPTERS, LAYOUTS, OBJECTIVES, PRECISIONS, refusal
 from paceline import api
-from paceline.rl.controller import Controller
+from paceline.rl.controller import RolloutController
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.post_training import REWARDS, prompt_rows, save_terse_model
 from tests.support.ranks import on_ranks
@@ -90,11 +90,11 @@ def command_for(settings):
 @contextmanager
 def sampling(experiences):
     """Note each step's samples, or give those that were noted."""
-    real = Controller.experience
+    real = RolloutController.rollout
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Controller,
-            "experience",
+            RolloutController,
+            "rollout",
             lambda own, step, sampler: experiences.setdefault(step, real(own, step, sampler)),
         )
         yield

@@ -1,7 +1,7 @@
 import pytest
 
+from paceline.data.loading.loader import load_data
 from paceline.data.loading.preview import passages
-from paceline.data.loading.run_data import RunData
 from paceline.data.tokenization.changed_model import open_model
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.model.source import locate_model
@@ -21,7 +21,7 @@ def read(model):
 
     def corpus(path, **values):
         asked = settings(model, path, **values)
-        return RunData(asked, open_model(asked, weights=False)).train
+        return load_data(asked, open_model(asked, weights=False)).datasets.train
 
     return corpus
 

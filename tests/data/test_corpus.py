@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data.loading.example import NO_TARGET
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import load_data
 from paceline.data.store import shards
 from paceline.data.tokenization import encode
 from paceline.data.tokenization.tokenizer import Tokenizer
@@ -74,7 +74,10 @@ def test_windows_of_text_hold_each_target_once_and_none_across_documents(
 
 def test_a_long_text_in_blocks_gets_the_tokens_of_the_whole(smollm, shared):
     source, path = smollm(weights=False), shared / "text/shakespeare.txt"
-    corpus, tokenizer = RunData(settings(source.folder, path), source).train, Tokenizer(source)
+    corpus, tokenizer = (
+        load_data(settings(source.folder, path), source).datasets.train,
+        Tokenizer(source),
+    )
     assert tokens(corpus) == [*tokenizer.backend.encode(path.read_text()).ids, tokenizer.eos_id]
 
 

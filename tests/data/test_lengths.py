@@ -5,8 +5,8 @@ import pytest
 from paceline import api
 from paceline.data.tokenization.template import ChatTemplate
 from paceline.planner.catalogue.clusters import make_cluster
+from paceline.run.resolve import resolve
 from paceline.spec.errors import UserError
-from paceline.train.job import prepare_job
 from tests.support.examples import chat, write_jsonl
 from tests.support.training import settings
 from tests.support.ways_out import settings_named_in
@@ -58,8 +58,8 @@ def test_past_the_memory_the_user_chooses(tiny, tmp_path):
     links = {name: {"gb_per_s": 1} for name in ("node_link", "network")}
     cluster = make_cluster({"device": device | {"memory_gib": 2}, "devices": 1} | links)
     with pytest.raises(UserError, match=r"needs 500,020 tokens.* --seq-len 2048 cuts"):
-        prepare_job(settings(model, path), cluster)
-    assert prepare_job(settings(model, path, data__seq_len=2048), cluster).plan.fits
+        resolve(settings(model, path), cluster)
+    assert resolve(settings(model, path, data__seq_len=2048), cluster).plan.prediction.fits
 
 
 def test_a_glob_may_not_take_in_the_held_out_file(read, tmp_path):

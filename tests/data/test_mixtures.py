@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from paceline import api
 from paceline.data.loading import order
 from paceline.data.loading.blend import Blend, share_out
+from paceline.data.loading.loader import load_data
 from paceline.data.loading.order import ExampleOrder
-from paceline.data.loading.run_data import RunData
 from paceline.spec.model.source import locate_model
 from paceline.spec.settings.sections import SourceSettings
 from tests.support.examples import write_jsonl
@@ -73,7 +73,7 @@ def mixed(model, tmp_path):
                 name, {}
             )
         asked = settings(model, "", data__train=(), data__seq_len=8, **values)
-        return RunData(asked, locate_model(str(model), weights=False))
+        return load_data(asked, locate_model(str(model), weights=False))
 
     return data
 
@@ -83,18 +83,22 @@ def test_ten_thousand_steps_follow_the_weights_as_they_change(mixed):
     data = mixed({"a": 0.617, "b": 0.38, "c": 0.003}, a=later, training__steps=10_000)
     stages = [Counter(), Counter()]
     for step in range(1, 10_001):
-        stages[step > 6000].update(data.counts(step))
+        stages[step > 6000].update(data.sampler.counts(step))
     assert [x / 48_000 for x in stages[0].values()] == pytest.approx([0.617, 0.38, 0.003], abs=3e-5)
     assert [x / 32_000 for x in stages[1].values()] == pytest.approx(
         [0, 380 / 383, 3 / 383], abs=3e-5
     )
-    assert Counter(chr(x.tokens[0]) for x in data.step(77)) == +Counter(data.counts(77))
-    assert data.epochs(10_000)["a"] == stages[0]["a"] / 100
+    assert Counter(chr(x.tokens[0]) for x in data.step(77)) == +Counter(data.sampler.counts(77))
+    assert data.sampler.epochs(10_000)["a"] == stages[0]["a"] / 100
 
 
 def test_each_source_is_gone_through_before_any_of_it_comes_again(mixed):
     data = mixed({"a": 1, "b": 3}, training__tokens="3.2k")
-    seen = [index for step in range(1, data.order.steps + 1) for index in data.indices(step)]
+    seen = [
+        index
+        for step in range(1, data.sampler.order.steps + 1)
+        for index in data.sampler.indices(step)
+    ]
     assert Counter(seen) == {index: 1 if index < 100 else 3 for index in range(200)}
 
 
@@ -103,9 +107,9 @@ def test_a_source_goes_on_where_it_was_under_other_weights(mixed):
         mixed({"a": 1, "b": 1}, training__steps=9),
         mixed({"c": 1, "a": 3}, training__steps=9),
     )
-    after.continue_from(before.place_after(5))
-    assert [n - 100 for n in after.indices(6)[2:6]] == before.indices(6)[:4]
-    assert after.epochs(6) == {"c": 0.02, "a": 0.26}
+    after = after.resumed(before.sampler.position_after(5))
+    assert [n - 100 for n in after.sampler.indices(6)[2:6]] == before.sampler.indices(6)[:4]
+    assert after.sampler.epochs(6) == {"c": 0.02, "a": 0.26}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data.loading.order import ExampleOrder, permute
-from paceline.data.loading.partition import deal
+from paceline.data.loading.partition import partition
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1))
@@ -38,7 +38,7 @@ def test_a_step_of_a_vast_corpus_needs_no_earlier_step():
 @given(st.lists(st.integers(1, 700), max_size=96), st.integers(1, 9), st.integers(1, 1000))
 def test_dealing_loses_nothing_and_keeps_ranks_level(sizes, ranks, budget):
     costs = [size * 1000 + size**2 for size in sizes]
-    hands = deal(costs, sizes, ranks, budget)
+    hands = partition(costs, sizes, ranks, budget)
     dealt = Counter(index for hand in hands for batch in hand for index in batch)
     assert dealt == Counter(range(len(sizes)))
     assert len(hands) == ranks and len({len(hand) for hand in hands}) == 1 and hands[0]
@@ -50,5 +50,5 @@ def test_dealing_loses_nothing_and_keeps_ranks_level(sizes, ranks, budget):
 
 def test_dealing_goes_by_cost_and_not_by_tokens():
     sizes = [400, 100, 100, 100, 100, 100, 100]
-    hands = deal([size**2 for size in sizes], sizes, ranks=2, token_budget=1000)
+    hands = partition([size**2 for size in sizes], sizes, ranks=2, token_budget=1000)
     assert hands == [[[0]], [[1, 2, 3, 4, 5, 6]]]

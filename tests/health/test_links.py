@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.health.findings import Findings
 from paceline.health.links import rounds
+from paceline.health.probe_results import ProbeResults
 
 
 @given(st.integers(1, 8), st.integers(1, 9), st.integers(1, 7))
@@ -23,7 +23,7 @@ def faults(is_slow, rates=(1,) * 12):
     """Of six nodes of two ranks."""
     pairs = [pair for each in rounds(12, 2) for pair in each]
     seconds = {p: (0.01 if p.kind == "network" else 0.001) * (1 + 9 * is_slow(p)) for p in pairs}
-    return Findings(
+    return ProbeResults(
         list(rates), [{"host": f"n{rank // 2}"} for rank in range(12)], seconds, 0
     ).faults(2)
 

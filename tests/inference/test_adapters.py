@@ -114,7 +114,7 @@ def test_only_so_many_stay_loaded(engine, folders, monkeypatch):
     monkeypatch.setattr(adapters, "MOST_IDLE", 2)
     for name in folders:
         engine.generate([[1]], SAMPLED, name)
-    assert [each.path.parent for each in engine._team.runner.adapters._loaded] == [
+    assert [each.path.parent for each in engine._workers.runner.adapters._loaded] == [
         *folders.values()
     ][1:]
 

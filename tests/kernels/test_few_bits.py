@@ -6,7 +6,7 @@ import torch
 from paceline.kernels.float8 import Float8, Operand, to_float8, widened
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.linear import linear
-from paceline.kernels.packing import LEVELS, Packing
+from paceline.kernels.quantization import LEVELS, Quantization
 from paceline.runtime.backend import backend_of
 from tests.support.kernels import TOLERANCES, random
 from tests.support.oracle import error
@@ -71,13 +71,13 @@ def test_all_three_matmuls_are_of_rounded_operands(device, types, by_row, sink):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(("first", "width"), [(0, 2200), (70, 63), (2112, 88)])
 def test_any_columns_unpack_to_the_nearest_levels_of_the_whole(device, dtype, bits, first, width):
-    whole, packing = torch.randn(5, 2200, device=device), Packing(bits, first, width)
+    whole, quantization = torch.randn(5, 2200, device=device), Quantization(bits, first, width)
     whole[3] = 0
-    packed = whole.new_empty(5, packing.row_bytes // dtype.itemsize, dtype=dtype)
-    packing.pack(whole[:, packing.columns.start : packing.columns.stop], packed)
+    packed = whole.new_empty(5, quantization.row_bytes // dtype.itemsize, dtype=dtype)
+    quantization.quantize(whole[:, quantization.columns.start : quantization.columns.stop], packed)
 
     expected = nearest_levels(whole, bits)[:, first : first + width]
-    assert error(packing.unpack(packed, dtype), expected) < TOLERANCES[dtype]
+    assert error(quantization.dequantize(packed, dtype), expected) < TOLERANCES[dtype]
     assert error(expected, whole[:, first : first + width]) < {4: 0.11, 8: 0.01}[bits]
 
 

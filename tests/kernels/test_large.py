@@ -5,8 +5,8 @@ import torch
 
 from paceline.api import kernels
 from paceline.kernels.float8 import Operand, to_float8, widened
-from paceline.kernels.packing import Packing
 from paceline.kernels.paged import decode
+from paceline.kernels.quantization import Quantization
 from paceline.runtime.backend import backend_of
 from tests.support.oracle import error
 
@@ -75,10 +75,10 @@ def test_float8(device):
 
 
 def test_unpacking():
-    packing, values = Packing(8, 0, 4096), torch.randn(3, 4096, device="cuda")
-    packed = torch.zeros(ELEMENTS // 4096, packing.row_bytes, dtype=torch.uint8, device="cuda")
-    packing.pack(values, packed[-3:])
-    assert error(packing.unpack(packed, torch.bfloat16)[-3:], values) < 0.01
+    quantization, values = Quantization(8, 0, 4096), torch.randn(3, 4096, device="cuda")
+    packed = torch.zeros(ELEMENTS // 4096, quantization.row_bytes, dtype=torch.uint8, device="cuda")
+    quantization.quantize(values, packed[-3:])
+    assert error(quantization.dequantize(packed, torch.bfloat16)[-3:], values) < 0.01
 
 
 def test_decoding_from_the_last_pages():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.kernels.paged import PagedAttention, Run
+from paceline.kernels.paged import PagedAttention, Span
 from tests.support.generation import (
     assert_follows,
     engine_for,
@@ -27,7 +27,7 @@ def test_new_tokens_see_their_own_pages_as_float64_does(
     starts, free = (150, 80, 0, 95, 0), iter(torch.randperm(39).add(1).tolist())
     common = [next(free) for _ in range(5)]
     runs = [
-        Run(
+        Span(
             count,
             start,
             [*common[: start // 16], *(next(free) for _ in range(6))][: (start + count + 15) // 16],

@@ -11,9 +11,11 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("norms", ["none", "trained", "frozen"])
-@pytest.mark.parametrize(("tokens", "heads", "kv_heads", "pairs"), [(11, 3, 1, 7), (2, 18, 9, 33)])
-def test_both_passes(device, dtype, tokens, heads, kv_heads, pairs, norms):
-    angles = torch.rand(tokens, pairs, device=device) * 6
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "pairs", "rotary"), [(5, 3, 1, 7, 5), (2, 18, 9, 33, 33)]
+)
+def test_both_passes(device, dtype, tokens, heads, kv_heads, pairs, rotary, norms):
+    angles = torch.rand(tokens, rotary, device=device) * 6
     weights = [random(device, dtype, 2 * pairs).requires_grad_(norms == "trained") for _ in "qk"]
 
     def fused(qkv, q_weight=weights[0], k_weight=weights[1]):
@@ -22,8 +24,9 @@ def test_both_passes(device, dtype, tokens, heads, kv_heads, pairs, norms):
 
     def rotated(x, weight):
         x = x if norms == "none" else x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
-        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, None].double())
-        return torch.cat([turned.real, turned.imag], -1)
+        first, second, rest = x.split([rotary, rotary, 2 * (pairs - rotary)], -1)
+        turned = torch.complex(first, second) * torch.exp(1j * angles[:, None].double())
+        return torch.cat([turned.real, turned.imag, rest], -1)
 
     def plain(qkv, q_weight=weights[0], k_weight=weights[1]):
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)

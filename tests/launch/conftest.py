@@ -13,17 +13,17 @@ from tests.support.examples import write_chats
 # Python imports sitecustomize as it starts, so that is where workers get their faults.
 _SITE = """
 import os, pathlib, sys, time
-time.sleep({import_s} if "paceline.launch.nursery" in sys.orig_argv else 0)
-import paceline.train.trainer as module
-real = module.Trainer._train_on
+time.sleep({import_s} if "runtime.process" in " ".join(sys.orig_argv) else 0)
+import paceline.train.module as module
+real = module.TrainModule.update
 def once():
     mark = pathlib.Path({folder!r}, "struck")
     return not mark.exists() and not mark.touch()
-def patched(trainer, batch, lr):
-    step, rank = trainer.progress.step + 1, int(os.environ.get("RANK", 0))
+def patched(module, batch, loss):
+    step, rank = module.optimizer.steps + 1, int(os.environ.get("RANK", 0))
     {fault}
-    return real(trainer, batch, lr)
-module.Trainer._train_on = patched
+    return real(module, batch, loss)
+module.TrainModule.update = patched
 """
 
 

@@ -37,7 +37,7 @@ def test_a_fault_is_known_to_its_node_at_once_and_to_the_others_soon(clock, node
     store = dist.HashStore()
     first, second = node(store, 0, nodes), node(store, 1, nodes)
     assert first.announced() is None and second.announced() is None
-    assert first.announce(FAULT, None)
-    assert first.announced() == (FAULT, None)
+    assert first.announce(FAULT)
+    assert first.announced() == FAULT
     clock.now = delay_s
-    assert second.announced() == (FAULT, None)
+    assert second.announced() == FAULT

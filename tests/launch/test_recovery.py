@@ -56,7 +56,7 @@ def test_an_error_that_repeats_ends_all_ranks_and_is_shown_once(commands):
 def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(commands):
     fault = (
         "if step > 3 and rank and max(len(each.tokens) for each in batch.micro_batches) > 80: "
-        "trainer.model.forward_backward = lambda *_: bytearray(1 << 60)"
+        "module.model.forward_backward = lambda *_: bytearray(1 << 60)"
     )
     job = commands.start(*TWO, fault=fault)
     assert job.wait(120) == 0 and "Rank 1 ran out of memory at step 4" in job.shown(), job.shown()

@@ -6,8 +6,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from paceline import api
 from paceline.measure import rates
-from paceline.planner.cost.matrices import count_parameters
 from paceline.planner.cost.memory import saved_activations
+from paceline.planner.cost.weights import count_parameters
 from paceline.planner.workload import Slice
 from tests.support.planning import asking, costs
 from tests.support.ranks import on_ranks
@@ -41,7 +41,7 @@ def test_the_planner_predicts_what_is_counted(tiny, family, config, values):
     workload = costs(folder, batch=1, length=48, **values).workload
     assert whole.forward_flops + whole.backward_flops == pytest.approx(workload.flops, rel=1e-12)
     assert whole.saved_bytes == saved_activations(workload, Slice(48))
-    assert workload.lora.rank or whole.parameters == count_parameters(workload.shape)
+    assert workload.lora.rank or whole.parameters == count_parameters(workload.spec)
 
 
 def test_each_module_gets_its_own_and_is_left_as_it_was():

@@ -7,8 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import api
-from paceline.model.foreign import ForeignModel
-from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import document, write_chats
 from tests.support.models import edit_config
@@ -55,7 +53,7 @@ def test_the_result_and_an_export_have_the_sources_names_files_and_types(publish
 
 def router_types(world, folder):
     rank, seen = Rank(world, Setup(folder, dtype=torch.bfloat16)), []
-    (router,) = rank.model._parts[0].exact
+    (router,) = rank.model.stages[0].sharding_units().fp32
     router.register_forward_hook(
         lambda x, _, out: seen.extend(
             [x.weight.dtype, x.e_score_correction_bias.dtype, out[0].dtype]
@@ -72,12 +70,9 @@ def test_a_router_that_transformers_keeps_in_fp32_computes_in_that(published):
     ] * 3
 
 
-def test_experts_get_the_balancing_loss_that_their_config_asks_for(tiny, tmp_path, monkeypatch):
+def test_experts_get_the_balancing_loss_that_their_config_asks_for(tiny, tmp_path):
     shape = {"num_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1, "head_dim": 16}
     folder, example = tiny("olmoe", router_aux_loss_coef=0.5, **shape), document(20)
-    source = locate_model(str(folder), weights=True)
-    balancing = ForeignModel(source, torch.float32, None, balances=True)
-    monkeypatch.setattr("tests.support.training.ForeignModel", lambda *_: balancing)
     _, _, gradients = Rank(ALONE, Setup(folder, balance_weight=0.5)).gradients([example])
     model, ids = oracle.load(folder), torch.tensor(example.tokens)[None]
     model(ids, labels=ids, output_router_logits=True).loss.backward()

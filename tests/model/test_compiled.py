@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from paceline.api import kernels
-from paceline.parallel.tuning import Tuning
+from paceline.model.tuning import Tuning
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from paceline import api
-from paceline.data.loading.run_data import RunData
-from paceline.model.foreign import lay_out
-from paceline.parallel.tuning import Tuning
+from paceline.data.loading.loader import load_data
+from paceline.model.hf.model import lay_out
+from paceline.model.tuning import Tuning
 from paceline.runtime.world import World
-from paceline.spec.any_config import trainable_shape
+from paceline.spec.families import read_spec
 from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
@@ -41,7 +41,7 @@ def test_it_gives_the_gradients_of_each_document_alone(folder_of, family):
     (loss, _, gradients), expected = rank.gradients(EXAMPLES), expected_for(folder_of(family))
     assert loss == pytest.approx(expected[0], rel=1e-5)
     assert whole_error(gradients, expected[1]) < 1e-5
-    assert rank.model._parts[0].packs == (family not in ("bloom", "mamba"))
+    assert rank.model.stages[0].pads_documents == (family in ("bloom", "mamba"))
 
 
 @pytest.mark.gpu
@@ -63,7 +63,7 @@ def test_a_model_that_takes_positions_and_lets_documents_meet_is_not_packed(fold
 
     monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", lambda _: None)
     rank = Rank(ALONE, Setup(folder_of("phi"), budget=999))
-    assert not rank.model._parts[0].packs
+    assert rank.model.stages[0].pads_documents
     assert whole_error(rank.gradients(EXAMPLES)[2], expected_for(folder_of("phi"))[1]) < 1e-5
 
 
@@ -106,9 +106,9 @@ def test_a_run_resumes_exactly_and_transformers_loads_its_result(
     whole = train(folder_of("gpt2"), data, tmp_path / "whole", **values)
     assert "It runs on transformers' GPT2LMHeadModel" in capsys.readouterr().err
     _, examples = next(
-        RunData(
+        load_data(
             api.load_settings(whole.settings_file), locate_model(str(whole.path), weights=False)
-        ).held_out(99)
+        ).datasets.held_out(99)
     )
     loss = oracle.loss(oracle.load(whole.model_dir), examples).item()
     assert loss == pytest.approx(whole.metrics()[-1]["eval_loss"], rel=1e-5)
@@ -169,14 +169,14 @@ def test_a_model_that_it_cannot_train_is_refused(tiny, tmp_path, family, changes
 
 def test_longrope_is_trained_only_where_documents_cannot_change_each_others_positions():
     config = SHAPE | {"model_type": "phi3", "original_max_position_embeddings": 32}
-    assert trainable_shape(config).max_positions == 256
-    assert trainable_shape(config | {"rope_scaling": {"long_factor": [2]}}).max_positions == 32
+    assert read_spec(config).max_positions == 256
+    assert read_spec(config | {"rope_scaling": {"long_factor": [2]}}).max_positions == 32
 
 
 def test_sizes_that_only_the_planner_needs_are_guessed():
     config = {"model_type": "new", "vocab_size": 9, "intermediate_size": [3, 7]}
-    shape = trainable_shape(config | {"layers_block_type": ["mamba", "mlp"]})
-    assert (shape.n_layers, shape.intermediate_size) == (2, 7)
+    shape = read_spec(config | {"layers_block_type": ["mamba", "mlp"]})
+    assert (shape.n_layers, shape.layers[0].ffn.width) == (2, 7)
 
 
 def test_a_model_that_also_sees_keeps_its_class_and_its_vision_tower(tmp_path):
@@ -205,7 +205,7 @@ def test_distilgpt2_starts_at_the_loss_of_transformers_and_learns(shared, tmp_pa
     except api.UserError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     values = {"data__seq_len": 64, "training__batch_size": 4, "training__steps": 10}
-    examples = RunData(settings(name, data, **values), source).step(1)
+    examples = load_data(settings(name, data, **values), source).step(1)
     run = train(name, data, tmp_path / "run", checkpoint__every=0, **values)
     before, after = (
         oracle.loss(oracle.load(each), examples).item() for each in (source.folder, run.model_dir)

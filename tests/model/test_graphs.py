@@ -9,14 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline import api
+from paceline.algorithms.dpo import Dpo
+from paceline.data.loading.batches import padded_size
 from paceline.data.loading.example import Example
 from paceline.kernels.gradients import GradientSink
 from paceline.model.decoder import Decoder
-from paceline.parallel.graphs import padded_size
-from paceline.parallel.tuning import Tuning
+from paceline.model.tuning import Tuning
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
-from paceline.train.objectives import preference
 from tests.support.examples import document
 from tests.support.ranks import on_ranks
 from tests.support.training import Rank, Setup
@@ -79,13 +80,12 @@ def eager(setup):
 def take_steps(world, setup, is_dpo=False):
     """Each step's figures, the change of the weights, and the micro-batches that were no replay."""
     rank, figures = Rank(world, setup), []
-    rank.batcher, before = dataclasses.replace(rank.batcher, forks=is_dpo), rank.weights()
+    rank.batcher, before = dataclasses.replace(rank.batcher, shares_prefixes=is_dpo), rank.weights()
     for step in [*range(len(STEPS))] * (1 + is_dpo):
         examples = pairs_of(step) if is_dpo else examples_of(step)
-        objective = is_dpo and preference(
-            examples, np.zeros((len(examples), 2)), 0.01, world.device
-        )
-        result = rank.step(examples, objective=objective)
+        dpo = api.load_settings(None, {"dpo.beta": 0.01})
+        loss = is_dpo and Dpo.dummy_loss(dpo, examples, None, world.device)
+        result = rank.step(examples, loss=loss)
         figures.append([result.loss, result.grad_norm, result.metrics.get("balance_loss", 0)])
     change = {name: each - before[name] for name, each in rank.weights().items()}
     return np.array(figures), change, rank.model.warm_ups
@@ -135,7 +135,7 @@ def test_a_failure_falls_back_with_one_notice_and_the_same_result(
 ):
     setup = setup_for("dense")
     plain = take_steps(World(device), eager(setup))
-    forward, add_product, passes = Decoder.hidden_states, GradientSink.add_product, []
+    forward, add_product, passes = Decoder.forward, GradientSink.add_product, []
 
     def counted(self, *given):
         hidden = forward(self, *given)
@@ -152,7 +152,7 @@ def test_a_failure_falls_back_with_one_notice_and_the_same_result(
             raise torch.OutOfMemoryError("out of memory")
         add_product(self, *given)
 
-    monkeypatch.setattr(Decoder, "hidden_states", counted)
+    monkeypatch.setattr(Decoder, "forward", counted)
     monkeypatch.setattr(GradientSink, "add_product", failing)
     with caplog.at_level(logging.WARNING):
         assert_same_steps(take_steps(World(device), setup), plain, setup)

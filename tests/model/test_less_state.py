@@ -7,7 +7,7 @@ import torch
 
 from paceline.kernels.embedding import embedding
 from paceline.kernels.gradients import GradientSink
-from paceline.parallel.tuning import Tuning
+from paceline.model.tuning import Tuning
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from tests.support import oracle
@@ -41,7 +41,7 @@ def after_steps(world, setup):
     rank = Rank(world, setup)
     before, losses = rank.weights(), [rank.step(EXAMPLES, lr=4e-3).loss for _ in range(4)]
     batch = rank.batcher(EXAMPLES)
-    rank.model.forward_backward(batch.micro_batches, rank.objective(batch))
+    rank.model.forward_backward(batch, rank.loss(batch))
     held = {
         "weights": [x for _, x in rank.model.weights(copies=True)],
         "gradients": [x for _, x in rank.model.gradients(copies=True)],

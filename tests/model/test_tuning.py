@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.parallel.tuning import Tuning
+from paceline.model.tuning import Tuning
 from paceline.planner.cost.memory import saved_activations
 from paceline.planner.cost.recomputation import block_levels, share_of
 from paceline.planner.workload import Examples, Slice, own_workload
@@ -16,7 +16,7 @@ from tests.support import oracle
 from tests.support.examples import document, unequal_documents
 from tests.support.kernels import interpret
 from tests.support.training import Rank, Setup
-from tests.support.tuning import LEVELS, MODELS, kept_bytes, packed_oracle, whole_error
+from tests.support.tuning import LEVELS, MODELS, kept_bytes, quantized_oracle, whole_error
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +72,7 @@ def test_float8_is_close_and_says_what_it_lost(rank_for, device, scaling):
     metrics = plain.step(EXAMPLES).metrics
     assert 0 < metrics["fp8_underflow"] < 0.01 and metrics["fp8_overflow"] == 0
 
-    next(values for piece, values in plain.model.weights() if "q_proj" in piece.name)[0, 0] = (
+    next(values for shard, values in plain.model.weights() if "q_proj" in shard.name)[0, 0] = (
         torch.inf
     )
     failed = plain.step(EXAMPLES)
@@ -82,7 +82,7 @@ def test_float8_is_close_and_says_what_it_lost(rank_for, device, scaling):
 @pytest.mark.parametrize(("model", "bits"), [("dense", 4), ("windowed", 8), ("experts", 4)])
 def test_adapters_on_packed_weights_equal_peft_on_the_rounded_ones(rank_for, model, bits, tmp_path):
     rank = rank_for(model, lora=LoraSettings(rank=3, base_bits=bits))
-    loss, expected = oracle.gradients(packed_oracle(rank, tmp_path), EXAMPLES)
+    loss, expected = oracle.gradients(quantized_oracle(rank, tmp_path), EXAMPLES)
     actual = rank.gradients(EXAMPLES)
     assert actual[0] == pytest.approx(loss, rel=1e-5)
     oracle.assert_equal(actual[2], expected)
@@ -105,7 +105,7 @@ def test_offloaded_moments_give_the_same_bits(rank_for, monkeypatch):
 def test_a_share_of_the_activations_is_freed_as_the_planner_counts(rank_for, model, recompute):
     examples, plain = [document(256)], rank_for(model, dtype=torch.bfloat16)
     settings = api.load_settings(None, {"training.precision": "bf16"})
-    workload = own_workload(settings, plain.source.architecture, Examples.uniform(1, 256))
+    workload = own_workload(settings, plain.source.spec, Examples.uniform(1, 256))
     cuts = [Slice(256, recompute=each) for each in ("none", recompute)]
     levels = block_levels(workload, cuts[1], [range(4)])
     again = rank_for(model, dtype=torch.bfloat16, tuning=Tuning(levels))

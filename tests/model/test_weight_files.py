@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from paceline import api
 from paceline.model.initialise import initialise
-from paceline.model.pieces import Piece
+from paceline.model.slices import TensorSlice
+from paceline.spec.model.params import ParamSpec
 from tests.support.examples import document, write_chats
 from tests.support.models import edit_config
 from tests.support.training import logits, train
@@ -81,15 +82,15 @@ def test_a_cut_or_missing_file_is_named(copy, tmp_path):
 
 
 def test_any_part_of_a_fresh_tensor_is_that_part_of_the_whole():
-    def fresh(piece, seed=1):
-        values = torch.empty(piece.shape)
-        initialise(piece, values, seed, std=0.02)
+    def fresh(shard, seed=1):
+        values = torch.empty(shard.shape)
+        initialise(shard, values, seed, std=0.02)
         return values
 
-    whole = Piece.whole("a.weight", (3000, 300), "normal")
+    whole = TensorSlice.whole(ParamSpec("a.weight", (3000, 300), "matrix"))
     part = whole.narrow(0, range(850, 1900)).narrow(1, range(7, 99))
     assert fresh(part).equal(fresh(whole)[850:1900, 7:99])
     assert fresh(whole).std().item() == pytest.approx(0.02, rel=0.01)
     assert len(fresh(whole).unique(dim=0)) == 3000
     assert not fresh(whole).equal(fresh(whole, seed=2))
-    assert not fresh(whole).equal(fresh(Piece.whole("b.weight", (3000, 300), "normal")))
+    assert not fresh(whole).equal(fresh(TensorSlice.whole(whole.param._replace(name="b.weight"))))

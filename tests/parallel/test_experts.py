@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from paceline.data.loading.batches import Batch, MicroBatch
 from paceline.data.loading.example import Example
-from paceline.parallel.tuning import Tuning
-from paceline.train.objectives import next_token
+from paceline.model.tuning import Tuning
+from paceline.parallel.loss import CrossEntropy
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
 from tests.support.ranks import on_ranks
@@ -24,8 +24,8 @@ def test_recomputation_and_filler_change_neither_the_balance_nor_the_load(tiny, 
     def outcome(multiple):
         batch = Batch([MicroBatch.pack(examples, multiple)], whole.tokens, whole.targets, 0)
         rank.model.zero_grad()
-        totals = rank.model.forward_backward(batch.micro_batches, next_token(batch, 1.0))
-        return totals, {piece.name: values.clone() for piece, values in rank.model.gradients()}
+        totals = rank.model.forward_backward(batch, CrossEntropy(batch, 1.0))
+        return totals, {shard.name: values.clone() for shard, values in rank.model.gradients()}
 
     plain, gradients = outcome(multiple=1)
     rank = Rank(ALONE, Setup(folder, tuning=Tuning([level] * 4)))

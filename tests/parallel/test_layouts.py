@@ -11,9 +11,9 @@ from collections import defaultdict
 import pytest
 import torch
 
+from paceline.parallel.loss import CrossEntropy
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
-from paceline.train.objectives import next_token
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
 from tests.support.ranks import on_ranks
@@ -96,7 +96,7 @@ def exercise(world, setup):
     seen = {"first": rank.gradients(BATCHES[0]), "sparse": rank.gradients(BATCHES[1])}
     steps = [rank.step(BATCHES[0])]
     batch = rank.batcher(BATCHES[2])
-    seen["held out"] = rank.model.forward(batch.micro_batches, next_token(batch)).loss.item()
+    seen["held out"] = rank.model.forward(batch, CrossEntropy(batch)).loss.item()
     steps.append(rank.step(BATCHES[2]))
     seen |= {"routing": [step.metrics for step in steps], "later": rank.gradients(BATCHES[0])}
     copies = rank.model.weights(copies=True)

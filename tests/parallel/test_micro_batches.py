@@ -92,7 +92,7 @@ def test_bf16_follows_one_process_in_any_layout(tiny, lora_rank):
 
 
 def test_ranks_that_share_tokens_get_the_same_ones_and_each_example_goes_once(tiny):
-    shape = locate_model(str(tiny()), weights=False).architecture
+    shape = locate_model(str(tiny()), weights=False).spec
     examples = [Example(np.array([n, n]), np.array([n, NO_TARGET]), [2]) for n in range(96)]
     hands = [
         Batcher(FlopCounter(shape, LoraSettings()), 10, Layout(dp=2, tp=2, pp=2), rank)(examples)

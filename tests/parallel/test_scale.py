@@ -8,17 +8,18 @@ import torch
 
 from paceline.data.loading.batches import Batcher
 from paceline.data.loading.example import Example
+from paceline.model.causal_lm import ModelArgs
+from paceline.model.tuning import Tuning
+from paceline.parallel.loss import CrossEntropy
 from paceline.parallel.model import ParallelModel
-from paceline.parallel.tuning import Tuning
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.pipeline.stages import cut_stages
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime import fake
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
+from paceline.spec.families import read_spec
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings, ParallelSettings
-from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from tests.support.rehearsal import H100
 from tests.support.training import train
@@ -49,7 +50,7 @@ QWEN3_235B = {
 
 def fake_step(config, settings, rank):
     """Returns how many weights this rank has, and how many gradients."""
-    shape, lora = Architecture.from_config(config), LoraSettings()
+    shape, lora = read_spec(config), LoraSettings()
     layout, flops = given_layout(settings, 512, shape), FlopCounter(shape, lora)
     stages = cut_stages(flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks)
     tokens = np.arange(8192)
@@ -58,11 +59,11 @@ def fake_step(config, settings, rank):
     )
     with fake.process_group(rank, 512), rehearsing(H100) as gpu, gpu.tracer.trusting():
         world = World(gpu.device, rank, 512, node_size=8)
-        model = ParallelModel(shape, torch.bfloat16, lora, world, settings, stages, Tuning())
+        model = ParallelModel(ModelArgs(shape, torch.bfloat16), world, settings, stages, Tuning())
         optimizer = Optimizer(model.trained, OptimizerSettings())
-        model.forward_backward(batch.micro_batches, next_token(batch, 0.001))
+        model.forward_backward(batch, CrossEntropy(batch, 0.001))
         counts = [
-            sum(math.prod(piece.shape) for piece, _ in held)
+            sum(math.prod(shard.shape) for shard, _ in held)
             for held in (model.weights(copies=True), model.gradients(copies=True))
         ]
         optimizer.step(1e-4, model.gradient_norm())

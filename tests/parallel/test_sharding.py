@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from paceline.kernels.quantize import BLOCK, dequantize, quantize
+from paceline.kernels.block_integers import BLOCK, dequantize, quantize
 from paceline.model.decoder import Block
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.mesh import Mesh
@@ -129,7 +129,7 @@ def order_of_work(world, setup):
     log, unshard, forward = [], FSDPParamGroup.unshard, Block.forward
 
     def number(block):
-        return block.mlp_norm.pieces["weight"][0].name.split(".")[2]
+        return block.mlp_norm.slices["weight"][0].name.split(".")[2]
 
     def logged_unshard(self, *arguments):
         if isinstance(self.modules[0], Block) and not (

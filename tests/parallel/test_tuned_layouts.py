@@ -9,8 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from paceline.api import kernels
+from paceline.model.tuning import Tuning
 from paceline.parallel import float8_gather
-from paceline.parallel.tuning import Tuning
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings
@@ -97,15 +97,15 @@ def test_weights_gathered_as_float8_are_rounded_by_row_and_the_rest_is_exact(tin
     setup = Setup(folder, dtype=torch.bfloat16, tuning=Tuning(float8=scaling))
     (gradients, sent), _ = on_ranks(2, float8_gradients, setup, device=device)
     alone = Rank(World(device), setup)
-    for piece, values in alone.model.weights():
-        if piece.name.endswith("_proj.weight"):
+    for shard, values in alone.model.weights():
+        if shard.name.endswith("_proj.weight"):
             values.copy_(
                 rounded(
                     values.bfloat16(), backend_of(device).capabilities.float8_types[0], by_row=True
                 )
             )
     oracle.assert_equal(gradients, alone.gradients(EXAMPLES[:1])[2], 4e-3)
-    block = sum(values.numel() for piece, values in alone.model.weights() if ".0." in piece.name)
+    block = sum(values.numel() for shard, values in alone.model.weights() if ".0." in shard.name)
     assert len(sent) >= 4 and 0.5 < max(sent) / block < 0.52  # a byte for each in its half
 
 

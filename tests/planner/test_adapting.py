@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data.loading.partition import deal, shares_for
-from paceline.health.recutting import cut_for_speeds
+from paceline.data.loading.partition import partition, shares_for
+from paceline.health.layer_split import split_layers_by_speed
 from paceline.planner.pipeline.adapting import Timing, adapted, best_timing
 from paceline.planner.pipeline.schedules import Pass, make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
@@ -67,14 +67,15 @@ def test_layers_are_cut_as_well_for_uneven_speeds_as_by_trying_all_cuts(layers, 
         )
 
     every = itertools.combinations(range(1, len(costs)), len(speeds) - 1)
-    found = [each.start for each in cut_for_speeds(costs[:-1], costs[-1], speeds)]
+    found = [each.start for each in split_layers_by_speed(costs[:-1], costs[-1], speeds)]
     assert slowest(found) == pytest.approx(min(slowest([0, *each]) for each in every))
 
 
 @given(st.integers(1, 60), st.lists(st.floats(0.1, 1), min_size=1, max_size=6))
 def test_equal_examples_are_dealt_to_end_soonest(examples, speeds):
     hands = [
-        sum(map(len, hand)) for hand in deal([1] * examples, [1] * examples, len(speeds), 4, speeds)
+        sum(map(len, hand))
+        for hand in partition([1] * examples, [1] * examples, len(speeds), 4, speeds)
     ]
     soonest = sorted(n / speed for speed in speeds for n in range(1, examples + 1))[examples - 1]
     shares = shares_for(examples, np.array(speeds))

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from paceline import api
 from paceline.planner import catalogue
 from paceline.planner.catalogue.clusters import load_cluster
-from paceline.planner.cost.matrices import count_parameters
-from paceline.spec.any_config import read_shape
+from paceline.planner.cost.weights import count_parameters
 from paceline.spec.errors import UserError
+from paceline.spec.families import read_spec
 
 PUBLISHED_BILLIONS = {
     "llama3-1b": 1.24,
@@ -33,7 +33,7 @@ PUBLISHED_BILLIONS = {
 
 @pytest.mark.parametrize("name", catalogue.names("models"))
 def test_each_model_has_its_published_size(name):
-    size = count_parameters(read_shape(catalogue.model_entry(name)))
+    size = count_parameters(read_spec(catalogue.model_entry(name)))
     assert size / 1e9 == pytest.approx(PUBLISHED_BILLIONS[name], rel=0.004)
 
 
@@ -50,7 +50,7 @@ def test_any_config_gives_the_size_that_transformers_builds(family, error):
     config = AutoConfig.for_model(family)
     with torch.device("meta"):
         built = sum(p.numel() for p in AutoModelForCausalLM.from_config(config).parameters())
-    assert count_parameters(read_shape(config.to_dict())) == pytest.approx(built, rel=error)
+    assert count_parameters(read_spec(config.to_dict())) == pytest.approx(built, rel=error)
 
 
 @pytest.mark.parametrize("name", catalogue.names("devices"))

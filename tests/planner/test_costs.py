@@ -4,19 +4,19 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from paceline.data.loading.partition import deal
+from paceline.data.loading.partition import partition
 from paceline.planner import catalogue
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.matrices import count_parameters
 from paceline.planner.cost.memory import peak_memory, saved_activations
 from paceline.planner.cost.operators import operators
 from paceline.planner.cost.pipeline_time import _simulate, balanced_time, pipeline_time
-from paceline.planner.cost.placement import Layer
 from paceline.planner.cost.step_time import pipeline_of, step_parts, step_time
+from paceline.planner.cost.weights import count_parameters
 from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
 from paceline.planner.workload import Examples, Slice, Strategy, micro_batches
 from paceline.spec.cluster.layout import Layout
+from paceline.spec.model.layers import AttentionSpec, LayerSpec, MlpSpec
 from tests.support.planning import costs
 
 MODEL = costs(batch=96)
@@ -42,18 +42,17 @@ def as_megatron(model, **changes):
 def test_each_zero_stage_shards_what_the_paper_says(stage, each):
     memory = peak_memory(as_megatron(MODEL), Strategy(Layout(fsdp=8), 4096, zero_stage=stage))
     state = memory.weights + memory.gradients + memory.optimizer
-    assert state / count_parameters(MODEL.workload.shape) == pytest.approx(each, rel=1e-5)
+    assert state / count_parameters(MODEL.workload.spec) == pytest.approx(each, rel=1e-5)
 
 
 @pytest.mark.parametrize(("tp", "splits_tokens"), [(1, False), (8, False), (8, True)])
 def test_a_gpt_block_saves_what_korthikanti_derives(tp, splits_tokens):
     """arXiv 2205.05198, less the two dropout masks outside attention."""
-    shape = dataclasses.replace(
-        MODEL.workload.shape, gated=False, n_kv_heads=32, intermediate_size=16384
-    )
-    workload = as_megatron(MODEL, shape=shape, flash_attention=False).workload
+    block = LayerSpec(AttentionSpec(32, 32, 128), MlpSpec(16384, gated=False))
+    spec = dataclasses.replace(MODEL.workload.spec, layers=(block,))
+    workload = as_megatron(MODEL, spec=spec, flash_attention=False).workload
     cut = Slice(4096, tp, sequence_parallel=splits_tokens)
-    saved = sum(each.saved_bytes for each in operators(workload, Layer("block"), cut))
+    saved = sum(each.saved_bytes for each in operators(workload, block, cut))
     whole = 8 / (tp if splits_tokens else 1)
     assert saved / 4096**2 == pytest.approx(whole + 24 / tp + 5 * 32 / tp, rel=1e-3)
 
@@ -120,7 +119,7 @@ def test_a_long_schedule_is_timed_as_if_it_were_simulated_whole(strategy, transf
 
 @given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 700))
 def test_micro_batches_are_those_that_the_trainer_deals(batch, ranks, budget):
-    hands = deal([1] * batch, [100] * batch, ranks, budget)
+    hands = partition([1] * batch, [100] * batch, ranks, budget)
     planned = micro_batches(Examples.uniform(batch, 100), Strategy(Layout(dp=ranks), budget))
     assert planned.number == len(hands[0])
     assert planned.most_tokens >= 100 * max(len(each) for hand in hands for each in hand) - 100
@@ -131,4 +130,4 @@ def test_uneven_examples_that_fit_a_budget_are_not_planned_as_if_they_overflowed
     sizes = [52, 65, 58, 55, 61, 57, 60, 56]
     examples = Examples.like(len(sizes), [[size] for size in sizes], 1)
     planned = micro_batches(examples, Strategy(Layout(pp=2), budget))
-    assert planned.number == len(deal(sizes, sizes, 1, budget)[0])
+    assert planned.number == len(partition(sizes, sizes, 1, budget)[0])

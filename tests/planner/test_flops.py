@@ -33,13 +33,13 @@ def test_the_formula_equals_a_counter(tiny, monkeypatch, lora, window):
 
     pairs = sum(min(place + 1, window or 99) for length in lengths for place in range(length))
     attention = pairs * 4 * 6 * 2 * 64  # layers, matmuls, operations a product, channels
-    assert FlopCounter(rank.source.architecture, lora)(lengths, 50) == matmuls + attention
+    assert FlopCounter(rank.source.spec, lora)(lengths, 50) == matmuls + attention
 
 
 def test_only_the_chosen_experts_are_counted(tiny):
     folders = tiny("mixtral", num_local_experts=8), tiny("mistral", intermediate_size=2 * 96)
     sparse, dense = (
-        FlopCounter(locate_model(str(each), weights=False).architecture, LoraSettings())([10], 5)
+        FlopCounter(locate_model(str(each), weights=False).spec, LoraSettings())([10], 5)
         for each in folders
     )
     assert sparse - dense == 10 * 4 * 6 * 8 * 64  # the routers

@@ -6,19 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.planner.layouts import given_layout, obstacle, workable
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
+from paceline.spec.families import read_spec
 from paceline.spec.settings.sections import ParallelSettings
 from tests.support.models import SHAPE
 
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 4}
-DENSE = Architecture.from_config(SHAPE | HEADS | {"model_type": "llama"})
-SPARSE = Architecture.from_config(SHAPE | HEADS | {"model_type": "mixtral"})
+DENSE = read_spec(SHAPE | HEADS | {"model_type": "llama"})
+SPARSE = read_spec(SHAPE | HEADS | {"model_type": "mixtral"})
 
 
 @pytest.mark.parametrize(
-    ("shape", "devices", "layout", "reason", "nearest"),
+    ("spec", "devices", "layout", "reason", "nearest"),
     [
         (DENSE, 8, "tp=8", "tp must divide the model's 12 attention heads", "fsdp=2,tp=4"),
         (DENSE, 6, "tp=6", "4 KV heads", "fsdp=3,tp=2"),
@@ -31,19 +31,19 @@ SPARSE = Architecture.from_config(SHAPE | HEADS | {"model_type": "mixtral"})
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_gives_the_reason_and_layouts_that_work(shape, devices, layout, reason, nearest):
+def test_a_refusal_gives_the_reason_and_layouts_that_work(spec, devices, layout, reason, nearest):
     with pytest.raises(UserError, match=re.escape(reason)) as caught:
-        given_layout(ParallelSettings(layout=layout), devices, shape)
+        given_layout(ParallelSettings(layout=layout), devices, spec)
     offered = str(caught.value).rpartition(": ")[2].split()
     assert offered[0] == nearest
-    assert all(given_layout(ParallelSettings(layout=each), devices, shape) for each in offered)
+    assert all(given_layout(ParallelSettings(layout=each), devices, spec) for each in offered)
 
 
-@pytest.mark.parametrize("shape", [DENSE, SPARSE])
-def test_the_workable_layouts_are_all_those_without_an_obstacle(shape):
+@pytest.mark.parametrize("spec", [DENSE, SPARSE])
+def test_the_workable_layouts_are_all_those_without_an_obstacle(spec):
     sizes = itertools.product(*[(1, 2, 3, 4, 6, 12)] * 5, (1, 2, 3, 4, 8))
     layouts = [each for each in itertools.starmap(Layout, sizes) if each.devices == 12]
-    assert set(workable(12, shape)) == {each for each in layouts if not obstacle(each, shape)}
+    assert set(workable(12, spec)) == {each for each in layouts if not obstacle(each, spec)}
 
 
 @given(st.builds(Layout, *[st.integers(1, 9)] * 6))

@@ -23,10 +23,10 @@ SCHEDULES += [("zero_bubble", n) for n in (1, 2, 4, 8)]
 def test_pruning_finds_what_timing_everything_finds(name, cluster, batch):
     model = costs(name, cluster, batch, length=8192)
     space, fastest = Space(model, model.cluster.devices, asking()), {}
-    for layout in workable(model.cluster.devices, model.workload.shape):
+    for layout in workable(model.cluster.devices, model.workload.spec):
         for schedule, chunks in SCHEDULES if layout.pp > 1 else SCHEDULES[:1]:
             for examples in (
-                (1, 2, 4, 8, 16) if not obstacle(layout, model.workload.shape, chunks) else ()
+                (1, 2, 4, 8, 16) if not obstacle(layout, model.workload.spec, chunks) else ()
             ):
                 full = Strategy(layout, examples * 8192, schedule, chunks, "full")
                 if examples <= 4 * layout.token_ranks and space.has_room(full):

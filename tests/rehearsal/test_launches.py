@@ -5,7 +5,7 @@ import torch
 
 from paceline.kernels.dispatch import KERNELS, Kernel
 from paceline.measure.counting import Counting
-from paceline.parallel.tuning import Tuning
+from paceline.model.tuning import Tuning
 from paceline.spec.settings.sections import LoraSettings
 from tests.support.examples import unequal_documents
 from tests.support.training import ALONE, Rank, Setup

@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from paceline import api
+from paceline.algorithms.grpo import RECIPES, PolicyLoss
 from paceline.inference.options import Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.sampling import Draw, sample
 from paceline.inference.scheduler import Batch, Segment
 from paceline.measure.at_hand import cluster_at_hand
+from paceline.parallel.model import ParallelModel
 from paceline.planner.catalogue.clusters import load_cluster
-from paceline.planner.catalogue.models import find_shape
+from paceline.planner.catalogue.models import find_spec
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.rl.episodes import Episode, Group
-from paceline.rl.lesson import Lesson
-from paceline.rl.losses import RECIPES
+from paceline.run.resolve import resolve
+from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings, ModelSettings, RlSettings
-from paceline.train.job import prepare_job
-from paceline.train.log_probs import log_probs_of
 from paceline.train.trainer import Trainer
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.rehearsal import H100, launches_of, settings_for, write_config
@@ -137,17 +137,17 @@ def test_an_update_from_rewards_waits_once(tiny, objective):
             )
         gpu.start_counting()
         advantages = torch.tensor([[1.0, -1, 2, -2]], dtype=torch.float64)
-        lesson = Lesson([Group(0, None, episodes)], advantages, recipe, rl, 99, rank.world)
-        batch = rank.batcher(lesson.examples)
-        with rank.model.without_adapters():
-            reference = log_probs_of(rank.model, batch, rank.world)
-        result = lesson.teach(rank.model, rank.optimizer, batch, reference, 1e-3, lambda: None)
-    assert gpu.syncs == rl.passes and "kl" in result.metrics
+        (module := rank.module).add_reference()
+        loss = PolicyLoss([Group(0, None, episodes)], advantages, recipe, rl, module)
+        batch = module.batch(loss.examples)
+        loss.reference = module.log_probs(batch, reference=True)
+        results = [module.update(batch, loss) for _ in range(rl.passes)]
+    assert gpu.syncs == rl.passes and "kl" in results[-1].outputs
 
 
 @pytest.mark.parametrize(("model", "bits"), [("windowed", None), ("experts", 4)])
 def test_a_decoding_step_waits_only_for_its_tokens(tmp_path, model, bits):
-    _, shape = find_shape(ModelSettings(name=str(write_config(tmp_path, model))))
+    _, shape = find_spec(ModelSettings(name=str(write_config(tmp_path, model))))
     segments = [Segment([5], 20, [1, 2], None, True), Segment([6, 7, 8], 16, [3, 4], None, True)]
     allowed = torch.ones(shape.vocab_size, dtype=torch.bool).numpy()
     draws = [
@@ -173,12 +173,12 @@ def test_the_trainer_takes_its_steps_on_the_stand_in(tiny, tmp_path, monkeypatch
     }
     values = {"data__mixture": mixture, "training__precision": "bf16", "training__steps": 8}
     asked = settings(tiny(), "", tmp_path / "run", data__train=(), **values)
-    job = prepare_job(asked, load_cluster("1xh100"))
-    assert job.plan.cuda_graphs and not prepare_job(asked, cluster_at_hand(1, 1)).plan.cuda_graphs
-    monkeypatch.setattr("paceline.train.trainer.fill_with_first", lambda *_, **__: None)
+    run, here = (resolve(asked, x) for x in (load_cluster("1xh100"), cluster_at_hand(1, 1)))
+    assert run.plan.prediction.cuda_graphs and not here.plan.prediction.cuda_graphs
+    monkeypatch.setattr(ParallelModel, "load_initial_weights", lambda *_, **__: None)
     with rehearsing(H100) as gpu:
         with gpu.tracer.trusting():
-            trainer = Trainer(job, World(gpu.device), lambda: None)
+            trainer = Trainer(*run, World(gpu.device), Heartbeat())
         for _ in range(8):
             gpu.start_counting()
             assert "loss_long" in trainer.step() and gpu.syncs == 1

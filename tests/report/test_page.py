@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from paceline import api
-from paceline.diagnose.exhibits import Bars
 from paceline.diagnose.findings import Diagnosis, Recording
+from paceline.diagnose.panels import Bars
 from paceline.report.page import write_page
 from tests.support import recordings
 from tests.support.examples import write_chats

@@ -40,9 +40,9 @@ def test_without_a_lag_it_equals_together_even_if_workers_die_or_hang(terse, tmp
     values |= {"recovery__hang_timeout_s": 12}
     folder = RunFolder(tmp_path / "run")
     with running(rl_settings(terse, folder.path, **values), tmp_path) as process:
-        strike(process, folder, 2, "ray::_Actor", signal.SIGKILL)
-        strike(process, folder, 10, "ray::_Worker", signal.SIGKILL)
-        strike(process, folder, 20, "ray::_Actor", signal.SIGSTOP)
+        strike(process, folder, 2, "ray::Sampler", signal.SIGKILL)
+        strike(process, folder, 10, "ray::Trainer", signal.SIGKILL)
+        strike(process, folder, 20, "ray::Sampler", signal.SIGSTOP)
         assert process.wait(200) == 0, process.shown()
     assert [each["cause"] for each in folder.events("sampler_lost")] == ["died", "hung"]
     assert len(folder.events("worker_lost")) == 1

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from paceline.rl import losses
-from paceline.rl.figures import pass_at
+from paceline.algorithms import grpo
+from paceline.rl.metrics import pass_at
 from tests.support import oracle, rewards
 from tests.support.models import EOS
 from tests.support.post_training import rl_settings, trl_gradients, trl_trainer, watched
@@ -90,18 +90,18 @@ def test_losses_and_gradients_equal_trls(terse, tmp_path, kind, ours, theirs):
     assert step.get("kl", 1) > 1e-4
 
 
-@pytest.mark.parametrize("name", losses.RECIPES)
+@pytest.mark.parametrize("name", grpo.RECIPES)
 def test_a_missing_reward_moves_no_baseline(name):
     given = [[0.1] * 3, [1, NAN, NAN], [NAN] * 3, [1, 0, NAN]]
-    found = losses.advantages(torch.tensor(given, dtype=torch.float64), losses.RECIPES[name])
+    found = grpo.advantages(torch.tensor(given, dtype=torch.float64), grpo.RECIPES[name])
     high = {"dr_grpo": 0.5, "rloo": 1}.get(name, 0.5 / (0.5**0.5 + 1e-4))
     assert not found[:3].any() and found[3].tolist() == pytest.approx([high, -high, 0])
 
 
 def test_a_stale_sample_is_weighted_by_its_ratio_up_to_the_cap():
     log_probs = torch.tensor([0.3, 0.1, 0.9]).log().requires_grad_()
-    sampled, recipe = torch.full((3,), 0.2).log(), losses.RECIPES["grpo"]
-    losses.policy_loss(
+    sampled, recipe = torch.full((3,), 0.2).log(), grpo.RECIPES["grpo"]
+    grpo.policy_loss(
         log_probs, log_probs.detach(), sampled, None, torch.ones(3), recipe
     ).sum().backward()
     assert log_probs.grad.tolist() == pytest.approx([-1.5, -0.5, -2])
@@ -111,8 +111,8 @@ def test_the_overlong_penalty_equals_trls():
     from trl.rewards import get_soft_overlong_punishment
 
     theirs = get_soft_overlong_punishment(20, 8)([[0] * n for n in range(1, 21)])
-    assert (-losses.overlong_penalty(torch.arange(1, 21), 20, 8)).tolist() == pytest.approx(theirs)
-    assert not losses.overlong_penalty(torch.arange(1, 21), 20, 0).any()
+    assert (-grpo.overlong_penalty(torch.arange(1, 21), 20, 8)).tolist() == pytest.approx(theirs)
+    assert not grpo.overlong_penalty(torch.arange(1, 21), 20, 0).any()
 
 
 def test_flat_groups_can_be_left_out_of_the_average(terse, tmp_path):

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.api.checks import for_rl
-from paceline.data.loading.run_data import RunData
-from paceline.data.tokenization.questions import Prompt
+from paceline.data.loading.loader import load_data
+from paceline.data.tokenization.prompts import Prompt
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.environments import tool_calls
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.rewards import boxed_math, exact_match, final_number
-from paceline.rl.sampler import Sampled
+from paceline.rl.sampler import SampleOutput
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
 from paceline.spec.errors import UserError
@@ -30,7 +30,7 @@ PROMPT = Prompt([1], chat("Hi"), None, "Hi", False, "", "", {})
 
 
 def saying(text):
-    (episode := Episode([1])).take(Sampled([2], [0.0], True), text)
+    (episode := Episode([1])).take(SampleOutput(0, 1, [2], [0.0]), text)
     return episode
 
 
@@ -138,7 +138,7 @@ def test_numbers_in_latex_are_read_as_math_verify_reads_them(text, answer, is_ri
 def previewed(tmp_path, rows, **values):
     path, model = write_jsonl(tmp_path / "a.jsonl", rows), save_description(tmp_path / "model")
     asked = for_rl(settings(model, path, **{"rl__rewards": ["exact_match"]} | values))
-    return RunData(asked, locate_model(str(model), weights=False)).train.prompt(0)
+    return load_data(asked, locate_model(str(model), weights=False)).datasets.train.prompt(0)
 
 
 @pytest.mark.parametrize("named", [{}, {"completion": "reward_model"}])

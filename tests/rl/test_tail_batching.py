@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data.loading.order import ExampleOrder
-from paceline.rl.rollouts import Rollouts
+from paceline.rl.episode_runner import EpisodeRunner
 from paceline.rl.rounds import plan_round
-from paceline.rl.sampler import Report, Sampled
+from paceline.rl.sampler import SampleOutput
 from paceline.spec.settings.sections import RlSettings
 
 
@@ -34,7 +34,7 @@ class Erratic:
     def __init__(self, random):
         self.random, self.running, self.lengths = random, {}, {}
 
-    def advance(self, new, dropped):
+    def step(self, new, dropped):
         for each in new:
             self.running[each.number] = [0, 1 + each.seed % 9]
             self.lengths.setdefault(each.tokens[0], []).append(1 + each.seed % 9)
@@ -44,9 +44,8 @@ class Erratic:
         for number in self.random.sample([*self.running], -(-len(self.running) // 3)):
             self.running[number][0] += 1
             length, last = self.running[number]
-            done = Sampled([1] * length, [0.0] * length, True) if length == last else None
-            reports.append(Report(number, length, done))
-        for each in (x for x in reports if x.result):
+            reports.append(SampleOutput(number, length, [1] * length * (length == last)))
+        for each in (x for x in reports if x.tokens):
             del self.running[each.number]
         return reports
 
@@ -60,9 +59,9 @@ def scored(group, _):
 def test_the_shortest_groups_are_kept_in_whatever_order_they_end(needed, more, seed, random):
     turns = SimpleNamespace(opening=lambda prompt: [prompt], text=str)
     rollouts, sampler = (
-        Rollouts(RlSettings(), turns, SimpleNamespace(score=scored), 99),
+        EpisodeRunner(RlSettings(), turns, SimpleNamespace(score=scored), 99),
         Erratic(random),
     )
-    played = rollouts.play(sampler, {n: n for n in range(needed + more)}, needed, 2, seed, 1)
+    played = rollouts.run(sampler, {n: n for n in range(needed + more)}, needed, 2, seed, 1)
     shortest = sorted(sampler.lengths, key=lambda n: (max(sampler.lengths[n]), n))[:needed]
     assert [each.position for each in played.groups] == sorted(shortest) and not sampler.running

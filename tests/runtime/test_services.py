@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline.inference import team
+from paceline.inference import tensor_parallel
 from paceline.launch.faults import Fault, first_cause
 from paceline.launch.peers import Peers
 from paceline.launch.slurm_step import join_slurm_step
@@ -132,9 +132,9 @@ def test_an_engines_other_ranks_are_leaving_when_the_first_destroys_its_group(ti
     engine, destroy, seen = engine_for(tiny(), devices=2), dist.destroy_process_group, []
 
     def collective():
-        seen.append(engine._team._followers[0].stdin.closed)
+        seen.append(engine._workers._workers[0].connection.closed)
         destroy()
 
-    monkeypatch.setattr(team.dist, "destroy_process_group", collective)
+    monkeypatch.setattr(tensor_parallel.dist, "destroy_process_group", collective)
     engine.close()
     assert seen == [True]

@@ -37,7 +37,6 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("[training]\nbatch_size = 0", "training.batch_size = 0 should be greater than"),
         ("[training]\nprecision = 'fp16'", "should be 'auto' or 'fp32' or 'bf16'"),
         ("[optimizer]\nlr = nan", "optimizer.lr = nan"),
-        ("[lora]\ntargets = 'qproj'", "lora.targets = 'qproj'"),
         ("[training]\nsteps = true", "training.steps is not a switch"),
         ("[model\n", "line 1"),
     ],

@@ -21,13 +21,13 @@ CPUS["device"] |= {"memory_gib": 8, "memory_gb_per_s": 10}
 # Python imports sitecustomize as it starts. Steps are slow until the test says to hurry.
 _SITE = """
 import os, sys, time
-if "nursery" in " ".join(sys.orig_argv) or "default_worker" in " ".join(sys.orig_argv):
-    import paceline.train.trainer as module
-    real = module.Trainer._train_on
+if "runtime.process" in " ".join(sys.orig_argv) or "default_worker" in " ".join(sys.orig_argv):
+    import paceline.train.module as module
+    real = module.TrainModule.update
     def patched(*arguments):
         os.path.exists({hurry!r}) or time.sleep(1)
         return real(*arguments)
-    module.Trainer._train_on = patched
+    module.TrainModule.update = patched
 """
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from paceline import api
 from paceline.cli.main import main
 from paceline.launch.on_ray import node_environments
-from paceline.launch.ordering import Whereabouts, order_nodes
+from paceline.launch.ordering import Location, order_nodes
 from paceline.launch.slurm_step import first_host
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import assignments, parse_assignment
@@ -164,7 +164,7 @@ def test_nodes_that_recovered_or_that_no_probe_found_slow_are_not_left_out(tmp_p
 )
 def test_the_host_comes_first_and_each_switch_has_one_run_of_ranks(places, data):
     host = data.draw(st.integers(0, len(places) - 1))
-    nodes = [Whereabouts(n == host, [f"s{a}", f"l{a}{b}"]) for n, (a, b) in enumerate(places)]
+    nodes = [Location(n == host, [f"s{a}", f"l{a}{b}"]) for n, (a, b) in enumerate(places)]
     order = order_nodes(nodes)
     assert order[0] == host and sorted(order) == list(range(len(nodes)))
     for level in (0, 1):

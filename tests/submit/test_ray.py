@@ -31,13 +31,13 @@ def test_it_survives_a_worker_and_its_driver_and_resumes_after_a_cancel(ray, pro
     project.submit(ray, "ray")
     project.wait_for_steps(5)
     assert project.ask(ray)["state"] == "running"
-    ray.processes("ray::_Worker")[1].kill()
+    ray.processes("ray::Trainer")[1].kill()
     project.wait_until(lambda: project.folder.events("resumed"))
     ray.processes("ray::_Keeper")[0].kill()
     project.wait_until(lambda: len(project.folder.events("resumed")) == 2)
     project.ask(ray, "cancel")
     project.wait_until(lambda: project.ask(ray)["state"] == "cancelled")
-    assert project.folder.events("stopped") and not ray.processes("ray::_Worker")
+    assert project.folder.events("stopped") and not ray.processes("ray::Trainer")
 
     project.hurry()
     project.submit(ray, "ray")

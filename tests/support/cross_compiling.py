@@ -22,9 +22,9 @@ from paceline.kernels.gpu import (
     grouped,
     logits,
     norm,
-    packing,
     paged,
     qkv,
+    quantization,
     rope,
     routing,
 )
@@ -71,7 +71,7 @@ def launch_all(float8_types):
         logits.score_in_place(scores, ids, 1.0, cap)
     for bits in (4, 8):
         codes = rows(512 * bits, dtype=torch.uint8)
-        packing.unpack_rows(codes, rows(64), each[: 1 << bits], torch.bfloat16)
+        quantization.dequantize_rows(codes, rows(64), each[: 1 << bits], torch.bfloat16)
     for batch in (1, 256):
         paged.decode(q[:batch], rows(16, 2, 8, 128), ids, ids[:batch], ids[:batch], 0)
     for dtype in float8_types:

@@ -9,9 +9,9 @@ import torch
 
 from paceline import api
 from paceline.checkpoint.assemble import Assembly
-from paceline.rl.controller import Controller
+from paceline.rl.controller import RolloutController
 from paceline.spec.run.folder import RunFolder
-from paceline.train.trainer import Trainer
+from paceline.train.module import TrainModule
 from tests.support import oracle, training
 from tests.support.examples import chat, write_jsonl
 from tests.support.models import EOS, save_tokenizer
@@ -65,28 +65,28 @@ class Seen:
 
 @contextmanager
 def watching(out):
-    seen, train_on, experience = Seen(RunFolder(out)), Trainer._train_on, Controller.experience
+    seen, update, rollout = Seen(RunFolder(out)), TrainModule.update, RolloutController.rollout
 
-    def noting_updates(trainer, *arguments):
+    def noting_updates(module, *arguments):
         def note():
             wait()
-            weights = (held for held in trainer.model.weights() if not held[0].packing)
-            seen.weights.append(dict(Assembly(weights, trainer._world)))
-            seen.gradients.append(dict(Assembly(trainer.model.gradients(), trainer._world)))
+            weights = (held for held in module.model.weights() if not held[0].quantization)
+            seen.weights.append(dict(Assembly(weights, module.model.world)))
+            seen.gradients.append(dict(Assembly(module.model.gradients(), module.model.world)))
 
-        wait, trainer.optimizer.before_step = trainer.optimizer.before_step, note
+        wait, module.optimizer.before_step = module.optimizer.before_step, note
         try:
-            return train_on(trainer, *arguments)
+            return update(module, *arguments)
         finally:
-            trainer.optimizer.before_step = wait
+            module.optimizer.before_step = wait
 
     def noting_groups(*arguments):
-        seen.groups.append((found := experience(*arguments)).played.groups)
+        seen.groups.append((found := rollout(*arguments)).groups)
         return found
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_train_on", noting_updates)
-        patch.setattr(Controller, "experience", noting_groups)
+        patch.setattr(TrainModule, "update", noting_updates)
+        patch.setattr(RolloutController, "rollout", noting_groups)
         yield seen
 
 

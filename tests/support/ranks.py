@@ -16,7 +16,7 @@ from paceline.runtime.joining import join_world
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch._refs", "paceline.train.loop", "tests.support.training"]
+    ["pytest", "torch._dynamo", "torch._refs", "paceline.run.worker", "tests.support.training"]
 )
 
 

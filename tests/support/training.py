@@ -1,32 +1,30 @@
 """Build Paceline's model and take steps with it, on one rank or on each of several."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from paceline import api
 from paceline.checkpoint.assemble import Assembly
 from paceline.data.loading.batches import Batcher, MicroBatch
-from paceline.kernels.attention import PackedAttention
-from paceline.model.context import Context, rotation_for
+from paceline.model.causal_lm import ModelArgs
 from paceline.model.decoder import Decoder
-from paceline.model.foreign import ForeignModel
+from paceline.model.forward_batch import MatmulOptions
 from paceline.model.initialise import initialise
-from paceline.model.pieces import Piece, stacks, unstack
+from paceline.model.slices import stacks, unstack
+from paceline.model.tuning import Tuning
 from paceline.model.weight_files import WeightFiles
+from paceline.parallel.loss import CrossEntropy
 from paceline.parallel.model import ParallelModel
-from paceline.parallel.tuning import Tuning
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
 from paceline.planner.pipeline.stages import cut_stages
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
 from paceline.spec.model.source import locate_model
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings, ParallelSettings
-from paceline.train.objectives import next_token
+from paceline.train.module import TrainModule
 from paceline.train.optimizer import Optimizer
-from paceline.train.step import train_step
 
 ALONE = World(torch.device("cpu"))
 
@@ -48,46 +46,43 @@ class Setup:
 class Rank:
     def __init__(self, world, setup, fills=True):
         self.world, self.source = world, locate_model(str(setup.folder), weights=True)
-        shape = self.source.architecture
+        spec, weights = self.source.spec, WeightFiles(self.source)
         parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
-        layout, self.setup = given_layout(parallel, world.size, shape), setup
-        stages = cut_stages([1] * shape.n_layers, 1, layout.pp * parallel.chunks)
-        is_own = isinstance(shape, Architecture)
-        self.model = ParallelModel(
-            shape if is_own else ForeignModel(self.source, setup.dtype, None),
-            setup.dtype,
-            setup.lora,
-            world,
-            parallel,
-            stages,
-            setup.tuning,
-        )
-        if is_own and fills:
-            self.model.fill(lambda piece, into: into.fill_(torch.nan))  # nothing may stay unloaded
+        layout, self.setup = given_layout(parallel, world.size, spec), setup
+        stages = cut_stages([1] * spec.n_layers, 1, layout.pp * parallel.chunks)
+        args = ModelArgs(spec, setup.dtype, setup.lora, self.source, weights)
+        args = replace(args, balances_experts=bool(setup.balance_weight))
+        self.model = ParallelModel(args, world, parallel, stages, setup.tuning)
+        if spec.is_native and fills:
+            self.model.fill(lambda shard, into: into.fill_(torch.nan))  # nothing may stay unloaded
             self.model.fill(_first_values(self.source, setup.from_scratch))
-        self.batcher = Batcher(FlopCounter(shape, setup.lora), setup.budget, layout, world.rank)
+        self.batcher = Batcher(FlopCounter(spec, setup.lora), setup.budget, layout, world.rank)
         self.optimizer = Optimizer(self.model.trained, setup.optimizer, setup.offload)
 
-    def objective(self, batch):
-        return next_token(batch, self.setup.balance_weight)
+    @property
+    def module(self):
+        return TrainModule(self.model, self.batcher, self.optimizer)
+
+    def loss(self, batch):
+        return CrossEntropy(batch, self.setup.balance_weight)
 
     def gradients(self, examples):
         """The loss, the gradient's norm and, on rank 0, every gradient by its name."""
         batch = self.batcher(examples)
-        loss = self.model.forward_backward(batch.micro_batches, self.objective(batch)).loss
+        loss = self.model.forward_backward(batch, self.loss(batch)).loss
         norm = self.model.gradient_norm()
         gradients = dict(Assembly(self.model.gradients(), self.world))
         self.model.zero_grad()
         return loss.item(), norm.item(), gradients
 
-    def step(self, examples, lr=1e-3, objective=None):
-        batch = self.batcher(examples)
-        objective = objective or self.objective(batch)
-        return train_step(self.model, self.optimizer, batch, objective, lr)
+    def step(self, examples, lr=1e-3, loss=None):
+        module = self.module
+        module.lr, batch = lr, module.batch(examples)
+        return module.update(batch, loss or self.loss(batch))
 
     def weights(self):
-        unpacked = (held for held in self.model.weights() if not held[0].packing)
-        return dict(Assembly(unpacked, self.world))
+        exact = (held for held in self.model.weights() if not held[0].quantization)
+        return dict(Assembly(exact, self.world))
 
     def state(self):
         moments = [each.clone() for pair in self.optimizer.moments.values() for each in pair]
@@ -98,13 +93,13 @@ def _first_values(source, from_scratch):
     """Unlike a real run's, these adapters start with a B that is not zero."""
     files = WeightFiles(source)
 
-    def write(piece, into):
-        if piece.is_adapter:
-            initialise(Piece(piece.name, piece.full_shape, piece.region, "normal"), into, 0, 0.1)
+    def write(shard, into):
+        if shard.param.is_adapter:
+            initialise(replace(shard, param=shard.param._replace(role="matrix")), into, 0, 0.1)
         elif from_scratch:
-            initialise(piece, into, 0, 0.02)
+            initialise(shard, into, 0, 0.02)
         else:
-            files.read(piece, into)
+            files.read(shard, into)
 
     return write
 
@@ -112,18 +107,16 @@ def _first_values(source, from_scratch):
 def logits(folder, examples, dtype=torch.float32, lora=None):
     """Of all the examples, packed into one run of tokens."""
     source, batch = locate_model(str(folder), weights=True), MicroBatch.pack(examples)
-    decoder = Decoder(source.architecture, dtype, lora or LoraSettings()).to_empty(device="cpu")
+    decoder = Decoder(ModelArgs(source.spec, dtype, lora or LoraSettings()))
+    decoder.allocate(ALONE.device)
     write = _first_values(source, from_scratch=False)
-    for parameter, pieces in stacks(decoder):
-        for held in unstack(pieces, parameter.detach().fill_(torch.nan)):
+    for parameter, slices in stacks(decoder):
+        for held in unstack(slices, parameter.detach().fill_(torch.nan)):
             write(*held)
-    rotation = rotation_for(source.architecture.rope, batch.lengths, ALONE.device)
-    attention = PackedAttention(batch.lengths, ALONE.device)
-    context = Context(
-        rotation, attention, lambda hidden, head: hidden.float() @ head.weight.float().T
-    )
     with torch.no_grad():
-        return decoder(torch.from_numpy(batch.tokens), context)
+        inputs = decoder.prepare(batch, MatmulOptions(), None, is_static=False)
+        hidden = decoder(torch.from_numpy(batch.tokens), inputs)
+        return hidden.float() @ decoder.output_layer().weight.float().T
 
 
 def settings(model, data, out="", **values):

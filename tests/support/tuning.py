@@ -1,4 +1,4 @@
-"""What the tests of recomputation, float8 and packed weights share."""
+"""What the tests of recomputation, float8 and quantized weights share."""
 
 import shutil
 from unittest import mock
@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from paceline.kernels.packing import LEVELS as PACKED_LEVELS
-from paceline.parallel.inputs import Inputs
+from paceline.kernels.quantization import LEVELS as QUANTIZED_LEVELS
+from paceline.parallel.loss import LossHead
 from tests.support import oracle
 
 LEVELS = ["norms", "feed_forward", "block"]
@@ -44,7 +44,7 @@ def whole_error(actual, expected):
 
 def nearest_levels(matrix, bits):
     """By trying each level of each block."""
-    levels, blocks = torch.tensor(PACKED_LEVELS[bits], device=matrix.device), []
+    levels, blocks = torch.tensor(QUANTIZED_LEVELS[bits], device=matrix.device), []
     for block in matrix.split(64, 1):
         options = block.abs().amax(1, keepdim=True).bfloat16() * levels
         blocks.append(options.gather(1, (block[..., None] - options[:, None]).abs().argmin(2)))
@@ -67,13 +67,13 @@ def rounded_copy(folder, into, bits):
     return into
 
 
-def packed_oracle(rank, folder):
+def quantized_oracle(rank, folder):
     """PEFT on the rounded weights, with the adapters that `rank` has."""
     from peft import LoraConfig, get_peft_model
 
     lora, ours = rank.setup.lora, rank.weights()
     base = oracle.load(rounded_copy(rank.setup.folder, folder, lora.base_bits))
-    targets = list(rank.source.architecture.adaptable)
+    targets = list(rank.source.spec.lora_targets)
     model = get_peft_model(
         base, LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
     )
@@ -85,13 +85,14 @@ def packed_oracle(rank, folder):
 
 def kept_bytes(rank, examples):
     """What is allocated between the first block's start and the loss, and not freed."""
-    first, loss = rank.model._parts[0].blocks[0], Inputs._loss
+    first, loss = rank.model.stages[0].blocks[0], LossHead.__call__
     kinds = [torch.profiler.ProfilerActivity.CPU]
     profiler = torch.profiler.profile(activities=kinds, profile_memory=True)
     rank.gradients(examples)  # anything that is made only once
+    held = []  # the profiler counts the freeing of an older tensor only by chance
     with (
-        first.register_forward_pre_hook(lambda *_: profiler.start()),
-        mock.patch.object(Inputs, "_loss", lambda *given: profiler.stop() or loss(*given)),
+        first.register_forward_pre_hook(lambda _, inputs: held.append(inputs) or profiler.start()),
+        mock.patch.object(LossHead, "__call__", lambda *given: profiler.stop() or loss(*given)),
     ):
         rank.gradients(examples)
     events = profiler.profiler.kineto_results.events()

@@ -190,12 +190,12 @@ def contexts(batch):
     """For each target, its id and all the tokens that it is predicted from."""
     parts, found = np.split(batch.tokens, np.cumsum(batch.lengths)), []
     for number, part in enumerate(parts[:-1]):
-        before = parts[batch.parents[number]].tolist() if number in batch.parents else []
+        before = parts[batch.prefixes[number]].tolist() if number in batch.prefixes else []
         found += [before + part[: n + 1].tolist() for n in range(len(part))]
     return [(found[row], x) for row, x in zip(batch.target_rows, batch.target_ids, strict=True)]
 
 
 @given(st.lists(alternatives(), max_size=3))
 def test_forking_changes_no_targets_context(examples):
-    forked = MicroBatch.pack([each.forked() for each in examples], multiple=4)
+    forked = MicroBatch.pack([each.with_shared_prefix() for each in examples], multiple=4)
     assert contexts(forked) == contexts(MicroBatch.pack(examples))

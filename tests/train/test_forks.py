@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from paceline import api
+from paceline.algorithms.sft import Sft
 from paceline.cli.main import main
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import load_data
 from paceline.spec.run.folder import RunFolder
-from paceline.train.rewinding import SpikeWatch
+from paceline.train.callbacks.rewind import SpikeWatch
 from paceline.train.trainer import Trainer
 from tests.support import training
 from tests.support.examples import write_chats, write_jsonl
@@ -118,13 +119,13 @@ def test_a_run_goes_round_a_batch_that_wrecks_it_and_its_settings_repeat_that(
     values = {"training__steps": 40, "training__batch_size": 2, "data__seq_len": 16}
     values |= {"optimizer__lr": 0.001, "checkpoint__every": 6, "recovery__rewinds": 2}
     settings, real = training.settings(tiny(), data, tmp_path / "run", **values), Trainer.step
-    bad = RunData(settings, training.locate_model(str(tiny()), weights=False)).indices(24)
+    bad = load_data(settings, training.locate_model(str(tiny()), weights=False)).sampler.indices(24)
 
     def step(trainer, *arguments):
         metrics = real(trainer, *arguments)
-        if trainer._job.data.indices(metrics["step"]) == bad:
+        if trainer.data.sampler.indices(metrics["step"]) == bad:
             with torch.no_grad():
-                [*trainer.model.trained][-1].mul_(-3)
+                [*trainer.module.model.trained][-1].mul_(-3)
         return metrics
 
     monkeypatch.setattr(Trainer, "step", step)
@@ -140,7 +141,7 @@ def test_a_run_goes_round_a_batch_that_wrecks_it_and_its_settings_repeat_that(
 
 def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tiny, tmp_path, monkeypatch):
     losses = {0: 0.1, 2: 3.0, 4: 1.0, 6: 2.0, 8: float("nan"), 10: 1.5}
-    monkeypatch.setattr(Trainer, "evaluate", lambda self: {"loss": losses[self.progress.step]})
+    monkeypatch.setattr(Sft, "evaluate", lambda _, step: {"loss": losses[step]})
     values = {"training__steps": 10, "training__eval_every": 2, "data__holdout": 0.2}
     values |= {"checkpoint__keep_best": True, "checkpoint__keep": 1, "checkpoint__every": 3}
     settings = training.settings(

@@ -13,8 +13,8 @@ from paceline.planner.pipeline.simulator import StageTimes
 from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
-from paceline.train.saving import Saver
-from paceline.train.trainer import Trainer
+from paceline.train.checkpoints import Checkpoints
+from paceline.train.module import TrainModule
 from tests.support import oracle
 from tests.support.examples import unequal_documents, write_chats
 from tests.support.ports import free_port
@@ -30,7 +30,7 @@ def phases_with_a_late_rank(world, setups):
     for setup in setups:
         rank = Rank(world, setup)
         rank.step(unequal_documents())
-        part = rank.model._parts[0].blocks[0].attention.qkv
+        part = rank.model.stages[0].blocks[0].attention.qkv
         if world.rank == 1:
             part.register_forward_pre_hook(lambda *_: time.sleep(NAP_S))
             part.register_full_backward_pre_hook(lambda *_: time.sleep(NAP_S))
@@ -70,7 +70,7 @@ def gradients_after_reshaping(world, setups):
     results = []
     for setup in setups:
         rank = Rank(world, setup)
-        stages = (StageTimes(1, 1, 1),) * 2 * len(rank.model._parts)
+        stages = (StageTimes(1, 1, 1),) * 2 * len(rank.model.stages)
         for timing in (Timing(stages, (2, 2), 3), None):
             rank.model.reschedule(timing)
             results.append(rank.gradients(unequal_documents())[2])
@@ -87,7 +87,7 @@ def test_a_schedule_that_is_made_anew_changes_no_gradient(tiny):
 
 def test_garbage_is_collected_on_schedule_and_the_phases_are_served(tiny, tmp_path, monkeypatch):
     port = free_port()
-    pages, train_on = [], Trainer._train_on
+    pages, train_on = [], TrainModule.update
 
     def scraping(*arguments):
         assert not gc.isenabled()
@@ -95,7 +95,7 @@ def test_garbage_is_collected_on_schedule_and_the_phases_are_served(tiny, tmp_pa
         pages.append(direct.open(f"http://127.0.0.1:{port}/metrics", timeout=9).read().decode())
         return train_on(*arguments)
 
-    monkeypatch.setattr(Trainer, "_train_on", scraping)
+    monkeypatch.setattr(TrainModule, "update", scraping)
     data, values = (
         write_chats(tmp_path / "a.jsonl"),
         {"training__steps": 3, "output__prometheus": port},
@@ -129,14 +129,16 @@ def test_garbage_is_collected_on_schedule_and_the_phases_are_served(tiny, tmp_pa
 def test_slow_steps_raise_an_alarm_unless_a_save_is_under_way(
     tiny, tmp_path, monkeypatch, is_saving
 ):
-    train_on, steps = Trainer._train_on, []
+    train_on, steps = TrainModule.update, []
 
     def napping(*arguments):
         steps.append(time.sleep(NAP_S * (4 if len(steps) >= 14 else 1)))
         return train_on(*arguments)
 
-    monkeypatch.setattr(Trainer, "_train_on", napping)
-    monkeypatch.setattr(Saver, "is_saving", property(lambda _: is_saving and len(steps) >= 14))
+    monkeypatch.setattr(TrainModule, "update", napping)
+    monkeypatch.setattr(
+        Checkpoints, "is_saving", property(lambda _: is_saving and len(steps) >= 14)
+    )
     # Enough healthy steps that one stall of the machine among them does not pass for its noise.
     values = {"training__steps": 22, "training__batch_size": 12}
     run = train(tiny(), write_chats(tmp_path / "a.jsonl"), tmp_path / "run", **values)

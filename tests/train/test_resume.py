@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from paceline import api
 from paceline.cli.main import main
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import DataLoader
 from paceline.model.decoder import Decoder
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.lock import claim
@@ -155,9 +155,11 @@ def test_a_change_to_the_maths_is_named_and_needs_consent(job, run, tmp_path):
 
 
 def test_with_another_batch_size_it_goes_on_with_the_examples_that_were_next(job, monkeypatch):
-    seen, real = [], RunData.step
+    seen, real = [], DataLoader.step
     monkeypatch.setattr(
-        RunData, "step", lambda data, n: seen.extend(data.order.examples(n)) or real(data, n)
+        DataLoader,
+        "step",
+        lambda data, n: seen.extend(data.sampler.order.examples(n)) or real(data, n),
     )
     unbroken(job)
     expected, seen[:] = seen[:], []

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.data.loading.run_data import RunData
-from paceline.diagnose.exhibits import Lines
+from paceline.data.loading.loader import load_data
+from paceline.diagnose.panels import Lines
 from paceline.report.charts import figure
 from paceline.spec.model.source import locate_model
 from paceline.spec.run.folder import RunFolder
@@ -66,9 +66,11 @@ def test_logged_values_do_not_depend_on_ranks_or_micro_batches(tiny, chats, tmp_
     results = on_ranks(4, train_here, settings(tiny(), chats, tmp_path / "ranks", **values))
     assert all(result == results[0] for result in results)
 
-    held = RunData(settings(tiny(), values["data__eval"]), locate_model(str(tiny()), weights=False))
+    held = load_data(
+        settings(tiny(), values["data__eval"]), locate_model(str(tiny()), weights=False)
+    )
     first, last = (
-        oracle.loss(oracle.load(model), list(held.train)).item()
+        oracle.loss(oracle.load(model), list(held.datasets.train)).item()
         for model in (tiny(), whole.model_dir)
     )
     for folder in (whole, split, RunFolder(tmp_path / "ranks")):
@@ -87,7 +89,7 @@ def test_from_scratch_the_loss_follows_a_plain_transformers_loop(tiny, shared, t
     values |= {"training__steps": steps, "optimizer__weight_decay": 0}
     run = train(tiny(), text, tmp_path / "run", **values)
 
-    data = RunData(settings(tiny(), text, **values), locate_model(str(tiny()), weights=False))
+    data = load_data(settings(tiny(), text, **values), locate_model(str(tiny()), weights=False))
     model, losses = oracle.load(start.model_dir), []
     adamw = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
     for step, rate in enumerate(column(run, "lr"), 1):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from paceline import api
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import load_data
 from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import write_chats
@@ -94,9 +94,9 @@ def test_a_merged_qlora_is_the_model_that_was_trained(tiny, data, tmp_path):
         *map(oracle.load, (merged.model_dir, exported)),
     ]
     _, examples = next(
-        RunData(settings(tiny(), data, **values), locate_model(str(tiny()), weights=True)).held_out(
-            99
-        )
+        load_data(
+            settings(tiny(), data, **values), locate_model(str(tiny()), weights=True)
+        ).datasets.held_out(99)
     )
     for model in models:
         assert oracle.loss(model, examples).item() == pytest.approx(

@@ -3,11 +3,9 @@ import math
 import pytest
 import torch
 
-from paceline.data.loading.batches import Batch, MicroBatch
-from paceline.kernels.logits import Scores
-from paceline.parallel.inputs import Objective
+from paceline.data.loading.batches import Batch
+from paceline.parallel.loss import CrossEntropy, Loss
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
-from paceline.train.objectives import next_token
 from paceline.train.optimizer import Optimizer
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
@@ -36,22 +34,24 @@ def test_steps_equal_transformers_with_torch_adamw_and_clipping(tiny):
 
 def test_every_target_weighs_the_same_whatever_its_micro_batch():
     batches = [torch.tensor([-4.0]), torch.full((9,), -1.0)]
-    token_loss = next_token(Batch([], tokens=12, targets=10, flops=0)).token_loss(
-        MicroBatch.pack([])
-    )
-    assert sum(token_loss(Scores(x, x), slice(None)).sum() for x in batches) == pytest.approx(1.3)
+    loss = CrossEntropy(Batch([], tokens=12, targets=10, flops=0))
+    assert sum(loss(each, None).sum() for each in batches) == pytest.approx(1.3)
 
 
 def skipped_steps(world, setup):
     rank = Rank(world, setup)
     rank.step(unequal_documents())
     before = rank.state()
-    scale = math.inf if world.rank == world.size - 1 else 1.0
+
+    class Scaled(Loss):
+        def __call__(self, log_probs, index):
+            return log_probs * (math.inf if world.rank == world.size - 1 else 1.0)
+
     results = [
         rank.step([document(9, prompt=9), document(4, prompt=4)]),
         rank.step(
             unequal_documents(),
-            objective=Objective(lambda _: lambda scores, _: scale * scores.log_probs),
+            loss=Scaled(),
         ),
     ]
     assert all(map(torch.equal, before, rank.state())) and rank.optimizer.steps == 1
@@ -74,7 +74,7 @@ def test_nan_at_a_position_without_a_target_leaves_the_loss(tiny):
     expected = rank.gradients([example])[0]
 
     def poison(module, inputs, output):
-        is_last_norm = getattr(module, "pieces", {}).get("weight", [None])[0]
+        is_last_norm = getattr(module, "slices", {}).get("weight", [None])[0]
         if is_last_norm and is_last_norm.name == "model.norm.weight":
             return output[0].index_fill(0, torch.arange(4), torch.nan), output[1]
         return None
@@ -97,8 +97,8 @@ def test_small_updates_reach_weights_that_were_loaded_from_bf16(tiny):
 def test_lora_keeps_frozen_weights_in_16_bits_and_trains_only_its_targets(tiny):
     lora = LoraSettings(rank=2, targets=("q_proj", "v_proj"))
     rank = Rank(ALONE, Setup(tiny(), lora, dtype=torch.bfloat16))
-    for piece, values in rank.model.weights():
-        assert values.dtype == (torch.float32 if piece.is_adapter else torch.bfloat16)
+    for shard, values in rank.model.weights():
+        assert values.dtype == (torch.float32 if shard.param.is_adapter else torch.bfloat16)
     before = rank.weights()
     rank.step(unequal_documents())
     changed = {name for name, each in rank.weights().items() if not each.equal(before[name])}

@@ -3,7 +3,6 @@
 from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.storage import is_url, open_storage
 from paceline.planner.layouts import given_layout, require_sampler_fits
-from paceline.spec.any_config import ForeignShape
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of
@@ -20,15 +19,15 @@ def check(settings: RunSettings) -> ModelSource:
     from paceline.data.tokenization.changed_model import open_model
 
     source = open_model(settings, weights=False)
-    require_consistent(settings, source.architecture)
+    require_consistent(settings, source.spec)
     workers = workers_here(settings, 1) * settings.parallel.node_range[1]
-    given_layout(settings.parallel, workers, source.architecture)
+    given_layout(settings.parallel, workers, source.spec)
     if settings.parallel.devices or settings.parallel.layout != "auto":
-        require_sampler_fits(settings, workers, source.architecture)
-    if isinstance(source.architecture, ForeignShape):
-        from paceline.model.foreign_files import true_to_size
+        require_sampler_fits(settings, workers, source.spec)
+    if not source.spec.is_native:
+        from paceline.model.hf.loading import true_to_size
 
-        true_to_size(source.architecture, source.name, source.config)
+        true_to_size(source.spec, source.name, source.config)
     digest_of(settings.rl)
     return source
 
@@ -57,8 +56,8 @@ def require_inputs(settings: RunSettings, needs_output: bool) -> None:
 
 
 def for_rl(settings: RunSettings) -> RunSettings:
-    if settings.training.objective == "dpo":
-        raise UserError("--objective dpo is for `paceline train`.")
+    if settings.training.rows == "pairs":
+        raise UserError(f"--objective {settings.training.objective} is for `paceline train`.")
     return (
         settings if settings.training.is_rl else override(settings, {"training.objective": "grpo"})
     )

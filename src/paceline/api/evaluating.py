@@ -29,7 +29,7 @@ def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalRe
     random `training.steps` batches of it. With `data.holdout`, it is on all that is held out.
     """
     data, training = settings.data, settings.training
-    if settings.rl.rewards or training.objective != "next_token":
+    if settings.rl.rewards or training.rows != "replies":
         what = "rl.rewards" if settings.rl.rewards else f"--objective {training.objective}"
         raise UserError(
             f"`paceline eval` measures the loss on the next token, and cannot use {what}. "

@@ -40,17 +40,15 @@ def prepare(run: str, out: str, shard: int = 0, shards: int = 1) -> str:
 @environment.task(cache="disable")
 def fingerprint(run: str) -> str:
     """A digest of the data, the weights and the rewards. A cache sees only their names in `run`."""
-    from paceline.data.loading.run_data import RunData
+    from paceline.data.loading.loader import load_data
     from paceline.data.tokenization.changed_model import open_model
     from paceline.model.weight_files import WeightFiles
     from paceline.spec.functions import digest_of
 
     settings = _settings(run)
     source = open_model(settings, weights=False)
-    data, has_files = (
-        RunData(settings, source),
-        not (source.revision or settings.model.from_scratch),
-    )
+    data = load_data(settings, source).datasets
+    has_files = not (source.revision or settings.model.from_scratch)
     weights = WeightFiles(source).digest() if has_files else source.revision
     return (
         f"{data.train.digest} {data.eval and data.eval.digest} {weights} {digest_of(settings.rl)}"

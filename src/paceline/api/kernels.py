@@ -7,7 +7,7 @@ model = kernels.fuse_loss(AutoModelForCausalLM.from_pretrained(name))
 
 from paceline.kernels.functional import add_rms_norm, geglu, rms_norm, rope, swiglu
 from paceline.kernels.functional_loss import cross_entropy, linear_cross_entropy, linear_log_probs
-from paceline.model.foreign_head import fuse_loss
+from paceline.model.hf.fused_loss import fuse_loss
 
 __all__ = [
     "add_rms_norm",

@@ -12,10 +12,9 @@ from paceline.measure.finished_runs import cluster_of, with_measured_factors
 from paceline.measure.nccl_tests import with_measured_link
 from paceline.measure.records import Profile
 from paceline.planner.catalogue.clusters import load_cluster
-from paceline.planner.catalogue.models import find_shape
-from paceline.planner.cost.matrices import count_parameters
+from paceline.planner.catalogue.models import find_spec
 from paceline.planner.cost.memory import GIB
-from paceline.spec.architecture import Architecture
+from paceline.planner.cost.weights import count_parameters
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
@@ -88,30 +87,33 @@ def profile(module: "nn.Module", /, *inputs: Any, **named_inputs: Any) -> Profil
 def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profile:
     """Profile Paceline's decoder, or its first few `layers`, on one example of `data.seq_len`.
 
-    The weights are made up, so none are downloaded.
+    The weights are synthetic, so none are downloaded.
     """
-    name, shape = find_shape(settings.model)
-    if not isinstance(shape, Architecture):
+    name, spec = find_spec(settings.model)
+    if not spec.is_native:
         raise UserError(
             f"Paceline's decoder does not implement {name}. api.profile takes any module."
         )
-    require_consistent(settings, shape)
+    require_consistent(settings, spec)
     training = settings.training
     is_plain = training.precision != "fp8" and training.recompute in ("auto", "none")
     if not is_plain or training.compile or settings.lora.base_bits:
-        raise UserError("profile times the blocks without fp8, recomputing, compiling or packing.")
+        raise UserError(
+            "profile times the blocks without fp8, recomputing, compiling or quantizing."
+        )
     if layers is not None:
-        if not 1 <= layers <= shape.n_layers:
-            raise UserError(f"--layers must be from 1 to {shape.n_layers}.")
-        shape = dataclasses.replace(shape, n_layers=layers, windows=shape.windows[:layers])
+        if not 1 <= layers <= spec.n_layers:
+            raise UserError(f"--layers must be from 1 to {spec.n_layers}.")
+        spec = dataclasses.replace(spec, layers=spec.layers[:layers])
 
     from paceline.measure.at_hand import cluster_at_hand
+    from paceline.measure.dummy_model import DummyModel
     from paceline.measure.profile import profile_module
-    from paceline.measure.specimen import specimen
+    from paceline.model.causal_lm import ModelArgs
     from paceline.runtime.backend import DTYPES, backend_of
     from paceline.runtime.joining import join_world
 
-    needed = count_parameters(shape) * (4 if settings.lora.rank else 12) / GIB
+    needed = count_parameters(spec) * (4 if settings.lora.rank else 12) / GIB
     if needed > 0.8 * (memory := cluster_at_hand(1, 1).device.memory_gib):
         raise UserError(
             f"The model needs {needed:,.0f} GiB here, and the device has {memory:,.0f}. "
@@ -121,5 +123,5 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
         asked = training.precision
         dtype = DTYPES[backend_of(world.device).fastest_precision if asked == "auto" else asked]
         tokens = settings.data.seq_len or _PROFILED_TOKENS
-        decoder, inputs = specimen(shape, dtype, settings.lora, tokens, world.device)
-        return profile_module(decoder, lambda: decoder(*inputs), dtype)
+        model = DummyModel(ModelArgs(spec, dtype, settings.lora), tokens, world.device)
+        return profile_module(model.decoder, model.loss, dtype)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from paceline.planner import catalogue
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.framework import Framework
-from paceline.planner.catalogue.models import find_config, shape_of
+from paceline.planner.catalogue.models import find_config
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.matrices import count_parameters
+from paceline.planner.cost.weights import count_parameters
 from paceline.planner.layouts import require_sampler_fits
 from paceline.planner.plans import PlanReport, make_plan
 from paceline.planner.search import Space, best_strategies
@@ -20,18 +20,17 @@ from paceline.planner.serving import ServingReport, serving_plan
 from paceline.planner.sizing import fewest_devices, has_room, remedies
 from paceline.planner.table import RowPrediction, read_runs
 from paceline.planner.workload import Examples, own_workload
-from paceline.spec.any_config import ForeignShape, read_shape, trainable_shape
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, require_extra, suggest
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.source import spec_of
 from paceline.spec.settings.consistency import require_suits_step, require_trainable
 from paceline.spec.settings.run_file import override
 from paceline.spec.settings.sections import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, RunSettings
-from paceline.spec.shape import Shape
 
 if TYPE_CHECKING:
-    from paceline.data.loading.run_data import RunData
+    from paceline.data.loading.loader import DataLoader
 
 _MOST_ASSUMED_BATCH_TOKENS = 1 << 24  # Llama 3's largest
 
@@ -77,7 +76,7 @@ def plan(
         notices.append(f"No --batch-size was given, so this assumes {assumed:,}.")
     report = PlanReport(
         model=settings.model.name,
-        parameters=count_parameters(question.shape),
+        parameters=count_parameters(question.spec),
         framework=model.workload.framework.name,
         precision=model.workload.precision,
         batch_size=examples.batch_size,
@@ -125,7 +124,7 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
         override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0}), "megatron", None
     )
     model, most = question.costs(1), question.devices or question.cluster.domain
-    sizes = [tp for tp in range(1, min(most, 64) + 1) if question.shape.n_heads % tp == 0]
+    sizes = [tp for tp in range(1, min(most, 64) + 1) if question.spec.heads % tp == 0]
     widths = dict.fromkeys((8 * model.workload.value_bytes, 8, 4))
     plans = [serving_plan(model, tp, bits, new_tokens) for bits in widths for tp in sizes]
     name = question.settings.model.name
@@ -152,7 +151,7 @@ class Question:
         self._traits = catalogue.framework(framework) or Framework(framework)
         is_ours = self._traits.name == "paceline"
         name, config = find_config(settings.model)
-        self.shape = self._shape_of(name, config, is_ours)
+        self.spec = self._spec_of(name, config, is_ours)
         self.cluster, self.devices = _cluster(settings)
         if price is not None:
             self.cluster = self.cluster.model_copy(update={"price_per_hour": price})
@@ -171,14 +170,20 @@ class Question:
             raise UserError(
                 f"Tiles, offloaded activations and graphs are not planned for {framework}."
             )
-        (require_trainable if is_ours else require_suits_step)(self.settings, self.shape)
+        (require_trainable if is_ours else require_suits_step)(self.settings, self.spec)
         if is_ours and self.devices:
-            require_sampler_fits(self.settings, self.devices, self.shape)
-        context = getattr(self.shape, "max_positions", 1 << 30)
+            require_sampler_fits(self.settings, self.devices, self.spec)
+        context = self.spec.max_positions
         self.seq_len = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context)
         self.data = self._read_data(needs_data) if settings.data.patterns else None
-        self.seq_len = self.data.seq_len if self.data else self.seq_len
-        self._examples = self.data.describe() if self.data else None
+        self._examples = None
+        if self.data:
+            from paceline.data.loading.statistics import describe
+
+            self.seq_len, self._examples = (
+                self.data.datasets.seq_len,
+                describe(self.data, self.settings),
+            )
 
     def costs(self, devices: int) -> CostModel:
         group = self.settings.examples_per_row
@@ -188,48 +193,46 @@ class Question:
         examples = self._examples or Examples.uniform(group * batch_size, self.seq_len)
         if self.settings.training.rows == "pairs" and not self._examples:
             examples = Examples(batch_size, 2 * self.seq_len, 2 * self.seq_len, self.seq_len)
-        workload = own_workload(self.settings, self.shape, examples)
+        workload = own_workload(self.settings, self.spec, examples)
         if self._traits.name != "paceline":
             workload = dataclasses.replace(workload, framework=self._traits)
         return CostModel(workload, self.cluster)
 
     def run_tokens(self, examples: Examples) -> float | None:
         training = self.settings.training
-        steps = self.data.order.steps if self.data else training.steps
+        steps = self.data.sampler.steps if self.data else training.steps
         return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
-    def _shape_of(self, name: str, config: dict[str, Any], is_ours: bool) -> Shape:
+    def _spec_of(self, name: str, config: dict[str, Any], is_ours: bool) -> ModelSpec:
         """As `train` would run it, or as another framework with layers of its own would."""
-        shape = shape_of(name, config, trainable_shape if is_ours else read_shape)
-        if isinstance(shape, Architecture):
-            return shape
+        spec = spec_of(name, config, only_to_plan=not is_ours)
+        if spec.is_native:
+            return spec
         if is_ours:
             self.notices.append(
                 "Paceline trains this model on transformers' modules, with dp and fsdp only. "
                 "--framework megatron plans it with the other dimensions."
             )
         if "hub" in config:  # the catalogue's, whose count is known to be right
-            return shape
+            return spec
         require_extra("transformers", "Counting this model's parameters")
-        from paceline.model.foreign_files import true_to_size
+        from paceline.model.hf.loading import true_to_size
 
-        if isinstance(shape, ForeignShape):
-            return true_to_size(shape, name, config)
-        own = ForeignShape(**vars(shape), family=str(config.get("model_type")), max_positions=0)
         try:
-            sized = true_to_size(own, name, config)
+            return true_to_size(spec, name, config)
         except (UserError, KeyError):
+            if is_ours:
+                raise
             self.notices.append(
                 "transformers does not know this architecture, so every layer is taken for "
                 "attention and a feed-forward layer or experts. Check the number of parameters."
             )
-            return shape
-        return Shape(**{key: getattr(sized, key) for key in vars(shape)})
+            return spec
 
-    def _read_data(self, is_needed: bool) -> "RunData | None":
+    def _read_data(self, is_needed: bool) -> "DataLoader | None":
         """Rows that `train` would refuse are refused here too."""
         from paceline.data.files.readers import find_sources
-        from paceline.data.loading.run_data import RunData
+        from paceline.data.loading.loader import load_data
         from paceline.data.store.prepared import is_prepared
         from paceline.data.tokenization.changed_model import open_model
         from paceline.data.tokenization.tokenizer import Tokenizer
@@ -244,7 +247,7 @@ class Question:
                 raise
             self.notices.append(f"Examples are taken to be full, as the data is unread: {error}")
             return None
-        return RunData(self.settings, source)
+        return load_data(self.settings, source)
 
 
 def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:

@@ -11,10 +11,10 @@ import psutil
 from paceline.api.checks import as_meant, require_inputs
 from paceline.data.files.readers import find_sources
 from paceline.data.store.cache import require_examples
-from paceline.data.store.parts import cut_into_parts
-from paceline.data.store.prepared import go_on_in, is_prepared, recipe_for
+from paceline.data.store.parts import split_into_parts
+from paceline.data.store.prepared import is_prepared, recipe_for, resume_preparing
 from paceline.data.store.preparing import write_parts
-from paceline.data.store.store import Reading, Store
+from paceline.data.store.store import Preprocessor, Store
 from paceline.data.tokenization.changed_model import open_model
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
@@ -60,7 +60,10 @@ def prepare(
         raise UserError(
             "--out is a folder, which training maps into memory. Only --data takes a URL."
         )
-    reading, root = Reading(settings, open_model(settings, weights=False)), Path(out).expanduser()
+    reading, root = (
+        Preprocessor(settings, open_model(settings, weights=False)),
+        Path(out).expanduser(),
+    )
     try:
         return [
             _prepare(Store(root.absolute() / name), each.data, reading, shard, cores or _cores())
@@ -71,12 +74,16 @@ def prepare(
 
 
 def _prepare(
-    store: Store, patterns: tuple[str, ...], reading: Reading, shard: tuple[int, int], cores: int
+    store: Store,
+    patterns: tuple[str, ...],
+    reading: Preprocessor,
+    shard: tuple[int, int],
+    cores: int,
 ) -> PrepareResult:
     if done := next(filter(is_prepared, patterns), None):
         raise UserError(f"{done} is prepared already. Give it to `paceline train` as --data.")
     sources, passed = find_sources(patterns)
-    parts = cut_into_parts(sources, reading.settings.data.encoding)
+    parts = split_into_parts(sources, reading.settings.data.encoding)
     recipe = recipe_for(patterns, sources, parts, reading)
     _begin(store, recipe)
     mine = store.undone(parts[shard[0] :: shard[1]])
@@ -111,7 +118,7 @@ def _begin(store: Store, recipe: dict[str, object]) -> None:
     if not held:
         store.begin(recipe)
     elif store.recipe_file.exists():
-        go_on_in(store, recipe)
+        resume_preparing(store, recipe)
     else:
         raise UserError(
             f"--out {store.folder} is not empty (it holds {held[0].name}). Choose a new folder."

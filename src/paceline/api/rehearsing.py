@@ -1,10 +1,8 @@
 """Count a training step for a GPU that is not here."""
 
 from paceline.api.planning import Question
-from paceline.planner.plans import make_plan
-from paceline.planner.search import Space, best_strategies
+from paceline.planner.run_plan import RunPlan
 from paceline.rehearsal.records import StepProfile
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.settings.consistency import require_consistent
 from paceline.spec.settings.run_file import override
@@ -24,23 +22,24 @@ def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
         raise UserError(f"profile rehearses the eager step of `paceline train`, and not {which}.")
     size = settings.training.batch_size or DEFAULT_BATCH_SIZE
     question = Question(override(settings, {"training.batch_size": size}), needs_data=True)
-    shape, gpu, devices = question.shape, question.cluster.device, question.devices or 1
+    spec, gpu, devices = question.spec, question.cluster.device, question.devices or 1
     if gpu.kind != "gpu":
         raise UserError(f"{gpu.name} is not a GPU. Without --cluster, profile times this machine.")
-    if not isinstance(shape, Architecture):
+    if not spec.is_native:
         raise UserError(
             f"Paceline's decoder does not implement {settings.model.name}, and a model on "
             "transformers' modules cannot be rehearsed."
         )
     if not 0 <= rank < devices:
         raise UserError(f"--rank must be from 0 to {devices - 1:,}.")
-    require_consistent(question.settings, shape)
-    costs = question.costs(devices)
-    plan = make_plan(costs, best_strategies(Space(costs, devices, question.settings), 1)[0])
-    settings = override(question.settings, plan.settings | {"data.seq_len": question.seq_len})
+    require_consistent(question.settings, spec)
+    plan = RunPlan.best([question.costs(devices)], devices, question.settings)
+    settings = override(
+        question.settings, plan.prediction.settings | {"data.seq_len": question.seq_len}
+    )
 
     from paceline.rehearsal.step import full_examples, rehearse_step, require_short_enough
 
-    require_short_enough(settings, shape, plan)
+    require_short_enough(settings, spec, plan.prediction)
     examples = question.data.step(1) if question.data else full_examples(settings, size)
-    return rehearse_step(settings, costs, plan, examples, rank)
+    return rehearse_step(settings, plan, examples, rank)

@@ -10,7 +10,7 @@ from pathlib import Path
 from paceline.api.checks import as_meant, check, check_places, require_inputs
 from paceline.api.planning import plan
 from paceline.data.files.readers import find_sources
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import load_data
 from paceline.data.tokenization.changed_model import open_model
 from paceline.planner.catalogue.clusters import load_cluster, load_site
 from paceline.planner.plans import Plan, PlanReport
@@ -26,8 +26,8 @@ from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import assignments, override, values_of
 from paceline.spec.settings.sections import RunSettings
 from paceline.submit import jobs
-from paceline.submit.jobs import JobStatus, SentJob
-from paceline.submit.order import Order
+from paceline.submit.job_spec import JobSpec
+from paceline.submit.jobs import JobStatus, SubmittedJob
 from paceline.submit.slow_nodes import slow_nodes
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def submit(
     saving_s = _SAVED_BYTES * report.parameters / bytes_per_s
     own_gib = _HOST_GIB if cluster.device.kind == "gpu" else best.peak_memory_gib
     trained = 0 if settings.lora.rank else report.parameters
-    order = Order(
+    order = JobSpec(
         name=jobs.next_name(folder),
         arguments=["rl" if settings.training.is_rl else "train", *flags],
         out=settings.output.dir,
@@ -113,7 +113,7 @@ def submit_prepare(
         update={x: getattr(site, x).model_copy(update=changes[x]) for x in changes}
     )
     out, flags = settings.output.dir, _flags(settings)
-    order = Order(
+    order = JobSpec(
         name=jobs.next_name(RunFolder.at(out)),
         arguments=["prepare", *flags, f"--out={out}"],
         out=out,
@@ -154,7 +154,7 @@ def _at_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, S
     return override(settings, {"parallel.cluster": name}), cluster, site
 
 
-def _send(order: Order, to: Target, best: Plan | None, dry_run: bool) -> SubmitResult:
+def _send(order: JobSpec, to: Target, best: Plan | None, dry_run: bool) -> SubmitResult:
     sent = jobs.scheduler_for(to).render(order)
     job = None if dry_run else jobs.send(order, to)
     return SubmitResult(order.folder.path, to, job, order.all_nodes, best, sent)
@@ -164,8 +164,8 @@ def _flags(settings: RunSettings) -> list[str]:
     return [f"--set={each}" for each in assignments(settings)]
 
 
-def _job(run: str | os.PathLike[str]) -> SentJob:
-    return SentJob(RunFolder.at(run))
+def _job(run: str | os.PathLike[str]) -> SubmittedJob:
+    return SubmittedJob(RunFolder.at(run))
 
 
 def _require_suits(settings: RunSettings, to: Target, site: Site) -> None:
@@ -198,7 +198,7 @@ def _planned(
     source = check(settings)
     if sees_files:  # or else the plan makes do without
         check_places(settings)
-        RunData(settings, source)
+        load_data(settings, source)
     for each in settings.rl.rewards:
         built_in(each)
     if (

@@ -1,7 +1,5 @@
 """Train, and preview what would be trained on."""
 
-import time
-
 from paceline.api.checks import check, check_places, for_rl, require_inputs
 from paceline.api.running import run_training
 from paceline.spec.errors import UserError
@@ -12,15 +10,15 @@ from paceline.spec.settings.sections import RunSettings
 
 def preview(settings: RunSettings, samples: int = 3) -> Preview:
     """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
+    from paceline.data.loading.loader import load_data, notices_of
     from paceline.data.loading.preview import preview_data
-    from paceline.data.loading.run_data import RunData
     from paceline.rl.preview import with_rewards
 
     require_inputs(settings, needs_output=False)
     source = check(settings)
     check_places(settings)
-    data = RunData(settings, source)
-    found = preview_data(data, data.tokenizer, data.notices, samples, settings.training.rows)
+    data = load_data(settings, source)
+    found = preview_data(data, notices_of(data, settings, source), samples, settings.training.rows)
     return with_rewards(found, settings.rl, data) if settings.training.is_rl else found
 
 
@@ -31,12 +29,9 @@ def preview_rl(settings: RunSettings, samples: int = 3) -> Preview:
 
 def rl(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
     """Reinforcement learning from `settings.rl.rewards`. In all else it is like `train`."""
-    settings, began = for_rl(settings), time.time()
+    settings = for_rl(settings)
     require_inputs(settings, needs_output=True)
-
-    from paceline.rl.loop import PolicyTrainer
-
-    return run_training(PolicyTrainer, settings, accept_changes, began)
+    return run_training(settings, accept_changes)
 
 
 def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult:
@@ -51,12 +46,6 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
     once it has saved after SIGTERM or Ctrl-C.
     """
     require_inputs(settings, needs_output=True)
-    began = time.time()
     if settings.training.is_rl:
         raise UserError(f"--objective {settings.training.objective} is for `paceline rl`.")
-
-    from paceline.train.preferences import PreferenceTrainer
-    from paceline.train.trainer import Trainer
-
-    kind = PreferenceTrainer if settings.training.objective == "dpo" else Trainer
-    return run_training(kind, settings, accept_changes, began)
+    return run_training(settings, accept_changes)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.merging import Tensors
-from paceline.model.foreign_files import empty_model, stays_in_fp32
+from paceline.model.hf.loading import empty_model, stays_in_fp32
 from paceline.model.weight_files import WeightFiles
 
 

@@ -14,11 +14,12 @@ from paceline.checkpoint.assemble import Assembly
 from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.tensor_files import write_file, write_sharded
 from paceline.model.adapter_base import AdapterBase
-from paceline.model.pieces import NEW_ROWS, Held
+from paceline.model.slices import LocalSlice
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import RunError
+from paceline.spec.families import is_native
+from paceline.spec.model.params import TOKEN_ROWS
 from paceline.spec.model.source import ADAPTER_WEIGHTS, ModelSource
 from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.text_files import read_json_object
@@ -38,14 +39,14 @@ class Description:
     def of(
         cls, source: ModelSource, chat_template: str | None = None, stop_ids: Collection[int] = ()
     ) -> "Description":
-        files = source.files()
-        shape = source.architecture
-        rope = shape.rope.to_config() if isinstance(shape, Architecture) else {}
+        files, spec = source.files(), source.spec
+        # Every version of transformers reads the older spelling of RoPE, which so stays as it is.
+        rope = spec.rope.to_config() if spec.rope and "rope_parameters" in source.config else {}
         files["config.json"] = _json(source.config | rope)
         if chat_template is not None:
             files["chat_template.jinja"] = chat_template.encode()
-        new = shape.new_tokens if isinstance(shape, Architecture) else range(0)
-        return cls(source.name, source.revision, files | _with_stop_tokens(source, stop_ids), new)
+        files |= _with_stop_tokens(source, stop_ids)
+        return cls(source.name, source.revision, files, spec.new_tokens)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Origin:
 
 
 def export(
-    weights: Iterable[Held],
+    weights: Iterable[LocalSlice],
     world: World,
     folder: Path,
     description: Description,
@@ -67,7 +68,7 @@ def export(
     origin: Origin,
 ) -> None:
     """All ranks call this, and rank 0 writes."""
-    assembly = Assembly((w for w in weights if w[0].is_adapter or not lora.rank), world)
+    assembly = Assembly((w for w in weights if w[0].param.is_adapter or not lora.rank), world)
     if world.rank:
         list(assembly)
     else:
@@ -131,7 +132,7 @@ def _write_model(
     dtypes = dict.fromkeys(tensors.shapes, dtype)
     if isinstance(tensors, Merged) and dtype == torch.float32:  # or else rounding was asked for
         dtypes |= tensors.untouched
-    if not has_own_decoder(config):
+    if not is_native(config):
         tensors = published = AsPublished(tensors, origin.trained, config, origin.weights, dtype)
         dtypes = published.dtypes
     write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtypes)
@@ -147,7 +148,7 @@ def _write_adapter(
     values = (tensor for _, tensor in tensors)
     dtypes, base = dict.fromkeys(shapes, torch.float32), AdapterBase(origin.digest, lora.base_bits)
     write_file(folder / ADAPTER_WEIGHTS, shapes, values, dtypes, base.metadata)
-    tables = [name.removesuffix(NEW_ROWS).split(".")[-1] for name in shapes if NEW_ROWS in name]
+    tables = [name.removesuffix(TOKEN_ROWS).split(".")[-1] for name in shapes if TOKEN_ROWS in name]
     new = {name: [*lora.token_rows(description.new_tokens)] for name in tables}
     return _json(
         {

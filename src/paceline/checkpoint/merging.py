@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline.model.pieces import NEW_ROWS
-from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
-from paceline.spec.architecture import Architecture
+from paceline.model.slices import TensorSlice
+from paceline.model.weight_files import WeightFiles, other_base
+from paceline.spec.model.params import TOKEN_ROWS
 from paceline.spec.settings.sections import LoraSettings
 
 
@@ -20,21 +20,24 @@ class Tensors(Protocol):
 
 
 class Merged:
-    """The base's tensors with the adapters added. A base that was packed is rounded alike here."""
+    """The base's tensors with the adapters added. A quantized base is rounded alike."""
 
     def __init__(
         self, adapters: Tensors, base: WeightFiles, digest: str, lora: LoraSettings
     ) -> None:
-        shape = base.model.architecture
-        if not isinstance(shape, Architecture) or base.digest() != digest:
+        spec = base.model.spec
+        if not spec.is_native or base.digest() != digest:
             raise other_base(base.model.name)
-        self._pieces = sorted(whole_pieces(shape, lora.base_bits), key=lambda piece: piece.name)
+        params = sorted(spec.params.values())
+        self._slices = [TensorSlice.whole(each).quantized(lora.base_bits) for each in params]
         self._adapters, self._base, self._scale = adapters, base, lora.scale
-        self._adapted = {name.partition(".lora_")[0] + ".weight" for name in adapters.shapes}
-        self._token_rows = [*lora.token_rows(shape.new_tokens)]
-        self.shapes = {piece.name: piece.full_shape for piece in self._pieces}
-        changed = self._adapted | {x.removesuffix(NEW_ROWS) + ".weight" for x in adapters.shapes}
-        changed |= {piece.name for piece in self._pieces if piece.packing}
+        self._token_rows = [*lora.token_rows(spec.new_tokens)]
+        self._adapted = {
+            x.name for x in params if len(x.shape) == 2 and x.lora(1)[0].name in adapters.shapes
+        }
+        self._with_rows = {x.name for x in params if x.module + TOKEN_ROWS in adapters.shapes}
+        self.shapes = {each.name: each.shape for each in params}
+        changed = self._adapted | self._with_rows | {x.name for x in self._slices if x.quantization}
         self.untouched = {
             name: dtype
             for name, dtype in base.dtypes.items()
@@ -44,11 +47,11 @@ class Merged:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         adapters = (tensor for _, tensor in self._adapters)
-        for piece in self._pieces:
-            whole = self._base.read_rounded(piece)
-            if piece.name in self._adapted:
+        for shard in self._slices:
+            whole = self._base.read_rounded(shard)
+            if shard.name in self._adapted:
                 a, b = next(adapters), next(adapters)
                 whole.addmm_(b, a, alpha=self._scale)
-            elif piece.name.removesuffix(".weight") + NEW_ROWS in self._adapters.shapes:
+            elif shard.name in self._with_rows:
                 whole[self._token_rows] = next(adapters)
-            yield piece.name, whole
+            yield shard.name, whole

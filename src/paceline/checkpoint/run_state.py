@@ -8,14 +8,14 @@ from pydantic import BaseModel
 from paceline.checkpoint.export import Description
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.storage import place_name
-from paceline.data.loading.place import Place
+from paceline.data.loading.sampler import DataPosition
 from paceline.spec.credentials import redacted
 from paceline.spec.settings.sections import RunSettings
 
 _MODEL_FILES = "model/"
 
 
-class Progress(Place, frozen=True):
+class Progress(DataPosition, frozen=True):
     """The schedule and the order of the examples are functions of these."""
 
     optimizer_steps: int = 0

@@ -16,10 +16,10 @@ from paceline.checkpoint.merging import Tensors
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import RunState, model_files
 from paceline.data.tokenization.changed_model import open_model
-from paceline.model.weight_files import WeightFiles, whole_pieces
+from paceline.model.weight_files import WeightFiles
 from paceline.runtime.backend import DTYPES
-from paceline.spec.architecture import Architecture, has_own_decoder
 from paceline.spec.errors import UserError
+from paceline.spec.families import is_native
 from paceline.spec.model.source import ModelSource, locate_model
 from paceline.spec.settings.run_file import override
 from paceline.spec.settings.sections import LoraSettings, Precision, RunSettings
@@ -35,11 +35,11 @@ def export_checkpoint(
     if merge and not lora.rank:
         raise UserError(f"--merge is for adapters, and {checkpoint.name} holds a whole model.")
     if state is None:
-        description = _describe_foreign(checkpoint, tensors, model)
+        description = _describe_own_loop(checkpoint, tensors, model)
         return write_folder(folder, tensors, description, lora, DTYPES[dtype or "fp32"], Origin())
     settings, described = state.settings, model_files(checkpoint)
     config = json.loads(described["config.json"])
-    if model and not lora.rank and has_own_decoder(config):
+    if model and not lora.rank and is_native(config):
         raise UserError(f"{checkpoint.name} holds its whole model, so it takes no --model.")
 
     base = (model, None) if model else (settings.model.name, settings.model.revision)
@@ -49,7 +49,7 @@ def export_checkpoint(
         files = WeightFiles(open_base(settings, *base))
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
-    elif not (has_own_decoder(config) or settings.model.from_scratch):
+    elif not (is_native(config) or settings.model.from_scratch):
         files = _source_files(*base, digest, is_needed=bool(model) or _promises_more(config))
     assert settings.output.dtype != "auto"
     description = Description(*base, described, _new_ids(described, settings.model.new_tokens))
@@ -101,19 +101,19 @@ def _new_ids(files: Mapping[str, bytes], tokens: Sequence[str]) -> range:
     return range(first, first + len(tokens))
 
 
-def _describe_foreign(checkpoint: Checkpoint, tensors: Tensors, model: str | None) -> Description:
+def _describe_own_loop(checkpoint: Checkpoint, tensors: Tensors, model: str | None) -> Description:
     if model is None:
         raise UserError(
             f"{checkpoint.name} has no config or tokenizer, as `paceline train` did not save it. "
             "Name the model that has them with --model."
         )
     source = locate_model(model, weights=False)
-    if not isinstance(source.architecture, Architecture):
+    if not source.spec.is_native:
         raise UserError(
-            f"Paceline cannot tell which tensors a {source.architecture.family} model needs, "
+            f"Paceline cannot tell which tensors a {source.spec.family} model needs, "
             "so it exports one only from its own runs."
         )
-    wanted = {piece.name: piece.full_shape for piece in whole_pieces(source.architecture)}
+    wanted = {name: each.shape for name, each in source.spec.params.items()}
     if unlike := sorted(wanted.items() - tensors.shapes.items()):
         name, shape = unlike[0]
         raise UserError(f"{model} has a {name} of shape {shape}, and {checkpoint.name} has not.")

@@ -31,7 +31,7 @@ class Writer:
             return False
         holdings = world.collect(held)
         plan = world.agree(lambda: plan_records(holdings))
-        self._held, self._contents, self.records = held, _Contents(plan), world.deal(plan)
+        self._held, self._contents, self.records = held, _Contents(plan), world.scatter(plan)
         return True
 
     def write(self, step: int, tensors: Sequence[Tensor]) -> list[str]:

@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print(diagnosis: "api.Diagnosis") -> None:
-    from paceline.diagnose.exhibits import Table
     from paceline.diagnose.findings import KINDS, recordings_of
+    from paceline.diagnose.panels import Table
 
     recordings, findings = recordings_of(diagnosis), diagnosis.findings
     for place, each in enumerate(findings[:_MAX_FINDINGS], 1):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from paceline.diagnose.exhibits import Panel, Span
+from paceline.diagnose.panels import Panel, Span
 from paceline.spec.units import duration
 
 MIN_SHARE = 0.02

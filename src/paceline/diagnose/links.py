@@ -1,7 +1,7 @@
 """Analyse the output of nccl-tests."""
 
-from paceline.diagnose.exhibits import Lines
 from paceline.diagnose.findings import Recording
+from paceline.diagnose.panels import Lines
 from paceline.spec.cluster.nccl_output import Row
 from paceline.spec.units import duration, scaled
 

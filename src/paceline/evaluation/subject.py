@@ -1,6 +1,6 @@
 """Find what is to be evaluated, and load it into a model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -12,19 +12,15 @@ from paceline.checkpoint.run_state import RunState, model_files
 from paceline.checkpoint.stored_model import open_base
 from paceline.data.tokenization.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
-from paceline.kernels.packing import Packing
 from paceline.model.adapter_base import AdapterBase
-from paceline.model.pieces import Piece
-from paceline.model.weight_files import WeightFiles, other_base, whole_pieces
+from paceline.model.slices import TensorSlice
+from paceline.model.weight_files import WeightFiles, other_base
 from paceline.parallel.model import ParallelModel
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.model.source import locate_with_adapter
 from paceline.spec.settings.run_file import FIELDS, override, values_of
 from paceline.spec.settings.sections import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
-from paceline.train.building import fill_with_first
-from paceline.train.job import Job
-from paceline.train.saving import weight_parts
+from paceline.train.module import TrainModule
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Subject:
     """What is evaluated: the model in the settings, with any checkpoint or adapter over it."""
 
     settings: RunSettings
-    """Of a job that has such a model."""
+    """The settings of a run that has such a model."""
     checkpoint: Checkpoint | None = None
     adapter: AdapterFile | None = None
 
@@ -49,13 +45,13 @@ class Subject:
         if settings.model.revision:
             return cls(settings)
         base, folder = locate_with_adapter(name)
-        if folder is None or not isinstance(base.architecture, Architecture):
+        if folder is None or not base.spec.is_native:
             return cls(settings)
         AdapterBase.of(folder).require(base)
         values = {"model.name": base.name, "model.revision": base.revision}
         if (template := folder / "chat_template.jinja").is_file():
             values["model.chat_template"] = settings.model.chat_template or str(template)
-        return cls(override(settings, values), adapter=open_adapter(folder, base.architecture))
+        return cls(override(settings, values), adapter=open_adapter(folder, base.spec))
 
     @classmethod
     def _stored(cls, settings: RunSettings, checkpoint: Checkpoint) -> "Subject":
@@ -91,36 +87,31 @@ class Subject:
             values["model.chat_template"] = str(described / "chat_template.jinja")
         return cls(override(settings, values), checkpoint)
 
-    def load(self, model: ParallelModel, job: Job) -> None:
+    def load(self, module: TrainModule) -> None:
+        model = module.model
         if self.adapter:
-            self._load_merged(model, job, self.adapter)
-        elif isinstance(job.source.architecture, Architecture):
-            fill_with_first(model, job, only_frozen=self.checkpoint is not None)
+            self._load_merged(model, self.adapter)
+        elif not model.stages[0].is_loaded:
+            model.load_initial_weights(only_frozen=self.checkpoint is not None)
         try:
             if self.checkpoint:
-                self.checkpoint.read(weight_parts(model))
+                self.checkpoint.read(module.state_dict())
         except CheckpointError as error:
             raise UserError(str(error)) from None
 
-    def _load_merged(self, model: ParallelModel, job: Job, adapter: AdapterFile) -> None:
-        tensors, shape = load_file(adapter.path), job.source.architecture
-        assert isinstance(shape, Architecture)
-        bits = AdapterBase.of(adapter.path.parent).bits
-        rounded = {each.name for each in whole_pieces(shape, bits) if each.packing}
+    def _load_merged(self, model: ParallelModel, adapter: AdapterFile) -> None:
+        tensors, bits = load_file(adapter.path), AdapterBase.of(adapter.path.parent).bits
 
-        def write(piece: Piece, into: Tensor) -> None:
-            assert job.weights is not None
-            if bits and piece.name in rounded:
-                held = piece.region[1]
-                piece = replace(piece, packing=Packing(bits, held.start, len(held)))
-            whole = job.weights.read_rounded(piece)
-            if piece.name in adapter.layers:
-                (a, b, scale), (rows, columns) = adapter.layers[piece.name], piece.index
+        def write(shard: TensorSlice, into: Tensor) -> None:
+            assert model.args.weights is not None
+            whole = model.args.weights.read_rounded(shard.quantized(bits))
+            if shard.name in adapter.layers:
+                (a, b, scale), (rows, columns) = adapter.layers[shard.name], shard.index
                 whole.addmm_(tensors[b][rows].float(), tensors[a][:, columns].float(), alpha=scale)
-            if own := adapter.rows.get(piece.name.removesuffix(".weight")):
+            if own := adapter.rows.get(shard.param.module):
                 for token, row in zip(own.ids, tensors[own.tensor], strict=True):
-                    if token in piece.region[0]:
-                        whole[token - piece.region[0].start] = row[piece.index[1]]
+                    if token in shard.region[0]:
+                        whole[token - shard.region[0].start] = row[shard.index[1]]
             into.copy_(whole)
 
         model.fill(write)

@@ -8,19 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from paceline.algorithms.sft import losses_on
 from paceline.data.loading.example import Example
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import DataLoader
 from paceline.evaluation.subject import Subject
+from paceline.run.resolve import resolve
+from paceline.run.resume import cluster_for
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RunSettings
-from paceline.train.building import build
-from paceline.train.held_out import losses_on, ticking
-from paceline.train.job import prepare_job
-from paceline.train.start import cluster_for
+from paceline.train.module import TrainModule
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +60,19 @@ def evaluate(
     if len({*world.gather(subject.checkpoint and subject.checkpoint.step)}) > 1:
         raise UserError("The run has just saved. Give the command again, or name a --step.")
     cluster = world.agree_on_first(lambda: cluster_for(settings, world.size, world.node_size))
-    job = world.agree(lambda: prepare_job(subject.settings, cluster, is_training=False))
-    for notice in () if world.rank else job.data.train.notices:
+    resolved, inputs, plan = world.agree(
+        lambda: resolve(subject.settings, cluster, is_training=False)
+    )
+    data, args = inputs.data, inputs.model_args(resolved)
+    for notice in () if world.rank else data.datasets.train.notices:
         logger.warning("%s", notice)
-    is_frozen = isinstance(job.source.architecture, Architecture) and not job.settings.lora.rank
-    model, batcher, _ = build(job, world, is_frozen)
-    world.agree(lambda: subject.load(model, job))
-    data = job.data
-    batches = data.held_out(data.order.batch_size) if data.held_out_size else _batches(data, world)
-    found = losses_on(model, batcher, ticking(batches, partial(heart.expect, 1, PATIENCE_S)))
+    args = dataclasses.replace(args, is_frozen=args.spec.is_native and not args.lora.rank)
+    module = world.agree(lambda: TrainModule.build(args, resolved, plan, world, trains=False))
+    world.agree(lambda: subject.load(module))
+    batches = _batches(data, world)
+    if data.datasets.held_out_size:
+        batches = data.datasets.held_out(data.sampler.batch_size)
+    found = losses_on(module, batches, partial(heart.expect, 1, PATIENCE_S))
     if not math.isfinite(found.loss):
         raise RunError(
             f"The loss of {settings.model.name} is {found.loss}. Its weights may have diverged."
@@ -80,13 +83,13 @@ def evaluate(
     return EvalResult(settings.model.name, step, *counts, found.loss, perplexity, found.by_source)
 
 
-def _batches(data: RunData, world: World) -> Iterator[tuple[str, list[Example]]]:
+def _batches(data: DataLoader, world: World) -> Iterator[tuple[str, list[Example]]]:
     said = time.monotonic()
-    for step in range(1, data.order.steps + 1):
+    for step in range(1, data.sampler.steps + 1):
         examples, start = data.step(step), 0
-        for name, count in (data.counts(step) or {"": len(examples)}).items():
+        for name, count in (data.sampler.counts(step) or {"": len(examples)}).items():
             if count:
                 yield name, examples[start : (start := start + count)]
         if world.rank == 0 and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-            logger.info("batch %d/%d", step, data.order.steps)
+            logger.info("batch %d/%d", step, data.sampler.steps)
             said = time.monotonic()

@@ -7,10 +7,10 @@ import numpy as np
 
 from paceline.data.loading.partition import shares_for
 from paceline.health.change_points import Floats
+from paceline.health.layer_split import split_layers_by_speed
 from paceline.health.links import Pair
 from paceline.health.phases import Phases
 from paceline.health.policy import FREE_PRICE_S, MoveLayers, Option, Rebalance, Reschedule
-from paceline.health.recutting import cut_for_speeds
 from paceline.planner.pipeline.adapting import Timing, adapted, best_timing
 from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
@@ -21,7 +21,7 @@ _MIN_SPEED, _NEGLIGIBLE_SHARE = 0.1, 0.03
 
 
 @dataclass(frozen=True)
-class Step:
+class StepTimes:
     """One training step's measured times and its size."""
 
     seconds: float
@@ -37,7 +37,11 @@ class Step:
 
 
 def rebalancing(
-    step: Step, layout: Layout, factors: Floats, now: tuple[float, ...] | None, tries_even: bool
+    step: StepTimes,
+    layout: Layout,
+    factors: Floats,
+    now: tuple[float, ...] | None,
+    tries_even: bool,
 ) -> list[Option]:
     """Estimate the gain from splitting the batch by the data-parallel ranks' speeds.
 
@@ -78,7 +82,7 @@ class PipelineState:
 
 
 def stage_times(
-    step: Step, state: PipelineState, ranks: int, stages: Sequence[range], is_even: bool
+    step: StepTimes, state: PipelineState, ranks: int, stages: Sequence[range], is_even: bool
 ) -> list[StageTimes]:
     """Predict the stage times of any split of the layers, at each rank's latest speed.
 
@@ -106,7 +110,7 @@ def transfers(seconds: Mapping[Pair, float], layout: Layout) -> list[float]:
 
 
 def reshaping(
-    step: Step,
+    step: StepTimes,
     state: PipelineState,
     transfers_s: Sequence[float],
     factors: Floats,
@@ -165,13 +169,13 @@ def _resplit(state: PipelineState, factors: Floats, count: int) -> tuple[range, 
     ranks = len(factors)
     for power in (1, 0.5, 0.25):
         speeds = [float(factors[stage % ranks]) ** -power for stage in range(count)]
-        stages = cut_for_speeds(state.layer_costs, state.head_cost, speeds)
+        stages = split_layers_by_speed(state.layer_costs, state.head_cost, speeds)
         if all(sum(map(len, stages[rank::ranks])) <= state.most_layers for rank in range(ranks)):
             return tuple(stages)
     return state.stages
 
 
-def healthy_seconds(step: Step, factors: Floats, groups: int, share_left: float) -> float:
+def healthy_seconds(step: StepTimes, factors: Floats, groups: int, share_left: float) -> float:
     """Return the busy time if no rank were slow and `share_left` of the ranks did all the work."""
     phases = step.phases
     paces = np.where(phases.work > 0, phases.paced_s / factors / np.maximum(phases.work, 1), np.inf)

@@ -33,13 +33,13 @@ class MoveLayers:
 
 
 @dataclass(frozen=True)
-class LeaveOut:
+class ExcludeNode:
     node: int
     flops_per_s: float = 0.0
     """The rate its devices must reach for the node to return, or 0 if no probe showed the fault."""
 
 
-Response = Rebalance | Reschedule | MoveLayers | LeaveOut
+Response = Rebalance | Reschedule | MoveLayers | ExcludeNode
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,9 @@ class Policy:
 
 def _account(option: Option) -> object:
     """Return the key under which an option's losses add up. Each node has its own."""
-    return option.response.node if isinstance(option.response, LeaveOut) else type(option.response)
+    return (
+        option.response.node if isinstance(option.response, ExcludeNode) else type(option.response)
+    )
 
 
 def _gain(option: Option, step_s: float) -> float:

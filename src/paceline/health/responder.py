@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paceline.health import options, policy
-from paceline.health.findings import SLOW_FACTOR
-from paceline.health.options import PipelineState, Step
-from paceline.health.policy import LeaveOut, MoveLayers, Option, Rebalance, Reschedule, Response
-from paceline.health.watch import EventLogger, Watch
+from paceline.health.monitor import EventLogger, HealthMonitor
+from paceline.health.options import PipelineState, StepTimes
+from paceline.health.policy import ExcludeNode, MoveLayers, Option, Rebalance, Reschedule, Response
+from paceline.health.probe_results import SLOW_FACTOR
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.units import named
 
@@ -31,7 +31,7 @@ class Prices(NamedTuple):
 class Responder:
     def __init__(
         self,
-        watch: Watch,
+        watch: HealthMonitor,
         report: EventLogger,
         pipeline: PipelineState | None,
         prices: Callable[[], Prices],
@@ -52,7 +52,7 @@ class Responder:
         # Only an even split can show a full recovery, so it is tried from time to time.
         self._uneven_steps, self._trial_after, self._is_trying = 0, _STEPS_BETWEEN_TRIALS[0], False
 
-    def respond(self, number: int, step: Step) -> Response | None:
+    def respond(self, number: int, step: StepTimes) -> Response | None:
         self._paces.append(step.seconds / float(step.phases.work.sum()))
         if len(self._paces) == _STEPS_TO_MEASURE:
             self.measure(number)
@@ -95,13 +95,13 @@ class Responder:
             facts |= {"expected_gain": event["expected_gain"], "measured_gain": round(gain, 3)}
             self._report("gain_measured", None, facts | {"steps": len(self._paces)})
 
-    def _options(self, step: Step) -> list[Option]:
+    def _options(self, step: StepTimes) -> list[Option]:
         """Return the possible responses, the cheapest first."""
         layout, factors = self._watch.layout, self._watch.detector.factors
         found = options.rebalancing(step, layout, factors, self._speeds or None, self._is_trying)
         return [*found, *self._reshaping(step), *self._leaving_out(step)]
 
-    def _reshaping(self, step: Step) -> list[Option]:
+    def _reshaping(self, step: StepTimes) -> list[Option]:
         if self._pipeline is None:
             return []
         watch, layout = self._watch, self._watch.layout
@@ -114,7 +114,7 @@ class Responder:
             step, self._pipeline, transfers_s, by_stage, has_slow_link, price_s
         )
 
-    def _leaving_out(self, step: Step) -> list[Option]:
+    def _leaving_out(self, step: StepTimes) -> list[Option]:
         watch, stages = self._watch, self._watch.layout.pp
         if (rank := watch.culprit()) is None:
             return []
@@ -128,7 +128,7 @@ class Responder:
         if probed and probed.factors[rank] >= SLOW_FACTOR:
             # At `share` of its peers' rate, the job is as fast with this node as without it.
             rate = min(share, _MAX_NEEDED_SHARE) * probed.usual_flops_per_s
-        return [Option(LeaveOut(rank // watch.node_size, rate), price_s, saving_s)]
+        return [Option(ExcludeNode(rank // watch.node_size, rate), price_s, saving_s)]
 
     def _adopt(self, response: Response) -> tuple[str, str | None, dict[str, Any]]:
         """Record a response as taken, and return its event's name, message and fields."""
@@ -150,7 +150,7 @@ class Responder:
             case MoveLayers(stages):
                 layers = [len(each) for each in stages]
                 return "layers_moved", f"Giving the stages {layers} layers", {"layers": layers}
-        assert isinstance(response, LeaveOut) and self._watch.findings
+        assert isinstance(response, ExcludeNode) and self._watch.findings
         host = self._watch.findings.host(response.node * self._watch.node_size)
         return "node_left_out", f"Going on without {host}", {"node": response.node, "host": host}
 

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from paceline.model.decoder import EMBEDDING, HEAD
-from paceline.model.pieces import NEW_ROWS
-from paceline.model.weight_files import whole_pieces
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.params import EMBEDDING, HEAD, TOKEN_ROWS
 from paceline.spec.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGING
 from paceline.spec.text_files import read_json_object
 
@@ -54,7 +52,7 @@ class AdapterFile:
     """What a token costs with it, as a multiple of what one costs without."""
 
 
-def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
+def open_adapter(folder: Path, spec: ModelSpec) -> AdapterFile:
     config, path = read_json_object(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
     _require_plain(folder, config)
     try:
@@ -62,12 +60,8 @@ def open_adapter(folder: Path, shape: Architecture) -> AdapterFile:
             stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
-    matrices = {
-        piece.name: piece.full_shape
-        for piece in whole_pieces(shape)
-        if piece.name.endswith("_proj.weight") and ".experts." not in piece.name
-    }
-    layers, rows = {}, _token_rows(folder, config, stored, shape)
+    matrices = {name: x.shape for name, x in spec.params.items() if x.role == "matrix"}
+    layers, rows = {}, _token_rows(folder, config, stored, spec)
     for name in stored.keys() - {each.tensor for each in rows.values()}:
         match = _TENSOR.fullmatch(name)
         if not match or (weight := f"{match[1]}.weight") not in matrices:
@@ -101,23 +95,23 @@ def _require_plain(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def _token_rows(
-    folder: Path, config: Mapping[str, Any], stored: Mapping[str, Any], shape: Architecture
+    folder: Path, config: Mapping[str, Any], stored: Mapping[str, Any], spec: ModelSpec
 ) -> dict[str, TokenRows]:
     given = config.get("trainable_token_indices") or {}
     tables = {each.rpartition(".")[2]: each for each in (EMBEDDING, HEAD)}
     rows = {}
     for key, ids in (given if isinstance(given, dict) else {EMBEDDING: given}).items():
         table = tables.get(key.rpartition(".")[2], key)
-        tensor = f"{_PREFIX}{table}{NEW_ROWS}"
-        if not isinstance(ids, list) or stored.get(tensor) != (len(ids), shape.hidden_size):
+        tensor = f"{_PREFIX}{table}{TOKEN_ROWS}"
+        if not isinstance(ids, list) or stored.get(tensor) != (len(ids), spec.hidden_size):
             raise UserError(f"{folder / ADAPTER_WEIGHTS} lacks {tensor}, as its config has it.")
-        if not all(isinstance(each, int) and 0 <= each < shape.vocab_size for each in ids):
+        if not all(isinstance(each, int) and 0 <= each < spec.vocab_size for each in ids):
             raise UserError(
                 f"{folder} has new tokens beyond its base's vocabulary, so it cannot be used as an "
                 f"adapter here. {MERGING}"
             )
         rows[table] = TokenRows(tensor, tuple(ids))
-    if shape.tied_embeddings and rows:
+    if spec.tied_embeddings and rows:
         return dict.fromkeys((EMBEDDING, HEAD), rows.get(EMBEDDING) or rows[HEAD])
     return rows
 

@@ -101,14 +101,14 @@ class AdapterCache:
     def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
         """Merged layers share one product, with zeros where a rank is not a layer's own."""
         downs, ups = [], []
-        for piece in layer.pieces["weight"]:
-            rows, columns = piece.index
-            if piece.name in adapter.layers:
-                a, b, scale = adapter.layers[piece.name]
+        for shard in layer.slices["weight"]:
+            rows, columns = shard.index
+            if shard.name in adapter.layers:
+                a, b, scale = adapter.layers[shard.name]
                 downs.append(file.get_slice(a)[:, columns].float())
                 ups.append(file.get_slice(b)[rows].float().T * scale)
             else:
-                ups.append(torch.zeros(0, piece.shape[0]))
+                ups.append(torch.zeros(0, shard.shape[0]))
         if not downs:
             return None
         return Factors(torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype))

@@ -15,7 +15,7 @@ from paceline.inference.runner import Runner
 from paceline.inference.sampling import sample
 from paceline.inference.sizing import size_cache
 from paceline.runtime.backend import backend_of
-from paceline.spec.architecture import Architecture
+from paceline.spec.model.model import ModelSpec
 
 _ADAPTER_WAIT_S = 0.005
 
@@ -26,7 +26,7 @@ class Batching:
     def __init__(
         self,
         runner: Runner,
-        shape: Architecture,
+        spec: ModelSpec,
         settings: EngineSettings,
         batches_kept: int = 4,
         call: Callable[..., Any] | None = None,
@@ -35,9 +35,7 @@ class Batching:
         self._runner = runner
         self._call = call or (lambda method, *arguments: method(runner, *arguments))
         is_gpu, free_bytes = backend_of(runner.device).kind == "gpu", self._call(Runner.free_bytes)
-        self.sizes = size_cache(
-            shape, settings, runner.page_bytes, free_bytes, is_gpu, batches_kept
-        )
+        self.sizes = size_cache(spec, settings, runner.page_bytes, free_bytes, is_gpu, batches_kept)
         self._failed: dict[Hashable, str] = {}
         self.scheduler = scheduler.Scheduler(
             PageTree(self.sizes.pages, settings.prefix_cache),

@@ -17,13 +17,12 @@ from paceline.inference.completion import Completion, Progress
 from paceline.inference.options import BadRequest, EngineSettings, Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.sizing import require_fit
-from paceline.inference.team import Team
+from paceline.inference.tensor_parallel import TensorParallelWorkers
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
 from paceline.model.adapter_base import AdapterBase
-from paceline.model.weight_files import WeightFiles, whole_pieces
+from paceline.model.weight_files import WeightFiles
 from paceline.runtime.backend import DTYPES, backend_of, local_device
 from paceline.runtime.world import require_gpus
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError, suggest
 from paceline.spec.model.source import (
     ModelSource,
@@ -60,12 +59,12 @@ class Engine(Batching):
         settings, device = settings or EngineSettings(), local_device()
         require_gpus(settings.devices)
         base, adapter = locate_with_adapter(os.fspath(model))
-        if not isinstance(base.architecture, Architecture):
+        if not base.spec.is_native:
             raise UserError(
                 f"Paceline generates on its own decoder, which does not implement {base.name}. "
                 "transformers, SGLang and vLLM can run it."
             )
-        self._shape = shape = base.architecture
+        self._spec = spec = base.spec
         fastest = backend_of(device).fastest_precision
         precision = fastest if settings.precision == "auto" else settings.precision
         self._asked_bits = settings.weight_bits
@@ -73,7 +72,7 @@ class Engine(Batching):
         widths = (AdapterBase.of(each).bits for each in (adapter, *named.values()) if each)
         self._bits = settings.weight_bits or next(filter(None, widths), None)
         settings = dataclasses.replace(settings, weight_bits=self._bits)
-        require_fit(shape, settings, precision)
+        require_fit(spec, settings, precision)
         self._base = self._weights = base
         self._models: dict[str | None, _Model] = {}
         """By the name of the adapter."""
@@ -81,11 +80,13 @@ class Engine(Batching):
         for name, each in named.items():
             self._models[name] = self._open(each, base)
         files = self._checked(base)
-        self._team = team = Team(shape, DTYPES[precision], settings.weight_bits, settings.devices)
-        self._close = weakref.finalize(self, team.close)
-        team.call(Runner.load, files)
-        super().__init__(team.runner, shape, settings, call=team.call)
-        team.call(Runner.make_cache, self.sizes.pages)
+        self._workers = workers = TensorParallelWorkers(
+            spec, DTYPES[precision], settings.weight_bits, settings.devices
+        )
+        self._close = weakref.finalize(self, workers.close)
+        workers.call(Runner.load, files)
+        super().__init__(workers.runner, spec, settings, call=workers.call)
+        workers.call(Runner.make_cache, self.sizes.pages)
 
     @property
     def adapters(self) -> list[str]:
@@ -110,8 +111,8 @@ class Engine(Batching):
         the new weights, and the adapter that they began with.
         """
         if isinstance(weights, Mapping):
-            shapes = {piece.name: piece.full_shape for piece in whole_pieces(self._shape)}
-            is_tied = self._shape.tied_embeddings and "model.embed_tokens.weight" in weights
+            shapes = {name: each.shape for name, each in self._spec.params.items()}
+            is_tied = self._spec.tied_embeddings and "model.embed_tokens.weight" in weights
             given = {
                 k: x.detach() for k, x in weights.items() if not (is_tied and k == "lm_head.weight")
             }
@@ -119,11 +120,11 @@ class Engine(Batching):
                 raise UserError(
                     f"The model has no tensor {unfit[0]} of that shape. Nothing was changed."
                 )
-            self._team.call(Runner.load, given)
+            self._workers.call(Runner.load, given)
         else:
             base, adapter = locate_with_adapter(os.fspath(weights))
             files, model = self._checked(base), self._open(adapter, base)
-            self._team.call(Runner.load, files)
+            self._workers.call(Runner.load, files)
             self._models[None], self._weights = model, base
         self.scheduler.forget()
 
@@ -196,14 +197,14 @@ class Engine(Batching):
 
     def warm_up(self) -> None:
         """Take all of the cache's memory and run a request, so that neither is left to a user."""
-        self._team.call(Runner.make_cache, self.sizes.pages, is_touched=True)
+        self._workers.call(Runner.make_cache, self.sizes.pages, is_touched=True)
         self.scheduler.forget()
         self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
         self.scheduler.forget()
 
     def _open(self, adapter: Path | None, base: ModelSource) -> _Model:
         """A run may have given its adapter a chat template and stop tokens that the base lacks."""
-        file = open_adapter(adapter, self._shape) if adapter else None
+        file = open_adapter(adapter, self._spec) if adapter else None
         if adapter:
             self._require_trained_on(base, adapter)
         if not (adapter and (adapter / "tokenizer.json").is_file()):
@@ -230,8 +231,8 @@ class Engine(Batching):
         return Vocabulary(self._base)
 
     def _checked(self, source: ModelSource) -> WeightFiles:
-        if source.architecture != self._shape:
+        if source.spec != self._spec:
             raise UserError(f"{source.name} has another config.json than this engine's model.")
         files = WeightFiles(locate_model(source.name, source.revision, weights=True))
-        files.require_exactly(whole_pieces(self._shape))
+        files.require_complete()
         return files

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.inference.adapters import Factors, LayerFactors
-from paceline.model.context import Adapt
+from paceline.model.forward_batch import ApplyAdapters
 from paceline.model.layers import Linear
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of
@@ -21,7 +21,7 @@ class Mixer:
     def __init__(self, device: torch.device) -> None:
         self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 
-    def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> Adapt:
+    def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> ApplyAdapters:
         """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
         used = [each for each in weights if each]
         if not (self._pools and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.spec.shape import PAGE_TOKENS
+from paceline.spec.model.layers import PAGE_TOKENS
 
 
 @dataclass(eq=False, slots=True)

@@ -14,12 +14,12 @@ from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
 from paceline.inference.mixing import Mixer
 from paceline.inference.scheduler import Batch, Segment
 from paceline.inference.token_rows import own_embeddings, with_own_logits
-from paceline.kernels.loss import Head
 from paceline.kernels.matmul import matmul
-from paceline.kernels.paged import PagedAttention, Run, decode
-from paceline.model.context import Adapt, Context, rotation_at
+from paceline.kernels.paged import PagedAttention, Span, decode
+from paceline.model.causal_lm import ModelArgs
 from paceline.model.decoder import Decoder
-from paceline.model.pieces import Piece, fill, stacks, unstack
+from paceline.model.forward_batch import ApplyAdapters, ForwardBatch, MatmulOptions, rotation_at
+from paceline.model.slices import LocalSlice, TensorSlice, fill, quantize, stacks, unstack
 from paceline.model.weight_files import WeightFiles
 from paceline.parallel.experts import spread_experts
 from paceline.parallel.mesh import Mesh
@@ -27,10 +27,10 @@ from paceline.parallel.tensor import TensorParallel
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, indices_on
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.layout import Layout
+from paceline.spec.model.layers import PAGE_TOKENS
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.sections import LoraSettings
-from paceline.spec.shape import PAGE_TOKENS
 
 Weights = WeightFiles | Mapping[str, Tensor]
 
@@ -40,7 +40,7 @@ class Runner:
 
     def __init__(
         self,
-        shape: Architecture,
+        spec: ModelSpec,
         dtype: torch.dtype,
         bits: int | None,
         world: World,
@@ -52,52 +52,55 @@ class Runner:
 
         Each `tp` neighbouring ranks hold a model, by default all. `lora` builds an adapter in.
         """
-        self._shape, self._dtype, self._world, self.device = shape, dtype, world, world.device
+        self._spec, self._dtype, self._world, self.device = spec, dtype, world, world.device
         self._tp = tp = tp or world.size
-        decoder = Decoder(shape, dtype, lora or LoraSettings())
+        decoder = Decoder(ModelArgs(spec, dtype, lora or LoraSettings()))
         self._decoder = decoder.requires_grad_(False).to(dtype)
         if tp > 1:
             mesh = Mesh(Layout(dp=world.size // tp, tp=tp), world)
-            TensorParallel(mesh, shape, sequence_parallel=False).apply(decoder)
+            TensorParallel(mesh, spec, sequence_parallel=False).apply(decoder)
             self._group = mesh.neighbours(tp)
-            if shape.experts and shape.experts.count % tp == 0:
+            if spec.moe and spec.moe.experts % tp == 0:
                 spread_experts(decoder, self._group)
         if bits:
-            decoder.pack(bits)
+            quantize(decoder, bits)
         if shared is None:
             decoder.to_empty(device=world.device)
         else:
             decoder.load_state_dict(shared, assign=True)
         self.adapters = AdapterCache(decoder, world.device, dtype)
         self._mixer = Mixer(world.device)
-        self._frequencies = np.array([shape.rope.frequencies(0)], np.float32)
-        self._page = (PAGE_TOKENS, 2, max(shape.n_kv_heads // tp, 1), shape.head_dim)
-        self.page_bytes = shape.n_layers * int(np.prod(self._page)) * dtype.itemsize
-        self._cache, self._captured = torch.empty(0), CapturedDecoder(decoder)
-        # A graph would keep each matrix that is unpacked or widened, and cannot follow a router.
+        assert spec.rope is not None
+        self._rope, self._frequencies = spec.rope, np.array([spec.rope.frequencies(0)], np.float32)
+        (self._page,) = {(PAGE_TOKENS, *each.mixer.cache(tp)) for each in spec.kinds}
+        self.page_bytes = spec.n_layers * int(np.prod(self._page)) * dtype.itemsize
+        self._cache, self._captured = torch.empty(0), CapturedDecoder(self._logits)
+        # A graph would keep each matrix that is dequantized or widened, and cannot follow a router.
         is_native = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
         is_alone = backend_of(world.device).kind == "cpu" and tp == 1
-        self._can_capture = is_native and is_alone and shape.experts is None
+        self._can_capture = is_native and is_alone and spec.moe is None
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         """In place. A mapping need not have every tensor, and files have no adapter."""
 
-        def write(piece: Piece, into: Tensor) -> None:
+        def write(shard: TensorSlice, into: Tensor) -> None:
             if isinstance(weights, WeightFiles):
-                weights.read(piece, into)
+                weights.read(shard, into)
             else:
-                into.copy_(weights[piece.name][piece.index])
+                into.copy_(weights[shard.name][shard.index])
 
-        def has(piece: Piece) -> bool:
+        def has(shard: TensorSlice) -> bool:
             if isinstance(weights, WeightFiles):
-                return not piece.is_adapter
-            return piece.name in weights
+                return not shard.param.is_adapter
+            return shard.name in weights
 
-        for parameter, pieces in stacks(self._decoder):
-            for piece, values in unstack(pieces, parameter):
-                if has(piece):
-                    fill(piece, values, write)
+        for shard, values in self.weights():
+            if has(shard):
+                fill(shard, values, write)
+
+    def weights(self) -> list[LocalSlice]:
+        return [x for weight, slices in stacks(self._decoder) for x in unstack(slices, weight.data)]
 
     def free_bytes(self) -> int:
         """The memory that is free, on the rank that has least."""
@@ -108,15 +111,15 @@ class Runner:
     def make_cache(self, pages: int, is_touched: bool = False) -> None:
         """A host gives memory only as it is first written to, unless all of it `is_touched` now."""
         make = torch.zeros if is_touched else torch.empty
-        size = (self._shape.n_layers, 1 + pages, *self._page)
+        size = (self._spec.n_layers, 1 + pages, *self._page)
         self._cache = torch.empty(0)  # the old one goes first
         self._cache = make(size, dtype=self._dtype, device=self.device)
         self._cache[:, 0] = 0
         # A kernel is first tried on a copy of what it is given, which had better be a small cache.
-        q = self._cache.new_zeros(1, self._shape.n_heads // self._tp, self._shape.head_dim)
-        zero = q.new_zeros(1, dtype=torch.int64)
-        for window in {*self._shape.windows}:
-            decode(q, self._cache[0, :1], zero, zero, zero + 1, window or 0)
+        zero = self._cache.new_zeros(1, dtype=torch.int64)
+        for mixer in dict.fromkeys(each.mixer for each in self._spec.kinds):
+            q = self._cache.new_zeros(1, mixer.heads // self._tp, mixer.head_dim)
+            decode(q, self._cache[0, :1], zero, zero, zero + 1, mixer.window or 0)
 
     def trim_adapters(self, in_use: set[Hashable]) -> None:
         self.adapters.trim(in_use)
@@ -137,24 +140,26 @@ class Runner:
         # Ranks share out a mixture's tokens, and a few graphs are to serve for all small batches.
         multiple = 1 << (len(tokens) - 1).bit_length() if is_captured else self._tp
         padding = [0] * (-len(tokens) % multiple)
-        rows = indices_on(last, device)
-
-        def read_out(hidden: Tensor, head: Head) -> Tensor:
-            chosen = hidden if is_captured else hidden.index_select(0, rows)
-            logits = self._gathered(matmul(chosen, head.weight.T).float())
-            return with_own_logits(logits, chosen, segments, self.adapters) if with_rows else logits
-
         places = np.array(positions + padding, np.float32)
-        context = Context(
-            rotation_at(self._shape.rope, places, self._frequencies, device),
-            PagedAttention(self._cache, [Run(len(x.tokens), x.start, x.pages) for x in segments]),
-            read_out,
-            adapt=self._mixed(segments, len(padding)),
+        inputs = ForwardBatch(
+            rotation_at(self._rope, places, self._frequencies, device),
+            PagedAttention(self._cache, [Span(len(x.tokens), x.start, x.pages) for x in segments]),
+            MatmulOptions(apply_adapters=self._mixed(segments, len(padding))),
             embedded=own_embeddings(segments, self.adapters, device) if with_rows else None,
         )
         ids = indices_on(tokens + padding, device)
-        logits: Tensor = (self._captured if is_captured else self._decoder)(ids, context)
-        return logits[: len(last)]
+        if is_captured:
+            return self._captured(ids, inputs)[: len(last)]
+        hidden = self._decoder(ids, inputs).index_select(0, indices_on(last, device))
+        logits = self._project(hidden)
+        return with_own_logits(logits, hidden, segments, self.adapters) if with_rows else logits
+
+    def _logits(self, ids: Tensor, inputs: ForwardBatch) -> Tensor:
+        return self._project(self._decoder(ids, inputs))
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """(rows, hidden) to fp32 logits (rows, vocabulary)."""
+        return self._gathered(matmul(hidden, self._decoder.output_layer().weight.T).float())
 
     def _prepare_pages(self, batch: Batch) -> None:
         """What a page held is masked, but a mask does not hide a NaN. So new pages are blanked."""
@@ -166,7 +171,7 @@ class Runner:
         if copied is not None:
             cache.index_copy_(1, indices_on(targets, device), copied)
 
-    def _mixed(self, segments: list[Segment], padding: int) -> Adapt | None:
+    def _mixed(self, segments: list[Segment], padding: int) -> ApplyAdapters | None:
         if all(each.adapter is None for each in segments):
             return None
         sizes, weights = [], []
@@ -180,7 +185,7 @@ class Runner:
 
     def _gathered(self, logits: Tensor) -> Tensor:
         """The whole vocabulary's logits, from the ranks' parts, whose widths may differ by one."""
-        size, vocabulary = self._tp, self._shape.vocab_size
+        size, vocabulary = self._tp, self._spec.vocab_size
         if size == 1 or not len(logits):
             return logits
         widths = np.diff(vocabulary * np.arange(size + 1) // size).tolist()

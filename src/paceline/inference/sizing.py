@@ -9,11 +9,11 @@ from paceline.planner.cost.memory import GIB
 from paceline.planner.layouts import given_layout
 from paceline.planner.serving import serving_plan
 from paceline.planner.workload import Examples, own_workload
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.model.layers import PAGE_TOKENS
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.run_file import load_settings
 from paceline.spec.settings.sections import Precision
-from paceline.spec.shape import PAGE_TOKENS
 from paceline.spec.units import gib
 
 _LEAST_TOKENS = 256  # of a request, for a model to count as fitting
@@ -28,13 +28,13 @@ class Sizes:
     batch_tokens: int
 
 
-def require_fit(shape: Architecture, settings: EngineSettings, precision: Precision) -> None:
+def require_fit(spec: ModelSpec, settings: EngineSettings, precision: Precision) -> None:
     """Refuse a model that is too large before any weight is read, and say what would fit."""
     devices = settings.devices
     run = load_settings(None, {"training.precision": precision, "parallel.layout": f"tp={devices}"})
-    given_layout(run.parallel, devices, shape)
+    given_layout(run.parallel, devices, spec)
     model = CostModel(
-        own_workload(run, shape, Examples.uniform(1, _LEAST_TOKENS)),
+        own_workload(run, spec, Examples.uniform(1, _LEAST_TOKENS)),
         cluster_at_hand(devices, devices),
     )
     asked = serving_plan(model, devices, settings.weight_bits or 8 * model.workload.value_bytes, 1)
@@ -51,14 +51,14 @@ def require_fit(shape: Architecture, settings: EngineSettings, precision: Precis
 
 
 def size_cache(
-    shape: Architecture,
+    spec: ModelSpec,
     settings: EngineSettings,
     page_bytes: int,
     free_bytes: int,
     is_gpu: bool,
     batches_kept: int = 4,
 ) -> Sizes:
-    context = shape.rope.steady_positions
+    context = spec.steady_positions
     if (settings.max_len or 0) > context:
         raise UserError(
             f"--max-len is {settings.max_len:,}, and the model can take {context:,} tokens."

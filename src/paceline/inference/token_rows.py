@@ -9,8 +9,8 @@ from torch import Tensor
 from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
 from paceline.inference.scheduler import Segment
-from paceline.model.decoder import EMBEDDING, HEAD
 from paceline.runtime.backend import indices_on
+from paceline.spec.model.params import EMBEDDING, HEAD
 
 
 def own_embeddings(

@@ -22,7 +22,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 
 class Vocabulary:
     def __init__(self, source: ModelSource) -> None:
-        self.tokenizer, self.size = Tokenizer(source), source.architecture.vocab_size
+        self.tokenizer, self.size = Tokenizer(source), source.spec.vocab_size
         # An adapter that was saved with only its tokenizer stops where its base does.
         paths = (each / "generation_config.json" for each in (source.folder, source.weights_folder))
         configs = (*(read_json_object(each) for each in paths if each.is_file()), source.config)

@@ -43,28 +43,30 @@ class PackedAttention:
         self,
         lengths: Sequence[int],
         device: torch.device,
-        parents: Mapping[int, int] | None = None,
+        prefixes: Mapping[int, int] | None = None,
         kernels: AttentionKernels | None = None,
         static_keys: int | None = None,
     ) -> None:
-        """A document that has an entry in `parents` continues that one, and sees its tokens too.
+        """A document that has an entry in `prefixes` continues that one, and sees its tokens too.
 
         For a graph, give `static_keys`: the keys are padded to so many by repeating the last
         token, which must then be filler. What the host knows is the same for like batches.
         """
         self._kernels, backend = kernels or AttentionKernels(), backend_of(device)
-        queries, parents = list(lengths), parents or {}
-        keys = [own + (lengths[parents[n]] if n in parents else 0) for n, own in enumerate(queries)]
+        queries, prefixes = list(lengths), prefixes or {}
+        keys = [
+            own + (lengths[prefixes[n]] if n in prefixes else 0) for n, own in enumerate(queries)
+        ]
         self.key_rows = None
         """The token of each key, if some are seen by several documents."""
-        if parents:
+        if prefixes:
             own = np.split(np.arange(sum(queries)), np.cumsum(queries)[:-1])
-            rows = [own[x] for n in range(len(own)) for x in (parents.get(n), n) if x is not None]
+            rows = [own[x] for n in range(len(own)) for x in (prefixes.get(n), n) if x is not None]
             extra = (static_keys or sum(keys)) - sum(keys)
             keys[-1] += extra
             self.key_rows = backend.upload(np.concatenate([*rows, own[-1][-1:].repeat(extra)]))
         # cuDNN builds its kernel anew for each shape, which pays only for those that recur.
-        is_batch = not parents and len({*queries}) == 1 and queries[0] % _ROUND_LENGTH == 0
+        is_batch = not prefixes and len({*queries}) == 1 and queries[0] % _ROUND_LENGTH == 0
         self.batch_length = queries[0] if is_batch else None
         """The length of every document, if they make a plain batch."""
         self.max_seqlen = max(queries), max(keys)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.kernels.function import Function, wide
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.packing import compute_copy
+from paceline.kernels.quantization import compute_copy
 from paceline.runtime.backend import backend_of
 
 

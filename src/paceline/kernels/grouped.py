@@ -17,7 +17,7 @@ from paceline.kernels.float8 import MULTIPLE, Float8, Operand
 from paceline.kernels.function import Function, wide
 from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.packing import Packing, values_of
+from paceline.kernels.quantization import Quantization, values_of
 from paceline.runtime import compat
 from paceline.runtime.backend import backend_of, indices_on
 
@@ -32,7 +32,7 @@ def grouped_linear(
     *,
     gated: bool = False,
     sink: GradientSink | None = None,
-    packing: Packing | None = None,
+    quantization: Quantization | None = None,
     float8: Float8 | None = None,
 ) -> Tensor:
     """Like `linear`, with `weight` a stack of (experts * outputs, inputs).
@@ -40,7 +40,9 @@ def grouped_linear(
     The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end. Under
     `float8`, which always has a scale for each row here, each expert needs a multiple of 16 rows.
     """
-    return _GroupedLinear.run(x, weight, ends, gated, sink, packing, float8 and float8.by_rows())
+    return _GroupedLinear.run(
+        x, weight, ends, gated, sink, quantization, float8 and float8.by_rows()
+    )
 
 
 class _GroupedLinear(Function):
@@ -52,12 +54,12 @@ class _GroupedLinear(Function):
         ends: Tensor,
         gated: bool,
         sink: GradientSink | None,
-        packing: Packing | None,
+        quantization: Quantization | None,
         float8: Float8 | None,
     ) -> Tensor:
         ctx.save_for_backward(given if gated or weight.requires_grad else None, ends)
-        ctx.weight, ctx.options = weight, (gated, sink, packing, float8)
-        x, stack = swiglu(given) if gated else given, values_of(weight, packing, given)
+        ctx.weight, ctx.options = weight, (gated, sink, quantization, float8)
+        x, stack = swiglu(given) if gated else given, values_of(weight, quantization, given)
         experts = (ends.shape[0], -1)
         if float8 is None:
             return _product(x, stack.unflatten(0, experts).mT, ends, None, None, x.dtype)[0]
@@ -68,8 +70,8 @@ class _GroupedLinear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
-        (gated, sink, packing, float8), experts = ctx.options, (ends.shape[0], -1)
-        stack, dtype = values_of(weight, packing, grad), grad.dtype
+        (gated, sink, quantization, float8), experts = ctx.options, (ends.shape[0], -1)
+        stack, dtype = values_of(weight, quantization, grad), grad.dtype
         if float8 is None:
             x_grad = _product(grad, stack.unflatten(0, experts), ends, None, None, dtype)[0]
         else:

@@ -11,7 +11,7 @@ from paceline.kernels.glu import swiglu, swiglu_backward
 from paceline.kernels.gradients import GradientSink, add_gradient, add_product
 from paceline.kernels.lora import b_gradient, low_gradient, low_rank_terms
 from paceline.kernels.matmul import Term, add_terms, fused_matmul, matmul
-from paceline.kernels.packing import Packing, values_of
+from paceline.kernels.quantization import Quantization, values_of
 
 
 class Adapters(NamedTuple):
@@ -31,7 +31,7 @@ class _Options(NamedTuple):
     scale: float
     gated: bool
     sink: GradientSink | None
-    packing: Packing | None
+    quantization: Quantization | None
     float8: Float8 | None
 
 
@@ -43,17 +43,17 @@ def linear(
     *,
     gated: bool = False,
     sink: GradientSink | None = None,
-    packing: Packing | None = None,
+    quantization: Quantization | None = None,
     float8: Float8 | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for (tokens, inputs), in the type of `x`.
 
     If `gated`, the layer's input is `swiglu(x)`, which is then not kept for the backward pass.
-    Nor is a weight's unpacked or rounded copy.
+    Nor is a weight's dequantized or rounded copy.
     """
     a, b, outputs, scale = adapters if adapters is not None else (None, None, (), 0.0)
     return _Linear.run(
-        x, weight, bias, a, b, _Options(outputs, scale, gated, sink, packing, float8)
+        x, weight, bias, a, b, _Options(outputs, scale, gated, sink, quantization, float8)
     )
 
 
@@ -73,7 +73,7 @@ class _Linear(Function):
         if a is not None and b is not None:
             low = matmul(x, values_of(a, None, x).T, options.scale)
             terms = low_rank_terms(low, values_of(b, None, x), options.outputs, weight.shape[0])
-        values = values_of(weight, options.packing, x)
+        values = values_of(weight, options.quantization, x)
         offsets = None if bias is None else values_of(bias, None, x)
         if options.float8 is not None:
             y = add_terms(options.float8.forward(x, values), offsets, terms)
@@ -88,7 +88,7 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, low), (weight, a, b) = ctx.saved_tensors, ctx.parameters
-        outputs, scale, gated, sink, packing, float8 = ctx.options
+        outputs, scale, gated, sink, quantization, float8 = ctx.options
         terms = []
         if low is not None:
             low_grad = low_gradient(grad, values_of(b, None, grad), outputs, scale)
@@ -97,7 +97,7 @@ class _Linear(Function):
             x_grad, rounded_product = float8.backward(grad, values_of(weight, None, grad))
             x_grad = add_terms(x_grad, None, terms)
         else:
-            x_grad = fused_matmul(grad, values_of(weight, packing, grad), None, terms)
+            x_grad = fused_matmul(grad, values_of(weight, quantization, grad), None, terms)
         if gated:
             x_grad, x = swiglu_backward(x_grad, x)
 

@@ -15,7 +15,7 @@ from paceline.kernels.function import Function, wide, without_autocast
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits, score_in_place
 from paceline.kernels.matmul import add_matmul, matmul
-from paceline.kernels.packing import values_of
+from paceline.kernels.quantization import values_of
 from paceline.planner.cost.memory import LOGITS_AT_ONCE
 from paceline.runtime import compat
 from paceline.runtime.backend import backend_of

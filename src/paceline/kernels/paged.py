@@ -18,21 +18,21 @@ from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import wide
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, indices_on
-from paceline.spec.shape import PAGE_TOKENS
+from paceline.spec.model.layers import PAGE_TOKENS
 
 _LEAST_SHARED_PAGES = 4
 _MOST_GATHERED_PAGES, _MOST_PADDING_PAGES = 128, 12  # in one call on a CPU, which has a small cache
 
 
-class Run(NamedTuple):
-    """So many new tokens from a position on, of a sequence with these pages."""
+class Span(NamedTuple):
+    """One sequence's part of a batch: `count` new tokens from position `start`, and its pages."""
 
     count: int  # type: ignore[assignment]
     start: int
     pages: Sequence[int]
 
 
-_Placed = Sequence[tuple[int, Run]]
+_Placed = Sequence[tuple[int, Span]]
 """Runs, each with its `top`: the row of the step at which it begins."""
 
 
@@ -61,7 +61,7 @@ def decode(
 class PagedAttention:
     """For one step. The decoder's layers call it in turn, and each stores its keys and values."""
 
-    def __init__(self, cache: Tensor, runs: Sequence[Run]) -> None:
+    def __init__(self, cache: Tensor, runs: Sequence[Span]) -> None:
         """`cache` has all layers'. Rows past those of the runs are padding."""
         self._layers, self._device = iter(cache), cache.device
         tops = list(accumulate((run.count for run in runs), initial=0))
@@ -98,7 +98,7 @@ class PagedAttention:
 class _Chunk:
     """A part of a prompt. With many queries for each key, gathering its pages costs little."""
 
-    def __init__(self, top: int, run: Run, window: int | None, device: torch.device) -> None:
+    def __init__(self, top: int, run: Span, window: int | None, device: torch.device) -> None:
         stop, skipped = run.start + run.count, _skipped(run.start + 1, window)
         self.rows, self._length = slice(top, top + run.count), stop - skipped * PAGE_TOKENS
         self._pages = (
@@ -209,7 +209,7 @@ def _attend_to(
     return mixed, logsumexps
 
 
-def _shared_prefixes(runs: dict[int, Run]) -> list[tuple[Sequence[int], list[int]]]:
+def _shared_prefixes(runs: dict[int, Span]) -> list[tuple[Sequence[int], list[int]]]:
     """Long runs of pages that several sequences begin with, and those sequences."""
     alike = defaultdict(list)
     for top, run in runs.items():

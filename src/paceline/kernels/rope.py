@@ -1,4 +1,4 @@
-"""Rotary positions. As in Hugging Face's weights, channel i is paired with i + head_dim / 2."""
+"""Rotary position embedding. As in transformers, channel i is paired with i + rotary_dim / 2."""
 
 from typing import Any, NamedTuple
 
@@ -10,14 +10,14 @@ from paceline.kernels.function import Function
 
 
 class Rotation(NamedTuple):
-    """Each is (tokens, head_dim / 2), and at least fp32: bf16 cannot tell 256 from 257."""
+    """RoPE's cosines and sines, each (tokens, rotary_dim / 2) and at least fp32."""
 
     cos: Tensor
     sin: Tensor
 
 
 def rotate(q: Tensor, k: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-    """Turn each pair of channels of two (tokens, heads, head_dim) by its token's angle."""
+    """Apply RoPE to the first `rotary_dim` channels of q and k, (tokens, heads, head_dim)."""
     return _Rotate.run_pair(q, k, rotation.cos, rotation.sin)
 
 
@@ -35,20 +35,23 @@ class _Rotate(Function):
 
 @kernel()
 def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
-    def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+    def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+        parts = [first * cos - second * sin, second * cos + first * sin, rest]
+        return torch.cat(parts, -1).to(x.dtype)
 
-    return [turned(x, cos[:, None], direction * sin[:, None]) for x in (q, k)]
+    return [rotated(x, cos[:, None], direction * sin[:, None]) for x in (q, k)]
 
 
 @apply_rope.on_cpu
 def _apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: int) -> list[Tensor]:
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
+        if (width := 2 * cos.shape[1]) < x.shape[-1]:
+            return torch.cat([rotated(x[..., :width]), x[..., width:]], -1)
         pairs: Tensor = x.unflatten(-1, (2, cos.shape[1]))
         result = pairs * cos[:, None, None]
         result[..., 0, :].addcmul_(pairs[..., 1, :], sin[:, None], value=-direction)
         result[..., 1, :].addcmul_(pairs[..., 0, :], sin[:, None], value=direction)
         return result.flatten(-2).to(x.dtype)
 
-    return [turned(q), turned(k)]
+    return [rotated(q), rotated(k)]

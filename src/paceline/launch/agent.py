@@ -17,16 +17,17 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerSpec,
     WorkerState,
 )
-from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
 
-from paceline.launch.crew import Crew, Finished, Left, Outcome
-from paceline.launch.faults import Fault, first_cause, reason_to_stop
-from paceline.launch.nursery import Nursery
+from paceline.launch.faults import Fault, first_cause
+from paceline.launch.fork_server import ForkServer
+from paceline.launch.local_workers import Finished, LocalWorkers, Paused
 from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
+from paceline.launch.supervisor import Supervisor
 from paceline.runtime import compat, secret, signals
 from paceline.spec.cluster.hosts import host_name
-from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
+from paceline.spec.errors import Quarantined, Stopped
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S, RecoverySettings
 
@@ -37,63 +38,78 @@ _ECHO_WAIT_S = 1.5  # for the fault behind an echo to show
 
 
 @dataclasses.dataclass
-class Post:
+class Node:
     """What a node's launcher keeps from one agent to the next."""
 
     work: bytes
-    workers: int
-    nursery: Nursery
+    size: int
+    """The number of its workers."""
+    fork_server: ForkServer
     rendezvous: Rendezvous
     folder: RunFolder
     recovery: RecoverySettings
+    supervisor: Supervisor
     stop: signals.StopRequest = dataclasses.field(default_factory=signals.StopRequest)
-    faults: list[Fault] = dataclasses.field(default_factory=list)
-    crew: Crew | None = None
-    times_left_out: int = 0
+    workers: LocalWorkers | None = None
+    times_quarantined: int = 0
+
+
+@dataclasses.dataclass
+class _Failed(Exception):
+    fault: Fault
 
 
 class Agent(SimpleElasticAgent):
-    """PyTorch's `run` calls the first four methods, whose names and arguments are its own."""
+    """It serves one attempt. PyTorch's `run` calls the four methods after `attempt`."""
 
     _peers: Peers
 
-    def __init__(self, post: Post, handler: RendezvousHandler) -> None:
+    def __init__(self, node: Node, handler: RendezvousHandler) -> None:
         spec = WorkerSpec(
             "worker",
-            post.workers,
+            node.size,
             handler,
             entrypoint="paceline",
-            max_restarts=1 << 30,  # `reason_to_stop` decides
+            max_restarts=1 << 30,  # after a pause; the supervisor restarts after a fault
             monitor_interval=_POLL_S,
         )
-        super().__init__(spec, exit_barrier_timeout=post.recovery.node_timeout_s)
-        self._post = post
+        super().__init__(spec, exit_barrier_timeout=node.recovery.node_timeout_s)
+        self._node = node
         self._echo_since: float | None = None
         self._spares: int | None = None
 
+    def attempt(self) -> Fault | None:
+        """Run the workers until they are done, or give the fault that has ended them all."""
+        try:
+            if self.run() is None:  # a spare, when the job has ended
+                raise RendezvousClosedError
+        except _Failed as failed:
+            return failed.fault
+        return None
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        post, group, rendezvous = self._post, worker_group, self._post.rendezvous
+        node, group, rendezvous = self._node, worker_group, self._node.rendezvous
         assert group.store and group.group_rank is not None and group.group_world_size
         host = "" if rendezvous.is_local else f"{host_name()} ({rendezvous.address})"
-        place = (group.group_rank, group.group_world_size, post.workers, host)
-        self._peers = Peers(group.store, *place, post.recovery.node_timeout_s)
+        place = (group.group_rank, group.group_world_size, node.size, host)
+        self._peers = Peers(group.store, *place, node.recovery.node_timeout_s)
         shared = {
             secret.VARIABLE: rendezvous.secret,
             "MASTER_ADDR": str(group.master_addr),
             "MASTER_PORT": str(group.master_port),
             "WORLD_SIZE": str(group.workers[0].world_size),
-            "LOCAL_WORLD_SIZE": str(post.workers),
+            "LOCAL_WORLD_SIZE": str(node.size),
         }
         environments = {
             each.global_rank: shared
             | {"RANK": str(each.global_rank), "LOCAL_RANK": str(each.local_rank)}
             for each in group.workers
         }
-        silence_s = post.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
-        with self._peers.beating():  # the first fork waits for the nursery's imports
-            post.crew = Crew(post.nursery, post.work, environments, silence_s, host)
+        silence_s = node.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
+        with self._peers.beating():  # the first fork waits for the fork server's imports
+            node.workers = LocalWorkers(node.fork_server, node.work, environments, silence_s, host)
         self._echo_since = None
-        return dict(enumerate(post.crew.pids))
+        return dict(enumerate(node.workers.pids))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._count_spares(worker_group)
@@ -104,52 +120,53 @@ class Agent(SimpleElasticAgent):
         return RunResult(WorkerState.FAILED if outcome else WorkerState.HEALTHY)
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
-        if worker_group.state == WorkerState.HEALTHY and self._post.crew:
+        if worker_group.state == WorkerState.HEALTHY and self._node.workers:
             logger.info("A node is waiting to join. The workers save, and start again with it.")
             while self._poll() is None:
                 # Again and again, as they may still be starting.
-                self._post.crew.send(signals.PAUSE)
+                self._node.workers.send(signals.PAUSE)
                 time.sleep(_POLL_S)
         self._shutdown()
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
-        post = self._post
-        if post.crew:
-            post.crew.kill()
-        post.crew = None
+        node = self._node
+        if node.workers:
+            node.workers.kill()
+        node.workers = None
 
     def _count_spares(self, group: WorkerGroup) -> None:
         """For rank 0 to read, when it weighs leaving a node out."""
         count = compat.spare_nodes(group.spec.rdzv_handler)
-        if group.group_rank == 0 and not self._post.rendezvous.is_local and count != self._spares:
-            self._post.folder.record_event("spares", nodes=count)
+        if group.group_rank == 0 and not self._node.rendezvous.is_local and count != self._spares:
+            self._node.folder.record_event("spares", nodes=count)
             self._spares = count
 
-    def _poll(self) -> Outcome | None:
-        """None while the workers are at work. Raises if the job is to end."""
-        post, crew = self._post, self._post.crew
-        assert crew is not None
-        outcome = crew.poll()
-        if post.stop.cause:
-            if crew.step == 0:  # there is nothing to save yet
-                raise Stopped(post.stop.cause)
-            crew.send(signals.PAUSE)
-        if isinstance(outcome, Left) and (cause := post.stop.cause or outcome.cause):
+    def _poll(self) -> Finished | Paused | None:
+        """None while the workers are at work. It raises if they must end."""
+        node, workers = self._node, self._node.workers
+        assert workers is not None
+        outcome = workers.poll()
+        if node.stop.cause:
+            if workers.step == 0:  # there is nothing to save yet
+                raise Stopped(node.stop.cause)
+            workers.send(signals.PAUSE)
+        if isinstance(outcome, Paused) and (cause := node.stop.cause or outcome.cause):
             raise Stopped(cause, outcome.message)
-        if isinstance(outcome, Left | Finished):
+        if isinstance(outcome, Paused | Finished):
             self._peers.say_done()
-            if isinstance(outcome, Left) and outcome.needed_flops_per_s is not None:
-                raise LeftOut(outcome.needed_flops_per_s)
+            if isinstance(outcome, Paused) and outcome.needed_flops_per_s is not None:
+                raise Quarantined(outcome.needed_flops_per_s)
             return outcome
-        if outcome and post.stop.cause:
-            raise Stopped(post.stop.cause)
-        silent = self._peers.poll(crew.step)
-        if crew.hangs:
-            outcome = self._hang_of_all_nodes(crew.hangs)
+        if outcome and node.stop.cause:
+            raise Stopped(node.stop.cause)
+        silent = self._peers.poll(workers.step)
+        if workers.hangs:
+            outcome = self._hang_of_all_nodes(workers.hangs)
         if fault := silent or self._unless_echo(outcome):
-            self._announce(fault, crew)
-        announced = self._peers.announced()
-        return announced and self._face(*announced)
+            self._announce(fault, workers)
+        if announced := self._peers.announced():
+            raise _Failed(announced)
+        return None
 
     def _hang_of_all_nodes(self, own: list[Fault]) -> Fault | None:
         """Every rank waits for the one that hangs, so all nodes' must be compared."""
@@ -165,32 +182,14 @@ class Agent(SimpleElasticAgent):
         self._echo_since = self._echo_since or time.monotonic()
         # It may be the echo of a node that is gone, which only its silence shows.
         is_alone = self.get_worker_group().group_world_size == 1
-        wait_s = _ECHO_WAIT_S + (0 if is_alone else self._post.recovery.node_timeout_s)
+        wait_s = _ECHO_WAIT_S + (0 if is_alone else self._node.recovery.node_timeout_s)
         return fault if time.monotonic() - self._echo_since > wait_s else None
 
-    def _announce(self, fault: Fault, crew: Crew) -> None:
+    def _announce(self, fault: Fault, workers: LocalWorkers) -> None:
         """Tell all nodes. The one whose fault is the round's first records it."""
-        post = self._post
-        is_out_of_memory = fault.kind == "killed" and crew.met_memory_killer
+        node = self._node
+        is_out_of_memory = fault.kind == "killed" and workers.met_memory_killer
         if is_out_of_memory:
             fault = dataclasses.replace(fault, cause="was killed for want of memory")
-        stop = reason_to_stop([*post.faults, fault], post.recovery.max_restarts)
-        if not self._peers.announce(fault, stop) or fault.kind in ("mistake", "retry"):
-            return
-        facts = {"rank": fault.rank, "step": fault.step, "host": fault.host or host_name()}
-        if is_out_of_memory and fault.step:
-            post.folder.record_event("out_of_memory", **facts)
-        event = "failed" if fault.kind == "fatal" else "worker_lost"
-        post.folder.record_event(event, **facts, cause=fault.cause, stack=fault.stack)
-
-    def _face(self, fault: Fault, stop: str | None) -> Fault:
-        """On every node: raise if the fault ends the job, or else say that it goes on."""
-        self._post.faults.append(fault)
-        if fault.kind == "mistake":
-            raise UserError(fault.cause)
-        if stop is not None:
-            raise RunError(" ".join(filter(None, (stop, fault.headline))) + fault.details)
-        details = " events.jsonl has its traceback." if fault.kind == "error" else fault.details
-        again = "" if fault.kind == "retry" else " The workers start again."
-        logger.warning("%s%s%s", fault.headline, again, details)
-        return fault
+        if self._peers.announce(node.supervisor.judge(fault)):
+            node.supervisor.record(fault, is_out_of_memory)

@@ -1,14 +1,18 @@
-"""Name the cause when workers fail, and decide whether to try again. Pure functions."""
+"""Name the cause when workers fail, and decide whether to start them again."""
 
 import signal
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
+
+from paceline.spec.errors import RunError, TryAgain, UserError
 
 Kind = Literal["mistake", "fatal", "retry", "error", "killed", "hung", "unreachable"]
 """`mistake`, `fatal` and `retry` are a worker's `UserError`, `RunError` and `TryAgain`."""
 
+_KINDS = {UserError: "mistake", TryAgain: "retry", RunError: "fatal"}
 _WAITING_PLACES = ("torch/distributed/", "paceline/parallel/", "paceline/runtime/")
 _SHOWN_FRAMES = 6
 
@@ -32,6 +36,8 @@ class Fault:
     """It looks like what another worker's fault does to its peers."""
     collectives: dict[str, int] = field(default_factory=dict)
     """For a rank that hangs, how many it has begun in each of its groups."""
+    stop_reason: str | None = None
+    """If it ends the job, why. That may be empty."""
 
     @property
     def headline(self) -> str:
@@ -47,6 +53,15 @@ class Fault:
             return f"\n{self.cause.strip()}"
         frames = "".join(f"\n    {frame}" for frame in self.stack[-_SHOWN_FRAMES:])
         return f" It was last seen in:{frames}" if frames else ""
+
+
+def describe_error(error: Exception) -> dict[str, Any]:
+    """The `kind`, `cause` and `is_echo` of the fault that the error being handled makes."""
+    if kind := next((name for each, name in _KINDS.items() if isinstance(error, each)), None):
+        return {"kind": kind, "cause": str(error), "is_echo": False}
+    is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    is_echo = is_gloo or "DistError" in (each.__name__ for each in type(error).__mro__)
+    return {"kind": "error", "cause": traceback.format_exc(), "is_echo": is_echo}
 
 
 def describe_exit(status: int) -> str:
@@ -95,10 +110,10 @@ def reason_to_stop(faults: Sequence[Fault], max_restarts: int | None) -> str | N
     last = faults[-1]
     if last.kind in ("mistake", "fatal"):
         return ""
-    if max_restarts is not None and len(faults) > max_restarts:
-        return f"recovery.max_restarts is {max_restarts}." if max_restarts else ""
     if last.kind == "retry":  # each try differs from the last, and the worker knows when to stop
         return None
+    if max_restarts is not None and sum(each.kind != "retry" for each in faults) > max_restarts:
+        return f"recovery.max_restarts is {max_restarts}." if max_restarts else ""
     is_own_error = last.kind == "error" and not last.is_echo
     usual = _STRIKES if last.step else _STRIKES_WHILE_STARTING
     strikes = _STRIKES_FOR_AN_ERROR if is_own_error else usual

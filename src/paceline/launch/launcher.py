@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 import torch.distributed as dist
@@ -16,14 +16,15 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from paceline.launch.agent import Agent, Post
-from paceline.launch.nursery import Nursery
+from paceline.launch.agent import Agent, Node
+from paceline.launch.fork_server import ForkServer
+from paceline.launch.quarantine import quarantine
 from paceline.launch.rendezvous import Rendezvous
-from paceline.launch.sitting_out import sit_out
+from paceline.launch.supervisor import Supervisor
 from paceline.launch.worker import Work
 from paceline.runtime import compat, signals
 from paceline.runtime.world import require_gpus
-from paceline.spec.errors import LeftOut, RunError, Stopped, UserError
+from paceline.spec.errors import Quarantined, RunError, Stopped, UserError
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RunSettings
 
@@ -35,30 +36,38 @@ _LINGER_S = 3.0  # for the other nodes to read how the job ended
 class Launcher:
     """Make it early: its workers' imports run while the caller checks its inputs."""
 
-    def __init__(self, module: str, workers: int, settings: RunSettings) -> None:
-        """`module` is where the work is defined."""
+    def __init__(self, modules: Sequence[str], workers: int, settings: RunSettings) -> None:
+        """`modules` are those that the work will need."""
         require_gpus(workers)
         self._workers, self._settings = workers, settings
         self._rendezvous = Rendezvous(settings)
-        self._nursery = Nursery(module)
+        self._fork_server = ForkServer(modules)
 
     def close(self) -> None:
-        self._nursery.close()
+        self._fork_server.close()
 
     def run(self, work: Work, folder: RunFolder) -> None:
         """Return once all workers have done `work`. After a fault, they are all started again."""
         rendezvous, recovery = self._rendezvous, self._settings.recovery
         rendezvous.share_secret(folder)
-        post = Post(pickle.dumps(work), self._workers, self._nursery, rendezvous, folder, recovery)
+        node = Node(
+            pickle.dumps(work),
+            self._workers,
+            self._fork_server,
+            rendezvous,
+            folder,
+            recovery,
+            Supervisor(folder, recovery.max_restarts),
+        )
         finishes = len(folder.events("finished"))
 
         def is_over() -> bool:
             return len(folder.events("finished")) > finishes
 
         def on_signal(cause: signal.Signals) -> None:
-            is_first = post.stop.cause is None
-            post.stop(cause)
-            if post.crew is None:
+            is_first = node.stop.cause is None
+            node.stop(cause)
+            if node.workers is None:
                 raise Stopped(cause)
             if is_first and cause == signal.SIGINT:
                 logger.warning("Saving after this step. Press Ctrl-C again to leave at once.")
@@ -66,33 +75,32 @@ class Launcher:
         with _contained(), signals.handling(on_signal, *signals.STOP):
             while not is_over():
                 try:
-                    if _serve(post, is_over) or is_over():
+                    if _serve(node, is_over) or is_over():
                         return
-                except LeftOut as terms:
-                    sit_out(post, terms.flops_per_s, is_over)
+                except Quarantined as terms:
+                    quarantine(node, terms.flops_per_s, is_over)
                     continue
-                if post.stop.cause:
-                    raise Stopped(post.stop.cause)
+                if node.stop.cause:
+                    raise Stopped(node.stop.cause)
                 logger.warning("This node has lost touch with the job, and tries to join it again.")
 
 
 def launch_workers(work: Work, module: str, folder: RunFolder, workers: int) -> None:
     """Run work on this machine alone, with no restart after a fault."""
     settings = RunSettings.model_validate({"recovery": {"max_restarts": 0}})
-    with closing(Launcher(module, workers, settings)) as launcher:
+    with closing(Launcher([module], workers, settings)) as launcher:
         launcher.run(work, folder)
 
 
-def _serve(post: Post, is_over: Callable[[], bool]) -> bool:
+def _serve(node: Node, is_over: Callable[[], bool]) -> bool:
     """Take part in the job for as long as its store answers. True if the work is done."""
-    rendezvous, handler = post.rendezvous, None
+    rendezvous, handler = node.rendezvous, None
     try:
         if (handler := rendezvous.join(is_over)) is None:
             return True
         if not rendezvous.is_local:
             logger.info("Waiting for a place in the job, as %s.", rendezvous.address)
-        if Agent(post, handler).run() is None:  # a spare, when the job has ended
-            raise RendezvousClosedError
+        node.supervisor.run(lambda: Agent(node, handler).attempt())
         _close(handler, rendezvous)
         return True
     except RendezvousClosedError:
@@ -101,7 +109,7 @@ def _serve(post: Post, is_over: Callable[[], bool]) -> bool:
         raise RunError("The job has ended without finishing. Its other nodes say why.") from None
     except RendezvousTimeoutError:
         raise RunError(
-            f"Fewer than {rendezvous.least} nodes came within {post.recovery.wait_s:g} s."
+            f"Fewer than {rendezvous.least} nodes came within {node.recovery.wait_s:g} s."
         ) from None
     except (RendezvousError, dist.DistError):
         return False

@@ -1,4 +1,4 @@
-"""Run a job's workers as Ray actors, and start them all again when one is lost."""
+"""Run a job's workers as Ray actors."""
 
 import itertools
 import logging
@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 
+from paceline.launch.faults import Fault, describe_error
+from paceline.launch.supervisor import Supervisor
 from paceline.runtime import ray_cluster, secret, signals
-from paceline.spec.errors import RunError, Stopped, TryAgain, UserError
+from paceline.runtime.process import WorkerLost
+from paceline.runtime.ray_cluster import RayWorker
+from paceline.spec.errors import Stopped
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RunSettings
 from paceline.spec.terminal import log_handler
@@ -28,80 +31,83 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _VISIBLE_DEVICES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-_MOST_FAULTS_AT_ONE_STEP, _GLANCE_S, _PATIENCE_S = 3, 0.25, 15.0
+_POLL_S, _PATIENCE_S = 0.25, 15.0
 
 
 def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folder: RunFolder) -> T:
     """Rank 0's result. Each calls `work` as under torchrun, and room is left for the samplers."""
+    supervisor, attempts = Supervisor(folder, settings.recovery.max_restarts), itertools.count()
+    results: dict[int, T] = {}
+
+    def attempt() -> Fault | None:
+        with _actors(workers, share) as actors:
+            found = _run(work, actors, next(attempts), results)
+        if found is None:
+            return None
+        step = max((each["step"] for each in folder.metrics()), default=0) + 1
+        supervisor.record(fault := Fault(**found, step=step))
+        return supervisor.judge(fault)
+
     with ray_cluster.connected(settings.parallel.ray_address):
         samplers = settings.rl.samplers if settings.rl.placement == "apart" else 0
-        share, steps = ray_cluster.share_of_each(workers + samplers), list[int]()
-        for restarts in itertools.count():
-            try:
-                with _actors(workers, share) as actors:
-                    return _attempt(work, actors, restarts)
-            except TryAgain as error:  # each try differs from the last, and they know when to stop
-                logger.warning("%s", error)
-                continue
-            except (RayActorError, RayTaskError) as error:
-                cause = "died" if isinstance(error, RayActorError) else f"failed: {error}"
-            steps.append(step := max((each["step"] for each in folder.metrics()), default=0) + 1)
-            if folder.holds_run:
-                folder.record_event("worker_lost", step=step, cause=cause)
-            is_stuck = steps[-_MOST_FAULTS_AT_ONE_STEP:].count(step) == _MOST_FAULTS_AT_ONE_STEP
-            if is_stuck or len(steps) - 1 == settings.recovery.max_restarts:
-                break
-            logger.warning("A worker %s. The workers start again.", cause.partition(":")[0])
-    raise RunError(f"The run stops after {restarts} restarts. At step {step}, a worker {cause}")
+        share = ray_cluster.share_of_each(workers + samplers)
+        supervisor.run(attempt)
+    return results[0]
 
 
 @contextmanager
-def _actors(count: int, share: dict[str, float]) -> Iterator[list[Any]]:
+def _actors(count: int, share: dict[str, float]) -> Iterator[list[RayWorker]]:
     """In a placement group, so that two jobs never hold half of their workers each."""
     bundle = {"CPU": share["num_cpus"], "GPU": share.get("num_gpus", 0)}
     group = ray.util.placement_group([{key: x for key, x in bundle.items() if x}] * count, "PACK")
     try:
         if not group.wait(_PATIENCE_S):
             logger.info("Waiting for Ray to have room for the workers.")
-        start = ray.remote(**share, scheduling_strategy=PlacementGroupSchedulingStrategy(group))
-        yield [start(_Worker).remote() for _ in range(count)]
+        strategy = PlacementGroupSchedulingStrategy(group)
+        yield [RayWorker("Trainer", **share, scheduling_strategy=strategy) for _ in range(count)]
     finally:
         ray.util.remove_placement_group(group)  # which ends its actors
 
 
-def _attempt(work: Callable[[], T], actors: list[Any], restarts: int) -> T:
-    places = ray.get([each.whereabouts.remote() for each in actors])
-    order = sorted(range(len(actors)), key=lambda n: (places[n]["node"], places[n]["gpus"]))
-    actors, places = [actors[n] for n in order], [places[n] for n in order]
-    shared = {
-        secret.VARIABLE: secret.new_secret(),
-        "MASTER_ADDR": places[0]["address"],
-        "MASTER_PORT": str(places[0]["port"]),
-        "WORLD_SIZE": str(len(actors)),
-        "TORCHELASTIC_RESTART_COUNT": str(restarts),
-    }
-    calls = [
-        actor.run.remote(work, shared | own | {"RANK": str(rank)}, str(Path.cwd()))
-        for rank, (actor, own) in enumerate(zip(actors, node_environments(places), strict=True))
-    ]
-    messenger = _messenger(places[0]["node"])
-    stop, pending, is_passed_on = signals.StopRequest(), calls, False
-    with signals.handling(stop, *signals.STOP):
-        while pending:
-            if stop.cause and not is_passed_on:
-                messenger.terminate.remote(places[0]["pid"])
-                is_passed_on = True
-            done, pending = ray.wait(pending, timeout=_GLANCE_S)
-            try:
-                outcomes = ray.get(done)
-            except RayActorError:
-                if stop.cause:  # it had not got as far as handling signals
-                    raise Stopped(stop.cause) from None
-                raise
-            for kind, message in (each for each in outcomes if isinstance(each, tuple)):
-                raise Stopped(stop.cause, message) if kind is Stopped else kind(message)
-        result: T = ray.get(calls[0])
-        return result
+def _run(
+    work: Callable[[], T], actors: list[RayWorker], restarts: int, results: dict[int, T]
+) -> dict[str, Any] | None:
+    """Fill `results` by rank, or give the fields of the first fault."""
+    stop, rank = signals.StopRequest(), 0
+    try:
+        for each in actors:
+            each.send(_Trainer)
+        places = [each.receive() or each.call(_Trainer.location) for each in actors]
+        order = sorted(range(len(actors)), key=lambda n: (places[n]["node"], places[n]["gpus"]))
+        actors, places = [actors[n] for n in order], [places[n] for n in order]
+        shared = {
+            secret.VARIABLE: secret.new_secret(),
+            "MASTER_ADDR": places[0]["address"],
+            "MASTER_PORT": str(places[0]["port"]),
+            "WORLD_SIZE": str(len(actors)),
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        }
+        for rank, (each, own) in enumerate(zip(actors, node_environments(places), strict=True)):
+            each.send(_Trainer.run, work, shared | own | {"RANK": str(rank)}, str(Path.cwd()))
+        # It passes a stop on to the busy rank 0. It starts ahead of need, which takes seconds.
+        beside = NodeAffinitySchedulingStrategy(places[0]["node"], soft=False)
+        messenger = RayWorker("Messenger", num_cpus=0, scheduling_strategy=beside)
+        with signals.handling(stop, *signals.STOP):
+            while any(each.calls for each in actors):
+                if stop.cause and not messenger.calls:
+                    messenger.send(os.kill, places[0]["pid"], signal.SIGTERM)
+                for each in ray_cluster.ready(actors, _POLL_S):
+                    rank = actors.index(each)
+                    results[rank], fault = each.receive()
+                    if fault and fault["kind"] == "stopped":
+                        raise Stopped(stop.cause, fault["cause"])
+                    if fault:
+                        return {**fault, "rank": rank, "host": places[rank]["address"]}
+    except WorkerLost as lost:
+        if stop.cause:  # it had not got as far as handling signals
+            raise Stopped(stop.cause) from None
+        return {"kind": "killed", "cause": lost.cause, "rank": rank}
+    return None
 
 
 def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
@@ -118,19 +124,8 @@ def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
     return environments
 
 
-def _messenger(node: str) -> Any:
-    """It passes a stop on to a busy worker. It starts ahead of need, which takes seconds."""
-
-    class Messenger:  # local, so Ray sends it by value and its process imports no torch
-        def terminate(self, pid: int) -> None:
-            os.kill(pid, signal.SIGTERM)
-
-    beside = NodeAffinitySchedulingStrategy(node, soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=beside)(Messenger).remote()
-
-
-class _Worker:
-    def whereabouts(self) -> dict[str, Any]:
+class _Trainer:
+    def location(self) -> dict[str, Any]:
         address = ray.util.get_node_ip_address()
         with socket.create_server((address, 0)) as free:
             port = free.getsockname()[1]
@@ -142,7 +137,7 @@ class _Worker:
         return place | {"gpus": gpus, "variable": variable}
 
     def run(self, work: Callable[[], Any], environment: dict[str, str], folder: str) -> Any:
-        """The result, or the kind and the words of the error that ended it."""
+        """The result and None, or None and the fields of the fault that ended it."""
         os.environ.update(environment)
         with suppress(OSError):
             os.chdir(folder)
@@ -150,6 +145,8 @@ class _Worker:
             (own := logging.getLogger("paceline")).addHandler(log_handler())
             own.setLevel(logging.INFO)
         try:
-            return work()
-        except (UserError, RunError, Stopped) as error:
-            return Stopped if isinstance(error, Stopped) else type(error), str(error)
+            return work(), None
+        except Stopped as stop:
+            return None, {"kind": "stopped", "cause": str(stop)}
+        except Exception as error:
+            return None, describe_error(error)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     is_host: bool
     """Of the rendezvous."""
     switches: Sequence[str]
     """From the top of the network down to the node's own."""
 
 
-def order_nodes(nodes: Sequence[Whereabouts]) -> list[int]:
+def order_nodes(nodes: Sequence[Location]) -> list[int]:
     """The host comes first, so that its log shows the progress, and then what is nearest to it."""
     first = next((each for each in nodes if each.is_host), nodes[0])
 
@@ -25,12 +25,12 @@ def order_nodes(nodes: Sequence[Whereabouts]) -> list[int]:
     return sorted(range(len(nodes)), key=key)
 
 
-def renumbered(store: dist.Store, number: int, count: int, own: Whereabouts) -> int:
+def renumbered(store: dist.Store, number: int, count: int, own: Location) -> int:
     """All nodes call this. One of them sorts, so that the load grows only as the nodes do."""
     store.set(f"from/{number}", json.dumps(own))
     if number == 0:
         told = store.multi_get([f"from/{each}" for each in range(count)])
-        order = order_nodes([Whereabouts(*json.loads(each)) for each in told])
+        order = order_nodes([Location(*json.loads(each)) for each in told])
         for new, old in enumerate(order):
             store.set(f"to/{old}", str(new))
     return int(store.get(f"to/{number}"))

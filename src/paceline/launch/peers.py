@@ -66,7 +66,7 @@ class Peers:
         return Fault("unreachable", "was lost with its node", rank, step, host)
 
     def compare_hangs(self, own: Sequence[Fault]) -> list[Fault]:
-        """Report this node's. Gives those of all that have, once all have or the time is up."""
+        """Report this node's hangs. Once all nodes have, or the time is up, give them all."""
         if self._hung_since is None:
             self._hung_since = time.monotonic()
             report = json.dumps([*map(dataclasses.asdict, own)])
@@ -83,21 +83,20 @@ class Peers:
         """This node's silence from now on is no fault."""
         self._store.set(f"paceline/done/{self._node}", "")
 
-    def announce(self, fault: Fault, stop: str | None) -> bool:
-        """With the reason to stop, if there is one. True if this is the round's first."""
-        text = json.dumps({"node": self._node, "stop": stop, "fault": dataclasses.asdict(fault)})
+    def announce(self, fault: Fault) -> bool:
+        """Tell all nodes of a fault. True if it is the round's first."""
+        text = json.dumps({"node": self._node, "fault": dataclasses.asdict(fault)})
         self._ask_at = float("-inf")
         return self._store.compare_set(_FAULT, "", text).decode() == text
 
-    def announced(self) -> tuple[Fault, str | None] | None:
-        """The round's first fault and the reason to stop. A large job's nodes ask less often."""
+    def announced(self) -> Fault | None:
+        """The round's first fault, if it has had one. A large job's nodes ask less often."""
         if (now := time.monotonic()) < self._ask_at:
             return None
         if not self._store.check([_FAULT]):
             self._ask_at = now + self._ask_every_s
             return None
-        content = json.loads(self._store.get(_FAULT))
-        return Fault(**content["fault"]), content["stop"]
+        return Fault(**json.loads(self._store.get(_FAULT))["fault"])
 
     def _beat(self) -> None:
         self._store.add(f"paceline/beats/{self._node}", 1)

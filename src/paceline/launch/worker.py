@@ -1,70 +1,102 @@
 """The life of one worker process."""
 
 import atexit
+import dataclasses
 import faulthandler
+import json
 import logging
 import os
 import pickle
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
-import torch.distributed as dist
-
-from paceline.launch.mailbox import Mailbox
-from paceline.runtime.heartbeat import Heartbeat
+from paceline.launch.faults import describe_error
+from paceline.runtime.heartbeat import Heartbeat, WorkerStatus
 from paceline.runtime.joining import join_world
 from paceline.runtime.world import World
-from paceline.spec.errors import LeftOut, RunError, Stopped, TryAgain, UserError
+from paceline.spec.errors import Quarantined, Stopped
 from paceline.spec.terminal import log_handler
 
 Work = Callable[[World, Heartbeat], None]
 
-_KINDS = {UserError: "mistake", TryAgain: "retry", RunError: "fatal"}
+_STATUS_BYTES = 16384
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Mailbox:
+    """The files in which a worker leaves its status and its exit report for its launcher."""
+
+    path: Path
+
+    def open(self) -> int:
+        return os.open(self.path.with_suffix(".status"), os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def post_status(self, descriptor: int, status: WorkerStatus) -> None:
+        """Always over the same blocks, so that it still works once the disk is full."""
+        with suppress(OSError):
+            os.pwrite(descriptor, json.dumps(vars(status)).encode().ljust(_STATUS_BYTES), 0)
+
+    def status(self) -> WorkerStatus | None:
+        """None before the first, and if it is caught in mid-write."""
+        content = self._read(".status")
+        names = {each.name for each in dataclasses.fields(WorkerStatus)}
+        return WorkerStatus(**content) if content.keys() == names else None
+
+    def post_exit_report(self, **words: Any) -> None:
+        with suppress(OSError):
+            self.path.with_suffix(".last").write_text(json.dumps(words))
+
+    def exit_report(self) -> dict[str, Any]:
+        return self._read(".last")
+
+    def _read(self, suffix: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.path.with_suffix(suffix).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
+
+@dataclass(frozen=True)
+class WorkerArgs:
     work: bytes
     """A pickled `Work`, from this worker's own launcher."""
     environment: dict[str, str]
     mailbox: Mailbox
 
 
-def main(assignment: Assignment) -> NoReturn:
-    os.environ.update(assignment.environment)
+def main(args: WorkerArgs) -> NoReturn:
+    os.environ.update(args.environment)
     faulthandler.enable()
     logging.getLogger("paceline").addHandler(log_handler())
-    mailbox = assignment.mailbox
+    mailbox = args.mailbox
     # It beats until the process is gone, since even an exit can hang.
-    heart = Heartbeat(partial(mailbox.post_pulse, mailbox.open())).__enter__()
+    heart = Heartbeat(partial(mailbox.post_status, mailbox.open())).__enter__()
     try:
         with join_world() as world:
-            pickle.loads(assignment.work)(world, heart)
+            pickle.loads(args.work)(world, heart)
     except KeyboardInterrupt as stop:
         cause = stop.cause if isinstance(stop, Stopped) else signal.SIGINT
         _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, **_terms(stop))
     except Exception as error:
-        if kind := next((name for each, name in _KINDS.items() if isinstance(error, each)), None):
-            _leave(mailbox, kind=kind, cause=str(error))
-        _leave(mailbox, kind="error", cause=traceback.format_exc(), is_echo=_is_lost_contact(error))
+        _leave(mailbox, **describe_error(error))
     # As multiprocessing does. gloo's threads may abort while an interpreter is torn down.
     atexit._run_exitfuncs()
     _exit(0)
 
 
 def _terms(stop: KeyboardInterrupt) -> dict[str, float]:
-    return {"flops_per_s": stop.flops_per_s} if isinstance(stop, LeftOut) else {}
+    return {"flops_per_s": stop.flops_per_s} if isinstance(stop, Quarantined) else {}
 
 
 def _leave(mailbox: Mailbox, **words: object) -> NoReturn:
-    mailbox.post_last_words(time=time.monotonic(), **words)
+    mailbox.post_exit_report(time=time.monotonic(), **words)
     _exit(1)  # a normal exit could wait on a collective
 
 
@@ -73,8 +105,3 @@ def _exit(status: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
-
-
-def _is_lost_contact(error: BaseException) -> bool:
-    is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-    return is_gloo or isinstance(error, dist.DistError)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from paceline.health import links
-from paceline.health.findings import Findings
 from paceline.health.node_report import node_report
+from paceline.health.probe_results import ProbeResults
 from paceline.kernels.matmul import matmul
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
@@ -19,7 +19,9 @@ _PROBE_S, _TRIES = 0.1, 3
 _FIT_PROBES, _BETWEEN_PROBES_S = 5, 1.0
 
 
-def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1) -> Findings:
+def check_up(
+    world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1
+) -> ProbeResults:
     """All ranks call it. The links are tested unless `payloads` is None.
 
     It has the bytes to send over each kind of link, where those are not the usual.
@@ -36,7 +38,7 @@ def check_up(world: World, payloads: Mapping[links.Kind, int] | None, stages: in
             seconds[pair] = _one_way_s(world, pair, size)
     rates, reports, tested = zip(*world.gather((rate, report, seconds)), strict=True)
     link_s = {pair: tested[pair.first][pair] for each in tested for pair in each}
-    return Findings(list(rates), list(reports), link_s, time.perf_counter() - start)
+    return ProbeResults(list(rates), list(reports), link_s, time.perf_counter() - start)
 
 
 def compute_rate(device: torch.device) -> float:

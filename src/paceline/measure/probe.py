@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paceline.health.findings import Findings
+from paceline.health.probe_results import ProbeResults
 from paceline.measure import rates
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.measure.checkup import check_up
-from paceline.measure.specimen import specimen
+from paceline.measure.dummy_model import DummyModel
+from paceline.model.causal_lm import ModelArgs
 from paceline.parallel.mesh import Mesh
 from paceline.planner import catalogue
 from paceline.planner.catalogue.clusters import datasheet_flops
@@ -24,9 +25,9 @@ from paceline.planner.workload import Examples, Slice, own_workload
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.devices import Cluster, Link
 from paceline.spec.cluster.layout import Layout
+from paceline.spec.families import read_spec
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import load_settings
 
@@ -58,7 +59,7 @@ def measure_cluster(world: World) -> Cluster:
         measured["node_link"] = _link(world, mesh.neighbours(world.node_size))
     if nodes > 1:
         measured["network"] = _link(world, mesh.neighbours(nodes, world.node_size))
-    faults = Findings.best_of([check_up(world, {}) for _ in range(5)]).faults(world.node_size)
+    faults = ProbeResults.best_of([check_up(world, {}) for _ in range(5)]).faults(world.node_size)
     for _, words in faults if world.rank == 0 else ():
         logger.warning("%s", words)
     measured["bad_nodes"] = sorted({host for hosts, _ in faults for host in hosts}) or None
@@ -105,17 +106,17 @@ def _best_rates(world: World, **measures: Callable[[], float]) -> dict[str, floa
 
 def _launch_s(device: torch.device, cluster: Cluster) -> float:
     """A model this small does nothing but start operators."""
-    shape = Architecture.from_config(_TINY)
+    spec = read_spec(_TINY)
     settings = load_settings(None, {"training.precision": "fp32"})
-    decoder, inputs = specimen(shape, torch.float32, settings.lora, 4, device)
-    model = CostModel(own_workload(settings, shape, Examples.uniform(1, 4)), cluster)
+    dummy = DummyModel(ModelArgs(spec, torch.float32), 4, device)
+    model = CostModel(own_workload(settings, spec, Examples.uniform(1, 4)), cluster)
     launches = sum(
         count * model.roofline.launches(kernel)
         for layer, count in all_layers(model.workload)
         for operator in operators(model.workload, layer, Slice(4))
         for kernel in operator.kernels
     )
-    return rates.time_s(lambda: decoder(*inputs).backward(), device, _SECONDS / 2) / launches
+    return rates.time_s(lambda: dummy.loss().backward(), device, _SECONDS / 2) / launches
 
 
 def _link(world: World, group: dist.ProcessGroup) -> Link:

@@ -6,7 +6,7 @@ Taken over a micro-batch instead, it would depend on which documents happen to s
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,20 @@ from torch import Tensor
 
 from paceline.kernels.function import Function
 from paceline.runtime.backend import on_device
-from paceline.spec.shape import ExpertShape
+from paceline.spec.model.model import ModelSpec, layer_prefix
+
+
+class Routers(NamedTuple):
+    """A model's layers with experts."""
+
+    names: tuple[str, ...]
+    experts: int
+    top_k: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "Routers | None":
+        names = (f"{layer_prefix(n)}.{x.moe.module}" for n, x in enumerate(spec.layers) if x.moe)
+        return spec.moe and cls(tuple(names), spec.moe.experts, spec.moe.top_k)
 
 
 class Balance:
@@ -23,50 +36,58 @@ class Balance:
 
     def __init__(
         self,
-        owners: NDArray[np.int64],
+        documents: NDArray[np.int64],
         lengths: NDArray[np.int64],
         weight: float,
-        shape: ExpertShape,
+        routers: Routers,
         sum_counts: Callable[[Tensor], Tensor],
         device: torch.device,
     ) -> None:
-        """`owners` gives each token's document, and a length of 0 marks filler.
+        """`documents` gives each token's document, and a length of 0 marks filler.
 
         `sum_counts` adds up the counts of all the ranks that hold parts of these documents.
         """
         per_token = np.where(lengths > 0, 1 / lengths.clip(1).astype(np.float32), np.float32(0))
-        arrays = (owners, per_token[:, None], np.array([weight / len(shape.layers)], np.float32))
+        arrays = (
+            documents,
+            per_token[:, None],
+            np.array([weight / len(routers.names)], np.float32),
+        )
         self.tensors = [on_device(each, device) for each in arrays]
-        self._layers, self._top_k, self._sum_counts = shape.layers, shape.top_k, sum_counts
-        self.sums = torch.zeros(len(shape.layers), 1 + shape.count, device=device)
+        self._routers, self._sum_counts = routers, sum_counts
+        self.sums = torch.zeros(len(routers.names), 1 + routers.experts, device=device)
         """For each layer with experts: its unweighted loss, summed over tokens, and then the
         tokens sent to each expert. A layer that is computed again writes its row again."""
 
-    def __call__(self, layer: int, probabilities: Tensor, chosen: Tensor) -> Tensor:
-        (owners, per_token, weight), experts = self.tensors, probabilities.shape[1]
-        cells = (owners[:, None] * experts + chosen).flatten()
+    def __call__(self, name: str, probabilities: Tensor, chosen: Tensor) -> Tensor:
+        """Give `probabilities` (tokens, experts) back, with the loss's gradient attached."""
+        (documents, per_token, weight), experts = self.tensors, probabilities.shape[1]
+        cells = (documents[:, None] * experts + chosen).flatten()
         counts = cells.new_zeros(len(per_token) * experts)
         counts = counts.index_add_(0, cells, torch.ones_like(cells)).view(-1, experts)
-        slopes = (experts * self._sum_counts(counts) * per_token).index_select(0, owners)
-        row = self.sums[self._layers.index(layer)]
-        row[0], row[1:] = (slopes * probabilities.detach()).sum(), (counts * (per_token > 0)).sum(0)
-        return _AddGradient.run(probabilities, slopes * weight)
+        gradients = (experts * self._sum_counts(counts) * per_token).index_select(0, documents)
+        row = self.sums[self._routers.names.index(name)]
+        row[0], row[1:] = (
+            (gradients * probabilities.detach()).sum(),
+            (counts * (per_token > 0)).sum(0),
+        )
+        return _AddGradient.run(probabilities, gradients * weight)
 
     def from_logits(self, logits: Sequence[Tensor], hidden: Tensor) -> Tensor:
         """For routers that only report their logits. Gives `hidden`, which carries the gradient."""
-        for layer, each in zip(self._layers, logits, strict=True):
+        for name, each in zip(self._routers.names, logits, strict=True):
             probabilities = each.float().softmax(-1)
-            carrier = self(layer, probabilities, probabilities.topk(self._top_k).indices)
+            carrier = self(name, probabilities, probabilities.topk(self._routers.top_k).indices)
             hidden = hidden + 0 * carrier[0, 0]
         return hidden
 
 
 class _AddGradient(Function):
-    """As if `(x * slopes).sum()` were part of the loss, which is in another pipeline stage."""
+    """As if `(x * gradients).sum()` were part of the loss, which is in another pipeline stage."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(slopes)
+    def forward(ctx: Any, x: Tensor, gradients: Tensor) -> Tensor:
+        ctx.save_for_backward(gradients)
         return x.view_as(x)
 
     @staticmethod

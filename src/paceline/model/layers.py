@@ -1,8 +1,8 @@
-"""The layers that own weights."""
+"""The layers that own weights: linear layers, norms and embeddings."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -12,131 +12,138 @@ from paceline.kernels.glu import swiglu
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.loss import Head, TrainedRows
 from paceline.kernels.norm import add_rms_norm
-from paceline.model.context import Context
-from paceline.model.pieces import NEW_ROWS, Piece, Weighted
+from paceline.model.forward_batch import MatmulOptions
+from paceline.model.slices import SlicedModule, TensorSlice, slices_of
+from paceline.spec.model.params import LinearSpec, ParamSpec, norm_weight
 from paceline.spec.settings.sections import LoraSettings
 
 
-class Linear(Weighted):
-    """One or more linear layers that share their input, merged into one matmul."""
+class Linear(SlicedModule):
+    """One or more linear modules that share their input, merged into one matmul."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
     lora_a: nn.Parameter
     lora_b: nn.Parameter
 
-    def __init__(self, prefix: str, outputs: Mapping[str, int], inputs: int, bias: bool) -> None:
+    def __init__(self, prefix: str, spec: LinearSpec) -> None:
         super().__init__()
-        self._prefix, self._sizes, self._inputs = prefix, dict(outputs), inputs
+        self.tp_dim, self.uses_adapters = spec.tp_dim, True
+        self.allows_float8 = spec.role != "router"  # whose rounding would reroute tokens
+        self._matrices = dict(zip(spec.modules, spec.weights(prefix), strict=True))
         self._adapted: list[str] = []
         self._scale = 0.0
-        self.uses_adapters = True
-        self.is_exact = False
-        """Never in float8, and never packed."""
-        weights = {f"{prefix}.{name}.weight": (size, inputs) for name, size in outputs.items()}
-        self.declare("weight", [Piece.whole(*each, "normal") for each in weights.items()])
+        self.declare("weight", slices_of(self._matrices.values()))
         self.register_parameter("bias", None)
-        if bias:
-            biases = {f"{prefix}.{name}.bias": (size,) for name, size in outputs.items()}
-            self.declare("bias", [Piece.whole(*each, "zeros") for each in biases.items()])
+        if spec.bias:
+            self.declare("bias", slices_of(spec.biases(prefix)))
 
-    def adapt(self, lora: LoraSettings, targets: Collection[str]) -> None:
-        """Give each targeted layer an adapter of its own, under the name that PEFT gives it."""
-        self._adapted = [name for name in self._sizes if name in targets]
-        self._scale = lora.scale
-        a, b = [], []
-        for name in self._adapted:
-            path = f"{self._prefix}.{name}"
-            a.append(Piece.whole(f"{path}.lora_A.weight", (lora.rank, self._inputs), "uniform"))
-            b.append(Piece.whole(f"{path}.lora_B.weight", (self._sizes[name], lora.rank), "zeros"))
-        if self._adapted:
-            self.declare("lora_a", a)
-            self.declare("lora_b", b)
+    def add_lora(self, lora: LoraSettings, targets: Collection[str]) -> None:
+        """Give each module among `targets` an adapter of its own, as PEFT does."""
+        chosen = [matrix for name, matrix in self._matrices.items() if name in targets]
+        self._adapted, self._scale = [each.name for each in chosen], lora.scale
+        if chosen:
+            a, b = zip(*(each.lora(lora.rank) for each in chosen), strict=True)
+            self.declare("lora_a", slices_of(a))
+            self.declare("lora_b", slices_of(b))
 
-    def forward(self, x: Tensor, context: Context, gated: bool = False) -> Tensor:
-        if context.adapt is not None:
+    def forward(self, x: Tensor, options: MatmulOptions, gated: bool = False) -> Tensor:
+        """(tokens, inputs) to (tokens, outputs). If `gated`, the input is `swiglu(x)`."""
+        quantization = self.quantizations.get("weight")
+        if options.apply_adapters is not None:
             x = swiglu(x) if gated else x
-            y = linear(x, self.weight, self.bias, packing=self.packings.get("weight"))
-            context.adapt(self, x, y)
+            y = linear(x, self.weight, self.bias, quantization=quantization)
+            options.apply_adapters(self, x, y)
             return y
         adapters = None
         if self._adapted and self.uses_adapters:
-            outputs = self.outputs()
-            adapted = [outputs[name] for name in self._adapted]
-            adapters = Adapters(self.lora_a, self.lora_b, adapted, self._scale)
+            adapters = Adapters(self.lora_a, self.lora_b, self._adapted_columns(), self._scale)
         return linear(
             x,
             self.weight,
             self.bias,
             adapters,
             gated=gated,
-            sink=context.block_sink,
-            packing=self.packings.get("weight"),
-            float8=None if self.is_exact else context.float8,
+            sink=options.block_sink,
+            quantization=quantization,
+            float8=options.float8 if self.allows_float8 else None,
         )
 
-    def outputs(self) -> dict[str, slice]:
-        """The columns of the result that belong to each of the merged layers."""
-        outputs, start = {}, 0
-        for name, piece in zip(self._sizes, self.pieces["weight"], strict=True):
-            outputs[name] = slice(start, start := start + piece.shape[0])
-        return outputs
+    def _adapted_columns(self) -> list[slice]:
+        """The columns of the output that each adapter adds to."""
+        columns, stop = [], 0
+        for name, slices in groupby(self.slices["weight"], lambda each: each.name):
+            start, stop = stop, stop + sum(each.shape[0] for each in slices)
+            columns += [slice(start, stop)] if name in self._adapted else []
+        return columns
 
 
-class RmsNorm(Weighted):
+class RmsNorm(SlicedModule):
     weight: nn.Parameter
 
-    def __init__(self, name: str, width: int, eps: float) -> None:
+    def __init__(self, module: str, width: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
-        self.declare("weight", [Piece.whole(f"{name}.weight", (width,), "ones")])
+        self.declare("weight", slices_of([norm_weight(module, width)]))
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
+        """The norm of `x + residual`, and that sum, each (tokens, width)."""
         return add_rms_norm(x, residual, self.weight, self.eps)
 
 
-class Vocabulary(Weighted):
-    """A row for each token: the embedding, the output layer, or both when they are tied."""
+class Embedding(SlicedModule):
+    """A (vocabulary, hidden) table: the embedding, the output layer, or both when they are tied."""
 
     weight: nn.Parameter
-    new_rows: nn.Parameter | None
+    token_rows: nn.Parameter | None
 
-    def __init__(self, name: str, shape: tuple[int, int], pad_token_id: int | None = None) -> None:
+    def __init__(self, param: ParamSpec, pad_token_id: int | None = None) -> None:
         super().__init__()
         self.pad_token_id = pad_token_id
-        self.declare("weight", [Piece.whole(f"{name}.weight", shape, "normal")])
-        self.register_parameter("new_rows", None)
+        self.declare("weight", slices_of([param]))
+        self.register_parameter("token_rows", None)
 
-    def adapt(self, ids: tuple[int, ...]) -> None:
-        """Train these tokens' rows, in a parameter of their own."""
-        (table,) = self.pieces["weight"]
-        name, shape = table.name.removesuffix(".weight") + NEW_ROWS, (len(ids), table.shape[1])
-        self.declare("new_rows", [replace(Piece.whole(name, shape, "normal"), token_ids=ids)])
+    def add_token_rows(self, ids: tuple[int, ...]) -> None:
+        """Train the rows of these tokens, in a parameter of their own."""
+        rows = TensorSlice.whole(self.slices["weight"][0].param.token_rows(len(ids)))
+        self.declare("token_rows", [replace(rows, token_ids=ids)])
 
-    def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
-        rows = embedding(tokens, self.weight, self.pad_token_id, context.sink).to(dtype)
-        if self.new_rows is None:
-            return rows
-        places = torch.full_like(tokens, -1)
-        for first, own in self._runs():
-            shifted = tokens + (own.start - first)
-            places = shifted.where((own.start <= shifted) & (shifted < own.stop), places)
-        new = embedding(places.clamp(0), self.new_rows, None, context.sink).to(dtype)
-        return new.where((places >= 0)[:, None], rows)
+    def forward(self, tokens: Tensor, dtype: torch.dtype, options: MatmulOptions) -> Tensor:
+        """(tokens,) ids to (tokens, hidden). An id outside this rank's rows gives zeros."""
+        (table,) = self.slices["weight"]
+        own = table.region[0]
+        if len(own) == table.param.shape[0]:
+            return self._look_up(tokens, self.pad_token_id, dtype, options)
+        pad = self.pad_token_id
+        pad = pad - own.start if pad is not None and pad in own else None
+        ids = tokens - own.start
+        inside = ids.clamp(0, len(own) - 1)
+        return self._look_up(inside, pad, dtype, options).masked_fill((inside != ids)[:, None], 0)
 
     def as_head(self) -> Head:
         """The frozen table takes a copy of the trained rows, so that the logits are one matmul."""
-        if self.new_rows is None:
+        if self.token_rows is None:
             return Head(self.weight)
-        trained = TrainedRows(self._runs(), self.new_rows)
+        trained = TrainedRows(self._runs(), self.token_rows)
         for here, own in trained.within(slice(0, len(self.weight))):
-            self.weight.data[here] = self.new_rows.detach()[own]
+            self.weight.data[here] = self.token_rows.detach()[own]
         return Head(self.weight, trained=trained)
 
+    def _look_up(
+        self, ids: Tensor, pad: int | None, dtype: torch.dtype, options: MatmulOptions
+    ) -> Tensor:
+        rows = embedding(ids, self.weight, pad, options.sink).to(dtype)
+        if self.token_rows is None:
+            return rows
+        places = torch.full_like(ids, -1)
+        for first, own in self._runs():
+            shifted = ids + (own.start - first)
+            places = shifted.where((own.start <= shifted) & (shifted < own.stop), places)
+        trained = embedding(places.clamp(0), self.token_rows, None, options.sink).to(dtype)
+        return trained.where((places >= 0)[:, None], rows)
+
     def _runs(self) -> list[tuple[int, slice]]:
-        ids, top = self.pieces["new_rows"][0].token_ids, self.pieces["weight"][0].region[0].start
-        starts = [
-            place for place, each in enumerate(ids) if not place or each != ids[place - 1] + 1
-        ]
+        """For each run of consecutive trained tokens: its first row here, and its trained rows."""
+        ids, top = self.slices["token_rows"][0].token_ids, self.slices["weight"][0].region[0].start
+        starts = [n for n, each in enumerate(ids) if not n or each != ids[n - 1] + 1]
         return [(ids[a] - top, slice(a, b)) for a, b in pairwise([*starts, len(ids)])]

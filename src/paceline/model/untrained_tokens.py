@@ -8,7 +8,6 @@ from collections.abc import Collection
 
 import torch
 
-from paceline.model.decoder import EMBEDDING, HEAD
 from paceline.model.weight_files import WeightFiles
 
 _ALIKE = 0.15
@@ -20,12 +19,12 @@ def untrained_tokens(
     weights: WeightFiles, targets: Collection[int], spare: Collection[int]
 ) -> list[int]:
     """Those `targets` whose row of the output layer is like that of another `spare` token."""
-    shape = (weights.model.original or weights.model).architecture
-    table = f"{EMBEDDING if shape.tied_embeddings else HEAD}.weight"
-    ids = sorted(each for each in {*targets, *spare} if each < shape.vocab_size)
+    spec = (weights.model.original or weights.model).spec
+    table = spec.head.name
+    ids = sorted(each for each in {*targets, *spare} if each < spec.vocab_size)
     if not (places := [place for place, each in enumerate(ids) if each in targets]):
         return []
-    sample = weights.rows(table, range(0, shape.vocab_size, -(-shape.vocab_size // _SAMPLED_ROWS)))
+    sample = weights.rows(table, range(0, spec.vocab_size, -(-spec.vocab_size // _SAMPLED_ROWS)))
     rows, usual = weights.rows(table, ids), torch.pdist(sample).quantile(0.9)
     near = torch.cdist(rows[places], rows, compute_mode="donot_use_mm_for_euclid_dist")
     counts = (near <= _ALIKE * usual).sum(1).tolist()

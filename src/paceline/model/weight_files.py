@@ -10,12 +10,10 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paceline.model.decoder import EMBEDDING, HEAD, Decoder
-from paceline.model.pieces import NEW_ROWS, Piece, fill, stacks
-from paceline.spec.architecture import Architecture
+from paceline.model.slices import TensorSlice, fill
 from paceline.spec.errors import UserError
+from paceline.spec.model.params import EMBEDDING, HEAD
 from paceline.spec.model.source import ModelSource
-from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.text_files import read_json_object
 
 STORED_DTYPES = {
@@ -30,16 +28,7 @@ STORED_DTYPES = {
 """By their names in a safetensors file."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 _ROWS_AT_ONCE_BYTES = 64 << 20
-
-
-def whole_pieces(shape: Architecture, bits: int | None = None) -> list[Piece]:
-    """Each tensor of such a model, with the blocks' matrices packed in so many `bits` if any."""
-    decoder = Decoder(shape, torch.float32, LoraSettings())
-    if bits:
-        decoder.pack(bits)
-    return [piece for _, pieces in stacks(decoder) for piece in pieces]
 
 
 def other_base(name: str) -> UserError:
@@ -60,9 +49,9 @@ class WeightFiles:
                     self._paths[name] = path
                     self._kinds[name] = (tuple(stored.get_shape()), stored.get_dtype())
 
-    def require_exactly(self, pieces: Iterable[Piece]) -> None:
-        """Refuse files that are not those of a model with these whole tensors."""
-        wanted = {self._stored_name(piece.name): piece.full_shape for piece in pieces}
+    def require_complete(self) -> None:
+        """Refuse files that do not hold exactly the tensors of the model's spec."""
+        wanted = {self._stored_name(x.name): x.shape for x in self.model.spec.params.values()}
         model = self.model.name
         if missing := sorted(wanted.keys() - self._kinds.keys()):
             raise UserError(f"The weights of {model} lack {_some(missing)}.")
@@ -76,8 +65,10 @@ class WeightFiles:
             )
         for name, shape in wanted.items():
             stored_shape, dtype = self._kinds[name]
-            if name in _TABLES and self.model.original:  # which may have grown
-                shape = (self.model.original.architecture.vocab_size, *shape[1:])
+            if (
+                name in (f"{EMBEDDING}.weight", f"{HEAD}.weight") and self.model.original
+            ):  # which may have grown
+                shape = (self.model.original.spec.vocab_size, *shape[1:])
             if stored_shape != shape:
                 raise UserError(
                     f"{name} of {model} has shape {stored_shape}, but config.json makes it {shape}."
@@ -88,7 +79,7 @@ class WeightFiles:
                 )
 
     def digest(self) -> str:
-        """Of the first row of each tensor, which is quick and tells one fine-tune from another."""
+        """A hash of each tensor's first row, which is quick and tells fine-tunes apart."""
         digest = xxhash.xxh3_64()
         for path in sorted(set(self._paths.values())):
             with _open(path) as file:
@@ -111,58 +102,52 @@ class WeightFiles:
         return tensor
 
     def rows(self, table: str, ids: Iterable[int]) -> Tensor:
-        """In fp32. A new token gets the mean of the rows that its text had.
+        """Rows of an embedding in fp32. A new token gets the mean of its text's old rows.
 
         So it starts near its meaning, and is never likelier than the likeliest of them.
         """
-        spellings = dict(zip(self._new_tokens, self.model.spellings, strict=True))
+        spellings = dict(zip(self.model.spec.new_tokens, self.model.spellings, strict=True))
         with _open(self._paths[table := self._stored_name(table)]) as file:
             stored = file.get_slice(table)
             parts = ([stored[each] for each in spellings.get(token, [token])] for token in ids)
             return torch.stack([torch.stack(each).float().mean(0) for each in parts])
 
-    def read(self, piece: Piece, into: Tensor) -> None:
-        if piece.is_new_rows:
-            table = piece.name.replace(NEW_ROWS, ".weight")
-            into.copy_(self.rows(table, piece.token_ids)[piece.index])
-        elif piece.name in _TABLES and self._new_tokens:
-            self._read_grown(piece, into)
+    def read(self, shard: TensorSlice, into: Tensor) -> None:
+        if shard.param.role == "token_rows":
+            into.copy_(self.rows(f"{shard.param.module}.weight", shard.token_ids)[shard.index])
+        elif shard.param.role == "embedding" and self.model.spec.new_tokens:
+            self._read_grown(shard, into)
         else:
-            self._copy(piece, into)
+            self._copy(shard, into)
 
-    def read_rounded(self, piece: Piece) -> Tensor:
-        """In fp32, with the values that the piece has once it is packed, if it has a packing."""
-        if (packing := piece.packing) is None:
-            self.read(piece, whole := torch.empty(piece.shape))
+    def read_rounded(self, shard: TensorSlice) -> Tensor:
+        """The slice in fp32, rounded by its quantization if it has one."""
+        if (quantization := shard.quantization) is None:
+            self.read(shard, whole := torch.empty(shard.shape))
             return whole
-        packed = torch.empty(piece.shape[0], packing.row_bytes, dtype=torch.uint8)
-        fill(piece, packed, self.read)
-        return packing.unpack(packed, torch.float32).contiguous()
+        quantized = torch.empty(shard.shape[0], quantization.row_bytes, dtype=torch.uint8)
+        fill(shard, quantized, self.read)
+        return quantization.dequantize(quantized, torch.float32).contiguous()
 
-    @property
-    def _new_tokens(self) -> range:
-        shape = self.model.architecture
-        return shape.new_tokens if isinstance(shape, Architecture) else range(0)
-
-    def _read_grown(self, piece: Piece, into: Tensor) -> None:
-        (rows, columns), name = piece.region, self._stored_name(piece.name)
+    def _read_grown(self, shard: TensorSlice, into: Tensor) -> None:
+        (rows, columns), name = shard.region, self._stored_name(shard.name)
         stored = range(rows.start, min(rows.stop, self._kinds[name][0][0]))
-        self._copy(dataclasses.replace(piece, region=(stored, columns)), into[: len(stored)])
-        for token in (each for each in self._new_tokens if each in rows):
+        self._copy(dataclasses.replace(shard, region=(stored, columns)), into[: len(stored)])
+        for token in (each for each in self.model.spec.new_tokens if each in rows):
             into[token - rows.start] = self.rows(name, [token])[0, columns.start : columns.stop]
 
-    def _copy(self, piece: Piece, into: Tensor) -> None:
+    def _copy(self, shard: TensorSlice, into: Tensor) -> None:
         """A few rows at a time, so that little of the file is in memory at once."""
-        name, rows = self._stored_name(piece.name), len(into)
-        height = max(_ROWS_AT_ONCE_BYTES // (4 * piece.full_shape[-1]), 1)
+        name, rows = self._stored_name(shard.name), len(into)
+        height = max(_ROWS_AT_ONCE_BYTES // (4 * shard.param.shape[-1]), 1)
         for top in range(0, rows, height):
-            part = piece.narrow(0, range(top, min(top + height, rows)))
+            part = shard.narrow(0, range(top, min(top + height, rows)))
             with _open(self._paths[name]) as file:
                 into[top : top + height].copy_(file.get_slice(name)[part.index])
 
     def _stored_name(self, name: str) -> str:
         """A tied table may be stored under the head's name."""
-        is_tied = self.model.architecture.tied_embeddings and name == f"{EMBEDDING}.weight"
+        is_tied = self.model.spec.tied_embeddings and name == f"{EMBEDDING}.weight"
         head = f"{HEAD}.weight"
         return head if is_tied and name not in self._paths and head in self._paths else name
 

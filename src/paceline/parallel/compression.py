@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from paceline.kernels.quantize import dequantize, quantize
+from paceline.kernels.block_integers import dequantize, quantize
 from paceline.parallel.collectives import plain_all_gather, plain_all_to_all
 from paceline.runtime import compat
 from paceline.runtime.fsdp import AllGather, Allocating, ReduceScatter

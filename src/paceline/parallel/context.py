@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from paceline.model.context import Attend
+from paceline.kernels.rope import Rotation
+from paceline.model.forward_batch import Attend, ForwardBatch
 from paceline.parallel.collectives import all_to_all
 
 
-class AttentionOverRanks:
+def split_over_ranks(batch: ForwardBatch, tokens: slice, group: ProcessGroup) -> None:
+    """Leave `batch` for this rank's `tokens` of the micro-batch."""
+    batch.rotation = Rotation(*(each[tokens] for each in batch.rotation))
+    batch.attend = _AttentionOverRanks(batch.attend, group)
+
+
+class _AttentionOverRanks:
     def __init__(self, attend: Attend, group: ProcessGroup) -> None:
         self._attend, self._group = attend, group
 

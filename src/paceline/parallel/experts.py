@@ -5,22 +5,21 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from paceline.kernels.routing import permute, route, unpermute
-from paceline.model.context import Context
-from paceline.model.decoder import Decoder
-from paceline.model.experts import Experts, Mixture
+from paceline.model.forward_batch import MatmulOptions
+from paceline.model.moe import Experts, Moe
 from paceline.parallel.collectives import all_to_all, plain_all_to_all
 from paceline.runtime.backend import backend_of
 from paceline.runtime.compat import outside_compiler
 
 
-def spread_experts(decoder: Decoder, group: ProcessGroup) -> None:
-    for mixture in [each for each in decoder.modules() if isinstance(each, Mixture)]:
-        experts = mixture.experts
+def spread_experts(model: nn.Module, group: ProcessGroup) -> None:
+    for moe in [each for each in model.modules() if isinstance(each, Moe)]:
+        experts = moe.experts
         assert isinstance(experts, Experts)
-        for name, pieces in experts.pieces.items():
-            each = len(pieces) // group.size()
-            experts.declare(name, pieces[group.rank() * each : (group.rank() + 1) * each])
-        mixture.experts = _Dispatch(experts, group)
+        for name, slices in experts.slices.items():
+            each = len(slices) // group.size()
+            experts.declare(name, slices[group.rank() * each : (group.rank() + 1) * each])
+        moe.experts = _Dispatch(experts, group)
 
 
 class _Dispatch(nn.Module):
@@ -29,8 +28,8 @@ class _Dispatch(nn.Module):
         self.local, self._group = experts, group
 
     @outside_compiler  # its sizes depend on the data
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, context: Context) -> Tensor:
-        ranks, here = self._group.size(), len(self.local.pieces["down"])
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, options: MatmulOptions) -> Tensor:
+        ranks, here = self._group.size(), len(self.local.slices["down"])
         routes = route(chosen, ranks * here)
         outgoing = routes.counts.view(ranks, here)
         incoming = plain_all_to_all(outgoing, self._group)
@@ -40,8 +39,8 @@ class _Dispatch(nn.Module):
         # They arrive in order of rank and then of expert.
         ids = torch.arange(here, device=x.device).repeat(ranks)
         ids = ids.repeat_interleave(incoming.flatten(), output_size=len(arrived))
-        results = self.local(arrived, ids[:, None], None, context)
-        return unpermute(all_to_all(results, self._group, received, sent), routes, shares)
+        results = self.local(arrived, ids[:, None], None, options)
+        return unpermute(all_to_all(results, self._group, received, sent), routes, weights)
 
 
 def _rows_for_each_rank(outgoing: Tensor, incoming: Tensor, rows: int) -> list[list[int]]:

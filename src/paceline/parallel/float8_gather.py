@@ -22,7 +22,7 @@ class Float8Gather(Allocating, AllGather):
     def __init__(self, unit: FSDPModule, ranks: int) -> None:
         self._ranks = ranks
         self._shards = [
-            (shape, isinstance(owner, Linear) and name == "weight" and not owner.is_exact)
+            (shape, isinstance(owner, Linear) and name == "weight" and owner.allows_float8)
             for owner, name, shape in gathered_shards(unit)
         ]
 

@@ -1,7 +1,7 @@
 """Run a micro-batch's passes through the decoder from graphs, a pair for each padded size.
 
 The output layer and the loss run eagerly between the two. They are a few dozen launches, and so
-the graphs depend neither on the objective nor on the number of targets.
+the graphs depend neither on the loss nor on the number of targets.
 """
 
 import gc
@@ -11,19 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.model.context import Context
-from paceline.model.decoder import Decoder
+from paceline.model.causal_lm import CausalLM
+from paceline.parallel.inputs import Inputs
+from paceline.parallel.loss import LossHead
 from paceline.runtime.backend import CaptureFailed, Graph, backend_of
 from paceline.runtime.stopwatch import phase
 
-_LEAST_MULTIPLE, _SIZES_PER_DOUBLING = 64, 8
 _MOST_SIZES = 64
-
-
-def padded_size(count: int) -> int:
-    """The next of the sizes that graphs are captured for. It is at most an eighth or 63 more."""
-    multiple = max((1 << count.bit_length() - 1) // _SIZES_PER_DOUBLING, _LEAST_MULTIPLE)
-    return -(-count // multiple) * multiple
 
 
 class _Captured(NamedTuple):
@@ -38,70 +32,74 @@ class _Captured(NamedTuple):
 class CapturedPasses:
     """A size runs eagerly the first time, which builds its kernels, and is captured the second."""
 
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        self._decoder, self._pool = decoder, backend_of(device).graph_pool()
+    def __init__(self, model: CausalLM, device: torch.device) -> None:
+        self._model, self._pool = model, backend_of(device).graph_pool()
         self._graphs: dict[Hashable, _Captured] = {}
         self._seen: set[Hashable] = set()
         self.warm_ups = 0
         """How many micro-batches have been slow for being the first or second of their size."""
 
-    def __call__(self, tokens: Tensor, context: Context) -> Tensor:
-        """Both passes. Gives the loss."""
-        inputs = [tokens, *context.tensors]
-        key = (*(each.shape for each in inputs), context.constants)
+    def __call__(self, batch: Inputs, head: LossHead) -> Tensor:
+        """Run both passes, and give the loss."""
+        tensors, constants = batch.batch.graph_inputs()
+        inputs = [batch.tokens, *tensors]
+        key = (*(each.shape for each in inputs), constants)
         if captured := self._graphs.get(key):
-            return self._replay(captured, inputs, context)
+            return self._replay(captured, inputs, batch, head)
         has_room = len(self._graphs) < _MOST_SIZES
         self.warm_ups += has_room
         if has_room and key in self._seen:
             try:
-                self._graphs[key], loss = self._capture(inputs, context)
+                self._graphs[key], loss = self._capture(inputs, batch, head)
             except Exception as error:
                 raise CaptureFailed(f"{type(error).__name__}: {error}".splitlines()[0]) from None
             return loss
         if has_room:
             self._seen.add(key)
         with phase("forward"):
-            eager: Tensor = self._decoder(tokens, context)
+            hidden = self._model(batch.tokens, batch.batch)
+            eager = head(hidden, self._model.output_layer(), batch.targets)
         with phase("backward"):
             eager.backward()
         return eager.detach()
 
-    def _capture(self, inputs: list[Tensor], context: Context) -> tuple[_Captured, Tensor]:
+    def _capture(
+        self, inputs: list[Tensor], batch: Inputs, head: LossHead
+    ) -> tuple[_Captured, Tensor]:
         gc.collect()  # an older autograd graph would tie the parameters to another stream
         with phase("forward"):
-            forward, hidden = self._pool.capture(
-                lambda: self._decoder.hidden_states(inputs[0], context)
-            )
-            loss, hidden_grad = self._read_out(hidden, context)
+            forward, hidden = self._pool.capture(lambda: self._model(batch.tokens, batch.batch))
+            loss, hidden_grad = self._loss(hidden, batch, head)
         with phase("backward"):
             backward, _ = self._pool.capture(lambda: hidden.backward(hidden_grad))
         forward.release()
         backward.release()
-        sums = context.balance.sums if context.balance else None
-        if context.balance:  # this micro-batch's own must outlast the graph's next replay
-            context.balance.sums = context.balance.sums.clone()
+        sums = batch.balance.sums if batch.balance else None
+        if batch.balance:  # this micro-batch's own must outlast the graph's next replay
+            batch.balance.sums = batch.balance.sums.clone()
         return _Captured(forward, backward, inputs, hidden.detach(), hidden_grad, sums), loss
 
-    def _replay(self, captured: _Captured, inputs: list[Tensor], context: Context) -> Tensor:
+    def _replay(
+        self, captured: _Captured, inputs: list[Tensor], batch: Inputs, head: LossHead
+    ) -> Tensor:
         with phase("forward"):
             for fixed, new in zip(captured.inputs, inputs, strict=True):
                 fixed.copy_(new)
             captured.forward.replay()
-            loss, hidden_grad = self._read_out(captured.hidden, context)
+            loss, hidden_grad = self._loss(captured.hidden, batch, head)
         with phase("backward"):
             captured.hidden_grad.copy_(hidden_grad)
             captured.backward.replay()
-        if context.balance and captured.balance_sums is not None:
-            context.balance.sums.copy_(captured.balance_sums)
+        if batch.balance and captured.balance_sums is not None:
+            batch.balance.sums.copy_(captured.balance_sums)
         captured.forward.release()
         captured.backward.release()
         return loss
 
-    def _read_out(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def _loss(self, hidden: Tensor, batch: Inputs, head: LossHead) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient for the last hidden states."""
         leaf = hidden.detach().requires_grad_()
-        loss = context.read_out(leaf, self._decoder.output_layer())
+        loss = head(leaf, self._model.output_layer(), batch.targets)
         loss.backward()
         assert leaf.grad is not None
         return loss.detach(), leaf.grad

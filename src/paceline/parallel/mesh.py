@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import TIMEOUT, World
 from paceline.spec.cluster.layout import Layout
 
@@ -25,6 +27,17 @@ class Mesh:
     def neighbours(self, size: int, stride: int = 1) -> ProcessGroup:
         """This rank's group of `size` ranks that lie `stride` apart."""
         return self.view(1, size, stride).get_group("inner")
+
+    @property
+    def context_group(self) -> ProcessGroup:
+        return self.neighbours(self.layout.cp, self.layout.tp)
+
+    @phase("wait")
+    def sum_over_ranks(self, value: Tensor) -> Tensor:
+        """All-reduce over the whole world, in place."""
+        if self.world.size > 1:
+            dist.all_reduce(value)
+        return value
 
     def pipeline(self) -> tuple[ProcessGroup, dict[int, ProcessGroup]]:
         """The group of this rank's pipeline, and one with each neighbour, by that one's rank.
@@ -62,7 +75,7 @@ class Mesh:
         return DeviceMesh.from_group(groups, kind, own.tolist(), mesh_dim_names=names)
 
     def _group(self, members: list[list[int]], purpose: str) -> ProcessGroup | None:
-        """This rank's among groups that share no rank, if it is in any."""
+        """Make groups that share no rank, and give this rank's, if it is in one."""
         own: object
         if dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None:
             own = dist.split_group(split_ranks=members, timeout=TIMEOUT, group_desc=purpose)

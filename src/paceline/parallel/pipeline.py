@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from paceline.kernels.gradients import DeferringSink
-from paceline.model.decoder import Decoder
+from paceline.model.causal_lm import CausalLM, ModelArgs
+from paceline.parallel.inputs import Inputs
+from paceline.parallel.loss import LossHead
 from paceline.parallel.mesh import Mesh
 from paceline.planner.pipeline.adapting import Timing, adapted
 from paceline.planner.pipeline.schedules import make_schedule
@@ -26,19 +27,16 @@ class Pipeline:
     computes on its real tokens only.
     """
 
-    def __init__(self, parts: Sequence[Decoder], mesh: Mesh, settings: ParallelSettings) -> None:
-        self._parts, self._mesh, self._settings = parts, mesh, settings
+    def __init__(
+        self, stages: Sequence[CausalLM], args: ModelArgs, mesh: Mesh, settings: ParallelSettings
+    ) -> None:
+        self._stages, self._args, self._mesh, self._settings = stages, args, mesh, settings
         self._group, self._pairs = mesh.pipeline()
         self._token_ranks = mesh.layout.tp if settings.sequence_parallel else 1
         self.timing: Timing | None = None
         """If set, the schedule is made for it, and the planned one is not used."""
         self._deferring = DeferringSink()
         self._rows, self._is_connected = 0, False
-        for part in parts:
-            if part.embedding is None:
-                part.register_forward_pre_hook(self._trim, with_kwargs=True)
-            if part.norm is None:
-                part.register_forward_hook(self._pad)
 
     @property
     def sink(self) -> DeferringSink | None:
@@ -46,11 +44,11 @@ class Pipeline:
         is_split = self.timing is not None or self._settings.schedule == "zero_bubble"
         return self._deferring if is_split else None
 
-    def run(self, inputs: Sequence[tuple[Tensor, object]], backward: bool) -> list[Tensor]:
+    def run(self, inputs: Sequence[Inputs], head: LossHead, backward: bool) -> list[Tensor]:
         """The micro-batches' losses, on the rank of the last stage."""
-        self._rows = max(len(tokens) for tokens, _ in inputs) // self._token_ranks
-        ranks, chunks = self._mesh.layout.pp, len(self._parts)
-        stages = [self._stage(chunk, inputs[0][0], backward) for chunk in range(chunks)]
+        self._rows = max(len(each.tokens) for each in inputs) // self._token_ranks
+        ranks, chunks = self._mesh.layout.pp, len(self._stages)
+        stages = [self._stage(chunk, inputs, head, backward) for chunk in range(chunks)]
         if self.timing:
             schedule = adapted(self.timing, len(inputs))[0]
         else:
@@ -59,7 +57,7 @@ class Pipeline:
             stage.is_connected, stage.pairs = self._is_connected, self._pairs
         self._is_connected = True
         runner = ScheduleRunner(stages, [list(map(str, each)) for each in schedule], len(inputs))
-        return runner.run([((tokens,), {"context": each}) for tokens, each in inputs], backward)
+        return runner.run([each.tokens for each in inputs], backward)
 
     @phase("wait")
     def sum_tied_gradients(self, gradient: Tensor) -> None:
@@ -71,36 +69,41 @@ class Pipeline:
             work.wait()
         gradient += theirs
 
-    def _stage(self, chunk: int, tokens: Tensor, backward: bool) -> TimedStage:
-        part, ranks = self._parts[chunk], self._mesh.layout.pp
-        hidden = torch.empty(self._rows, part.width, dtype=part.dtype, device="meta")
+    def _stage(
+        self, chunk: int, inputs: Sequence[Inputs], head: LossHead, backward: bool
+    ) -> TimedStage:
+        model, ranks, rows = self._stages[chunk], self._mesh.layout.pp, self._rows
+        number, count = chunk * ranks + self._mesh.pp_rank, len(self._stages) * ranks
+        hidden = torch.empty(
+            rows, self._args.spec.hidden_size, dtype=self._args.dtype, device="meta"
+        )
         hidden.requires_grad_(backward)
         loss = torch.empty((), device="meta", requires_grad=backward)
-        return TimedStage(
-            part,
-            chunk * ranks + self._mesh.pp_rank,
-            len(self._parts) * ranks,
-            self._mesh.world.device,
-            input_args=(hidden if part.embedding is None else tokens,),
-            output_args=(hidden if part.norm is None else loss,),
+
+        def run(x: Tensor, micro_batch: int) -> Tensor:
+            tokens, batch, targets, _ = inputs[micro_batch]
+            x = model(x[: len(tokens) // self._token_ranks] if number else x, batch)
+            if number == count - 1:
+                return head(x, model.output_layer(), targets)
+            return torch.nn.functional.pad(x, (0, 0, 0, rows - len(x)))
+
+        stage = TimedStage(
+            *(model, number, count, self._mesh.world.device),
+            input_args=(hidden if number else inputs[0].tokens,),
+            output_args=(loss if number == count - 1 else hidden,),
             group=self._group,
-            dw_builder=partial(_weight_pass, self.sink, part) if self.sink else None,
+            dw_builder=partial(_weight_pass, self.sink, model) if self.sink else None,
         )
-
-    def _trim(self, _: Decoder, given: tuple[Tensor], named: dict[str, Any]) -> Any:
-        rows = len(named["context"].rotation.cos) // self._token_ranks
-        return (given[0][:rows],), named
-
-    def _pad(self, _: Decoder, __: Any, hidden: Tensor) -> Tensor:
-        return torch.nn.functional.pad(hidden, (0, 0, 0, self._rows - len(hidden)))
+        stage.run = run
+        return stage
 
 
-def _weight_pass(sink: DeferringSink, part: Decoder) -> Callable[[], None]:
+def _weight_pass(sink: DeferringSink, stage: CausalLM) -> Callable[[], None]:
     """What is left of the backward pass that has just given its input's gradient."""
     finish = sink.take()
 
     def run() -> None:
         finish()
-        accumulate_gradients(part)
+        accumulate_gradients(stage)
 
     return run

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from paceline.model.decoder import Block, Decoder
-from paceline.model.experts import Experts
-from paceline.model.foreign import ForeignModel
+from paceline.model.causal_lm import CausalLM
+from paceline.model.decoder import Block
+from paceline.model.moe import Experts
+from paceline.model.tuning import Tuning
 from paceline.parallel.collectives import TradedReduce
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
-from paceline.parallel.tuning import Tuning
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.fsdp import (
     gather_in_background,
@@ -56,24 +56,21 @@ class Sharding:
     def is_used(self) -> bool:
         return self._dense is not None
 
-    def apply(self, decoder: Decoder | ForeignModel) -> None:
+    def apply(self, model: CausalLM) -> None:
         """Each block is gathered by itself. What the loss needs stays with the root."""
         if self._dense is None:
             return
-        steps = []
-        if isinstance(decoder, Decoder) and decoder.embedding and not decoder.shares_embedding:
-            steps.append([self._shard(decoder.embedding, self._dense, self._reshards)])
-        for module in decoder.exact if isinstance(decoder, ForeignModel) else ():
-            if [*module.parameters()]:
-                self._shard(module, self._dense, self._reshards, _EXACT)
-        for block in decoder.blocks:
+        units, steps = model.sharding_units(), []
+        for module in units.fp32:
+            self._shard(module, self._dense, self._reshards, _EXACT)
+        for block in units.blocks:
             experts = [
                 self._shard(each, self._experts, self._reshards)
                 for each in list(block.modules())
                 if isinstance(each, Experts) and self._experts
             ]
             steps.append([self._shard(block, self._dense, self._reshards), *experts])
-        root = self._shard(decoder, self._dense, reshards=False)
+        root = self._shard(model, self._dense, reshards=False)
         if not self._backend.is_asynchronous:
             gather_in_background(root)
         self._prefetch([[root], *steps])
@@ -105,7 +102,7 @@ class Sharding:
                 mp_policy=policy or self._policy,
                 reshard_after_forward=reshards,
             )
-        # The objective has divided by the global count already, so gradients are only summed.
+        # The loss has divided by the global count already, so gradients are only summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         if shards.gather:

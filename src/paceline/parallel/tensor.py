@@ -4,131 +4,105 @@ Between those layers, each rank has a part of the tokens (sequence parallelism, 
 or else all the tokens and a part of their gradient. Either way a weight that several ranks hold
 gets a part of its gradient on each, and `sum_shared_gradients` adds the parts once a step.
 
-The slices are plain tensors. A DTensor cannot say that a merged projection's queries are split
+The shards are plain tensors. A DTensor cannot say that a merged projection's queries are split
 over all ranks while each KV head is held by a few.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from paceline.kernels.loss import VocabularyShard
-from paceline.model.context import Context
-from paceline.model.decoder import Decoder, FeedForward
-from paceline.model.experts import Experts, Mixture
-from paceline.model.layers import Linear, Vocabulary
-from paceline.model.pieces import Held, Piece, Weighted
+from paceline.model.decoder import Block, blocks_of
+from paceline.model.layers import Embedding, Linear
+from paceline.model.slices import LocalSlice, TensorSlice, sliced_modules
 from paceline.parallel.collectives import all_gather, all_reduce, plain_all_reduce, reduce_scatter
 from paceline.parallel.mesh import Mesh
 from paceline.runtime.stopwatch import phase
-from paceline.spec.architecture import Architecture
+from paceline.spec.model.model import ModelSpec
 
 
 class TensorParallel:
-    def __init__(self, mesh: Mesh, shape: Architecture, sequence_parallel: bool) -> None:
-        self._rank, self._size = mesh.tp_rank, mesh.layout.tp
-        self._shape, self._splits_tokens = shape, sequence_parallel
-        self._kv_copies = max(self._size // shape.n_kv_heads, 1)
-        self._groups = {size: mesh.neighbours(size) for size in (self._size, self._kv_copies)}
+    def __init__(self, mesh: Mesh, spec: ModelSpec, sequence_parallel: bool) -> None:
+        self._rank, self._size, self._splits_tokens = (
+            mesh.tp_rank,
+            mesh.layout.tp,
+            sequence_parallel,
+        )
+        copies = {self._size, *(self._copies(each.mixer.kv_heads) for each in spec.kinds)}
+        self._groups = {size: mesh.neighbours(size) for size in sorted(copies) if size > 1}
         self._group = self._groups[self._size]
         self.vocabulary = VocabularyShard(
-            self._part(shape.vocab_size).start, -(-shape.vocab_size // self._size), self._group
+            self._part(spec.vocab_size).start, -(-spec.vocab_size // self._size), self._group
         )
 
-    def enter(self, x: Tensor) -> Tensor:
-        """From the residual stream to all the tokens."""
+    def gather(self, x: Tensor) -> Tensor:
+        """From the residual stream to all the tokens, before a column-parallel layer."""
         return all_gather(x, self._group) if self._splits_tokens else x
 
-    def leave(self, partial: Tensor) -> Tensor:
-        """From this rank's term of a sum to the residual stream."""
+    def reduce(self, partial: Tensor) -> Tensor:
+        """From this rank's term of a sum to the residual stream, after a row-parallel layer."""
         return (reduce_scatter if self._splits_tokens else all_reduce)(partial, self._group)
 
-    def apply(self, decoder: Decoder) -> None:
-        for module in decoder.modules():
-            if isinstance(module, Weighted) and not isinstance(module, Experts):
-                for name, pieces in module.pieces.items():
-                    module.declare(
-                        name, [dataclasses.replace(p, copies=self._size) for p in pieces]
-                    )
-        for block in decoder.each_block():
-            self._split_pair(block.attention_norm, block.attention.qkv, block.attention.out)
-            block.attention.out.register_forward_hook(lambda _, __, partial: self.leave(partial))
-            if isinstance(block.mlp, FeedForward):
-                self._split_pair(block.mlp_norm, block.mlp.gate_up, block.mlp.down)
-                block.mlp.reduce = self.leave
-            elif not self._splits_tokens:
-                self._split_tokens_within(block.mlp)
-        if decoder.embedding is not None:
-            rows = self._part(self._shape.vocab_size)
-            decoder.embedding = _EmbeddingShard(decoder.embedding, rows, self)
-        if decoder.head is not None:
-            self._split(decoder.head, "weight", 0)
+    def apply(self, model: nn.Module) -> None:
+        """Split each parameter along its spec's `tp_dim`, and add the collectives."""
+        for module in sliced_modules(model):
+            for name, slices in module.slices.items():
+                module.declare(name, [*map(self._split, slices)])
+            if isinstance(module, Embedding):
+                module.register_forward_hook(lambda _, __, rows: self.reduce(rows))
+            if isinstance(module, Linear) and module.tp_dim == 1 and module.bias is not None:
+                self._add_bias_once(module)
+        for block in blocks_of(model):
+            self._connect(block)
 
     @phase("wait")
-    def sum_shared_gradients(self, gradients: Iterable[Held]) -> None:
+    def sum_shared_gradients(self, gradients: Iterable[LocalSlice]) -> None:
         shared = defaultdict(list)
-        for piece, values in gradients:
-            shared[piece.copies].append(values)
+        for shard, values in gradients:
+            shared[shard.copies].append(values)
         for copies in sorted(shared.keys() - {1}):
             parts = shared[copies]
             total = plain_all_reduce(torch.cat([p.flatten() for p in parts]), self._groups[copies])
             for part, values in zip(parts, total.split([p.numel() for p in parts]), strict=True):
                 part.copy_(values.view_as(part))
 
-    def _split_pair(self, norm: nn.Module, first: Linear, second: Linear) -> None:
-        """The first layer is split by its outputs and the second by its inputs, to match."""
-        for name in first.pieces.keys() & {"weight", "bias", "lora_b"}:
-            self._split(first, name, 0)
-        for name in second.pieces.keys() & {"weight", "lora_a"}:
-            self._split(second, name, 1)
-        if second.bias is not None:  # it must go into the sum once
-            second.declare("bias", [dataclasses.replace(second.pieces["bias"][0], copies=1)])
-            if self._rank:
-                second.bias = None
-                del second.pieces["bias"]
-        # As part of the norm, the gathered tokens are dropped whenever its result is.
-        norm.register_forward_hook(lambda _, __, both: (self.enter(both[0]), both[1]))
+    def _connect(self, block: Block) -> None:
+        # As part of the norm, the gathered tokens are dropped whenever its output is.
+        for norm in (block.attention_norm, *([] if block.spec.moe else [block.mlp_norm])):
+            norm.register_forward_hook(lambda _, __, both: (self.gather(both[0]), both[1]))
+        block.attention.out.register_forward_hook(lambda _, __, partial: self.reduce(partial))
+        if not block.spec.moe:
+            block.mlp.reduce = self.reduce
+        elif not self._splits_tokens:  # each token must be routed by one rank only
+            block.mlp.register_forward_pre_hook(
+                lambda _, given: (given[0].chunk(self._size)[self._rank], *given[1:])
+            )
+            block.mlp.register_forward_hook(lambda _, __, y: all_gather(y, self._group))
 
-    def _split_tokens_within(self, mixture: Mixture) -> None:
-        """Experts are parallelised by themselves, so each token must be routed by one rank only."""
-        mixture.register_forward_pre_hook(
-            lambda _, given: (given[0].chunk(self._size)[self._rank], *given[1:])
-        )
-        mixture.register_forward_hook(lambda _, __, y: all_gather(y, self._group))
+    def _add_bias_once(self, linear: Linear) -> None:
+        """Only the first rank keeps a row-parallel layer's bias."""
+        linear.declare("bias", [replace(each, copies=1) for each in linear.slices["bias"]])
+        if self._rank:
+            linear.bias = None
+            del linear.slices["bias"]
 
-    def _split(self, module: Weighted, name: str, dim: int) -> None:
-        def part(piece: Piece) -> Piece:
-            is_kv = ".k_proj." in piece.name or ".v_proj." in piece.name
-            copies = self._kv_copies if is_kv else 1
-            mine = piece.narrow(dim, self._part(piece.shape[dim], copies))
-            return dataclasses.replace(mine, copies=copies)
+    def _split(self, shard: TensorSlice) -> TensorSlice:
+        if shard.param.role == "expert":  # expert parallelism and FSDP spread these
+            return shard
+        if (dim := shard.param.tp_dim) is None:
+            return replace(shard, copies=self._size)
+        copies = self._copies(shard.heads)
+        return replace(shard.narrow(dim, self._part(shard.shape[dim], copies)), copies=copies)
 
-        module.declare(name, [part(piece) for piece in module.pieces[name]])
+    def _copies(self, heads: int | None) -> int:
+        """How many ranks hold each head."""
+        return max(self._size // (heads or self._size), 1)
 
     def _part(self, length: int, copies: int = 1) -> range:
-        """The parts differ by one at most, so nothing needs padding."""
+        """This rank's part of `length`. The parts differ by one at most, so none needs padding."""
         number, count = self._rank // copies, self._size // copies
         return range(length * number // count, length * (number + 1) // count)
-
-
-class _EmbeddingShard(Vocabulary):
-    """Gives zeros for the tokens of other ranks, and so the right rows once summed."""
-
-    def __init__(self, whole: Vocabulary, rows: range, parallel: TensorParallel) -> None:
-        Weighted.__init__(self)
-        self.weight, self._rows, self._parallel = whole.weight, rows, parallel
-        self.pieces = dict(whole.pieces)
-        self.register_parameter("new_rows", whole.new_rows)
-        pad = whole.pad_token_id
-        self.pad_token_id = pad - rows.start if pad is not None and pad in rows else None
-        (piece,) = whole.pieces["weight"]
-        self.declare("weight", [dataclasses.replace(piece.narrow(0, rows), copies=1)])
-
-    def forward(self, tokens: Tensor, dtype: torch.dtype, context: Context) -> Tensor:
-        ids = tokens - self._rows.start
-        own = ids.clamp(0, len(self._rows) - 1)
-        rows = super().forward(own, dtype, context)
-        return self._parallel.leave(rows.masked_fill((own != ids)[:, None], 0))

@@ -5,33 +5,32 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache, partial
 
-from paceline.spec.any_config import ForeignShape
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.sections import ParallelSettings, RunSettings
-from paceline.spec.shape import Shape
 
 _DEFAULTS = ParallelSettings()
 
 
-def given_layout(settings: ParallelSettings, devices: int, shape: Shape) -> Layout | None:
+def given_layout(settings: ParallelSettings, devices: int, spec: ModelSpec) -> Layout | None:
     """The layout that was asked for, or None for `auto`. Settings that cannot work are refused."""
     if settings.layout == "auto":
-        options = splits(devices, shape, settings.chunks)
-        if all(unused_setting(settings, each, shape) for each in options):
-            reason = unused_setting(settings, Layout(fsdp=devices), shape)
+        options = splits(devices, spec, settings.chunks)
+        if all(unused_setting(settings, each, spec) for each in options):
+            reason = unused_setting(settings, Layout(fsdp=devices), spec)
             raise UserError(f"No layout of {devices} devices suits the settings. {reason}")
         return None
     layout = Layout.parse(settings.layout)
-    if unused := unused_setting(settings, layout, shape):
+    if unused := unused_setting(settings, layout, spec):
         raise UserError(unused)
     if layout.devices != devices:
         reason = f"it takes {layout.devices} devices, and the job has {devices}"
     else:
-        reason = obstacle(layout, shape, settings.chunks)
+        reason = obstacle(layout, spec, settings.chunks)
     if reason:
-        size = max(devices, layout.ep) if layout.devices == devices and shape.experts else devices
-        others = sorted(workable(size, shape, settings.chunks), key=partial(_distance, layout))
+        size = max(devices, layout.ep) if layout.devices == devices and spec.moe else devices
+        others = sorted(workable(size, spec, settings.chunks), key=partial(_distance, layout))
         raise UserError(
             f"--layout {layout} cannot work: {reason}. "
             f"The nearest that can: {'  '.join(map(str, others[:3]))}"
@@ -39,16 +38,16 @@ def given_layout(settings: ParallelSettings, devices: int, shape: Shape) -> Layo
     return layout
 
 
-def require_sampler_fits(settings: RunSettings, devices: int, shape: Shape) -> None:
+def require_sampler_fits(settings: RunSettings, devices: int, spec: ModelSpec) -> None:
     if tp := settings.rl.sampler_tp:
         reason = f"it does not divide {devices} devices" if devices % tp else None
-        if reason := reason or obstacle(Layout(tp=tp), shape, 1):
+        if reason := reason or obstacle(Layout(tp=tp), spec, 1):
             raise UserError(f"rl.sampler_tp = {tp} cannot work: {reason}.")
 
 
-def unused_setting(settings: ParallelSettings, layout: Layout, shape: Shape) -> str | None:
+def unused_setting(settings: ParallelSettings, layout: Layout, spec: ModelSpec) -> str | None:
     """Names a setting that this layout would ignore."""
-    is_sharded = max(layout.shards, layout.expert_shards if shape.experts else 1) > 1
+    is_sharded = max(layout.shards, layout.expert_shards if spec.moe else 1) > 1
     needs = {
         "sequence_parallel": (layout.tp > 1, "tp"),
         "schedule": (layout.pp > 1, "pp"),
@@ -70,37 +69,31 @@ def unused_setting(settings: ParallelSettings, layout: Layout, shape: Shape) -> 
     return None
 
 
-def obstacle(layout: Layout, shape: Shape, chunks: int = 1) -> str | None:
+def obstacle(layout: Layout, spec: ModelSpec, chunks: int = 1) -> str | None:
     """Why the model cannot be split this way, with `chunks` stages on each pipeline rank."""
-    heads, kv_heads, tp = shape.n_heads, shape.n_kv_heads, layout.tp
-    if isinstance(shape, ForeignShape) and (layout.devices > layout.data_ranks or layout.ep > 1):
-        return f"a {shape.family} model trains on transformers' modules, with dp and fsdp only"
-    if heads % layout.token_ranks:
-        split = " x ".join(name for name in ("tp", "cp") if getattr(layout, name) > 1)
-        return f"{split} must divide the model's {heads} attention heads"
-    if kv_heads % tp and tp % kv_heads:
-        return f"tp must divide the model's {kv_heads} KV heads, or be a multiple of that"
-    if tp > min(shape.vocab_size, shape.intermediate_size):
-        return "tp is larger than the vocabulary or the feed-forward layer"
-    if layout.pp > 1 and layout.pp * chunks > shape.n_layers + 1:
-        return f"{shape.n_layers} layers and a head cannot fill {layout.pp * chunks} stages"
-    if layout.ep > 1 and shape.experts is None:
+    if spec.implementation == "transformers" and max(layout.token_ranks, layout.pp, layout.ep) > 1:
+        return f"a {spec.family} model trains on transformers' modules, with dp and fsdp only"
+    if reason := next(filter(None, (each.obstacle(layout) for each in spec.kinds)), None):
+        return reason
+    if layout.tp > spec.vocab_size:
+        return "tp is larger than the vocabulary"
+    if layout.pp > 1 and layout.pp * chunks > spec.n_layers + 1:
+        return f"{spec.n_layers} layers and a head cannot fill {layout.pp * chunks} stages"
+    if layout.ep > 1 and spec.moe is None:
         return "ep needs a model with experts"
-    if shape.experts and shape.experts.count % layout.ep:
-        return f"ep must divide the model's {shape.experts.count} experts"
     if layout.stage_ranks % layout.ep:
         return f"ep is carved out of dp x fsdp x tp x cp, so it must divide {layout.stage_ranks}"
     return None
 
 
-def splits(devices: int, shape: Shape, chunks: int = 1) -> Iterator[Layout]:
+def splits(devices: int, spec: ModelSpec, chunks: int = 1) -> Iterator[Layout]:
     """The workable layouts without replicas."""
-    for tp in _divisors(math.gcd(devices, shape.n_heads)):
-        for cp in _divisors(math.gcd(devices, shape.n_heads) // tp):
+    for tp in _divisors(math.gcd(devices, spec.heads)):
+        for cp in _divisors(math.gcd(devices, spec.heads) // tp):
             for pp in _divisors(devices // (tp * cp)):
-                for ep in _divisors(shape.experts.count if shape.experts else 1):
+                for ep in _divisors(spec.moe.experts if spec.moe else 1):
                     layout = Layout(1, devices // (tp * cp * pp), tp, pp, cp, ep)
-                    if not obstacle(layout, shape, chunks):
+                    if not obstacle(layout, spec, chunks):
                         yield layout
 
 
@@ -111,8 +104,8 @@ def with_replicas(layout: Layout) -> list[Layout]:
     return [Layout(dp, ranks // dp, *others) for dp in _divisors(ranks)]
 
 
-def workable(devices: int, shape: Shape, chunks: int = 1) -> Iterator[Layout]:
-    return (each for split in splits(devices, shape, chunks) for each in with_replicas(split))
+def workable(devices: int, spec: ModelSpec, chunks: int = 1) -> Iterator[Layout]:
+    return (each for split in splits(devices, spec, chunks) for each in with_replicas(split))
 
 
 def _divisors(number: int) -> list[int]:

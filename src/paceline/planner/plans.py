@@ -8,8 +8,6 @@ from paceline.planner.cost.memory import GIB, fits, peak_memory
 from paceline.planner.cost.roofline import peak_flops
 from paceline.planner.cost.step_time import step_parts, step_time
 from paceline.planner.workload import Strategy, has_compute_copies, micro_batches
-from paceline.spec.any_config import ForeignShape
-from paceline.spec.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -123,10 +121,9 @@ def make_plan(model: CostModel, strategy: Strategy, tokens: float | None = None)
 
 def _plan_only(model: CostModel) -> str | None:
     workload, device = model.workload, model.cluster.device
-    is_implemented = isinstance(workload.shape, Architecture | ForeignShape)
     reasons = {
         f"it is for {workload.framework.name}": not workload.framework.recomputes,
-        "it does not implement this model": not is_implemented,
+        "it does not implement this model": workload.spec.implementation is None,
         f"it does not run on {device.name}": device.kind == "other",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

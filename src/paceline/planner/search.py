@@ -47,7 +47,7 @@ class Space:
         parallel = settings.parallel
         if self._captures and parallel.layout == "auto":
             parallel = parallel.model_copy(update={"layout": str(Layout(dp=devices))})
-        self._given = given_layout(parallel, devices, model.workload.shape)
+        self._given = given_layout(parallel, devices, model.workload.spec)
         asked = settings.training.recompute
         self._thins = asked == "auto" and model.workload.framework.recomputes is not None
         """Whether any share of the activations may be recomputed, and not only a named one."""
@@ -60,8 +60,9 @@ class Space:
 
     def with_graphs(self) -> "Space | None":
         """The strategies that use CUDA graphs, if those are left to the planner and can be had."""
-        workload, head_dim = self.model.workload, self.model.workload.shape.head_dim
-        has_flash = workload.value_bytes == 2 and head_dim % 8 == 0 and head_dim <= 256
+        workload = self.model.workload
+        widths = [each.mixer.head_dim for each in workload.spec.kinds]
+        has_flash = workload.value_bytes == 2 and all(x % 8 == 0 and x <= 256 for x in widths)
         has_flash &= self.model.cluster.device.architecture not in ("sm_60", "sm_70", "sm_75")
         is_own = workload.framework.own_backward and self.model.cluster.device.kind == "gpu"
         # A sampler's cache takes the memory of the activations, which graphs would hold on to.
@@ -71,7 +72,7 @@ class Space:
         forced = self._training.model_copy(update={"cuda_graphs": True})
         settings = self._settings.model_copy(update={"training": forced})
         with suppress(UserError):  # another setting rules them out
-            require_suits_step(settings, workload.shape)
+            require_suits_step(settings, workload.spec)
             return Space(self.model, self.devices, settings)
         return None
 
@@ -97,14 +98,14 @@ class Space:
                 names = [asked.schedule] if is_open else []
             elif workload.framework.has_zero_bubble:
                 names.append("zero_bubble")
-            if not obstacle(strategy.layout, workload.shape, chunks):
+            if not obstacle(strategy.layout, workload.spec, chunks):
                 yield from (strategy._replace(schedule=name, chunks=chunks) for name in names)
 
     def with_sharding(self, strategy: Strategy) -> list[list[Strategy]]:
         """For each ZeRO stage, from the most sharded to the least."""
         workload = self.model.workload
         layouts = [self._given] if self._given else with_replicas(strategy.layout)
-        if unused_setting(self._parallel, layouts[-1], workload.shape):  # it shards nothing
+        if unused_setting(self._parallel, layouts[-1], workload.spec):  # it shards nothing
             layouts = layouts[:-1]
         return [
             [strategy._replace(layout=layout, zero_stage=stage) for layout in layouts]
@@ -148,9 +149,9 @@ class Space:
     def _splits(self) -> list[Layout]:
         if self._given:
             return [self._given]
-        shape, asked = self.model.workload.shape, self._parallel
-        options = splits(self.devices, shape, asked.chunks)
-        return [each for each in options if not unused_setting(asked, each, shape)]
+        spec, asked = self.model.workload.spec, self._parallel
+        options = splits(self.devices, spec, asked.chunks)
+        return [each for each in options if not unused_setting(asked, each, spec)]
 
     def _budgets(self, layout: Layout) -> list[int]:
         if self._training.micro_batch_tokens:

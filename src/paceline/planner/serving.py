@@ -3,15 +3,18 @@
 This is the roofline of an engine that replays captured graphs, so the host is never in the way.
 """
 
+import math
 from dataclasses import dataclass
 
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.flops import score_channels, visible_pairs
-from paceline.planner.cost.matrices import Matrix, block_matrices, part, table_weights
+from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.memory import GIB, taken_bytes
 from paceline.planner.cost.operators import Kernel, matmul
-from paceline.planner.cost.placement import Layer, all_layers, rank_weights
+from paceline.planner.cost.placement import rank_weights
+from paceline.planner.cost.weights import table_weights
 from paceline.planner.search import HEADROOM
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.params import LinearSpec, largest_part
 
 _SMALL_KERNELS_IN_A_BLOCK = 5
 
@@ -70,12 +73,11 @@ class _Replica:
 
     def __init__(self, model: CostModel, tp: int, bits: int) -> None:
         self._model, self._tp, workload = model, tp, model.workload
-        self._shape, self._size = workload.shape, workload.value_bytes
+        self._spec, self._size = workload.spec, workload.value_bytes
         self._weight_bytes = (bits + 0.25 * (bits < 16)) / 8  # with a 16-bit scale for 64 values
-        layers = all_layers(workload)
-        self._blocks = [(layer, count) for layer, count in layers if layer.role == "block"]
+        self._blocks = [*workload.spec.kinds.items()]
         blocks = rank_weights(workload, tuple(self._blocks), tp, 1).all
-        tables = (2 - self._shape.tied_embeddings) * table_weights(self._shape, tp)
+        tables = (2 - self._spec.tied_embeddings) * table_weights(self._spec, tp)
         matrices = blocks.dense + blocks.routed / tp
         self.weights = matrices * self._weight_bytes + tables * self._size
 
@@ -84,18 +86,20 @@ class _Replica:
 
     def seconds(self, requests: int, tokens: int, context: int) -> float:
         """To take so many more tokens of each request, which then has `context` in all."""
-        model, shape, rows = self._model, self._shape, requests * tokens
-        head = matmul(requests, part(shape.vocab_size, self._tp), shape.hidden_size, self._size)
-        residual = self._size * rows * shape.hidden_size
+        model, spec, rows = self._model, self._spec, requests * tokens
+        head = matmul(
+            requests, largest_part(spec.vocab_size, self._tp), spec.hidden_size, self._size
+        )
+        residual = self._size * rows * spec.hidden_size
         total = model.roofline.seconds(head)
         for layer, count in self._blocks:
-            earlier = visible_pairs(context - tokens, layer.window)
-            pairs = visible_pairs(context, layer.window) - earlier
-            scores = requests * pairs * part(shape.n_heads, self._tp)
+            earlier = visible_pairs(context - tokens, layer.mixer.window)
+            pairs = visible_pairs(context, layer.mixer.window) - earlier
+            scores = requests * pairs * largest_part(layer.mixer.heads, self._tp)
             cached = requests * self._layer_cache(layer, context)
-            matrices = block_matrices(shape, layer.has_experts, self._tp).values()
+            matrices = layer.linears(spec.hidden_size, self._tp).values()
             kernels = [
-                Kernel("attention", 2 * scores * score_channels(shape), cached, scores),
+                Kernel("attention", 2 * scores * layer.mixer.score_channels, cached, scores),
                 *(self._product(matrix, rows) for matrix in matrices),
                 *[Kernel("stream", 0, 3 * residual)] * _SMALL_KERNELS_IN_A_BLOCK,
             ]
@@ -103,17 +107,18 @@ class _Replica:
             total += count * (sum(map(model.roofline.seconds, kernels)) + sums)
         return total * model.cluster.time_factor
 
-    def _layer_cache(self, layer: Layer, tokens: int) -> float:
-        shape, latent = self._shape, self._shape.latent
-        plain = 2 * part(shape.n_kv_heads, self._tp) * shape.head_dim
-        channels = latent.kv_rank + latent.rope_dim if latent else plain
-        return self._size * channels * min(tokens, layer.window or tokens)
+    def _layer_cache(self, layer: LayerSpec, tokens: int) -> float:
+        channels = math.prod(layer.mixer.cache(self._tp))
+        return self._size * channels * min(tokens, layer.mixer.window or tokens)
 
-    def _product(self, matrix: Matrix, rows: int) -> Kernel:
+    def _product(self, matrix: LinearSpec, rows: int) -> Kernel:
         read, ways = 1.0, 1
         if matrix.experts:  # only those that some token chose are read
-            read, ways = matrix.experts * (1 - (1 - matrix.uses / matrix.experts) ** rows), self._tp
-        outputs = matrix.outputs / ways
-        kernel = matmul(rows * matrix.uses / read, outputs, matrix.inputs, self._size, read)
-        spared = (self._size - self._weight_bytes) * outputs * matrix.inputs * read
+            read, ways = (
+                matrix.experts * (1 - (1 - matrix.top_k / matrix.experts) ** rows),
+                self._tp,
+            )
+        outputs = matrix.out_features / ways
+        kernel = matmul(rows * matrix.top_k / read, outputs, matrix.in_features, self._size, read)
+        spared = (self._size - self._weight_bytes) * outputs * matrix.in_features * read
         return kernel._replace(unit="matmul", bytes=kernel.bytes - spared)

@@ -46,10 +46,10 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
 
     def fits_with(values: Mapping[str, object], examples: Examples = workload.examples) -> bool:
         try:
-            require_suits_step(changed := override(settings, values), workload.shape)
+            require_suits_step(changed := override(settings, values), workload.spec)
         except UserError:
             return False
-        other = own_workload(changed, workload.shape, examples)
+        other = own_workload(changed, workload.spec, examples)
         other = dataclasses.replace(other, framework=workload.framework)
         return has_room(CostModel(other, model.cluster, model.constants), devices, changed)
 

@@ -19,8 +19,16 @@ from paceline.planner.workload import Examples, Strategy, Workload
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, suggest
+from paceline.spec.model.layers import (
+    AttentionSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MixerSpec,
+    MlpSpec,
+    MoeSpec,
+)
+from paceline.spec.model.model import MAX_LAYERS, ModelSpec
 from paceline.spec.settings.sections import Recompute
-from paceline.spec.shape import MAX_LAYERS, ExpertShape, LatentShape, Shape
 from paceline.spec.text_files import find_header, read_text, table_rows
 
 _MOST_STAGES = 4096
@@ -89,14 +97,14 @@ class _Row:
         precisions: dict[str, Literal["fp32", "fp8"]] = {"fp32": "fp32", "fp8": "fp8"}
         traits = catalogue.framework(name) or Framework(name)
         workload = Workload(
-            self._shape(),
+            self._spec(),
             Examples.uniform(self._count("global_batch"), length),
             dataclasses.replace(traits, gradient_bytes=2) if precision == "fp16" else traits,
             precisions.get(precision, "bf16"),
             flash_attention=self._switch("flash_attention", True),
             compiled=self._switch("compiled", False),
         )
-        layout, stage = self._layout(cluster.devices, workload.shape)
+        layout, stage = self._layout(cluster.devices, workload.spec)
         chunks = self._count("vpp", 1, _MOST_STAGES // layout.pp) if layout.pp > 1 else 1
         strategy = Strategy(
             layout,
@@ -116,33 +124,34 @@ class _Row:
         id = self._cells.get("id") or number
         return Run(id, workload, cluster, tuple(strategies), kind, self._cells)
 
-    def _shape(self) -> Shape:
+    def _spec(self) -> ModelSpec:
         layers, hidden = self._count("layers", most=MAX_LAYERS), self._count("hidden")
-        heads, experts, latent = self._count("heads"), None, None
-        if (count := self._count("experts", 0)) > 1:
-            experts = ExpertShape(
-                count,
-                self._count("experts_per_token", most=count),
-                self._count("expert_ffn_hidden", 0) or self._count("ffn_hidden"),
-                tuple(range(self._count("dense_layers", 0, layers - 1), layers)),
-                self._count("shared_expert_ffn_hidden", 0),
-            )
+        heads, gated = self._count("heads"), self._switch("gated_mlp", True)
+        head_dim = self._count("head_dim", max(hidden // heads, 1))
+        mixer: MixerSpec = AttentionSpec(heads, self._count("kv_heads", heads), head_dim)
         if self._choice("attention", ("gqa", "mha", "mqa", "mla")) == "mla":
             ranks = (self._count("mla_q_rank", 0), self._count("mla_kv_rank", 512))
-            latent = LatentShape(*ranks, self._count("mla_rope_dim", 64))
-        return Shape(
+            rope_dim = self._count("mla_rope_dim", 64)
+            mixer = LatentAttentionSpec(heads, heads, head_dim, *ranks, rope_dim)
+        mlp = MlpSpec(self._count("ffn_hidden", 4 * hidden), gated=gated)
+        blocks = [LayerSpec(mixer, mlp)] * layers
+        if (count := self._count("experts", 0)) > 1:
+            width = self._count("expert_ffn_hidden", 0) or self._count("ffn_hidden")
+            moe = MoeSpec(
+                count, self._count("experts_per_token", most=count), mlp._replace(width=width)
+            )
+            if shared := self._count("shared_expert_ffn_hidden", 0):
+                moe = moe._replace(shared=mlp._replace(width=shared))
+            dense = self._count("dense_layers", 0, layers - 1)
+            blocks[dense:] = [LayerSpec(mixer, moe)] * (layers - dense)
+        return ModelSpec(
+            family="",
+            implementation=None,
             vocab_size=self._count("vocab"),
             hidden_size=hidden,
-            intermediate_size=self._count("ffn_hidden", 4 * hidden),
-            n_layers=layers,
-            n_heads=heads,
-            n_kv_heads=heads if latent else self._count("kv_heads", heads),
-            head_dim=self._count("head_dim", max(hidden // heads, 1)),
-            windows=(None,) * layers,
+            layers=tuple(blocks),
+            max_positions=1 << 30,
             tied_embeddings=self._switch("tied_embeddings", False),
-            gated=self._switch("gated_mlp", True),
-            experts=experts,
-            latent=latent,
         )
 
     def _cluster(self) -> Cluster:
@@ -158,26 +167,26 @@ class _Row:
             cluster = cluster.model_copy(update={"network": link})
         return cluster
 
-    def _layout(self, devices: int, shape: Shape) -> tuple[Layout, int]:
+    def _layout(self, devices: int, spec: ModelSpec) -> tuple[Layout, int]:
         tp, cp, ep = (self._count(name, 1) for name in ("tp", "cp", "ep"))
-        pp = self._count("pp", 1, min(_MOST_STAGES, shape.n_layers + 2))
+        pp = self._count("pp", 1, min(_MOST_STAGES, spec.n_layers + 2))
         dp = self._count("dp", max(devices // (tp * pp * cp), 1))
         if dp * tp * pp * cp != devices:
             raise UserError(
                 f"column dp: dp x tp x pp x cp is {dp * tp * pp * cp}, "
                 f"and n_accelerators is {devices}."
             )
-        if tp > shape.n_heads:
-            raise UserError(f"column tp: {tp} ranks cannot share {shape.n_heads} heads.")
+        if tp > spec.heads:
+            raise UserError(f"column tp: {tp} ranks cannot share {spec.heads} heads.")
         if (at_once := dp * self._count("micro_batch", 1)) > self._count("global_batch"):
             raise UserError(f"column global_batch: it is less than dp x micro_batch, {at_once}.")
-        if ep > (shape.experts.count if shape.experts else 1) or (dp * tp * cp) % ep:
+        if ep > (spec.moe.experts if spec.moe else 1) or (dp * tp * cp) % ep:
             raise UserError(f"column ep: {ep} must divide dp x tp x cp, and needs as many experts.")
         stage = int(self._choice("zero_stage", ("1", "0", "2", "3")))
         shards = math.gcd(self._count("zero_group", 0), dp * cp)
         fsdp = math.gcd(max(shards // cp, 1), dp) if stage else 1
         # Other trainers split experts by `tp` when they are not spread otherwise.
-        spread = math.gcd(tp, shape.experts.count) if shape.experts and ep == 1 else ep
+        spread = math.gcd(tp, spec.moe.experts) if spec.moe and ep == 1 else ep
         return Layout(dp // fsdp, fsdp, tp, pp, cp, spread), stage
 
     def _number(self, column: str) -> float:

@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 from paceline.planner import catalogue
 from paceline.planner.catalogue.framework import Framework
 from paceline.planner.cost.flops import FlopCounter
-from paceline.spec.any_config import ForeignShape
 from paceline.spec.cluster.layout import Layout
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.sections import (
+    OBJECTIVES,
     LoraSettings,
     OptimizerSettings,
     Recompute,
     RunSettings,
     ScheduleName,
 )
-from paceline.spec.shape import Shape
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Examples:
 class Workload:
     """It is equal only to itself, which makes it a cheap key for caches."""
 
-    shape: Shape
+    spec: ModelSpec
     examples: Examples
     framework: Framework
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
@@ -95,12 +95,12 @@ class Workload:
 
     @property
     def matrix_bytes(self) -> float:
-        """Of a weight in one of the blocks' matrices. If packed, 64 share a scale."""
+        """Of a weight in one of the blocks' matrices. If quantized, 64 share a scale."""
         return self.lora.base_bits / 8 + 2 / 64 if self.lora.base_bits else self.value_bytes
 
     @property
     def is_fused(self) -> bool:
-        return self.framework.fused or self.compiled or not self.shape.gated
+        return self.framework.fused or self.compiled or not self.spec.is_gated
 
     @property
     def selective_keeps(self) -> float:
@@ -109,18 +109,18 @@ class Workload:
     @property
     def flops(self) -> float:
         """What the maths of one step needs, as MFU counts it."""
-        count, length = FlopCounter(self.shape, self.lora), self.examples.document_tokens
+        count, length = FlopCounter(self.spec, self.lora), self.examples.document_tokens
         per_token = count([length], 0) / length + count.per_target * self.examples.target_share
         return per_token * self.examples.tokens
 
 
-def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Workload:
+def own_workload(settings: RunSettings, spec: ModelSpec, examples: Examples) -> Workload:
     """As Paceline trains it. The settings' precision must not be `auto`."""
     training, rl = settings.training, settings.rl
-    traits = catalogue.framework("paceline" + "-fallback" * isinstance(shape, ForeignShape))
+    traits = catalogue.framework("paceline" + "-fallback" * (spec.implementation == "transformers"))
     assert training.precision != "auto" and traits is not None
     return Workload(
-        shape,
+        spec,
         examples,
         traits,
         training.precision,
@@ -132,7 +132,7 @@ def own_workload(settings: RunSettings, shape: Shape, examples: Examples) -> Wor
         optimizer=settings.optimizer,
         mlp_tile_tokens=training.mlp_tile_tokens,
         offloads_activations=training.offload_activations,
-        reference_share=(training.objective == "dpo") / max(training.epochs or 1, 1),
+        reference_share=OBJECTIVES[training.objective].has_reference / max(training.epochs or 1, 1),
     )
 
 
@@ -167,7 +167,7 @@ class Strategy(NamedTuple):
 
 def has_compute_copies(workload: Workload, strategy: Strategy) -> bool:
     """Whether Paceline keeps a 16-bit copy of each trained weight. FSDP casts as it gathers."""
-    has_fsdp = strategy.layout.needs_fsdp(bool(workload.shape.experts)) and not strategy.cuda_graphs
+    has_fsdp = strategy.layout.needs_fsdp(bool(workload.spec.moe)) and not strategy.cuda_graphs
     is_narrower = workload.value_bytes < workload.weight_bytes
     return (
         workload.framework.own_backward and strategy.compute_copies and is_narrower and not has_fsdp

@@ -3,38 +3,35 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 
-from paceline.data.loading.batches import Batch, Batcher
+from paceline.data.loading.batches import Batch
 from paceline.data.loading.example import Example
-from paceline.parallel.model import ParallelModel
-from paceline.parallel.tuning import Tuning
+from paceline.model.causal_lm import ModelArgs
+from paceline.model.decoder import Decoder
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.cost.memory import GIB, taken_bytes
-from paceline.planner.cost.placement import stage_ranges
 from paceline.planner.plans import Plan
+from paceline.planner.run_plan import RunPlan
 from paceline.rehearsal.records import OperatorProfile, StepProfile
 from paceline.rehearsal.stand_in import StandIn, rehearsing
 from paceline.rehearsal.work import Work
 from paceline.runtime import fake, garbage
 from paceline.runtime.backend import DTYPES
 from paceline.runtime.world import World
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.devices import Device
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.sections import RunSettings
-from paceline.train.log_probs import recorded_step
-from paceline.train.objectives import next_token, preference
-from paceline.train.optimizer import Optimizer, optimizer_for
-from paceline.train.step import StepResult, train_step
+from paceline.train.algorithm import find_algorithm
+from paceline.train.module import TrainModule
 
 MOST_BLOCK_PASSES = 8192
-"""Of a rank's layers times its micro-batches, or their tiles. Each takes some 30 ms."""
+"""The limit on a rank's layers times its micro-batches, or their tiles. Each takes 30 ms."""
 
 # An H100 roughly sustains 700 of its 989 TFLOP/s, and 2,700 of its 3,350 GB/s.
 _FLOPS_SHARE, _BYTES_SHARE = 700 / 989, 2700 / 3350
@@ -42,54 +39,44 @@ _ANY_RATE = 1e-5
 
 
 def rehearse_step(
-    settings: RunSettings,
-    costs: CostModel,
-    plan: Plan,
-    examples: Sequence[Example],
-    rank: int = 0,
+    settings: RunSettings, run: RunPlan, examples: Sequence[Example], rank: int = 0
 ) -> StepProfile:
-    """For settings that follow the plan.
+    """Rehearse a step for settings that follow the plan.
 
     The step is taken until nothing in it happens for the first time, and the last one counts.
     """
-    shape, layout, gpu = costs.workload.shape, Layout.parse(plan.layout), costs.cluster.device
-    assert isinstance(shape, Architecture)
-    training, stages = settings.training, layout.pp * settings.parallel.chunks
-    forks = training.rows != "replies" and shape.rope.steady_positions >= (
-        settings.data.seq_len or 0
-    )
-    flops, budget = FlopCounter(shape, settings.lora), plan.micro_batch_tokens
-    batch = Batcher(flops, budget, layout, rank, forks=forks)(examples)
-    update = partial(_update, settings, examples)
-    ranges = stage_ranges(costs.workload, stages)
-    tuning = Tuning.of(settings, costs.workload, ranges, plan)
+    costs, plan, devices = run.costs, run.prediction, run.layout.devices
+    args = ModelArgs(costs.workload.spec, DTYPES[settings.training.precision], settings.lora)
+    dummy_loss = find_algorithm(settings.training.objective).dummy_loss
 
-    with fake.process_group(rank, layout.devices), rehearsing(gpu) as backend:
-        world = World(backend.device, rank, layout.devices, costs.cluster.per_node)
+    def update(batch: Batch) -> None:
+        module.update(batch, dummy_loss(settings, examples, batch, module.device))
+
+    with fake.process_group(rank, devices), rehearsing(costs.cluster.device) as backend:
+        world = World(backend.device, rank, devices, costs.cluster.per_node)
         with backend.tracer.trusting():
-            options = (settings.lora, world, settings.parallel, ranges, tuning)
-            model = ParallelModel(shape, DTYPES[training.precision], *options)
-            optimizer = optimizer_for(model, settings, world)
+            module = TrainModule.build(args, settings, run, world)
+        module.lr, batch = _ANY_RATE, module.batch(examples)
         backend.tracer.peak_bytes = 0  # a model is built whole on the meta device, and then split
         with garbage.on_schedule():
             with backend.tracer.trusting():  # the first may wait, as ranks meet and kernels build
                 first = batch.micro_batches[: None if plan.cuda_graphs else 1]
-                update(model, optimizer, replace(batch, micro_batches=first), world)
+                update(replace(batch, micro_batches=first))
             for step in range(1 + plan.cuda_graphs):
                 garbage.collect(step)
                 backend.start_counting()
-                update(model, optimizer, batch, world)
-    assert model.attention is not None
-    return _profile(backend, settings, costs, plan, batch, rank, model.attention.name)
+                update(batch)
+    attention = cast(Decoder, module.model.stages[0]).attention_kernels.name
+    return _profile(backend, settings, costs, plan, batch, rank, attention)
 
 
-def require_short_enough(settings: RunSettings, shape: Architecture, plan: Plan) -> None:
+def require_short_enough(settings: RunSettings, spec: ModelSpec, plan: Plan) -> None:
     layout, tokens = (
         Layout.parse(plan.layout),
         max(plan.micro_batch_tokens, settings.data.seq_len or 0),
     )
     tiles = -(-tokens // layout.cp // (settings.training.mlp_tile_tokens or tokens))
-    passes = plan.micro_batches * tiles * -(-shape.n_layers // layout.pp)
+    passes = plan.micro_batches * tiles * -(-spec.n_layers // layout.pp)
     if passes > MOST_BLOCK_PASSES:
         raise UserError(
             f"A rank's step makes {passes:,} passes through a layer, and a rehearsal takes "
@@ -98,26 +85,11 @@ def require_short_enough(settings: RunSettings, shape: Architecture, plan: Plan)
 
 
 def full_examples(settings: RunSettings, count: int) -> list[Example]:
-    """Of `data.seq_len` tokens, all targets. Both sides of a pair are that long, and share none."""
+    """Examples of `data.seq_len` targets. Both sides of a pair are that long, and share none."""
     assert settings.data.seq_len is not None
     sides = 2 if settings.training.rows == "pairs" else 1
     tokens = np.arange(sides).repeat(settings.data.seq_len)
     return [Example(tokens, tokens, [settings.data.seq_len] * sides)] * count
-
-
-def _update(
-    settings: RunSettings,
-    examples: Sequence[Example],
-    model: ParallelModel,
-    optimizer: Optimizer,
-    batch: Batch,
-    world: World,
-) -> StepResult:
-    if settings.training.objective == "next_token":
-        objective = next_token(batch, settings.training.balance_weight or 0.0)
-        return train_step(model, optimizer, batch, objective, _ANY_RATE)
-    objective = preference(examples, np.zeros((len(examples), 2)), settings.dpo.beta, world.device)
-    return recorded_step(model, optimizer, batch, objective, _ANY_RATE, world)
 
 
 def _profile(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Lines, Span
+from paceline.diagnose.panels import Bars, Gantt, HeatMap, Lines, Span
 
 Figure = dict[str, Any]
 

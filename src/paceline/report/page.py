@@ -8,8 +8,8 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import paceline
-from paceline.diagnose.exhibits import Bars, Gantt, HeatMap, Table
 from paceline.diagnose.findings import KINDS, Diagnosis, Recording, recordings_of
+from paceline.diagnose.panels import Bars, Gantt, HeatMap, Table
 from paceline.report import charts, files
 
 _MAX_FINDINGS, _MAX_RECORDINGS = 40, 32

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from paceline.diagnose.exhibits import Bars, Gantt, Lines, Panel, Table
 from paceline.diagnose.findings import Diagnosis, Recording
+from paceline.diagnose.panels import Bars, Gantt, Lines, Panel, Table
 from paceline.diagnose.schedules import draw_schedule
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.operators import operators

@@ -1,48 +1,48 @@
 """What the model wrote for a prompt, as the very tokens that it drew."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paceline.data.formats.messages import Message
 from paceline.data.loading.example import NO_TARGET, Example
-from paceline.data.tokenization.questions import Prompt
-from paceline.rl.sampler import Sampled
+from paceline.data.tokenization.prompts import Prompt
+from paceline.rl.sampler import SampleOutput
 
 
 @dataclass
 class Episode:
     tokens: list[int]
-    """The prompt's, and then those of every turn."""
+    """The prompt's tokens, and then those of every turn."""
     drawn: list[int] = field(default_factory=list)
-    """The places in `tokens` that the model filled."""
+    """The positions in `tokens` that the model sampled."""
     log_probs: list[float] = field(default_factory=list)
-    """The sampler's, of those."""
+    """The sampler's log-probabilities of the sampled tokens."""
     messages: list[Message] = field(default_factory=list)
-    """After the prompt."""
+    """The messages after the prompt."""
     is_cut_off: bool = False
     environment: bytes | None = None
     """Pickled, as the last turn left it."""
     rewards: dict[str, float | None] = field(default_factory=dict)
-    """None where one does not apply."""
+    """Each reward by its name, or None where it does not apply."""
     failures: dict[str, str] = field(default_factory=dict)
-    """By the reward or the environment that failed on it."""
+    """Error messages, by the reward or the environment that failed on it."""
     notes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def completion_ids(self) -> list[int]:
         return [self.tokens[place] for place in self.drawn]
 
-    def take(self, sampled: Sampled, text: str) -> None:
+    def take(self, sampled: SampleOutput, text: str) -> None:
         self.drawn += range(len(self.tokens), len(self.tokens) + len(sampled.tokens))
         self.tokens += sampled.tokens
         self.log_probs += sampled.log_probs
         self.messages.append({"role": "assistant", "content": text})
-        self.is_cut_off = not sampled.has_stopped
+        self.is_cut_off = sampled.is_cut_off
 
     def total_reward(self, weights: list[float]) -> float:
-        """NaN if any part failed, or none applies."""
+        """The weighted sum. It is NaN if any part failed, or none applies."""
         parts = [] if self.failures else zip(weights, self.rewards.values(), strict=True)
         terms = [weight * reward for weight, reward in parts if reward is not None]
         return sum(terms) if terms else float("nan")
@@ -50,6 +50,8 @@ class Episode:
 
 @dataclass
 class Group:
+    """The episodes of one prompt, which is at `position` in the epochs laid end to end."""
+
     position: int
     prompt: Prompt
     episodes: list[Episode]
@@ -59,8 +61,22 @@ class Group:
     """What rewards gave `log_metric`."""
 
 
+class RolloutBatch(NamedTuple):
+    """The scored groups of one step."""
+
+    groups: list[Group]
+    sample_s: float
+    score_s: float
+    """The wait for the scores, after the sampling had ended."""
+    lag: int = 0
+    """By how many steps the weights that sampled it are behind the trainer's."""
+    is_long_round: bool = False
+    deferred: tuple[int, ...] = ()
+    """The positions of the prompts that tail batching has put off, after this step."""
+
+
 def as_example(episodes: list[Episode]) -> Example:
-    """A document for each, whose targets are the drawn tokens."""
+    """An example with a document for each episode, whose targets are the sampled tokens."""
     tokens, labels = [], []
     for each in episodes:
         tokens.append(np.array(each.tokens, np.int64))

@@ -10,6 +10,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.rl.environments import Environment, Message, describe_tool, tool_calls
@@ -18,6 +19,9 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.functions import file_of
 
 _ONE_LOOP = asyncio.Runner()  # a function may keep a connection from call to call
+
+OWN_FRAMES = (str(Path(__file__).parents[1]), "<frozen", "<string>")
+"""What the names of the files in a stack begin with, if they are not the user's."""
 
 
 class Scored(NamedTuple):
@@ -75,10 +79,9 @@ class Functions:
 
 
 def users_traceback() -> str:
-    """Of the error in hand, without Paceline's own frames and those of importing."""
+    """The traceback of the current error, without Paceline's frames or the importer's."""
     error = traceback.TracebackException(*sys.exc_info())
-    own = __file__.rpartition("functions.py")[0]
-    error.stack[:] = [x for x in error.stack if not x.filename.startswith((own, "<frozen"))]
+    error.stack[:] = [x for x in error.stack if not x.filename.startswith(OWN_FRAMES)]
     return "".join(error.format()).rstrip()
 
 

@@ -1,57 +1,53 @@
 """Processes that run a user's functions, each of which may raise, hang or take its process down."""
 
-import faulthandler
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from paceline.rl.functions import Functions, users_traceback
+from paceline.rl.functions import OWN_FRAMES, Functions, users_traceback
+from paceline.runtime.process import LocalWorker, WorkerLost
 from paceline.spec.errors import UserError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LOADING_S, _GRACE_S, _MOST_CHARS = 600.0, 5.0, 4000
+_LOADING_S, _MOST_CHARS = 600.0, 4000
 
 
 class Failure(Exception):
-    """Of one call. Its last line is the cause, and the lines above say where."""
+    """One call has failed. The last line is the cause, and the lines above say where."""
 
 
 class Pool(ThreadPoolExecutor):
-    """Each of its threads has a process, which `call` uses. One that is lost is replaced."""
+    """Each of its threads has a worker, which `call` uses. One that is lost is replaced."""
 
     def __init__(
         self, size: int, rewards: Sequence[str], environment: str | None, timeout_s: float
     ) -> None:
         super().__init__(size, "rewards")
         self._names, self._timeout_s = (rewards, environment), timeout_s
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, LocalWorker] = {}
         self._lock, self._is_closed = threading.Lock(), False
 
     def call(
         self, method: Callable[Concatenate[Functions, P], R], *arguments: P.args, **named: P.kwargs
     ) -> R:
-        """For the work that is submitted to the pool."""
+        """Call a method of the user's functions, from work that was submitted to the pool."""
         with self._lock:
             if self._is_closed:
                 raise Failure("The run is over.")
             worker = self._workers.get(thread := threading.get_ident())
-            if is_new := worker is None or worker.is_gone:
-                worker = self._workers[thread] = _Worker()
+            if is_new := worker is None or worker.connection.closed:
+                worker = self._workers[thread] = LocalWorker()
         assert worker is not None
-        if is_new:
-            worker.ask(Functions, self._names, _LOADING_S)
-        result: R = worker.ask(method, arguments, self._timeout_s)
+        try:
+            if is_new:
+                _ask(worker, _load, self._names, _LOADING_S)
+        except (Failure, UserError):
+            worker.close()
+            raise
+        result: R = _ask(worker, _guarded, (method, *arguments), self._timeout_s)
         return result
 
     def close(self) -> None:
@@ -64,82 +60,31 @@ class Pool(ThreadPoolExecutor):
             each.close()
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._line, theirs = Pipe()
-        self._stack, self.is_gone = tempfile.TemporaryFile(), False  # noqa: SIM115
-        handles = [theirs.fileno(), self._stack.fileno()]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, handles)],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a reward prints must not spoil --json
-                pass_fds=handles,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
-
-    def ask(self, function: Callable[..., Any], arguments: Any, timeout_s: float) -> Any:
-        try:
-            self._line.send((function, arguments, timeout_s))
-            if not self._line.poll(timeout_s + _GRACE_S):
-                raise EOFError
-            outcome = self._line.recv()
-        except (EOFError, OSError):
-            raise Failure(self._last_words(timeout_s)) from None
-        if isinstance(outcome, UserError):  # from loading, without which it is of no use
-            self.close()
-            raise outcome
-        if isinstance(outcome, str):
-            raise Failure(outcome[-_MOST_CHARS:])
-        return outcome[0]
-
-    def kill(self) -> None:
-        """With whatever it has started."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-
-    def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        self._line.close()
-        self._stack.close()
-        self.is_gone = True
-
-    def _last_words(self, timeout_s: float) -> str:
-        self._stack.seek(0)
-        lines = self._stack.read(1 << 16).decode(errors="replace").splitlines()
-        self.close()
-        own = (os.path.dirname(__file__), "<frozen")  # noqa: PTH120
-        frames = [x for x in lines if x.startswith("  File") and not x[8:].startswith(own)]
-        is_late = bool(lines) and lines[0].startswith("Timeout")
-        cause = (
-            f"It took more than rl.timeout_s = {timeout_s:g}." if is_late else "Its process died."
-        )
-        return "\n".join([*frames[::-1], cause])[-_MOST_CHARS:]
+def _ask(worker: LocalWorker, function: Callable[..., Any], given: Any, timeout_s: float) -> Any:
+    try:
+        worker.send(function, *given, timeout_s=timeout_s)
+        return worker.receive(timeout_s)
+    except WorkerLost as lost:
+        lines = lost.details.splitlines()
+        frames = [x for x in lines if x.startswith("  File") and not x[8:].startswith(OWN_FRAMES)]
+        late = f"It took more than rl.timeout_s = {timeout_s:g}."
+        cause = late if lost.cause == "hung" else "Its process died."
+        raise Failure("\n".join([*frames[::-1], cause])[-_MOST_CHARS:]) from None
 
 
-def _serve(line: Connection, stack: int) -> None:
-    """It ends itself when a call is late, whatever holds the interpreter, so none is left over."""
-    faulthandler.enable(stack)
-    functions = None
-    with suppress(EOFError, OSError):
-        while True:
-            function, arguments, timeout_s = line.recv()
-            faulthandler.dump_traceback_later(timeout_s, exit=True, file=stack)
-            outcome: Any
-            try:
-                if functions is None:
-                    functions, outcome = function(*arguments), [None]
-                else:
-                    outcome = [function(functions, *arguments)]
-            except (Exception, SystemExit) as error:
-                is_mistake = functions is None and isinstance(error, UserError)
-                outcome = error if is_mistake else users_traceback()
-            faulthandler.cancel_dump_traceback_later()
-            line.send(outcome)
+def _load(rewards: Sequence[str], environment: str | None) -> Functions:
+    try:
+        return Functions(rewards, environment)
+    except UserError:
+        raise
+    except (Exception, SystemExit):
+        raise UserError(
+            f"The rewards or the environment cannot be loaded.\n{users_traceback()[-_MOST_CHARS:]}"
+        ) from None
 
 
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+def _guarded(functions: Functions, method: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return method(functions, *arguments)
+    except (Exception, SystemExit):
+        return Failure(users_traceback()[-_MOST_CHARS:])

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import DataLoader
 from paceline.rl.episodes import Episode, Group
-from paceline.rl.sampler import Sampled
+from paceline.rl.sampler import SampleOutput
 from paceline.rl.scoring import Scorer
 from paceline.rl.turns import Turns
 from paceline.spec.run.preview import Passage, Preview, RewardCheck
@@ -16,33 +16,36 @@ from paceline.spec.settings.sections import RlSettings
 _MOST_ROWS, _MOST_FAILURES = 1000, 16
 
 
-def with_rewards(found: Preview, settings: RlSettings, data: RunData) -> Preview:
+def with_rewards(found: Preview, settings: RlSettings, data: DataLoader) -> Preview:
     """With the rewards' check, and with the prompts as the environment's tools make them."""
-    with closing(Scorer(settings, data.order.steps)) as scorer:
+    with closing(Scorer(settings, data.sampler.steps)) as scorer:
         checks, turns = (
             _checks(scorer, data),
-            Turns(data.tokenizer, set(), scorer.tools, data.seq_len),
+            Turns(data.datasets.tokenizer, set(), scorer.tools, data.datasets.seq_len),
         )
-    prompts = (data.train.prompt(index) for index in _spread(data, len(found.samples)))
+    prompts = (data.datasets.train.prompt(index) for index in _spread(data, len(found.samples)))
     texts = (
-        data.tokenizer.backend.decode(turns.opening(x), skip_special_tokens=False) for x in prompts
+        data.datasets.tokenizer.backend.decode(turns.opening(x), skip_special_tokens=False)
+        for x in prompts
     )
     return replace(found, rewards=checks, samples=[[Passage(text, False)] for text in texts])
 
 
-def _spread(data: RunData, count: int) -> list[int]:
-    indices: list[int] = np.linspace(0, len(data.train) - 1, count).round().astype(int).tolist()
+def _spread(data: DataLoader, count: int) -> list[int]:
+    indices: list[int] = (
+        np.linspace(0, len(data.datasets.train) - 1, count).round().astype(int).tolist()
+    )
     return indices
 
 
-def _checks(scorer: Scorer, data: RunData) -> list[RewardCheck]:
+def _checks(scorer: Scorer, data: DataLoader) -> list[RewardCheck]:
     """On rows from all over the data. Those without an answer are passed over."""
-    groups, scores, failures, tokenizer = [], [], 0, data.tokenizer
-    for index in _spread(data, min(len(data.train), _MOST_ROWS)):
-        if (prompt := data.train.prompt(index)).reply.strip():
+    groups, scores, failures, tokenizer = [], [], 0, data.datasets.tokenizer
+    for index in _spread(data, min(len(data.datasets.train), _MOST_ROWS)):
+        if (prompt := data.datasets.train.prompt(index)).reply.strip():
             ids = tokenizer.encode([prompt.reply])[0].ids
             episode = Episode(list(prompt.tokens))
-            episode.take(Sampled([*ids, tokenizer.eos_id], [], True), prompt.reply)
+            episode.take(SampleOutput(0, len(ids) + 1, [*ids, tokenizer.eos_id]), prompt.reply)
             scores.append(scorer.score(Group(index, prompt, [episode]), 0))
     for each in scores:
         groups.append(each.result())

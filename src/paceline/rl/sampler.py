@@ -1,35 +1,31 @@
-"""All that the loop asks of a generation engine. Tokens go in, and tokens come out."""
+"""All that a rollout asks of a generation engine. Tokens go in, and tokens come out."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 
-class Request(NamedTuple):
+class SampleRequest(NamedTuple):
     number: int
     group: int
-    """Requests of one group begin alike, and so belong on one engine."""
+    """Requests of one group share a prefix, and so belong on one engine."""
     tokens: list[int]
     max_tokens: int
     seed: int
 
 
-class Sampled(NamedTuple):
-    tokens: list[int]
-    """With the one that ended it."""
-    log_probs: list[float]
-    """After the temperature."""
-    has_stopped: bool
-    """Whether it ended by itself, and was not cut off."""
+class SampleOutput(NamedTuple):
+    """A request's progress. Only a finished one has its tokens."""
 
-
-class Report(NamedTuple):
     number: int
     length: int
-    """So far."""
-    result: Sampled | None
+    tokens: Sequence[int] = ()
+    """With the stop token, if there is one."""
+    log_probs: Sequence[float] = ()
+    """After the temperature."""
+    is_cut_off: bool = False
 
 
 class Sampler(Protocol):
-    def advance(self, new: Sequence[Request], dropped: Collection[int]) -> list[Report]:
-        """Take these on, give those up, and work for a moment. This tells of those that grew."""
+    def step(self, new: Sequence[SampleRequest], aborted: Collection[int]) -> list[SampleOutput]:
+        """Add and abort requests, decode for a moment, and report those that grew."""
         ...

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from paceline.data.formats.messages import Message
-from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.prompts import Prompt
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.functions import Functions
 from paceline.rl.pool import Failure, Pool

@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline.data.formats.messages import Message
-from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.prompts import Prompt
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.episodes import Episode
 from paceline.spec.errors import RunError, UserError

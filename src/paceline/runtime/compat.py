@@ -161,3 +161,13 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, window: int |
     output = varlen.varlen_attn(q, k, v, *sizes, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output
+
+
+def compile_forward(module: torch.nn.Module) -> None:
+    """Run a module under torch.compile. Its own hooks, such as FSDP's, stay outside the graph."""
+    import torch._dynamo
+
+    limits = torch._dynamo.config
+    # Modules share their code, but differ by shape, by window, and in evaluation.
+    limits.recompile_limit = max(limits.recompile_limit, 64)
+    module.forward = torch.compile(module.forward)

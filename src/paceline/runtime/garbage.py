@@ -25,6 +25,15 @@ def on_schedule() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def unfrozen() -> Iterator[None]:
+    """Within `on_schedule`, let what existed before be collected, and then freeze anew."""
+    gc.unfreeze()
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def collect(step: int) -> None:
     """The step's own garbage goes at once, as it may hold tensors."""
     gc.collect(1 if step % _STEPS_BETWEEN_FULL_COLLECTIONS else 2)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from paceline.runtime import compat
+from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S
 
 PATIENCE_S = 3600.0
 """For work that has no steps to go by: starting, waiting for a save, and exporting."""
@@ -22,7 +23,7 @@ _MOST_FRAMES = 24
 
 
 @dataclass(frozen=True)
-class Pulse:
+class WorkerStatus:
     time: float
     """On this machine's monotonic clock, as is `deadline`."""
     deadline: float
@@ -35,7 +36,7 @@ class Pulse:
 
 
 class Heartbeat:
-    def __init__(self, report: Callable[[Pulse], None] | None = None) -> None:
+    def __init__(self, report: Callable[[WorkerStatus], None] | None = None) -> None:
         """The thread that makes this is the one that is watched."""
         self._report, self._thread = report, threading.get_ident()
         self._step, self._deadline = 0, time.monotonic() + PATIENCE_S
@@ -63,7 +64,7 @@ class Heartbeat:
         if self._report:
             with self._lock:
                 where = self._step, self._stack(), compat.collectives_begun()
-                self._report(Pulse(time.monotonic(), self._deadline, *where))
+                self._report(WorkerStatus(time.monotonic(), self._deadline, *where))
 
     def _stack(self) -> list[str]:
         frame, lines = sys._current_frames().get(self._thread), list[str]()
@@ -72,3 +73,23 @@ class Heartbeat:
                 lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
             frame = frame.f_back
         return lines[::-1]
+
+
+class Watchdog:
+    """Sets a heartbeat's deadlines by how long the run's steps have taken."""
+
+    def __init__(self, heart: Heartbeat, timeout_s: float | None = None) -> None:
+        self._heart, self._timeout_s = heart, timeout_s
+        self.step, self.longest_step_s = 0, 0.0
+
+    def tick(self) -> None:
+        """Show a sign of life, and promise the next within the hang timeout."""
+        self._heart.expect(self.step, self._allowed_s())
+
+    def allow_long_wait(self) -> None:
+        """Say that what comes next may take far longer than a step."""
+        self._heart.expect(self.step, max(PATIENCE_S, self._allowed_s()))
+
+    def _allowed_s(self) -> float:
+        usual_s = self.longest_step_s and max(10 * self.longest_step_s, LEAST_HANG_TIMEOUT_S)
+        return self._timeout_s or usual_s or PATIENCE_S

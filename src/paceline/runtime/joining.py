@@ -5,7 +5,9 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,18 +23,25 @@ _joins = itertools.count()
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    """Join the job that the environment describes, if there is one."""
+def join_world(has_outside_peers: bool = False) -> Iterator[World]:
+    """Join the job that the environment describes, if there is one.
+
+    Workers on one machine stay on loopback, unless they will join others in a `side_group`.
+    """
     size = launched_size() or 1
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = _take_device(int(os.environ.get("LOCAL_RANK", 0)), node_size)
     if size == 1:
         yield World(device)
         return
-    with _environment(network.ON_LOOPBACK if node_size == size else _towards_master()):
+    is_local = node_size == size
+    stays_here = is_local and not has_outside_peers
+    with _environment(
+        network.ON_LOOPBACK if stays_here else _towards(os.environ.get("MASTER_ADDR"))
+    ):
         is_ours = not dist.is_initialized()
         if is_ours:
-            _start_process_group(device, is_local=node_size == size)
+            _start_process_group(device, is_local)
         key = os.environ.get(secret.VARIABLE, "")
         world = World(device, dist.get_rank(), size, node_size, _control_group(), key)
         yield world
@@ -57,6 +66,18 @@ def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[Wor
             torch.set_num_threads(threads)
 
 
+def side_group(
+    store: dist.Store, address: str, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> Any:
+    """A process group apart from the world's, whose `store` is at `address`."""
+    with _environment(_towards(address)):
+        if backend_of(device).collectives == "gloo":
+            return dist.ProcessGroupGloo(store, rank, size, timeout)
+        group = dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[arg-type]
+        group.eager_connect_single_device(device)  # while the interface is set
+        return group
+
+
 def _control_group() -> dist.ProcessGroup:
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=TIMEOUT)
     return group
@@ -75,10 +96,10 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _towards_master() -> dict[str, str]:
-    """The interface by which this machine reaches rank 0's, unless the user has named one."""
-    with suppress(OSError, KeyError):
-        own = network.own_address_towards(network.address_of(os.environ["MASTER_ADDR"]))
+def _towards(host: str | None) -> dict[str, str]:
+    """The variables for the interface by which `host` is reached, unless the user has set them."""
+    with suppress(OSError):
+        own = network.own_address_towards(network.address_of(host or network.LOOPBACK))
         return {name: x for name, x in network.interface_of(own).items() if name not in os.environ}
     return {}
 

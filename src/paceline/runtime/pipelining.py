@@ -1,7 +1,7 @@
 """Run a list of actions on each rank with torch.distributed.pipelining, whose way in is private."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -13,8 +13,6 @@ from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRun
 from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import phase
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 class TimedStage(PipelineStage):
     """Whatever a schedule does between these calls is waiting."""
@@ -23,11 +21,17 @@ class TimedStage(PipelineStage):
     backward_one_chunk = phase("backward")(PipelineStage.backward_one_chunk)
     backward_weight_one_chunk = phase("backward")(PipelineStage.backward_weight_one_chunk)
 
+    run: Callable[[Tensor, int], Tensor]
+    """Its forward pass, from its input and the number of the micro-batch."""
+
     is_connected = False
     """Whether its ranks have run a schedule together before. Stages are made anew in each step."""
 
     pairs: Mapping[int, dist.ProcessGroup] = MappingProxyType({})
     """The group to reach a neighbour by, by its rank in the world, if not the whole pipeline's."""
+
+    def forward_maybe_with_nosync(self, x: Tensor, number: int) -> Tensor:
+        return self.run(x, number)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._by_pair(super().get_fwd_recv_ops(fwd_chunk_id))
@@ -55,7 +59,7 @@ class ScheduleRunner(_PipelineScheduleRuntime):
     def __init__(
         self, stages: Sequence[TimedStage], actions: Sequence[Sequence[str]], micro_batches: int
     ) -> None:
-        # The objective divides by a global count, so gradients must not be scaled again.
+        # The loss divides by a global count, so gradients must not be scaled again.
         super().__init__(list(stages), micro_batches, lambda loss, _: loss, scale_grads=False)  # type: ignore[no-untyped-call]
         self.pipeline_order = {
             rank: [_Action.from_str(action) for action in each] for rank, each in enumerate(actions)
@@ -65,16 +69,16 @@ class ScheduleRunner(_PipelineScheduleRuntime):
             # gloo sends nothing until it is asked for. NCCL would hang on so early a request.
             own = self.pipeline_order_with_comms[self.rank]
             own.sort(key=lambda action: "RECV" not in str(action.computation_type))
-        self._calls: Sequence[Call] = ()
+        self._inputs: Sequence[Tensor] = ()
 
     @phase("wait")
-    def run(self, calls: Sequence[Call], backward: bool) -> list[Tensor]:
-        """The first stage gets a call's arguments, and all its keywords. The last gives losses."""
+    def run(self, inputs: Sequence[Tensor], backward: bool) -> list[Tensor]:
+        """From the first stage's input for each micro-batch to the last stage's losses."""
         losses: list[Tensor] = []
-        self._calls = calls
+        self._inputs = inputs
         step = self.step if backward else self.eval
-        step(target=calls[0][0][0].new_empty(len(calls)), losses=losses, return_outputs=False)
-        self._calls = ()
+        step(target=inputs[0].new_empty(len(inputs)), losses=losses, return_outputs=False)
+        self._inputs = ()
         return losses
 
     def _warmup_p2p(self, stages: Any, *rest: Any) -> None:
@@ -91,4 +95,4 @@ class ScheduleRunner(_PipelineScheduleRuntime):
 
     def _split_inputs(self, *_: Any, **__: Any) -> Any:
         """PyTorch would cut one batch into equal parts."""
-        return [arguments for arguments, _ in self._calls], [named for _, named in self._calls]
+        return [(each,) for each in self._inputs], [{"number": n} for n in range(len(self._inputs))]

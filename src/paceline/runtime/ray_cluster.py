@@ -1,13 +1,16 @@
-"""Reach a Ray cluster, and share it out."""
+"""Reach a Ray cluster, and run workers on it."""
 
 import json
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
+from paceline.runtime.process import Host, Worker, WorkerLost
 from paceline.spec.cluster.hosts import NEEDS_GPUS
 from paceline.spec.errors import UserError
 
@@ -52,7 +55,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def share_of_each(workers: int) -> dict[str, float]:
-    """Ray's options for one of so many workers: a GPU if there are any, or else some cores."""
+    """Ray's options for one of this many workers: a GPU if there are any, or else some cores."""
     import ray
 
     resources = ray.cluster_resources()
@@ -65,6 +68,46 @@ def share_of_each(workers: int) -> dict[str, float]:
     nodes = [cores for cores in nodes if cores] or [workers]
     cores = min(nodes) / -(-workers // len(nodes))
     return {"num_cpus": int(cores) or int(cores * 100) / 100}
+
+
+class RayWorker(Worker):
+    """A worker that is a Ray actor. Its process is shown as `ray::NAME`."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        import ray
+
+        self._actor = ray.remote(**options)(type(name, (Host,), {})).remote()
+        self.calls = deque[Any]()
+        """Ray's references to the results that are still to be received."""
+
+    def send(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.calls.append(self._actor.call.remote(function, arguments))
+
+    def receive(self, timeout_s: float | None = None) -> Any:
+        import ray
+
+        try:
+            result = ray.get(self.calls.popleft(), timeout=timeout_s)
+        except ray.exceptions.GetTimeoutError:
+            raise WorkerLost("hung") from None
+        except ray.exceptions.RayActorError:
+            raise WorkerLost("died") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        import ray
+
+        ray.kill(self._actor)
+
+
+def ready(workers: Iterable[RayWorker], timeout_s: float) -> list[RayWorker]:
+    """Wait until one of these workers has a result to receive, and give it in a list."""
+    import ray
+
+    busy = {call: each for each in workers for call in [*each.calls][:1]}
+    return [busy[call] for call in ray.wait([*busy], timeout=timeout_s)[0]] if busy else []
 
 
 def _resolved(address: str | None) -> str:

@@ -3,6 +3,7 @@
 There is one for the process, since a backward pass and FSDP's hooks can be handed nothing.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -23,7 +24,8 @@ class _Stopwatch:
     def __init__(self) -> None:
         self._open: list[Name] = []
         """The innermost is last. While this is empty, nothing is timed."""
-        self._marks: list[tuple[Name, Any]] = []
+        self._marks: list[tuple[Name | None, Any]] = []
+        self.paused_s = 0.0
         self._backend = backend_of(HOST)
         self._labels: list[record_function] | None = None
 
@@ -39,7 +41,16 @@ class _Stopwatch:
     def start(self, device: torch.device) -> None:
         """What no phase claims counts as `data`."""
         self._backend = backend_of(device)
-        self._open, self._marks = ["data"], []
+        self._open, self._marks, self.paused_s = ["data"], [], 0.0
+        self._mark()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave this work out of every phase, and add its time to `paused_s`."""
+        phases, self._open, start = self._open, [], time.perf_counter()
+        self._marks.append((None, self._backend.record_event()))
+        yield
+        self._open, self.paused_s = phases, self.paused_s + time.perf_counter() - start
         self._mark()
 
     def stop(self) -> None:
@@ -47,10 +58,11 @@ class _Stopwatch:
         self._open = []
 
     def read(self) -> dict[Name, float]:
-        """In seconds. It waits for nothing, so the device must have got past `stop`."""
+        """Each phase's seconds. It waits for nothing, so the device must have got past `stop`."""
         seconds = dict.fromkeys(get_args(Name), 0.0)
         for (name, start), (_, end) in zip(self._marks, self._marks[1:], strict=False):
-            seconds[name] += self._backend.seconds_between(start, end)
+            if name is not None:
+                seconds[name] += self._backend.seconds_between(start, end)
         return seconds
 
     def enter(self, name: Name) -> None:

@@ -65,7 +65,7 @@ class World:
         dist.gather(own, rows, dst=0, group=self.control)
         return [*map(self._decoded, rows or (), sizes)]
 
-    def deal(self, values: list[T]) -> T:
+    def scatter(self, values: list[T]) -> T:
         """This worker's entry of rank 0's list."""
         if self.size == 1:
             return values[0]

@@ -1,1 +1,1 @@
-"""What a job is, as plain data: architecture, layout, settings and the run folder."""
+"""What a job is, as plain data: the model, the cluster, the settings and the run folder."""

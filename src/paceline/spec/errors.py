@@ -38,7 +38,7 @@ class Stopped(KeyboardInterrupt):
         """None if it was another worker that got the signal."""
 
 
-class LeftOut(Stopped):
+class Quarantined(Stopped):
     """The job goes on without this worker's node, which is slow."""
 
     def __init__(self, flops_per_s: float) -> None:

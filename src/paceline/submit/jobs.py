@@ -16,8 +16,8 @@ from paceline.spec.errors import UserError, suggest
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.lock import claim
 from paceline.submit import manifests, ray, slurm
+from paceline.submit.job_spec import ClusterScheduler, JobHandle, JobSpec, State
 from paceline.submit.kubernetes import Kubernetes
-from paceline.submit.order import ClusterScheduler, JobHandle, Order, State
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ def next_name(folder: RunFolder) -> str:
     return "-".join(filter(None, ["paceline", words, mark]))
 
 
-def send(spec: Order, to: str) -> str:
+def send(spec: JobSpec, to: str) -> str:
     """Submit the job, and return its id. If it is refused, nothing is left behind."""
     folder, scheduler = spec.folder, scheduler_for(to)
     if count := _jobs_sent(folder):
-        _require_ended(SentJob(folder))
+        _require_ended(SubmittedJob(folder))
     with claim(folder, uuid.uuid4().hex):
         handle = scheduler.send(spec)
         record = {"time": time.time(), "to": to, "ticket": handle, "count": count + 1}
@@ -79,7 +79,7 @@ def _jobs_sent(folder: RunFolder) -> int:
     return int(folder.stored(path)["count"]) if path.exists() else 0
 
 
-def _require_ended(last: "SentJob") -> None:
+def _require_ended(last: "SubmittedJob") -> None:
     try:
         is_live = last.is_live()
     except UserError as error:  # its cluster may be gone, and the folder's lock still guards it
@@ -89,7 +89,7 @@ def _require_ended(last: "SentJob") -> None:
         raise UserError(f"Job {last.handle['id']} still has this run. `paceline cancel` ends it.")
 
 
-class SentJob:
+class SubmittedJob:
     """The job that was last submitted for a run folder."""
 
     def __init__(self, folder: RunFolder) -> None:

@@ -13,8 +13,8 @@ import yaml
 
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.run.folder import RunFolder
+from paceline.submit.job_spec import JobHandle, JobSpec, State, Status
 from paceline.submit.manifests import Manifest
-from paceline.submit.order import JobHandle, Order, State, Status
 
 _POLL_S = 2.0
 _CONDITIONS: dict[str, State] = {"Complete": "finished", "Failed": "failed", "Suspended": "queued"}
@@ -119,13 +119,13 @@ def _reason(response: Any, kind: str) -> str:
 
 @dataclass(frozen=True)
 class Kubernetes:
-    manifests: Callable[[Order], list[Manifest]]
+    manifests: Callable[[JobSpec], list[Manifest]]
     """Builds the manifests. The first is the job, which owns the others."""
 
-    def render(self, spec: Order) -> str:
+    def render(self, spec: JobSpec) -> str:
         return yaml.safe_dump_all(self.manifests(spec), sort_keys=False, explicit_start=True)
 
-    def send(self, spec: Order) -> JobHandle:
+    def send(self, spec: JobSpec) -> JobHandle:
         site, (job, *others) = spec.site.kubernetes, self.manifests(spec)
         kube = KubeClient(site.context, site.namespace)
         for each in (job, *others):

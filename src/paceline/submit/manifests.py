@@ -10,7 +10,7 @@ from paceline.spec.cluster.hosts import NODE_NAME
 from paceline.spec.errors import UserError
 from paceline.spec.settings.parsers import DEFAULT_PORT
 from paceline.submit.entry import ARGUMENTS
-from paceline.submit.order import Order
+from paceline.submit.job_spec import JobSpec
 
 Manifest = dict[str, Any]
 
@@ -20,7 +20,7 @@ _HEAD_RESOURCES = {"requests": {"cpu": "2", "memory": "4Gi"}}
 _KEPT_S = 7 * 86400  # how long a finished job is kept, for its logs
 
 
-def indexed_job(spec: Order) -> list[Manifest]:
+def indexed_job(spec: JobSpec) -> list[Manifest]:
     """Build an Indexed Job. The rendezvous is pod 0, which a headless Service gives a name."""
     name, port = spec.name, spec.site.job.port or DEFAULT_PORT
     meeting = [f"--rendezvous={name}-0.{name}:{port}"] * spec.needs_rendezvous
@@ -52,7 +52,7 @@ def indexed_job(spec: Order) -> list[Manifest]:
     return [_workload(spec, "batch/v1", "Job", job), *[named] * bool(meeting)]
 
 
-def ray_job(spec: Order) -> list[Manifest]:
+def ray_job(spec: JobSpec) -> list[Manifest]:
     """Build a RayJob. The arguments go in a variable, as shells re-parse the entry point."""
     nodes = spec.nodes[1] + -(-spec.samplers // spec.devices) + spec.site.job.spares
     arguments = {ARGUMENTS: json.dumps(spec.ray_arguments("auto"))}
@@ -75,7 +75,7 @@ def ray_job(spec: Order) -> list[Manifest]:
     return [_workload(spec, "ray.io/v1", "RayJob", body)]
 
 
-def _workload(spec: Order, version: str, kind: str, body: Manifest) -> Manifest:
+def _workload(spec: JobSpec, version: str, kind: str, body: Manifest) -> Manifest:
     metadata = _metadata(spec)
     if queue := spec.site.kubernetes.queue:
         metadata["labels"]["kueue.x-k8s.io/queue-name"] = queue
@@ -83,12 +83,12 @@ def _workload(spec: Order, version: str, kind: str, body: Manifest) -> Manifest:
     return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": body}
 
 
-def _metadata(spec: Order) -> Manifest:
+def _metadata(spec: JobSpec) -> Manifest:
     namespace = spec.site.kubernetes.namespace
     return {"name": spec.name, "labels": _labels(spec)} | _non_empty({"namespace": namespace})
 
 
-def _labels(spec: Order) -> dict[str, str]:
+def _labels(spec: JobSpec) -> dict[str, str]:
     return {"app.kubernetes.io/part-of": "paceline", "app.kubernetes.io/instance": spec.name}
 
 
@@ -97,7 +97,7 @@ def _exits(code: int) -> Manifest:
 
 
 def _pod(
-    spec: Order, own: Manifest, more_env: dict[str, str] | None = None, is_head: bool = False
+    spec: JobSpec, own: Manifest, more_env: dict[str, str] | None = None, is_head: bool = False
 ) -> Manifest:
     """Build a pod template. `own` has the container fields that differ between pods.
 
@@ -135,7 +135,7 @@ def _pod(
     return {"metadata": _non_empty(metadata), "spec": _non_empty(body) | site.pod}
 
 
-def _workdir(spec: Order) -> str:
+def _workdir(spec: JobSpec) -> str:
     site = spec.site.kubernetes
     workdir = site.workdir or str(Path.cwd())
     out = PurePosixPath(posixpath.normpath(posixpath.join(workdir, spec.out)))
@@ -147,7 +147,7 @@ def _workdir(spec: Order) -> str:
     return workdir
 
 
-def _environment(spec: Order, more: dict[str, str]) -> list[Manifest]:
+def _environment(spec: JobSpec, more: dict[str, str]) -> list[Manifest]:
     values = {"PYTHONUNBUFFERED": "1"} | spec.env | more
     sources = {NODE_NAME: {"fieldRef": {"fieldPath": "spec.nodeName"}}} | {
         name: {"secretKeyRef": dict(zip(("name", "key"), reference.split("/"), strict=True))}
@@ -159,7 +159,7 @@ def _environment(spec: Order, more: dict[str, str]) -> list[Manifest]:
     ]
 
 
-def _resources(spec: Order) -> Manifest:
+def _resources(spec: JobSpec) -> Manifest:
     site = spec.site.kubernetes
     limits: Manifest = {site.gpu_resource: spec.devices * spec.has_gpus, **site.rdma}
     limits["memory"] = spec.memory_gib and f"{spec.memory_gib}Gi"

@@ -15,16 +15,16 @@ from typing import Any
 from paceline.runtime import ray_cluster, signals
 from paceline.spec.errors import UserError, require_extra
 from paceline.spec.run.folder import RunFolder
-from paceline.submit.order import JobHandle, Order, Status, read_log
+from paceline.submit.job_spec import JobHandle, JobSpec, Status, read_log
 
 _NAMESPACE, _TIMEOUT_S, _MAX_RESTARTS = "paceline", 60, 100
 
 
-def render(spec: Order) -> str:
+def render(spec: JobSpec) -> str:
     return json.dumps(_request(spec), indent=2) + "\n"
 
 
-def send(spec: Order) -> JobHandle:
+def send(spec: JobSpec) -> JobHandle:
     request = _request(spec)
     with _connected(request["address"]) as ray:
         options = {"namespace": _NAMESPACE, "lifetime": "detached", "max_restarts": _MAX_RESTARTS}
@@ -57,7 +57,7 @@ def cancel(handle: JobHandle) -> None:
     _ask(handle, "cancel")
 
 
-def _request(spec: Order) -> dict[str, Any]:
+def _request(spec: JobSpec) -> dict[str, Any]:
     return {
         "name": spec.name,
         "address": spec.site.ray.address or os.environ.get("RAY_ADDRESS") or "auto",

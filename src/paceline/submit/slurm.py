@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
-from paceline.submit.order import JobHandle, Order, State, Status, read_log
+from paceline.submit.job_spec import JobHandle, JobSpec, State, Status, read_log
 
 _TIMEOUT_S = 120
 _STATES: dict[State, str] = {
@@ -33,14 +33,14 @@ _ASKS_FOR = {
 }
 
 
-def render(spec: Order) -> str:
+def render(spec: JobSpec) -> str:
     script, end = batch_script(spec), "END"
     while end in script:
         end += "_"
     return f"{shlex.join(_sbatch(spec))} <<'{end}'\n{script}{end}\n"
 
 
-def send(spec: Order) -> JobHandle:
+def send(spec: JobSpec) -> JobHandle:
     answer = _call(*_sbatch(spec), given=batch_script(spec)).strip().splitlines()[-1]
     number, _, cluster = answer.partition(";")
     return {
@@ -78,7 +78,7 @@ def _cluster(handle: JobHandle) -> list[str]:
     return [f"--clusters={handle['cluster']}"] * bool(handle["cluster"])
 
 
-def _sbatch(spec: Order) -> list[str]:
+def _sbatch(spec: JobSpec) -> list[str]:
     """Return the `sbatch` command. Free text goes here, as `#SBATCH` lines cannot quote it all."""
     slurm, log = spec.site.slurm, str(spec.folder.log_file)
     values = {
@@ -93,7 +93,7 @@ def _sbatch(spec: Order) -> list[str]:
     return ["sbatch", "--parsable", *(f"--{key}={x}" for key, x in values.items() if x)]
 
 
-def _excluded(spec: Order) -> list[str]:
+def _excluded(spec: JobSpec) -> list[str]:
     """Return the slow nodes to exclude: only those Slurm knows, and leaving enough for the job."""
     if not spec.slow_nodes or shutil.which("sinfo") is None:
         return spec.slow_nodes
@@ -119,7 +119,7 @@ def _call(*command: str, given: str = "") -> str:
     return done.stdout
 
 
-def batch_script(spec: Order) -> str:
+def batch_script(spec: JobSpec) -> str:
     """Render the script that is given to `sbatch`."""
     job, slurm = spec.site.job, spec.site.slurm
     templates = jinja2.Environment(
@@ -143,11 +143,11 @@ def batch_script(spec: Order) -> str:
     )
 
 
-def _is_elastic(spec: Order) -> bool:
+def _is_elastic(spec: JobSpec) -> bool:
     return spec.all_nodes > spec.nodes[0]
 
 
-def _directives(spec: Order) -> list[str]:
+def _directives(spec: JobSpec) -> list[str]:
     """Return the `#SBATCH` lines. A user's own line replaces ours, as Slurm refuses both."""
     raw = [line.strip().removeprefix("#SBATCH").strip() for line in spec.site.slurm.sbatch]
     is_whole = spec.has_gpus and spec.is_whole_node and not spec.site.job.cores_per_device
@@ -171,12 +171,12 @@ def _directives(spec: Order) -> list[str]:
     ]
 
 
-def _hub_cache(spec: Order) -> dict[str, str]:
+def _hub_cache(spec: JobSpec) -> dict[str, str]:
     is_needed = spec.site.job.image or spec.site.slurm.offline
     return {"HF_HUB_CACHE": constants.HF_HUB_CACHE} if is_needed else {}
 
 
-def _container(spec: Order) -> list[str]:
+def _container(spec: JobSpec) -> list[str]:
     """Return the arguments between `srun` and Python. Folders are mounted at their own paths."""
     image, slurm, here = spec.site.job.image, spec.site.slurm, str(Path.cwd())
     if image is None:

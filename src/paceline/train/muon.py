@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.matmul import matmul
-from paceline.parallel.matrices import WholeMatrices
 from paceline.parallel.model import ParallelModel
+from paceline.parallel.reshard import WholeMatrices
 from paceline.parallel.sharding import local_rows
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import OptimizerSettings

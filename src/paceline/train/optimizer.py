@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from paceline.kernels.adamw import adamw_update
-from paceline.kernels.packing import compute_copy
+from paceline.kernels.quantization import compute_copy
 from paceline.parallel.model import ParallelModel
 from paceline.parallel.sharding import local_rows
 from paceline.runtime.backend import DTYPES, backend_of
@@ -84,6 +84,13 @@ class Optimizer:
         for parameter in sharded:
             parameter.grad = None  # FSDP makes a new one in any case
         self.steps += 1
+
+    def state_dict(self) -> dict[str, dict[nn.Parameter, Tensor]]:
+        """This rank's rows of each moment, by PyTorch's names. Muon has only the first."""
+        return {
+            key: {each: own[number] for each, own in self.moments.items() if own[number:]}
+            for number, key in enumerate(("exp_avg", "exp_avg_sq"))
+        }
 
     def release(self) -> None:
         """Give the moments' memory back, after the last step."""

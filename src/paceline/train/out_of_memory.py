@@ -1,18 +1,21 @@
 """Say what held the memory when it ran out, and whether smaller micro-batches can help."""
 
 import re
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import torch
 
 from paceline.data.loading.batches import Batch
-from paceline.parallel.model import ParallelModel
 from paceline.planner.cost.memory import GIB
 from paceline.runtime.backend import backend_of
-from paceline.runtime.world import World
 from paceline.spec.errors import RunError, TryAgain
-from paceline.train.job import Job
-from paceline.train.optimizer import Optimizer
+from paceline.train.module import TrainModule
+
+if TYPE_CHECKING:
+    from paceline.train.trainer import Trainer
 
 ADVICE = (
     "Lower --seq-len, train adapters with --lora-rank, or shard over more --devices; "
@@ -38,32 +41,50 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def explain(
-    job: Job, world: World, model: ParallelModel, optimizer: Optimizer, step: int, batch: Batch
-) -> RunError:
-    """Call this while the error is being handled, since its frames still hold the activations."""
-    held = _holders_gib(world.device, model, optimizer)
+@contextmanager
+def explained(trainer: "Trainer") -> Iterator[None]:
+    """If memory runs out in a batch, save what can be, and say what held the memory."""
+    try:
+        yield
+        return
+    except Exception as error:
+        if not (is_out_of_memory(error) and (batch := trainer.module.running)):
+            raise
+        failure = _explain(trainer, batch)  # while the error's frames still hold the activations
+        traceback.clear_frames(error.__traceback__)
+    # A save is sound only if no weight has changed, and no peer waits in a collective.
+    if (
+        trainer.world.size == 1
+        and trainer.module.optimizer.steps == trainer.progress.optimizer_steps
+    ):
+        trainer.checkpoints.save_now(trainer.progress)
+    raise failure from None
+
+
+def _explain(trainer: "Trainer", batch: Batch) -> RunError:
+    world, step, held = trainer.world, trainer.progress.step + 1, _holders_gib(trainer.module)
     shown = ", ".join(f"{_HOLDERS[name]} {gib:.2f}" for name, gib in held.items())
     text = f"Rank {world.rank} ran out of memory at step {step}. It held, in GiB: {shown}."
-    path = job.folder.path / f"memory-rank-{world.rank}.pickle"
+    path = trainer.folder.path / f"memory-rank-{world.rank}.pickle"
     with suppress(OSError):
         if backend_of(world.device).dump_memory(path):
             text += f" pytorch.org/memory_viz opens {path}."
     largest = max(len(each.tokens) for each in batch.micro_batches)
-    unsplittable = max(len(each.tokens) for each in job.data.step(step)) + job.layout.token_ranks
+    unsplittable = (
+        max(len(each.tokens) for each in trainer.data.step(step)) + trainer.plan.layout.token_ranks
+    )
     # Half of a budget that no micro-batch came near would change nothing.
-    tokens = min(largest, job.settings.training.micro_batch_tokens or largest)
+    tokens = min(largest, trainer.settings.training.micro_batch_tokens or largest)
     if largest < unsplittable or tokens == 1:
         return RunError(f"{text} Its micro-batches cannot be made smaller. {ADVICE}")
-    job.folder.record_event(
+    trainer.folder.record_event(
         "out_of_memory", rank=world.rank, step=step, micro_batch_tokens=tokens, held_gib=held
     )
     return TryAgain(f"{text} Trying micro-batches of {tokens // 2:,} tokens.")
 
 
-def _holders_gib(
-    device: torch.device, model: ParallelModel, optimizer: Optimizer
-) -> dict[str, float]:
+def _holders_gib(module: TrainModule) -> dict[str, float]:
+    model, optimizer, device = module.model, module.optimizer, module.device
     held = {
         "weights": sum(values.nbytes for _, values in model.weights(copies=True)),
         "gradients": sum(values.nbytes for _, values in model.gradients(copies=True)),

@@ -1,16 +1,24 @@
 """Pack examples into the micro-batches of one rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.loading.example import NO_TARGET, Example
-from paceline.data.loading.partition import deal
+from paceline.data.loading.partition import partition
 from paceline.planner.cost.flops import FlopCounter
 from paceline.spec.cluster.layout import Layout
+
+_LEAST_MULTIPLE, _SIZES_PER_DOUBLING = 64, 8
+
+
+def padded_size(count: int) -> int:
+    """The next of the sizes that graphs are captured for. It is at most an eighth or 63 more."""
+    multiple = max((1 << count.bit_length() - 1) // _SIZES_PER_DOUBLING, _LEAST_MULTIPLE)
+    return -(-count // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -24,14 +32,14 @@ class MicroBatch:
     target_ids: NDArray[np.int64]
     filler: int
     """Tokens in a last document that is there only for its shape, and counts for nothing."""
-    parents: Mapping[int, int] = field(default_factory=dict)
-    """For each document that continues another, the number of that."""
-    target_places: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    """Where each target stands among all of the step's."""
+    prefixes: Mapping[int, int]
+    """For each document that continues a shared prefix, the number of that prefix's document."""
+    target_index: NDArray[np.int64]
+    """The position of each target among all the targets of the step."""
 
     @classmethod
     def pack(
-        cls, examples: Sequence[Example], multiple: int = 1, places: Sequence[range] = ()
+        cls, examples: Sequence[Example], multiple: int = 1, places: Sequence[range] | None = None
     ) -> "MicroBatch":
         """Even an empty micro-batch gets a token, to take it through every module."""
         real = sum(len(example.tokens) for example in examples)
@@ -41,17 +49,18 @@ class MicroBatch:
         lengths = [length for example in examples for length in example.lengths]
         rows = np.flatnonzero(labels != NO_TARGET)
         firsts = accumulate((len(example.lengths) for example in examples), initial=0)
-        parents = {
+        prefixes = {
             first + later: first
             for first, example in zip(firsts, examples, strict=False)
-            for later in (range(1, len(example.lengths)) if example.is_forked else ())
+            for later in (range(1, len(example.lengths)) if example.has_shared_prefix else ())
         }
         lengths += [filler] * bool(filler)
+        places = [range(len(rows))] if places is None else places
         spans = np.concatenate([np.arange(0), *(np.arange(x.start, x.stop) for x in places)])
-        return cls(tokens, lengths, rows, labels[rows], filler, parents, spans)
+        return cls(tokens, lengths, rows, labels[rows], filler, prefixes, spans)
 
     def padded_to(self, size: int) -> "MicroBatch":
-        """With filler that repeats the first token, and so has only that token's activations."""
+        """Pad with filler that repeats the first token, and so has only its activations."""
         real = len(self.tokens) - self.filler
         lengths = [*self.lengths[: len(self.lengths) - bool(self.filler)], size - real]
         tokens = np.concatenate([self.tokens[:real], self.tokens[:1].repeat(size - real)])
@@ -66,13 +75,14 @@ class Batch:
     tokens: int
     targets: int
     flops: int
+    examples: int = 0
     own_flops: int = 0
-    """Of this rank's hand."""
+    """The FLOPs of this rank's micro-batches."""
 
 
 @dataclass(frozen=True)
 class Batcher:
-    """Every rank deals the whole step in the same way, so they need not talk."""
+    """Partitions a step over the data ranks. Each rank computes the same, so none need talk."""
 
     flops: FlopCounter
     token_budget: int
@@ -81,31 +91,38 @@ class Batcher:
     pads: bool = False
     """Whether the model gives each document a row of its own, as long as the longest."""
     speeds: Sequence[float] | None = None
-    """Of the data ranks, if they are not all alike."""
-    forks: bool = False
-    """Whether an example's documents begin alike, and that start is to be computed once."""
+    """The data ranks' relative speeds, if they are not all alike."""
+    shares_prefixes: bool = False
+    """Whether the prefix that an example's documents share is computed only once."""
 
     def __call__(self, examples: Sequence[Example], turn: int = 0) -> Batch:
-        """The hands go round by `turn`, so that no rank always has the longest example."""
-        examples = [example.forked() for example in examples] if self.forks else examples
+        """The assignments rotate by `turn`, so that no rank always has the longest example."""
+        examples = (
+            [example.with_shared_prefix() for example in examples]
+            if self.shares_prefixes
+            else examples
+        )
         sizes = [len(example.tokens) for example in examples]
         targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
         costs = [
-            self.flops(e.lengths, n, e.is_forked) for e, n in zip(examples, targets, strict=True)
+            self.flops(e.lengths, n, e.has_shared_prefix)
+            for e, n in zip(examples, targets, strict=True)
         ]
         places = [range(*span) for span in pairwise(accumulate(targets, initial=0))]
         longest = max((max(each.lengths) for each in examples), default=0)
         room = [longest * len(each.lengths) for each in examples] if self.pads else sizes
         ranks = self.layout.data_ranks
-        hands = deal(costs, room, ranks, self.token_budget, self.speeds)
-        hand = hands[(self.layout.data_rank(self.rank) + turn * (not self.speeds)) % ranks]
+        assignments = partition(costs, room, ranks, self.token_budget, self.speeds)
+        assignment = assignments[
+            (self.layout.data_rank(self.rank) + turn * (not self.speeds)) % ranks
+        ]
         micro_batches = [
             MicroBatch.pack(
                 [examples[n] for n in indices],
                 self.layout.token_ranks,
                 [places[n] for n in indices],
             )
-            for indices in hand
+            for indices in assignment
         ]
-        own = sum(costs[index] for indices in hand for index in indices)
-        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs), own)
+        own = sum(costs[index] for indices in assignment for index in indices)
+        return Batch(micro_batches, sum(sizes), sum(targets), sum(costs), len(examples), own)

@@ -1,4 +1,4 @@
-"""What a step is made of."""
+"""One training example: token ids, their labels, and the documents that they form."""
 
 from dataclasses import dataclass
 
@@ -15,16 +15,16 @@ class Example:
     """What each position must predict, or `NO_TARGET`."""
     lengths: list[int]
     """The documents that the tokens are cut into. None of them sees another."""
-    is_forked: bool = False
-    """If so, each later document continues the first, and does see that."""
+    has_shared_prefix: bool = False
+    """If so, the first document is a prefix that each later one continues and attends to."""
 
     @property
     def targets(self) -> list[int]:
-        """How many each document has."""
+        """The number of target tokens in each document."""
         return [int(np.count_nonzero(each != NO_TARGET)) for each in self._split(self.labels)]
 
-    def forked(self) -> "Example":
-        """The same targets in the same order, with the start that the documents share held once.
+    def with_shared_prefix(self) -> "Example":
+        """The same targets in the same order, with the documents' common prefix held once.
 
         Each must have a target. What follows its last is dropped, since nothing depends on that.
         """
@@ -39,7 +39,7 @@ class Example:
             np.concatenate([tokens[number][part] for number, part in parts]),
             np.concatenate([labels[number][part] for number, part in parts]),
             [part.stop - (part.start or 0) for _, part in parts],
-            is_forked=bool(shared),
+            has_shared_prefix=bool(shared),
         )
 
     def _split(self, values: NDArray[np.int64]) -> list[NDArray[np.int64]]:

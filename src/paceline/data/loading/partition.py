@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def deal(
+def partition(
     costs: Sequence[float],
     sizes: Sequence[int],
     ranks: int,
@@ -19,31 +19,31 @@ def deal(
     Every rank gets the same number of micro-batches, since ranks that share collectives would
     hang otherwise; some may be empty. Only an example that is over the budget by itself makes a
     micro-batch that is. Each rank's dearest micro-batch comes first, so that they line up.
-    With `speeds`, the hands are in proportion to those.
+    With `speeds`, the assignments are in proportion to those.
     """
-    hands = _balance(
+    assignments = _balance(
         sorted(range(len(costs)), key=lambda i: -costs[i]), costs, speeds or [1.0] * ranks
     )
-    count = max(len(_pack(hand, sizes, token_budget, 1)) for hand in hands)
-    dealt = []
-    for hand in hands:
-        packed = _pack(hand, sizes, token_budget, count)
+    count = max(len(_pack(assignment, sizes, token_budget, 1)) for assignment in assignments)
+    partitioned = []
+    for assignment in assignments:
+        packed = _pack(assignment, sizes, token_budget, count)
         if len(packed) > count:  # more room can, rarely, make greedy packing worse
-            packed = _pack(hand, sizes, token_budget, 1)
+            packed = _pack(assignment, sizes, token_budget, 1)
             packed += [[] for _ in range(count - len(packed))]
-        dealt.append(sorted(packed, key=lambda batch: -sum(costs[i] for i in batch)))
-    return dealt
+        partitioned.append(sorted(packed, key=lambda batch: -sum(costs[i] for i in batch)))
+    return partitioned
 
 
 def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How many of so many equal examples `deal` gives each rank."""
-    hands: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
+    """How many of so many equal examples `partition` gives each rank."""
+    assignments: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
     more = np.arange(1, np.ceil(speeds.max() / speeds.min()) + 1)[:, None]
-    soonest = np.argsort((hands + more) / speeds, None)[: examples - int(hands.sum())]
-    hands += np.bincount(soonest % len(speeds), minlength=len(speeds))
-    for idle in np.flatnonzero(hands == 0) if examples >= len(hands) else ():
-        hands[[hands.argmax(), idle]] += (-1, 1)
-    return hands
+    soonest = np.argsort((assignments + more) / speeds, None)[: examples - int(assignments.sum())]
+    assignments += np.bincount(soonest % len(speeds), minlength=len(speeds))
+    for idle in np.flatnonzero(assignments == 0) if examples >= len(assignments) else ():
+        assignments[[assignments.argmax(), idle]] += (-1, 1)
+    return assignments
 
 
 def _balance(
@@ -53,26 +53,28 @@ def _balance(
 
     Ranks are queued by when they would end with one more mean example, which keeps one queue.
     """
-    hands: list[list[int]] = [[] for _ in speeds]
+    assignments: list[list[int]] = [[] for _ in speeds]
     mean = sum(costs) / max(len(costs), 1)
     ends = sorted((mean / speed, rank) for rank, speed in enumerate(speeds))
     for index in dearest_first:
         end, rank = ends[0]
-        hands[rank].append(index)
+        assignments[rank].append(index)
         heapq.heapreplace(ends, (end + costs[index] / speeds[rank], rank))
     # However slow a rank is, it needs something to do, or its recovery would never show.
-    for hand in hands if len(costs) >= len(hands) else ():
-        if not hand:
-            hand.append(max(hands, key=len).pop())
-    return hands
+    for assignment in assignments if len(costs) >= len(assignments) else ():
+        if not assignment:
+            assignment.append(max(assignments, key=len).pop())
+    return assignments
 
 
-def _pack(hand: list[int], sizes: Sequence[int], budget: int, at_least: int) -> list[list[int]]:
+def _pack(
+    assignment: list[int], sizes: Sequence[int], budget: int, at_least: int
+) -> list[list[int]]:
     """Put each example in the emptiest micro-batch, or in a new one if it does not fit there."""
-    fewest = -(-sum(min(sizes[index], budget) for index in hand) // budget)
+    fewest = -(-sum(min(sizes[index], budget) for index in assignment) // budget)
     batches: list[list[int]] = [[] for _ in range(max(fewest, at_least))]
     loads = [(0, number) for number in range(len(batches))]
-    for index in sorted(hand, key=lambda i: -sizes[i]):
+    for index in sorted(assignment, key=lambda i: -sizes[i]):
         load, number = loads[0]
         if load and load + sizes[index] > budget:
             heapq.heappush(loads, (sizes[index], len(batches)))

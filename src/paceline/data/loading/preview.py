@@ -5,25 +5,24 @@ import itertools
 import numpy as np
 
 from paceline.data.loading.example import NO_TARGET, Example
-from paceline.data.loading.run_data import RunData
+from paceline.data.loading.loader import DataLoader
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.spec.run.preview import Passage, Preview
 from paceline.spec.settings.sections import RowKind
 
 
-def preview_data(
-    data: RunData, tokenizer: Tokenizer, notices: list[str], samples: int, kind: RowKind
-) -> Preview:
-    corpus, counts = data.train, data.train.summary.counts
+def preview_data(data: DataLoader, notices: list[str], samples: int, kind: RowKind) -> Preview:
+    corpus, counts = data.datasets.train, data.datasets.train.summary.counts
+    tokenizer = data.datasets.tokenizer
     spread = np.linspace(0, len(corpus) - 1, min(samples, len(corpus))).round().astype(int)
     return Preview(
         rows=corpus.summary.rows,
-        examples=data.order.per_epoch,
-        held_out_examples=data.held_out_size,
+        examples=data.sampler.order.per_epoch,
+        held_out_examples=data.datasets.held_out_size,
         tokens=corpus.tokens,
         targets=corpus.targets,
-        steps=data.order.steps,
-        seq_len=data.seq_len,
+        steps=data.sampler.steps,
+        seq_len=data.datasets.seq_len,
         empty_rows=counts.get("empty", 0),
         too_long_rows=counts.get("too_long", 0),
         cut_rows=counts.get("cut", 0),

@@ -17,9 +17,9 @@ import paceline
 from paceline.data.files.folders import Split
 from paceline.data.files.readers import Source, files_of, find_sources
 from paceline.data.store.corpus import Corpus
-from paceline.data.store.parts import cut_into_parts
+from paceline.data.store.parts import split_into_parts
 from paceline.data.store.prepared import is_prepared, open_prepared
-from paceline.data.store.store import Reading, Store
+from paceline.data.store.store import Preprocessor, Store
 from paceline.spec.credentials import without_credentials
 from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import DataSettings
@@ -29,7 +29,9 @@ logger = logging.getLogger(__name__)
 _MAX_EAGER_CHECK = 1 << 26  # tokens; a larger corpus is verified as it is read
 
 
-def load_corpus(patterns: Sequence[str], preprocessor: Reading, split: Split = "train") -> Corpus:
+def load_corpus(
+    patterns: Sequence[str], preprocessor: Preprocessor, split: Split = "train"
+) -> Corpus:
     corpora = []
     for are_prepared, some in itertools.groupby(patterns, is_prepared):
         if are_prepared:
@@ -51,7 +53,7 @@ def cache_root(settings: DataSettings) -> Path:
     return Path(settings.cache_dir or default).expanduser()
 
 
-def _cached(patterns: Sequence[str], preprocessor: Reading, split: Split) -> Corpus:
+def _cached(patterns: Sequence[str], preprocessor: Preprocessor, split: Split) -> Corpus:
     """Load sources from the token cache, tokenizing whatever is missing or stale.
 
     The folder is named after the settings, and its recipe has a fingerprint of each file. So a
@@ -83,9 +85,9 @@ def _cached(patterns: Sequence[str], preprocessor: Reading, split: Split) -> Cor
 
 
 def _filled(
-    store: Store, recipe: dict[str, Any], sources: Sequence[Source], preprocessor: Reading
+    store: Store, recipe: dict[str, Any], sources: Sequence[Source], preprocessor: Preprocessor
 ) -> Corpus:
-    parts = cut_into_parts(sources, preprocessor.settings.data.encoding)
+    parts = split_into_parts(sources, preprocessor.settings.data.encoding)
     can_go_on = False
     with suppress(UserError):  # not there yet, or damaged; either way it can be made again
         if store.recipe() != recipe:

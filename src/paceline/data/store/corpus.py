@@ -11,7 +11,7 @@ import xxhash
 
 from paceline.data.loading.example import Example
 from paceline.data.store.shards import Shard, ShardInfo, map_file
-from paceline.data.tokenization.questions import Prompt
+from paceline.data.tokenization.prompts import Prompt
 from paceline.data.tokenization.summary import Summary
 
 _MAX_MAPS = 512

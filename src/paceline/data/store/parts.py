@@ -14,12 +14,12 @@ _MIN_BYTES, _MAX_BYTES = 2 << 20, 512 << 20  # of a part
 _USUAL_PARTS = 1024
 
 
-class Part(NamedTuple):
+class DataPart(NamedTuple):
     name: str  # a hash of the files' sizes and versions, so a part that exists is never out of date
     sources: list[Source]  # several whole sources, or a slice of one
 
 
-def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
+def split_into_parts(sources: Sequence[Source], encoding: str) -> list[DataPart]:
     marks = [[(each.address, *each.mark()) for each in files_of(source)] for source in sources]
     sizes = [sum(size for _, size, _ in each) for each in marks]
     usual = 1 << (sum(sizes) // _USUAL_PARTS).bit_length()  # so that an edit seldom moves a cut
@@ -39,12 +39,12 @@ def cut_into_parts(sources: Sequence[Source], encoding: str) -> list[Part]:
         room -= size
     names = (xxhash.xxh3_64_hexdigest(ascii([x for _, x in each]).encode()) for each in groups)
     return [
-        Part(f"part-{name}", [source for source, _ in each])
+        DataPart(f"part-{name}", [source for source, _ in each])
         for name, each in zip(names, groups, strict=True)
     ]
 
 
-def with_file_line_numbers(text: str, part: Part) -> str:
+def with_file_line_numbers(text: str, part: DataPart) -> str:
     """Convert a message's line numbers from slice to file. This reads all earlier slices."""
     file = part.sources[0]
     if not isinstance(file, DataFile) or not file.share[0] or file.format != "json":

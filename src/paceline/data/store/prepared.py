@@ -9,8 +9,8 @@ from typing import Any
 from paceline.data.files.folders import find_files
 from paceline.data.files.readers import Source, absolute, files_of
 from paceline.data.store.corpus import Corpus
-from paceline.data.store.parts import Part
-from paceline.data.store.store import Reading, Store
+from paceline.data.store.parts import DataPart
+from paceline.data.store.store import Preprocessor, Store
 from paceline.data.tokenization.summary import Summary
 from paceline.spec.credentials import redacted
 from paceline.spec.errors import UserError
@@ -36,14 +36,17 @@ def are_all_finished(folder: Path) -> bool:
 
 
 def recipe_for(
-    patterns: Sequence[str], sources: Sequence[Source], parts: Sequence[Part], preprocessor: Reading
+    patterns: Sequence[str],
+    sources: Sequence[Source],
+    parts: Sequence[DataPart],
+    preprocessor: Preprocessor,
 ) -> dict[str, Any]:
     named = {"model": preprocessor.model.name, "patterns": redacted([*map(absolute, patterns)])}
     names = [each.name for each in parts]
     return named | {"terms": preprocessor.terms, "files": _marks(sources), "parts": names}
 
 
-def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
+def resume_preparing(store: Store, recipe: Mapping[str, Any]) -> None:
     """Resume preparing a folder. Until it is finished, files may change: their parts are redone."""
     stored = store.recipe()
     names = recipe["terms"].keys() & stored["terms"].keys()
@@ -62,7 +65,7 @@ def go_on_in(store: Store, recipe: Mapping[str, Any]) -> None:
         store.begin(recipe)
 
 
-def open_prepared(pattern: str, preprocessor: Reading) -> Corpus:
+def open_prepared(pattern: str, preprocessor: Preprocessor) -> Corpus:
     store = _store(pattern)
     recipe = store.recipe()
     count = len(recipe["parts"])
@@ -82,7 +85,7 @@ def open_prepared(pattern: str, preprocessor: Reading) -> Corpus:
     return corpus
 
 
-def _suits_length(summary: Summary, preprocessor: Reading) -> bool:
+def _suits_length(summary: Summary, preprocessor: Preprocessor) -> bool:
     """Return whether the rows fit this run's length, and it asks for no other cutting."""
     are_whole = not summary.counts.keys() & {"cut", "too_long"}
     fit = max(summary.longest_chat, summary.longest_prompt + 1) <= preprocessor.most_tokens

@@ -1,72 +1,49 @@
-"""Tokenise parts in worker processes. As a script, it is one of them."""
+"""Tokenise parts in worker processes."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, wait
-from typing import cast
+from contextlib import ExitStack, closing
+from multiprocessing.connection import wait
+from typing import Any
 
-from paceline.data.store.parts import Part
-from paceline.data.store.store import Reading, Store
+from paceline.data.store.parts import DataPart
+from paceline.data.store.store import Preprocessor, Store
 from paceline.runtime import signals
-from paceline.spec.errors import RunError, UserError
+from paceline.runtime.process import LocalWorker, WorkerLost
+from paceline.spec.errors import RunError
+from paceline.spec.model.source import ModelSource
+from paceline.spec.settings.sections import RunSettings
 
 
-def write_parts(store: Store, parts: Sequence[Part], reading: Reading, cores: int) -> Iterator[int]:
-    """Each part's tokens, as it is done. One Python process could not feed many cores."""
+def write_parts(
+    store: Store, parts: Sequence[DataPart], reading: Preprocessor, cores: int
+) -> Iterator[int]:
     left, count = iter(parts), min(len(parts), cores)
+    threads = {"RAYON_NUM_THREADS": str(-(-cores // max(count, 1))), "OMP_NUM_THREADS": "1"}
     with ExitStack() as cleanup:
-        busy = [_start(cleanup, -(-cores // count)) for _ in range(count)]
+        workers = [cleanup.enter_context(closing(LocalWorker(threads))) for _ in range(count)]
+        busy: dict[Any, LocalWorker] = {each.connection: each for each in workers}
         try:
-            for each in busy:
-                each.send((store, reading.settings, reading.model))
-                each.send(next(left))
+            for each in workers:
+                each.send(_PartWriter, store, reading.settings, reading.model)
             while busy:
-                each = cast(Connection, wait(busy)[0])
-                if isinstance(outcome := each.recv(), Exception):
-                    raise outcome
+                result = (worker := busy[wait(busy)[0]]).receive()
                 if part := next(left, None):
-                    each.send(part)
+                    worker.send(_PartWriter.write, part)
                 else:
-                    busy.remove(each)
-                yield outcome
-        except (EOFError, ConnectionError):
-            raise RunError("A worker died. The same command goes on from there.") from None
+                    del busy[worker.connection]
+                if result is not None:
+                    yield result
+        except WorkerLost as lost:
+            raise RunError(f"A worker {lost.cause}. The same command goes on from there.") from None
 
 
-def _start(cleanup: ExitStack, threads: int) -> Connection:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            env=os.environ | {"RAYON_NUM_THREADS": str(threads), "OMP_NUM_THREADS": "1"},
-            pass_fds=[theirs.fileno()],
-        )
-    cleanup.callback(process.wait)
-    cleanup.callback(process.kill)
-    return cleanup.enter_context(Connection(ours.detach()))
+class _PartWriter:
+    def __init__(self, store: Store, settings: RunSettings, model: ModelSource) -> None:
+        signals.end_with_parent()
+        self._store, self._reading = store, Preprocessor(settings, model)
 
-
-def _serve(connection: Connection) -> None:
-    store, settings, model = connection.recv()
-    reading = Reading(settings, model)
-    while True:
-        part = connection.recv()
+    def write(self, part: DataPart) -> int:
         try:
-            outcome: int | Exception = store.write_part(part, reading)
-        except UserError as error:
-            outcome = UserError(str(error))
+            return self._store.write_part(part, self._reading)
         except OSError as error:
-            outcome = RunError(f"{store.folder} cannot be written: {error.strerror}.")
-        connection.send(outcome)
-
-
-if __name__ == "__main__":
-    signals.end_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+            raise RunError(f"{self._store.folder} cannot be written: {error.strerror}.") from None

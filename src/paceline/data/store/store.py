@@ -18,13 +18,12 @@ from typing import Any
 
 from paceline.data.files.data_file import RECIPE
 from paceline.data.store.corpus import Corpus, joined_digest
-from paceline.data.store.parts import Part, with_file_line_numbers
+from paceline.data.store.parts import DataPart, with_file_line_numbers
 from paceline.data.store.shards import ShardInfo, seal, write_shards
 from paceline.data.tokenization.encode import Encoder
-from paceline.data.tokenization.questions import PromptEncoder
+from paceline.data.tokenization.prompts import PromptEncoder
 from paceline.data.tokenization.summary import Summary
 from paceline.data.tokenization.tokenizer import Tokenizer
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.model.source import ModelSource
 from paceline.spec.settings.sections import DEFAULT_SEQ_LEN, RunSettings
@@ -34,7 +33,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Reading:
+class Preprocessor:
     """The settings, tokenizer and encoder that together determine a source's tokens."""
 
     settings: RunSettings
@@ -47,10 +46,10 @@ class Reading:
     @property
     def most_tokens(self) -> int:
         """The maximum tokens in an example: `data.seq_len`, or else the model's context."""
-        shape = self.model.architecture
-        if self.settings.training.is_rl and isinstance(shape, Architecture):
-            return self.settings.data.seq_len or shape.rope.steady_positions
-        return self.settings.data.seq_len or shape.max_positions
+        spec = self.model.spec
+        if self.settings.training.is_rl:
+            return self.settings.data.seq_len or spec.steady_positions
+        return self.settings.data.seq_len or spec.max_positions
 
     def seq_len_for(self, summary: Summary) -> int:
         """Return `data.seq_len`, or else the default, raised as far as the rows need."""
@@ -64,7 +63,7 @@ class Reading:
         data, rl = self.settings.data, self.settings.rl
         keys = {"turns", "columns", "raw_prompts", "encoding"}
         return self.tokenizer.fingerprints() | {
-            "vocabulary size": self.model.architecture.vocab_size,
+            "vocabulary size": self.model.spec.vocab_size,
             "--objective": self.settings.training.rows,
             "--seq-len": self.most_tokens,
             "data.long_rows": "refuse" if data.refuses_long_rows else data.long_rows or "cut",
@@ -77,7 +76,7 @@ class Reading:
 
     @cached_property
     def encoder(self) -> Encoder | PromptEncoder:
-        settings, size = self.settings, self.model.architecture.vocab_size
+        settings, size = self.settings, self.model.spec.vocab_size
         if settings.training.is_rl:
             return PromptEncoder(self.tokenizer, settings, self.most_tokens)
         return Encoder(
@@ -110,11 +109,11 @@ class Store:
         there = {each.name for each in self.folder.iterdir()}
         return [name for name in names if name not in there]
 
-    def undone(self, parts: Sequence[Part]) -> list[Part]:
+    def undone(self, parts: Sequence[DataPart]) -> list[DataPart]:
         missing = set(self.missing(each.name for each in parts))
         return [each for each in parts if each.name in missing]
 
-    def write_part(self, part: Part, preprocessor: Reading) -> int:
+    def write_part(self, part: DataPart, preprocessor: Preprocessor) -> int:
         """Tokenize a part, and return its token count. Two workers may safely write one part."""
         scratch, encoder = self.folder / f".{part.name}.{uuid.uuid4().hex}", preprocessor.encoder
         encoder.summary = Summary()
@@ -135,7 +134,7 @@ class Store:
             shutil.rmtree(scratch, ignore_errors=True)
         return sum(each.tokens for each in shards)
 
-    def finish(self, parts: Sequence[Part]) -> None:
+    def finish(self, parts: Sequence[DataPart]) -> None:
         summary, shards, digests = Summary(), [], []
         for part in parts:
             facts = _read(self.folder / part.name / "part.json")
@@ -151,7 +150,7 @@ class Store:
         for leftover in {*self.folder.glob(".part-*"), *self.folder.glob("part-*")} - used:
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def open(self, sources: list[str], preprocessor: Reading) -> Corpus:
+    def open(self, sources: list[str], preprocessor: Preprocessor) -> Corpus:
         """Open the corpus from the manifest, without reading any shard."""
         manifest = _read(self.manifest_file)
         with suppress(KeyError, TypeError):

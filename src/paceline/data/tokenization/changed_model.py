@@ -18,7 +18,6 @@ import tokenizers
 from paceline.data.files.data_file import DataFile
 from paceline.data.store.cache import cache_root
 from paceline.data.tokenization.tokenizer import NEW_TOKENS, Tokenizer
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
 from paceline.spec.model.rope import TRAINED_LENGTH
 from paceline.spec.model.source import ModelSource, locate_model, read_config
@@ -34,7 +33,7 @@ def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
     changes_shape = asked.new_tokens or asked.rope or asked.context
     if not (changes_shape or asked.chat_template or asked.template_args):
         return source
-    require_changeable(asked, source.architecture)
+    require_changeable(asked, source.spec)
     tokenizer, files = Tokenizer(source), source.files()
     config = source.config | _positions(source, asked, settings.data.seq_len)
     if asked.chat_template or asked.template_args:
@@ -42,13 +41,12 @@ def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
         files |= _templates(tokenizer, asked)
     spellings = tuple(_spelling(tokenizer, text, asked) for text in asked.new_tokens)
     ids = _add_tokens(tokenizer, asked, files)
-    if ids.stop > source.architecture.vocab_size:  # many models have rows to spare
+    if ids.stop > source.spec.vocab_size:  # many models have rows to spare
         config["vocab_size"] = ids.stop
     folder = folder_of(files | {"config.json": json.dumps(config).encode()}, settings.data)
-    config, shape = read_config(f"{source.name} with the model settings", folder)
-    if isinstance(shape, Architecture):
-        shape = dataclasses.replace(shape, new_tokens=ids)
-    return ModelSource(source.name, source.revision, folder, config, shape, source, spellings)
+    config, spec = read_config(f"{source.name} with the model settings", folder)
+    spec = dataclasses.replace(spec, new_tokens=ids)
+    return ModelSource(source.name, source.revision, folder, config, spec, source, spellings)
 
 
 def folder_of(files: Mapping[str, bytes], settings: DataSettings) -> Path:
@@ -75,9 +73,8 @@ def folder_of(files: Mapping[str, bytes], settings: DataSettings) -> Path:
 
 def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -> dict[str, Any]:
     """Another kind of scaling replaces the model's own, and the same kind changes it."""
-    if not (asked.rope or asked.context) or not isinstance(source.architecture, Architecture):
+    if not (asked.rope or asked.context) or (old := source.spec.rope) is None:
         return {}
-    old = source.architecture.rope
     given: dict[str, Any] = {"rope_type" if k == "type" else k: x for k, x in asked.rope.items()}
     kind, context = given.get("rope_type", old.kind), old.max_positions
     rope = {"rope_theta": old.theta, "rope_type": kind, **(old.scaling if kind == old.kind else {})}
@@ -87,6 +84,7 @@ def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -
         with suppress(TypeError, ValueError):  # reading the config names what is wrong
             stretched = rope.get(TRAINED_LENGTH, trained) * float(given.get("factor", 0))
             context = round(stretched) or max(context, seq_len or 0)
+    rope = old.partial_factor | rope
     changed = {"rope_theta": rope["rope_theta"], "rope_scaling": None, "rope_parameters": rope}
     return changed | {"max_position_embeddings": asked.context or context}
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from paceline.diagnose.exhibits import Table
 from paceline.diagnose.findings import Recording, truncate
 from paceline.diagnose.hangs.dumps import Dump, Entry
 from paceline.diagnose.hangs.waiting import Culprit, Fault, WaitGraph
+from paceline.diagnose.panels import Table
 from paceline.spec.units import counted, named, runs_of
 
 _FAULTS: dict[Fault, tuple[str, str, str]] = {

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from paceline.diagnose.exhibits import Lines, Table
 from paceline.diagnose.findings import Recording, compare_steps, truncate
 from paceline.diagnose.logs.explain import step_timers
 from paceline.diagnose.logs.log import StepLog
+from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import duration
 
 T = TypeVar("T")

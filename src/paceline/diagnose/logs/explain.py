@@ -8,11 +8,11 @@ from statistics import median
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.exhibits import Lines, Table
 from paceline.diagnose.findings import MIN_SHARE, Recording, truncate
 from paceline.diagnose.logs import anomalies
 from paceline.diagnose.logs.anomalies import Slowdowns, SlowPeriod
 from paceline.diagnose.logs.log import StepLog
+from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import counted, duration, runs_of
 
 _MAX_FINDINGS, _MAX_TIMERS = 3, 12

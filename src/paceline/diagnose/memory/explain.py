@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from paceline.diagnose.exhibits import Lines, Table
 from paceline.diagnose.findings import Recording, truncate
 from paceline.diagnose.memory import snapshots
 from paceline.diagnose.memory.snapshots import EARLIER, NO_STACK, Growth, History, call_site
+from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import counted, gib
 
 _TOP = 10

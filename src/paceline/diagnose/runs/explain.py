@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from paceline.diagnose.exhibits import Bars, Gantt, Lines, Table
 from paceline.diagnose.findings import Recording
 from paceline.diagnose.logs import explain as logs
 from paceline.diagnose.logs.log import StepLog
+from paceline.diagnose.panels import Bars, Gantt, Lines, Table
 from paceline.diagnose.runs import against_plan, post_training
 from paceline.diagnose.runs.incidents import MARKED, find_incidents
 from paceline.diagnose.runs.records import EventRecord, RunRecords, read_run

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from paceline.diagnose.exhibits import Bars, Lines, Table
 from paceline.diagnose.findings import Recording
+from paceline.diagnose.panels import Bars, Lines, Table
 from paceline.diagnose.runs.records import RunRecords
 
 Curve = tuple[list[int], list[float]]

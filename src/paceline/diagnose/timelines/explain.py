@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.diagnose.arrays import Floats, Ints, group_indices, lower_median
-from paceline.diagnose.exhibits import Gantt, HeatMap, Span
 from paceline.diagnose.findings import Recording
+from paceline.diagnose.panels import Gantt, HeatMap, Span
 from paceline.diagnose.timelines.simulation import (
     BACKWARD,
     FORWARD,

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.exhibits import HeatMap, Table
 from paceline.diagnose.findings import MIN_SHARE, Recording
+from paceline.diagnose.panels import HeatMap, Table
 from paceline.spec.units import duration
 
 Cause = Literal["worker", "stage", "sequence_lengths", "gc", "network", "noise"]

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from paceline.diagnose.arrays import Intervals, sum_by_key
-from paceline.diagnose.exhibits import Bars, Gantt, Span, Table
 from paceline.diagnose.findings import Recording, compare_steps, truncate
+from paceline.diagnose.panels import Bars, Gantt, Span, Table
 from paceline.diagnose.traces.causes import default_changes, find_causes
 from paceline.diagnose.traces.collectives import MIN_WAIT_US
 from paceline.diagnose.traces.job import TracedJob

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paceline.diagnose.arrays import sum_by_key
-from paceline.diagnose.exhibits import Span
+from paceline.diagnose.panels import Span
 from paceline.diagnose.traces.collectives import match, traffic, waiting_caused
 from paceline.diagnose.traces.events import Kind, Trace
 from paceline.diagnose.traces.replay import Replay

@@ -10,8 +10,8 @@ from statistics import median_low
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.exhibits import Span
 from paceline.diagnose.findings import truncate
+from paceline.diagnose.panels import Span
 from paceline.diagnose.traces.collectives import Collectives
 from paceline.diagnose.traces.dependencies import Activity, Tag, build
 from paceline.spec.errors import UserError

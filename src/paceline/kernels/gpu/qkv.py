@@ -8,6 +8,8 @@ from torch import Tensor
 from paceline.kernels.gpu.launching import dense_rows, power_of_two
 from paceline.runtime.backend import backend_of
 
+Pairs = tuple[tl.tensor, tl.tensor, tl.tensor]
+
 _PAIRS_AT_ONCE = 512
 _PROGRAMS_EACH = 8  # in the backward pass, for each of the GPU's processors
 
@@ -22,15 +24,29 @@ def qkv_forward(
     kv_heads: int,
     eps: float,
 ) -> list[Tensor]:
-    tokens, heads, width = qk.shape
-    q, k = (qk.new_empty(tokens, each, width) for each in (heads - kv_heads, kv_heads))
-    copy = None if v is None else torch.empty_like(k)
-    _forward[(tokens,)](
-        *(*_strided(qk), *_strided(v), q_weight, k_weight, cos.contiguous(), sin.contiguous()),
-        *(q, k, copy, eps),
-        **_constants(q, k),
+    q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+    return norm_and_rotate(q, k, v, q_weight, k_weight, cos, sin, eps, 1)
+
+
+def norm_and_rotate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    direction: int,
+) -> list[Tensor]:
+    """New Q and K, each (tokens, heads, head_dim), and a contiguous copy of any V."""
+    results = [None if x is None else x.new_empty(x.shape) for x in (q, k, v)]
+    _forward[(len(q),)](
+        *(each for x in (q, k, v) for each in _strided(x)),
+        *(q_weight, k_weight, cos.contiguous(), sin.contiguous(), *results, eps, direction),
+        **_constants(q, k, cos),
     )
-    return [q, k] if copy is None else [q, k, copy]
+    return [each for each in results if each is not None]
 
 
 def qkv_backward(
@@ -54,7 +70,7 @@ def qkv_backward(
     _backward[(programs,)](
         *(each for x in (q_grad, k_grad, v_grad, qk) for each in _strided(x)),
         *(q_weight, k_weight, cos.contiguous(), sin.contiguous(), merged, sums, tokens, eps),
-        **_constants(q_grad, k_grad),
+        **_constants(q_grad, k_grad, cos),
     )
     return [merged] if sums is None else [merged, sums.sum(0)]
 
@@ -64,27 +80,56 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int, int]:
     return (None, 0, 0) if x is None else (x := dense_rows(x), x.stride(0), x.stride(1))
 
 
-def _constants(q: Tensor, k: Tensor) -> dict[str, int]:
+def _constants(q: Tensor, k: Tensor, cos: Tensor) -> dict[str, int]:
     pairs = q.shape[2] // 2
     block = power_of_two(pairs)
     height = max(_PAIRS_AT_ONCE // block, 1)
-    sizes = {"Q_HEADS": q.shape[1], "K_HEADS": k.shape[1], "PAIRS": pairs}
+    sizes = {"Q_HEADS": q.shape[1], "K_HEADS": k.shape[1], "PAIRS": pairs, "ROTARY": cos.shape[1]}
     return sizes | {"HEIGHT": height, "BLOCK": block, "num_warps": 4}
 
 
 @triton.jit
-def _halves(places: tl.tensor, inside: tl.tensor, PAIRS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Channel i of a head is paired with channel i + PAIRS."""
-    first, second = tl.load(places, inside, 0), tl.load(places + PAIRS, inside, 0)
+def _pairs(PAIRS: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The two channels of each of a head's pairs, and whether the pair exists, each (1, BLOCK).
+
+    The channels that RoPE leaves alone are paired too, and are rotated by no angle.
+    """
+    pair = tl.arange(0, BLOCK)[None, :]
+    if ROTARY == PAIRS:  # the compiler then sees that the channels are contiguous
+        first, second = pair, pair + PAIRS
+    else:
+        first = tl.where(pair < ROTARY, pair, pair + ROTARY)
+        second = pair + tl.where(pair < ROTARY, ROTARY, PAIRS)
+    return first, second, pair < PAIRS
+
+
+@triton.jit
+def _angles(
+    cos: tl.tensor, sin: tl.tensor, token: tl.tensor, ROTARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    pair = tl.arange(0, BLOCK)[None, :]
+    c = tl.load(cos + token * ROTARY + pair, pair < ROTARY, 1)
+    return c.to(tl.float32), tl.load(sin + token * ROTARY + pair, pair < ROTARY, 0).to(tl.float32)
+
+
+@triton.jit
+def _load(rows: tl.tensor, pairs: Pairs, inside: tl.tensor) -> tuple[tl.tensor, ...]:
+    first, second = tl.load(rows + pairs[0], inside, 0), tl.load(rows + pairs[1], inside, 0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def _gains(
-    weight: tl.tensor, like: tl.tensor, pair: tl.tensor, PAIRS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _store(
+    rows: tl.tensor, pairs: Pairs, first: tl.tensor, second: tl.tensor, inside: tl.tensor
+) -> None:
+    tl.store(rows + pairs[0], first, inside)
+    tl.store(rows + pairs[1], second, inside)
+
+
+@triton.jit
+def _gains(weight: tl.tensor, like: tl.tensor, pairs: Pairs) -> tuple[tl.tensor, ...]:
     """A norm's weight, rounded to the type of its input."""
-    first, second = _halves(weight + pair, pair < PAIRS, PAIRS)
+    first, second = _load(weight, pairs, pairs[2])
     dtype: tl.constexpr = like.dtype.element_ty
     return first.to(dtype).to(tl.float32), second.to(dtype).to(tl.float32)
 
@@ -97,9 +142,12 @@ def _inverse_rms(first: tl.tensor, second: tl.tensor, eps: float, PAIRS: tl.cons
 
 @triton.jit
 def _forward(
-    qk: tl.tensor,
-    token_stride: int,
-    head_stride: int,
+    q: tl.tensor,
+    q_token_stride: int,
+    q_head_stride: int,
+    k: tl.tensor,
+    k_token_stride: int,
+    k_head_stride: int,
     v: tl.tensor,
     v_token_stride: int,
     v_head_stride: int,
@@ -107,27 +155,28 @@ def _forward(
     k_weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    copy: tl.tensor,
+    new_q: tl.tensor,
+    new_k: tl.tensor,
+    new_v: tl.tensor,
     eps: float,
+    DIRECTION: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    ROTARY: tl.constexpr,
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    c = tl.load(cos + token * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
-    s = tl.load(sin + token * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
-    qk += token * token_stride
-    q, k_at = q + token * Q_HEADS * 2 * PAIRS, token * K_HEADS * 2 * PAIRS
-    _forward_heads(qk, head_stride, q_weight, q, c, s, pair, eps, Q_HEADS, PAIRS, HEIGHT)
-    qk += Q_HEADS * head_stride
-    _forward_heads(qk, head_stride, k_weight, k + k_at, c, s, pair, eps, K_HEADS, PAIRS, HEIGHT)
+    token, pairs = tl.program_id(0).to(tl.int64), _pairs(PAIRS, ROTARY, BLOCK)
+    c, s = _angles(cos, sin, token, ROTARY, BLOCK)
+    s, k_at = s * DIRECTION, token * K_HEADS * 2 * PAIRS
+    q, new_q = q + token * q_token_stride, new_q + token * Q_HEADS * 2 * PAIRS
+    k, new_k = k + token * k_token_stride, new_k + k_at
+    _forward_heads(q, q_head_stride, q_weight, new_q, c, s, pairs, eps, Q_HEADS, PAIRS, HEIGHT)
+    _forward_heads(k, k_head_stride, k_weight, new_k, c, s, pairs, eps, K_HEADS, PAIRS, HEIGHT)
     if v is not None:
         v += token * v_token_stride
-        _copy_heads(v, v_head_stride, copy + k_at, pair, K_HEADS, PAIRS, HEIGHT)
+        _copy_heads(v, v_head_stride, new_v + k_at, pairs, K_HEADS, PAIRS, HEIGHT)
 
 
 @triton.jit
@@ -138,7 +187,7 @@ def _forward_heads(
     y: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    pair: tl.tensor,
+    pairs: Pairs,
     eps: float,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -146,14 +195,14 @@ def _forward_heads(
 ) -> None:
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside, place = (head < HEADS) & (pair < PAIRS), head * 2 * PAIRS + pair
-        first, second = _halves(x + head.to(tl.int64) * head_stride + pair, inside, PAIRS)
+        inside = (head < HEADS) & pairs[2]
+        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, inside)
         if weight is not None:
-            gain1, gain2 = _gains(weight, x, pair, PAIRS)
+            gain1, gain2 = _gains(weight, x, pairs)
             inverse = _inverse_rms(first, second, eps, PAIRS)
             first, second = first * inverse * gain1, second * inverse * gain2
-        tl.store(y + place, first * cos - second * sin, inside)
-        tl.store(y + place + PAIRS, second * cos + first * sin, inside)
+        first, second = first * cos - second * sin, second * cos + first * sin
+        _store(y + head * 2 * PAIRS, pairs, first, second, inside)
 
 
 @triton.jit
@@ -161,17 +210,16 @@ def _copy_heads(
     x: tl.tensor,
     head_stride: int,
     y: tl.tensor,
-    pair: tl.tensor,
+    pairs: Pairs,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside, target = (head < HEADS) & (pair < PAIRS), y + head * 2 * PAIRS + pair
-        first, second = _halves(x + head.to(tl.int64) * head_stride + pair, inside, PAIRS)
-        tl.store(target, first, inside)
-        tl.store(target + PAIRS, second, inside)
+        inside = (head < HEADS) & pairs[2]
+        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, inside)
+        _store(y + head * 2 * PAIRS, pairs, first, second, inside)
 
 
 @triton.jit
@@ -199,34 +247,33 @@ def _backward(
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    ROTARY: tl.constexpr,
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    token, pairs = tl.program_id(0).to(tl.int64), _pairs(PAIRS, ROTARY, BLOCK)
     zeros = tl.zeros((HEIGHT, BLOCK), tl.float32)
     q_sum1, q_sum2, k_sum1, k_sum2 = zeros, zeros, zeros, zeros
     while token < tokens:
-        c = tl.load(cos + token * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
-        s = tl.load(sin + token * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
+        c, s = _angles(cos, sin, token, ROTARY, BLOCK)
         target, start = merged + token * (Q_HEADS + 2 * K_HEADS) * 2 * PAIRS, token * token_stride
         q_sum1, q_sum2 = _backward_heads(
             q_grad + token * q_token_stride, q_head_stride, qk, start, head_stride, q_weight,
-            target, c, s, pair, eps, q_sum1, q_sum2, Q_HEADS, PAIRS, HEIGHT,
+            target, c, s, pairs, eps, q_sum1, q_sum2, Q_HEADS, PAIRS, HEIGHT,
         )  # fmt: skip
         target, start = target + Q_HEADS * 2 * PAIRS, start + Q_HEADS * head_stride
         k_sum1, k_sum2 = _backward_heads(
             k_grad + token * k_token_stride, k_head_stride, qk, start, head_stride, k_weight,
-            target, c, s, pair, eps, k_sum1, k_sum2, K_HEADS, PAIRS, HEIGHT,
+            target, c, s, pairs, eps, k_sum1, k_sum2, K_HEADS, PAIRS, HEIGHT,
         )  # fmt: skip
         source, target = v_grad + token * v_token_stride, target + K_HEADS * 2 * PAIRS
-        _copy_heads(source, v_head_stride, target, pair, K_HEADS, PAIRS, HEIGHT)
+        _copy_heads(source, v_head_stride, target, pairs, K_HEADS, PAIRS, HEIGHT)
         token += tl.num_programs(0)
     if sums is not None:
-        places = sums + tl.program_id(0) * 4 * PAIRS + pair
-        tl.store(places, tl.sum(q_sum1, 0)[None, :], pair < PAIRS)
-        tl.store(places + PAIRS, tl.sum(q_sum2, 0)[None, :], pair < PAIRS)
-        tl.store(places + 2 * PAIRS, tl.sum(k_sum1, 0)[None, :], pair < PAIRS)
-        tl.store(places + 3 * PAIRS, tl.sum(k_sum2, 0)[None, :], pair < PAIRS)
+        row = sums + tl.program_id(0) * 4 * PAIRS
+        _store(row, pairs, tl.sum(q_sum1, 0)[None, :], tl.sum(q_sum2, 0)[None, :], pairs[2])
+        row += 2 * PAIRS
+        _store(row, pairs, tl.sum(k_sum1, 0)[None, :], tl.sum(k_sum2, 0)[None, :], pairs[2])
 
 
 @triton.jit
@@ -240,7 +287,7 @@ def _backward_heads(
     merged: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    pair: tl.tensor,
+    pairs: Pairs,
     eps: float,
     sum1: tl.tensor,
     sum2: tl.tensor,
@@ -251,18 +298,17 @@ def _backward_heads(
     """Gives the two sums, with these heads' part of the gradient of the weight's halves added."""
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside, place = (head < HEADS) & (pair < PAIRS), head * 2 * PAIRS + pair
-        given1, given2 = _halves(grad + head.to(tl.int64) * grad_stride + pair, inside, PAIRS)
+        inside = (head < HEADS) & pairs[2]
+        given1, given2 = _load(grad + head.to(tl.int64) * grad_stride, pairs, inside)
         first, second = given1 * cos + given2 * sin, given2 * cos - given1 * sin
         if weight is not None:
-            x1, x2 = _halves(x + start + head.to(tl.int64) * head_stride + pair, inside, PAIRS)
+            x1, x2 = _load(x + start + head.to(tl.int64) * head_stride, pairs, inside)
             inverse = tl.where(head < HEADS, _inverse_rms(x1, x2, eps, PAIRS), 0)
             x1, x2 = x1 * inverse, x2 * inverse
             sum1, sum2 = sum1 + first * x1, sum2 + second * x2
-            gain1, gain2 = _gains(weight, x, pair, PAIRS)
+            gain1, gain2 = _gains(weight, x, pairs)
             first, second = first * gain1, second * gain2
             along = tl.sum(first * x1 + second * x2, 1)[:, None] / (2 * PAIRS)
             first, second = (first - x1 * along) * inverse, (second - x2 * along) * inverse
-        tl.store(merged + place, first, inside)
-        tl.store(merged + place + PAIRS, second, inside)
+        _store(merged + head * 2 * PAIRS, pairs, first, second, inside)
     return sum1, sum2

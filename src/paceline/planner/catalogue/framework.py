@@ -26,7 +26,7 @@ class Framework:
     master_is_weight: bool = False
     """Only fp32 weights are stored. They are cast as they are gathered or used."""
     logit_bytes: int = 6
-    """Held for each logit at the peak of the loss; 0 if it works in chunks."""
+    """Bytes held for each logit at the peak of the loss; 0 if it works in chunks."""
     regathers: bool = True
     """Under sequence parallelism a layer keeps its part of the tokens, and gathers them again."""
     own_backward: bool = False

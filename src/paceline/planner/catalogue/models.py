@@ -1,27 +1,18 @@
-"""Find the shape of a model to plan for."""
+"""Find the config of a model to plan for."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from paceline.planner import catalogue
-from paceline.spec.any_config import read_shape
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.model.source import HUB_NAME, fetch_config
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.source import HUB_NAME, fetch_config, spec_of
 from paceline.spec.settings.sections import ModelSettings
-from paceline.spec.shape import Shape
 
 
-def find_shape(model: ModelSettings) -> tuple[str, Shape]:
+def find_spec(model: ModelSettings) -> tuple[str, ModelSpec]:
     name, config = find_config(model)
-    return name, shape_of(name, config, read_shape)
-
-
-def shape_of(name: str, config: dict[str, Any], read: Callable[[dict[str, Any]], Shape]) -> Shape:
-    try:
-        return read(config)
-    except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
-        raise UserError(f"config.json of {name}: {error}") from None
+    return name, spec_of(name, config)
 
 
 def find_config(model: ModelSettings) -> tuple[str, dict[str, Any]]:

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.flops import score_channels
-from paceline.planner.cost.matrices import part
 from paceline.planner.cost.operators import operators
 from paceline.planner.cost.placement import Layer
 from paceline.planner.cost.recomputation import Level, mix
 from paceline.planner.pipeline.simulator import StageTimes
 from paceline.planner.workload import Slice
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.params import largest_part
 
 Parts = dict[str, float]
 """Seconds, by where they go."""
@@ -41,7 +41,8 @@ class LayerTime(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
-    if cut.ep > 1 and not layer.has_experts:
+    block = layer if isinstance(layer, LayerSpec) else None
+    if cut.ep > 1 and not (block and block.moe):
         return layer_time(model, layer, cut._replace(ep=1))
     passes: list[Parts] = [defaultdict(float) for _ in range(3)]
     launches, roofline = [0.0] * 3, model.roofline
@@ -54,11 +55,11 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
                 launches[number] += roofline.launches(kernel)
     forward, backward, weight = passes
     for add_traffic in (_tensor, _context, _expert):  # each gives its collectives in one pass
-        calls = add_traffic(model, layer, cut, forward, backward, weight)
+        calls = add_traffic(model, block, cut, forward, backward, weight)
         launches[0] += calls
         launches[1] += calls
-    if layer.role == "block" and cut.recompute != "none" and model.workload.framework.recomputes:
-        rungs = mix(model.workload, layer, cut)
+    if block and cut.recompute != "none" and model.workload.framework.recomputes:
+        rungs = mix(model.workload, block, cut)
         for rung, share in ((rungs.lower, 1 - rungs.share), (rungs.upper, rungs.share)):
             kernels = tuple(kernel for each in rung.repeated for kernel in each.forward)
             traffic = (
@@ -66,15 +67,15 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
             )
             backward["recomputation"] += share * sum([*map(roofline.seconds, kernels), *traffic])
             launches[1] += share * sum(map(roofline.launches, kernels))
-    elif layer.role == "block" and cut.recompute != "none":
+    elif block and cut.recompute != "none":
         backward["recomputation"] = _repeated(model, cut, forward)
         launches[1] += launches[0] * (cut.recompute == "full")
 
     host = [count * roofline.launch_s for count in launches]
-    if cut.cuda_graphs and layer.role != "head":
+    if cut.cuda_graphs and layer != "head":
         host = [0.0] * 3
     stays_on_device = model.workload.framework.own_backward and cut.ep == 1
-    if layer.has_experts and not (model.is_cpu or stays_on_device):
+    if block and block.moe and not (model.is_cpu or stays_on_device):
         host[:2] = (each + model.constants.time.routing_us * 1e-6 for each in host[:2])
     parts: Parts = defaultdict(float)
     for each in passes:
@@ -94,20 +95,17 @@ def _repeated(model: CostModel, cut: Slice, forward: Parts) -> float:
     return matmuls + forward["elementwise"] + forward.get("tensor traffic", 0) / 2
 
 
-def _tensor(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
+def _tensor(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
     """Each split pair of layers gathers its input and scatters its output, in each pass."""
     if cut.tp == 1:
         return 0
     forward, backward, weight = passes
-    workload, is_block = model.workload, layer.role == "block"
+    workload = model.workload
     one = model.network.gather(
-        workload.value_bytes * cut.rows * workload.shape.hidden_size, cut.tp, 1
+        workload.value_bytes * cut.rows * workload.spec.hidden_size, cut.tp, 1
     )
-    pairs = 1 + (
-        not layer.has_experts
-        or bool(workload.shape.experts and workload.shape.experts.shared_width)
-    )
-    count = 2 * pairs if is_block else 1 if cut.sequence_parallel else 2
+    pairs = 1 + bool(block and block.dense_mlp)
+    count = 2 * pairs if block else 1 if cut.sequence_parallel else 2
     forward["tensor traffic"] = model.exposed("tensor", count * one, forward["matmuls"])
     beside = backward["matmuls"] + weight["matmuls"]
     backward["tensor traffic"] = model.exposed("tensor", count * one, beside)
@@ -118,17 +116,17 @@ def _tensor(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
     return count if cut.sequence_parallel else count // 2
 
 
-def _context(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
-    if cut.cp == 1 or layer.role != "block":
+def _context(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
+    if cut.cp == 1 or block is None:
         return 0
-    workload, shape = model.workload, model.workload.shape
-    head_bytes = workload.value_bytes * score_channels(shape)
-    kv_heads = part(shape.n_kv_heads, cut.tp)
+    workload, spec = model.workload, block.mixer
+    head_bytes = workload.value_bytes * spec.score_channels
+    kv_heads = largest_part(spec.kv_heads, cut.tp)
     if "context" in workload.framework.overlaps:  # backward, the gradients go round the ring too
         ring = model.network.gather(head_bytes * kv_heads * cut.tokens, cut.cp, cut.tp)
         times, calls = (ring, 2 * ring), 2 * cut.cp
     else:
-        heads = part(shape.n_heads, cut.tp) + max(kv_heads, cut.cp)
+        heads = largest_part(spec.heads, cut.tp) + max(kv_heads, cut.cp)
         trade = model.network.all_to_all(head_bytes * heads * cut.rows, cut.cp, cut.tp)
         times, calls = (trade, trade), 4
     for each, seconds in zip(passes, times, strict=False):
@@ -136,16 +134,16 @@ def _context(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
     return calls
 
 
-def _expert(model: CostModel, layer: Layer, cut: Slice, *passes: Parts) -> int:
-    workload, experts = model.workload, model.workload.shape.experts
-    if cut.ep == 1 or experts is None or not layer.has_experts:
+def _expert(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
+    workload, experts = model.workload, block.moe if block else None
+    if cut.ep == 1 or experts is None:
         return 0
     copies: float = experts.top_k
     if workload.framework.dispatches_by_node:
         nodes = cut.ep / model.network.within(cut.ep, 1)
         places = nodes if nodes > 1 else cut.ep
         copies = places * (1 - (1 - 1 / places) ** experts.top_k)
-    sent = workload.value_bytes * workload.shape.hidden_size * copies * cut.rows / cut.tp
+    sent = workload.value_bytes * workload.spec.hidden_size * copies * cut.rows / cut.tp
     there_and_back = 2 * model.network.all_to_all(sent, cut.ep, 1)
     for each in passes[:2]:
         each["expert traffic"] = model.exposed("expert", there_and_back, each["matmuls"])

@@ -5,14 +5,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.matrices import part
 from paceline.planner.cost.operators import operators
-from paceline.planner.cost.placement import HEAD, Layer, Layers, all_layers, place, rank_weights
+from paceline.planner.cost.placement import Layer, Layers, all_layers, place, rank_weights
 from paceline.planner.cost.recomputation import mix
 from paceline.planner.cost.shards import shards_of
 from paceline.planner.pipeline.schedules import peak_in_flight
 from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
 from paceline.spec.cluster.layout import Layout
+from paceline.spec.model.params import largest_part
 
 GIB = 1 << 30
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}
@@ -118,7 +118,7 @@ def _rank_memory(
     blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
     activations = blocks / strategy.chunks + saved.head
     buffers = gathered + max(saved.working, reduced)
-    hidden = model.workload.value_bytes * cut.rows * model.workload.shape.hidden_size
+    hidden = model.workload.value_bytes * cut.rows * model.workload.spec.hidden_size
     if strategy.cuda_graphs:
         # Their memory lies idle while a new size runs eagerly. And each size keeps its last hidden
         # states and their gradient: at eight sizes a doubling, a dozen times the largest's in all.
@@ -171,7 +171,7 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
         if strategy.regathers_weights:  # the output layer stays gathered
             buffers += (strategy.prefetch + 2) * block * workload.matrix_bytes + size * table
         reduced = (size + max(traits.gradient_bytes, size)) * max(block, table) * (not is_frozen)
-    if workload.lora.base_bits:  # the largest matrix, unpacked
+    if workload.lora.base_bits:  # the largest matrix, dequantized
         buffers += size * sum(held.largest_block) * 2 / 3
     return weights, gradients, optimizer, buffers, reduced
 
@@ -179,15 +179,15 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
 @lru_cache(maxsize=16384)
 def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -> _Activations:
     blocks = head = working = deferred = 0.0
-    residual = workload.value_bytes * cut.residual_rows * workload.shape.hidden_size
+    residual = workload.value_bytes * cut.residual_rows * workload.spec.hidden_size
     for layer, count in layers:
         saved = {each.name: each.saved_bytes for each in operators(workload, layer, cut)}
         whole = kept = sum(saved.values())
-        if layer == HEAD:
+        if layer == "head":
             head, working = whole, max(working, _logits(workload, cut, is_cpu))
             continue
         deferred += count * sum(each.deferred_bytes for each in operators(workload, layer, cut))
-        if layer.role != "block" or cut.recompute == "none":
+        if layer == "embedding" or cut.recompute == "none":
             blocks += count * whole
         elif workload.framework.recomputes:
             rungs = mix(workload, layer, cut)
@@ -199,12 +199,10 @@ def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -
             blocks += count * kept
         # A gradient as large as the largest activation, and another that is made from it.
         needed = whole - kept + 2 * max(saved.values())
-        if layer.role == "block" and workload.mlp_tile_tokens:
+        if layer != "embedding" and layer.dense_mlp and workload.mlp_tile_tokens:
             tile = min(workload.mlp_tile_tokens, cut.rows)
-            needed += (
-                6 * workload.value_bytes * tile * part(workload.shape.intermediate_size, cut.tp)
-            )
-        if layer.role == "block" and workload.offloads_activations and not is_cpu:
+            needed += 6 * workload.value_bytes * tile * largest_part(layer.dense_mlp.width, cut.tp)
+        if layer != "embedding" and workload.offloads_activations and not is_cpu:
             blocks, needed = blocks - count * residual, needed + 2 * residual
         working = max(working, needed)
     return _Activations(blocks, head, working, deferred)
@@ -219,7 +217,7 @@ def _selected(workload: Workload, layer: Layer, cut: Slice) -> float:
 
 
 def _logits(workload: Workload, cut: Slice, is_cpu: bool) -> float:
-    count = cut.rows * part(workload.shape.vocab_size, cut.tp)
+    count = cut.rows * largest_part(workload.spec.vocab_size, cut.tp)
     if kept := workload.framework.logit_bytes:
         return count * (min(kept, 6) if workload.compiled else kept)
     most = LOGITS_AT_ONCE["cpu" if is_cpu else "gpu"]

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from paceline.planner.cost.flops import score_channels, visible_pairs
-from paceline.planner.cost.matrices import Matrix, block_matrices, part, table_weights
+from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.placement import Layer
+from paceline.planner.cost.weights import adapted_outputs, table_weights
 from paceline.planner.workload import Slice, Workload
+from paceline.spec.model.layers import AttentionSpec, LayerSpec, MixerSpec
+from paceline.spec.model.params import LinearSpec, Projection, largest_part
 
 _TILE = 128
 _MOST_TILES_COUNTED = 256
@@ -44,14 +46,14 @@ class Operator(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def operators(workload: Workload, layer: Layer, cut: Slice) -> tuple[Operator, ...]:
-    plain = cut._replace(ep=cut.ep if layer.has_experts else 1, recompute="none")
-    plain = plain._replace(cuda_graphs=False)
+    ep = cut.ep if isinstance(layer, LayerSpec) and layer.moe else 1
+    plain = cut._replace(ep=ep, recompute="none", cuda_graphs=False)
     if plain != cut:  # they are the same, and may be in the cache
         return operators(workload, layer, plain)
     builder = _Builder(workload, cut)
-    if layer.role == "block":
+    if isinstance(layer, LayerSpec):
         return tuple(builder.block(layer))
-    return tuple(builder.head() if layer.role == "head" else builder.embedding())
+    return tuple(builder.head() if layer == "head" else builder.embedding())
 
 
 def matmul(m: float, n: float, k: float, value_bytes: float, groups: float = 0) -> Kernel:
@@ -69,79 +71,78 @@ def _stream(moved: float) -> Kernel:
 class _Builder:
     def __init__(self, workload: Workload, cut: Slice) -> None:
         self._workload, self._cut = workload, cut
-        self._shape, self._traits = workload.shape, workload.framework
+        self._spec, self._traits = workload.spec, workload.framework
         self._bytes, self._is_frozen = workload.value_bytes, bool(workload.lora.rank)
         # Autograd keeps each step of RMSNorm and SwiGLU. LayerNorm and GELU are one kernel each.
-        self._keeps_steps = self._shape.gated and not (
+        self._keeps_steps = self._spec.is_gated and not (
             workload.is_fused or self._traits.own_backward
         )
-        self._residual = cut.residual_rows * self._shape.hidden_size
+        self._residual = cut.residual_rows * self._spec.hidden_size
 
     def embedding(self) -> Iterator[Operator]:
-        shape, cut = self._shape, self._cut
-        rows = _stream(2 * self._bytes * cut.rows * shape.hidden_size)
-        angles = 4 * cut.rows * shape.head_dim  # all blocks share them
+        spec, cut = self._spec, self._cut
+        rows = _stream(2 * self._bytes * cut.rows * spec.hidden_size)
+        angles = 4 * cut.rows * spec.layers[0].mixer.head_dim  # all blocks share them
         if self._is_frozen:  # so the first norm has no gradient to give, and keeps nothing
-            spared = self._norm("", cut.residual_rows, shape.hidden_size).saved_bytes
+            spared = self._norm("", cut.residual_rows, spec.hidden_size).saved_bytes
             yield Operator("embedding", (rows,), (), (), angles - spared)
         else:
-            table = _stream(4 * self._bytes * table_weights(shape, cut.tp))
+            table = _stream(4 * self._bytes * table_weights(spec, cut.tp))
             yield Operator("embedding", (rows,), (rows, table), (), angles + 8 * cut.rows)
 
-    def block(self, layer: Layer) -> Iterator[Operator]:
-        shape, cut = self._shape, self._cut
-        matrices = block_matrices(shape, layer.has_experts, cut.tp)
+    def block(self, layer: LayerSpec) -> Iterator[Operator]:
+        cut, matrices = self._cut, layer.linears(self._spec.hidden_size, self._cut.tp)
         yield self._residual_norm("attention norm")
-        if shape.latent:
-            yield self._linear("latent", matrices["latent"], cut.residual_rows)
-            yield self._norm("latent norm", cut.residual_rows, matrices["latent"].outputs)
-            yield from (self._entering(name, matrices[name]) for name in ("q", "kv"))
-        else:
-            yield self._entering("qkv", matrices["qkv"])
-        yield from self._attention(layer.window)
+        if latent := matrices.get("latent"):
+            yield self._linear("latent", latent, cut.residual_rows)
+            yield self._norm("latent norm", cut.residual_rows, latent.out_features)
+        yield from (self._entering(x, matrices[x]) for x in ("qkv", "q", "kv") if x in matrices)
+        yield from self._attention(layer.mixer)
         yield self._linear("out", matrices["out"], cut.rows, keeps=0)  # attention has kept it
         if not self._traits.own_backward:
             yield self._chain("attention residual", self._residual, 3, 3)
         yield self._residual_norm("mlp norm")
         if "up" in matrices and self._workload.mlp_tile_tokens:
-            yield self._in_tiles(layer, self._workload.mlp_tile_tokens)
+            yield self._in_tiles(matrices, self._workload.mlp_tile_tokens)
         elif "up" in matrices:
             yield self._entering("up", matrices["up"])
             yield from self._down("", matrices["down"], cut.rows)
-        if layer.has_experts:
+        if layer.moe:
             yield from self._experts(matrices)
         if not self._traits.own_backward:
             yield self._chain("mlp residual", self._residual, 3, 3)
 
     def head(self) -> Iterator[Operator]:
-        shape, cut, kept = self._shape, self._cut, self._traits.logit_bytes
-        yield self._norm("norm", cut.residual_rows, shape.hidden_size)
+        spec, cut, kept = self._spec, self._cut, self._traits.logit_bytes
+        yield self._norm("norm", cut.residual_rows, spec.hidden_size)
         rows = cut.rows * (1 if kept else self._workload.examples.target_share)
-        matrix = Matrix({"lm_head": part(shape.vocab_size, cut.tp)}, shape.hidden_size)
+        matrix = LinearSpec((Projection("lm_head", spec.vocab_size),), spec.hidden_size, 0)
+        matrix = matrix.on_rank(cut.tp)
         head = self._linear("head", matrix, max(rows, 1), is_fp8=False)
-        loss = self._chain("loss", rows * matrix.outputs, 3, 2)
+        loss = self._chain("loss", rows * matrix.out_features, 3, 2)
         if kept:
             yield from (head, loss)
         else:  # all its gradients are formed at once, and that of its input is kept
             kernels = (*head.forward, *loss.forward, *loss.input_gradient, *head.input_gradient)
-            saved = rows * (self._bytes * shape.hidden_size + 8)
+            saved = rows * (self._bytes * spec.hidden_size + 3 * 8)  # with its row, id and index
             yield Operator("head and loss", (*kernels, *head.weight_gradient), (), (), saved)
 
-    def _attention(self, window: int | None) -> Iterator[Operator]:
-        shape, cut, size = self._shape, self._cut, self._bytes
-        heads, kv_heads = part(shape.n_heads, cut.tp), part(shape.n_kv_heads, cut.tp)
-        channels, length = score_channels(shape), self._workload.examples.document_tokens
+    def _attention(self, spec: MixerSpec) -> Iterator[Operator]:
+        cut, size, window = self._cut, self._bytes, spec.window
+        heads, kv_heads = largest_part(spec.heads, cut.tp), largest_part(spec.kv_heads, cut.tp)
+        channels, length = spec.score_channels, self._workload.examples.document_tokens
         turned = cut.rows * (heads + kv_heads)
-        rotated = shape.latent.rope_dim if shape.latent else shape.head_dim
+        rotated = spec.head_dim if isinstance(spec, AttentionSpec) else spec.rope_dim
+        qk_norm = isinstance(spec, AttentionSpec) and spec.qk_norm
         if self._traits.own_backward:  # one kernel, which keeps the norms' input
-            kept = size * turned * shape.head_dim * shape.qk_norm
-            values = cut.rows * kv_heads * shape.head_dim
-            rope = self._chain("rope", turned * rotated + values, 2, 2 + shape.qk_norm)
+            kept = size * turned * spec.head_dim * qk_norm
+            values = cut.rows * kv_heads * spec.head_dim
+            rope = self._chain("rope", turned * rotated + values, 2, 2 + qk_norm)
             yield rope._replace(saved_bytes=kept)
         else:
-            if shape.qk_norm:  # its input is a view, which keeps the values alive as well
-                norm = self._norm("qk norm", turned, shape.head_dim)
-                values = size * cut.rows * kv_heads * shape.head_dim
+            if qk_norm:  # its input is a view, which keeps the values alive as well
+                norm = self._norm("qk norm", turned, spec.head_dim)
+                values = size * cut.rows * kv_heads * spec.head_dim
                 yield norm._replace(saved_bytes=norm.saved_bytes + values)
             yield self._chain("rope", turned * rotated, 2, 2)
 
@@ -166,13 +167,15 @@ class _Builder:
                 saved_bytes=(2 * size + 1) * scores,
             )
 
-    def _experts(self, matrices: dict[str, Matrix]) -> Iterator[Operator]:
+    def _experts(self, matrices: dict[str, LinearSpec]) -> Iterator[Operator]:
         router, inward = matrices["router"], matrices["expert_up"]
         rows = self._cut.rows / self._cut.tp  # each token is routed by one rank
-        routed, width = rows * inward.uses, self._shape.hidden_size
+        routed, width = rows * inward.top_k, self._spec.hidden_size
         yield self._linear("router", router, rows, is_fp8=False)
-        small = (_stream(8 * rows * router.outputs),)
-        indices = 4 * ((2 * rows + 1) * router.outputs + 8 * routed + rows)  # and probabilities
+        small = (_stream(8 * rows * router.out_features),)
+        indices = 4 * (
+            (2 * rows + 1) * router.out_features + 8 * routed + rows
+        )  # and probabilities
         indices -= 8 * routed * self._traits.own_backward  # one permutation serves both ways
         yield Operator("routing", small * 8, small * 3, (), indices)
         yield self._chain("permute", routed * width, 2, 2)
@@ -182,41 +185,44 @@ class _Builder:
         # The tuned trainers weight a token before its expert's last matmul, and keep nothing here.
         yield combine._replace(saved_bytes=self._bytes * routed * width * (not self._traits.fused))
 
-    def _down(self, prefix: str, matrix: Matrix, rows: float) -> Iterator[Operator]:
-        values, inputs = rows * matrix.inputs, 1 + self._shape.gated
+    def _down(self, prefix: str, matrix: LinearSpec, rows: float) -> Iterator[Operator]:
+        values, inputs = rows * matrix.in_features, 1 + self._spec.is_gated
         kept = inputs + self._keeps_steps
         activation = self._chain(f"{prefix}activation", values, inputs + 1, 2 * inputs + 1)
         yield activation._replace(saved_bytes=self._bytes * values * kept)
         yield self._linear(f"{prefix}down", matrix, rows, keeps=not self._traits.own_backward)
 
-    def _in_tiles(self, layer: Layer, tokens: int) -> Operator:
+    def _in_tiles(self, matrices: dict[str, LinearSpec], tokens: int) -> Operator:
         """The feed-forward layer, which keeps only its input and runs its forward pass twice."""
         count = min(math.ceil(self._cut.rows / tokens), _MOST_TILES_COUNTED)
         tile = _Builder(self._workload, self._cut._replace(tokens=self._cut.tokens / count))
-        matrices = block_matrices(self._shape, layer.has_experts, self._cut.tp)
         steps = [
             tile._entering("up", matrices["up"]),
             *tile._down("", matrices["down"], tile._cut.rows),
         ]
         forward = tuple(kernel for each in steps for kernel in each.forward)
         backward = tuple(kernel for each in steps for kernel in each.kernels)
-        saved = self._bytes * self._cut.rows * self._shape.hidden_size
+        saved = self._bytes * self._cut.rows * self._spec.hidden_size
         return Operator("tiled mlp", forward * count, backward * count, (), saved)
 
-    def _entering(self, name: str, matrix: Matrix) -> Operator:
+    def _entering(self, name: str, matrix: LinearSpec) -> Operator:
         """A layer whose input is gathered from the residual stream."""
         cut = self._cut
         keeps = cut.residual_rows / cut.rows if self._traits.regathers else 1
         return self._linear(name, matrix, cut.rows, keeps)
 
     def _linear(
-        self, name: str, matrix: Matrix, rows: float, keeps: float = 1, is_fp8: bool = True
+        self, name: str, matrix: LinearSpec, rows: float, keeps: float = 1, is_fp8: bool = True
     ) -> Operator:
         """`keeps` is the share of its input that it saves."""
         is_own = self._traits.own_backward
         is_fp8 &= self._workload.precision == "fp8"
         size, lora = self._bytes, self._workload.lora
-        outputs, inputs, groups = matrix.outputs, matrix.inputs, matrix.experts // self._cut.ep
+        outputs, inputs, groups = (
+            matrix.out_features,
+            matrix.in_features,
+            matrix.experts // self._cut.ep,
+        )
         each = rows / (groups or 1)
 
         def product(m: float, n: float, k: float, result_bytes: float) -> Kernel:
@@ -236,9 +242,11 @@ class _Builder:
             forward[-1] = rounding
             backward += [rounding, _stream(size * rows * outputs)]
         if lora.base_bits:
-            unpacking = _stream((self._workload.matrix_bytes + size) * matrix.size * (groups or 1))
-            forward, backward = [*forward, unpacking], [*backward, unpacking]
-        adapted = matrix.adapted(self._shape, lora)
+            dequantizing = _stream(
+                (self._workload.matrix_bytes + size) * matrix.size * (groups or 1)
+            )
+            forward, backward = [*forward, dequantizing], [*backward, dequantizing]
+        adapted = adapted_outputs(matrix, self._spec, lora)
         low = lora.rank * len(adapted)
         sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
         is_merged = is_own and self._cut.on_gpu and adapted  # B is one block-diagonal matrix
@@ -252,7 +260,7 @@ class _Builder:
 
     def _residual_norm(self, name: str) -> Operator:
         """Paceline's adds the residual stream in the same pass, both ways."""
-        norm = self._norm(name, self._cut.residual_rows, self._shape.hidden_size)
+        norm = self._norm(name, self._cut.residual_rows, self._spec.hidden_size)
         if not self._traits.own_backward:
             return norm
         return self._chain(name, self._residual, 4, 4)._replace(saved_bytes=norm.saved_bytes)

@@ -89,7 +89,12 @@ def _stage_times(model: CostModel, cut: Slice, layers: Layers, blocking_s: float
         for each in range(3):
             device[each] += count * one.device[each]
             host[each] += count * one.host[each]
-        if layer.role == "block" and blocking_s and cut.tp > 1 and traits.waits_for_peers:
+        if (
+            layer not in ("embedding", "head")
+            and blocking_s
+            and cut.tp > 1
+            and traits.waits_for_peers
+        ):
             host[1] += count * cut.tp * model.constants.time.peer_us * 1e-6
     if model.is_cpu:
         times = [one + other for one, other in zip(device, host, strict=True)]
@@ -114,7 +119,7 @@ def _transfer(model: CostModel, pipeline: Pipeline) -> tuple[float, float]:
     if pipeline.ranks == 1:
         return 0, 0
     workload, cut = model.workload, pipeline.cut
-    sent = workload.value_bytes * workload.shape.hidden_size * cut.rows / cut.tp
+    sent = workload.value_bytes * workload.spec.hidden_size * cut.rows / cut.tp
     seconds = model.network.send(sent, pipeline.devices)
     blocking = model.exposed("pipeline", seconds, seconds)
     return blocking + 2 * model.roofline.launch_s, seconds - blocking

@@ -5,19 +5,12 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from paceline.planner.cost.flops import FlopCounter
-from paceline.planner.cost.matrices import Weights, block_weights, table_weights
+from paceline.planner.cost.weights import Weights, block_weights, table_weights
 from paceline.planner.pipeline.stages import cut_stages
 from paceline.planner.workload import Workload
-from paceline.spec.shape import Shape
+from paceline.spec.model.layers import LayerSpec
 
-
-class Layer(NamedTuple):
-    role: Literal["embedding", "block", "head"]
-    has_experts: bool = False
-    window: int | None = None
-
-
-EMBEDDING, HEAD = Layer("embedding"), Layer("head")
+Layer = LayerSpec | Literal["embedding", "head"]
 Layers = tuple[tuple[Layer, int], ...]
 """How many there are of each kind."""
 
@@ -41,7 +34,7 @@ class RankWeights(NamedTuple):
 
 def layer_costs(workload: Workload) -> tuple[list[int], int]:
     """Of each block and of the output layer, for the mean token's document."""
-    flops, length = FlopCounter(workload.shape, workload.lora), workload.examples.document_tokens
+    flops, length = FlopCounter(workload.spec, workload.lora), workload.examples.document_tokens
     return flops.by_layer(length), round(flops.per_target * length * workload.examples.target_share)
 
 
@@ -54,10 +47,6 @@ def stage_ranges(workload: Workload, stages: int) -> list[range]:
     return [range(0)] * spare + cut_stages(costs, head, stages - spare)
 
 
-def blocks_of(shape: Shape, layers: range) -> list[Layer]:
-    return [Layer("block", shape.has_experts(n), shape.windows[n]) for n in layers]
-
-
 def all_layers(workload: Workload) -> Layers:
     """Of the whole model, as on one rank."""
     return place(workload, 1, 1).ranks[0]
@@ -65,10 +54,9 @@ def all_layers(workload: Workload) -> Layers:
 
 @lru_cache(maxsize=4096)
 def place(workload: Workload, pp: int, chunks: int) -> Placement:
-    stages = [
-        Counter(blocks_of(workload.shape, each)) for each in stage_ranges(workload, pp * chunks)
-    ]
-    stages[0][EMBEDDING] = stages[-1][HEAD] = 1
+    ranges, layers = stage_ranges(workload, pp * chunks), workload.spec.layers
+    stages = [Counter[Layer](layers[each.start : each.stop]) for each in ranges]
+    stages[0]["embedding"] = stages[-1]["head"] = 1
     ranks = [sum(stages[rank::pp], Counter[Layer]()) for rank in range(pp)]
     contents = [tuple(each.items()) for each in stages]
     kinds = list(dict.fromkeys(contents))
@@ -77,15 +65,15 @@ def place(workload: Workload, pp: int, chunks: int) -> Placement:
 
 @lru_cache(maxsize=16384)
 def rank_weights(workload: Workload, layers: Layers, tp: int, ep: int) -> RankWeights:
-    shape = workload.shape
+    spec = workload.spec
     blocks = [
-        (block_weights(shape, layer.has_experts, workload.lora, tp, ep), count)
+        (block_weights(spec, layer, workload.lora, tp, ep), count)
         for layer, count in layers
-        if layer.role == "block"
+        if isinstance(layer, LayerSpec)
     ]
-    ends, table = len(layers) - len(blocks), table_weights(shape, tp)
+    ends, table = len(layers) - len(blocks), table_weights(spec, tp)
     dense, routed, adapters = (sum(each[n] * count for each, count in blocks) for n in range(3))
-    tables = table * (min(ends, 1) if shape.tied_embeddings else ends)
+    tables = table * (min(ends, 1) if spec.tied_embeddings else ends)
     largest = max((each for each, _ in blocks), key=sum, default=Weights())
     return RankWeights(
         Weights(dense + tables, routed, adapters), largest, table if ends else 0, tables

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from paceline.planner.cost.operators import Operator, operators
-from paceline.planner.cost.placement import Layer, blocks_of
 from paceline.planner.workload import Slice, Workload
+from paceline.spec.model.layers import LayerSpec
 from paceline.spec.settings.sections import Recompute
 
 Level = Literal["none", "norms", "feed_forward", "block"]
@@ -41,7 +41,7 @@ class Mix(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def mix(workload: Workload, layer: Layer, cut: Slice) -> Mix:
+def mix(workload: Workload, layer: LayerSpec, cut: Slice) -> Mix:
     rungs = _rungs(workload, layer, cut)
     wanted = (1 - share_of(cut.recompute)) * rungs[0].kept_bytes
     place = next((n for n, each in enumerate(rungs) if n and each.kept_bytes <= wanted), -1)
@@ -54,7 +54,7 @@ def block_levels(workload: Workload, cut: Slice, stages: list[range]) -> list[Le
     """For each layer. A stage's first blocks do most, as their turn comes when memory is free."""
     levels: list[Level] = []
     for stage in stages:
-        kinds = blocks_of(workload.shape, stage)
+        kinds = workload.spec.layers[stage.start : stage.stop]
         for place, kind in enumerate(kinds):
             rungs = mix(workload, kind, cut)
             is_raised = kinds[:place].count(kind) < rungs.raised(kinds.count(kind))
@@ -62,11 +62,11 @@ def block_levels(workload: Workload, cut: Slice, stages: list[range]) -> list[Le
     return levels
 
 
-def _rungs(workload: Workload, layer: Layer, cut: Slice) -> list[Rung]:
+def _rungs(workload: Workload, layer: LayerSpec, cut: Slice) -> list[Rung]:
     steps = operators(workload, layer, cut)
     names = [each.name for each in steps]
     whole = sum(each.saved_bytes for each in steps)
-    residual = workload.value_bytes * cut.residual_rows * workload.shape.hidden_size
+    residual = workload.value_bytes * cut.residual_rows * workload.spec.hidden_size
     if workload.framework.recomputes == "blocks":
         return [Rung("none", whole, ()), Rung("block", residual, steps)]
 
@@ -75,7 +75,7 @@ def _rungs(workload: Workload, layer: Layer, cut: Slice) -> list[Rung]:
     normed = steps[1].saved_bytes + steps[middle + 1].saved_bytes
     # The last matmul's result is not needed. In a mixture it is, for the router's gradient.
     is_tiled = "tiled mlp" in names
-    end = len(steps) if layer.has_experts else middle + 1 if is_tiled else names.index("activation")
+    end = len(steps) if layer.moe else middle + 1 if is_tiled else names.index("activation")
     before_feed_forward = sum(each.saved_bytes for each in steps[: middle + 1])
     return [
         Rung("none", whole, ()),

@@ -2,7 +2,6 @@
 
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.layer_time import Parts
-from paceline.planner.cost.matrices import table_weights
 from paceline.planner.cost.pipeline_time import (
     Pipeline,
     PipelineTime,
@@ -11,6 +10,7 @@ from paceline.planner.cost.pipeline_time import (
 )
 from paceline.planner.cost.placement import rank_weights
 from paceline.planner.cost.shards import Shards, shards_of
+from paceline.planner.cost.weights import table_weights
 from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
 
 _QUANTIZER_BYTES = 24
@@ -80,8 +80,8 @@ def _offloaded_inputs_s(model: CostModel, pipeline: Pipeline, passes: PipelineTi
     workload = model.workload
     if not workload.offloads_activations:
         return 0
-    each = workload.value_bytes * pipeline.cut.residual_rows * workload.shape.hidden_size
-    one_way_s = each * workload.shape.n_layers / pipeline.ranks / _HOST_BYTES_PER_S
+    each = workload.value_bytes * pipeline.cut.residual_rows * workload.spec.hidden_size
+    one_way_s = each * workload.spec.n_layers / pipeline.ranks / _HOST_BYTES_PER_S
     forward_s, *backward_s = passes.busiest_passes
     waits = (max(one_way_s - beside_s, 0) for beside_s in (forward_s, sum(backward_s)))
     return pipeline.micro_batches * sum(waits)
@@ -90,10 +90,10 @@ def _offloaded_inputs_s(model: CostModel, pipeline: Pipeline, passes: PipelineTi
 def _tied(model: CostModel, strategy: Strategy) -> float:
     """The first and last stages trade their gradients of the table that they share."""
     workload, layout = model.workload, strategy.layout
-    if layout.pp == 1 or not workload.shape.tied_embeddings or workload.lora.rank:
+    if layout.pp == 1 or not workload.spec.tied_embeddings or workload.lora.rank:
         return 0
     shards = layout.shards if strategy.zero_stage == 3 else 1
-    sent = table_weights(workload.shape, layout.tp) * _wire_bytes(workload) / shards
+    sent = table_weights(workload.spec, layout.tp) * _wire_bytes(workload) / shards
     return model.network.send(sent, layout.devices)
 
 
@@ -163,7 +163,7 @@ def _collectives(
 
 def _units(model: CostModel, pipeline: Pipeline) -> float:
     """That FSDP gathers one by one on a rank."""
-    return model.workload.shape.n_layers / pipeline.ranks + 1
+    return model.workload.spec.n_layers / pipeline.ranks + 1
 
 
 def _copies(

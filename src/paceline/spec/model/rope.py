@@ -28,6 +28,8 @@ class Rope:
     kind: str
     theta: float
     head_dim: int
+    rotary_dim: int
+    """How many of a head's channels are rotated."""
     max_positions: int
     scaling: Mapping[str, Any]
 
@@ -38,8 +40,9 @@ class Rope:
         scaling = {key: value for key, value in given.items() if value is not None}
         kind = scaling.pop("rope_type", scaling.pop("type", "default"))
         theta = float(scaling.pop("rope_theta", config["rope_theta"]))
-        if scaling.pop("partial_rotary_factor", 1) != 1:
-            raise UserError("partial_rotary_factor other than 1 is not supported.")
+        share = scaling.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+        if not 0 < (rotary_dim := int(head_dim * share)) <= head_dim or rotary_dim % 2:
+            raise UserError(f"partial_rotary_factor = {share} must leave pairs of channels.")
         if kind not in _PARAMETERS:
             raise UserError(f"RoPE scaling {kind!r} is not supported. {suggest(kind, _PARAMETERS)}")
         required, optional = _PARAMETERS[kind]
@@ -50,22 +53,28 @@ class Rope:
         for key in ("factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH):
             if not isinstance(value := scaling.get(key, 1), int | float) or value <= 0:
                 raise UserError(f"RoPE scaling needs a {key} above 0, and has {value!r}.")
-        if any(len(scaling[key]) != head_dim // 2 for key in required if kind == "longrope"):
-            raise UserError(f"RoPE scaling {kind!r} needs {head_dim // 2} factors of each kind.")
+        if any(len(scaling[key]) != rotary_dim // 2 for key in required if kind == "longrope"):
+            raise UserError(f"RoPE scaling {kind!r} needs {rotary_dim // 2} factors of each kind.")
         if theta <= 1:
             raise UserError(f"rope_theta must be above 1, and is {theta}.")
         if kind != "default" and TRAINED_LENGTH in config:
             scaling[TRAINED_LENGTH] = config[TRAINED_LENGTH]
-        return cls(kind, theta, head_dim, config["max_position_embeddings"], scaling)
+        return cls(kind, theta, head_dim, rotary_dim, config["max_position_embeddings"], scaling)
 
     def to_config(self) -> dict[str, Any]:
         """Both spellings, since transformers 4 takes theta 10000 when it sees only the newer."""
         scaling = {"rope_type": self.kind, **self.scaling}
-        return {
+        return self.partial_factor | {
             "rope_theta": self.theta,
             "rope_scaling": None if self.kind == "default" else scaling,
-            "rope_parameters": {**scaling, "rope_theta": self.theta},
+            "rope_parameters": {**scaling, **self.partial_factor, "rope_theta": self.theta},
         }
+
+    @property
+    def partial_factor(self) -> dict[str, float]:
+        """The config's key for partial RoPE, or nothing if every channel is rotated."""
+        share = self.rotary_dim / self.head_dim
+        return {"partial_rotary_factor": share} if share < 1 else {}
 
     @property
     def depends_on_length(self) -> bool:
@@ -81,8 +90,8 @@ class Rope:
         theta = self.theta
         if self.kind == "dynamic":
             stretch = 1 + self._factor * (max(length / self.max_positions, 1) - 1)
-            theta *= stretch ** (self.head_dim / (self.head_dim - 2))
-        plain = [theta ** (-channel / self.head_dim) for channel in range(0, self.head_dim, 2)]
+            theta *= stretch ** (self.rotary_dim / (self.rotary_dim - 2))
+        plain = [theta ** (-channel / self.rotary_dim) for channel in range(0, self.rotary_dim, 2)]
         if self.kind == "longrope":
             factors = self.scaling["long_factor" if length > self._trained else "short_factor"]
             return [each / factor for each, factor in zip(plain, factors, strict=True)]
@@ -122,12 +131,12 @@ class Rope:
             last = self._pair_that_turns(self.scaling.get("beta_slow") or 1)
             if self.scaling.get("truncate", True):
                 first, last = math.floor(first), math.ceil(last)
-            return _ramp(pair, max(first, 0), min(last, self.head_dim - 1))
+            return _ramp(pair, max(first, 0), min(last, self.rotary_dim - 1))
         return 1.0 if self.kind == "linear" else 0.0
 
     def _pair_that_turns(self, turns: float) -> float:
         """The pair, as a real number, that makes so many turns over the trained length."""
-        return self.head_dim / 2 * math.log(self._trained / (turns * math.tau), self.theta)
+        return self.rotary_dim / 2 * math.log(self._trained / (turns * math.tau), self.theta)
 
 
 def _ramp(x: float, start: float, end: float) -> float:

@@ -4,13 +4,15 @@ import functools
 import logging
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.spec.any_config import ForeignShape, trainable_shape
-from paceline.spec.architecture import Architecture
 from paceline.spec.errors import UserError
+from paceline.spec.families import is_native, read_spec
+from paceline.spec.model.estimate import estimate_spec
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.run.folder import MANIFEST, RunFolder
 from paceline.spec.text_files import read_json_object
 
@@ -36,6 +38,7 @@ MERGING = (
     "To make a whole model of it, use `paceline export RUN --merge` if a Paceline run trained it, "
     "and otherwise PEFT's merge_and_unload."
 )
+_BAD_CONFIG = (UserError, TypeError, ValueError, KeyError, AttributeError)
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 logger = logging.getLogger(__name__)
@@ -51,11 +54,11 @@ class ModelSource:
     """The Hub commit; None for a folder."""
     folder: Path
     config: dict[str, Any]
-    architecture: Architecture | ForeignShape
+    spec: ModelSpec
     original: "ModelSource | None" = None
     """Which has the weights, if a run has changed the config, the tokenizer or the template."""
     spellings: tuple[list[int], ...] = ()
-    """For each of the architecture's new tokens, the ids that its text had before."""
+    """For each of the spec's new tokens, the ids that its text had before."""
 
     @property
     def weights_folder(self) -> Path:
@@ -74,10 +77,10 @@ class ModelSource:
 def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
     """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
     name, revision, folder = _locate(name, revision)
-    config, architecture = read_config(name, folder)
+    config, spec = read_config(name, folder)
     if weights and revision:
         _download(name, revision, _WEIGHT_FILES)
-    return ModelSource(name, revision, folder, config, architecture)
+    return ModelSource(name, revision, folder, config, spec)
 
 
 def locate_adapter(name: str) -> Path:
@@ -153,14 +156,22 @@ def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
     return read_json_object(found)
 
 
-def read_config(name: str, folder: Path) -> tuple[dict[str, Any], Architecture | ForeignShape]:
+def read_config(name: str, folder: Path) -> tuple[dict[str, Any], ModelSpec]:
     path = folder / "config.json"
     if not path.is_file():
         raise _no_config(name, folder)
     config = read_json_object(path)
+    return config, spec_of(name, config)
+
+
+def spec_of(name: str, config: dict[str, Any], only_to_plan: bool = False) -> ModelSpec:
+    """`only_to_plan` estimates the spec of a model that Paceline's decoder cannot run."""
     try:
-        return config, trainable_shape(config)
-    except (UserError, TypeError, ValueError, KeyError, AttributeError) as error:
+        with suppress(*_BAD_CONFIG if only_to_plan else ()):
+            if is_native(config) or not only_to_plan:
+                return read_spec(config)
+        return estimate_spec(config, None)
+    except _BAD_CONFIG as error:
         raise UserError(f"config.json of {name}: {error}") from None
 
 

@@ -1,28 +1,26 @@
 """Refuse settings that are valid one by one, but together would be ignored or make no sense."""
 
-from paceline.spec.any_config import ForeignShape
-from paceline.spec.architecture import Architecture
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError, require_extra
+from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.sections import (
-    DpoSettings,
+    OBJECTIVES,
     LoraSettings,
     ModelSettings,
     OptimizerSettings,
     RlSettings,
     RunSettings,
 )
-from paceline.spec.shape import Shape
 
 
-def require_trainable(settings: RunSettings, shape: Shape) -> None:
+def require_trainable(settings: RunSettings, spec: ModelSpec) -> None:
     """The rules for the model and its step, which a plan for Paceline must keep too."""
     lora, is_fp8 = settings.lora, settings.training.precision == "fp8"
-    if isinstance(shape, ForeignShape):
-        _require_suits_fallback(settings, shape)
+    if not spec.is_native:
+        _require_suits_fallback(settings, spec)
     _require_suits_objective(settings)
     _require_suits_changes(settings)
-    require_suits_step(settings, shape)
+    require_suits_step(settings, spec)
     if settings.training.fp8_scaling != "tensor" and not is_fp8:
         raise UserError("training.fp8_scaling needs --precision fp8.")
     if lora.base_bits and (is_fp8 or settings.parallel.quantize_weights):
@@ -32,25 +30,25 @@ def require_trainable(settings: RunSettings, shape: Shape) -> None:
         raise UserError("--lora-rank would freeze the random weights of --from-scratch. Drop one.")
     if not lora.rank and lora != LoraSettings():
         raise UserError("The lora settings have no effect without --lora-rank.")
-    if refused := [name for name in lora.targets if name not in shape.adaptable]:
+    if refused := [name for name in lora.targets if name not in spec.lora_targets]:
         raise UserError(
-            f"lora.targets names {refused[0]}, but in a model with experts only "
-            f"{', '.join(shape.adaptable)} take adapters."
+            f"lora.targets names {refused[0]}, but in this model{' with experts' * bool(spec.moe)} "
+            f"only {', '.join(spec.lora_targets)} take adapters."
         )
-    if (most := max(lora.trained_tokens or [0])) >= shape.vocab_size:
+    if (most := max(lora.trained_tokens or [0])) >= spec.vocab_size:
         raise UserError(f"lora.trained_tokens has {most}, and the model has no such token.")
-    if settings.training.balance_weight is not None and shape.experts is None:
+    if settings.training.balance_weight is not None and spec.moe is None:
         raise UserError("training.balance_weight needs a model with experts.")
-    _require_suits_length(settings, shape)
+    _require_suits_length(settings, spec)
 
 
-def require_consistent(settings: RunSettings, shape: Shape) -> None:
+def require_consistent(settings: RunSettings, spec: ModelSpec) -> None:
     """All the rules for a run."""
-    require_trainable(settings, shape)
+    require_trainable(settings, spec)
     if settings.training.is_rl and not settings.rl.rewards:
         raise UserError("Give --reward, as in --reward final_number or --reward FILE.py:NAME.")
-    if isinstance(shape, ForeignShape):
-        require_extra("transformers", f"A {shape.family} model")
+    if not spec.is_native:
+        require_extra("transformers", f"A {spec.family} model")
     if settings.training.eval_every and not (settings.data.eval or settings.data.holdout):
         raise UserError("training.eval_every needs --eval-data or data.holdout.")
     _require_nodes_can_meet(settings)
@@ -61,7 +59,7 @@ def require_consistent(settings: RunSettings, shape: Shape) -> None:
         require_extra("wandb", "output.wandb_project")
 
 
-def require_suits_step(settings: RunSettings, shape: Shape) -> None:
+def require_suits_step(settings: RunSettings, spec: ModelSpec) -> None:
     """The checks of how a step is run and of its state's types, which a plan needs too."""
     training, optimizer = settings.training, settings.optimizer
     if optimizer.name == "muon" and optimizer.in_16_bits:
@@ -69,7 +67,7 @@ def require_suits_step(settings: RunSettings, shape: Shape) -> None:
             f"{optimizer.in_16_bits[0]} = bf16 is for AdamW. Drop it, or optimizer.name."
         )
     require_suits_precision(settings)
-    if training.mlp_tile_tokens and shape.experts:
+    if training.mlp_tile_tokens and spec.moe:
         raise UserError("training.mlp_tile_tokens needs a model without experts. Drop it.")
     if training.cuda_graphs is True and settings.parallel.layout != "auto":
         layout = Layout.parse(settings.parallel.layout)
@@ -89,15 +87,14 @@ def require_suits_precision(settings: RunSettings) -> None:
         )
 
 
-def _require_suits_length(settings: RunSettings, shape: Shape) -> None:
+def _require_suits_length(settings: RunSettings, spec: ModelSpec) -> None:
     length = settings.data.seq_len or 0
-    if isinstance(shape, ForeignShape) and length > shape.max_positions:
+    if not spec.is_native and length > spec.max_positions:
         raise UserError(  # it may have a table of positions, which ends there
-            f"--seq-len {length} is past the {shape.max_positions} positions "
+            f"--seq-len {length} is past the {spec.max_positions} positions "
             f"that {settings.model.name} can be trained at."
         )
-    context = shape.rope.steady_positions if isinstance(shape, Architecture) else length
-    if settings.training.is_rl and length > context:
+    if settings.training.is_rl and length > (context := spec.steady_positions):
         raise UserError(f"--seq-len is {length:,}, and the model can sample {context:,} tokens.")
 
 
@@ -134,9 +131,9 @@ def _require_suits_changes(settings: RunSettings) -> None:
             "An adapter has no config.json to carry model.rope and model.context. "
             "Add --set lora.merge=true."
         )
-    if model.new_tokens and lora.rank and settings.training.objective != "next_token":
+    if model.new_tokens and lora.rank and settings.training.rows != "replies":
         raise UserError("Under LoRA, teach model.new_tokens in a run on the next token first.")
-    if lora.trained_tokens and settings.training.objective != "next_token":
+    if lora.trained_tokens and settings.training.rows != "replies":
         raise UserError(
             f"The rows of lora.trained_tokens would move {settings.training.objective}'s reference "
             "too. Start a new run from what `paceline export RUN --merge` makes."
@@ -149,15 +146,16 @@ def _require_suits_changes(settings: RunSettings) -> None:
 
 def _require_suits_objective(settings: RunSettings) -> None:
     training, rl, defaults = settings.training, settings.rl, RlSettings()
-    if settings.dpo != DpoSettings() and training.objective != "dpo":
-        raise UserError("The dpo settings have no effect without --objective dpo.")
-    if training.balance_weight and training.objective != "next_token":
+    for objective, (_, rows, section, _) in OBJECTIVES.items():
+        is_given = section and getattr(settings, section) != getattr(RunSettings(), section)
+        if is_given and section != OBJECTIVES[training.objective].section:
+            way = "`paceline rl`" if rows == "prompts" else f"--objective {objective}"
+            raise UserError(f"The {section} settings have no effect without {way}.")
+    if training.balance_weight and training.rows != "replies":
         raise UserError(f"training.balance_weight is not a part of {training.objective}. Drop it.")
-    if settings.data.turns != "all" and training.objective != "next_token":
+    if settings.data.turns != "all" and training.rows != "replies":
         raise UserError(f"data.turns is not a part of {training.objective}. Drop it.")
     if not training.is_rl:
-        if rl != defaults:
-            raise UserError("The rl settings are for `paceline rl`.")
         return
     unfit: dict[str, object] = {
         "data.mixture": settings.data.mixture,
@@ -185,20 +183,20 @@ def _require_suits_objective(settings: RunSettings) -> None:
                 raise UserError(f"rl.{key} has no effect without {needed}.")
 
 
-def require_changeable(model: ModelSettings, shape: Shape) -> None:
-    if (model.new_tokens or model.rope or model.context) and isinstance(shape, ForeignShape):
+def require_changeable(model: ModelSettings, spec: ModelSpec) -> None:
+    if (model.new_tokens or model.rope or model.context) and not spec.is_native:
         raise UserError(
             "model.new_tokens, rope and context need Paceline's own decoder, which does not "
-            f"implement {shape.family}."
+            f"implement {spec.family}."
         )
 
 
-def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
-    require_changeable(settings.model, shape)
+def _require_suits_fallback(settings: RunSettings, spec: ModelSpec) -> None:
+    require_changeable(settings.model, spec)
     if settings.training.is_rl:
         raise UserError(
             f"`paceline rl` samples on Paceline's own decoder, which does not implement "
-            f"{shape.family}. `paceline train` takes this model, with or without --objective dpo."
+            f"{spec.family}. `paceline train` takes this model, with or without --objective dpo."
         )
     asked = {
         "--lora-rank": settings.lora.rank,
@@ -210,6 +208,6 @@ def _require_suits_fallback(settings: RunSettings, shape: ForeignShape) -> None:
     }
     if refused := [name for name, value in asked.items() if value]:
         raise UserError(
-            f"{refused[0]} needs Paceline's own decoder, and a {shape.family} model trains on "
+            f"{refused[0]} needs Paceline's own decoder, and a {spec.family} model trains on "
             "transformers' modules. Drop it."
         )

@@ -1,6 +1,6 @@
 """Every setting of a run. The descriptions are the source of docs/settings.md."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     BaseModel,
@@ -40,13 +40,35 @@ Role = Literal[
     "completion_mask",
     "attention_mask",
 ]
-Algorithm = Literal["grpo", "dapo", "dr_grpo", "rloo"]
 RowKind = Literal["replies", "pairs", "prompts"]
-LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
 Float8Scaling = Literal["tensor", "row"]
 ScheduleName = Literal["1f1b", "interleaved", "zero_bubble"]
+
+
+class Objective(NamedTuple):
+    """What is known of an objective without loading PyTorch, as `plan` and `--dry-run` need."""
+
+    algorithm: str
+    """Its class in `paceline.algorithms`, as `module.Class`."""
+    rows: RowKind
+    """What it reads from the data."""
+    section: str | None = None
+    """The section of the settings that is its own."""
+    has_reference: bool = False
+    """Whether the starting model scores every example before step 1."""
+
+
+OBJECTIVES = {
+    "next_token": Objective("sft.Sft", "replies"),
+    "dpo": Objective("dpo.Dpo", "pairs", "dpo", has_reference=True),
+    **dict.fromkeys(("grpo", "dapo", "dr_grpo", "rloo"), Objective("grpo.Grpo", "prompts", "rl")),
+}
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[*OBJECTIVES]
 
 DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN = 8, 2048
 LEAST_HANG_TIMEOUT_S = 300.0
@@ -159,8 +181,8 @@ class DataSettings(Section):
 
 
 class TrainingSettings(Section):
-    objective: Literal["next_token", "dpo"] | Algorithm = "next_token"
-    """`paceline train` takes the first two. `paceline rl` takes the others, by default `grpo`."""
+    objective: ObjectiveName = "next_token"
+    """`paceline rl` takes `grpo`, its default, and those after it. `train` takes the others."""
     steps: int | None = Field(None, ge=1)
     """Stop after this many optimiser steps."""
     epochs: float | None = Field(None, gt=0)
@@ -198,9 +220,7 @@ class TrainingSettings(Section):
     @property
     def rows(self) -> RowKind:
         """What the objective reads from the data."""
-        if self.objective == "next_token":
-            return "replies"
-        return "pairs" if self.objective == "dpo" else "prompts"
+        return OBJECTIVES[self.objective].rows
 
     @property
     def is_rl(self) -> bool:
@@ -250,8 +270,8 @@ class LoraSettings(Section):
     """The adapters' rank; 0 trains all weights instead."""
     alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
-    targets: Annotated[tuple[LoraTarget, ...], BeforeValidator(_comma_separated)] = ()
-    """The layers to adapt, such as `q_proj,v_proj`. By default all that can be."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = ()
+    """The modules to adapt, such as `q_proj,v_proj`. By default all that can take LoRA."""
     base_bits: Literal[4, 8] | None = None
     """Hold the blocks' frozen matrices in 4 bits (QLoRA) or 8. Lossy."""
     trained_tokens: tuple[Annotated[int, Field(ge=0)], ...] | None = None
@@ -492,4 +512,4 @@ class RunSettings(Section):
     @property
     def has_reference(self) -> bool:
         """Whether the loss looks back at the weights that the run started from."""
-        return self.training.objective == "dpo" or self.rl.kl_weight > 0
+        return OBJECTIVES[self.training.objective].has_reference or self.rl.kl_weight > 0

@@ -1,0 +1,78 @@
+"""The tensor-parallel workers of an engine, which repeat each call of this process's runner."""
+
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from paceline.inference.runner import Runner
+from paceline.runtime.joining import join_local_world
+from paceline.runtime.process import LocalWorker, WorkerLost
+from paceline.spec.errors import RunError, UserError
+from paceline.spec.model.model import ModelSpec
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LEAVING_S = 10.0
+
+
+class TensorParallelWorkers:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, bits: int | None, size: int) -> None:
+        if size > 1 and dist.is_initialized():
+            raise UserError("An engine on several devices needs a process without a process group.")
+        self._size, self._workers = size, list[LocalWorker]()
+        with ExitStack() as cleanup:
+            store = None
+            if size > 1:
+                store = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
+            cleanup.callback(self._wait_and_close)
+            self._workers += (LocalWorker(stdout=subprocess.DEVNULL) for _ in range(1, size))
+            for rank, each in enumerate(self._workers, 1):
+                each.notify(_Follower, spec, dtype, bits, store, rank, size)
+            world = cleanup.enter_context(join_local_world(store, 0, size))
+            # NCCL's ranks leave a group together, so the others must be on their way first.
+            for each in self._workers:
+                cleanup.callback(each.connection.close)
+            self.runner = Runner(spec, dtype, bits, world)
+            cleanup.callback(self.runner.adapters.close)
+            self.close = cleanup.pop_all().close
+
+    def call(
+        self, method: Callable[Concatenate[Runner, P], R], *arguments: P.args, **named: P.kwargs
+    ) -> R:
+        """Call a method of every rank's runner, and give rank 0's result."""
+        if not self._workers:
+            return method(self.runner, *arguments, **named)
+        try:
+            for each in self._workers:
+                each.notify(_Follower.call, method.__name__, arguments, named)
+            return method(self.runner, *arguments, **named)
+        except (WorkerLost, OSError, RuntimeError) as error:  # the ranks are out of step for good
+            raise RunError(
+                f"One of the model's {self._size} processes has failed: {error}"
+            ) from None
+
+    def _wait_and_close(self) -> None:
+        for each in self._workers:
+            each.connection.close()
+            with suppress(subprocess.TimeoutExpired):
+                each.process.wait(_LEAVING_S)
+            each.close()
+
+
+class _Follower:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, bits: int | None, *place: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the running requests are to be finished
+        cleanup = ExitStack()
+        self._runner = Runner(spec, dtype, bits, cleanup.enter_context(join_local_world(*place)))
+        self.close = cleanup.close
+
+    def call(self, name: str, arguments: Any, named: Any) -> None:
+        getattr(self._runner, name)(*arguments, **named)

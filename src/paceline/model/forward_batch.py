@@ -1,0 +1,93 @@
+"""What the decoder's layers are handed beside their input, for one batch of tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paceline.kernels.attention import PackedAttention
+from paceline.kernels.float8 import Float8
+from paceline.kernels.gradients import GradientSink
+from paceline.kernels.rope import Rotation
+from paceline.model.balance import Balance
+from paceline.runtime.backend import on_device
+from paceline.spec.model.rope import Rope
+
+ApplyAdapters = Callable[[Any, Tensor, Tensor], None]
+"""Given a linear layer, its input and its output, it adds each row's own LoRA term in place."""
+
+
+class Attend(Protocol):
+    """Attention over q, k and v, each (tokens, heads, head_dim)."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor: ...
+
+
+class MatmulOptions(NamedTuple):
+    """How the layers with weights compute."""
+
+    sink: GradientSink | None = None
+    """What takes the weights' gradients. Without one, autograd does."""
+    float8: Float8 | None = None
+    apply_adapters: ApplyAdapters | None = None
+    """In the engine, where each request has its own adapter."""
+
+    @property
+    def block_sink(self) -> GradientSink | None:
+        """A compiled block can give its gradients only to autograd."""
+        return None if torch.compiler.is_compiling() else self.sink
+
+
+class ForwardBatch:
+    """Not a dataclass, since FSDP would look inside one and copy it on every call."""
+
+    def __init__(
+        self,
+        rotation: Rotation,
+        attend: Attend,
+        matmul: MatmulOptions = MatmulOptions(),  # noqa: B008
+        balance: Balance | None = None,
+        embedded: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """`embedded` has the positions (n,) of tokens with embeddings (n, hidden) of their own."""
+        self.rotation, self.attend, self.matmul = rotation, attend, matmul
+        self.balance, self.embedded = balance, embedded
+
+    def graph_inputs(self) -> tuple[list[Tensor], tuple[object, ...]]:
+        """All that the blocks read of this batch: its tensors, and its constants on the host."""
+        assert isinstance(self.attend, PackedAttention)
+        routing = self.balance.tensors if self.balance else ()
+        return [*self.rotation, *self.attend.tensors, *routing], self.attend.constants
+
+
+def rotation_for(
+    rope: Rope,
+    lengths: Sequence[int],
+    device: torch.device,
+    prefixes: Mapping[int, int] | None = None,
+) -> Rotation:
+    """RoPE for packed documents. Positions count from 0, or on from a document's shared prefix."""
+    starts = {document: lengths[prefix] for document, prefix in (prefixes or {}).items()}
+    positions = np.concatenate(
+        [np.arange(length, dtype=np.float32) + starts.get(n, 0) for n, length in enumerate(lengths)]
+    )
+    if rope.depends_on_length:
+        each = np.array([rope.frequencies(length) for length in lengths], dtype=np.float32)
+        frequencies = np.repeat(each, lengths, axis=0)
+    else:
+        frequencies = np.array([rope.frequencies(0)], dtype=np.float32)
+    return rotation_at(rope, positions, frequencies, device)
+
+
+def rotation_at(
+    rope: Rope,
+    positions: NDArray[np.float32],
+    frequencies: NDArray[np.float32],
+    device: torch.device,
+) -> Rotation:
+    """RoPE at `positions` (tokens,), for `frequencies` (tokens or 1, rotary_dim / 2)."""
+    angles = on_device(positions, device)[:, None] * on_device(frequencies, device)
+    return Rotation(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)

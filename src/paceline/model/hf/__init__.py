@@ -1,0 +1,1 @@
+"""Run a model on transformers' own modules."""

@@ -1,0 +1,42 @@
+"""How the blocks are run, and in which types the trained weights are held."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.planner.cost.recomputation import Level, block_levels
+from paceline.planner.run_plan import RunPlan
+from paceline.planner.workload import Slice
+from paceline.spec.settings.sections import Float8Scaling, Precision, RunSettings
+
+
+@dataclass(frozen=True)
+class Tuning:
+    recompute: Sequence[Level] = ()
+    """For each layer; by default nothing."""
+    compile: bool = False
+    float8: Float8Scaling | None = None
+    cuda_graphs: bool = False
+    mlp_tile_tokens: int | None = None
+    offload_activations: bool = False
+    weights_dtype: Precision = "fp32"
+    gradients_dtype: Precision = "fp32"
+    compute_copies: bool = True
+
+    @classmethod
+    def of(cls, settings: RunSettings, plan: RunPlan) -> "Tuning":
+        """For settings that follow this plan."""
+        training, layout = settings.training, plan.layout
+        assert training.recompute != "auto" and training.micro_batch_tokens
+        splits = (layout.tp, layout.cp, layout.ep, settings.parallel.sequence_parallel)
+        cut = Slice(training.micro_batch_tokens, *splits, training.recompute)
+        return cls(
+            block_levels(plan.costs.workload, cut, plan.stages),
+            training.compile,
+            training.fp8_scaling if training.precision == "fp8" else None,
+            plan.prediction.cuda_graphs,
+            training.mlp_tile_tokens,
+            training.offload_activations,
+            settings.optimizer.weights_dtype,
+            settings.optimizer.gradients_dtype,
+            plan.prediction.compute_copies,
+        )

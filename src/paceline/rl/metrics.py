@@ -1,0 +1,109 @@
+"""What a step's samples and the held-out ones come to, for the metrics and the run folder."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paceline.rl.episodes import Episode, Group, RolloutBatch
+from paceline.rl.scoring import reward_names
+from paceline.spec.settings.sections import RlSettings
+
+_MOST_SHOWN_CHARS, _MOST_SHOWN_SAMPLES = 4000, 8
+
+
+def of_rollouts(
+    batch: RolloutBatch, rewards: list[list[float]], settings: RlSettings
+) -> dict[str, Any]:
+    """A step's metrics, from its rollouts and their total `rewards` (groups, samples)."""
+    tokens = sum(
+        len(each.tokens) - each.drawn[0] * bool(number)  # a group's prompt counts once
+        for group in batch.groups
+        for number, each in enumerate(group.episodes)
+    )
+    metrics = {"tokens": tokens, "sample_s": batch.sample_s, "score_s": batch.score_s}
+    if settings.tail_batching:
+        metrics |= {"long_round": batch.is_long_round, "deferred_prompts": len(batch.deferred)}
+    return metrics | _of_samples(batch.groups, rewards) | {"lag": batch.lag}
+
+
+def _of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    lengths, named = [len(each.drawn) for each in episodes], defaultdict(list)
+    for each in episodes:
+        if len(each.rewards) + len(each.failures) > 1:  # a lone reward is the total
+            for name, value in each.rewards.items():
+                named[f"reward_{name}"].append(math.nan if value is None else value)
+    for name, value in (each for group in groups for each in group.logged):
+        named["logged_" + re.sub(r"\W", "_", name, flags=re.ASCII)].append(value)
+    return {
+        "reward": _mean(value for row in rewards for value in row),
+        **{name: _mean(values) for name, values in named.items()},
+        "samples": len(episodes),
+        "failed_samples": sum(bool(each.failures) for each in episodes),
+        "completion_tokens": _mean(lengths),
+        "max_completion_tokens": max(lengths),
+        "cut_off_share": _mean(each.is_cut_off for each in episodes),
+        "entropy": -sum(sum(each.log_probs) for each in episodes) / sum(lengths),
+    }
+
+
+def of_held_out(
+    groups: Sequence[Group], rewards: list[list[float]], settings: RlSettings
+) -> dict[str, float]:
+    """The held-out metrics. A sample passes by its first reward alone."""
+    first_reward = reward_names(settings)[0]
+
+    def passes(episode: Episode) -> bool:
+        reward = episode.rewards.get(first_reward)
+        return reward is not None and reward >= settings.pass_reward
+
+    counts, n = [sum(map(passes, group.episodes)) for group in groups], settings.eval_samples
+    figures = _of_samples(groups, rewards)
+    return {name: figures[name] for name in ("reward", "completion_tokens", "cut_off_share")} | {
+        f"pass_at_{k}": _mean(pass_at(k, n, count) for count in counts) for k in sorted({1, n})
+    }
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that one of k passes, estimated without bias (Chen et al., arXiv 2107.03374)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def shown(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
+    """A group for samples.jsonl: the first on which something failed, or else the first."""
+    place = max(range(len(groups)), key=lambda n: any(x.failures for x in groups[n].episodes))
+    pairs = sorted(
+        zip(groups[place].episodes, rewards[place], strict=True), key=lambda x: not x[0].failures
+    )
+    completions = [
+        {
+            "text": _transcript(each),
+            "reward": None if math.isnan(reward) else reward,
+            "rewards": each.rewards,
+            "tokens": len(each.drawn),
+            "cut_off": each.is_cut_off,
+            **({"failures": each.failures} if each.failures else {}),
+            **({"notes": each.notes} if each.notes else {}),
+        }
+        for each, reward in pairs[:_MOST_SHOWN_SAMPLES]
+    ]
+    asked = groups[place].prompt.messages[-1]["content"]
+    return {"prompt": _shortened(asked), "completions": completions}
+
+
+def _transcript(episode: Episode) -> str:
+    first, *later = episode.messages
+    turns = [first["content"], *(f"[{each['role']}] {each['content']}" for each in later)]
+    return _shortened("\n".join(turns))
+
+
+def _shortened(text: str) -> str:
+    half = _MOST_SHOWN_CHARS // 2
+    return text if len(text) <= _MOST_SHOWN_CHARS else f"{text[:half]} ... {text[-half:]}"
+
+
+def _mean(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / len(known) if known else math.nan

@@ -1,0 +1,1 @@
+"""Resolve, resume and fork a run, and carry it out on each worker."""

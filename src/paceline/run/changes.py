@@ -1,0 +1,157 @@
+"""Whether a job is the same run as its past, and if not, how the two differ."""
+
+import dataclasses
+import json
+from typing import Any
+
+from paceline.model.weight_files import other_base
+from paceline.run.past import Past
+from paceline.run.resolve import ResolvedRun
+from paceline.spec.credentials import redacted
+from paceline.spec.errors import UserError
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.settings.run_file import FIELDS, values_of
+from paceline.spec.settings.sections import OBJECTIVES, RunSettings
+
+_RL_MECHANICS = (
+    *("rewards", "environment"),  # their digest speaks for them
+    *("timeout_s", "reward_workers", "eval_samples", "pass_reward"),
+    *("sampler_tp", "samplers"),
+)
+_PAIR_SECTIONS = [f"{each.section}." for each in OBJECTIVES.values() if each.rows == "pairs"]
+_IN_THE_DIGEST = ("model.chat_template", "model.template_args")
+# Every other setting changes only the time, the rounding or what is reported.
+_MATHS = (
+    *(
+        name
+        for name in FIELDS
+        if name.startswith(("model.", "optimizer.", *_PAIR_SECTIONS)) and name not in _IN_THE_DIGEST
+    ),
+    *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_MECHANICS),
+    *(f"data.{key}" for key in ("holdout", "seq_len", "mixture", "skip")),
+    *(
+        f"training.{key}"
+        for key in ("objective", "steps", "epochs", "tokens", "batch_size", "seed", "precision")
+    ),
+    *(f"training.{key}" for key in ("balance_weight", "fp8_scaling")),
+    *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
+    *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
+)
+_READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
+_READING += ["data.turns", "data.ignore", *_IN_THE_DIGEST]
+_TOKENISING = (
+    "data.seq_len",
+    "model.name",
+    "model.new_tokens",
+    "training.objective",
+    "rl.system_prompt",
+)
+_EXPORTING = ("lora.merge", "output.dtype")
+
+Changes = dict[str, str]
+"""Each difference in words, by the name of its setting or digest."""
+
+
+def fork_changes(parent: Past, run: ResolvedRun) -> Changes:
+    """How a fork differs from its parent. One that cannot start from there is refused."""
+    base = parent.digests.get("weights")
+    if run.settings.lora.rank and base not in (None, run.inputs.digests["weights"]):
+        raise other_base(run.inputs.source.name)
+    found = changes(parent, run)
+    for step, count in run.settings.data.skip.items():
+        if step <= parent.step and parent.settings.data.skip.get(step) != count:
+            raise UserError(
+                f"data.skip.{step} comes before the fork's first step, {parent.step + 1:,}. "
+                "Skip there, or fork from an earlier --step."
+            )
+    if run.inputs.data.sampler.steps <= parent.step:
+        raise UserError(
+            f"The fork starts after step {parent.step:,}, and with that the run is over. "
+            "Give it more --steps, or fork from an earlier --step."
+        )
+    return found
+
+
+def are_of_the_export(found: Changes) -> bool:
+    """Whether these `changes` bear only on how the result is written."""
+    return all(name in _EXPORTING for name in found)
+
+
+def changes(past: Past, run: ResolvedRun, *more_names: str) -> Changes:
+    """The differences from the run so far that would alter the result."""
+    if past.trained_with is None:
+        return {}
+    before, now = (_compared(each, past.step) for each in (past.trained_with, run.settings))
+    if past.spec is not None:
+        _require_same_tensors(past.spec, before, run)
+    before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
+    other = [
+        name for name, digest in run.inputs.digests.items() if past.digests.get(name) != digest
+    ]
+    names = [*_MATHS, *more_names, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
+    found = {
+        name: f"{name} was {_shown(before[name])} and is {_shown(now[name])}"
+        for name in names
+        if before[name] != now[name]
+    }
+    if "data" in other and not found.keys() & {*_READING, *_TOKENISING}:
+        found["data"] = (
+            "the data, or its tokenizer or template, is not as it was, or this release reads its "
+            "rows otherwise (see CHANGELOG.md)"
+        )
+    if "rewards" in other and "rewards" in past.digests:
+        found["rewards"] = "the rewards or the environment are not as they were"
+    is_explained = found.keys() & {"model.name", "model.revision", "lora.rank"}
+    if "weights" in other and "weights" in past.digests and not is_explained:
+        found["weights"] = f"the weights of {run.inputs.source.name} are not as they were"
+    return found
+
+
+def in_words(found: Changes) -> str:
+    return "; ".join(found.values()) or "nothing differs"
+
+
+def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
+    """Without what bears only on later steps, and a mixture's paths, which the digest covers."""
+    data = settings.data
+    weights = {
+        name: {1: each.weight} | {at: x for at, x in each.weight_from.items() if at <= step}
+        for name, each in data.mixture.items()
+    }
+    skips = {at: count for at, count in data.skip.items() if at <= step}
+    # To refuse long rows changes no example, so it never explains why the data differs.
+    long_rows = "drop" if data.long_rows == "drop" else "cut"
+    own = {"data.mixture": weights, "data.skip": skips, "data.long_rows": long_rows}
+    return dict(redacted(values_of(settings))) | own
+
+
+def _require_same_tensors(spec: ModelSpec, before: dict[str, Any], run: ResolvedRun) -> None:
+    """Refuse a change after which the checkpoint's tensors would not fit the model."""
+    lora, now = run.settings.lora, run.inputs.source.spec
+    are_moved = any(
+        before[f"model.{key}"] != getattr(run.settings.model, key) for key in ("rope", "context")
+    )
+    if are_moved or run.settings.model.rope:
+        now = dataclasses.replace(now, rope=spec.rope)  # positions have no weights
+    if spec != now:
+        other = "a model with another config.json"
+    elif before["model.new_tokens"] != run.settings.model.new_tokens:
+        other = f"model.new_tokens = {_shown(before['model.new_tokens'])}"
+    elif before["optimizer.name"] != run.settings.optimizer.name:
+        other = f"optimizer.name = {_shown(before['optimizer.name'])}"
+    elif before["lora.rank"] != lora.rank:
+        other = f"lora.rank = {before['lora.rank']}"
+    elif {*(before["lora.trained_tokens"] or ())} != {*(lora.trained_tokens or ())}:
+        other = f"lora.trained_tokens = {_shown(before['lora.trained_tokens'] or [])}"
+    elif {*(before["lora.targets"] or spec.lora_targets)} != {*(lora.targets or spec.lora_targets)}:
+        other = f"lora.targets = {_shown(before['lora.targets'])}"
+    else:
+        return
+    raise UserError(
+        f"The run so far has {other}, so its checkpoints cannot serve this one. "
+        "A new run can start from its result, as --model, in a new --out. Nothing was changed."
+    )
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

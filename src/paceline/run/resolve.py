@@ -1,0 +1,178 @@
+"""Check a run's inputs, resolve its settings and plan it, before anything is written."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paceline.checkpoint.storage import is_url
+from paceline.data.files.readers import absolute
+from paceline.data.loading.datasets import Datasets
+from paceline.data.loading.loader import DataLoader, load_data
+from paceline.data.loading.statistics import descriptions
+from paceline.data.tokenization.changed_model import open_model
+from paceline.model.hf.loading import true_to_size
+from paceline.model.untrained_tokens import untrained_tokens
+from paceline.model.weight_files import WeightFiles
+from paceline.planner.cost.cost_model import CostModel
+from paceline.planner.layouts import given_layout, require_sampler_fits
+from paceline.planner.run_plan import RunPlan
+from paceline.planner.workload import own_workload
+from paceline.runtime.backend import backend_of, local_device
+from paceline.spec.cluster.devices import Cluster
+from paceline.spec.errors import UserError
+from paceline.spec.functions import digest_of, made_absolute
+from paceline.spec.model.source import ModelSource, locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.consistency import require_consistent, require_suits_precision
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import DEFAULT_SEQ_LEN, LoraSettings, RunSettings
+from paceline.train.inputs import RunInputs
+
+# The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
+# goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.
+_RATES = {"scratch": (3e-4, 3e-3), "full": (2e-5, 2e-4), "lora": (2e-4, 1e-3)}
+_POST_TRAINING_SHARE = 0.05  # of those, for preferences and rewards
+
+
+class ResolvedRun(NamedTuple):
+    """Every rank has the same."""
+
+    settings: RunSettings
+    """With a value for everything that has a default."""
+    inputs: RunInputs
+    plan: RunPlan
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder.at(self.settings.output.dir)
+
+    @property
+    def plan_record(self) -> dict[str, Any]:
+        """What plan.json holds: the prediction, and what it was made from."""
+        return asdict(self.plan.prediction) | {
+            "cluster": self.plan.costs.cluster.model_dump(exclude_none=True),
+            "examples": asdict(self.plan.costs.workload.examples),
+            "digests": self.inputs.digests,
+        }
+
+
+def resolve(asked: RunSettings, cluster: Cluster, is_training: bool = True) -> ResolvedRun:
+    """Resolving the settings that this gives, gives the same again."""
+    source = open_model(asked, weights=False)
+    given_layout(asked.parallel, cluster.devices, source.spec)
+    require_consistent(asked, source.spec)
+    spec = (
+        source.spec
+        if source.spec.is_native
+        else true_to_size(source.spec, source.name, source.config)
+    )
+    inputs = _open_inputs(asked, source, is_training)
+    settings = override(asked, _resolved(asked, source, inputs.data))
+    if is_training and inputs.weights and asked.lora.rank and asked.lora.trained_tokens is None:
+        ids = (
+            _never_learned(inputs.weights, inputs.data.datasets)
+            if asked.training.rows == "replies"
+            else []
+        )
+        settings = override(settings, {"lora.trained_tokens": ids})
+    require_suits_precision(settings)
+    backend = backend_of(local_device())
+    if settings.training.precision == "fp8" and not backend.capabilities.float8_types:
+        raise UserError(f"{backend.name} has no float8 matmuls. Use --precision bf16.")
+    require_sampler_fits(settings, cluster.devices, spec)
+    workloads = (own_workload(settings, spec, each) for each in descriptions(inputs.data, asked))
+    if not is_training and spec.is_native and not settings.lora.rank:  # it has next to no state
+        workloads = (replace(each, lora=LoraSettings(rank=1)) for each in workloads)
+    plan = RunPlan.best((CostModel(x, cluster) for x in workloads), cluster.devices, settings)
+    if not (asked.data.seq_len or plan.prediction.fits):
+        _require_usual_length(inputs.data.datasets.seq_len, plan)
+    return ResolvedRun(override(settings, plan.prediction.settings), inputs, plan)
+
+
+def _open_inputs(settings: RunSettings, source: ModelSource, is_training: bool) -> RunInputs:
+    if source.revision and not settings.model.from_scratch:
+        locate_model(source.name, source.revision, weights=True)
+    weights = None if settings.model.from_scratch else WeightFiles(source)
+    if weights and source.spec.is_native:
+        weights.require_complete()
+    data = load_data(settings, source, "train" if is_training or settings.data.holdout else "any")
+    digests = {"data": data.datasets.train.digest}
+    digests |= {"weights": weights.digest()} if weights else {}
+    digests |= {"rewards": digest_of(settings.rl)} if settings.rl.rewards else {}
+    return RunInputs(source, weights, data, digests)
+
+
+def _never_learned(weights: WeightFiles, datasets: Datasets) -> list[int]:
+    summary, backend = datasets.train.summary, datasets.tokenizer.backend
+    unnamed = range(backend.get_vocab_size(), weights.model.spec.vocab_size)
+    spare = [*backend.get_added_tokens_decoder(), *unnamed]
+    return untrained_tokens(weights, {*summary.stop_ids, *summary.added_targets}, spare)
+
+
+def _require_usual_length(length: int, plan: RunPlan) -> None:
+    """Only the user can say whether long rows are to be cut, or the job to be made larger."""
+    if length > DEFAULT_SEQ_LEN:
+        raise UserError(
+            f"The longest row needs {length:,} tokens, with which this run is predicted "
+            f"to take {plan.prediction.peak_memory_gib:,.1f} GiB on a device of "
+            f"{plan.costs.cluster.device.memory_gib:,.1f} GiB. `paceline plan` says what would "
+            f"fit. --seq-len {DEFAULT_SEQ_LEN} cuts the rows, and --seq-len {length} tries "
+            "them whole."
+        )
+
+
+def _resolved(settings: RunSettings, source: ModelSource, data: DataLoader) -> dict[str, Any]:
+    """Values for what the settings leave open, and their paths made absolute."""
+    training, optimizer, lora = settings.training, settings.optimizer, settings.lora
+    fastest = backend_of(local_device()).fastest_precision
+    precision = fastest if training.precision == "auto" else training.precision
+    # bf16 would round much of an adapter away.
+    exported = "fp32" if lora.merge or precision == "fp32" else "bf16"
+    lr, warmup, balance_weight = optimizer.lr, optimizer.warmup_steps, training.balance_weight
+    if lr is None:
+        lr = _usual_rate(settings, source.spec.hidden_size)
+    if warmup is None:
+        warmup = min(-(-data.sampler.steps // 20), 2000)
+    if balance_weight is None and source.spec.moe and training.rows == "replies":
+        balance_weight = source.spec.balance_weight
+    return {
+        "model.name": source.name,
+        "model.revision": source.revision,
+        "data.train": [absolute(each) for each in settings.data.train],
+        "data.eval": [absolute(each) for each in settings.data.eval],
+        **{
+            f"data.mixture.{name}.data": [*map(absolute, each.data)]
+            for name, each in settings.data.mixture.items()
+        },
+        "data.seq_len": data.datasets.seq_len,
+        # These settings may be used again on other data, which that length is not to cut.
+        "data.long_rows": "refuse" if settings.data.refuses_long_rows else settings.data.long_rows,
+        "model.chat_template": _place(settings.model.chat_template),
+        "training.epochs": training.epochs or (None if training.steps or training.tokens else 1),
+        "training.precision": precision,
+        "training.batch_size": data.sampler.batch_size,
+        "training.balance_weight": balance_weight,
+        "optimizer.lr": lr,
+        "optimizer.warmup_steps": warmup,
+        "lora.alpha": lora.scale * lora.rank or None,
+        "rl.rewards": [made_absolute(each) for each in settings.rl.rewards],
+        "rl.environment": settings.rl.environment and made_absolute(settings.rl.environment),
+        "checkpoint.dir": _place(settings.checkpoint.dir),
+        "checkpoint.fork_from": _place(settings.checkpoint.fork_from),
+        "checkpoint.fast_dir": _place(settings.checkpoint.fast_dir),
+        "output.dir": _place(settings.output.dir),
+        "output.dtype": exported if settings.output.dtype == "auto" else settings.output.dtype,
+    }
+
+
+def _usual_rate(settings: RunSettings, width: int) -> float:
+    way = "scratch" if settings.model.from_scratch else "lora" if settings.lora.rank else "full"
+    usual, most = _RATES[way]
+    lr = min(usual * 4096 / width, most)
+    if settings.training.rows != "replies" and way != "scratch":
+        lr *= _POST_TRAINING_SHARE
+    return float(f"{lr:.2g}")
+
+
+def _place(name: str | None) -> str | None:
+    return name if not name or is_url(name) else str(Path(name).expanduser().absolute())

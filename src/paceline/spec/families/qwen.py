@@ -1,0 +1,53 @@
+"""Qwen2 and 2.5, Qwen3, and Qwen3 with experts."""
+
+from paceline.spec.errors import UserError
+from paceline.spec.model.config import Config, family
+from paceline.spec.model.layers import AttentionSpec, LayerSpec
+from paceline.spec.model.model import ModelSpec
+
+_DENSE = {"max_window_layers": 28, "num_key_value_heads": 32, "sliding_window": 4096}
+_EXPERTS = {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@family("qwen2", **_DENSE)
+def qwen2(config: Config) -> ModelSpec:
+    return _dense(config, config.attention(qkv_bias=True))
+
+
+@family("qwen3", **_DENSE, head_dim=128)
+def qwen3(config: Config) -> ModelSpec:
+    return _dense(config, _qwen3_attention(config))
+
+
+@family("qwen3_moe", **_EXPERTS, num_key_value_heads=4, sliding_window=4096)
+def qwen3_moe(config: Config) -> ModelSpec:
+    attention = _qwen3_attention(config)._replace(window=_window(config))
+    expert, mlp = config.mlp("moe_intermediate_size"), config.mlp()
+    experts = config.moe(expert, renormalize=config.flag("norm_topk_prob"))
+    every, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    return config.model(
+        LayerSpec(attention, mlp if (n + 1) % every or n in dense else experts)
+        for n in range(config.n_layers)
+    )
+
+
+def _qwen3_attention(config: Config) -> AttentionSpec:
+    bias = config.flag("attention_bias")
+    return config.attention(qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def _window(config: Config) -> int | None:
+    window: int | None = config.get("sliding_window")
+    return window if config.flag("use_sliding_window") else None
+
+
+def _dense(config: Config, attention: AttentionSpec) -> ModelSpec:
+    """The window is for the layers that `layer_types` names, or from `max_window_layers` on."""
+    local, mlp, count = attention._replace(window=_window(config)), config.mlp(), config.n_layers
+    mixers = {"full_attention": attention, "sliding_attention": local}
+    if (kinds := config.get("layer_types")) is None:
+        first = config.get("max_window_layers") or 0
+        kinds = ["sliding_attention" if n >= first else "full_attention" for n in range(count)]
+    if len(kinds) != count or not set(kinds) <= mixers.keys():
+        raise UserError(f"layer_types must give {' or '.join(mixers)} for {count} layers.")
+    return config.model(LayerSpec(mixers[kind], mlp) for kind in kinds)

@@ -1,0 +1,170 @@
+"""What a family's function reads a Hugging Face `config.json` with."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from paceline.spec.errors import UserError
+from paceline.spec.model.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
+from paceline.spec.model.model import MAX_LAYERS, ModelSpec
+from paceline.spec.model.rope import TRAINED_LENGTH, Rope
+
+# What transformers assumes for a key that a config leaves out, unless the family says otherwise.
+_DEFAULTS = {
+    "initializer_range": 0.02,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "router_aux_loss_coef": 0.001,
+}
+# Keys that change the maths. Unless the family reads one, it must be null or one of these values.
+_OFF_WHEN: dict[str, tuple[Any, ...]] = {
+    "attention_bias": (False,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "layer_types": (),
+    "mlp_bias": (False,),
+    "quantization_config": (),
+    "rope_interleaved": (False,),
+    "sliding_window": (),
+    "use_mrope": (False,),
+}
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
+_DROPOUTS = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+_HARMLESS = """architectures auto_map bos_token_id dtype eos_token_id is_llama_config model_type
+max_window_layers output_router_logits pretraining_tp torch_dtype transformers.js_config
+transformers_version use_cache"""
+
+
+class Config:
+    """It notes which keys are read, so that every other key is refused or reported."""
+
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self.given, self._values = given, {**_DEFAULTS, **defaults, **given}
+        self._read: set[str] = set()
+
+    def get(self, key: str) -> Any:
+        self._read.add(key)
+        return self._values.get(key)
+
+    def ignore(self, *keys: str) -> None:
+        """Accept keys that the family's class in transformers does not read either."""
+        self._read.update(keys)
+
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key))
+
+    def size(self, key: str, if_null: int | None = None) -> int:
+        if (value := self.get(key)) is None and if_null is not None:
+            return if_null
+        if type(value) is not int or value < 1:
+            raise UserError(f"{key} must be a positive whole number, and is {value!r}.")
+        return value
+
+    def number(self, key: str) -> float:
+        if not isinstance(value := self.get(key), int | float) or not value >= 0:
+            raise UserError(f"{key} must be a number from 0 up, and is {value!r}.")
+        return float(value)
+
+    @property
+    def n_layers(self) -> int:
+        if (count := self.size("num_hidden_layers")) > MAX_LAYERS:
+            raise UserError(f"{count:,} layers are past the limit of {MAX_LAYERS:,}.")
+        return count
+
+    def attention(self, **options: Any) -> AttentionSpec:
+        """With the usual keys' sizes, and any other fields of the spec."""
+        heads = self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise UserError(
+                f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})."
+            )
+        head_dim = self.size("head_dim", self.size("hidden_size") // heads)
+        if head_dim % 2 or not head_dim:
+            raise UserError(f"head_dim must be even for rotary positions, and is {head_dim}.")
+        return AttentionSpec(heads, kv_heads, head_dim, **options)
+
+    def mlp(self, key: str = "intermediate_size", **options: Any) -> MlpSpec:
+        return MlpSpec(self.size(key), **options)
+
+    def moe(self, expert: MlpSpec, **options: Any) -> MoeSpec:
+        self.ignore(*(names := ("num_local_experts", "num_experts")))  # transformers takes either
+        name = next((each for each in names if each in self.given), names[0])
+        count, top_k = self.size(name), self.size("num_experts_per_tok")
+        if top_k > count:
+            raise UserError(f"num_experts_per_tok ({top_k}) is more than {name} ({count}).")
+        return MoeSpec(count, top_k, expert, **options)
+
+    def rope(self, head_dim: int, *, partial: bool = False, **changes: Any) -> Rope:
+        """Only a family with `partial` RoPE may leave some of a head's channels unrotated."""
+        keys = (*_ROPE_KEYS, TRAINED_LENGTH, "partial_rotary_factor")
+        given = {key: x for key in keys if (x := self.get(key)) is not None}
+        rope = Rope.from_config(given | changes, head_dim)
+        if rope.partial_factor and not partial:
+            raise UserError(f"partial_rotary_factor is not supported for {self._family}.")
+        return rope
+
+    def model(
+        self, layers: Iterable[LayerSpec], rope: Rope | None = None, **options: Any
+    ) -> ModelSpec:
+        """The spec, with any other fields of it. Call this last, once all other keys are read."""
+        layers, vocab_size, pad = tuple(layers), self.size("vocab_size"), self.get("pad_token_id")
+        rope = rope or self.rope(layers[0].mixer.head_dim)
+        has_experts = any(each.moe for each in layers)
+        return ModelSpec(
+            family=self._family,
+            implementation="paceline",
+            vocab_size=vocab_size,
+            hidden_size=self.size("hidden_size"),
+            layers=layers,
+            max_positions=rope.max_positions,
+            tied_embeddings=self.flag("tie_word_embeddings"),
+            rope=rope,
+            norm_eps=self.number("rms_norm_eps"),
+            init_std=self.number("initializer_range"),
+            pad_token_id=None if pad is None else pad % vocab_size,
+            balance_weight=self.number("router_aux_loss_coef") if has_experts else 0.0,
+            notices=self._account_for_the_rest(),
+            **options,
+        )
+
+    @property
+    def _family(self) -> str:
+        return str(self.given["model_type"])
+
+    def _account_for_the_rest(self) -> tuple[str, ...]:
+        """Refuse an unread key that would change the maths, and give notices of the others."""
+        unread = {key: x for key, x in self.given.items() if key not in self._read}
+        if "AutoModelForCausalLM" in (unread.get("auto_map") or {}):
+            raise UserError("auto_map points to the model's own code, which Paceline never runs.")
+        for key, off in _OFF_WHEN.items():
+            if unread.get(key) is not None and unread[key] not in off:
+                raise UserError(f"{key} = {unread[key]!r} is not supported for {self._family}.")
+        notices = [
+            f"config.json sets {key} = {unread[key]}. Paceline trains with it off, "
+            "so that results do not depend on the layout."
+            for key in _DROPOUTS
+            if unread.get(key)
+        ]
+        others = unread.keys() - {*_OFF_WHEN, *_DROPOUTS, *_HARMLESS.split()}
+        if names := sorted(key for key in others if not key.startswith("_")):
+            notices.append(f"These keys of config.json have no effect: {', '.join(names)}.")
+        return tuple(notices)
+
+
+Family = Callable[[Config], ModelSpec]
+
+FAMILIES: dict[str, tuple[Family, dict[str, Any]]] = {}
+"""By `model_type`: each family's function, and its defaults."""
+
+
+def family(model_type: str, **defaults: Any) -> Callable[[Family], Family]:
+    """Register a family. `defaults` are those of its config class in transformers."""
+
+    def register(function: Family) -> Family:
+        FAMILIES[model_type] = function, defaults
+        return function
+
+    return register

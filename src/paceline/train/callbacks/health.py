@@ -1,0 +1,155 @@
+"""Watch for slow ranks on rank 0, probe on all ranks, and carry out the responses."""
+
+import dataclasses
+import time
+from functools import cache
+from typing import Any
+
+from paceline.health.monitor import HealthMonitor
+from paceline.health.options import PipelineState
+from paceline.health.policy import ExcludeNode, MoveLayers, Rebalance, Reschedule, Response
+from paceline.health.responder import DECISIONS, Prices, Responder
+from paceline.measure.checkup import check_up
+from paceline.planner.cost.memory import GIB, saved_activations
+from paceline.planner.cost.placement import layer_costs
+from paceline.planner.run_plan import RunPlan
+from paceline.planner.search import HEADROOM
+from paceline.planner.sizing import has_room
+from paceline.planner.workload import Slice
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.run_file import PLANNED, override, values_of
+from paceline.spec.settings.sections import RunSettings
+from paceline.train.callbacks.reporter import Reporter
+from paceline.train.trainer import Callback, Control, Trainer
+
+_SECONDS_BETWEEN_SPARE_COUNTS = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """An order to time every rank's device, and perhaps the links between them."""
+
+    tests_links: bool
+
+
+class StragglerHandler(Callback):
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._fits_on = reporter, cache(self._plans_for)
+        self._spares, self._counted, self._activation_bytes = 0, float("-inf"), 0
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._trainer, self._world, plan = trainer, trainer.world, trainer.plan
+        self._watch = HealthMonitor(plan.layout, self._world.node_size, self._reporter.event)
+        self._responder = None
+        if trainer.settings.health.respond and self._world.rank == 0:
+            pipeline = _pipeline_state(plan) if plan.layout.pp > 1 else None
+            self._responder = Responder(
+                *(self._watch, self._reporter.event, pipeline, self._prices, self._share_left),
+                _unmeasured(trainer.folder),
+            )
+
+    def on_step_end(self, trainer: Trainer, metrics: dict[str, Any], control: Control) -> None:
+        if self._world.rank:
+            return
+        watch, number, step = self._watch, trainer.progress.step, trainer.timed
+        if not step.is_disturbed:
+            watch.observe(number, step)
+        self._reporter.phases(number, step.phases, watch.detector.factors)
+        if not trainer.is_done:
+            control.order = Probe(watch.wants_links) if watch.wants_probes else self._respond()
+
+    def on_control(self, trainer: Trainer, control: Control) -> None:
+        if control.should_stop:
+            control.order = None
+        elif isinstance(control.order, Probe):
+            control.order = self._probe(control.order)
+        match control.order:
+            case Rebalance(speeds):
+                trainer.module.batcher = dataclasses.replace(trainer.module.batcher, speeds=speeds)
+            case Reschedule(timing):
+                trainer.module.model.reschedule(timing)
+            case MoveLayers(stages):
+                trainer.move_layers(stages)
+                if self._responder:
+                    self._responder.moved_to(tuple(trainer.plan.stages))
+            case ExcludeNode():
+                control.should_stop = True
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self._responder and trainer.is_done:
+            self._responder.measure(trainer.progress.step)
+
+    def _probe(self, order: Probe) -> Response | None:
+        """Probe on all ranks, and give the response to what that finds."""
+        plan, rows = self._trainer.plan, self._trainer.longest_micro_batch
+        workload, layout = plan.costs.workload, plan.layout
+        # Always the same, so that a link can be held against its own past.
+        self._activation_bytes = self._activation_bytes or max(
+            self._world.gather(
+                rows // layout.token_ranks * workload.spec.hidden_size * workload.value_bytes
+            )
+        )
+        payloads = {"pipeline": self._activation_bytes} if order.tests_links else None
+        findings = check_up(self._world, payloads, layout.pp)  # type: ignore[arg-type]
+        if self._world.rank == 0:
+            self._watch.take(findings)
+        return self._world.first(self._respond)
+
+    def _respond(self) -> Response | None:
+        if self._responder is None or self._trainer.timed.is_disturbed:
+            return None
+        return self._responder.respond(self._trainer.progress.step, self._trainer.timed)
+
+    def _prices(self) -> Prices:
+        trainer, settings = self._trainer, self._trainer.settings
+        if settings.checkpoint.every == 0:
+            return Prices(None, None)
+        restart_s = trainer.building_s + 2 * trainer.checkpoints.write_s + trainer.timed.seconds
+        # The others wait for the node to fall silent, and then for any latecomer.
+        meeting_s = 1.5 * settings.recovery.node_timeout_s
+        return Prices(restart_s, restart_s + meeting_s if settings.parallel.nodes else None)
+
+    def _share_left(self) -> float | None:
+        """The share of the nodes that is left without one, or None if that would be too few."""
+        nodes = self._world.size // self._world.node_size
+        if time.monotonic() - self._counted > _SECONDS_BETWEEN_SPARE_COUNTS:
+            counts = self._trainer.folder.events("spares")
+            self._spares, self._counted = counts[-1]["nodes"] if counts else 0, time.monotonic()
+        if self._spares:
+            return 1.0
+        is_allowed = nodes > self._trainer.settings.parallel.node_range[0]
+        return 1 - 1 / nodes if is_allowed and self._fits_on(nodes - 1) else None
+
+    def _plans_for(self, nodes: int) -> bool:
+        defaults = values_of(RunSettings())
+        free = override(self._trainer.settings, {name: defaults[name] for name in PLANNED})
+        return has_room(self._trainer.plan.costs, nodes * self._world.node_size, free)
+
+
+def _pipeline_state(run: RunPlan) -> PipelineState:
+    """The pipeline, with the micro-batches in flight and layers that a rank has memory for."""
+    workload, layout, plan, stages = (
+        run.costs.workload,
+        run.layout,
+        run.prediction,
+        tuple(run.stages),
+    )
+    memory_gib = HEADROOM * run.costs.cluster.device.memory_gib
+    needed_gib = sum(plan.memory_parts_gib.values()) - plan.memory_parts_gib["cache"]
+    tokens = min(plan.micro_batch_tokens, workload.examples.tokens / layout.data_ranks)
+    cut = Slice(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
+    each_gib = saved_activations(workload, cut, is_split=True) / len(stages) / GIB
+    is_split = plan.schedule == "zero_bubble"
+    room_gib = memory_gib - needed_gib + plan.memory_parts_gib["activations"]
+    layers = max(sum(map(len, stages[rank :: layout.pp])) for rank in range(layout.pp))
+    return PipelineState(
+        *(stages, stages, is_split, None, *layer_costs(workload)),
+        most_held=max(int(room_gib / each_gib), 1),
+        most_layers=max(int(layers * memory_gib / needed_gib), layers),
+    )
+
+
+def _unmeasured(folder: RunFolder) -> dict[str, Any] | None:
+    """The decision that ended the last set of workers, if its gain is still to be measured."""
+    events = folder.events(*DECISIONS, "gain_measured")
+    return events[-1] if events and events[-1]["event"] == "node_left_out" else None
