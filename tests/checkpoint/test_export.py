@@ -6,27 +6,15 @@ import torch
 from safetensors.torch import load_file
 
 from paceline.checkpoint import tensor_files
-from paceline.checkpoint.export import Description, Origin, export
-from paceline.model.weight_files import WeightFiles
 from paceline.spec.settings.sections import LoraSettings
 from tests.support import oracle
 from tests.support.examples import chat, document, unequal_documents, write_chats
 from tests.support.models import save_tokenizer
 from tests.support.ranks import on_ranks
-from tests.support.training import ALONE, Rank, Setup, logits, train
+from tests.support.training import ALONE, Setup, logits, train, train_and_export
 
 ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPE |= {"original_max_position_embeddings": 32}
-
-
-def train_and_export(world, setup, folder, steps):
-    rank = Rank(world, setup)
-    for seed in range(steps):
-        rank.step(unequal_documents(seed), lr=1e-2)
-    files, description = WeightFiles(rank.source), Description.of(rank.source)
-    base = Origin(files, files.digest())
-    export(rank.model.weights(), world, folder, description, setup.lora, torch.float32, base)
-    return rank.gradients(unequal_documents(9))
 
 
 @pytest.mark.parametrize(

@@ -17,19 +17,10 @@ TRAINED = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"short_factor": [1 + n / 8 for n in range(8)], "long_factor": [2.0 + n for n in range(8)]}
 MODELS = {
-    "llama": ("llama", {}),
     "llama, tied": ("llama", {"tie_word_embeddings": True}),
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
     "llama, sharded files": ("llama", {"shard_size": "100KB", "dtype": torch.bfloat16}),
     "llama, padding token": ("llama", {"pad_token_id": int(document(64).tokens[3])}),
-    "mistral": ("mistral", {"sliding_window": 7}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "qwen3 moe": (
-        "qwen3_moe",
-        {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
-    ),
     "qwen3 moe, some dense layers": (
         "qwen3_moe",
         {

@@ -168,7 +168,7 @@ def test_a_model_that_it_cannot_train_is_refused(tiny, tmp_path, family, changes
 
 
 def test_longrope_is_trained_only_where_documents_cannot_change_each_others_positions():
-    config = SHAPE | {"model_type": "phi3", "original_max_position_embeddings": 32}
+    config = SHAPE | {"model_type": "phimoe", "original_max_position_embeddings": 32}
     assert read_spec(config).max_positions == 256
     assert read_spec(config | {"rope_scaling": {"long_factor": [2]}}).max_positions == 32
 

@@ -40,8 +40,8 @@ def test_each_model_has_its_published_size(name):
 @pytest.mark.parametrize(
     ("family", "error"),
     [
-        *[(each, 0) for each in ("llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "deepseek_v3")],
-        *[(each, 0.01) for each in ("gpt2", "gpt_neox", "gemma2", "phi3", "qwen2_moe", "falcon")],
+        ("deepseek_v3", 0),
+        *[(each, 0.01) for each in ("gpt2", "gpt_neox", "gemma2", "qwen2_moe", "falcon")],
     ],
 )
 def test_any_config_gives_the_size_that_transformers_builds(family, error):

@@ -6,6 +6,7 @@ import torch
 
 from paceline import api
 from paceline.checkpoint.assemble import Assembly
+from paceline.checkpoint.export import Description, Origin, export
 from paceline.data.loading.batches import Batcher, MicroBatch
 from paceline.model.causal_lm import ModelArgs
 from paceline.model.decoder import Decoder
@@ -25,6 +26,7 @@ from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings, ParallelSettings
 from paceline.train.module import TrainModule
 from paceline.train.optimizer import Optimizer
+from tests.support.examples import unequal_documents
 
 ALONE = World(torch.device("cpu"))
 
@@ -117,6 +119,16 @@ def logits(folder, examples, dtype=torch.float32, lora=None):
         inputs = decoder.prepare(batch, MatmulOptions(), None, is_static=False)
         hidden = decoder(torch.from_numpy(batch.tokens), inputs)
         return hidden.float() @ decoder.output_layer().weight.float().T
+
+
+def train_and_export(world, setup, folder, steps):
+    rank = Rank(world, setup)
+    for seed in range(steps):
+        rank.step(unequal_documents(seed), lr=1e-2)
+    files, description = WeightFiles(rank.source), Description.of(rank.source)
+    base = Origin(files, files.digest())
+    export(rank.model.weights(), world, folder, description, setup.lora, torch.float32, base)
+    return rank.gradients(unequal_documents(9))
 
 
 def settings(model, data, out="", **values):

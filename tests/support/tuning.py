@@ -28,7 +28,7 @@ FOREIGN = {
     "gpt2": {"tie_word_embeddings": True},
     "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None, "sliding_window": 6},
     "phi": {},
-    "granite": {"logits_scaling": 4.0},
+    "cohere": {"logit_scale": 0.25},
     "bloom": {},
     "mamba": {},
 }

@@ -67,6 +67,11 @@ class Config:
             raise UserError(f"{key} must be a number from 0 up, and is {value!r}.")
         return float(value)
 
+    def positive(self, key: str) -> float:
+        if not (value := self.number(key)):
+            raise UserError(f"{key} must be more than 0.")
+        return value
+
     @property
     def n_layers(self) -> int:
         if (count := self.size("num_hidden_layers")) > MAX_LAYERS:

@@ -63,6 +63,7 @@ class Objective(NamedTuple):
 OBJECTIVES = {
     "next_token": Objective("sft.Sft", "replies"),
     "dpo": Objective("dpo.Dpo", "pairs", "dpo", has_reference=True),
+    "simpo": Objective("simpo.Simpo", "pairs", "simpo"),
     **dict.fromkeys(("grpo", "dapo", "dr_grpo", "rloo"), Objective("grpo.Grpo", "prompts", "rl")),
 }
 if TYPE_CHECKING:
@@ -293,6 +294,13 @@ class DpoSettings(Section):
     """The larger it is, the nearer the model stays to the one that it started from."""
 
 
+class SimpoSettings(Section):
+    beta: float = Field(2.0, gt=0)
+    """A reply's reward is its mean log-probability times this."""
+    gamma: float = Field(0.5, ge=0)
+    """The margin by which the chosen reply's reward should lead."""
+
+
 class RlSettings(Section):
     rewards: Paths = ()
     """`FILE.py:NAME`, `exact_match`, `final_number`, `boxed_math` or `regex:PATTERN`."""
@@ -493,6 +501,7 @@ class RunSettings(Section):
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings = LoraSettings()
     dpo: DpoSettings = DpoSettings()
+    simpo: SimpoSettings = SimpoSettings()
     rl: RlSettings = RlSettings()
     parallel: ParallelSettings = ParallelSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
