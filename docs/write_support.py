@@ -29,6 +29,7 @@ _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_emb
 OBJECTIVES: dict[str, Values] = {
     "Next token": {},
     "DPO": {"training.objective": "dpo"},
+    "SimPO": {"training.objective": "simpo"},
     "`rl`": {"training.objective": "grpo", "rl.rewards": "final_number"},
 }
 LAYOUTS: dict[str, Values] = {
@@ -41,7 +42,7 @@ ADAPTERS: dict[str, Values] = {
 }
 OTHERS: dict[str, Values] = {
     "Recomputation": {"training.recompute": "selective"},
-    "Offloading the optimiser": {"training.offload_optimizer": True},
+    "Offloading the optimizer": {"training.offload_optimizer": True},
     "Offloading activations": {"training.offload_activations": True},
     "Feed-forward tiles": {"training.mlp_tile_tokens": 16384},
     "16-bit moments": {"optimizer.moments_dtype": "bf16"},
@@ -76,7 +77,10 @@ def _clash(one: str, other: str) -> str | None:
     """Of two features that are not each other's alternatives."""
     if any({one, other} <= each.keys() for each in (OBJECTIVES, LAYOUTS, PRECISIONS, ADAPTERS)):
         return None
-    return refusal("mixtral", FEATURES[one] | FEATURES[other])
+    for family in ("llama", "mixtral"):  # the first model that takes each of them alone
+        if not (refusal(family, FEATURES[one]) or refusal(family, FEATURES[other])):
+            return refusal(family, FEATURES[one] | FEATURES[other])
+    return None
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ def settings_for(draw, model, out, leg):
         values |= {"rl.rewards": f"{REWARDS}:scrambled", "rl.group_size": 4, "rl.max_tokens": 8}
         values |= {"rl.reward_workers": 1}
         write_jsonl(data, prompt_rows())
-    elif values.get("training.objective") == "dpo":
+    elif values.get("training.objective") in ("dpo", "simpo"):
         sides = [(chat(f"Say {n}", str(n) * n), chat(f"Say {n}", "No")) for n in range(1, 13)]
         write_jsonl(data, [{"chosen": good, "rejected": bad} for good, bad in sides])
     else:

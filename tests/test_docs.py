@@ -166,6 +166,12 @@ def test_each_run_or_cluster_file_loads(page, tmp_path):
             assert api.load_settings(path) != api.RunSettings()
 
 
+def test_the_examples_of_extending_are_the_source():
+    source = [path.read_text() for path in ROOT.glob("src/**/*.py")]
+    assert len(examples := blocks("extending", "py")) == 4
+    assert all(any(each in file for file in source) for each in examples)
+
+
 @pytest.mark.parametrize("page", ["api", "settings", "support"])
 def test_a_generated_page_is_up_to_date(page):
     script = [sys.executable, ROOT / f"docs/write_{page}.py"]
