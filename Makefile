@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST_BY_TWO := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The tests start hundreds of Pythons, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,10 +12,10 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST_BY_TWO) -m "not slow"
 
 test-slow: .venv/installed-dev .venv/services
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "slow and not alone" -n 2 --dist loadfile
+	$(PYTEST_BY_TWO) -m "slow and not alone"
 	$(BIN)/python -m pytest -m alone
 
 # It installs nothing, so it needs no network: PYTHON must have what docs/gpus.md lists.

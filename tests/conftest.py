@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def pytest_configure(config):
     """Both are read once, before any test module has imported torch or Triton."""
     if not config.getoption("--gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """A full collection would walk all that torch and transformers have imported, in 0.4 s."""
+    gc.collect(1)
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The stock chat templates that TRL ships. Its marked copies of them are the oracle."""
 
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -61,8 +62,13 @@ def use_stock_template(model, name):
     return specials
 
 
+@functools.cache
+def compiled(name):
+    return ChatTemplate(source(name), SPECIAL)
+
+
 def render(name, messages, tools=None):
-    finder = ReplyFinder(ChatTemplate(source(name), SPECIAL), "<eos>", TOKEN.fullmatch)
+    finder = ReplyFinder(compiled(name), "<eos>", TOKEN.fullmatch)
     row = {"messages": messages, "tools": tools}
     rendered = finder.render(to_sample(read_columns(row, DataSettings(), "replies"), raw=False))
     return rendered.text, [rendered.text[start:end] for start, end in rendered.replies.values()]

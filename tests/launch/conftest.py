@@ -7,8 +7,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from paceline.cli.main import main
 from paceline.spec.run.folder import RunFolder
 from tests.support.examples import write_chats
+from tests.support.ranks import on_ranks
 
 # Python imports sitecustomize as it starts, so that is where workers get their faults.
 _SITE = """
@@ -25,6 +27,10 @@ def patched(module, batch, loss):
     return real(module, batch, loss)
 module.TrainModule.update = patched
 """
+
+
+def _command(_, line):
+    return main(line)
 
 
 class Commands:
@@ -56,10 +62,12 @@ class Commands:
         self._started.append(process)
         return process
 
-    def unbroken(self, *flags):
-        process = self.start(*flags, out=self._scratch / "unbroken")
-        assert process.wait(120) == 0, process.shown()
-        return RunFolder(self._scratch / "unbroken")
+    def unbroken(self, *flags, ranks=1):
+        """The same run without faults. It starts no new Python, whose imports take seconds."""
+        folder = RunFolder(self._scratch / "unbroken")
+        line = [*self.flags, *flags, f"--out={folder.path}"]
+        assert (on_ranks(ranks, _command, line) if ranks > 1 else [main(line)]) == [0] * ranks
+        return folder
 
     def wait_until(self, condition, timeout_s=90):
         deadline = time.monotonic() + timeout_s

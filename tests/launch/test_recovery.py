@@ -22,7 +22,7 @@ def test_a_killed_worker_is_named_with_its_stack_and_the_run_ends_the_same(comma
     )
     (lost,), (resumed,) = map(commands.folder.events, ("worker_lost", "resumed"))
     assert lost["rank"] == 1 and "in patched" in lost["stack"][-1] and resumed["step"] == 6
-    whole = commands.unbroken(*TWO)
+    whole = commands.unbroken(*TWO, ranks=2)
     assert log(commands.folder) == log(whole) and weights(commands.folder) == weights(whole)
     commands.assert_no_worker_is_left()
 
@@ -61,7 +61,7 @@ def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(comma
     job = commands.start(*TWO, fault=fault)
     assert job.wait(120) == 0 and "Rank 1 ran out of memory at step 4" in job.shown(), job.shown()
     assert commands.folder.plan()["micro_batch_tokens"] <= 80
-    expected = sum(log(commands.unbroken(*TWO), "loss"), ())
+    expected = sum(log(commands.unbroken(*TWO, ranks=2), "loss"), ())
     assert sum(log(commands.folder, "loss"), ()) == pytest.approx(expected, rel=1e-5)
 
 

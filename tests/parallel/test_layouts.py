@@ -153,7 +153,7 @@ def together(setup_of):
 @pytest.mark.parametrize(
     "each",
     [
-        pytest.param(c, marks=[pytest.mark.slow] * (Layout.parse(c.layout).devices > 4))
+        pytest.param(c, marks=[pytest.mark.slow] * (Layout.parse(c.layout).devices > 2))
         for c in CASES
     ],
     ids=str,

@@ -33,7 +33,7 @@ def test_it_survives_a_worker_and_its_driver_and_resumes_after_a_cancel(ray, pro
     assert project.ask(ray)["state"] == "running"
     ray.processes("ray::Trainer")[1].kill()
     project.wait_until(lambda: project.folder.events("resumed"))
-    ray.processes("ray::_Keeper")[0].kill()
+    ray.processes("ray::_DriverActor")[0].kill()
     project.wait_until(lambda: len(project.folder.events("resumed")) == 2)
     project.ask(ray, "cancel")
     project.wait_until(lambda: project.ask(ray)["state"] == "cancelled")
