@@ -1,4 +1,4 @@
-"""What each entry point asks of its settings before any work."""
+"""Checks that the entry points make of their settings before any work."""
 
 from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.storage import is_url, open_storage
@@ -15,7 +15,7 @@ from paceline.spec.settings.sections import RunSettings
 
 
 def check(settings: RunSettings) -> ModelSource:
-    """All that can be checked without the data, the weights and the devices."""
+    """Check all that can be checked without the data, the weights and the devices."""
     from paceline.data.tokenization.changed_model import open_model
 
     source = open_model(settings, weights=False)
@@ -33,7 +33,7 @@ def check(settings: RunSettings) -> ModelSource:
 
 
 def check_places(settings: RunSettings) -> None:
-    """Those that a run on this machine's files would write to, or start from."""
+    """Check the local folders that the run would write to, or start from."""
     saving, folder = settings.checkpoint, RunFolder.at(settings.output.dir)
     if settings.output.dir:
         require_usable(folder)
@@ -58,13 +58,13 @@ def require_inputs(settings: RunSettings, needs_output: bool) -> None:
 def for_rl(settings: RunSettings) -> RunSettings:
     if settings.training.rows == "pairs":
         raise UserError(f"--objective {settings.training.objective} is for `paceline train`.")
-    return (
-        settings if settings.training.is_rl else override(settings, {"training.objective": "grpo"})
-    )
+    if settings.training.is_rl:
+        return settings
+    return override(settings, {"training.objective": "grpo"})
 
 
 def as_meant(settings: RunSettings) -> RunSettings:
-    """For a command that serves both `train` and `rl`: rewards are what tells them apart."""
+    """Make the settings RL's if they have rewards, for a command that serves `train` and `rl`."""
     return for_rl(settings) if settings.rl.rewards else settings
 
 

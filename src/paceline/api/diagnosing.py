@@ -1,4 +1,4 @@
-"""Explain a run from what it has left."""
+"""Diagnose a run from its traces, logs and other records."""
 
 import os
 from collections.abc import Sequence

@@ -25,8 +25,8 @@ _UNUSED = ("data.eval", "data.skip", "model.from_scratch")
 def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalResult":
     """Measure the loss of a model, an adapter, a checkpoint, or a run at a `step` or its "best".
 
-    It is on `data.eval` if there is one, and else on the training data: on all of that, or on a
-    random `training.steps` batches of it. With `data.holdout`, it is on all that is held out.
+    It uses `data.eval` if there is one, and otherwise the training data: all of it, or a random
+    `training.steps` batches. With `data.holdout`, it uses all that is held out.
     """
     data, training = settings.data, settings.training
     if settings.rl.rewards or training.rows != "replies":
@@ -35,9 +35,8 @@ def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalRe
             f"`paceline eval` measures the loss on the next token, and cannot use {what}. "
             "A run judges rewards and pairs itself, on its --eval-data."
         )
-    values = {
-        k: x for k, x in values_of(settings).items() if k.startswith(_USED) and k not in _UNUSED
-    }
+    given = values_of(settings)
+    values = {k: x for k, x in given.items() if k.startswith(_USED) and k not in _UNUSED}
     values |= {"data.train": data.eval, "data.mixture": {}, "data.holdout": 0} if data.eval else {}
     values |= {"training.steps": training.steps, "training.tokens": training.tokens}
     values |= {} if values["data.mixture"] else {"training.epochs": 1}
@@ -55,8 +54,8 @@ def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalRe
     from paceline.runtime.world import launched_size
 
     if launched_size() or (workers := workers_here(settings, 1)) == 1:
-        with join_world() as world, Heartbeat(None) as heart:
-            return worker.evaluate(settings, step, world, heart)
+        with join_world() as world, Heartbeat(None) as heartbeat:
+            return worker.evaluate(settings, step, world, heartbeat)
     with tempfile.TemporaryDirectory(prefix="paceline-") as name:
         folder = RunFolder(Path(name))
         work = partial(worker.work, settings, step, folder)

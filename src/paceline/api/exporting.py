@@ -25,7 +25,7 @@ def export(
     model: str | None = None,
     step: int | str | None = None,
 ) -> ExportResult:
-    """Write a checkpoint, or the newest sound one of a run or a series, as a Hugging Face folder.
+    """Write a checkpoint, or a run's or a series' newest valid one, as a Hugging Face folder.
 
     `merge` folds adapters into their base. `model` names that base if it has moved, or gives the
     config and tokenizer for a checkpoint of your own loop. `step` is a number or "best".

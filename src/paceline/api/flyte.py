@@ -30,7 +30,7 @@ environment = flyte.TaskEnvironment(
 
 @environment.task(cache="disable", retries=3)
 def prepare(run: str, out: str, shard: int = 0, shards: int = 1) -> str:
-    """The run with its data in `out`, which all tasks must see. It skips what is done by itself."""
+    """Tokenize into `out`, which all tasks must see, and return the run. Done parts are kept."""
     settings = _settings(run)
     folders = [str(each.data_dir) for each in api.prepare(settings, out, shard=(shard, shards))]
     names = [f"data.mixture.{name}.data" for name in settings.data.mixture] or ["data.train"]
@@ -50,21 +50,20 @@ def fingerprint(run: str) -> str:
     data = load_data(settings, source).datasets
     has_files = not (source.revision or settings.model.from_scratch)
     weights = WeightFiles(source).digest() if has_files else source.revision
-    return (
-        f"{data.train.digest} {data.eval and data.eval.digest} {weights} {digest_of(settings.rl)}"
-    )
+    held_out = data.eval and data.eval.digest
+    return f"{data.train.digest} {held_out} {weights} {digest_of(settings.rl)}"
 
 
 @environment.task
 def plan(run: str, inputs: str) -> str:
-    """The run with its plan filled in. It fails if nothing fits. `inputs` is the fingerprint."""
+    """Return the run with its plan, or fail if nothing fits. `inputs` is the fingerprint."""
     settings = _settings(run)
     return dump_settings(api.planned_settings(settings, api.plan(settings)))
 
 
 @environment.task(retries=3)
 def train(run: str, inputs: str) -> Dir:
-    """The run folder. A retry resumes, if `output.dir` or `checkpoint.dir` outlives the pod."""
+    """Train, and return the run folder. A retry resumes if its checkpoints outlive the pod."""
     settings = _settings(run)
     if not settings.output.dir:
         settings = override(settings, {"output.dir": tempfile.mkdtemp(prefix="paceline-")})

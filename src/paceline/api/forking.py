@@ -17,7 +17,7 @@ def fork_settings(
     *,
     step: int | str | None = None,
 ) -> RunSettings:
-    """The settings of a new run that goes on from this one: at a step, the "best", or the last.
+    """The settings of a new run that continues this one from a step, the "best", or the last.
 
     `overrides` must give `output.dir`, and may change whatever leaves the tensors' shapes alone.
     """

@@ -33,7 +33,7 @@ def probe(
     cluster: str | os.PathLike[str] | None = None,
     recordings: Sequence[str | os.PathLike[str]] = (),
 ) -> Cluster:
-    """Measure so many workers here, or those of the launcher that started this process.
+    """Measure `devices` local workers, or those of the launcher that started this process.
 
     Given `recordings`, which are nccl-tests output and run folders, calibrate `cluster` from them
     instead. Its default is the cluster of the first run.

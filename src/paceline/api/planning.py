@@ -120,9 +120,8 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
         raise UserError("--new-tokens must be from 1 up.")
     if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
         raise UserError("--serve lists each tp and width of weights. Drop --layout and fp8.")
-    question = Question(
-        override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0}), "megatron", None
-    )
+    serving = override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0})
+    question = Question(serving, "megatron", None)
     model, most = question.costs(1), question.devices or question.cluster.domain
     sizes = [tp for tp in range(1, min(most, 64) + 1) if question.spec.heads % tp == 0]
     widths = dict.fromkeys((8 * model.workload.value_bytes, 8, 4))
@@ -137,7 +136,7 @@ def plan_table(path: str | os.PathLike[str]) -> list[RowPrediction]:
 
 
 class Question:
-    """The settings, with what they name looked up and what they leave out assumed."""
+    """The planner's inputs: the settings, with names looked up and omitted values assumed."""
 
     def __init__(
         self,
@@ -180,10 +179,8 @@ class Question:
         if self.data:
             from paceline.data.loading.statistics import describe
 
-            self.seq_len, self._examples = (
-                self.data.datasets.seq_len,
-                describe(self.data, self.settings),
-            )
+            self.seq_len = self.data.datasets.seq_len
+            self._examples = describe(self.data, self.settings)
 
     def costs(self, devices: int) -> CostModel:
         group = self.settings.examples_per_row
@@ -204,7 +201,7 @@ class Question:
         return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
     def _spec_of(self, name: str, config: dict[str, Any], is_ours: bool) -> ModelSpec:
-        """As `train` would run it, or as another framework with layers of its own would."""
+        """The model's spec as `train` would run it, or as another framework would."""
         spec = spec_of(name, config, only_to_plan=not is_ours)
         if spec.is_native:
             return spec
@@ -230,7 +227,7 @@ class Question:
             return spec
 
     def _read_data(self, is_needed: bool) -> "DataLoader | None":
-        """Rows that `train` would refuse are refused here too."""
+        """Load the data, or return None if it is missing. Rows that `train` refuses raise."""
         from paceline.data.files.readers import find_sources
         from paceline.data.loading.loader import load_data
         from paceline.data.store.prepared import is_prepared
@@ -251,7 +248,7 @@ class Question:
 
 
 def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:
-    """With the number of devices, if anything gives it."""
+    """The cluster to plan for, and the number of devices if any setting gives it."""
     asked = settings.parallel
     of_layout = None if asked.layout == "auto" else Layout.parse(asked.layout).devices
     given = asked.devices and asked.devices * asked.node_range[1]

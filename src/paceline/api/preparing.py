@@ -1,4 +1,4 @@
-"""Tokenise ahead of time."""
+"""Tokenize ahead of time."""
 
 import logging
 import os
@@ -28,13 +28,13 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 @dataclass(frozen=True)
 class PrepareResult:
-    """Of one source."""
+    """The result of preparing one data source."""
 
     data_dir: Path
-    """For `--data`."""
+    """The folder to pass as `--data`."""
     parts: int
     parts_done: int
-    """By any machine."""
+    """The parts that are done, by any machine."""
     tokens: int | None
     """This and the rest are known once all parts are done."""
     rows: int | None
@@ -48,7 +48,7 @@ def prepare(
     shard: tuple[int, int] = (0, 1),
     cores: int | None = None,
 ) -> list[PrepareResult]:
-    """Tokenise the training data into `out`, or each source of a mixture into a folder within it.
+    """Tokenize the training data into `out`, or each source of a mixture into a folder within it.
 
     With a `shard` of (i, n), this is the machine numbered i, from 0, of n that share the work.
     """
@@ -60,13 +60,13 @@ def prepare(
         raise UserError(
             "--out is a folder, which training maps into memory. Only --data takes a URL."
         )
-    reading, root = (
-        Preprocessor(settings, open_model(settings, weights=False)),
-        Path(out).expanduser(),
-    )
+    preprocessor = Preprocessor(settings, open_model(settings, weights=False))
+    root = Path(out).expanduser()
     try:
         return [
-            _prepare(Store(root.absolute() / name), each.data, reading, shard, cores or _cores())
+            _prepare(
+                Store(root.absolute() / name), each.data, preprocessor, shard, cores or _cores()
+            )
             for name, each in settings.data.sources.items()
         ]
     except OSError as error:
@@ -76,33 +76,32 @@ def prepare(
 def _prepare(
     store: Store,
     patterns: tuple[str, ...],
-    reading: Preprocessor,
+    preprocessor: Preprocessor,
     shard: tuple[int, int],
     cores: int,
 ) -> PrepareResult:
     if done := next(filter(is_prepared, patterns), None):
         raise UserError(f"{done} is prepared already. Give it to `paceline train` as --data.")
     sources, passed = find_sources(patterns)
-    parts = split_into_parts(sources, reading.settings.data.encoding)
-    recipe = recipe_for(patterns, sources, parts, reading)
+    parts = split_into_parts(sources, preprocessor.settings.data.encoding)
+    recipe = recipe_for(patterns, sources, parts, preprocessor)
     _begin(store, recipe)
     mine = store.undone(parts[shard[0] :: shard[1]])
     logger.info("Tokenising %d of the %d parts of %s", len(mine), len(parts), ", ".join(patterns))
-    began = said = time.monotonic()
+    start = logged_at = time.monotonic()
     tokens = 0
-    for count, more in enumerate(write_parts(store, mine, reading, cores), 1):
+    for count, more in enumerate(write_parts(store, mine, preprocessor, cores), 1):
         tokens, now = tokens + more, time.monotonic()
-        if now - said > _SECONDS_BETWEEN_LINES:
-            left, said = duration((now - began) * (len(mine) / count - 1)), now
-            rate = scaled(tokens / (now - began))
+        if now - logged_at > _SECONDS_BETWEEN_LINES:
+            left, logged_at = duration((now - start) * (len(mine) / count - 1)), now
+            rate = scaled(tokens / (now - start))
             logger.info("part %d/%d  %s tokens/s  %s left", count, len(mine), rate, left)
     notices = [f"Files passed over: {len(passed):,} (the first is {passed[0]})."] if passed else []
     if missing := store.undone(parts):
-        return PrepareResult(
-            store.folder, len(parts), len(parts) - len(missing), None, None, notices
-        )
+        parts_done = len(parts) - len(missing)
+        return PrepareResult(store.folder, len(parts), parts_done, None, None, notices)
     store.finish(parts)
-    corpus = store.open([], reading)
+    corpus = store.open([], preprocessor)
     if not len(corpus):
         store.manifest_file.unlink()  # so that the files may be mended
     require_examples(corpus, patterns)
@@ -111,7 +110,7 @@ def _prepare(
 
 
 def _begin(store: Store, recipe: dict[str, object]) -> None:
-    """A folder that has no part yet, as after a fault in the first row, may begin anew."""
+    """Start or resume a store. One with no part yet, as after a bad first row, starts afresh."""
     run = RunFolder(store.folder)
     ours = {store.recipe_file, run.submission_file, run.log_file}
     held = [x for x in store.folder.glob("[!.]*") if x not in ours]

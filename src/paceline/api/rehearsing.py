@@ -1,4 +1,4 @@
-"""Count a training step for a GPU that is not here."""
+"""Profile a training step for a GPU that is not present, on fake tensors."""
 
 from paceline.api.planning import Question
 from paceline.planner.run_plan import RunPlan
@@ -34,9 +34,8 @@ def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
         raise UserError(f"--rank must be from 0 to {devices - 1:,}.")
     require_consistent(question.settings, spec)
     plan = RunPlan.best([question.costs(devices)], devices, question.settings)
-    settings = override(
-        question.settings, plan.prediction.settings | {"data.seq_len": question.seq_len}
-    )
+    planned = plan.prediction.settings | {"data.seq_len": question.seq_len}
+    settings = override(question.settings, planned)
 
     from paceline.rehearsal.step import full_examples, rehearse_step, require_short_enough
 

@@ -93,7 +93,7 @@ def _train_here(request: "RunRequest", began: float) -> TrainResult:
             gc.collect()  # the last attempt's model
             starts.append(resolve_start(request, world, world.size))
         try:
-            train(starts.pop(), request, world, heart)
+            train(starts.pop(), request, world, heartbeat)
         except TryAgain as error:
             if world.size > 1:  # the peers are in a collective, so all must be started again
                 raise
@@ -106,7 +106,7 @@ def _train_here(request: "RunRequest", began: float) -> TrainResult:
             raise UserError(f"--devices is {asked}, but the launcher started {world.size} workers.")
         world.agree_on_first(lambda: held.enter_context(claim(folder, uuid.uuid4().hex)))
         watchdog = partial(_leave_if_hung, folder, world.rank) if world.size > 1 else None
-        heart = held.enter_context(Heartbeat(watchdog))
+        heartbeat = held.enter_context(Heartbeat(watchdog))
         starts = [resolve_start(request, world, world.size)]
         is_new_job = world.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
         if _begin(starts[0], began, is_new_job):
@@ -116,7 +116,7 @@ def _train_here(request: "RunRequest", began: float) -> TrainResult:
 
 
 def _begin(start: "Start", began: float, is_first: bool) -> bool:
-    """Whether there is anything left to do."""
+    """Record the job's start, and return whether there is anything left to do."""
     folder = start.run.folder
     if start.is_finished:
         logger.info("The run in %s is already finished.", folder.path)
@@ -129,7 +129,7 @@ def _begin(start: "Start", began: float, is_first: bool) -> bool:
 
 @contextmanager
 def _reporting(folder: RunFolder, is_wanted: bool) -> Iterator[None]:
-    """Leave report.html, however the job ends."""
+    """Write report.html, however the job ends."""
     try:
         yield
     finally:
@@ -141,7 +141,7 @@ def _reporting(folder: RunFolder, is_wanted: bool) -> Iterator[None]:
 
 
 def _leave_if_hung(folder: RunFolder, rank: int, status: "WorkerStatus") -> None:
-    """Another launcher notices only a process that has ended."""
+    """Exit if this worker hangs, since another launcher notices only a process that ends."""
     from paceline.launch.faults import Fault
     from paceline.launch.supervisor import Supervisor
 

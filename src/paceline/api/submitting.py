@@ -44,9 +44,9 @@ class SubmitResult:
     run_dir: Path
     scheduler: str
     job: str | None
-    """Its number or name there; None after a dry run."""
+    """The scheduler's id for the job, or None after a dry run."""
     nodes: int
-    """With the spares."""
+    """The number of nodes, including spares."""
     plan: Plan | None
     """None for `prepare`."""
     sent: str
@@ -57,22 +57,19 @@ def submit(
 ) -> SubmitResult:
     """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
     settings, cluster, site = _at_site(settings, to)
-    settings, report, nodes = _planned(
-        settings, cluster, site, sees_files=not to.startswith("kube")
-    )
+    sees_files = not to.startswith("kube")
+    settings, report, nodes = _planned(settings, cluster, site, sees_files)
     best, folder = report.plans[0], RunFolder.at(settings.output.dir)
     if to == "slurm" and site.slurm.offline:
-        model = settings.model
-        source = locate_model(
-            model.name, model.revision, weights=not (dry_run or model.from_scratch)
-        )
+        model, weights = settings.model, not (dry_run or settings.model.from_scratch)
+        source = locate_model(model.name, model.revision, weights=weights)
         settings = override(settings, {"model.revision": source.revision})
     flags = _flags(settings) + ["--accept-changes"] * accept_changes
     bytes_per_s = min(nodes[1] * _NODE_BYTES_PER_S, _MOST_BYTES_PER_S)
     saving_s = _SAVED_BYTES * report.parameters / bytes_per_s
     own_gib = _HOST_GIB if cluster.device.kind == "gpu" else best.peak_memory_gib
     trained = 0 if settings.lora.rank else report.parameters
-    order = JobSpec(
+    job_spec = JobSpec(
         name=jobs.next_name(folder),
         arguments=["rl" if settings.training.is_rl else "train", *flags],
         out=settings.output.dir,
@@ -86,13 +83,13 @@ def submit(
         samplers=settings.rl.samplers if settings.rl.placement == "apart" else 0,
         slow_nodes=[*dict.fromkeys([*slow_nodes(folder), *(cluster.bad_nodes or ())])],
     )
-    return _send(order, to, best, dry_run)
+    return _send(job_spec, to, best, dry_run)
 
 
 def submit_prepare(
     settings: RunSettings, to: Target, tasks: int, *, dry_run: bool = False
 ) -> SubmitResult:
-    """Send `prepare` as an array of so many tasks without GPUs. It writes to `output.dir`."""
+    """Submit `prepare` as an array of `tasks` tasks without GPUs. It writes to `output.dir`."""
     if to not in ("slurm", "kubernetes") or not 1 <= tasks <= _MOST_TASKS:
         raise UserError(f"--prepare takes 1 to {_MOST_TASKS:,} tasks, to slurm or kubernetes.")
     settings, _, site = _at_site(settings, to)
@@ -100,20 +97,16 @@ def submit_prepare(
     open_model(settings, weights=False)
     if to == "slurm":
         find_sources(settings.data.patterns)
+    cores = site.job.prepare_cores
     changes = {
-        "job": {
-            "spares": 0,
-            "cores_per_device": site.job.prepare_cores,
-            "host_memory_gib": site.job.prepare_cores,
-        },
+        "job": {"spares": 0, "cores_per_device": cores, "host_memory_gib": cores},
         "slurm": {"partition": site.slurm.cpu_partition or site.slurm.partition},
         "kubernetes": {"node_selector": {}, "rdma": {}, "annotations": {}},
     }
-    site = site.model_copy(
-        update={x: getattr(site, x).model_copy(update=changes[x]) for x in changes}
-    )
+    sections = {x: getattr(site, x).model_copy(update=changes[x]) for x in changes}
+    site = site.model_copy(update=sections)
     out, flags = settings.output.dir, _flags(settings)
-    order = JobSpec(
+    job_spec = JobSpec(
         name=jobs.next_name(RunFolder.at(out)),
         arguments=["prepare", *flags, f"--out={out}"],
         out=out,
@@ -125,16 +118,16 @@ def submit_prepare(
         site=site,
         is_array=True,
     )
-    return _send(order, to, None, dry_run)
+    return _send(job_spec, to, None, dry_run)
 
 
 def status(run: str | os.PathLike[str]) -> JobStatus:
-    """How the job stands that this run folder was last submitted as."""
+    """The status of the job that this run folder was last submitted as."""
     return _job(run).status()
 
 
 def logs(run: str | os.PathLike[str], *, follow: bool = False) -> Iterator[str]:
-    """A submitted run's output, in pieces. With `follow`, they come until its job has ended."""
+    """A submitted run's output, in chunks. With `follow`, they come until its job has ended."""
     return _job(run).logs(follow)
 
 
@@ -154,10 +147,10 @@ def _at_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, S
     return override(settings, {"parallel.cluster": name}), cluster, site
 
 
-def _send(order: JobSpec, to: Target, best: Plan | None, dry_run: bool) -> SubmitResult:
-    sent = jobs.scheduler_for(to).render(order)
-    job = None if dry_run else jobs.send(order, to)
-    return SubmitResult(order.folder.path, to, job, order.all_nodes, best, sent)
+def _send(job_spec: JobSpec, to: Target, best: Plan | None, dry_run: bool) -> SubmitResult:
+    sent = jobs.scheduler_for(to).render(job_spec)
+    job = None if dry_run else jobs.send(job_spec, to)
+    return SubmitResult(job_spec.folder.path, to, job, job_spec.all_nodes, best, sent)
 
 
 def _flags(settings: RunSettings) -> list[str]:
@@ -189,8 +182,8 @@ def _planned(
 ) -> tuple[RunSettings, PlanReport, tuple[int, int]]:
     """The settings for the job, its plan, and its fewest and most nodes.
 
-    The job keeps the layout, which rests on the cluster file's network. It settles its
-    micro-batches and recomputation on the devices that it finds.
+    The job keeps the layout, which depends on the cluster file's network. It chooses its
+    micro-batches and recomputation for the devices that it finds.
     """
     parallel = settings.parallel
     given = parallel.nodes and (parallel.devices or cluster.per_node) * parallel.node_range[1]
@@ -201,9 +194,8 @@ def _planned(
         load_data(settings, source)
     for each in settings.rl.rewards:
         built_in(each)
-    if (
-        sees_files and settings.rl.rewards and site.job.image is None
-    ):  # which may have more to import
+    # An image may have modules that cannot be imported here.
+    if sees_files and settings.rl.rewards and site.job.image is None:
         Scorer(settings.rl, 1).close()
     report = plan(settings, top=1)
     best = report.plans[0]

@@ -9,7 +9,7 @@ from paceline.spec.settings.sections import RunSettings
 
 
 def preview(settings: RunSettings, samples: int = 3) -> Preview:
-    """Read and tokenise the data as `train` would, without fetching weights or loading torch."""
+    """Read and tokenize the data as `train` would, without fetching weights or loading torch."""
     from paceline.data.loading.loader import load_data, notices_of
     from paceline.data.loading.preview import preview_data
     from paceline.rl.preview import with_rewards

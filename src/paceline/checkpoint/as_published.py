@@ -1,4 +1,4 @@
-"""Give the tensors of a model from transformers the names and the types that its source has.
+"""Give a transformers model's tensors the names and dtypes of its source's files.
 
 transformers renames and fuses tensors as it loads them, and leaves out those that it does not use,
 such as the layers for predicting several tokens.
@@ -18,7 +18,7 @@ from paceline.model.weight_files import WeightFiles
 
 
 class AsPublished:
-    """The tensors, and after them those that only the source has. Each has its own type."""
+    """The model's tensors, followed by those that only the source has, each with its dtype."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class AsPublished:
         source: WeightFiles | None,
         dtype: torch.dtype,
     ) -> None:
-        """`dtype` is for the `trained` ones, unless transformers keeps them in fp32."""
+        """`dtype` is for the `trained` tensors, unless transformers keeps them in fp32."""
         self._tensors, self._source, self._model = tensors, source, empty_model(config)
         self._stored = source.dtypes if source else {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -40,9 +40,9 @@ class AsPublished:
             self.shapes[name] = tuple(tensor.shape)
             self.dtypes[name] = self._stored.get(name, usual) if name in frozen else usual
         self._unused = self._only_in_source()
-        for name in self._unused if source else ():
-            assert source is not None
-            self.shapes[name], self.dtypes[name] = source.shapes[name], source.dtypes[name]
+        if source:
+            for name in self._unused:
+                self.shapes[name], self.dtypes[name] = source.shapes[name], source.dtypes[name]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._renamed(self._tensors)
@@ -50,7 +50,7 @@ class AsPublished:
             yield from ((name, self._source.as_stored(name)) for name in self._unused)
 
     def _renamed(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """One module's at a time, since several tensors may have been cut from one."""
+        """Undo transformers' conversions, a module at a time, as it may have split a tensor."""
         from transformers.core_model_loading import revert_weight_conversion
 
         prefix = f"{self._model.base_model_prefix}."
@@ -63,7 +63,7 @@ class AsPublished:
                 yield name.removeprefix(prefix) if is_bare else name, tensor
 
     def _only_in_source(self) -> list[str]:
-        """Never one that the model has under another name, which would undo the training."""
+        """The source's tensors to copy. A renamed one is not, as that would undo its training."""
         held = self._model.state_dict()
         tied = dict(self._renamed(x for x in held.items() if x[0] not in self._tensors.shapes))
         others = sorted(self._stored.keys() - self.shapes.keys() - tied.keys())

@@ -12,7 +12,7 @@ from paceline.runtime.world import World
 
 
 class Assembly:
-    """Every rank makes one from the slices that it answers for, and iterates over it.
+    """Every rank makes one from its own slices, without replicas, and iterates over it.
 
     Rank 0 gets each whole tensor, in fp32 and in order of name. The others get nothing.
     """

@@ -28,7 +28,7 @@ __all__ = ["Checkpointer", "Saved"]
 
 
 class Checkpointer:
-    """Saves a model, its optimiser and any `others` to a folder or a URL, and loads them back.
+    """Saves a model, its optimizer and any `others` to a folder or a URL, and loads them back.
 
     All ranks make one and call it together. A DTensor is saved from its shards, and loads under
     any other sharding. A plain tensor is taken to be the same on all ranks that have it, and
@@ -60,18 +60,18 @@ class Checkpointer:
         )
 
     def load(self) -> int:
-        """Load the newest sound checkpoint and give its step, or 0 if none was ever saved."""
+        """Load the newest valid checkpoint and return its step, or 0 if none was ever saved."""
         self.wait()
         held = {*chain(*self._series.world.gather([*map(format.weight_name, self._entries())]))}
         return self._series.load(lambda checkpoint: self._load(checkpoint, held)) or 0
 
     def save(self, step: int) -> Future[Saved]:
-        """Start to save this step in the background, and give a future of the result.
+        """Start to save this step in the background, and return a future of the result.
 
-        It first waits for the save before. If that failed, this raises its error.
+        It first waits for the previous save. If that failed, this raises its error.
 
         Parameters and moments are copied while the next step computes, and `optimizer.step` waits
-        for that. Without an optimiser, this waits itself.
+        for that. Without an optimizer, this waits itself.
         """
         start, entries = time.perf_counter(), self._entries()
         tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
@@ -95,19 +95,19 @@ class Checkpointer:
     def wait_for_snapshot(self) -> None:
         """Wait until the save in flight has copied the tensors.
 
-        Call this before changing a parameter by other means than the optimiser.
+        Call this before changing a parameter by other means than the optimizer.
         """
         self._series.wait_for_snapshot()
 
     def wait(self) -> Saved | None:
-        """Wait until the save in flight is committed and give it, or None if there is none.
+        """Wait until the save in flight is committed and return it, or None if there is none.
 
         A failure on any rank raises `CheckpointError` on all.
         """
         return self._series.wait()
 
     def close(self) -> None:
-        """Wait for the save in flight and let go of the optimiser, as leaving a `with` does."""
+        """Wait for the save in flight and unhook the optimizer, as leaving a `with` does."""
         if self._hook:
             self._hook.remove()
         self.wait()
@@ -126,7 +126,7 @@ class Checkpointer:
         entries = self._model.state_dict(keep_vars=True)
         return {compat.plain_name(name): each for name, each in entries.items()}
 
-    def _optimised(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+    def _optimized_parameters(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
         names = {each: compat.plain_name(name) for name, each in self._model.named_parameters()}
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -135,9 +135,9 @@ class Checkpointer:
                 yield names[parameter], parameter
 
     def _optimizer_state(self, optimizer: Optimizer, parts: list[Part]) -> dict[str, Any]:
-        """Add its tensors to `parts`, and give the rest."""
+        """Add the optimizer's tensors to `parts`, and return the rest of its state."""
         values: dict[str, dict[str, Any]] = {}
-        for name, parameter in self._optimised(optimizer):
+        for name, parameter in self._optimized_parameters(optimizer):
             for key, value in optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor):
                     parts.append(_part(format.moment_name(name, key), value))
@@ -151,7 +151,7 @@ class Checkpointer:
 
     @torch.no_grad()
     def _load(self, checkpoint: Checkpoint, held: set[str]) -> int:
-        """`held` names the weights of all ranks."""
+        """Load one checkpoint. `held` has the names of the weights on all ranks."""
         state, entries, optimizer = checkpoint.state, self._entries(), self._optimizer
         tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
         missing = [name for name in self._others if name not in state.get("others", {})]
@@ -179,12 +179,12 @@ class Checkpointer:
     def _empty_optimizer_state(
         self, optimizer: Optimizer, checkpoint: Checkpoint, parts: list[Part]
     ) -> dict[str, Any]:
-        """A state dict with room for what the checkpoint holds, which is added to `parts`.
+        """An optimizer state dict with tensors for the checkpoint to fill, also added to `parts`.
 
-        It goes by the checkpoint, and takes no dummy step to make the optimiser's state. So live
-        gradients, and parameters that have no state, make no difference.
+        It follows the checkpoint, and takes no dummy step to create the state. So live gradients,
+        and parameters that have no state, make no difference.
         """
-        stored, named = checkpoint.state["optimizer"], dict(self._optimised(optimizer))
+        stored, named = checkpoint.state["optimizer"], dict(self._optimized_parameters(optimizer))
         if stored["kind"] != type(optimizer).__name__:
             raise UserError(f"The optimiser in {checkpoint.name} is {stored['kind']}.")
         if len(stored["groups"]) != len(optimizer.param_groups):
@@ -209,7 +209,7 @@ class Checkpointer:
 
 
 def _loadable(state: dict[str, Any]) -> dict[str, Any]:
-    """Find out now, and not when it is needed, that a state cannot be loaded."""
+    """Round-trip a state, so that one that cannot be loaded fails now and not on resuming."""
 
     def plain(value: Any) -> Any:
         if type(value) is dict:

@@ -1,4 +1,4 @@
-"""Describe a rank's tensors as rectangles of whole ones, so that nothing names a layout."""
+"""Describe a rank's tensors as rectangles of whole tensors, independently of any layout."""
 
 import math
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ class Part:
             yield Chunk(self.name, dtype, self.full_shape, offsets, (*rows.shape,)), rows
 
     def overlap(self, chunk: Chunk) -> tuple[Index, Index] | None:
-        """Where what they share lies in this part's values, and in the chunk's."""
+        """The index of their intersection in this part's values, and in the chunk's."""
         ours, theirs = [], []
         spans = zip(self.offsets, self.values.shape, chunk.offsets, chunk.shape, strict=True)
         for start, size, other_start, other_size in spans:

@@ -27,7 +27,7 @@ from paceline.spec.text_files import read_json_object
 
 @dataclass(frozen=True)
 class Description:
-    """All that a model's folder needs but the weights."""
+    """Everything that an exported model's folder needs, except for the weights."""
 
     base: str
     revision: str | None
@@ -83,7 +83,7 @@ def write_folder(
     dtype: torch.dtype,
     origin: Origin,
 ) -> None:
-    """The folder appears whole or not at all, in the place of any that was there.
+    """Write the folder atomically, replacing any that was there.
 
     Files that the user has added to that one, such as a model card, are kept.
     """
@@ -98,9 +98,8 @@ def write_folder(
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
         if lora.rank and not lora.merge:
-            files["adapter_config.json"] = _write_adapter(
-                partial, tensors, description, lora, origin
-            )
+            adapter_config = _write_adapter(partial, tensors, description, lora, origin)
+            files["adapter_config.json"] = adapter_config
         else:
             files["config.json"] = _write_model(partial, tensors, config, dtype, origin)
         for name, content in files.items():
@@ -128,7 +127,7 @@ def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], li
 def _write_model(
     folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype, origin: Origin
 ) -> bytes:
-    """Write the weights, and give what config.json is to hold."""
+    """Write the weights, and return the content of config.json."""
     dtypes = dict.fromkeys(tensors.shapes, dtype)
     if isinstance(tensors, Merged) and dtype == torch.float32:  # or else rounding was asked for
         dtypes |= tensors.untouched
@@ -143,36 +142,34 @@ def _write_model(
 def _write_adapter(
     folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, origin: Origin
 ) -> bytes:
-    """Write the weights, and give what adapter_config.json is to hold."""
+    """Write the weights, and return the content of adapter_config.json."""
     shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
     values = (tensor for _, tensor in tensors)
     dtypes, base = dict.fromkeys(shapes, torch.float32), AdapterBase(origin.digest, lora.base_bits)
     write_file(folder / ADAPTER_WEIGHTS, shapes, values, dtypes, base.metadata)
     tables = [name.removesuffix(TOKEN_ROWS).split(".")[-1] for name in shapes if TOKEN_ROWS in name]
     new = {name: [*lora.token_rows(description.new_tokens)] for name in tables}
-    return _json(
-        {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": description.base,
-            "revision": description.revision,
-            "r": lora.rank,
-            "lora_alpha": lora.scale * lora.rank,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "target_modules": sorted({name.split(".")[-3] for name in shapes if ".lora_" in name}),
-            **({"trainable_token_indices": new} if new else {}),
-            "inference_mode": True,
-        }
-    )
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": description.base,
+        "revision": description.revision,
+        "r": lora.rank,
+        "lora_alpha": lora.scale * lora.rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({name.split(".")[-3] for name in shapes if ".lora_" in name}),
+        **({"trainable_token_indices": new} if new else {}),
+        "inference_mode": True,
+    }
+    return _json(config)
 
 
 def _with_stop_tokens(source: ModelSource, stop_ids: Collection[int]) -> dict[str, bytes]:
-    """A base model may stop only at the end of a text, and not at the end of a turn."""
+    """Add `stop_ids` to generation_config.json. A base model may not stop at the end of a turn."""
     path = source.folder / "generation_config.json"
-    special = {
-        key: source.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
-    }
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    special = {key: source.config.get(key) for key in keys}
     config = read_json_object(path) if path.is_file() else special
     known = config.get("eos_token_id")
     known = [known] if isinstance(known, int) else known or []

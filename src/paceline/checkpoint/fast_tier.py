@@ -1,7 +1,7 @@
 """A node's own copy of the newest data files that its ranks wrote, in memory or on NVMe.
 
-Whatever is read from it is held against the stored checkpoint's checksums. So it needs no commit
-and no sync, and a copy that is stale, cut short or gone only costs time.
+Whatever is read from it is verified against the stored checkpoint's checksums. So it needs no
+commit and no fsync, and a copy that is stale, truncated or gone only costs time.
 """
 
 import logging
@@ -50,7 +50,7 @@ class FastTier:
 
     def keep_only(self, step: int) -> None:
         for folder in self._path.glob("step-*"):
-            if folder.name < step_folder(step):  # a neighbour may have begun a later one
+            if folder.name < step_folder(step):  # a neighbor may have begun a later one
                 shutil.rmtree(folder, ignore_errors=True)
 
     def clear(self) -> None:

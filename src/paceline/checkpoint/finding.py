@@ -28,7 +28,7 @@ def find_checkpoint(source: str, step: int | str | None = None) -> Checkpoint:
 
 
 def with_checkpoint(source: str, step: int | str | None, use: Callable[[Checkpoint], T]) -> T:
-    """`step` may be "best". Without one, it is the newest that `use` finds no damage in."""
+    """Call `use` on a checkpoint. `step` may be "best"; by default the newest undamaged one."""
     storage, named, run = _series(source)
     try:
         if not (steps := [each for each in newest_first(storage) if named in (None, each)]):
@@ -49,12 +49,8 @@ def with_checkpoint(source: str, step: int | str | None, use: Callable[[Checkpoi
 def _used(storage: Storage, step: int, run: RunFolder | None, use: Callable[[Checkpoint], T]) -> T:
     checkpoint = Checkpoint(storage, step)
     is_shared = run and storage.place != str(run.path / "checkpoints")
-    if (
-        run
-        and is_shared
-        and (state := RunState.of(checkpoint))
-        and state.was_saved_in(storage.place)
-    ):
+    state = RunState.of(checkpoint) if is_shared else None
+    if run and state and state.was_saved_in(storage.place):
         saver, saved = Path(state.settings.output.dir), run.events("checkpoint_saved")
         if saver.resolve() != run.path.resolve() and all(x["step"] != step for x in saved):
             raise UserError(

@@ -97,7 +97,7 @@ def checksum(blocks: Iterable[bytes | memoryview]) -> str:
 def frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     """What `torch.save` puts before and after such a tensor's bytes.
 
-    With these, a tensor goes from its memory to the file with no serialising and no copy. The zip's
+    With these, a tensor goes from its memory to the file with no serializing and no copy. The zip's
     own CRC is left unset; `torch.load` does not check it.
     """
     file = _Outline()
@@ -108,7 +108,7 @@ def frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
 
 
 class _Outline(io.BytesIO):
-    """Notes where `torch.save` skips the data, and leaves no room for it."""
+    """A file that notes where `torch.save` skips the data, and leaves no room for it."""
 
     gap = 0
 
@@ -123,7 +123,7 @@ def dump_state(state: dict[str, Any]) -> bytes:
 
 
 def parse_state(raw: bytes) -> dict[str, Any]:
-    """Takes only tensors and plain values, so that no code runs."""
+    """Load a state with `weights_only`, so that no code runs."""
     return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
 
 
@@ -152,7 +152,7 @@ class TorchMetadata:
 
 
 def _nested(name: str) -> tuple[str, ...]:
-    """The keys that lead to a tensor in the usual state dict of a model and its optimiser."""
+    """The keys that lead to a tensor in the usual state dict of a model and its optimizer."""
     if name.startswith(MOMENTS):
         return ("optimizer", "state", *name.removeprefix(MOMENTS).rsplit(".", 1))
     return tuple(name.split(".", 1))

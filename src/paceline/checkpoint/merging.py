@@ -1,4 +1,4 @@
-"""Fold adapters into the weights that they were trained on, one tensor at a time."""
+"""Merge LoRA adapters into their base model's weights, one tensor at a time."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -20,7 +20,7 @@ class Tensors(Protocol):
 
 
 class Merged:
-    """The base's tensors with the adapters added. A quantized base is rounded alike."""
+    """The base's tensors with the adapters merged. A QLoRA base is quantized as in training."""
 
     def __init__(
         self, adapters: Tensors, base: WeightFiles, digest: str, lora: LoraSettings

@@ -1,6 +1,6 @@
 """Keep two runs from sharing a `checkpoint.dir`, on a disk or in an object store.
 
-The place holds a file that names its run, and that run's events hold the same token.
+The directory has a file that names its run, and that run's events have the same token.
 """
 
 import json
@@ -21,42 +21,34 @@ class Owner(NamedTuple):
     out: str
     host: str | None = None
     token: str | None = None
-    """None for a place of format 1, whose checkpoints alone say where their run was."""
+    """None for a directory of format 1, where only the checkpoints name their run."""
 
 
 def require_own(
     storage: Storage, folder: RunFolder, saved_by: str | None, takes_over: bool
 ) -> None:
-    """A run may move, or begin again in a new folder once its own is lost.
+    """Refuse another run's directory. A run may move, or restart if its folder is lost.
 
-    `saved_by` is the folder that the newest checkpoint names. Only if it `takes_over` may a run
-    have the place of one that is on another machine, and so may still be alive.
+    `saved_by` is the folder that the newest checkpoint names. The owner may still be alive if it
+    is on another machine, so then its directory is taken only with `takes_over`.
     """
     owner = _owner(storage) or Owner(saved_by or str(folder.path))
-    home = Path(storage.place)
-    if (
-        not is_url(storage.place)
-        and home.name == "checkpoints"
-        and RunFolder(home.parent).holds_run
-    ):
+    home, is_local = Path(storage.place), not is_url(storage.place)
+    if is_local and home.name == "checkpoints" and RunFolder(home.parent).holds_run:
         owner = Owner(str(home.parent))
     other = RunFolder(Path(owner.out))
     if other.path.resolve() == folder.path.resolve():
         return
     if other.holds_run and (owner.token is None or owner.token in _tokens(other)):
         raise _taken(storage, owner, "")
-    if (
-        owner.host not in (None, host_name())
-        and owner.token not in _tokens(folder)
-        and not takes_over
-    ):
-        raise _taken(
-            storage, owner, " If that run is no more, --accept-changes goes on with it here."
-        )
+    is_remote = owner.host not in (None, host_name())
+    if is_remote and owner.token not in _tokens(folder) and not takes_over:
+        advice = " If that run is no more, --accept-changes goes on with it here."
+        raise _taken(storage, owner, advice)
 
 
 def claim_place(storage: Storage, folder: RunFolder, takes_over: bool) -> None:
-    """Of two runs that begin at once, one is refused."""
+    """Claim the directory for this run. If two runs start at once, one is refused."""
     before = _owner(storage)
     if before and before.token in _tokens(folder) and before.out == str(folder.path):
         return
@@ -66,11 +58,8 @@ def claim_place(storage: Storage, folder: RunFolder, takes_over: bool) -> None:
     with worded(f"Checkpoints cannot be written to {storage.place}", UserError):
         storage.prepare()
         with suppress(FileExistsError):
-            storage.put(
-                _FILE,
-                json.dumps(own._asdict()).encode(),
-                replaces=storage.get(_FILE) == b"" or before is not None,
-            )
+            replaces = storage.get(_FILE) == b"" or before is not None
+            storage.put(_FILE, json.dumps(own._asdict()).encode(), replaces)
     if (found := _owner(storage)) and found != own:
         raise _taken(storage, found, "")
 

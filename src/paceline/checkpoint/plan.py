@@ -10,7 +10,7 @@ from paceline.spec.errors import CheckpointError
 
 
 def plan_records(holdings: Sequence[Sequence[Chunk]]) -> list[list[Record]]:
-    """For each rank, from the chunks that each holds. Copies go to whichever has least to write."""
+    """Each rank's records, given its chunks. A replicated chunk goes to the least loaded rank."""
     holders: dict[Chunk, list[int]] = defaultdict(list)
     for rank, chunks in enumerate(holdings):
         for chunk in chunks:

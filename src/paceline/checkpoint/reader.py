@@ -23,11 +23,11 @@ _READERS = 4  # hide a network's latency
 
 
 class Damaged(CheckpointError):
-    """The stored bytes are not those that were written. A store that is down is not this."""
+    """The stored bytes are corrupt. A store that is merely down raises another error."""
 
 
 class Checkpoint:
-    """Opening one checks all but the content of its data files."""
+    """One stored checkpoint. Opening it verifies everything but the data files' content."""
 
     def __init__(self, storage: Storage, step: int) -> None:
         self._number, self.name, self._storage = step, storage.name(step), storage

@@ -16,15 +16,15 @@ _MODEL_FILES = "model/"
 
 
 class Progress(DataPosition, frozen=True):
-    """The schedule and the order of the examples are functions of these."""
+    """A run's position. The learning rate and the order of the examples follow from it."""
 
     optimizer_steps: int = 0
-    """Skipped steps do not count."""
+    """The number of updates, which excludes skipped steps."""
     skipped_in_a_row: int = 0
     deferred: tuple[int, ...] = ()
-    """The positions of the prompts that tail batching has put off."""
+    """The positions of the prompts that tail batching has deferred."""
     best: tuple[int, float] | None = None
-    """The step with the best held-out figure, and that as a loss."""
+    """(step, loss) of the best held-out result. A reward is negated."""
 
     def forked(self, examples: int) -> "Progress":
         own = {"examples": examples, "best": None, "skipped_in_a_row": 0}
@@ -35,11 +35,11 @@ class RunState(BaseModel, frozen=True):
     progress: Progress
     settings: RunSettings
     digests: dict[str, str]
-    """Of the inputs that are not stored: the `data`, `weights` that are read again, `rewards`."""
+    """Hashes of the inputs that are not stored: `data`, `weights` and `rewards`."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunState | None":
-        """None for a checkpoint of someone's own training loop."""
+        """The checkpoint's run state, or None if it is from the user's own training loop."""
         stored = checkpoint.state.get("run")
         return None if stored is None else cls.model_validate(stored)
 
@@ -53,7 +53,7 @@ class RunState(BaseModel, frozen=True):
 
 
 def attached(description: Description) -> dict[str, bytes]:
-    """The files that let a checkpoint be exported with nothing else at hand."""
+    """The model's config and tokenizer files, which let a checkpoint be exported by itself."""
     return {_MODEL_FILES + name: content for name, content in description.files.items()}
 
 

@@ -1,4 +1,4 @@
-"""A series of checkpoints: save behind the training, prune, and load the newest that is sound."""
+"""A series of checkpoints: save asynchronously, prune, and load the newest that is valid."""
 
 import dataclasses
 import logging
@@ -35,17 +35,17 @@ class Saved:
 
     step: int
     place: str
-    """Its folder or URL."""
+    """The checkpoint's folder or URL."""
     stall_s: float
-    """How long training stood still: in `save`, and waiting for the snapshot."""
+    """How long training was blocked: in `save`, and waiting for the snapshot."""
     write_s: float
-    """From the call to the commit."""
+    """The time from the call to the commit."""
     cpu_s: float
     """The processor time that the background thread took."""
 
 
 class NoneSound(CheckpointError):
-    """There were checkpoints, but all were damaged, and loading them spoilt the tensors."""
+    """Every checkpoint was damaged, and trying to load them has overwritten the tensors."""
 
 
 def expired(steps: Sequence[int], keep: int, keep_every: int | None) -> list[int]:
@@ -53,7 +53,7 @@ def expired(steps: Sequence[int], keep: int, keep_every: int | None) -> list[int
 
 
 class Series:
-    """All ranks call each method together, but for `wait_for_snapshot`."""
+    """Every method is a collective, except `wait_for_snapshot`."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Series:
         self._save: _Save | None = None
         self._is_swept = False
         self.is_needed: Callable[[int], bool] = lambda step: False
-        """Whether a step that has expired must stay for now. The writer's thread asks."""
+        """Whether an expired step must be kept for now. It is called on the writer's thread."""
         self.world.agree_on_first(self._prepare)
         self._steps = self.world.agree_on_first(lambda: newest_first(self._storage))
 
@@ -82,7 +82,7 @@ class Series:
         read: Callable[[Checkpoint], T],
         on_damage: Callable[[int, str], None] = lambda step, text: logger.warning("%s", text),
     ) -> T | None:
-        """`read` the newest checkpoint, and the one before it for as long as they are damaged."""
+        """Call `read` on the newest checkpoint, falling back to older ones if it is damaged."""
         self.wait()
         self._steps = self.world.agree_on_first(lambda: newest_first(self._storage))
         world, storage, had_any = self.world, self._storage, bool(self._steps)
@@ -133,7 +133,7 @@ class Series:
         return save.outcome
 
     def wait_for_snapshot(self) -> float:
-        """Wait until the parts may change, and give the seconds that this took."""
+        """Wait until the parts may change, and return the seconds that this took."""
         return self._save.wait_for_release() if self._save else 0.0
 
     def wait(self) -> Saved | None:
@@ -146,14 +146,14 @@ class Series:
         return save.outcome.result()
 
     def sweep(self) -> None:
-        """Clear away unfinished checkpoints, once. A reader must not, as a writer may be live."""
+        """Remove unfinished checkpoints, once. A reader must not, as a writer may be running."""
         if not self._is_swept:
             self.world.agree_on_first(self._sweep)
         self._is_swept = True
 
     @property
     def steps(self) -> list[int]:
-        """Those that are committed, as rank 0 has them."""
+        """The committed steps, as rank 0 sees them."""
         return [*self._steps]
 
     def drop_after(self, step: int) -> None:

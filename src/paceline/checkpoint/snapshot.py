@@ -14,7 +14,7 @@ _SHARE_OF_FREE_MEMORY = 0.7
 
 
 class Snapshot:
-    """Buffers for tensors like these."""
+    """Host buffers for a copy of some tensors."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._buffers = HostBuffers(tensors)

@@ -1,4 +1,4 @@
-"""The places that hold a series of checkpoints. In each, a checkpoint is whole or is not there."""
+"""Storage for a series of checkpoints, on a disk or in an object store. Commits are atomic."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ def is_url(place: str) -> bool:
 
 
 def place_name(place: str) -> str:
-    """The same however it is spelt."""
+    """A normalized name for a path or URL, without credentials."""
     text = without_credentials(place).removeprefix("file://")
     return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().resolve())
 
@@ -61,34 +61,34 @@ class Storage(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Make sure that it can be written."""
+        """Create the storage, and check that it can be written."""
 
     @abstractmethod
     def get(self, file: str) -> bytes | None:
-        """A small file beside the steps, if it is there."""
+        """Read a small file beside the steps, or return None if it is missing."""
 
     @abstractmethod
     def put(self, file: str, content: bytes, replaces: bool) -> None:
-        """Unless it `replaces` one that is there, that raises `FileExistsError`."""
+        """Write a small file. Unless it `replaces`, an existing one raises `FileExistsError`."""
 
     @abstractmethod
     def sweep(self) -> None:
-        """Clear away what killed writers left."""
+        """Remove the uncommitted steps that killed writers left."""
 
     @abstractmethod
     def steps(self) -> list[int]:
-        """Those that are committed, the oldest first."""
+        """The committed steps, oldest first."""
 
     @abstractmethod
     def write(self, step: int, file: str, blocks: Blocks) -> None:
-        """Durably, as part of a step that is not yet committed."""
+        """Durably write a file of a step that is not yet committed."""
 
     @abstractmethod
     def commit(self, step: int, manifest: bytes) -> None: ...
 
     @abstractmethod
     def sizes(self, step: int) -> dict[str, int]:
-        """Of a step's files, whether or not it is committed."""
+        """The sizes of a step's files by name, whether or not it is committed."""
 
     @abstractmethod
     def read(self, step: int, file: str, start: int, into: Sequence[memoryview]) -> None:
@@ -174,7 +174,7 @@ class Folder(Storage):
 
 
 class LoneFolder(Folder):
-    """One checkpoint under any name, to be read."""
+    """A single checkpoint in a folder of any name, for reading."""
 
     def name(self, step: int) -> str:
         return self.place
@@ -187,7 +187,7 @@ class LoneFolder(Folder):
 
 
 class ObjectStore(Storage):
-    """S3 and its kin cannot rename, but an object appears whole. So the manifest is the commit."""
+    """Object stores cannot rename, but write objects atomically. The manifest is the commit."""
 
     _SET_ASIDE = "damaged.json"
 
@@ -275,7 +275,7 @@ def sync_folder(path: str | Path) -> None:
 
 
 def _start_writeback(descriptor: int) -> None:
-    """Have the disk work while the rest is still being copied, and not only at the sync."""
+    """Start the disk's writeback now, so that it overlaps with copying the rest."""
     if sys.platform == "linux":
         whole_file = (ctypes.c_int64(0), ctypes.c_int64(0))
         ctypes.CDLL(None).sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)

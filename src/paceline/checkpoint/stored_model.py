@@ -28,7 +28,7 @@ from paceline.spec.settings.sections import LoraSettings, Precision, RunSettings
 def export_checkpoint(
     checkpoint: Checkpoint, folder: Path, model: str | None, merge: bool, dtype: Precision | None
 ) -> None:
-    """`model` stands in for the run's first model, or describes one that Paceline did not train."""
+    """Export to `folder`. `model` replaces the run's base, or describes a user's own model."""
     tensors: Tensors = _Stored(checkpoint)
     state = RunState.of(checkpoint)
     lora = state.settings.lora if state else LoraSettings()
@@ -50,7 +50,7 @@ def export_checkpoint(
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
     elif not (is_native(config) or settings.model.from_scratch):
-        files = _source_files(*base, digest, is_needed=bool(model) or _promises_more(config))
+        files = _source_files(*base, digest, is_needed=bool(model) or _has_mtp_layers(config))
     assert settings.output.dtype != "auto"
     description = Description(*base, described, _new_ids(described, settings.model.new_tokens))
     trained = {x for x in tensors.shapes if format.moment_name(x, "exp_avg") in checkpoint.tensors}
@@ -61,7 +61,7 @@ def export_checkpoint(
 def _source_files(
     name: str, revision: str | None, digest: str | None, is_needed: bool
 ) -> WeightFiles | None:
-    """Those that a run on transformers' modules started from, if they are still to be had."""
+    """The source weights of a run on transformers' modules, if they are still available."""
     try:
         files = WeightFiles(locate_model(name, revision, weights=True))
         if digest not in (None, files.digest()):
@@ -76,23 +76,16 @@ def _source_files(
     return files
 
 
-def _promises_more(config: Mapping[str, Any]) -> bool:
-    """Whether it has layers for predicting several tokens, which no checkpoint holds."""
+def _has_mtp_layers(config: Mapping[str, Any]) -> bool:
+    """Whether the config has multi-token prediction layers, which no checkpoint holds."""
     flat = {**config, **(config.get("text_config") or {})}
     return any(x for key, x in flat.items() if re.fullmatch(r"\w*(nextn|mtp)\w*layers", key))
 
 
 def open_base(settings: RunSettings, name: str, revision: str | None) -> ModelSource:
-    """An adapter's, with the run's changes but for the template, whose file may be gone."""
-    values: dict[str, object] = {
-        "name": name,
-        "revision": revision,
-        "chat_template": None,
-        "template_args": {},
-    }
-    return open_model(
-        override(settings, {f"model.{k}": x for k, x in values.items()}), weights=True
-    )
+    """Open an adapter's base with the run's changes, except the template, which may be gone."""
+    values = {"model.name": name, "model.revision": revision, "model.chat_template": None}
+    return open_model(override(settings, {**values, "model.template_args": {}}), weights=True)
 
 
 def _new_ids(files: Mapping[str, bytes], tokens: Sequence[str]) -> range:

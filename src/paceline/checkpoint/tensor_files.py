@@ -54,11 +54,8 @@ def write_file(
     offset = 0
     for name, shape in shapes.items():
         end = offset + math.prod(shape) * dtypes[name].itemsize
-        entries[name] = {
-            "dtype": _DTYPE_NAMES[dtypes[name]],
-            "shape": shape,
-            "data_offsets": [offset, end],
-        }
+        dtype = _DTYPE_NAMES[dtypes[name]]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)  # aligns the data

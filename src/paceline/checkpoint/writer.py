@@ -25,7 +25,7 @@ class Writer:
         """What this rank writes, in order."""
 
     def plan(self, held: list[Chunk]) -> bool:
-        """Whether a new plan was needed, which is only if a rank holds other chunks than before."""
+        """Plan the writes if any rank's chunks have changed, and return whether they had."""
         world = self._world
         if not any(world.gather(held != self._held)):
             return False
@@ -35,7 +35,7 @@ class Writer:
         return True
 
     def write(self, step: int, tensors: Sequence[Tensor]) -> list[str]:
-        """Write this rank's file from the values of its records, and give their checksums."""
+        """Write this rank's file from the values of its records, and return their checksums."""
         checksums: list[str] = []
 
         def blocks() -> Iterator[bytes | memoryview]:
@@ -80,7 +80,7 @@ class Writer:
 
 
 class _Contents:
-    """What follows from the plan alone, and so is worked out once."""
+    """The index, metadata and file sizes, which depend only on the plan and so are cached."""
 
     def __init__(self, plan: Sequence[Sequence[Record]]) -> None:
         records = [*chain(*plan)]

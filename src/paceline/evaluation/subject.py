@@ -34,7 +34,7 @@ class Subject:
 
     @classmethod
     def find(cls, settings: RunSettings, step: int | str | None) -> "Subject":
-        """A run's checkpoint is preferred to its exported model, which may have been rounded."""
+        """Find the model. A run's checkpoint is preferred to its export, which may be rounded."""
         name = settings.model.name
         try:
             return cls._stored(settings, find_checkpoint(name, step))
@@ -67,12 +67,9 @@ class Subject:
                 values[f"data.{key}"] = getattr(run.data, key)
         described = folder_of(files, settings.data)
         if not run.lora.rank:
-            values |= {
-                "model.name": str(described),
-                "model.from_scratch": True,
-                "model.new_tokens": (),
-            }
-            return cls(override(settings, values | {"model.revision": None}), checkpoint)
+            values |= {"model.name": str(described), "model.revision": None}
+            values |= {"model.from_scratch": True, "model.new_tokens": ()}
+            return cls(override(settings, values), checkpoint)
         if not (run.model.revision or Path(run.model.name).is_dir()):
             raise UserError(
                 f"The adapter's base, {run.model.name}, is gone. If it has moved, evaluate what "

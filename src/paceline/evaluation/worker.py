@@ -32,7 +32,7 @@ class EvalResult:
 
     model: str
     step: int | None
-    """The checkpoint's, if one was evaluated."""
+    """The checkpoint's step, if a checkpoint was evaluated."""
     examples: int
     tokens: int
     targets: int
@@ -45,16 +45,20 @@ class EvalResult:
 
 
 def work(
-    settings: RunSettings, step: int | str | None, folder: RunFolder, world: World, heart: Heartbeat
+    settings: RunSettings,
+    step: int | str | None,
+    folder: RunFolder,
+    world: World,
+    heartbeat: Heartbeat,
 ) -> None:
-    """One of the workers that a launcher starts. The result goes among the folder's events."""
-    result = evaluate(settings, step, world, heart)
+    """The entry point of an evaluation worker. The result is recorded as an event."""
+    result = evaluate(settings, step, world, heartbeat)
     if world.rank == 0:
         folder.record_event("finished", result=dataclasses.asdict(result))
 
 
 def evaluate(
-    settings: RunSettings, step: int | str | None, world: World, heart: Heartbeat
+    settings: RunSettings, step: int | str | None, world: World, heartbeat: Heartbeat
 ) -> EvalResult:
     subject = world.agree(lambda: Subject.find(settings, step))
     if len({*world.gather(subject.checkpoint and subject.checkpoint.step)}) > 1:
@@ -72,7 +76,7 @@ def evaluate(
     batches = _batches(data, world)
     if data.datasets.held_out_size:
         batches = data.datasets.held_out(data.sampler.batch_size)
-    found = losses_on(module, batches, partial(heart.expect, 1, PATIENCE_S))
+    found = losses_on(module, batches, partial(heartbeat.expect, 1, PATIENCE_S))
     if not math.isfinite(found.loss):
         raise RunError(
             f"The loss of {settings.model.name} is {found.loss}. Its weights may have diverged."
@@ -84,12 +88,12 @@ def evaluate(
 
 
 def _batches(data: DataLoader, world: World) -> Iterator[tuple[str, list[Example]]]:
-    said = time.monotonic()
+    logged_at = time.monotonic()
     for step in range(1, data.sampler.steps + 1):
         examples, start = data.step(step), 0
         for name, count in (data.sampler.counts(step) or {"": len(examples)}).items():
             if count:
                 yield name, examples[start : (start := start + count)]
-        if world.rank == 0 and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+        if world.rank == 0 and time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES:
             logger.info("batch %d/%d", step, data.sampler.steps)
-            said = time.monotonic()
+            logged_at = time.monotonic()

@@ -1,1 +1,1 @@
-"""Batched generation on the decoder that is trained."""
+"""The inference engine: batched generation on the same decoder that is trained."""

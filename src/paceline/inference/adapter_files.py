@@ -26,12 +26,12 @@ _KNOWN = re.compile(
     r"|ensure_weight_tying|megatron_core|qalora_group_size|eva_config|runtime_config"
     r"|unsloth_fixed"
 )
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _numbers = count()
 
 
 class TokenRows(NamedTuple):
-    """Rows of the embedding or of the output layer, which take the place of the base's."""
+    """Rows of the embedding or the LM head that replace the base model's."""
 
     tensor: str
     ids: tuple[int, ...]
@@ -39,22 +39,22 @@ class TokenRows(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """Each opening is another adapter, so a file that is replaced shares no cache with its past."""
+    """An opened adapter. Each has a new `number`, so a replaced file shares no KV cache."""
 
     number: int
     path: Path
     changed_ns: int
     layers: Mapping[str, tuple[str, str, float]] = field(compare=False)
-    """By the name of the weight that each adds to: the names of its A and B, and its scale."""
+    """By the name of the base weight: the names of its A and B tensors, and its scale."""
     rows: Mapping[str, TokenRows] = field(compare=False)
-    """By the name of the table."""
+    """The trained token rows, by the name of their table."""
     cost: float = field(compare=False)
-    """What a token costs with it, as a multiple of what one costs without."""
+    """The cost of a token with this adapter, relative to one without."""
 
 
 def open_adapter(folder: Path, spec: ModelSpec) -> AdapterFile:
     config, path = read_json_object(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS
-    _require_plain(folder, config)
+    _require_supported(folder, config)
     try:
         with safe_open(path, "pt") as file:
             stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -75,16 +75,16 @@ def open_adapter(folder: Path, spec: ModelSpec) -> AdapterFile:
             raise UserError(f"{name} of {folder} does not fit this model. Is it for another base?")
         divisor = math.sqrt(rank) if config.get("use_rslora") else rank
         layers[weight] = (a, b, config["lora_alpha"] / divisor)
-    _require_whole(folder, config, matrices, layers)
+    _require_complete(folder, config, matrices, layers)
     cost = 1 + sum(map(math.prod, stored.values())) / sum(map(math.prod, matrices.values()))
     return AdapterFile(next(_numbers), path, path.stat().st_mtime_ns, layers, rows, cost)
 
 
-def _require_plain(folder: Path, config: Mapping[str, Any]) -> None:
+def _require_supported(folder: Path, config: Mapping[str, Any]) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise UserError(f"{folder} is not a LoRA adapter.")
     used = [f"{key} = {x!r:.60}" for key, x in config.items() if x and not _KNOWN.fullmatch(key)]
-    if (start := config.get("init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
+    if (start := config.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
         used.insert(0, f"init_lora_weights = {start!r}")
     if config.get("bias", "none") != "none":
         used.append("bias")
@@ -116,10 +116,10 @@ def _token_rows(
     return rows
 
 
-def _require_whole(
+def _require_complete(
     folder: Path, config: Mapping[str, Any], matrices: Collection[str], found: Collection[str]
 ) -> None:
-    """A trainer that shards its weights may have saved only some of them, or none."""
+    """Refuse an adapter that lacks a target layer, as a sharded trainer's may."""
     try:
         missing = [
             x for x in matrices if x not in found and _is_target(config, x[: -len(".weight")])
@@ -137,7 +137,7 @@ def _require_whole(
 
 
 def _is_target(config: Mapping[str, Any], module: str) -> bool:
-    """As PEFT decides: text is a pattern for the whole name, and a list is of its endings."""
+    """Match as PEFT does: a string is a regex for the whole name, and a list has suffixes."""
 
     def is_named(names: str | Collection[str]) -> bool:
         if isinstance(names, str):

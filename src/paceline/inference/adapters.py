@@ -1,4 +1,4 @@
-"""Load adapters beside the running batch."""
+"""Load LoRA adapters in the background, while batches run."""
 
 from collections.abc import Collection, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,11 +15,11 @@ from paceline.runtime.backend import backend_of
 from paceline.spec.errors import UserError
 
 MOST_IDLE = 16
-"""Adapters that stay loaded while no request uses them."""
+"""The most adapters that stay loaded while no request uses them."""
 
 
 class Factors(NamedTuple):
-    """For a layer, or several that are merged. Its result gains `x @ a @ b`."""
+    """The LoRA matrices of one linear layer, which may be merged. It adds `x @ a @ b`."""
 
     a: Tensor
     b: Tensor
@@ -31,7 +31,7 @@ LayerFactors = dict[Linear, Factors]
 class Weights(NamedTuple):
     factors: LayerFactors
     rows: dict[str, Tensor]
-    """The (tokens, hidden) of each of `AdapterFile.rows`."""
+    """The trained rows (tokens, hidden) for each entry of `AdapterFile.rows`."""
 
 
 class _Copies(NamedTuple):
@@ -40,7 +40,7 @@ class _Copies(NamedTuple):
 
 
 class AdapterCache:
-    """This rank's slices of the adapters that are in use, and of some that were."""
+    """An LRU cache of this rank's shards of LoRA adapters."""
 
     def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]
@@ -51,7 +51,7 @@ class AdapterCache:
         """Least recently used first."""
 
     def fetch(self, adapter: AdapterFile) -> Future[Weights]:
-        """Begin to load it, if that has not begun. It can be used once this is done."""
+        """Start loading the adapter, if need be. It can be used once the future is done."""
         if (copies := self._loaded.pop(adapter, None)) is None:
             host = self._reader.submit(self._read, adapter)
             copies = _Copies(host, self._mover.submit(lambda: self.move(host.result())))
@@ -59,7 +59,7 @@ class AdapterCache:
         return copies.host
 
     def weights(self, adapter: AdapterFile) -> Weights:
-        """The host's copy, until the device has its own."""
+        """The adapter's weights on the device, or on the host until that copy is done."""
         host, device = self.fetch(adapter), self._loaded[adapter].device
         return device.result() if device.done() and not device.exception() else host.result()
 
@@ -71,7 +71,7 @@ class AdapterCache:
         self._loaded.pop(adapter, None)
 
     def move(self, weights: Weights) -> Weights:
-        with self._stream.in_use():  # such a copy returns when it is done
+        with self._stream.in_use():  # a copy from pageable memory blocks until it is done
             factors = {
                 layer: Factors(*(x.to(self._device) for x in each))
                 for layer, each in weights.factors.items()
@@ -99,16 +99,18 @@ class AdapterCache:
         return Weights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
 
     def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
-        """Merged layers share one product, with zeros where a rank is not a layer's own."""
-        downs, ups = [], []
+        """One layer's LoRA matrices. For merged layers, A is stacked and B is block-diagonal."""
+        a_parts, b_parts = [], []
         for shard in layer.slices["weight"]:
             rows, columns = shard.index
             if shard.name in adapter.layers:
                 a, b, scale = adapter.layers[shard.name]
-                downs.append(file.get_slice(a)[:, columns].float())
-                ups.append(file.get_slice(b)[rows].float().T * scale)
+                a_parts.append(file.get_slice(a)[:, columns].float())
+                b_parts.append(file.get_slice(b)[rows].float().T * scale)
             else:
-                ups.append(torch.zeros(0, shard.shape[0]))
-        if not downs:
+                b_parts.append(torch.zeros(0, shard.shape[0]))
+        if not a_parts:
             return None
-        return Factors(torch.cat(downs).to(self._dtype).T, torch.block_diag(*ups).to(self._dtype))
+        return Factors(
+            torch.cat(a_parts).to(self._dtype).T, torch.block_diag(*b_parts).to(self._dtype)
+        )

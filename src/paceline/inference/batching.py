@@ -21,7 +21,7 @@ _ADAPTER_WAIT_S = 0.005
 
 
 class Batching:
-    """The part of an engine that works on tokens. Reinforcement learning samples with it too."""
+    """The engine's core loop, on token ids. RL samples with it too."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Batching:
         batches_kept: int = 4,
         call: Callable[..., Any] | None = None,
     ) -> None:
-        """This sizes the cache, and the caller makes it. `call` reaches every rank's runner."""
+        """Size the KV cache, which the caller allocates. `call` runs a method on every rank."""
         self._runner = runner
         self._call = call or (lambda method, *arguments: method(runner, *arguments))
         is_gpu, free_bytes = backend_of(runner.device).kind == "gpu", self._call(Runner.free_bytes)
@@ -56,15 +56,12 @@ class Batching:
         return [each.completion for each in request]
 
     def step(self) -> list[Completion]:
-        """Run one batch, and give the completions that have grown or ended."""
+        """Run one batch, and return the completions that have grown or ended."""
         sequences, batch = self.scheduler.schedule()
-        changed = self._end_those_that_cannot_load()
+        changed = self._fail_unloadable()
         if not sequences:
-            loads = [
-                self._runner.adapters.fetch(x.adapter)
-                for x in self.scheduler.waiting
-                if isinstance(x.adapter, AdapterFile)
-            ]
+            waiting = (x.adapter for x in self.scheduler.waiting)
+            loads = [self._runner.adapters.fetch(x) for x in waiting if isinstance(x, AdapterFile)]
             wait(loads[:1], _ADAPTER_WAIT_S)
             return changed
         try:
@@ -73,11 +70,8 @@ class Batching:
             self.scheduler.forget()
             raise
         self.scheduler.commit(sequences, batch)
-        due = [
-            self._progress[x]
-            for x, segment in zip(sequences, batch.segments, strict=True)
-            if segment.is_last
-        ]
+        pairs = zip(sequences, batch.segments, strict=True)
+        due = [self._progress[x] for x, segment in pairs if segment.is_last]
         choices = sample(logits, [each.draw() for each in due]) if due else []
         for progress, choice in zip(due, choices, strict=True):
             progress.take(choice)
@@ -89,26 +83,26 @@ class Batching:
         chosen = set(completions)
         self._end([x for x in self._progress.values() if x.completion in chosen], "cancelled")
 
-    def _end_those_that_cannot_load(self) -> list[Completion]:
+    def _fail_unloadable(self) -> list[Completion]:
         ended = []
         while self._failed:
             adapter, error = self._failed.popitem()
             self._runner.adapters.drop(adapter)
-            doomed = [self._progress[x] for x in self.scheduler.waiting if x.adapter == adapter]
-            self._end(doomed, "error", error)
-            ended += [each.completion for each in doomed]
+            failed = [self._progress[x] for x in self.scheduler.waiting if x.adapter == adapter]
+            self._end(failed, "error", error)
+            ended += [each.completion for each in failed]
         return ended
 
-    def _end(self, some: list[Progress], reason: Ending, error: str | None = None) -> None:
-        for each in some:
+    def _end(self, requests: list[Progress], reason: Ending, error: str | None = None) -> None:
+        for each in requests:
             each.end(reason, error)
-        self._retire(some)
+        self._retire(requests)
 
-    def _retire(self, some: list[Progress]) -> None:
-        for each in some:
+    def _retire(self, requests: list[Progress]) -> None:
+        for each in requests:
             self.scheduler.remove(each.sequence)
             del self._progress[each.sequence]
-        if any(each.sequence.adapter for each in some):
+        if any(each.sequence.adapter for each in requests):
             self._call(Runner.trim_adapters, {each.adapter for each in self._progress})
 
 

@@ -1,4 +1,4 @@
-"""One completion, and what it takes to go on with it."""
+"""A completion, and the engine's state for generating it."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,19 +18,19 @@ Ending = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(eq=False)
 class Completion:
-    """What a prompt has been continued with. It grows until it has a `finish_reason`."""
+    """The text that was generated for a prompt. It grows until it has a `finish_reason`."""
 
     prompt: list[int]
     """The prompt's token ids."""
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    """The ids that were drawn, with any stop token, which `text` is without."""
+    """The sampled token ids. They include any stop token, which `text` does not."""
     logprobs: list[float] = field(default_factory=list)
-    """Each token's log-probability under the model as it is."""
+    """Each token's log-probability under the model's raw logits."""
     sampling_logprobs: list[float] = field(default_factory=list)
-    """The same after the temperature, the truncation and any schema."""
+    """Each token's log-probability after the temperature, top-k, top-p and any schema."""
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    """At each place, the likeliest ids and their log-probabilities, if `Sampling` asks."""
+    """At each position, the likeliest ids and their log-probabilities, if `Sampling` asks."""
     cached_tokens: int = 0
     """How many of the prompt's tokens were in the cache already."""
     finish_reason: Ending | None = None
@@ -46,7 +46,7 @@ class Progress:
     sequence: Sequence
     sampling: Sampling
     seed: tuple[int, int]
-    """The request's, and which of its completions this is."""
+    """The request's seed, and this completion's index among its `n`."""
     most_tokens: int
     vocabulary: Vocabulary
     stream: TextStream
@@ -66,9 +66,8 @@ class Progress:
     ) -> "Progress":
         sequence = Sequence(list(prompt), adapter, adapter.cost if adapter else 1)
         stream = TextStream(vocabulary.tokenizer.backend, [] if is_reply else prompt, sampling.stop)
-        return cls(
-            Completion(prompt), sequence, sampling, seed, most_tokens, vocabulary, stream, grammar
-        )
+        completion = Completion(prompt)
+        return cls(completion, sequence, sampling, seed, most_tokens, vocabulary, stream, grammar)
 
     def draw(self) -> Draw:
         number = sampling.uniform(*self.seed, len(self.completion.tokens))

@@ -42,7 +42,7 @@ class _Model(NamedTuple):
 class Engine(Batching):
     """Generates from a model, with continuous batching over a paged cache.
 
-    `generate` runs prompts to their end, while `submit` and `step` give tokens as they come. Use it
+    `generate` runs prompts to their end, while `submit` and `step` stream their tokens. Use it
     from one thread, and `close` it or make it in a `with` block.
     """
 
@@ -52,9 +52,9 @@ class Engine(Batching):
         settings: EngineSettings | None = None,
         adapters: Mapping[str, _Path] | None = None,
     ) -> None:
-        """Load a Hub name, a model folder or a run folder. An adapter's folder brings its base.
+        """Load a Hub name, a model folder or a run folder. An adapter's base is loaded too.
 
-        `adapters` are added by their names. For those of QLoRA, the base is rounded as it was then.
+        `adapters` maps names to LoRA adapters. For QLoRA, the base is quantized as in training.
         """
         settings, device = settings or EngineSettings(), local_device()
         require_gpus(settings.devices)
@@ -75,7 +75,7 @@ class Engine(Batching):
         require_fit(spec, settings, precision)
         self._base = self._weights = base
         self._models: dict[str | None, _Model] = {}
-        """By the name of the adapter."""
+        """The adapters by name. None is the engine's own model."""
         self._models[None] = self._open(adapter, base)
         for name, each in named.items():
             self._models[name] = self._open(each, base)
@@ -90,32 +90,31 @@ class Engine(Batching):
 
     @property
     def adapters(self) -> list[str]:
-        """The names of those that have been added."""
+        """The names of the adapters that have been added."""
         return [name for name in self._models if name is not None]
 
     def vocabulary(self, adapter: str | None = None) -> Vocabulary:
         return self._models[adapter].vocabulary
 
     def add_adapter(self, name: str, adapter: _Path) -> None:
-        """Offer a LoRA adapter under this name, from a Hub name, a PEFT folder or a run folder.
+        """Register a LoRA adapter under this name, from a Hub name, a PEFT folder or a run folder.
 
-        It is checked now, and loaded when a request asks for it. It takes the place of any of that
-        name, which the requests under way still keep.
+        It is checked now, and loaded when a request asks for it. It replaces any adapter of that
+        name, but running requests keep the old one.
         """
         self._models[name] = self._open(locate_adapter(os.fspath(adapter)), self._weights)
 
     def replace_weights(self, weights: _Path | Mapping[str, Tensor]) -> None:
         """Load a model with the same config, or some tensors by their Hugging Face names.
 
-        An adapter's folder brings its base. The cache is emptied. Completions under way go on with
+        An adapter's base is loaded too. The KV cache is emptied. Running completions continue with
         the new weights, and the adapter that they began with.
         """
         if isinstance(weights, Mapping):
             shapes = {name: each.shape for name, each in self._spec.params.items()}
             is_tied = self._spec.tied_embeddings and "model.embed_tokens.weight" in weights
-            given = {
-                k: x.detach() for k, x in weights.items() if not (is_tied and k == "lm_head.weight")
-            }
+            skipped = "lm_head.weight" if is_tied else None
+            given = {name: x.detach() for name, x in weights.items() if name != skipped}
             if unfit := [name for name, each in given.items() if shapes.get(name) != each.shape]:
                 raise UserError(
                     f"The model has no tensor {unfit[0]} of that shape. Nothing was changed."
@@ -134,7 +133,7 @@ class Engine(Batching):
         sampling: Sampling | None = None,
         adapter: str | None = None,
     ) -> list[list[Completion]]:
-        """Give each prompt's `n` finished completions. A prompt is text, token ids or messages."""
+        """Return `n` finished completions for each prompt: text, token ids or messages."""
         if isinstance(prompts, str) or is_chat(listed := list[Any](prompts)):
             raise UserError("generate takes a list of prompts, so put this one in a list.")
         requests = [self.prepare(each, sampling, adapter) for each in listed]
@@ -150,7 +149,7 @@ class Engine(Batching):
     def submit(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[Completion]:
-        """Queue a prompt and give its `n` completions, which grow as `step` is called."""
+        """Queue a prompt and return its `n` completions, which grow as `step` is called."""
         return self.start(self.prepare(prompt, sampling, adapter))
 
     def close(self) -> None:
@@ -166,44 +165,35 @@ class Engine(Batching):
     def prepare(
         self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
     ) -> list[Progress]:
-        """The half of `submit` that checks and tokenises, which another thread may do."""
-        sampling, most = sampling or Sampling(), self.sizes.max_len
+        """Validate and tokenize a request: the part of `submit` that another thread may do."""
+        sampling, max_len = sampling or Sampling(), self.sizes.max_len
         if adapter not in self._models:
             hint = suggest(adapter or "", self.adapters) if self.adapters else ""
-            raise BadRequest(
-                f"There is no adapter {adapter!r}. {hint}".strip(), "model", "model_not_found"
-            )
+            message = f"There is no adapter {adapter!r}. {hint}".strip()
+            raise BadRequest(message, "model", "model_not_found")
         file, vocabulary = self._models[adapter]
-        ids, is_reply = vocabulary.encode(prompt, most), is_chat(prompt)
-        if len(ids) + (sampling.max_tokens or 1) > most:
+        ids, is_reply = vocabulary.encode(prompt, max_len), is_chat(prompt)
+        if len(ids) + (sampling.max_tokens or 1) > max_len:
             more = f" and max_tokens is {sampling.max_tokens:,}" if sampling.max_tokens else ""
             param = "messages" if is_reply else "prompt"
-            raise too_long(f"The prompt has {len(ids):,} tokens{more}", most, param)
+            raise too_long(f"The prompt has {len(ids):,} tokens{more}", max_len, param)
         grammar = None if sampling.json_schema is None else vocabulary.grammar(sampling.json_schema)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        request = sampling.max_tokens or max_len - len(ids), vocabulary, is_reply, file
         return [
-            Progress.begin(
-                ids,
-                sampling,
-                (seed, choice),
-                sampling.max_tokens or most - len(ids),
-                vocabulary,
-                is_reply,
-                file,
-                grammar and grammar.copy(),
-            )
+            Progress.begin(ids, sampling, (seed, choice), *request, grammar and grammar.copy())
             for choice in range(sampling.n)
         ]
 
     def warm_up(self) -> None:
-        """Take all of the cache's memory and run a request, so that neither is left to a user."""
+        """Touch all of the KV cache and run a request, so that no user waits for either."""
         self._workers.call(Runner.make_cache, self.sizes.pages, is_touched=True)
         self.scheduler.forget()
         self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
         self.scheduler.forget()
 
     def _open(self, adapter: Path | None, base: ModelSource) -> _Model:
-        """A run may have given its adapter a chat template and stop tokens that the base lacks."""
+        """Open an adapter, with its own chat template and stop tokens if its run gave it any."""
         file = open_adapter(adapter, self._spec) if adapter else None
         if adapter:
             self._require_trained_on(base, adapter)

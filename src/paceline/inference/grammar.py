@@ -1,4 +1,4 @@
-"""Hold a completion to a JSON schema, with llguidance."""
+"""Constrain a completion to a JSON schema, with llguidance."""
 
 import json
 import threading
@@ -21,7 +21,7 @@ _starting = threading.Lock()
 
 
 class Grammar:
-    """The state of one completion."""
+    """The schema matcher's state for one completion."""
 
     def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher, self._size = matcher, size
@@ -34,7 +34,7 @@ class Grammar:
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def take(self, token: int) -> str | None:
-        """The error, if the schema has proved too much for it."""
+        """Consume a token. Return an error message if the schema cannot be followed."""
         self._matcher.consume_token(token)
         return self._matcher.get_error().partition("\n")[0] or None
 
@@ -60,7 +60,7 @@ def _compile(schema: Mapping[str, Any], guide: LLTokenizer, special: Collection[
     text = json.dumps({"x-guidance": _JSON_STYLE, **schema}, allow_nan=False)
     if len(text) > _MOST_SCHEMA_CHARS:
         raise ValueError(f"it is past the limit of {_MOST_SCHEMA_CHARS:,} characters")
-    # Text that a schema forces is tokenised whole, which would make a special token of its name.
+    # Text that a schema forces is tokenized whole, which would make a special token of its name.
     options = json.dumps({"no_forcing": any(each in text for each in special)})
     matcher = LLMatcher(guide, f"%llguidance {options}\nstart: %json {text}", log_level=0)
     # A schema that nothing can meet shows it only in what it forces, or in the mask after that.

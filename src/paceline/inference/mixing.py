@@ -1,4 +1,4 @@
-"""Add each adapter of a batch to its own rows of a layer's result."""
+"""Multi-LoRA batching: add each adapter's term to its own rows of a layer's output."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +14,7 @@ from paceline.model.layers import Linear
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of
 
-_MOST_POOLED_ROWS = 16  # for the mean adapter; with more, its matmuls are as fast
+_MOST_POOLED_ROWS = 16  # per adapter on average; with more, separate matmuls are as fast
 
 
 class Mixer:
@@ -22,7 +22,7 @@ class Mixer:
         self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 
     def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> ApplyAdapters:
-        """For one step, whose rows are in runs of these sizes, each with an adapter or none."""
+        """Build one step's hook, for runs of `sizes` rows that each have an adapter or none."""
         used = [each for each in weights if each]
         if not (self._pools and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
             return _ByRuns(sizes, weights)
@@ -40,23 +40,19 @@ class _ByRuns:
     def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
         if not any(layer in each for each in self._weights):
             return  # such as a router, which may be given only some of the rows
-        for given, result, weights in zip(
-            x.split_with_sizes(self._sizes),
-            y.split_with_sizes(self._sizes),
-            self._weights,
-            strict=True,
-        ):
+        inputs, outputs = x.split_with_sizes(self._sizes), y.split_with_sizes(self._sizes)
+        for rows_in, result, weights in zip(inputs, outputs, self._weights, strict=True):
             if (factors := weights.get(layer)) is None:
                 continue
             a, b = factors
-            if a.device == given.device:
-                result.addmm_(given.mm(a), b)
+            if a.device == rows_in.device:
+                result.addmm_(rows_in.mm(a), b)
             else:
-                result += (given.cpu() @ a @ b).to(result.device)
+                result += (rows_in.cpu() @ a @ b).to(result.device)
 
 
 class _Pool:
-    """For each layer, the ranks of several adapters as the rows of two tables."""
+    """For each layer, several adapters' A and B, concatenated along the LoRA rank."""
 
     def __init__(self, members: Sequence[LayerFactors]) -> None:
         self._members = members  # which keeps their ids from being used again
@@ -71,18 +67,18 @@ class _Pool:
 
 class _Bags(NamedTuple):
     entries: Tensor
-    """Of the tables, for one row of the batch after another."""
+    """The rows of the tables to use, for one row of the batch after another."""
     rows: Tensor
-    """The row that each of those is for."""
+    """The batch row of each entry."""
     starts: Tensor
 
 
 class _ByRows:
-    """Two look-ups for all adapters. A CPU shares tiny matmuls badly between its threads."""
+    """Two embedding-bag calls for all adapters, as a CPU threads tiny matmuls badly."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[LayerFactors], pool: _Pool) -> None:
-        self._tables, nobody = pool.tables, len(pool.places)
-        owners = np.repeat([pool.places.get(id(each), nobody) for each in weights], sizes)
+        self._tables, no_adapter = pool.tables, len(pool.places)
+        owners = np.repeat([pool.places.get(id(each), no_adapter) for each in weights], sizes)
 
         @cache
         def bags(ranks: tuple[int, ...]) -> _Bags:

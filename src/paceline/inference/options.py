@@ -1,4 +1,4 @@
-"""What a user chooses for an engine, and for each request."""
+"""The settings of an engine, and the sampling parameters of a request."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ MOST_CHOICES, _MOST_TOP_LOGPROBS, _MOST_STOPS, _MOST_STOP_CHARS = 128, 20, 16, 2
 
 
 class BadRequest(UserError):
-    """With the `param` and the `code` that OpenAI's API gives such an error."""
+    """An invalid request, with the `param` and the `code` of OpenAI's API."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -20,28 +20,28 @@ class BadRequest(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a request's tokens are drawn, and when its completions end."""
+    """A request's sampling parameters and stop conditions."""
 
     max_tokens: int | None = None
     """By default, as many as the context has room for."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     top_k: int | None = None
-    """Draw only from so many of the likeliest tokens."""
+    """Sample only from this number of the likeliest tokens."""
     top_p: float = 1.0
-    """Draw only from the likeliest tokens that make up this share of what `top_k` leaves."""
+    """Sample only from the likeliest tokens that make up this share of what `top_k` leaves."""
     n: int = 1
     """Completions for each prompt."""
     seed: int | None = None
-    """It gives the same random draws whatever else is in the batch."""
+    """The same seed gives the same random numbers, whatever else is in the batch."""
     stop: Sequence[str] = ()
     """Text that ends a completion, and is left out of it."""
     ignore_eos: bool = False
     """Go on past the model's stop tokens."""
     top_logprobs: int = 0
-    """How many of the likeliest tokens to list at each place."""
+    """How many of the likeliest tokens to list at each position."""
     json_schema: Mapping[str, Any] | None = None
-    """Draw only text that is JSON of this schema."""
+    """Generate only JSON that matches this schema."""
 
     def __post_init__(self) -> None:
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
@@ -74,11 +74,11 @@ class EngineSettings:
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     weight_bits: Literal[4, 8] | None = None
-    """Hold the blocks' matrices in so many bits. Lossy."""
+    """Quantize the blocks' matrices to this number of bits. Lossy."""
     devices: int = 1
-    """To split each layer over: GPUs if there are any, else processes."""
+    """The tensor-parallel size: GPUs if there are any, else processes."""
     cache_gib: float | None = None
-    """For keys and values, on each device. By default most of a GPU, or up to 2 GiB of a host."""
+    """The KV cache's size on each device. By default most of a GPU, or up to 2 GiB of a host."""
     max_len: int | None = None
     """The most tokens in a prompt and its completion. By default the model's context."""
     max_batch: int | None = None
@@ -86,7 +86,7 @@ class EngineSettings:
     batch_tokens: int | None = None
     """Tokens in one step; a longer prompt goes in chunks. By default 4096, and 512 on a CPU."""
     prefix_cache: bool = True
-    """Compute only once what prompts begin with in common."""
+    """Reuse the KV cache of a prefix that prompts share."""
 
     def __post_init__(self) -> None:
         for name in ("devices", "max_len", "max_batch", "batch_tokens"):

@@ -1,7 +1,7 @@
-"""Which tokens each page of the KV cache holds: a radix tree whose edges are pages.
+"""The prefix cache: a radix tree of KV-cache pages, keyed by their tokens.
 
-A sequence holds a path from the root. Whole pages are shared, and the part of one that matches is
-copied. A page that nobody holds stays in the tree until it is the least recently used.
+A sequence holds a path from the root. Full pages are shared, and a page that matches in part is
+copied. A page that no sequence holds stays cached until it is evicted, least recently used first.
 """
 
 from bisect import bisect_left, insort
@@ -19,31 +19,31 @@ class Page:
     space: Hashable
     tokens: list[int] = field(default_factory=list)
     filled: int = 0
-    """How many of them have been computed. The page's first holder will compute the rest."""
+    """How many of the tokens have been computed. The page's first holder computes the rest."""
     holders: int = 1
     children: dict[Hashable, list["Page"]] = field(default_factory=dict)
-    """Of each space, in the order of their tokens, so that the most alike are neighbours."""
+    """By `space`, sorted by their tokens, so that the most similar are neighbors."""
 
 
 class Match(NamedTuple):
     path: list[Page]
     source: Page | None
-    """To copy the next page from."""
+    """A page that matches in part, to copy the next page from."""
     ready: int
-    """The tokens that those give."""
+    """The number of matching tokens that are computed already."""
     coming: int
-    """The tokens that could be had once other sequences are through their prompts."""
+    """The number that will match once other sequences have finished their prefill."""
 
 
 class PageTree:
-    """A `space`, such as an adapter, shares nothing with any other."""
+    """The page allocator and prefix cache. Each `space`, such as an adapter, is separate."""
 
     def __init__(self, count: int, is_shared: bool = True) -> None:
-        """Its pages are numbered from 1. Page 0 stays blank, to pad with."""
+        """Pages are numbered from 1. Page 0 stays zero, for padding."""
         self.count, self._is_shared = count, is_shared
         self._root, self._free = Page(0, None, None), list(range(count, 0, -1))
         self._idle: dict[Page, None] = {}
-        """Least recently used first. A path is let go from its end, so the first is a leaf."""
+        """Least recently used first. Paths are released from their end, so the first is a leaf."""
 
     @property
     def available(self) -> int:
@@ -57,7 +57,7 @@ class PageTree:
         path: list[Page] = []
         page, source, ready, coming = self._root, None, 0, 0
         while self._is_shared and (wanted := list(tokens[coming : coming + PAGE_TOKENS])):
-            if not (lengths := _most_alike(page.children.get(space, []), wanted)):
+            if not (lengths := _best_matches(page.children.get(space, []), wanted)):
                 break
             page = max(lengths, key=lambda each: (lengths[each], each.filled))
             if ready == coming and source is None:
@@ -76,7 +76,7 @@ class PageTree:
         return Match(path, source, ready, coming)
 
     def needed(self, path: Sequence[Page], length: int) -> int:
-        """Of the available pages, to hold this path and have room for so many tokens."""
+        """How many available pages it takes to hold this path and have room for `length` tokens."""
         return -(-length // PAGE_TOKENS) - sum(page.holders > 0 for page in path)
 
     def hold(self, path: Sequence[Page]) -> None:
@@ -85,7 +85,7 @@ class PageTree:
             self._idle.pop(page, None)
 
     def extend(self, path: list[Page], space: Hashable, tokens: Sequence[int]) -> list[int]:
-        """Make a path that is held lead to the end of these tokens. This gives the new pages."""
+        """Extend a held path to cover `tokens`, and return the numbers of the new pages."""
         if path and len(path[-1].tokens) < PAGE_TOKENS:
             start = (len(path) - 1) * PAGE_TOKENS
             _set_tokens(path[-1], list(tokens[start : start + PAGE_TOKENS]))
@@ -115,7 +115,7 @@ class PageTree:
                     self._drop(page)
 
     def clear(self) -> None:
-        """Forget all that nobody holds."""
+        """Evict every page that no sequence holds."""
         for page in list(self._idle):
             self._drop(page)
 
@@ -141,8 +141,8 @@ def _set_tokens(page: Page, tokens: list[int]) -> None:
     insort(siblings, page, key=_order)
 
 
-def _most_alike(pages: list[Page], wanted: list[int]) -> dict[Page, int]:
-    """With how many tokens each shares. No other page shares more, computed or not."""
+def _best_matches(pages: list[Page], wanted: list[int]) -> dict[Page, int]:
+    """The best matches for `wanted`, computed or not, with the length of each common prefix."""
     middle, found, usable = bisect_left(pages, (wanted, 0), key=_order), {}, 0
     for places in (range(middle, len(pages)), range(middle - 1, -1, -1)):
         for page in map(pages.__getitem__, places):

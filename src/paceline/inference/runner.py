@@ -48,9 +48,9 @@ class Runner:
         lora: LoraSettings | None = None,
         shared: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """It needs a cache, and weights unless a like decoder's are `shared` with it.
+        """Call `make_cache` next, and `load` unless another decoder's weights are `shared`.
 
-        Each `tp` neighbouring ranks hold a model, by default all. `lora` builds an adapter in.
+        `tp` is the tensor-parallel size, by default all ranks. `lora` builds an adapter in.
         """
         self._spec, self._dtype, self._world, self.device = spec, dtype, world, world.device
         self._tp = tp = tp or world.size
@@ -82,7 +82,7 @@ class Runner:
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        """In place. A mapping need not have every tensor, and files have no adapter."""
+        """Load weights in place. A mapping may be partial, and files never have an adapter."""
 
         def write(shard: TensorSlice, into: Tensor) -> None:
             if isinstance(weights, WeightFiles):
@@ -103,19 +103,19 @@ class Runner:
         return [x for weight, slices in stacks(self._decoder) for x in unstack(slices, weight.data)]
 
     def free_bytes(self) -> int:
-        """The memory that is free, on the rank that has least."""
+        """The free memory of the rank that has least."""
         own = backend_of(self.device).free_memory_bytes(self._world.size)
         return min(self._world.gather(own))
 
     @torch.no_grad()
     def make_cache(self, pages: int, is_touched: bool = False) -> None:
-        """A host gives memory only as it is first written to, unless all of it `is_touched` now."""
+        """Allocate the KV cache. A host commits its memory lazily, unless `is_touched`."""
         make = torch.zeros if is_touched else torch.empty
         size = (self._spec.n_layers, 1 + pages, *self._page)
         self._cache = torch.empty(0)  # the old one goes first
         self._cache = make(size, dtype=self._dtype, device=self.device)
         self._cache[:, 0] = 0
-        # A kernel is first tried on a copy of what it is given, which had better be a small cache.
+        # A kernel's first call is tested on a copy of its inputs, so make that with a small cache.
         zero = self._cache.new_zeros(1, dtype=torch.int64)
         for mixer in dict.fromkeys(each.mixer for each in self._spec.kinds):
             q = self._cache.new_zeros(1, mixer.heads // self._tp, mixer.head_dim)
@@ -126,7 +126,7 @@ class Runner:
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Tensor:
-        """The logits that follow each segment that is its sequence's last, until the next call."""
+        """Return fp32 logits for each segment that `is_last`, valid until the next call."""
         self._prepare_pages(batch)
         segments, device = batch.segments, self._world.device
         tokens = [token for each in segments for token in each.tokens]
@@ -134,17 +134,16 @@ class Runner:
         stops = accumulate(len(each.tokens) for each in segments)
         last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
         with_rows = [x for x in segments if isinstance(x.adapter, AdapterFile) and x.adapter.rows]
-        is_captured = (
-            self._can_capture and not with_rows and len(last) == len(tokens) <= MOST_CAPTURED_ROWS
-        )
-        # Ranks share out a mixture's tokens, and a few graphs are to serve for all small batches.
+        is_small_decode = len(last) == len(tokens) <= MOST_CAPTURED_ROWS
+        is_captured = self._can_capture and not with_rows and is_small_decode
+        # Pad, so that ranks can split an MoE's tokens, or a few graphs serve all small batches.
         multiple = 1 << (len(tokens) - 1).bit_length() if is_captured else self._tp
         padding = [0] * (-len(tokens) % multiple)
         places = np.array(positions + padding, np.float32)
         inputs = ForwardBatch(
             rotation_at(self._rope, places, self._frequencies, device),
             PagedAttention(self._cache, [Span(len(x.tokens), x.start, x.pages) for x in segments]),
-            MatmulOptions(apply_adapters=self._mixed(segments, len(padding))),
+            MatmulOptions(apply_adapters=self._adapter_hook(segments, len(padding))),
             embedded=own_embeddings(segments, self.adapters, device) if with_rows else None,
         )
         ids = indices_on(tokens + padding, device)
@@ -162,7 +161,7 @@ class Runner:
         return self._gathered(matmul(hidden, self._decoder.output_layer().weight.T).float())
 
     def _prepare_pages(self, batch: Batch) -> None:
-        """What a page held is masked, but a mask does not hide a NaN. So new pages are blanked."""
+        """Copy partial pages, and zero new ones: a mask would not hide an old NaN in them."""
         cache, device = self._cache, self.device
         sources, targets = ([each[side] for each in batch.copies] for side in (0, 1))
         copied = cache.index_select(1, indices_on(sources, device)) if sources else None
@@ -171,7 +170,7 @@ class Runner:
         if copied is not None:
             cache.index_copy_(1, indices_on(targets, device), copied)
 
-    def _mixed(self, segments: list[Segment], padding: int) -> ApplyAdapters | None:
+    def _adapter_hook(self, segments: list[Segment], padding: int) -> ApplyAdapters | None:
         if all(each.adapter is None for each in segments):
             return None
         sizes, weights = [], []

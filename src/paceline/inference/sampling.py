@@ -1,8 +1,8 @@
-"""Draw each sequence's next token.
+"""Sample each sequence's next token.
 
-A draw is one number from 0 to 1, which follows from the seed and the place alone, and picks a token
-by the cumulative probabilities in the vocabulary's own order. So the rest of the batch can change a
-token only if the rounding moves a boundary past that number.
+Sampling inverts the CDF, in the vocabulary's own order, at a uniform number that depends only on
+the seed and the position. So the rest of the batch can change a token only if rounding moves a
+boundary past that number.
 """
 
 import math
@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 class Choice(NamedTuple):
     token: int
     logprob: float
-    """The model's own. It is NaN if the logits were not finite."""
+    """Under the raw logits. It is NaN if they were not finite."""
     sampling_logprob: float
     """After the temperature, the truncation and any grammar."""
     top: dict[int, float]
@@ -42,7 +42,7 @@ def uniform(seed: int, choice: int, place: int) -> float:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
-    """A choice for each row of (sequences, vocabulary). Rows with like settings go together."""
+    """Sample each row of `logits` (sequences, vocabulary). Rows are grouped by their settings."""
     logprobs, alike, device = logits.log_softmax(1), defaultdict(list), logits.device
     for row, (sampling, _, _) in enumerate(draws):
         alike[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
@@ -91,7 +91,7 @@ def _allowed(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _truncated(weights: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """As in transformers, `top_p` is of what `top_k` leaves. Tokens that tie stay together."""
+    """Apply top-k and then top-p, as transformers does. Tokens that tie are kept together."""
     size = weights.shape[1]
     top_k = min(top_k or size, size)
     if top_k == size and top_p == 1:

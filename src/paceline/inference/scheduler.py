@@ -1,4 +1,4 @@
-"""Choose the tokens of each step: one of every running completion, and then chunks of prompts."""
+"""The scheduler: each step decodes one token of every running sequence, then prefills in chunks."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline.inference.pages import Page, PageTree
 
 PATIENCE_STEPS = 64
-"""A sequence that has waited for so long is no longer passed for one with more in the cache."""
+"""After waiting this long, a sequence is not overtaken by one with a longer cached prefix."""
 
 _MOST_CONSIDERED, _WORTH_WAITING_TOKENS = 64, 8
 
@@ -18,33 +18,33 @@ class Sequence:
     tokens: list[int]
     adapter: Hashable = None
     cost: float = 1.0
-    """Of a token, which an adapter raises by its rank."""
+    """The relative cost of a token, which an adapter raises according to its rank."""
     done: int = 0
     """The tokens whose keys and values are in the cache."""
     reused: int | None = None
-    """Those that were there when it first began."""
+    """The number of tokens that were cached when it first started."""
     arrived: int = 0
     path: list[Page] = field(default_factory=list)
 
 
 class Segment(NamedTuple):
-    """Tokens that continue what is in the cache."""
+    """One sequence's new tokens in a batch, which follow those in the KV cache."""
 
     tokens: list[int]
     start: int
     pages: list[int]
     adapter: Hashable
     is_last: bool
-    """So that the next token is drawn from it."""
+    """Whether it ends its sequence, so that the next token is sampled from it."""
 
 
 class Batch(NamedTuple):
     segments: list[Segment]
-    """Those of one adapter are together."""
+    """Grouped by adapter."""
     fresh: list[int]
-    """Pages to blank first."""
+    """Pages to zero first."""
     copies: list[tuple[int, int]]
-    """Pages to copy then, each from what its source held before the blanking."""
+    """Then (source, target) pages to copy, from what the source held before the zeroing."""
 
 
 class Scheduler:
@@ -80,14 +80,14 @@ class Scheduler:
         self.pages.clear()
 
     def schedule(self) -> tuple[list[Sequence], Batch]:
-        """The sequences that the batch's segments are of. `commit` must follow its run."""
+        """Return the next batch and its segments' sequences. Call `commit` after running it."""
         self.steps += 1
         batch, before = Batch([], [], []), self.preemptions
         self._make_room(batch)
         counts = {each: 1 for each in self.running if each.done == len(each.tokens) - 1}
         budget = self._batch_tokens - sum(each.cost for each in counts)
         for sequence in [each for each in self.running if each not in counts]:
-            budget -= self._give(sequence, budget, counts)
+            budget -= self._schedule_prefill(sequence, budget, counts)
         if budget > 0 and self.preemptions == before:  # after one, there is no room for more
             self._admit_some(batch, budget, counts)
         places = {adapter: place for place, adapter in enumerate(each.adapter for each in counts)}
@@ -106,7 +106,7 @@ class Scheduler:
     def _make_room(self, batch: Batch) -> None:
         """Find pages for each running sequence's next token.
 
-        If there are too few, the youngest gives way. Its pages stay in the cache while they can.
+        If there are too few, the newest is preempted. Its pages stay cached until they are evicted.
         """
         place = 0
         while place < len(self.running):
@@ -115,9 +115,8 @@ class Scheduler:
                 self._preempt()
                 self.preemptions += 1
             else:
-                batch.fresh.extend(
-                    self.pages.extend(sequence.path, sequence.adapter, sequence.tokens)
-                )
+                fresh = self.pages.extend(sequence.path, sequence.adapter, sequence.tokens)
+                batch.fresh.extend(fresh)
                 place += 1
 
     def _preempt(self) -> None:
@@ -126,8 +125,10 @@ class Scheduler:
         sequence.arrived = -PATIENCE_STEPS  # it has had its turn, so nobody may pass it
         self.waiting = {sequence: None} | self.waiting
 
-    def _give(self, sequence: Sequence, budget: float, counts: dict[Sequence, int]) -> float:
-        """Every prompt that has begun gets a token at least. This gives the cost."""
+    def _schedule_prefill(
+        self, sequence: Sequence, budget: float, counts: dict[Sequence, int]
+    ) -> float:
+        """Schedule a prefill chunk of at least one token, and return its cost."""
         left = len(sequence.tokens) - sequence.done
         counts[sequence] = min(left, max(int(budget / sequence.cost), 1))
         return counts[sequence] * sequence.cost
@@ -140,18 +141,18 @@ class Scheduler:
             if (is_admitted := self._admit(sequence, batch)) is False:
                 return
             if is_admitted:
-                budget -= self._give(sequence, budget, counts)
+                budget -= self._schedule_prefill(sequence, budget, counts)
 
     def _candidates(self) -> list[Sequence]:
-        """The overdue in their order, and then the others by how much of them the cache has."""
+        """Overdue sequences in order of arrival, then the others by longest cached prefix."""
 
-        def turn(sequence: Sequence) -> tuple[bool, int]:
+        def priority(sequence: Sequence) -> tuple[bool, int]:
             if self.steps - sequence.arrived > PATIENCE_STEPS:
                 return False, 0
             return True, -self.pages.match(sequence.adapter, sequence.tokens).ready
 
         has_room = len(self.running) < self._max_batch
-        return sorted(islice(self.waiting, _MOST_CONSIDERED * has_room), key=turn)
+        return sorted(islice(self.waiting, _MOST_CONSIDERED * has_room), key=priority)
 
     def _admit(self, sequence: Sequence, batch: Batch) -> bool | None:
         """False if there is no room for it, and None if others may go ahead while it waits."""

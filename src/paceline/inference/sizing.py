@@ -1,4 +1,4 @@
-"""Fit a model and its cache to the devices at hand."""
+"""Check that a model fits its devices, and size its KV cache."""
 
 from dataclasses import dataclass
 
@@ -33,10 +33,8 @@ def require_fit(spec: ModelSpec, settings: EngineSettings, precision: Precision)
     devices = settings.devices
     run = load_settings(None, {"training.precision": precision, "parallel.layout": f"tp={devices}"})
     given_layout(run.parallel, devices, spec)
-    model = CostModel(
-        own_workload(run, spec, Examples.uniform(1, _LEAST_TOKENS)),
-        cluster_at_hand(devices, devices),
-    )
+    workload = own_workload(run, spec, Examples.uniform(1, _LEAST_TOKENS))
+    model = CostModel(workload, cluster_at_hand(devices, devices))
     asked = serving_plan(model, devices, settings.weight_bits or 8 * model.workload.value_bytes, 1)
     if not asked.fits:
         fitting = [bits for bits in (8, 4) if serving_plan(model, devices, bits, 1).fits]
@@ -83,9 +81,5 @@ def size_cache(
             f"A cache of {gib(budget)} is too small: a request needs {gib(needed)}. Raise "
             "--cache-gib or lower --max-len."
         )
-    return Sizes(
-        pages,
-        min(max_len, pages * PAGE_TOKENS),
-        max_batch,
-        settings.batch_tokens or (4096 if is_gpu else 512),
-    )
+    batch_tokens = settings.batch_tokens or (4096 if is_gpu else 512)
+    return Sizes(pages, min(max_len, pages * PAGE_TOKENS), max_batch, batch_tokens)

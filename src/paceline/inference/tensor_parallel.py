@@ -47,7 +47,7 @@ class TensorParallelWorkers:
     def call(
         self, method: Callable[Concatenate[Runner, P], R], *arguments: P.args, **named: P.kwargs
     ) -> R:
-        """Call a method of every rank's runner, and give rank 0's result."""
+        """Call a method of every rank's runner, and return rank 0's result."""
         if not self._workers:
             return method(self.runner, *arguments, **named)
         try:
@@ -55,9 +55,8 @@ class TensorParallelWorkers:
                 each.notify(_Follower.call, method.__name__, arguments, named)
             return method(self.runner, *arguments, **named)
         except (WorkerLost, OSError, RuntimeError) as error:  # the ranks are out of step for good
-            raise RunError(
-                f"One of the model's {self._size} processes has failed: {error}"
-            ) from None
+            message = f"One of the model's {self._size} processes has failed: {error}"
+            raise RunError(message) from None
 
     def _wait_and_close(self) -> None:
         for each in self._workers:

@@ -1,4 +1,4 @@
-"""Turn a completion's tokens into text as they come, and end it at a stop string."""
+"""Incremental detokenization, with stop strings."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,23 +9,23 @@ _CONTEXT_TOKENS = 4
 
 
 class TextStream:
-    """It holds back half a character, and whatever may be the start of a stop string."""
+    """Streams text. It holds back incomplete UTF-8, and what may be the start of a stop string."""
 
     def __init__(
         self, backend: tokenizers.Tokenizer, before: Sequence[int], stops: Sequence[str]
     ) -> None:
-        """A token's text can depend on those `before` it, as its leading space does."""
+        """`before` is the prompt's tokens, on which a token's leading space can depend."""
         self._backend, self._stops = backend, stops
         self._tokens = list(before[-_CONTEXT_TOKENS:])
         while self._tokens and self._decode(self._tokens).startswith("\ufffd"):
             del self._tokens[0]
         self._shown, self._held = len(self._tokens), ""
         self._are_shown: list[bool] = []
-        """For each character that is held."""
+        """For each held character, whether it is output. A special token's text is not."""
         self.has_stopped = False
 
     def add(self, token: int, spelling: str | None = None) -> str:
-        """The text that is now certain. A special token's `spelling` counts only towards a stop."""
+        """Return the text that is now final. A special token's `spelling` can only match a stop."""
         if spelling is not None and self._stops:
             text, self._shown = self._release(self._new_text()), len(self._tokens)
             return text if self.has_stopped else text + self._release(spelling, is_shown=False)

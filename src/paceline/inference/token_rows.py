@@ -1,4 +1,4 @@
-"""Apply adapters' own rows of the embedding and the output layer, each to its own requests."""
+"""Apply each adapter's trained rows of the embedding and the LM head to its own requests."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -16,7 +16,7 @@ from paceline.spec.model.params import EMBEDDING, HEAD
 def own_embeddings(
     segments: Sequence[Segment], cache: AdapterCache, device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
-    """The places in the batch of the tokens that have such a row, and their (tokens, hidden)."""
+    """The batch positions (n,) of the tokens that have a trained row, and those (n, hidden)."""
     places, rows, start = [], [], 0
     for adapter, some in _by_adapter(segments, EMBEDDING):
         tokens = [token for each in some for token in each.tokens]
@@ -33,15 +33,14 @@ def own_embeddings(
 def with_own_logits(
     logits: Tensor, hidden: Tensor, segments: Sequence[Segment], cache: AdapterCache
 ) -> Tensor:
-    """In place. Both have a row for each segment that is its sequence's last."""
+    """Overwrite the trained tokens' logits in place. Each `is_last` segment has a row."""
     start = 0
     for adapter, some in _by_adapter([each for each in segments if each.is_last], HEAD):
         if adapter:
             mine, table = slice(start, start + len(some)), cache.weights(adapter).rows[HEAD]
             own = hidden[mine] @ table.to(hidden.device).T
-            logits[mine].index_copy_(
-                1, indices_on([*adapter.rows[HEAD].ids], own.device), own.float()
-            )
+            ids = indices_on([*adapter.rows[HEAD].ids], own.device)
+            logits[mine].index_copy_(1, ids, own.float())
         start += len(some)
     return logits
 
@@ -49,7 +48,7 @@ def with_own_logits(
 def _by_adapter(
     segments: Sequence[Segment], table: str
 ) -> Iterator[tuple[AdapterFile | None, list[Segment]]]:
-    """Runs of neighbours, each with its adapter if that has rows of this table."""
+    """Group adjacent segments by adapter, which is None if it has no rows of this table."""
     for adapter, some in groupby(segments, lambda each: each.adapter):
         own = adapter if isinstance(adapter, AdapterFile) and table in adapter.rows else None
         yield own, [*some]

@@ -26,17 +26,14 @@ class Vocabulary:
         # An adapter that was saved with only its tokenizer stops where its base does.
         paths = (each / "generation_config.json" for each in (source.folder, source.weights_folder))
         configs = (*(read_json_object(each) for each in paths if each.is_file()), source.config)
-        named = next(
-            (x["eos_token_id"] for x in configs if x.get("eos_token_id") is not None), None
-        )
+        eos_ids = (x["eos_token_id"] for x in configs if x.get("eos_token_id") is not None)
+        named = next(eos_ids, None)
         listed = named if isinstance(named, list) else [named]
-        self.stop_ids = {
-            self.tokenizer.eos_id,
-            *(x for x in listed if isinstance(x, int) and 0 <= x < self.size),
-        }
+        valid = (x for x in listed if isinstance(x, int) and 0 <= x < self.size)
+        self.stop_ids = {self.tokenizer.eos_id, *valid}
 
     def encode(self, prompt: Prompt, most: int) -> list[int]:
-        """The ids that training gives the same text. Far more than `most` are refused unread."""
+        """Tokenize as training does. Text far past `most` tokens is refused before tokenizing."""
         if isinstance(prompt, str):
             ids = self.tokenizer.start_ids_before(prompt) + self._ids(prompt, most, "prompt")
         elif isinstance(prompt, Chat):
@@ -63,7 +60,7 @@ class Vocabulary:
         return self._guide.decode_bytes([token])
 
     def name_of(self, token: int) -> str:
-        """Its text; or, as in vLLM, `token_id:7` if another token has that text too."""
+        """A token's text; or, as in vLLM, `token_id:7` if another token has that text too."""
         text = self.bytes_of(token).decode(errors="backslashreplace")
         return text if self._first_with_text.get(text, token) == token else f"token_id:{token}"
 
@@ -83,7 +80,7 @@ class Vocabulary:
 
     @cached_property
     def hidden(self) -> dict[int, str]:
-        """The special tokens, which a completion's text is without."""
+        """The special tokens' text by id. A completion's text leaves them out."""
         added = self.tokenizer.backend.get_added_tokens_decoder()
         return {n: token.content for n, token in added.items() if token.special}
 
@@ -93,7 +90,7 @@ class Vocabulary:
 
     @cached_property
     def _first_with_text(self) -> dict[str, int]:
-        """A token that stands for a byte, such as `<0x41>`, comes after all others."""
+        """The first token with each text. Byte tokens, such as `<0x41>`, come last."""
         spellings = {n: self.tokenizer.backend.id_to_token(n) or "" for n in range(self.size)}
         order = sorted(spellings, key=lambda n: (spellings[n].startswith("<0x"), n), reverse=True)
         return {self.bytes_of(n).decode(errors="backslashreplace"): n for n in order}
@@ -104,10 +101,8 @@ class Vocabulary:
 
     @cached_property
     def _added(self) -> dict[int, str]:
-        return {
-            n: token.content
-            for n, token in self.tokenizer.backend.get_added_tokens_decoder().items()
-        }
+        added = self.tokenizer.backend.get_added_tokens_decoder()
+        return {n: token.content for n, token in added.items()}
 
     @cached_property
     def _guide(self) -> LLTokenizer:
@@ -123,6 +118,5 @@ def is_chat(prompt: Prompt) -> bool:
 
 
 def too_long(what: str, most: int, param: str) -> BadRequest:
-    return BadRequest(
-        f"{what}, and the context holds {most:,} tokens.", param, "context_length_exceeded"
-    )
+    message = f"{what}, and the context holds {most:,} tokens."
+    return BadRequest(message, param, "context_length_exceeded")

@@ -1,1 +1,1 @@
-"""Fused operations on flat runs of tokens."""
+"""Fused kernels on packed sequences, of shape (tokens, ...)."""

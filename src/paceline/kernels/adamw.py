@@ -1,4 +1,4 @@
-"""The update: one pass over all weights for the gradients' norm, and one for AdamW.
+"""The optimizer's fused kernels: the gradient norm and AdamW, each one pass over all weights.
 
 AdamW's pass also clips, writes the weights' 16-bit copies and clears the gradients. It computes in
 fp32, and rounds stochastically into any weight or moment that is held in bf16.
@@ -21,7 +21,7 @@ _SAMPLE_SIZES = (8200, 37)
 
 
 def _sample(*arguments: Any) -> list[Any]:
-    """Two tensors in each list, one of which fills some of the kernel's blocks."""
+    """Test arguments: two tensors in each list, one of which spans several Triton blocks."""
     return [
         [x[0].new_empty(n) if isinstance(x[0], Tensor) else x[0] for n in _SAMPLE_SIZES]
         if isinstance(x, list) and x
@@ -32,7 +32,7 @@ def _sample(*arguments: Any) -> list[Any]:
 
 @kernel(sample=_sample, launches=lambda _: 3)
 def sum_of_squares(tensors: list[Tensor]) -> list[Tensor]:
-    """Over contiguous tensors of one type, in fp32."""
+    """The fp32 sum of squares of contiguous tensors of one dtype."""
     # A CPU takes one long norm on one thread, and with an error of up to 1e-3. Rows avoid both.
     rows = [torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).reshape(-1) for x in tensors]
     return [torch.cat(rows).square().sum()]
@@ -61,7 +61,7 @@ def adamw_update(
     step: float,
     clears: bool,
 ) -> None:
-    """Each list has an entry for each weight, but `into`, the weights' copies, may be empty.
+    """One AdamW step. Each list has an entry per weight; `into` (16-bit copies) may be empty.
 
     The gradients are divided by the scalar `divisor`. If that is not finite, the gradients are
     cleared and nothing else changes. `step` counts from 1. Element i of a weight is rounded by a
@@ -95,7 +95,7 @@ def _torch_adamw(group: Sequence[tuple[Tensor, ...]], step: float, **options: An
 
 
 def _round_back(held: tuple[Tensor, ...], exact: tuple[Tensor, ...], seed: int) -> None:
-    """Into those of (weight, gradient, two moments) that are in bf16, but for the gradient."""
+    """Round the weight and the two moments stochastically into `held`, where that is bf16."""
     places = torch.arange(len(held[0]), dtype=torch.int32, device=held[0].device)
     first = _hashed(places.add_(_signed(seed)))
     for number, noise in ((0, first), (2, first >> 16), (3, _hashed(first.clone()))):
@@ -106,7 +106,7 @@ def _round_back(held: tuple[Tensor, ...], exact: tuple[Tensor, ...], seed: int) 
 
 
 def _hashed(x: Tensor) -> Tensor:
-    """In place. The masks make the shifts of int32 those of unsigned integers."""
+    """Hash in place. The masks turn int32's arithmetic shifts into logical ones."""
     x.bitwise_xor_(x >> 16 & 0xFFFF).mul_(_signed(MIXERS[0]))
     x.bitwise_xor_(x >> 15 & 0x1FFFF).mul_(_signed(MIXERS[1]))
     return x.bitwise_xor_(x >> 16 & 0xFFFF)

@@ -1,4 +1,4 @@
-"""Causal attention over packed documents, none of which sees another."""
+"""Causal variable-length attention over packed documents."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,28 +16,28 @@ from paceline.runtime import compat, cpu
 from paceline.runtime.backend import CaptureFailed, backend_of
 
 _Runs = Sequence[tuple[int, int, int]]
-"""(documents, queries, keys) for each run of neighbours of equal lengths. Each run is one call."""
+"""(documents, query length, key length) for each group of adjacent documents of equal length."""
 
 _ROUND_LENGTH = 512
 _LEAST_STATIC_DOCUMENTS = 16
 
 
 class AttentionKernels:
-    """How a device computes attention. These are PyTorch's SDPA, called for each document."""
+    """An attention backend. This default calls PyTorch's SDPA for each document."""
 
     name = "PyTorch's SDPA"
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, packed: "PackedAttention", window: int | None
     ) -> Tensor:
-        """With the keys and values of each document, those of its parent first, laid end to end."""
+        """`k` and `v` hold each document's keys and values, after those of its shared prefix."""
         if backend_of(q.device).kind == "cpu":
             return _CpuAttention.run(q, k, v, *packed.cu_seqlens, window)
         return _by_document(q, k, v, packed, window)
 
 
 class PackedAttention:
-    """The attention for one run of tokens, cut into documents of these lengths."""
+    """Attention and its metadata (`cu_seqlens`) for one batch of packed documents."""
 
     def __init__(
         self,
@@ -47,10 +47,10 @@ class PackedAttention:
         kernels: AttentionKernels | None = None,
         static_keys: int | None = None,
     ) -> None:
-        """A document that has an entry in `prefixes` continues that one, and sees its tokens too.
+        """`prefixes` maps a document to its shared prefix, another document that it attends to.
 
-        For a graph, give `static_keys`: the keys are padded to so many by repeating the last
-        token, which must then be filler. What the host knows is the same for like batches.
+        For a CUDA graph, `static_keys` is the length to pad the keys to, by repeating the last
+        token, which must be padding. Similar batches then have the same host constants.
         """
         self._kernels, backend = kernels or AttentionKernels(), backend_of(device)
         queries, prefixes = list(lengths), prefixes or {}
@@ -58,7 +58,7 @@ class PackedAttention:
             own + (lengths[prefixes[n]] if n in prefixes else 0) for n, own in enumerate(queries)
         ]
         self.key_rows = None
-        """The token of each key, if some are seen by several documents."""
+        """The token index of each key, if documents share prefixes."""
         if prefixes:
             own = np.split(np.arange(sum(queries)), np.cumsum(queries)[:-1])
             rows = [own[x] for n in range(len(own)) for x in (prefixes.get(n), n) if x is not None]
@@ -68,7 +68,7 @@ class PackedAttention:
         # cuDNN builds its kernel anew for each shape, which pays only for those that recur.
         is_batch = not prefixes and len({*queries}) == 1 and queries[0] % _ROUND_LENGTH == 0
         self.batch_length = queries[0] if is_batch else None
-        """The length of every document, if they make a plain batch."""
+        """The documents' common length, if they form a regular batch."""
         self.max_seqlen = max(queries), max(keys)
         if static_keys is not None:
             count = max(1 << (len(queries) - 1).bit_length(), _LEAST_STATIC_DOCUMENTS)
@@ -76,12 +76,12 @@ class PackedAttention:
             self.max_seqlen = sum(queries), sum(keys)
         both = np.cumsum([[0, *queries], [0, *keys]], axis=1, dtype=np.int32)
         self.cu_seqlens = backend.upload(both[0]), backend.upload(both[1])
-        """Where each document's queries begin, and where its keys do."""
+        """The cumulative lengths of the queries and of the keys, each (documents + 1,)."""
         self.runs = _runs(*both) if static_keys is None else None
 
     @property
     def tensors(self) -> list[Tensor]:
-        """With `constants`, all that it holds of the batch."""
+        """The device tensors that describe the batch. `constants` has the rest."""
         return [*self.cu_seqlens, *([] if self.key_rows is None else [self.key_rows])]
 
     @property
@@ -89,7 +89,7 @@ class PackedAttention:
         return self.max_seqlen, self.batch_length
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        """For (tokens, heads, head_dim). A token sees at most `window` tokens, itself included."""
+        """Attend over (tokens, heads, head_dim). `window` counts the token itself."""
         if self.key_rows is not None:
             k, v = gather_rows(k, self.key_rows), gather_rows(v, self.key_rows)
         return self._kernels(q, k, v, self, window)
@@ -116,7 +116,7 @@ def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: _Runs, window: int
 
 
 class _CpuAttention(Function):
-    """SDPA's own kernels. Under autograd, each run's output would be kept beside the whole."""
+    """SDPA's CPU kernels. Plain autograd would save each call's output as well as the whole."""
 
     @staticmethod
     def forward(
@@ -158,7 +158,7 @@ def _attend(
 def _attend_backward(
     given: list[Tensor], cu_q: Tensor, cu_k: Tensor, window: int | None
 ) -> list[Tensor]:
-    """From the output's gradient, q, k, v and the two results, to the gradients of q, k and v."""
+    """The gradients of q, k and v. `given` is (output gradient, q, k, v, output, logsumexp)."""
     grad, q, k, v, *results = (x.contiguous() for x in given)
     gradients, runs = _empty_gradients(given), _runs(cu_q, cu_k)
     by_query, by_key = [gradients[0], grad, q, *results], [k, v, *gradients[1:]]
@@ -171,7 +171,7 @@ def _attend_backward(
 
 
 def _runs(cu_q: Any, cu_k: Any) -> _Runs:
-    """From two arrays or tensors on the host."""
+    """Group documents by length, from two `cu_seqlens` on the host."""
     pairs = zip(*((each[1:] - each[:-1]).tolist() for each in (cu_q, cu_k)), strict=True)
     return [(len(list(same)), q, k) for (q, k), same in itertools.groupby(pairs) if q]
 
@@ -190,7 +190,7 @@ def _each_run(
 
 
 def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
-    """What to add to the scores, or None if they are plainly causal. The last tokens line up."""
+    """The additive mask, aligned to the bottom right, or None if `is_causal` is enough."""
     queries, keys = q.shape[2], k.shape[2]
     if queries == keys and (window is None or keys <= window):
         return None

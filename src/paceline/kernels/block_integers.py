@@ -1,4 +1,4 @@
-"""Blocks of values as 8-bit or 4-bit integers, with a bf16 scale each, packed into bytes."""
+"""Blockwise int8 and int4 quantization, with a bf16 scale per block, for collectives."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ _SCALE_BYTES = 2
 
 
 def quantize(values: Tensor, bits: int) -> Tensor:
-    """From (..., n) to bytes of (..., blocks, size). A block that is not finite stays so."""
+    """Quantize (..., n) to bytes (..., blocks, size). A block that is not finite stays so."""
     blocks = torch.nn.functional.pad(values.float(), (0, -values.shape[-1] % BLOCK))
     blocks, top = blocks.unflatten(-1, (-1, BLOCK)), 2 ** (bits - 1) - 1
     scales = (blocks.abs().amax(-1, keepdim=True) / top).bfloat16()

@@ -1,4 +1,4 @@
-"""One call for each kernel, which picks its reference, its CPU path or Triton by the device.
+"""Dispatch each kernel to its PyTorch reference, its CPU path or Triton, by the device.
 
 A kernel is a function of tensors, outside autograd. On a GPU it runs as a PyTorch operator, so that
 torch.compile, fake tensors and the profiler all see it as one step.
@@ -22,7 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")  # a list of new tensors, or None
 
 KERNELS: dict[str, "Kernel[..., Any]"] = {}
-"""By the name of their operator."""
+"""Every kernel, by the name of its operator."""
 
 _LIBRARY = torch.library.Library("paceline", "FRAGMENT")
 _SAMPLE_ROWS = 37
@@ -33,7 +33,7 @@ def wants_triton(x: Tensor) -> bool:
 
 
 class Kernel(Generic[P, R]):
-    """Its Triton version has the reference's name, in the module of the same name under `gpu`."""
+    """A kernel. Its Triton version has the same name, in the module of the same name in `gpu`."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Kernel(Generic[P, R]):
         KERNELS[self.name] = self
 
     def on_cpu(self, function: Callable[P, R]) -> None:
-        """Give a CPU a path that makes fewer passes than the reference."""
+        """Register a CPU implementation that makes fewer passes than the reference."""
         self._cpu = function
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
@@ -68,7 +68,7 @@ class Kernel(Generic[P, R]):
         return self.plain(*arguments, **named)
 
     def plain(self, *arguments: P.args, **named: P.kwargs) -> R:
-        """Without Triton. A compiler fuses the reference by itself."""
+        """Run without Triton. torch.compile gets the reference, which it fuses by itself."""
         return (self.reference if torch.compiler.is_compiling() else self._cpu)(*arguments, **named)
 
     def triton(self) -> Callable[P, R]:
@@ -81,7 +81,7 @@ class Kernel(Generic[P, R]):
         if not first.numel():
             return self._fallback(*arguments)
         with backend_of(first.device).as_current():  # Triton launches on the current device
-            case = (first.device, *map(_specialisation, arguments))
+            case = (first.device, *map(_specialization, arguments))
             if case not in self._chosen:
                 self._chosen[case] = self._choose(arguments)
             try:
@@ -90,23 +90,25 @@ class Kernel(Generic[P, R]):
                 # Triton builds anew for other alignments, and a failed build has changed nothing.
                 if not type(error).__module__.startswith("triton."):
                     raise
-                self._chosen[case] = self._give_up(does_not_build(error))
+                self._chosen[case] = self._fall_back(does_not_build(error))
             return self._fallback(*arguments)
 
     def _choose(self, arguments: Sequence[Any]) -> Callable[..., R]:
         """Triton, if it builds for such arguments and agrees with the reference on a sample."""
         try:
             with without_autocast(_first_tensor(arguments).device):
-                outcomes = [self._try(each, arguments) for each in (self.triton(), self.reference)]
+                outcomes = [
+                    self._run_on_sample(each, arguments) for each in (self.triton(), self.reference)
+                ]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            return self._give_up(does_not_build(error))
+            return self._fall_back(does_not_build(error))
         if all(_agree(*pair) for pair in zip(*outcomes, strict=True)):
             return self.triton()
-        return self._give_up("disagrees with its reference")
+        return self._fall_back("disagrees with its reference")
 
-    def _give_up(self, fault: str) -> Callable[..., R]:
+    def _fall_back(self, fault: str) -> Callable[..., R]:
         if self._fallback not in self._chosen.values():  # one notice serves for all its cases
             warnings.warn(
                 f"The Triton kernel {self.name} {fault}. "
@@ -116,8 +118,8 @@ class Kernel(Generic[P, R]):
             )
         return self._fallback
 
-    def _try(self, function: Callable[..., R], arguments: Sequence[Any]) -> list[Tensor]:
-        """All that it gives or changes. The values are random, since real ones may all be zero."""
+    def _run_on_sample(self, function: Callable[..., R], arguments: Sequence[Any]) -> list[Tensor]:
+        """Run on random inputs, as real ones may be all zero. Return the outputs and inputs."""
         generator = torch.Generator(_first_tensor(arguments).device).manual_seed(0)
         positive = self._positive
 
@@ -128,10 +130,8 @@ class Kernel(Generic[P, R]):
                 return 0.9 if isinstance(x, float) and x else x
             if not x.is_floating_point():
                 return x.clone()
-            values, least = (
-                torch.empty_like(x, dtype=torch.float32),
-                0.5 if name in positive else -2,
-            )
+            values = torch.empty_like(x, dtype=torch.float32)
+            least = 0.5 if name in positive else -2
             return values.uniform_(least, 2, generator=generator).to(x.dtype)
 
         sample = list(map(like, self._names, self._sample(*arguments)))
@@ -146,14 +146,14 @@ class Kernel(Generic[P, R]):
 
 
 def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
-    """Make a kernel of its reference.
+    """Decorate a PyTorch reference implementation to make it a `Kernel`.
 
     `mutates` names the arguments that it changes. One that is called `into` is only written.
     `fake` gives the results' shapes, if the reference cannot run on fake tensors.
     `launches` counts the GPU kernels that a call starts, if that is not one.
 
     Before its first use, Triton's version is tried on the first rows of each tensor but the
-    `shared` ones. `sample` gives other small arguments for that. The floats are then randomised,
+    `shared` ones. `sample` gives other small arguments for that. The floats are then randomized,
     and those that `positive` names stay above 0.
     """
     return lambda reference: Kernel(reference, **options)
@@ -162,9 +162,9 @@ def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
 def opaque(
     fake: Callable[..., R], reads_values: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Have torch.compile call a function as it is. `fake` gives the shapes of its results.
+    """Make a function a custom op that torch.compile does not trace. `fake` gives its shapes.
 
-    If its Python `reads_values` of tensors, as only a kernel may, a CPU's graph calls it whole too.
+    With `reads_values`, its Python reads tensor values, so a CPU graph records it as one op too.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -208,7 +208,7 @@ def _define(
 
 
 def _contiguous(function: Callable[..., R]) -> Callable[..., R]:
-    """A compiler relies on an operator's strides."""
+    """Wrap a function to return contiguous tensors, since torch.compile relies on the strides."""
 
     def call(*arguments: Any) -> Any:
         results: Any = function(*arguments)
@@ -222,8 +222,8 @@ def _first_tensor(arguments: Sequence[Any]) -> Tensor:
     return first
 
 
-def _specialisation(value: Any) -> object:
-    """What a build of the kernel may depend on. The number of rows is no part of that."""
+def _specialization(value: Any) -> object:
+    """The part of an argument that Triton may specialize on. The number of rows is not in it."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape[1:]
     if isinstance(value, list):

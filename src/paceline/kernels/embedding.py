@@ -73,7 +73,7 @@ def _summed(rows: Tensor, ids: Tensor, count: int) -> Tensor:
 
 
 def _add_rows(sums: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """Each of the two rounds alike in every run on one kind of device, and not on the other."""
+    """A deterministic index-add. CPUs and GPUs are each deterministic with a different op."""
     if backend_of(sums.device).kind == "cpu":
         return sums.index_add_(0, ids, rows.to(sums.dtype))
     return sums.index_put_((ids,), rows.to(sums.dtype), accumulate=True)

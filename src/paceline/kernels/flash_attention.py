@@ -31,7 +31,7 @@ class FlashAttention(AttentionKernels):
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
     ) -> Tensor:
-        """Where a document has more keys than queries, every version lines up the last of each."""
+        """If a document has more keys than queries, the causal mask aligns to the bottom right."""
         if self._version == 2:
             sizes = (*packed.cu_seqlens, *packed.max_seqlen)
             return compat.varlen_attention(q, k, v, *sizes, window=window)
@@ -41,10 +41,9 @@ class FlashAttention(AttentionKernels):
     def _from_package(
         self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
     ) -> Tensor:
-        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-        options: dict[str, Any] = dict(
-            zip(names, (*packed.cu_seqlens, *packed.max_seqlen), strict=True)
-        )
+        cu_q, cu_k, max_q, max_k = *packed.cu_seqlens, *packed.max_seqlen
+        options: dict[str, Any] = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+        options |= {"max_seqlen_q": max_q, "max_seqlen_k": max_k}
         if window is not None:
             options["window_size"] = (window - 1, 0)
         package = importlib.import_module(_PACKAGES[self._version])
@@ -70,7 +69,7 @@ class CudnnAttention(AttentionKernels):
 
 
 def installed_versions(device: torch.device) -> list[int]:
-    """Of FlashAttention, that the device can run. The fastest is first, and 2 is PyTorch's."""
+    """The FlashAttention versions that the device can run, fastest first. 2 is PyTorch's own."""
     backend = backend_of(device)
     return [
         version
@@ -94,7 +93,7 @@ def choose_attention(
     heads: tuple[int, int, int],
     windows: Collection[int | None] = (None,),
 ) -> AttentionKernels:
-    """For (query heads, KV heads, head_dim). Each candidate is first tried on a small sample."""
+    """Pick the fastest backend that passes a test. `heads` is (heads, KV heads, head_dim)."""
     backend, chosen, head_dim = backend_of(device), AttentionKernels(), heads[2]
     if dtype.itemsize != 2 or head_dim % 8 or head_dim > _WIDEST_HEAD:
         return chosen
@@ -122,7 +121,7 @@ def choose_attention(
 def _fault(
     packed: PackedAttention, dtype: torch.dtype, heads: tuple[int, int, int], window: int | None
 ) -> str | None:
-    """How its two passes fail to agree with SDPA's in fp32, if they do."""
+    """Compare forward and backward with SDPA in fp32. Return what is wrong, or None."""
     assert packed.runs is not None
     runs, rows, device = packed.runs, packed.key_rows, packed.cu_seqlens[0].device
     tokens, sizes = sum(count * length for count, length, _ in runs), [heads[0], *heads[1:2] * 2]

@@ -17,7 +17,7 @@ from paceline.runtime import compat
 from paceline.runtime.backend import backend_of
 
 MULTIPLE = 16
-"""Of each size, for the matmuls. Operands are padded with zeros."""
+"""The matmuls need each size to be a multiple of this. Operands are padded with zeros."""
 
 
 class Operand(NamedTuple):
@@ -32,7 +32,7 @@ class Float8(NamedTuple):
     value_type: torch.dtype
     gradient_type: torch.dtype
     tally: Tensor
-    """The values rounded so far, those that became 0, and those that no scale could hold."""
+    """(3,) counts: the values cast so far, those that underflowed, and those that overflowed."""
 
     @classmethod
     def on(cls, device: torch.device, by_row: bool) -> "Float8":
@@ -41,7 +41,7 @@ class Float8(NamedTuple):
         return cls(by_row, narrow, narrow if by_row else wide, tally)  # one scale needs more range
 
     def by_rows(self) -> "Float8":
-        """The same, with a scale for each row."""
+        """The same recipe with rowwise scaling."""
         return Float8(True, self.value_type, self.value_type, self.tally)
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Float8(NamedTuple):
         return y[: len(x), : len(weight)].contiguous().detach()
 
     def backward(self, grad: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The gradient of `x`, and a function from `x` to that of the weight."""
+        """Return the input's gradient, and a function from the input to the weight's gradient."""
         dtype, (rows, columns) = grad.dtype, weight.shape
         by_token, by_output = self.quantize(grad, is_gradient=True, transposed=True)
         (by_input,) = self.quantize(weight, plain=False, transposed=True)
@@ -79,7 +79,7 @@ def float8_types(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
 
 
 def widened(operand: Operand) -> Tensor:
-    """In fp32, which holds it exactly."""
+    """Dequantize to fp32, which is exact."""
     return operand.values.float().mul_(operand.scale)
 
 
@@ -98,13 +98,12 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
 def to_float8(
     x: Tensor, dtype: torch.dtype, by_row: bool, plain: bool, transposed: bool
 ) -> list[Tensor]:
-    """The values and scale of `x` if `plain`, and of `x.T` if `transposed`; and then a tally.
+    """Return (values, scale) of `x` if `plain`, and of `x.T` if `transposed`, then the counts.
 
     A value that is not finite makes its scale so, and with it the product.
     """
-    padded = torch.nn.functional.pad(
-        x.float(), (0, -x.shape[1] % MULTIPLE, 0, -x.shape[0] % MULTIPLE)
-    )
+    padding = (0, -x.shape[1] % MULTIPLE, 0, -x.shape[0] % MULTIPLE)
+    padded = torch.nn.functional.pad(x.float(), padding)
     results, tally = list[Tensor](), x.new_zeros(3, dtype=torch.int64)
     for each in [padded] * plain + [padded.T] * transposed:
         largest = each.abs().amax(1 if by_row else (0, 1), keepdim=True)

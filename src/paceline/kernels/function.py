@@ -1,4 +1,4 @@
-"""What the hand-written backward passes have in common."""
+"""The base class of the custom autograd functions, and dtype helpers."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,14 +10,14 @@ from paceline.runtime import compat
 
 
 class Function(torch.autograd.Function):
-    """A backward never changes what it saved while the graph is kept, so it can be run twice."""
+    """An autograd function. With `retain_graph`, backward never changes its saved tensors."""
 
     def __init_subclass__(cls) -> None:
         cls.forward = staticmethod(compat.with_new_results(cls.forward))  # type: ignore[method-assign]
 
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:
-        """`apply`, with a type."""
+        """A typed `apply`."""
         result: Tensor = cls._call(arguments)
         return result
 
@@ -32,13 +32,13 @@ class Function(torch.autograd.Function):
 
     @classmethod
     def _call(cls, arguments: tuple[Any, ...]) -> Any:
-        """`apply` itself would be a tenth of the time of decoding one sequence."""
+        """Skip `apply` in inference mode, where it is a tenth of the time to decode a sequence."""
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            return cls.forward(_Forgetful(), *arguments)
+            return cls.forward(_InferenceContext(), *arguments)
         return cls.apply(*arguments)  # type: ignore[no-untyped-call]
 
 
-class _Forgetful:
+class _InferenceContext:
     """The context of a forward pass that no backward pass will follow."""
 
     def save_for_backward(self, *_: Any) -> None: ...
@@ -47,7 +47,7 @@ class _Forgetful:
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type that sums are kept in: fp32, unless the inputs are wider still."""
+    """The accumulation dtype: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(dtype, torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""The layers' kernels as users call them: with any leading dimensions, and inputs checked."""
+"""The public layer kernels, which take any leading dimensions and check their inputs."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
-    """Give `rms_norm(x + residual, weight)` and that sum, in one pass."""
+    """Return `rms_norm(x + residual, weight)` and that sum, in one pass."""
     require_shape("residual", residual, x.shape, x)
     require_shape("weight", weight, x.shape[-1:], x)
     normed, total = norm.add_rms_norm(*_rows_of_both(x, residual), weight, eps)
@@ -37,10 +37,8 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     require_shape("k", k, (*q.shape[:-2], k.shape[-2], q.shape[-1]), q)
     for name, angles in (("cos", cos), ("sin", sin)):
         require_shape(name, angles, (*q.shape[:-2], q.shape[-1] // 2), q)
-    turned_q, turned_k = rotate(
-        q.flatten(0, -3), k.flatten(0, -3), Rotation(as_rows(cos), as_rows(sin))
-    )
-    return turned_q.view(q.shape), turned_k.view(k.shape)
+    q_rot, k_rot = rotate(q.flatten(0, -3), k.flatten(0, -3), Rotation(as_rows(cos), as_rows(sin)))
+    return q_rot.view(q.shape), k_rot.view(k.shape)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -56,7 +54,7 @@ def geglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def require_shape(name: str, x: Tensor, shape: Sequence[int], beside: Tensor) -> None:
-    """A kernel would read past the end of a tensor that is too small."""
+    """Check a shape and device, since a kernel would read past the end of a small tensor."""
     if tuple(x.shape) != tuple(shape) or x.device != beside.device:
         raise UserError(
             f"{name} must have shape {[*shape]} and be on {beside.device}. "

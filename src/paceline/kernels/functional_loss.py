@@ -1,4 +1,4 @@
-"""The losses as users call them: with any leading dimensions, ignored targets and reductions."""
+"""The public losses, which take any leading dimensions, `ignore_index` and a reduction."""
 
 import math
 from typing import Any, Literal, get_args
@@ -87,20 +87,20 @@ def linear_cross_entropy(
         (head, vocabulary), hidden = _sharded(head, group), _SumGradients.run(hidden, group)
     # Leaving ignored tokens out is worth the one wait for the device that it takes.
     host_ids = ids.cpu()
-    places = (host_ids != ignore_index).nonzero()[:, 0]
-    _require_within(host_ids[places], vocabulary)
-    places, count = places.to(ids.device, non_blocking=True), max(len(places), 1)
-    if len(places) < len(ids):
-        hidden, ids = hidden.index_select(0, places), ids[places]
+    kept_rows = (host_ids != ignore_index).nonzero()[:, 0]
+    _require_within(host_ids[kept_rows], vocabulary)
+    kept_rows, count = kept_rows.to(ids.device, non_blocking=True), max(len(kept_rows), 1)
+    if len(kept_rows) < len(ids):
+        hidden, ids = hidden.index_select(0, kept_rows), ids[kept_rows]
 
     is_known = reduction != "none" and (weights is None or not weights.requires_grad)
     # In fp16, gradients that are formed before the loss is scaled would underflow.
     if is_known and hidden.dtype != torch.float16:
-        each = 1.0 if weights is None else weights.flatten()[places]
+        each = 1.0 if weights is None else weights.flatten()[kept_rows]
         token_loss = negative_log_likelihood(each / count if reduction == "mean" else each, z_loss)
         return linear_loss(hidden, head, ids, token_loss, with_logsumexp=bool(z_loss))
     losses = negative_log_likelihood(1.0, z_loss)(linear_scores(hidden, head, ids), slice(None))
-    losses = losses.new_zeros(targets.numel()).index_copy(0, places, losses)
+    losses = losses.new_zeros(targets.numel()).index_copy(0, kept_rows, losses)
     return _reduced(losses.view(targets.shape), weights, reduction, count)
 
 

@@ -24,7 +24,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 # A compiler would see that the forward pass had made the product already, and keep it.
 @opaque(lambda grad, gate_up: [torch.empty_like(gate_up), torch.empty_like(grad)])
 def swiglu_backward(grad: Tensor, gate_up: Tensor) -> list[Tensor]:
-    """The gradient of `gate_up`; and `swiglu(gate_up)`, which is cheap to make again here."""
+    """The gradient of `gate_up`, and `swiglu(gate_up)`, which is cheap to recompute here."""
     gate, up = gate_up.chunk(2, -1)
     return glu_backward(grad, gate, up, False, True)
 

@@ -1,4 +1,4 @@
-"""Add up weights' gradients."""
+"""Accumulate weight gradients directly into `.grad`, now or deferred."""
 
 from collections.abc import Callable
 
@@ -38,13 +38,13 @@ class GradientSink:
 
 
 class DeferringSink(GradientSink):
-    """Puts the work off, so that a pipeline can do it while it would otherwise wait."""
+    """Defers weight gradients, so that a zero-bubble pipeline can compute them in its bubbles."""
 
     def __init__(self) -> None:
         self._pending: list[Callable[[], None]] = []
 
     def take(self) -> Callable[[], None]:
-        """A call that does all that was put off since the last one was taken."""
+        """Return a function that runs all the work deferred since the last call."""
         pending, self._pending = self._pending, []
 
         @torch.no_grad()

@@ -1,7 +1,7 @@
 """A linear layer for each of several experts, as one grouped matmul.
 
-PyTorch's serves where it is a single kernel. On other GPUs it is a loop that waits for the groups'
-sizes, so there a Triton kernel takes its place.
+PyTorch's `grouped_mm` is used where it is a single kernel. On other GPUs it is a loop that syncs
+to read the group sizes, so a Triton kernel replaces it there.
 """
 
 import itertools
@@ -40,9 +40,8 @@ def grouped_linear(
     The rows of `x` are in order of expert, and the int32 `ends` say where each expert's end. Under
     `float8`, which always has a scale for each row here, each expert needs a multiple of 16 rows.
     """
-    return _GroupedLinear.run(
-        x, weight, ends, gated, sink, quantization, float8 and float8.by_rows()
-    )
+    float8 = float8 and float8.by_rows()
+    return _GroupedLinear.run(x, weight, ends, gated, sink, quantization, float8)
 
 
 class _GroupedLinear(Function):
@@ -99,7 +98,7 @@ class _GroupedLinear(Function):
 
 
 def _trimmed(operand: Operand, like: Tensor) -> Operand:
-    """Without its padding, and with its scales as a vector."""
+    """The operand without its padding, and with its scales as a vector."""
     rows, columns = like.shape
     return Operand(operand.values[:rows, :columns], operand.scale[:rows, 0])
 
@@ -135,7 +134,7 @@ def _product(
 
 
 def _sample(a: Tensor, b: Tensor, ends: Tensor, *rest: Any) -> list[Any]:
-    """Three experts of the real sizes, of which one has no token. Matrices keep their order."""
+    """Test arguments: three experts of the real sizes and layouts, one of which has no tokens."""
     rows, groups = _SAMPLE_ENDS[-1], len(_SAMPLE_ENDS)
 
     def resized(x: Tensor, size: int) -> Tensor:
@@ -161,7 +160,7 @@ def grouped_matmul(
     b_scale: Tensor | None,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """For `a` of (rows, m), whose rows are in groups that end at `ends`.
+    """A grouped GEMM of `a` (rows, m), whose groups of rows end at the offsets `ends`.
 
     With `b` of (groups, m, n), it gives (rows, n): each group's `a @ b`. The scales, if any, are
     (rows,) and (groups, n). With `b` of (rows, n), it gives (groups, m, n): each group's

@@ -52,9 +52,8 @@ def linear(
     Nor is a weight's dequantized or rounded copy.
     """
     a, b, outputs, scale = adapters if adapters is not None else (None, None, (), 0.0)
-    return _Linear.run(
-        x, weight, bias, a, b, _Options(outputs, scale, gated, sink, quantization, float8)
-    )
+    options = _Options(outputs, scale, gated, sink, quantization, float8)
+    return _Linear.run(x, weight, bias, a, b, options)
 
 
 class _Linear(Function):
@@ -81,7 +80,7 @@ class _Linear(Function):
             y = fused_matmul(x, values.T, offsets, terms)
         needs_input = options.gated or weight.requires_grad or a is not None
         ctx.save_for_backward(given if needs_input else None, low)
-        # Not saved, since the sink needs the parameter itself and saving may hand back a copy.
+        # Not saved, since the sink needs the parameter itself and unpacking may return a copy.
         ctx.parameters, ctx.options = (weight, a, b), options
         return y
 

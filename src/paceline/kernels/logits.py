@@ -1,4 +1,4 @@
-"""Score each token's target against its logits, and turn the logits into their own gradient."""
+"""Log-probabilities of target tokens from logits, and the logits' gradient, in place."""
 
 from typing import Any, NamedTuple
 
@@ -18,15 +18,15 @@ class Shaping(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """For each token, in fp32."""
+    """The loss's inputs for each token, (tokens,) in fp32."""
 
     log_probs: Tensor
     logsumexp: Tensor | None = None
-    """Of the logits, for a loss that has asked for it: z-loss pulls it towards 0."""
+    """The logits' logsumexp, if the loss has asked for it, as z-loss does."""
 
 
 def logit_scores(logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool) -> Scores:
-    """For (tokens, vocabulary). If `in_place`, the last backward pass writes over the logits."""
+    """Score `logits` (tokens, vocabulary). If `in_place`, the last backward overwrites them."""
     logsumexp, picked = _LogitScores.run_pair(logits, targets, shaping, in_place)
     return Scores(picked - logsumexp, logsumexp)
 
@@ -56,7 +56,7 @@ class _LogitScores(Function):
 
 @kernel()
 def read_logits(logits: Tensor, ids: Tensor, temperature: float, soft_cap: float) -> list[Tensor]:
-    """Each row's log of the sum of exp(logit); and its logit at `ids`, or 0 if that is outside."""
+    """Each row's logsumexp, and its logit at `ids`, or 0 if the id is out of range."""
     shaped = _shaped(logits, temperature, soft_cap)
     return [shaped.logsumexp(1), _picked(shaped, ids)]
 
@@ -101,19 +101,19 @@ def _gradient(
     soft_cap: float,
     into: Tensor,
 ) -> None:
-    shaped, places = _shaped(logits, temperature, soft_cap), _clamped(ids, logits)
-    slope = (shaped * (temperature / soft_cap)).square_().neg_().add_(1) if soft_cap else None
+    shaped, index = _shaped(logits, temperature, soft_cap), _clamped(ids, logits)
+    derivative = (shaped * (temperature / soft_cap)).square_().neg_().add_(1) if soft_cap else None
     grad = torch.sub(shaped, logsumexp[:, None], out=into if shaped is logits else shaped)
     grad.exp_().mul_(total_grad[:, None] / temperature)
-    grad.scatter_add_(1, places, (picked_grad / temperature)[:, None] * (places == ids[:, None]))
-    into.copy_(grad if slope is None else grad.mul_(slope))
+    grad.scatter_add_(1, index, (picked_grad / temperature)[:, None] * (index == ids[:, None]))
+    into.copy_(grad if derivative is None else grad.mul_(derivative))
 
 
 @kernel(mutates=["logits"])
 def score_in_place(
     logits: Tensor, ids: Tensor, temperature: float, soft_cap: float
 ) -> list[Tensor]:
-    """Each row's log-probability at `ids`. Contiguous logits are replaced by its gradient."""
+    """Return each row's log-probability at `ids`, and overwrite the logits with its gradient."""
     logsumexp, picked = read_logits.plain(logits, ids, temperature, soft_cap)
     ones = torch.ones_like(picked)
     logit_gradient.plain(logits, ids, logsumexp, -ones, ones, temperature, soft_cap, logits)
@@ -128,8 +128,8 @@ def _shaped(logits: Tensor, temperature: float, soft_cap: float) -> Tensor:
 
 
 def _picked(logits: Tensor, ids: Tensor) -> Tensor:
-    places = _clamped(ids, logits)
-    return logits.gather(1, places)[:, 0].where(places[:, 0] == ids, 0)
+    index = _clamped(ids, logits)
+    return logits.gather(1, index)[:, 0].where(index[:, 0] == ids, 0)
 
 
 def _clamped(ids: Tensor, logits: Tensor) -> Tensor:

@@ -95,6 +95,5 @@ def _blocks(edges: tuple[int, ...], width: int, device: torch.device) -> _Blocks
     outputs = np.arange(width)[:, None]
     is_own = (outputs >= edges[::2]) & (outputs < edges[1::2])
     rows = (is_own.any(1).cumsum() - 1).clip(0)
-    return _Blocks(
-        *(on_device(x, device) for x in (is_own[..., None], rows, np.flatnonzero(is_own)))
-    )
+    arrays = is_own[..., None], rows, np.flatnonzero(is_own)
+    return _Blocks(*(on_device(x, device) for x in arrays))

@@ -1,4 +1,4 @@
-"""The output layer and the loss in one pass, which never holds all the logits.
+"""Fused linear cross-entropy: the LM head and the loss, without materializing all the logits.
 
 The logits are made a tile at a time. Where a token's loss depends on its own scores alone, a chunk
 of tokens has its gradients formed at once. Otherwise the backward pass makes the logits again.
@@ -22,7 +22,7 @@ from paceline.runtime.backend import backend_of
 from paceline.runtime.stopwatch import phase
 
 TokenLoss = Callable[[Scores, slice], Tensor]
-"""Each token's loss, from the scores of a chunk and its place among the targets."""
+"""Each token's loss, from a chunk's scores and the chunk's slice of the targets."""
 
 _CPU_TILE = 4096  # entries of the vocabulary, for a tile that fits a CPU's cache
 _ALIGNMENT = 128  # a GPU's matmuls are several times slower on rows of an odd length
@@ -37,34 +37,32 @@ class VocabularyShard(NamedTuple):
 
 
 class TrainedRows(NamedTuple):
-    """Of a frozen output layer, which has their values too."""
+    """The trainable rows of a frozen LM head. The head's weight holds a copy of their values."""
 
     runs: Sequence[tuple[int, slice]]
-    """For each run of neighbouring tokens: its first row of the layer, and its rows of `values`."""
+    """For each run of neighboring tokens: its first row of the layer, and its rows of `values`."""
     values: Tensor
 
     def within(self, rows: slice) -> Iterator[tuple[slice, slice]]:
-        """Each run's part of these rows of the layer, counted from their start, and of `values`."""
+        """For each run within these `rows` of the head: its slice of those, and of `values`."""
         for first, own in self.runs:
             start, stop = max(rows.start, first), min(rows.stop, first + own.stop - own.start)
             if start < stop:
                 shift = own.start - first
-                yield (
-                    slice(start - rows.start, stop - rows.start),
-                    slice(start + shift, stop + shift),
-                )
+                here = slice(start - rows.start, stop - rows.start)
+                yield here, slice(start + shift, stop + shift)
 
 
 class Head(NamedTuple):
-    """The output layer."""
+    """The LM head: its weights, logit scaling and vocabulary sharding."""
 
     weight: Tensor
     bias: Tensor | None = None
     shaping: Shaping = Shaping()
     shard: VocabularyShard | None = None
-    """With one, every rank gets the whole result and its own term of the gradient of `hidden`."""
+    """If set, every rank gets the whole result and a partial sum of the gradient of `hidden`."""
     trained: TrainedRows | None = None
-    """With these, `linear_loss` forms their gradient and not the weight's."""
+    """If set, `linear_loss` computes these rows' gradient instead of the weight's."""
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) -> TokenLoss:
@@ -108,7 +106,7 @@ def linear_loss(
 def linear_scores(
     hidden: Tensor, head: Head, targets: Tensor, sink: GradientSink | None = None
 ) -> Scores:
-    """For a loss that is not known yet, at the price of a fourth matmul.
+    """The targets' scores for any later loss. The backward pass costs a fourth matmul.
 
     With a `sink`, the backward pass adds straight into any gradient that the weight has already.
     """
@@ -184,7 +182,7 @@ class _LinearScores(Function):
         return logsumexp, picked
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
         tiles = _Tiles(hidden, ctx.head._replace(trained=None), targets)
         needs, existing = ctx.needs_input_grad[:3], ctx.sink and ctx.head.weight.grad
@@ -192,14 +190,16 @@ class _LinearScores(Function):
         # A tile has all the tokens, so no sum of the weight's gradient is ever rounded twice.
         if needs[1]:
             sums[1] = torch.zeros_like(weight) if existing is None else existing
-        everyone = slice(0, len(targets))
+        all_tokens = slice(0, len(targets))
         for at in tiles.entries_for_all_tokens():
-            tiles.add_gradients(sums, tiles.logits(everyone, at), everyone, at, logsumexp, slopes)
+            tiles.add_gradients(
+                sums, tiles.logits(all_tokens, at), all_tokens, at, logsumexp, grads
+            )
         return sums[0], sums[1] if existing is None else None, sums[2], None, None, None
 
 
 class _Tiles:
-    """The logits of a chunk of the tokens, at some entries of this rank's vocabulary."""
+    """Computes tiles of the logits: a chunk of tokens by a slice of this rank's vocabulary."""
 
     def __init__(self, hidden: Tensor, head: Head, targets: Tensor) -> None:
         self._hidden, self._weight, self.head = hidden, values_of(head.weight, None, hidden), head
@@ -234,11 +234,11 @@ class _Tiles:
         chunk: slice,
         at: slice,
         logsumexp: Tensor,
-        slopes: Sequence[Tensor] | Tensor,
+        grads: Sequence[Tensor] | Tensor,
     ) -> None:
-        """To the sums for the hidden states, the weight and the bias. It uses the logits up."""
+        """Add a tile's gradients to `sums` (hidden, weight, bias). This overwrites `logits`."""
         ids, shaping = self.ids[chunk] - at.start, self.head.shaping
-        logit_gradient(logits, ids, logsumexp, slopes[0], slopes[1], *shaping, logits)
+        logit_gradient(logits, ids, logsumexp, grads[0], grads[1], *shaping, logits)
         self.add_products(sums, logits, chunk, at)
 
     def add_products(
@@ -249,9 +249,9 @@ class _Tiles:
         at: slice,
         scales: Tensor | None = None,
     ) -> None:
-        """The same from the logits' gradient, whose rows are first multiplied by any `scales`.
+        """Add to `sums` from the logits' gradient, whose rows are multiplied by any `scales`.
 
-        Those go into the other factor of each product, which is far smaller.
+        The scales are applied to the other factor of each product, which is far smaller.
         """
         (hidden_sum, weight_sum, bias_sum), hidden = sums, self._hidden[chunk]
         if hidden_sum is not None:
@@ -291,7 +291,7 @@ def _in_two_passes(
     sums: Sequence[Tensor | None],
     with_logsumexp: bool,
 ) -> Tensor:
-    """The same when all tiles, on all ranks, must be read before any gradient is known."""
+    """Like `_in_one_pass`, when the logsumexp needs several tiles or several ranks."""
     entries = tiles.entries()
     logits = [tiles.logits(chunk, at) for at in entries]
     parts = [tiles.read(each, chunk, at) for each, at in zip(logits, entries, strict=True)]
@@ -300,9 +300,9 @@ def _in_two_passes(
         logsumexp, picked = both.requires_grad_()
         scores = Scores(picked - logsumexp, logsumexp if with_logsumexp else None)
         loss = token_loss(scores, chunk).sum()
-    (slopes,) = torch.autograd.grad(loss, both)
+    (grads,) = torch.autograd.grad(loss, both)
     for at in entries if any(each is not None for each in sums) else ():
-        tiles.add_gradients(sums, logits.pop(0), chunk, at, both[0], slopes)
+        tiles.add_gradients(sums, logits.pop(0), chunk, at, both[0], grads)
     return loss.detach()
 
 
@@ -316,7 +316,7 @@ def _zeros(
 
 
 def _combined(parts: list[Tensor], shard: VocabularyShard | None) -> Tensor:
-    """Each token's log of the sum of exp(logit), and its target's logit, over the vocabulary."""
+    """(2, tokens): the logsumexp and the target's logit, merged over tiles and ranks."""
 
     def over_first(both: Tensor) -> Tensor:
         return torch.stack([both[:, 0].logsumexp(0), both[:, 1].sum(0)])
@@ -336,7 +336,7 @@ def _even_parts(count: int, most: int) -> list[slice]:
 
 
 def _aligned_parts(count: int, most: int) -> list[slice]:
-    """The few entries that are left over make a part of their own."""
+    """Split `count` into slices of aligned sizes. The remainder is a slice of its own."""
     whole = _even_parts(count // _ALIGNMENT, max(most // _ALIGNMENT, 1))
     parts = [slice(each.start * _ALIGNMENT, each.stop * _ALIGNMENT) for each in whole]
     left = count % _ALIGNMENT

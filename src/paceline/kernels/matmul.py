@@ -45,7 +45,7 @@ def fused_matmul(a: Tensor, b: Tensor, bias: Tensor | None, terms: Sequence[Term
 
 
 def add_terms(y: Tensor, bias: Tensor | None, terms: Sequence[Term]) -> Tensor:
-    """In place, to a product that has been made already."""
+    """Add the bias and the terms to the product `y`, in place."""
     y = y if bias is None else y.add_(bias)
     for left, right, columns in terms:
         (y if columns is None else y[:, columns]).addmm_(left, right)
@@ -76,12 +76,12 @@ def _cpu_matmul(a: Tensor, b: Tensor) -> list[Tensor]:
 
 
 def _is_emulated(a: Tensor) -> bool:
-    """Such a product is ten times faster in fp32, which is what its sums are taken in anyway."""
+    """Whether bf16 is emulated on this CPU. Casting to fp32 is then ten times faster."""
     return a.dtype == torch.bfloat16 and not cpu.is_fast_at_bf16()
 
 
 def _is_thin(a: Tensor, b: Tensor) -> bool:
-    """A few rows by a large weight, as in decoding."""
+    """Whether it multiplies a few rows by a large weight, as in decoding."""
     return (
         a.shape[0] in cpu.thin_rows()
         and a.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation over the last dimension, alone or after a residual add."""
+"""RMSNorm over the last dimension, alone or fused with a residual add."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from paceline.kernels.function import Function, wide
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """For (tokens, width) or (tokens, heads, width)."""
+    """RMSNorm of (tokens, width) or (tokens, heads, width)."""
     return _RmsNorm.run(x, weight, eps)
 
 
@@ -101,7 +101,7 @@ def norm_backward(
     """The gradient of `x` plus `total_grad`, and that of the weight if it trains."""
     normed = x * inverse_rms
     scaled = grad.to(normed.dtype) * weight.to(x.dtype)
-    # Normalising ignores a change along x itself, so take that part out of the gradient.
+    # Normalizing ignores a change along x itself, so take that part out of the gradient.
     x_grad = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * inverse_rms
     x_grad = (x_grad if total_grad is None else x_grad + total_grad).to(x.dtype)
     return [x_grad, (grad * normed).flatten(0, -2).sum(0)] if trains else [x_grad]

@@ -1,4 +1,4 @@
-"""Attention of new tokens to a cache of keys and values in pages.
+"""Paged attention: new tokens attend to a KV cache that is stored in pages.
 
 A layer's cache is (pages, PAGE_TOKENS, 2, KV heads, head_dim), keys first. Page 0 is blank.
 """
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 _Placed = Sequence[tuple[int, Span]]
-"""Runs, each with its `top`: the row of the step at which it begins."""
+"""(row, span) for each sequence, where `row` is its first row in the batch."""
 
 
 @kernel(shared=["cache", "pages"], fake=lambda q, *_: [torch.empty_like(q)])
@@ -47,9 +47,8 @@ def decode(
     if not len(q):
         return [torch.empty_like(q)]
     results = []
-    for query, first, length in zip(
-        q.to(wide(q.dtype)), firsts.tolist(), lengths.tolist(), strict=True
-    ):
+    queries = q.to(wide(q.dtype))
+    for query, first, length in zip(queries, firsts.tolist(), lengths.tolist(), strict=True):
         own = pages[first : first + -(-length // PAGE_TOKENS)]
         held = cache[own].flatten(0, 1)[:length][-window:].to(query.dtype)
         keys, values = held.repeat_interleave(len(query) // held.shape[2], 2).unbind(1)
@@ -59,55 +58,59 @@ def decode(
 
 
 class PagedAttention:
-    """For one step. The decoder's layers call it in turn, and each stores its keys and values."""
+    """Attention for one engine step. Each layer calls it in turn, and it fills the KV cache."""
 
-    def __init__(self, cache: Tensor, runs: Sequence[Span]) -> None:
-        """`cache` has all layers'. Rows past those of the runs are padding."""
+    def __init__(self, cache: Tensor, spans: Sequence[Span]) -> None:
+        """`cache` is the KV cache of all layers. Rows of the batch after the spans are padding."""
         self._layers, self._device = iter(cache), cache.device
-        tops = list(accumulate((run.count for run in runs), initial=0))
+        tops = list(accumulate((span.count for span in spans), initial=0))
         slots = [
-            run.pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
-            for run in runs
-            for place in range(run.start, run.start + run.count)
+            span.pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
+            for span in spans
+            for place in range(span.start, span.start + span.count)
         ]
         self._slots = indices_on(slots, cache.device)
-        self._singles = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count == 1]
-        self._chunks = [(top, run) for top, run in zip(tops, runs, strict=False) if run.count > 1]
-        self._plans: dict[int | None, tuple[_Tables | _Gathers | None, list[_Chunk]]] = {}
+        self._decodes = [
+            (top, span) for top, span in zip(tops, spans, strict=False) if span.count == 1
+        ]
+        self._prefills = [
+            (top, span) for top, span in zip(tops, spans, strict=False) if span.count > 1
+        ]
+        self._plans: dict[int | None, tuple[_GpuDecode | _CpuDecode | None, list[_Prefill]]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         cache, count = next(self._layers), len(self._slots)
         new = torch.stack((k, v), 1)
         cache.view(-1, *new.shape[1:]).index_copy_(0, self._slots, new[:count])
         if window not in self._plans:
-            way = _Tables if dispatch.wants_triton(q) else _Gathers
-            singles = way(self._singles, window, q) if self._singles else None
-            self._plans[window] = singles, [_Chunk(*x, window, self._device) for x in self._chunks]
-        singles, chunks = self._plans[window]
-        if singles and singles.rows is None:
-            return singles.attend(q, cache)
-        mixed = torch.zeros_like(q)
-        if singles and singles.rows is not None:
-            own = singles.attend(q.index_select(0, singles.rows), cache)
-            mixed.index_copy_(0, singles.rows, own)
-        for chunk in chunks:
-            mixed[chunk.rows] = chunk.attend(q[chunk.rows], new[chunk.rows], cache)
-        return mixed
+            backend = _GpuDecode if dispatch.wants_triton(q) else _CpuDecode
+            decodes = backend(self._decodes, window, q) if self._decodes else None
+            prefills = [_Prefill(*x, window, self._device) for x in self._prefills]
+            self._plans[window] = decodes, prefills
+        decodes, prefills = self._plans[window]
+        if decodes and decodes.rows is None:
+            return decodes.attend(q, cache)
+        out = torch.zeros_like(q)
+        if decodes and decodes.rows is not None:
+            own = decodes.attend(q.index_select(0, decodes.rows), cache)
+            out.index_copy_(0, decodes.rows, own)
+        for prefill in prefills:
+            out[prefill.rows] = prefill.attend(q[prefill.rows], new[prefill.rows], cache)
+        return out
 
 
-class _Chunk:
-    """A part of a prompt. With many queries for each key, gathering its pages costs little."""
+class _Prefill:
+    """A prefill chunk. With many queries for each key, gathering its pages costs little."""
 
-    def __init__(self, top: int, run: Span, window: int | None, device: torch.device) -> None:
-        stop, skipped = run.start + run.count, _skipped(run.start + 1, window)
-        self.rows, self._length = slice(top, top + run.count), stop - skipped * PAGE_TOKENS
-        self._pages = (
-            indices_on(run.pages[skipped : -(-stop // PAGE_TOKENS)], device) if run.start else None
-        )
+    def __init__(self, top: int, span: Span, window: int | None, device: torch.device) -> None:
+        stop, skipped = span.start + span.count, _skipped(span.start + 1, window)
+        self.rows, self._length = slice(top, top + span.count), stop - skipped * PAGE_TOKENS
+        pages = span.pages[skipped : -(-stop // PAGE_TOKENS)]
+        self._pages = indices_on(pages, device) if span.start else None
         self._mask = None
-        if run.start or (window or stop) < stop:
+        if span.start or (window or stop) < stop:
             seen = torch.arange(stop - self._length, stop, device=device)
-            ago = torch.arange(run.start, stop, device=device)[:, None] - seen
+            ago = torch.arange(span.start, stop, device=device)[:, None] - seen
             self._mask = (ago >= 0) & (ago < (window or stop))
 
     def attend(self, q: Tensor, new: Tensor, cache: Tensor) -> Tensor:
@@ -118,7 +121,7 @@ class _Chunk:
         if not is_grouped:
             new = new.repeat_interleave(q.shape[1] // new.shape[2], 2)
         keys, values = new.permute(1, 2, 0, 3)[:, None]
-        mixed = scaled_dot_product_attention(
+        out = scaled_dot_product_attention(
             q.transpose(0, 1)[None],
             keys,
             values,
@@ -126,20 +129,18 @@ class _Chunk:
             is_causal=self._mask is None,
             enable_gqa=is_grouped,
         )
-        return mixed[0].transpose(0, 1)
+        return out[0].transpose(0, 1)
 
 
-class _Tables:
-    """Single tokens on a GPU, whose kernel reads the pages where they lie."""
+class _GpuDecode:
+    """Decoding on a GPU, where the kernel reads the pages in place through block tables."""
 
-    def __init__(self, singles: _Placed, window: int | None, q: Tensor) -> None:
-        count, device = len(q), q.device
-        self.rows = (
-            None if len(singles) == count else indices_on([top for top, _ in singles], device)
-        )
-        pages = [run.pages for _, run in singles]
+    def __init__(self, decodes: _Placed, window: int | None, q: Tensor) -> None:
+        rows, device = [top for top, _ in decodes], q.device
+        self.rows = None if len(decodes) == len(q) else indices_on(rows, device)
+        pages = [span.pages for _, span in decodes]
         firsts = list(accumulate(map(len, pages[:-1]), initial=0))
-        columns = (list(chain(*pages)), firsts, [run.start + 1 for _, run in singles])
+        columns = (list(chain(*pages)), firsts, [span.start + 1 for _, span in decodes])
         self._tables, self._window = [indices_on(each, device) for each in columns], window or 0
 
     def attend(self, q: Tensor, cache: Tensor) -> Tensor:
@@ -147,20 +148,22 @@ class _Tables:
         return decode(q, cache, pages, firsts, lengths, self._window)[0]
 
 
-class _Gathers:
-    """Single tokens on a CPU, where reading the cache is what takes the time.
+class _CpuDecode:
+    """Decoding on a CPU, which is bound by reading the KV cache.
 
     Sequences of like length are gathered together. Pages that several share are read once, for all
-    their queries, and the two softmaxes are then merged by their totals.
+    their queries, and the two softmaxes are then merged by their logsumexps.
     """
 
-    def __init__(self, singles: _Placed, window: int | None, q: Tensor) -> None:
-        runs, count, device = dict(singles), len(q), q.device
-        skipped = {top: _skipped(run.start + 1, window) for top, run in singles}
-        prefixes = [] if window else _shared_prefixes(runs)
+    def __init__(self, decodes: _Placed, window: int | None, q: Tensor) -> None:
+        spans, count, device = dict(decodes), len(q), q.device
+        skipped = {top: _skipped(span.start + 1, window) for top, span in decodes}
+        prefixes = [] if window else _shared_prefixes(spans)
         skipped |= {top: len(pages) for pages, tops in prefixes for top in tops}
-        own = {top: run.pages[skipped[top] : run.start // PAGE_TOKENS + 1] for top, run in singles}
-        order = sorted(runs, key=lambda top: -len(own[top]))
+        own = {
+            top: span.pages[skipped[top] : span.start // PAGE_TOKENS + 1] for top, span in decodes
+        }
+        order = sorted(spans, key=lambda top: -len(own[top]))
         self.rows = None if order == list(range(count)) else indices_on(order, device)
         places = {top: place for place, top in enumerate(order)}
         self._prefixes = [
@@ -171,25 +174,20 @@ class _Gathers:
         for stop, size in zip(accumulate(self._sizes), self._sizes, strict=True):
             tops, width = order[stop - size : stop], len(own[order[stop - size]])
             table = [page for top in tops for page in (*own[top], *[0] * (width - len(own[top])))]
-            lengths = np.array([runs[top].start + 1 - skipped[top] * PAGE_TOKENS for top in tops])
+            lengths = np.array([spans[top].start + 1 - skipped[top] * PAGE_TOKENS for top in tops])
             ago = lengths[:, None] - 1 - np.arange(width * PAGE_TOKENS)
             mask = np.where((ago >= 0) & (ago < (window or np.inf)), 0, -np.inf)
-            self._groups.append(
-                (indices_on(table, device), torch.from_numpy(mask).to(q.dtype)[:, None, None])
-            )
+            bias = torch.from_numpy(mask).to(q.dtype)[:, None, None]
+            self._groups.append((indices_on(table, device), bias))
 
     def attend(self, q: Tensor, cache: Tensor) -> Tensor:
         # The queries of one KV head stand in the place of several tokens, so that it is read once.
         heads, width = cache.shape[3:]
         queries = q.view(len(q), heads, -1, width)
-        parts = [
-            _attend_to(some, cache, pages, mask)
-            for some, (pages, mask) in zip(
-                queries.split_with_sizes(self._sizes), self._groups, strict=True
-            )
-        ]
-        mixed = parts[0][0] if len(parts) == 1 else torch.cat([each for each, _ in parts])
-        logsumexps = torch.cat([each for _, each in parts]) if self._prefixes else mixed
+        groups = zip(queries.split_with_sizes(self._sizes), self._groups, strict=True)
+        parts = [_attend_to(some, cache, pages, mask) for some, (pages, mask) in groups]
+        out = parts[0][0] if len(parts) == 1 else torch.cat([each for each, _ in parts])
+        logsumexps = torch.cat([each for _, each in parts]) if self._prefixes else out
         for pages, rows in self._prefixes:
             together = queries.index_select(0, rows).transpose(0, 1).reshape(1, heads, -1, width)
             theirs, logsumexp = (
@@ -197,43 +195,40 @@ class _Gathers:
                 for each in _attend_to(together, cache, pages, None)
             )
             share = (logsumexp - logsumexps[rows]).sigmoid_().unsqueeze(3)
-            mixed[rows] = mixed[rows].lerp_(theirs, share.to(mixed.dtype))
-        return mixed.reshape(q.shape)
+            out[rows] = out[rows].lerp_(theirs, share.to(out.dtype))
+        return out.reshape(q.shape)
 
 
 def _attend_to(
     queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     held = cache.index_select(0, pages).view(len(queries), -1, *cache.shape[2:])
-    mixed, logsumexps = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
-    return mixed, logsumexps
+    out, logsumexps = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
+    return out, logsumexps
 
 
-def _shared_prefixes(runs: dict[int, Span]) -> list[tuple[Sequence[int], list[int]]]:
+def _shared_prefixes(spans: dict[int, Span]) -> list[tuple[Sequence[int], list[int]]]:
     """Long runs of pages that several sequences begin with, and those sequences."""
     alike = defaultdict(list)
-    for top, run in runs.items():
-        if run.start // PAGE_TOKENS >= _LEAST_SHARED_PAGES:
-            alike[run.pages[_LEAST_SHARED_PAGES - 1]].append(top)
+    for top, span in spans.items():
+        if span.start // PAGE_TOKENS >= _LEAST_SHARED_PAGES:
+            alike[span.pages[_LEAST_SHARED_PAGES - 1]].append(top)
     prefixes: list[tuple[Sequence[int], list[int]]] = []
     for tops in (each for each in alike.values() if len(each) > 1):
-        columns = zip(*(runs[top].pages for top in tops), strict=False)
+        columns = zip(*(spans[top].pages for top in tops), strict=False)
         shared = takewhile(lambda pages: min(pages) == max(pages), columns)
         prefixes.append(([pages[0] for pages in shared], tops))
     return prefixes
 
 
 def _group_sizes(longest_first: Sequence[int]) -> list[int]:
-    """Cut sequences with so many pages into groups that need little padding."""
+    """Group sequences, given their page counts, so that each group needs little padding."""
     sizes: list[int] = []
     width = padding = 0
     for length in longest_first:
         padding += width - length
-        if (
-            sizes
-            and padding <= _MOST_PADDING_PAGES
-            and (sizes[-1] + 1) * width <= _MOST_GATHERED_PAGES
-        ):
+        has_room = sizes and (sizes[-1] + 1) * width <= _MOST_GATHERED_PAGES
+        if has_room and padding <= _MOST_PADDING_PAGES:
             sizes[-1] += 1
         else:
             sizes.append(1)
@@ -242,5 +237,5 @@ def _group_sizes(longest_first: Sequence[int]) -> list[int]:
 
 
 def _skipped(length: int, window: int | None) -> int:
-    """The pages that lie wholly before the window of the token that makes this length."""
+    """The number of pages wholly before the sliding window, at this sequence length."""
     return max(length - window, 0) // PAGE_TOKENS if window else 0

@@ -1,4 +1,4 @@
-"""From the merged projection to attention's inputs: the norms of Q and K, and RoPE, in one pass.
+"""Split the merged QKV projection, with QK-norm and RoPE fused into one pass.
 
 The backward pass writes the gradients of Q, K and V straight into that of the merged projection.
 """

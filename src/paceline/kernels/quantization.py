@@ -76,24 +76,17 @@ def values_of(weight: Tensor, quantization: Quantization | None, like: Tensor) -
     weight = compute_copy(weight)
     if quantization is None and weight.dtype == like.dtype:
         return weight
-    values: Tensor = _converted(weight, [*quantization] if quantization is not None else [], like)[
-        0
-    ]
+    fields = [*quantization] if quantization is not None else []
+    values: Tensor = _converted(weight, fields, like)[0]
     return values
 
 
 # Seeing the same conversion in both passes, a compiler would keep its result from one to the other.
-@opaque(
-    lambda x, quantization, like: [
-        like.new_empty(x.shape[0], quantization[2] if quantization else x.shape[1])
-    ]
-)
+@opaque(lambda x, fields, like: [like.new_empty(x.shape[0], fields[2] if fields else x.shape[1])])
 def _converted(weight: Tensor, quantization: list[int], like: Tensor) -> list[Tensor]:
-    return [
-        Quantization(*quantization).dequantize(weight, like.dtype)
-        if quantization
-        else weight.to(like.dtype)
-    ]
+    if quantization:
+        return [Quantization(*quantization).dequantize(weight, like.dtype)]
+    return [weight.to(like.dtype)]
 
 
 def _quantized(values: Tensor, bits: int) -> Tensor:

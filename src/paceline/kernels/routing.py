@@ -1,4 +1,4 @@
-"""Put tokens in order of expert and bring their results back, without a wait for the host."""
+"""MoE token permutation: sort tokens by expert and combine their results, with no device sync."""
 
 from typing import Any, NamedTuple
 
@@ -17,15 +17,15 @@ class Routes(NamedTuple):
     places: Tensor
     """(tokens, top_k): the row for each of a token's experts."""
     counts: Tensor
-    """(experts,): the rows that each has."""
+    """(experts,): the number of rows of each expert."""
     rows: int
-    """Of the buffer. Those that no token has are padding, and are zero."""
+    """The buffer's length. Rows that no token has are zero padding."""
 
 
 def route(chosen: Tensor, experts: int, multiple: int = 1) -> Routes:
-    """For the (tokens, top_k) experts that were chosen. An expert's tokens keep their order.
+    """Compute the permutation for `chosen` experts (tokens, top_k). The sort is stable.
 
-    With a `multiple`, each expert's rows are padded to a multiple of it that is above 0.
+    With a `multiple`, each expert's rows are padded to a positive multiple of it.
     """
     choices, rows = chosen.flatten(), chosen.numel()
     counts = choices.new_zeros(experts).index_add_(0, choices, torch.ones_like(choices))
@@ -40,12 +40,12 @@ def route(chosen: Tensor, experts: int, multiple: int = 1) -> Routes:
 
 
 def permute(x: Tensor, routes: Routes) -> Tensor:
-    """From (tokens, width) to the buffer, which has a copy of a token for each of its experts."""
+    """Copy each token of `x` (tokens, width) to a row for each of its experts: (rows, width)."""
     return _Permute.run(x, routes.places, routes.rows)
 
 
 def unpermute(results: Tensor, routes: Routes, shares: Tensor | None = None) -> Tensor:
-    """From the buffer to (tokens, width): the sum of a token's rows, weighted by its `shares`."""
+    """Sum each token's rows, weighted by `shares` (tokens, top_k), back to (tokens, width)."""
     return _Unpermute.run(results, routes.places, shares)
 
 
@@ -85,7 +85,7 @@ def _spread(
 
 
 def _sample(*arguments: Tensor | None) -> list[Tensor | None]:
-    """A few tokens, whose rows are in reverse order. `places` is the second argument."""
+    """Test arguments: a few tokens, whose rows are in reverse order."""
     x, places, shares, *buffers = arguments
     assert x is not None and places is not None
     size = (_SAMPLE_TOKENS, places.shape[1])

@@ -1,1 +1,1 @@
-"""Start workers, watch them, and start them again."""
+"""Launch workers, monitor them, and restart them after a fault."""

@@ -1,4 +1,4 @@
-"""One node's part in PyTorch's elastic launcher: meet the others, start workers, and watch them.
+"""A node's agent for PyTorch's elastic launcher: rendezvous, start workers, and monitor them.
 
 PyTorch's own agent knows only that a process has exited. This one also notices hangs and silent
 nodes, names the first cause on all nodes, and lets the workers save before it stops them.
@@ -34,7 +34,7 @@ from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S, RecoverySettin
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_ECHO_WAIT_S = 1.5  # for the fault behind an echo to show
+_ECHO_WAIT_S = 1.5  # how long a secondary fault waits for its root cause to show
 
 
 @dataclasses.dataclass
@@ -60,7 +60,7 @@ class _Failed(Exception):
 
 
 class Agent(SimpleElasticAgent):
-    """It serves one attempt. PyTorch's `run` calls the four methods after `attempt`."""
+    """The agent for one attempt. PyTorch's `run` calls the four methods after `attempt`."""
 
     _peers: Peers
 
@@ -79,7 +79,7 @@ class Agent(SimpleElasticAgent):
         self._spares: int | None = None
 
     def attempt(self) -> Fault | None:
-        """Run the workers until they are done, or give the fault that has ended them all."""
+        """Run the workers until they are done, or return the fault that has ended them all."""
         try:
             if self.run() is None:  # a spare, when the job has ended
                 raise RendezvousClosedError
@@ -135,14 +135,14 @@ class Agent(SimpleElasticAgent):
         node.workers = None
 
     def _count_spares(self, group: WorkerGroup) -> None:
-        """For rank 0 to read, when it weighs leaving a node out."""
+        """Record the number of spare nodes, which rank 0 reads before it excludes a node."""
         count = compat.spare_nodes(group.spec.rdzv_handler)
         if group.group_rank == 0 and not self._node.rendezvous.is_local and count != self._spares:
             self._node.folder.record_event("spares", nodes=count)
             self._spares = count
 
     def _poll(self) -> Finished | Paused | None:
-        """None while the workers are at work. It raises if they must end."""
+        """Poll the workers. Return None while they run, and raise if they must end."""
         node, workers = self._node, self._node.workers
         assert workers is not None
         outcome = workers.poll()
@@ -169,7 +169,7 @@ class Agent(SimpleElasticAgent):
         return None
 
     def _hang_of_all_nodes(self, own: list[Fault]) -> Fault | None:
-        """Every rank waits for the one that hangs, so all nodes' must be compared."""
+        """Find the rank that hangs. All others wait for it, so all nodes' hangs are compared."""
         if self.get_worker_group().group_world_size == 1 or own[0].cause == "froze":
             return first_cause(own)
         hangs = self._peers.compare_hangs(own)
@@ -186,7 +186,7 @@ class Agent(SimpleElasticAgent):
         return fault if time.monotonic() - self._echo_since > wait_s else None
 
     def _announce(self, fault: Fault, workers: LocalWorkers) -> None:
-        """Tell all nodes. The one whose fault is the round's first records it."""
+        """Report a fault to all nodes. Only the round's first fault is recorded."""
         node = self._node
         is_out_of_memory = fault.kind == "killed" and workers.met_memory_killer
         if is_out_of_memory:

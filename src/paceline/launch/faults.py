@@ -1,4 +1,4 @@
-"""Name the cause when workers fail, and decide whether to start them again."""
+"""Find the root cause when workers fail, and decide whether to restart them."""
 
 import signal
 import traceback
@@ -33,11 +33,11 @@ class Fault:
     stack: list[str] = field(default_factory=list)
     time: float = 0.0
     is_echo: bool = False
-    """It looks like what another worker's fault does to its peers."""
+    """Whether it looks like a secondary fault, which another worker's fault has caused."""
     collectives: dict[str, int] = field(default_factory=dict)
-    """For a rank that hangs, how many it has begun in each of its groups."""
+    """For a rank that hangs, the number of collectives that it has started in each group."""
     stop_reason: str | None = None
-    """If it ends the job, why. That may be empty."""
+    """Why it ends the job, which may be empty; or None if the job restarts."""
 
     @property
     def headline(self) -> str:
@@ -76,7 +76,7 @@ def is_waiting(stack: Sequence[str]) -> bool:
 
 
 def first_cause(faults: Sequence[Fault]) -> Fault:
-    """One fault brings on others. Of ranks that all hang, the odd one out holds up the rest."""
+    """The root cause among some faults. If all ranks hang, it is the one that differs."""
     if holder := _holding_up(faults):
         faults = [replace(holder, is_echo=False), *(x for x in faults if x.kind != "hung")]
     places = Counter(tuple(fault.stack) for fault in faults)
@@ -89,9 +89,9 @@ def first_cause(faults: Sequence[Fault]) -> Fault:
 
 
 def _holding_up(faults: Sequence[Fault]) -> Fault | None:
-    """A rank that has not begun a collective that its peers have, and itself waits for none.
+    """The rank that has not started a collective that its peers have, and waits for none itself.
 
-    Under NCCL a waiting rank's stack tells nothing, since it waits only when it next needs a value.
+    Under NCCL a waiting rank's stack is no help, since it blocks only at its next device sync.
     """
     counts: dict[str, list[int]] = defaultdict(list)
     for group, count in (each for fault in faults for each in fault.collectives.items()):

@@ -31,13 +31,13 @@ class ForkServer:
         return None
 
     def statuses(self, pids: Sequence[int]) -> dict[int, int]:
-        """The exit codes of those that have ended. As in `subprocess`, a signal's is negative."""
+        """The exit codes of the workers that have ended. A signal's is negative."""
         with suppress(WorkerLost):
             return dict(self._server.call(_Server.reap, pids))
         return dict.fromkeys(pids, -signal.SIGKILL)
 
     def close(self) -> None:
-        """Its workers end with it."""
+        """Stop the server, and its workers with it."""
         self._server.close()
 
     def _start(self) -> None:

@@ -1,4 +1,4 @@
-"""Run work on this node's workers, and see it through."""
+"""Run a function on this node's workers, and restart them until it finishes."""
 
 import logging
 import os
@@ -34,10 +34,10 @@ _LINGER_S = 3.0  # for the other nodes to read how the job ended
 
 
 class Launcher:
-    """Make it early: its workers' imports run while the caller checks its inputs."""
+    """Create it early, so that its workers' imports run while the caller checks its inputs."""
 
     def __init__(self, modules: Sequence[str], workers: int, settings: RunSettings) -> None:
-        """`modules` are those that the work will need."""
+        """`modules` are imported once, before any worker is forked."""
         require_gpus(workers)
         self._workers, self._settings = workers, settings
         self._rendezvous = Rendezvous(settings)
@@ -50,15 +50,9 @@ class Launcher:
         """Return once all workers have done `work`. After a fault, they are all started again."""
         rendezvous, recovery = self._rendezvous, self._settings.recovery
         rendezvous.share_secret(folder)
-        node = Node(
-            pickle.dumps(work),
-            self._workers,
-            self._fork_server,
-            rendezvous,
-            folder,
-            recovery,
-            Supervisor(folder, recovery.max_restarts),
-        )
+        supervisor = Supervisor(folder, recovery.max_restarts)
+        workers = pickle.dumps(work), self._workers, self._fork_server
+        node = Node(*workers, rendezvous, folder, recovery, supervisor)
         finishes = len(folder.events("finished"))
 
         def is_over() -> bool:
@@ -77,8 +71,8 @@ class Launcher:
                 try:
                     if _serve(node, is_over) or is_over():
                         return
-                except Quarantined as terms:
-                    quarantine(node, terms.flops_per_s, is_over)
+                except Quarantined as request:
+                    quarantine(node, request.flops_per_s, is_over)
                     continue
                 if node.stop.cause:
                     raise Stopped(node.stop.cause)

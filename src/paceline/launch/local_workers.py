@@ -27,13 +27,13 @@ class Finished:
 
 @dataclass(frozen=True)
 class Paused:
-    """The workers saved and left, as one of them, or of their peers, was asked to."""
+    """The workers saved and exited, because one of them or of their peers was asked to."""
 
     cause: signal.Signals | None
     """The signal, if one of this node's workers got it."""
     message: str
     needed_flops_per_s: float | None = None
-    """If the job goes on without this node, the rate at which it may return."""
+    """If this node is being excluded, the FLOP/s that it must reach to return."""
 
 
 Outcome = Finished | Paused | Fault
@@ -131,20 +131,14 @@ class LocalWorkers:
     def _fault(self, worker: _Worker, report: dict[str, Any]) -> Fault:
         where = (worker.rank, worker.status.step, self._host)
         if report:
-            return Fault(
-                report["kind"],
-                report["cause"],
-                *where,
-                [],
-                report["time"],
-                report.get("is_echo", False),
-            )
+            kind, cause, is_echo = report["kind"], report["cause"], report.get("is_echo", False)
+            return Fault(kind, cause, *where, time=report["time"], is_echo=is_echo)
         # NCCL's watchdog aborts a healthy rank whose peer has gone.
         cause, is_echo = describe_exit(worker.exit_code or 0), worker.exit_code == -signal.SIGABRT
         return Fault("killed", cause, *where, worker.status.stack, is_echo=is_echo)
 
     def _hangs(self) -> list[Fault]:
-        """Once any worker is overdue: the frozen ones, or else all that still run."""
+        """If any worker is overdue, a fault for each frozen one, or else for all that still run."""
         now, running = time.monotonic(), self._running()
         if all(now < min(w.status.deadline, w.status.time + self._silence_s) for w in running):
             return []

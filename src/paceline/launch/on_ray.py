@@ -35,7 +35,7 @@ _POLL_S, _PATIENCE_S = 0.25, 15.0
 
 
 def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folder: RunFolder) -> T:
-    """Rank 0's result. Each calls `work` as under torchrun, and room is left for the samplers."""
+    """Call `work` on each actor, as under torchrun, and return rank 0's result."""
     supervisor, attempts = Supervisor(folder, settings.recovery.max_restarts), itertools.count()
     results: dict[int, T] = {}
 
@@ -57,7 +57,7 @@ def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folde
 
 @contextmanager
 def _actors(count: int, share: dict[str, float]) -> Iterator[list[RayWorker]]:
-    """In a placement group, so that two jobs never hold half of their workers each."""
+    """Start actors in a placement group, so that two jobs never hold half of theirs each."""
     bundle = {"CPU": share["num_cpus"], "GPU": share.get("num_gpus", 0)}
     group = ray.util.placement_group([{key: x for key, x in bundle.items() if x}] * count, "PACK")
     try:
@@ -72,7 +72,7 @@ def _actors(count: int, share: dict[str, float]) -> Iterator[list[RayWorker]]:
 def _run(
     work: Callable[[], T], actors: list[RayWorker], restarts: int, results: dict[int, T]
 ) -> dict[str, Any] | None:
-    """Fill `results` by rank, or give the fields of the first fault."""
+    """Fill `results` by rank, or return the fields of the first fault."""
     stop, rank = signals.StopRequest(), 0
     try:
         for each in actors:
@@ -89,7 +89,7 @@ def _run(
         }
         for rank, (each, own) in enumerate(zip(actors, node_environments(places), strict=True)):
             each.send(_Trainer.run, work, shared | own | {"RANK": str(rank)}, str(Path.cwd()))
-        # It passes a stop on to the busy rank 0. It starts ahead of need, which takes seconds.
+        # An actor to signal the busy rank 0 to stop. It takes seconds to start, so start it now.
         beside = NodeAffinitySchedulingStrategy(places[0]["node"], soft=False)
         messenger = RayWorker("Messenger", num_cpus=0, scheduling_strategy=beside)
         with signals.handling(stop, *signals.STOP):
@@ -111,13 +111,13 @@ def _run(
 
 
 def node_environments(places: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """For workers in the order of their nodes. If those have unlike counts, each stands alone."""
+    """Each worker's local rank and GPUs. If nodes have unequal counts, each worker is a node."""
     nodes = [[*same] for _, same in itertools.groupby(places, lambda each: each["node"])]
     if len({*map(len, nodes)}) > 1:
         nodes = [[each] for each in places]
     environments = []
     for node in nodes:
-        # NCCL reaches a neighbour's memory directly only if it can see that GPU.
+        # NCCL reaches a neighbor's memory directly only if it can see that GPU.
         gpus = ",".join(each["gpus"] for each in node if each["gpus"])
         shared = {"LOCAL_WORLD_SIZE": str(len(node)), node[0]["variable"]: gpus}
         environments += [shared | {"LOCAL_RANK": str(number)} for number in range(len(node))]

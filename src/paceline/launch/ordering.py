@@ -1,4 +1,4 @@
-"""Number the nodes of a job, so that neighbouring ranks share a switch."""
+"""Number the nodes of a job, so that neighboring ranks share a switch."""
 
 import json
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 class Location(NamedTuple):
     is_host: bool
-    """Of the rendezvous."""
+    """Whether it hosts the rendezvous."""
     switches: Sequence[str]
-    """From the top of the network down to the node's own."""
+    """Its switches, from the top of the network down to its own."""
 
 
 def order_nodes(nodes: Sequence[Location]) -> list[int]:
@@ -26,11 +26,11 @@ def order_nodes(nodes: Sequence[Location]) -> list[int]:
 
 
 def renumbered(store: dist.Store, number: int, count: int, own: Location) -> int:
-    """All nodes call this. One of them sorts, so that the load grows only as the nodes do."""
+    """This node's new number. All nodes call it, and one sorts, so the load is linear in them."""
     store.set(f"from/{number}", json.dumps(own))
     if number == 0:
-        told = store.multi_get([f"from/{each}" for each in range(count)])
-        order = order_nodes([Location(*json.loads(each)) for each in told])
+        locations = store.multi_get([f"from/{each}" for each in range(count)])
+        order = order_nodes([Location(*json.loads(each)) for each in locations])
         for new, old in enumerate(order):
             store.set(f"to/{old}", str(new))
     return int(store.get(f"to/{number}"))

@@ -1,4 +1,4 @@
-"""What the launchers of one round tell each other: that they are alive, and the first fault."""
+"""Messages between the launchers of one round: their heartbeats, and the first fault."""
 
 import dataclasses
 import json
@@ -34,7 +34,7 @@ class Peers:
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        """Stay alive to the others through a long call, in which this node cannot `poll`."""
+        """Send heartbeats from a thread during a long call, in which this node cannot `poll`."""
         is_over = threading.Event()
 
         def beat() -> None:
@@ -49,7 +49,7 @@ class Peers:
             is_over.set()
 
     def poll(self, step: int) -> Fault | None:
-        """The next node's silence, which is for this one to `announce`."""
+        """Send a heartbeat. Return a fault to `announce` if the next node has gone silent."""
         now = time.monotonic()
         if self._next == self._node or now - self._polled < _INTERVAL_S:
             return None
@@ -66,7 +66,7 @@ class Peers:
         return Fault("unreachable", "was lost with its node", rank, step, host)
 
     def compare_hangs(self, own: Sequence[Fault]) -> list[Fault]:
-        """Report this node's hangs. Once all nodes have, or the time is up, give them all."""
+        """Report this node's hangs. Return all nodes', once all have reported or time is up."""
         if self._hung_since is None:
             self._hung_since = time.monotonic()
             report = json.dumps([*map(dataclasses.asdict, own)])
@@ -80,11 +80,11 @@ class Peers:
         return self._hangs
 
     def say_done(self) -> None:
-        """This node's silence from now on is no fault."""
+        """Mark this node as done, so that its silence is no longer a fault."""
         self._store.set(f"paceline/done/{self._node}", "")
 
     def announce(self, fault: Fault) -> bool:
-        """Tell all nodes of a fault. True if it is the round's first."""
+        """Report a fault to all nodes. True if it is the round's first."""
         text = json.dumps({"node": self._node, "fault": dataclasses.asdict(fault)})
         self._ask_at = float("-inf")
         return self._store.compare_set(_FAULT, "", text).decode() == text

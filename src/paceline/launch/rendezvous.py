@@ -43,7 +43,7 @@ class Rendezvous:
         except (OSError, UnicodeError) as error:
             raise UserError(f"--rendezvous names {self._host}, which is unknown: {error}") from None
         self.address = self._host
-        """This node's, as the others can reach it."""
+        """This node's address, as the others can reach it."""
         self.secret = secret.new_secret()
 
     def share_secret(self, folder: RunFolder) -> None:
@@ -108,7 +108,7 @@ class Rendezvous:
 
 
 class _SignedBackend(C10dRendezvousBackend):
-    """PyTorch unpickles the state. One that is not signed is taken for none."""
+    """A rendezvous backend that ignores unsigned state, since PyTorch unpickles it."""
 
     def __init__(self, store: dist.Store, key: str) -> None:
         super().__init__(store, _NAME)
@@ -130,7 +130,7 @@ class _SignedBackend(C10dRendezvousBackend):
 
 
 class _Handler(DynamicRendezvousHandler):
-    """PyTorch's own numbers the nodes by their addresses."""
+    """Orders nodes by network topology. PyTorch's own handler orders them by address."""
 
     rendezvous: Rendezvous
 

@@ -17,7 +17,7 @@ class Supervisor:
         self._folder, self._max_restarts, self._faults = folder, max_restarts, list[Fault]()
 
     def run(self, attempt: Callable[[], Fault | None]) -> None:
-        """Repeat `attempt` until it gives no fault. One that it gives must have been judged."""
+        """Repeat `attempt` until it returns no fault. Its faults must have been through `judge`."""
         while fault := attempt():
             self._faults.append(fault)
             if fault.kind == "mistake":
@@ -29,16 +29,16 @@ class Supervisor:
             logger.warning("%s%s%s", fault.headline, again, details)
 
     def judge(self, fault: Fault) -> Fault:
-        """Give the fault its `stop_reason`. Of several nodes, the one that finds it decides."""
+        """Set the fault's `stop_reason`. With several nodes, the one that finds it decides."""
         reason = reason_to_stop([*self._faults, fault], self._max_restarts)
         return replace(fault, stop_reason=reason)
 
     def record(self, fault: Fault, is_out_of_memory: bool = False) -> None:
-        """Write its events, if the run folder is on this machine."""
+        """Record a fault's events, if the run folder is on this machine."""
         if fault.kind in ("mistake", "retry") or not self._folder.path.is_dir():
             return
-        facts = {"rank": fault.rank, "step": fault.step, "host": fault.host or host_name()}
+        fields = {"rank": fault.rank, "step": fault.step, "host": fault.host or host_name()}
         if is_out_of_memory and fault.step:
-            self._folder.record_event("out_of_memory", **facts)
+            self._folder.record_event("out_of_memory", **fields)
         event = "failed" if fault.kind == "fatal" else "worker_lost"
-        self._folder.record_event(event, **facts, cause=fault.cause, stack=fault.stack)
+        self._folder.record_event(event, **fields, cause=fault.cause, stack=fault.stack)

@@ -1,4 +1,4 @@
-"""The life of one worker process."""
+"""The main function of a worker process, and its reports to the launcher."""
 
 import atexit
 import dataclasses
@@ -39,19 +39,19 @@ class Mailbox:
         return os.open(self.path.with_suffix(".status"), os.O_WRONLY | os.O_CREAT, 0o600)
 
     def post_status(self, descriptor: int, status: WorkerStatus) -> None:
-        """Always over the same blocks, so that it still works once the disk is full."""
+        """Overwrite the status in place, so that this still works once the disk is full."""
         with suppress(OSError):
             os.pwrite(descriptor, json.dumps(vars(status)).encode().ljust(_STATUS_BYTES), 0)
 
     def status(self) -> WorkerStatus | None:
-        """None before the first, and if it is caught in mid-write."""
+        """The latest status, or None if there is none yet or it is being written."""
         content = self._read(".status")
         names = {each.name for each in dataclasses.fields(WorkerStatus)}
         return WorkerStatus(**content) if content.keys() == names else None
 
-    def post_exit_report(self, **words: Any) -> None:
+    def post_exit_report(self, **report: Any) -> None:
         with suppress(OSError):
-            self.path.with_suffix(".last").write_text(json.dumps(words))
+            self.path.with_suffix(".last").write_text(json.dumps(report))
 
     def exit_report(self) -> dict[str, Any]:
         return self._read(".last")
@@ -77,13 +77,13 @@ def main(args: WorkerArgs) -> NoReturn:
     logging.getLogger("paceline").addHandler(log_handler())
     mailbox = args.mailbox
     # It beats until the process is gone, since even an exit can hang.
-    heart = Heartbeat(partial(mailbox.post_status, mailbox.open())).__enter__()
+    heartbeat = Heartbeat(partial(mailbox.post_status, mailbox.open())).__enter__()
     try:
         with join_world() as world:
-            pickle.loads(args.work)(world, heart)
+            pickle.loads(args.work)(world, heartbeat)
     except KeyboardInterrupt as stop:
         cause = stop.cause if isinstance(stop, Stopped) else signal.SIGINT
-        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, **_terms(stop))
+        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, **_quarantine_fields(stop))
     except Exception as error:
         _leave(mailbox, **describe_error(error))
     # As multiprocessing does. gloo's threads may abort while an interpreter is torn down.
@@ -91,12 +91,12 @@ def main(args: WorkerArgs) -> NoReturn:
     _exit(0)
 
 
-def _terms(stop: KeyboardInterrupt) -> dict[str, float]:
+def _quarantine_fields(stop: KeyboardInterrupt) -> dict[str, float]:
     return {"flops_per_s": stop.flops_per_s} if isinstance(stop, Quarantined) else {}
 
 
-def _leave(mailbox: Mailbox, **words: object) -> NoReturn:
-    mailbox.post_exit_report(time=time.monotonic(), **words)
+def _leave(mailbox: Mailbox, **report: object) -> NoReturn:
+    mailbox.post_exit_report(time=time.monotonic(), **report)
     _exit(1)  # a normal exit could wait on a collective
 
 

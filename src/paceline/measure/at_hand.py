@@ -37,9 +37,8 @@ def _gpus() -> Cluster:
 
 def _cpus(workers: int) -> Cluster:
     threads = cpu.threads_for_each(workers)
-    tflops = threads * _CORE_TFLOPS.get(
-        torch.backends.cpu.get_cpu_capability(), _CORE_TFLOPS["other"]
-    )
+    capability = torch.backends.cpu.get_cpu_capability()
+    tflops = threads * _CORE_TFLOPS.get(capability, _CORE_TFLOPS["other"])
     device = Device(
         name="CPU",
         kind="cpu",

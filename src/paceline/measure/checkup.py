@@ -22,9 +22,9 @@ _FIT_PROBES, _BETWEEN_PROBES_S = 5, 1.0
 def check_up(
     world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1
 ) -> ProbeResults:
-    """All ranks call it. The links are tested unless `payloads` is None.
+    """Probe every rank's device, and the links unless `payloads` is None. It is a collective.
 
-    It has the bytes to send over each kind of link, where those are not the usual.
+    `payloads` overrides the bytes to send over each kind of link.
     """
     start = time.perf_counter()
     world.gather(None)  # start together
@@ -42,7 +42,7 @@ def check_up(
 
 
 def compute_rate(device: torch.device) -> float:
-    """The mean over the whole probe, since a median would miss a core that is shared."""
+    """Matmul FLOP/s. It is the mean over the probe, since a median would miss a shared core."""
     size = 512 if backend_of(device).kind == "cpu" else 4096
     x = torch.empty(size, size, dtype=DTYPES[backend_of(device).fastest_precision], device=device)
     x.uniform_(generator=torch.Generator(device).manual_seed(0))
@@ -57,11 +57,11 @@ def compute_rate(device: torch.device) -> float:
     return 2 * size**3 * count / taken
 
 
-def wait_until_fit(flops_per_s: float, world: World, heart: Heartbeat) -> None:
-    """The work of a node that was left out, until its recent probes' median reaches this rate."""
+def wait_until_fit(flops_per_s: float, world: World, heartbeat: Heartbeat) -> None:
+    """Probe a quarantined node until the median of its recent rates reaches `flops_per_s`."""
     rates: list[float] = []
     while len(rates) < _FIT_PROBES or statistics.median(rates) < flops_per_s:
-        heart.expect(0, PATIENCE_S)
+        heartbeat.expect(0, PATIENCE_S)
         until = time.monotonic() + _BETWEEN_PROBES_S
         while time.monotonic() < until:  # a GPU may throttle only under load
             compute_rate(world.device)

@@ -22,11 +22,11 @@ _READ_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones"
 _OVERWRITE = {"copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_"}
 _READ_SOME_ROWS = {"embedding", "index_select", "gather", "index"}
 _CHANGE_SOME_ROWS = {"index_add_": 3, "scatter_add_": 3, "index_put_": 3, "index_copy_": 2}
-"""With how many passes over those rows."""
+"""Operators that change only some rows, with their number of passes over those rows."""
 
 
 class Counting(TorchDispatchMode):
-    """Reports what this rank does. Only matmuls, convolutions and attention count as FLOPs."""
+    """Reports operators' FLOPs and bytes. Only matmuls, convolutions and attention have FLOPs."""
 
     def __init__(self, report: Callable[[int, int], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -69,7 +69,7 @@ def moved_bytes(func: Any, named: Mapping[str, Any], result: Any) -> int:
 
 
 def _bytes(tensor: Tensor) -> int:
-    """An expanded tensor is read only once."""
+    """A tensor's bytes, counting an expanded one's storage only once."""
     if tensor.is_sparse:
         return tensor._values().nbytes
     return min(tensor.nbytes, tensor.untyped_storage().nbytes())
@@ -95,14 +95,14 @@ def _flops(
 
 
 def _attention_flops(given: Mapping[str, Any]) -> int:
-    """Of the forward pass, for the pairs of tokens that can see each other."""
+    """Attention's forward FLOPs, for the pairs of tokens that are not masked."""
     query, key, value = given["query"], given["key"], given["value"]
     channels = query.shape[-1] + value.shape[-1]
     is_causal = bool(given.get("is_causal"))
-    if (bounds := given.get("cum_seq_q")) is not None and query.ndim == 3:  # packed documents
+    if (cu_seqlens := given.get("cum_seq_q")) is not None and query.ndim == 3:  # packed documents
         left = given.get("window_size_left")
         window = None if left is None or left < 0 else left + 1
-        lengths = bounds.diff().tolist()
+        lengths = cu_seqlens.diff().tolist()
         pairs = sum(visible_pairs(n, window) if is_causal else n * n for n in lengths)
         return int(2 * channels * query.shape[1] * pairs)
     queries, keys = query.shape[-2], key.shape[-2]

@@ -29,9 +29,8 @@ def with_measured_factors(cluster: Cluster, folders: Sequence[RunFolder]) -> Clu
     plain = cluster.model_copy(update={"time_factor": 1, "memory_factor": 1})
     times, memories = zip(*(_factors(plain, folder) for folder in folders), strict=True)
     factors = {"time_factor": times, "memory_factor": memories}
-    return cluster.model_copy(
-        update={key: float(f"{statistics.median(each):.4g}") for key, each in factors.items()}
-    )
+    medians = {key: float(f"{statistics.median(each):.4g}") for key, each in factors.items()}
+    return cluster.model_copy(update=medians)
 
 
 def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:

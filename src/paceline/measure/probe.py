@@ -44,7 +44,7 @@ _TINY = {
 }
 
 
-def work(folder: RunFolder, world: World, heart: Heartbeat) -> None:
+def work(folder: RunFolder, world: World, heartbeat: Heartbeat) -> None:
     """One of the workers that `probe --devices` starts."""
     cluster = measure_cluster(world)
     if world.rank == 0:
@@ -96,7 +96,7 @@ def _device(world: World, cluster: Cluster) -> dict[str, float]:
 
 
 def _best_rates(world: World, **measures: Callable[[], float]) -> dict[str, float]:
-    """The typical rank's, in its best round: a burst of other work only ever lowers a rate."""
+    """The median rank's rate in its best round, since interference only ever lowers a rate."""
     best = dict.fromkeys(measures, 0.0)
     for name, measure in [*measures.items()] * _ROUNDS:
         world.gather(None)  # start together
@@ -105,7 +105,7 @@ def _best_rates(world: World, **measures: Callable[[], float]) -> dict[str, floa
 
 
 def _launch_s(device: torch.device, cluster: Cluster) -> float:
-    """A model this small does nothing but start operators."""
+    """The host's time per launch, from a model so small that it does nothing but launch."""
     spec = read_spec(_TINY)
     settings = load_settings(None, {"training.precision": "fp32"})
     dummy = DummyModel(ModelArgs(spec, torch.float32), 4, device)

@@ -40,7 +40,7 @@ Figures = dict[str, Counter[str]]
 def profile_module(
     module: nn.Module, call: Callable[[], Any], dtype: torch.dtype | None = None
 ) -> Profile:
-    """`dtype` is what it computes in, if that is not the type of its weights."""
+    """Profile `call`. `dtype` is the compute dtype, if that differs from the weights'."""
     if torch.is_inference_mode_enabled():
         raise UserError("Operators cannot be counted under inference_mode. Use torch.no_grad.")
     if any(nn.parameter.is_lazy(each) or each.is_meta for each in module.parameters()):
@@ -64,7 +64,7 @@ def profile_module(
 
 
 class _Owners(ExitStack):
-    """Knows which module is running, in either pass."""
+    """Tracks which module is running, in the forward or the backward pass."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
@@ -125,7 +125,7 @@ def _count(module: nn.Module, call: Callable[[], Any], owners: _Owners) -> Figur
 
 @contextmanager
 def _without_fused_layers() -> Iterator[None]:
-    """PyTorch can run a whole transformer layer as one operator, whose parts would go unseen."""
+    """Turn off PyTorch's fast path, which hides a whole transformer layer in one operator."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -208,7 +208,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _restored(module: nn.Module) -> Iterator[None]:
-    """Leave its gradients and buffers, and the random state, as they were."""
+    """Restore the module's gradients and buffers, and the random state, on exit."""
     gradients = {each: each.grad for each in module.parameters()}
     buffers = {each: each.clone() for each in module.buffers()}
     for parameter, gradient in gradients.items():

@@ -14,7 +14,7 @@ from paceline.runtime.backend import backend_of
 
 
 def time_s(action: Callable[[], object], device: torch.device, seconds: float) -> float:
-    """The median of the calls that fill so many seconds, after one to warm up."""
+    """The median time of the calls that fill `seconds`, after one to warm up."""
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < seconds:
         start = time.perf_counter()
@@ -43,9 +43,8 @@ def attention_rate(
     """FLOP/s of causal attention's two passes, as the cost model counts its work."""
     length, heads, width = (512, 8, 64) if backend_of(device).kind == "cpu" else (4096, 64, 128)
     q, k, v = (each.requires_grad_() for each in _random(device, dtype, 3, length, heads, width))
-    attend = PackedAttention(
-        [length], device, kernels=choose_attention(device, dtype, (heads, heads, width))
-    )
+    kernels = choose_attention(device, dtype, (heads, heads, width))
+    attend = PackedAttention([length], device, kernels=kernels)
     taken = time_s(lambda: torch.autograd.grad(attend(q, k, v), (q, k, v), q), device, seconds)
     pairs = visible_pairs(length, None)
     return 3.5 * heads * (4 * width * pairs + softmax_flops * (pairs + 128 * length)) / taken

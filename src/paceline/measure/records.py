@@ -1,4 +1,4 @@
-"""What a profile holds. This loads no torch."""
+"""The results of profiling a module. Importing this does not load torch."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class ModuleProfile:
     moved_bytes: int
     """The inputs and outputs of its operators, in both passes."""
     saved_bytes: int
-    """Activations that are kept for the backward pass. Each counts for the first that saves it."""
+    """Activations saved for the backward pass. Each counts for the first module that saves it."""
     forward_s: float
     backward_s: float
     intensity: float

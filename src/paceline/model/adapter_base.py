@@ -1,4 +1,4 @@
-"""The base that an adapter was trained on, as the adapter's own file or its run records that."""
+"""The base model that a LoRA adapter was trained on, as its file or its run records it."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ _WIDTHS: dict[str | None, Literal[4, 8]] = {"4": 4, "8": 8}
 @dataclass(frozen=True)
 class AdapterBase:
     digest: str | None = None
-    """Of its weights. None for an adapter that another program made."""
+    """A hash of the base's weights. None for an adapter that another program made."""
     bits: Literal[4, 8] | None = None
-    """What its matrices were rounded to, under QLoRA."""
+    """The bits that the base was quantized to, under QLoRA."""
 
     @classmethod
     def of(cls, adapter: Path) -> "AdapterBase":
@@ -42,7 +42,7 @@ class AdapterBase:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """For the header of the adapter's file, where PEFT does not mind it."""
+        """Metadata for the adapter's safetensors header, which PEFT ignores."""
         facts = {_DIGEST: self.digest, _BITS: self.bits}
         return {key: str(value) for key, value in facts.items() if value}
 

@@ -14,11 +14,8 @@ from paceline.spec.model.model import ModelSpec
 class Attention(nn.Module):
     def __init__(self, prefix: str, spec: AttentionSpec, model: ModelSpec) -> None:
         super().__init__()
-        linears, self._head_dim, self._window = (
-            spec.linears(model.hidden_size),
-            spec.head_dim,
-            spec.window,
-        )
+        linears = spec.linears(model.hidden_size)
+        self._head_dim, self._window = spec.head_dim, spec.window
         # The kernels divide the scores by sqrt(head_dim), so any other scale goes into the queries.
         self._query_scale = spec.softmax_scale and spec.softmax_scale * spec.head_dim**0.5
         self.qkv = Linear(prefix, linears["qkv"])

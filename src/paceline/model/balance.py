@@ -1,4 +1,4 @@
-"""The loss that spreads tokens evenly over experts, taken for each document by itself.
+"""The MoE load-balancing (auxiliary) loss, computed per document.
 
 For a document of n tokens that chose expert e c[e] times, and gave it a mean probability p[e], the
 loss is `experts * sum(c[e] / n * p[e])` (arXiv 2101.03961). Documents are weighted by their length.
@@ -19,7 +19,7 @@ from paceline.spec.model.model import ModelSpec, layer_prefix
 
 
 class Routers(NamedTuple):
-    """A model's layers with experts."""
+    """The names and sizes of a model's MoE routers."""
 
     names: tuple[str, ...]
     experts: int
@@ -32,7 +32,7 @@ class Routers(NamedTuple):
 
 
 class Balance:
-    """For one micro-batch. The loss's gradient joins the backward pass at each router."""
+    """One micro-batch's load-balancing loss. Its gradient is injected at each router."""
 
     def __init__(
         self,
@@ -45,36 +45,31 @@ class Balance:
     ) -> None:
         """`documents` gives each token's document, and a length of 0 marks filler.
 
-        `sum_counts` adds up the counts of all the ranks that hold parts of these documents.
+        `sum_counts` all-reduces expert counts over the ranks that hold parts of these documents.
         """
         per_token = np.where(lengths > 0, 1 / lengths.clip(1).astype(np.float32), np.float32(0))
-        arrays = (
-            documents,
-            per_token[:, None],
-            np.array([weight / len(routers.names)], np.float32),
-        )
+        layer_weight = np.array([weight / len(routers.names)], np.float32)
+        arrays = documents, per_token[:, None], layer_weight
         self.tensors = [on_device(each, device) for each in arrays]
         self._routers, self._sum_counts = routers, sum_counts
         self.sums = torch.zeros(len(routers.names), 1 + routers.experts, device=device)
-        """For each layer with experts: its unweighted loss, summed over tokens, and then the
-        tokens sent to each expert. A layer that is computed again writes its row again."""
+        """(MoE layers, 1 + experts): the unweighted loss summed over tokens, then the tokens sent
+        to each expert. A recomputed layer overwrites its row."""
 
     def __call__(self, name: str, probabilities: Tensor, chosen: Tensor) -> Tensor:
-        """Give `probabilities` (tokens, experts) back, with the loss's gradient attached."""
+        """Return `probabilities` (tokens, experts) with the loss's gradient attached."""
         (documents, per_token, weight), experts = self.tensors, probabilities.shape[1]
         cells = (documents[:, None] * experts + chosen).flatten()
         counts = cells.new_zeros(len(per_token) * experts)
         counts = counts.index_add_(0, cells, torch.ones_like(cells)).view(-1, experts)
         gradients = (experts * self._sum_counts(counts) * per_token).index_select(0, documents)
         row = self.sums[self._routers.names.index(name)]
-        row[0], row[1:] = (
-            (gradients * probabilities.detach()).sum(),
-            (counts * (per_token > 0)).sum(0),
-        )
+        row[0] = (gradients * probabilities.detach()).sum()
+        row[1:] = (counts * (per_token > 0)).sum(0)
         return _AddGradient.run(probabilities, gradients * weight)
 
     def from_logits(self, logits: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        """For routers that only report their logits. Gives `hidden`, which carries the gradient."""
+        """For routers that only report logits. Return `hidden` with the gradient attached."""
         for name, each in zip(self._routers.names, logits, strict=True):
             probabilities = each.float().softmax(-1)
             carrier = self(name, probabilities, probabilities.topk(self._routers.top_k).indices)
@@ -83,7 +78,7 @@ class Balance:
 
 
 class _AddGradient(Function):
-    """As if `(x * gradients).sum()` were part of the loss, which is in another pipeline stage."""
+    """Adds `gradients` in backward, as if `(x * gradients).sum()` were part of the loss."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gradients: Tensor) -> Tensor:

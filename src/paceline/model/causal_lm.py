@@ -21,15 +21,15 @@ from paceline.spec.settings.sections import LoraSettings
 
 @dataclass(frozen=True)
 class ModelArgs:
-    """All that a model is built from."""
+    """The arguments that a model is built from."""
 
     spec: ModelSpec
     dtype: torch.dtype
-    """What it computes in."""
+    """The compute dtype."""
     lora: LoraSettings = field(default_factory=LoraSettings)
     source: ModelSource | None = None
     weights: WeightFiles | None = None
-    """Without these, its weights are random and follow from `seed`."""
+    """If None, the weights are initialized randomly from `seed`."""
     seed: int = 0
     balances_experts: bool = False
     is_frozen: bool = False
@@ -39,31 +39,31 @@ class ShardingUnits(NamedTuple):
     """The modules that FSDP gathers one at a time. All other weights stay with the root."""
 
     blocks: list[nn.Module]
-    """In the order that they run."""
+    """In execution order."""
     fp32: list[nn.Module]
-    """Modules within those that are gathered in fp32."""
+    """Submodules that are all-gathered in fp32."""
 
 
 class CausalLM(SlicedModule, ABC):
     """A language model, or one pipeline stage of it, that takes a flat run of packed tokens."""
 
     description: str
-    """Whose modules and kernels run, in words."""
+    """A phrase for the log that names the implementation and its kernels."""
     routers: Routers | None
     is_loaded = False
-    """Whether it has its initial weights from being built."""
+    """Whether the constructor has loaded the initial weights already."""
     pads_documents = False
-    """Whether each document takes a row as long as the longest."""
+    """Whether documents are padded to the longest instead of packed."""
 
     @abstractmethod
     def __init__(self, args: ModelArgs, layers: range, is_last: bool) -> None:
-        """The stage with these layers, which has the output layer if it `is_last`."""
+        """Build the pipeline stage with these layers, and with the LM head if `is_last`."""
         super().__init__()
 
     @classmethod
     @abstractmethod
     def initial_weights(cls, args: ModelArgs) -> Writer:
-        """What gives each slice the values that a run starts from."""
+        """Return a function that writes each tensor slice's initial values."""
 
     @abstractmethod
     def tune(self, tuning: Tuning) -> None:
@@ -74,13 +74,13 @@ class CausalLM(SlicedModule, ABC):
 
     @abstractmethod
     def allocate(self, device: torch.device) -> None:
-        """Give the weights memory on the device, once they have been sharded."""
+        """Allocate the weights on the device, after sharding."""
 
     @abstractmethod
     def prepare(
         self, batch: MicroBatch, matmul: MatmulOptions, balance: Balance | None, is_static: bool
     ) -> Any:
-        """The second argument of `forward`. If `is_static`, its sizes suit a captured graph."""
+        """Build `forward`'s second argument. If `is_static`, shapes are padded for CUDA graphs."""
 
     @abstractmethod
     def forward(self, x: Tensor, batch: Any) -> Tensor:

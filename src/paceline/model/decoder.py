@@ -56,7 +56,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
-        """The hidden states come and go as two (tokens, hidden) terms, which the next norm adds."""
+        """Takes and returns `(x, residual)`, each (tokens, hidden). The next norm adds the two."""
         recomputes = self.recompute != "none"
         with SavedTensors(self.offload, x.shape) if recomputes or self.offload else nullcontext():
             normed, x = _norm(self.attention_norm, x, residual, recomputes)
@@ -64,7 +64,7 @@ class Block(nn.Module):
             return self._scaled(self.mlp.finish(inner, batch)), x
 
     def compile_parts(self) -> None:
-        """Given the whole block, the compiler would decide what is saved, and save more."""
+        """Compile each submodule. Compiled whole, the block would save more activations."""
         for part in (*self.children(), *([] if self.spec.moe else [self.mlp.down])):
             compile_forward(part)
 
@@ -87,7 +87,7 @@ class Block(nn.Module):
 
 
 class Decoder(CausalLM):
-    """It is built on the meta device. The weights that it trains start in fp32."""
+    """A decoder-only transformer, built on the meta device. Trainable weights start in fp32."""
 
     def __init__(self, args: ModelArgs, layers: range | None = None, is_last: bool = True) -> None:
         spec, lora = args.spec, args.lora

@@ -1,4 +1,4 @@
-"""What the decoder's layers are handed beside their input, for one batch of tokens."""
+"""The metadata that the decoder's layers get beside their input, for one batch of tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from paceline.runtime.backend import on_device
 from paceline.spec.model.rope import Rope
 
 ApplyAdapters = Callable[[Any, Tensor, Tensor], None]
-"""Given a linear layer, its input and its output, it adds each row's own LoRA term in place."""
+"""Called with (linear layer, input, output), it adds each row's own LoRA term in place."""
 
 
 class Attend(Protocol):
@@ -27,22 +27,22 @@ class Attend(Protocol):
 
 
 class MatmulOptions(NamedTuple):
-    """How the layers with weights compute."""
+    """Options for the linear and embedding layers of one forward pass."""
 
     sink: GradientSink | None = None
-    """What takes the weights' gradients. Without one, autograd does."""
+    """Accumulates the weights' gradients. If None, autograd does."""
     float8: Float8 | None = None
     apply_adapters: ApplyAdapters | None = None
-    """In the engine, where each request has its own adapter."""
+    """Set by the inference engine, where each request has its own adapter."""
 
     @property
     def block_sink(self) -> GradientSink | None:
-        """A compiled block can give its gradients only to autograd."""
+        """The sink, or None under torch.compile, where gradients must go through autograd."""
         return None if torch.compiler.is_compiling() else self.sink
 
 
 class ForwardBatch:
-    """Not a dataclass, since FSDP would look inside one and copy it on every call."""
+    """RoPE, attention and options for one batch. Not a dataclass, which FSDP would copy."""
 
     def __init__(
         self,
@@ -52,12 +52,12 @@ class ForwardBatch:
         balance: Balance | None = None,
         embedded: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """`embedded` has the positions (n,) of tokens with embeddings (n, hidden) of their own."""
+        """`embedded` is (positions (n,), embeddings (n, hidden)) to replace those tokens' own."""
         self.rotation, self.attend, self.matmul = rotation, attend, matmul
         self.balance, self.embedded = balance, embedded
 
     def graph_inputs(self) -> tuple[list[Tensor], tuple[object, ...]]:
-        """All that the blocks read of this batch: its tensors, and its constants on the host."""
+        """The inputs of a CUDA graph of the blocks: this batch's tensors and host constants."""
         assert isinstance(self.attend, PackedAttention)
         routing = self.balance.tensors if self.balance else ()
         return [*self.rotation, *self.attend.tensors, *routing], self.attend.constants

@@ -1,4 +1,4 @@
-"""Fresh weights: a function of the seed and the tensor's name, whatever part of it is asked for."""
+"""Initialize weights from the seed and the tensor's name, independently of sharding."""
 
 import hashlib
 

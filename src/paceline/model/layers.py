@@ -92,7 +92,7 @@ class RmsNorm(SlicedModule):
 
 
 class Embedding(SlicedModule):
-    """A (vocabulary, hidden) table: the embedding, the output layer, or both when they are tied."""
+    """A (vocabulary, hidden) table: the embedding, the LM head, or both when they are tied."""
 
     weight: nn.Parameter
     token_rows: nn.Parameter | None
@@ -121,7 +121,7 @@ class Embedding(SlicedModule):
         return self._look_up(inside, pad, dtype, options).masked_fill((inside != ids)[:, None], 0)
 
     def as_head(self) -> Head:
-        """The frozen table takes a copy of the trained rows, so that the logits are one matmul."""
+        """Return this table as an LM head. Trained rows are copied in, so that it is one matmul."""
         if self.token_rows is None:
             return Head(self.weight)
         trained = TrainedRows(self._runs(), self.token_rows)

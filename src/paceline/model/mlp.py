@@ -17,13 +17,12 @@ class Mlp(nn.Module):
 
     def __init__(self, prefix: str, spec: MlpSpec, model: ModelSpec) -> None:
         super().__init__()
-        self.gate_up, self.down = (
-            Linear(prefix, x) for x in spec.linears(model.hidden_size).values()
-        )
+        linears = spec.linears(model.hidden_size)
+        self.gate_up, self.down = (Linear(prefix, x) for x in linears.values())
         self.tile_tokens: int | None = None
         """If set, `finish` does all the work, on this many tokens at a time."""
         self.reduce: Callable[[Tensor], Tensor] = lambda y: y
-        """Under tensor parallelism, it sums the ranks' outputs."""
+        """All-reduces the output under tensor parallelism."""
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """The first matmul: (tokens, hidden) to (tokens, 2 * width)."""

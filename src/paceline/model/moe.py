@@ -66,5 +66,5 @@ class Moe(nn.Module):
         return balance(self._prefix, probabilities, chosen)
 
     def finish(self, y: Tensor, batch: ForwardBatch) -> Tensor:
-        """`forward` has done it all, as the backward pass needs the last matmul's output too."""
+        """A no-op. `forward` runs the whole layer, as backward needs the last matmul's output."""
         return y

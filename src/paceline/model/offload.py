@@ -1,4 +1,4 @@
-"""Keep each block's input in host memory between its forward and its backward pass."""
+"""Activation offloading: keep each block's input in host memory until its backward pass."""
 
 import weakref
 
@@ -26,7 +26,7 @@ class Offloaded:
         self._copy(self._on_host, x)
 
     def load(self) -> Tensor:
-        """The tensor. The previous block's then starts on its way back."""
+        """Return the tensor on the device, and start to prefetch the previous block's."""
         self._prefetch()
         self._stream.join()
         if self._previous is not None:
@@ -48,7 +48,7 @@ class Offloaded:
 
 
 class ActivationOffload:
-    """For the blocks of one decoder. Its pinned buffers are used again from step to step."""
+    """Offloads the block inputs of one decoder, into pinned buffers that are reused."""
 
     def __init__(self) -> None:
         self._stream: SideStream | None = None

@@ -1,8 +1,8 @@
-"""Activation checkpointing: keep what a result was made from, and make it again when needed.
+"""Activation checkpointing that also frees the checkpointed function's output.
 
-PyTorch's checkpoint drops what its function saves, but the next layer still keeps the function's
-result. Here that is dropped too. So a norm's output can go without a matmul being run again, and a
-whole block without its last one.
+torch.utils.checkpoint frees what its function saves, but the next layer still saves the function's
+output. Here that is recomputed too. So a norm's output is freed without repeating a matmul, and a
+whole block is recomputed without its last matmul.
 """
 
 import weakref
@@ -20,29 +20,29 @@ T = TypeVar("T", Tensor, tuple[Tensor, Tensor])
 
 
 def checkpointed(function: Callable[..., T], *inputs: Any) -> T:
-    """`function(*inputs)`. Within `SavedTensors`, nothing keeps its first result."""
+    """Checkpoint `function(*inputs)`. Within `SavedTensors`, its first output is not saved."""
     if not torch.is_grad_enabled():
         return function(*inputs)
 
-    def offered(*inputs: Any) -> Any:
+    def marked(*inputs: Any) -> Any:
         result = function(*inputs)
         first, *rest = [result] if isinstance(result, Tensor) else result
-        first = _Offer.run(first, None, None)
+        first = _Recomputable.run(first, None, None)
         return (first, *rest) if rest else first
 
-    result: T = checkpoint(offered, *inputs, use_reentrant=False, preserve_rng_state=False)
+    result: T = checkpoint(marked, *inputs, use_reentrant=False, preserve_rng_state=False)
     return result
 
 
 def recomputable(result: Tensor, function: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    """`result`, which equals `function(source)`. Within `SavedTensors`, only `source` is kept."""
-    return _Offer.run(result, function, source.detach()) if result.requires_grad else result
+    """Mark `result` as `function(source)`, so that `SavedTensors` saves only `source`."""
+    return _Recomputable.run(result, function, source.detach()) if result.requires_grad else result
 
 
 def in_tiles(
     function: Callable[[Tensor], Tensor], x: Tensor, tokens: int, parameters: Iterable[Tensor]
 ) -> Tensor:
-    """`function(x)` for (tokens, width) to the same, so many tokens at a time.
+    """Apply `function` to `x` (tokens, width), in tiles of `tokens` rows. The shape is unchanged.
 
     Only `x` is kept. The backward pass runs each tile's forward pass again, and adds to the
     gradients of the `parameters` by itself.
@@ -51,7 +51,7 @@ def in_tiles(
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
-    """For one block's forward pass. It drops what can be made again.
+    """Saved-tensor hooks for one block, which free the tensors that can be recomputed.
 
     With an `offload`, the first saved tensor of this `shape`, the block's input, goes to the host.
     """
@@ -60,7 +60,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         stored: list[tuple[weakref.ref[torch.UntypedStorage], weakref.ref[Offloaded]]] = []
 
         def pack(x: Tensor) -> Any:
-            if getattr(x.grad_fn, "is_offer", False):
+            if getattr(x.grad_fn, "is_recomputable", False):
                 return x.grad_fn
             if offload is None or x.shape != shape or not x.is_contiguous():
                 return x.detach()
@@ -79,16 +79,16 @@ def _unpack(packed: Any) -> Tensor:
         return packed
     if isinstance(packed, Offloaded):
         return packed.load()
-    if packed.recalled is None:  # a checkpoint hands each tensor out only once
+    if packed.recomputed is None:  # a checkpoint unpacks each tensor only once
         with torch.no_grad():
             saved = packed.saved_tensors[0].detach()
-            packed.recalled = saved if packed.function is None else packed.function(saved)
-    recalled: Tensor = packed.recalled
-    return recalled
+            packed.recomputed = saved if packed.function is None else packed.function(saved)
+    recomputed: Tensor = packed.recomputed
+    return recomputed
 
 
-class _Offer(Function):
-    """Gives `x` on, and can give it again to a later layer's backward pass.
+class _Recomputable(Function):
+    """An identity whose output a later layer's backward pass can recompute instead of saving.
 
     It saves `source`, if there is a `function` that makes `x` from that. Otherwise it saves `x`
     within a checkpoint.
@@ -99,12 +99,12 @@ class _Offer(Function):
         ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor] | None, source: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(x if function is None else source)
-        ctx.is_offer, ctx.function, ctx.recalled = True, function, None
+        ctx.is_recomputable, ctx.function, ctx.recomputed = True, function, None
         return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        ctx.recalled = None
+        ctx.recomputed = None
         return grad, None, None
 
 

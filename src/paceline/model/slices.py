@@ -1,7 +1,7 @@
 """Which slice of which Hugging Face tensor each parameter holds.
 
 A parameter is a stack of tensor slices along its rows: the merged projection is `[q; k; v]`, and a
-shard of it is some rows of those. Initialising, loading and exporting go slice by slice, so none of
+shard of it is some rows of those. Initializing, loading and exporting go slice by slice, so none of
 them knows how the model is merged or sharded.
 """
 
@@ -25,13 +25,13 @@ class TensorSlice:
     param: ParamSpec
     region: tuple[range, ...]
     heads: int | None = None
-    """The attention heads of the projection that it is a part of, if that has any."""
+    """The number of attention heads in its projection, if it is Q, K or V."""
     copies: int = 1
-    """How many neighbouring tensor-parallel ranks hold this same slice."""
+    """How many neighboring tensor-parallel ranks hold this same slice."""
     quantization: Quantization | None = None
     """If set, the memory that holds the slice has quantized rows, and not its values."""
     token_ids: tuple[int, ...] = ()
-    """If it is some rows of an embedding, the token of each."""
+    """For trained rows of an embedding, the token id of each row."""
 
     @classmethod
     def whole(cls, param: ParamSpec) -> "TensorSlice":
@@ -56,7 +56,7 @@ class TensorSlice:
         return replace(self, region=tuple(region))
 
     def quantized(self, bits: int | None) -> "TensorSlice":
-        """As it is held in a model of `bits`. A router stays exact, so as to route alike."""
+        """This slice in a model quantized to `bits`. Routers stay exact, to route the same way."""
         if not bits or self.param.role not in ("matrix", "expert"):
             return self
         columns = self.region[1]
@@ -71,7 +71,7 @@ Writer = Callable[[TensorSlice, Tensor], None]
 
 
 def slices_of(params: Iterable[ParamSpec]) -> list[TensorSlice]:
-    """These tensors whole, with a fused one cut into its projections."""
+    """The slices of whole tensors, with each fused tensor split into its projections."""
     slices = []
     for param in params:
         whole, top = TensorSlice.whole(param), 0
@@ -110,7 +110,7 @@ def stacks(model: nn.Module) -> Iterator[tuple[nn.Parameter, Sequence[TensorSlic
 
 
 def quantize(model: nn.Module, bits: int) -> None:
-    """Hold the blocks' frozen matrices in `bits`. They keep a float type, which FSDP needs."""
+    """Quantize the blocks' frozen matrices to `bits`. Their dtype stays a float, for FSDP."""
     for module in sliced_modules(model):
         for name, slices in module.slices.items():
             if quantization := slices[0].quantized(bits).quantization:
@@ -121,7 +121,7 @@ def quantize(model: nn.Module, bits: int) -> None:
 
 
 def fill(shard: TensorSlice, into: Tensor, write: Writer) -> None:
-    """Have `write` give a slice its values. A quantized one is written a few rows at a time."""
+    """Fill a slice by calling `write`. A quantized slice is written a few rows at a time."""
     if (quantization := shard.quantization) is None:
         return write(shard, into)
     columns = quantization.columns[: shard.param.shape[1] - quantization.columns.start]

@@ -1,4 +1,4 @@
-"""How the blocks are run, and in which types the trained weights are held."""
+"""Performance options: activation checkpointing, compilation, offloading and dtypes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from paceline.spec.settings.sections import Float8Scaling, Precision, RunSetting
 @dataclass(frozen=True)
 class Tuning:
     recompute: Sequence[Level] = ()
-    """For each layer; by default nothing."""
+    """The activation checkpointing level of each layer; by default none."""
     compile: bool = False
     float8: Float8Scaling | None = None
     cuda_graphs: bool = False
@@ -24,13 +24,13 @@ class Tuning:
 
     @classmethod
     def of(cls, settings: RunSettings, plan: RunPlan) -> "Tuning":
-        """For settings that follow this plan."""
+        """Build it from resolved settings and their plan."""
         training, layout = settings.training, plan.layout
         assert training.recompute != "auto" and training.micro_batch_tokens
         splits = (layout.tp, layout.cp, layout.ep, settings.parallel.sequence_parallel)
-        cut = Slice(training.micro_batch_tokens, *splits, training.recompute)
+        work = Slice(training.micro_batch_tokens, *splits, training.recompute)
         return cls(
-            block_levels(plan.costs.workload, cut, plan.stages),
+            block_levels(plan.costs.workload, work, plan.stages),
             training.compile,
             training.fp8_scaling if training.precision == "fp8" else None,
             plan.prediction.cuda_graphs,

@@ -1,4 +1,4 @@
-"""Find the tokens that a model has rows for, and has never learned.
+"""Find tokens whose embedding rows the base model never trained.
 
 A base model often has the tokens of a chat, such as the end of a turn, as some of many spare rows
 that are all alike. With that table frozen, no adapter can make one likelier than the others.

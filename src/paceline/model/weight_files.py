@@ -25,7 +25,7 @@ STORED_DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-"""By their names in a safetensors file."""
+"""PyTorch's dtypes by their names in a safetensors header."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE_BYTES = 64 << 20
@@ -36,7 +36,7 @@ def other_base(name: str) -> UserError:
 
 
 class WeightFiles:
-    """The files of a model. Opening them reads only their headers."""
+    """A model's safetensors files. Opening them reads only their headers."""
 
     def __init__(self, model: ModelSource) -> None:
         self.model = model
@@ -65,9 +65,8 @@ class WeightFiles:
             )
         for name, shape in wanted.items():
             stored_shape, dtype = self._kinds[name]
-            if (
-                name in (f"{EMBEDDING}.weight", f"{HEAD}.weight") and self.model.original
-            ):  # which may have grown
+            # A stored table is smaller than the spec's if tokens have been added.
+            if name in (f"{EMBEDDING}.weight", f"{HEAD}.weight") and self.model.original:
                 shape = (self.model.original.spec.vocab_size, *shape[1:])
             if stored_shape != shape:
                 raise UserError(
@@ -104,7 +103,7 @@ class WeightFiles:
     def rows(self, table: str, ids: Iterable[int]) -> Tensor:
         """Rows of an embedding in fp32. A new token gets the mean of its text's old rows.
 
-        So it starts near its meaning, and is never likelier than the likeliest of them.
+        So it starts near its meaning, and is never likelier than the likeliest of those tokens.
         """
         spellings = dict(zip(self.model.spec.new_tokens, self.model.spellings, strict=True))
         with _open(self._paths[table := self._stored_name(table)]) as file:
@@ -137,7 +136,7 @@ class WeightFiles:
             into[token - rows.start] = self.rows(name, [token])[0, columns.start : columns.stop]
 
     def _copy(self, shard: TensorSlice, into: Tensor) -> None:
-        """A few rows at a time, so that little of the file is in memory at once."""
+        """Copy a slice a few rows at a time, so that little of the file is in memory at once."""
         name, rows = self._stored_name(shard.name), len(into)
         height = max(_ROWS_AT_ONCE_BYTES // (4 * shard.param.shape[-1]), 1)
         for top in range(0, rows, height):
@@ -146,7 +145,7 @@ class WeightFiles:
                 into[top : top + height].copy_(file.get_slice(name)[part.index])
 
     def _stored_name(self, name: str) -> str:
-        """A tied table may be stored under the head's name."""
+        """A tensor's name in the files. A tied embedding may be stored as the LM head."""
         is_tied = self.model.spec.tied_embeddings and name == f"{EMBEDDING}.weight"
         head = f"{HEAD}.weight"
         return head if is_tied and name not in self._paths and head in self._paths else name

@@ -1,1 +1,1 @@
-"""Spread a decoder over devices."""
+"""Data, tensor, context, expert and pipeline parallelism."""

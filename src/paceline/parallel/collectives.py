@@ -1,4 +1,4 @@
-"""Collectives along the first dimension. All but the plain ones carry gradients back."""
+"""Collectives along dim 0. They are differentiable, except those named `plain_*`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,25 +19,29 @@ Operation = Callable[[Tensor], Tensor]
 
 
 def all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
-    return _paired(x, partial(plain_all_gather, group=group), partial(_reduce_scatter, group=group))
+    return _differentiable(
+        x, partial(plain_all_gather, group=group), partial(_reduce_scatter, group=group)
+    )
 
 
 def reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
-    return _paired(x, partial(_reduce_scatter, group=group), partial(plain_all_gather, group=group))
+    return _differentiable(
+        x, partial(_reduce_scatter, group=group), partial(plain_all_gather, group=group)
+    )
 
 
 def all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
-    """Each rank's copy of the result gets a part of the gradient, and the parts are summed."""
-    return _paired(x, *[partial(plain_all_reduce, group=group)] * 2)
+    """A sum over ranks, whose backward pass is an all-reduce too."""
+    return _differentiable(x, *[partial(plain_all_reduce, group=group)] * 2)
 
 
 def all_to_all(
     x: Tensor, group: ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
 ) -> Tensor:
-    """Send each rank so many rows; by default, equal parts."""
+    """`sent` and `received` are the rows for each rank; by default the split is even."""
     exchange = partial(plain_all_to_all, group=group)
-    there = partial(exchange, sent=sent, received=received)
-    return _paired(x, there, partial(exchange, sent=received, received=sent))
+    forward = partial(exchange, sent=sent, received=received)
+    return _differentiable(x, forward, partial(exchange, sent=received, received=sent))
 
 
 @phase("wait")
@@ -67,17 +71,19 @@ def plain_all_to_all(
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
     result = x.new_empty(len(x) // group.size(), *x.shape[1:])
     is_gloo = backend_of(x.device).collectives == "gloo"
-    (_sum_traded if is_gloo else compat.reduce_scatter)(result, x.contiguous(), group=group)
+    (_reduce_scatter_by_all_to_all if is_gloo else compat.reduce_scatter)(
+        result, x.contiguous(), group=group
+    )
     return result
 
 
-def _sum_traded(result: Tensor, x: Tensor, group: ProcessGroup) -> None:
-    """gloo's own reduce-scatter sums the whole on every rank, and takes over twice as long."""
+def _reduce_scatter_by_all_to_all(result: Tensor, x: Tensor, group: ProcessGroup) -> None:
+    """Reduce-scatter by all-to-all. gloo's own all-reduces everything, and takes twice as long."""
     torch.sum(plain_all_to_all(x, group).view(-1, *result.shape), 0, out=result)
 
 
-class TradedReduce(Allocating, ReduceScatter):
-    """That reduce-scatter, for FSDP on a CPU."""
+class GlooReduceScatter(Allocating, ReduceScatter):
+    """The all-to-all reduce-scatter, as FSDP's custom collective on gloo."""
 
     def __call__(
         self,
@@ -87,15 +93,15 @@ class TradedReduce(Allocating, ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        _sum_traded(output_tensor, input_tensor, group)
+        _reduce_scatter_by_all_to_all(output_tensor, input_tensor, group)
 
 
 @compat.outside_compiler  # so that it can be timed
-def _paired(x: Tensor, forward: Operation, backward: Operation) -> Tensor:
-    return _Paired.run(x, forward, backward)
+def _differentiable(x: Tensor, forward: Operation, backward: Operation) -> Tensor:
+    return _Collective.run(x, forward, backward)
 
 
-class _Paired(Function):
+class _Collective(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
         ctx.operation = backward

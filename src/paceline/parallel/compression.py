@@ -1,7 +1,7 @@
-"""ZeRO++'s quantised collectives (arXiv 2306.10209), in the form that FSDP takes them.
+"""ZeRO++'s quantized collectives (arXiv 2306.10209), as custom collectives for FSDP.
 
-Each is two hops, one within nodes and one between the ranks that have the same place in their
-nodes. So a shard crosses the network to another node once, however many ranks that node has.
+Each has two hops: one within a node, and one between the ranks with the same local rank. So a
+shard crosses the network to another node once, however many ranks that node has.
 """
 
 from dataclasses import dataclass
@@ -36,8 +36,8 @@ class QuantizedGather(_TwoHops, AllGather):
             # This is the gather of the secondary shards, which were rounded on the way forward.
             return compat.all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
         from_nodes = plain_all_gather(quantize(input_tensor, 8)[None], self.across)
-        by_place = plain_all_gather(from_nodes[None], self.within)
-        values = dequantize(by_place, 8, len(input_tensor)).transpose(0, 1)
+        by_local_rank = plain_all_gather(from_nodes[None], self.within)
+        values = dequantize(by_local_rank, 8, len(input_tensor)).transpose(0, 1)
         output_tensor.view(values.shape).copy_(values)
         return None
 
@@ -56,17 +56,18 @@ class QuantizedReduce(_TwoHops, ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        by_place = input_tensor.view(self.across.size(), self.within.size(), -1).transpose(0, 1)
-        # Links within a node are fast, so that hop keeps 8 bits.
-        output_tensor.copy_(
-            _sum_parts(_sum_parts(by_place, self.within, 8), self.across, self.bits)
+        by_local_rank = input_tensor.view(self.across.size(), self.within.size(), -1).transpose(
+            0, 1
         )
+        # Links within a node are fast, so that hop keeps 8 bits.
+        node_sum = _sum_parts(by_local_rank, self.within, 8)
+        output_tensor.copy_(_sum_parts(node_sum, self.across, self.bits))
 
 
 def _sum_parts(parts: Tensor, group: ProcessGroup, bits: int) -> Tensor:
     """Send rank r `parts[r]`, and sum what arrives. This rank's own part is not rounded."""
     if group.size() == 1:
         return parts[0]
-    arrived = dequantize(plain_all_to_all(quantize(parts, bits), group), bits, parts.shape[-1])
-    arrived[group.rank()] = parts[group.rank()]
-    return arrived.sum(0)
+    received = dequantize(plain_all_to_all(quantize(parts, bits), group), bits, parts.shape[-1])
+    received[group.rank()] = parts[group.rank()]
+    return received.sum(0)

@@ -1,7 +1,7 @@
 """Context parallelism, as in DeepSpeed-Ulysses (arXiv 2309.14509).
 
-Each rank has a part of the tokens. For attention they trade that for a part of the heads, so that
-each sees whole documents, and attention itself needs no change.
+Each rank holds a part of the sequence. Before attention, an all-to-all turns that into a part of
+the heads, so each rank sees whole documents and the attention kernel needs no change.
 """
 
 import math
@@ -16,12 +16,12 @@ from paceline.parallel.collectives import all_to_all
 
 
 def split_over_ranks(batch: ForwardBatch, tokens: slice, group: ProcessGroup) -> None:
-    """Leave `batch` for this rank's `tokens` of the micro-batch."""
+    """Restrict `batch`, in place, to this rank's `tokens` of the micro-batch."""
     batch.rotation = Rotation(*(each[tokens] for each in batch.rotation))
-    batch.attend = _AttentionOverRanks(batch.attend, group)
+    batch.attend = _UlyssesAttention(batch.attend, group)
 
 
-class _AttentionOverRanks:
+class _UlyssesAttention:
     def __init__(self, attend: Attend, group: ProcessGroup) -> None:
         self._attend, self._group = attend, group
 

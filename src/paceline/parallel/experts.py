@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank has some whole experts, and tokens travel to them and back."""
+"""Expert parallelism: each rank holds whole experts, and all-to-alls send tokens there and back."""
 
 import torch
 from torch import Tensor, nn
@@ -29,24 +29,24 @@ class _Dispatch(nn.Module):
 
     @outside_compiler  # its sizes depend on the data
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, options: MatmulOptions) -> Tensor:
-        ranks, here = self._group.size(), len(self.local.slices["down"])
-        routes = route(chosen, ranks * here)
-        outgoing = routes.counts.view(ranks, here)
+        ranks, local_experts = self._group.size(), len(self.local.slices["down"])
+        routes = route(chosen, ranks * local_experts)
+        outgoing = routes.counts.view(ranks, local_experts)
         incoming = plain_all_to_all(outgoing, self._group)
-        sent, received = _rows_for_each_rank(outgoing, incoming, routes.rows)
-        arrived = all_to_all(permute(x, routes), self._group, sent, received)
+        sent, received = _split_sizes(outgoing, incoming, routes.rows)
+        dispatched = all_to_all(permute(x, routes), self._group, sent, received)
 
         # They arrive in order of rank and then of expert.
-        ids = torch.arange(here, device=x.device).repeat(ranks)
-        ids = ids.repeat_interleave(incoming.flatten(), output_size=len(arrived))
-        results = self.local(arrived, ids[:, None], None, options)
+        ids = torch.arange(local_experts, device=x.device).repeat(ranks)
+        ids = ids.repeat_interleave(incoming.flatten(), output_size=len(dispatched))
+        results = self.local(dispatched, ids[:, None], None, options)
         return unpermute(all_to_all(results, self._group, received, sent), routes, weights)
 
 
-def _rows_for_each_rank(outgoing: Tensor, incoming: Tensor, rows: int) -> list[list[int]]:
-    """An all-to-all takes its sizes on the host, so here a layer waits for the device.
+def _split_sizes(outgoing: Tensor, incoming: Tensor, rows: int) -> list[list[int]]:
+    """The rows to send to and receive from each rank. Reading them is a device sync.
 
-    Sizes that were fixed beforehand would either drop tokens or hold room for all ranks' at once.
+    Fixed sizes would either drop tokens, or need room for all ranks' tokens on each rank.
     """
     backend, ranks = backend_of(outgoing.device), len(outgoing)
     (sizes,) = backend.download(torch.stack([outgoing.sum(1), incoming.sum(1)]))

@@ -1,4 +1,4 @@
-"""Gather a block's matrices as float8, since its matmuls would round them to that in any case."""
+"""All-gather a block's matrices in float8, since its matmuls would cast them to that anyway."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _ALIGNMENT_BYTES = 16
 
 
 class Float8Gather(Allocating, AllGather):
-    """Each row travels with its own scale, so ranks need not agree on one. The rest is exact."""
+    """Each row has its own scale, so ranks need not share one. Other parameters stay exact."""
 
     def __init__(self, unit: FSDPModule, ranks: int) -> None:
         self._ranks = ranks
@@ -33,7 +33,7 @@ class Float8Gather(Allocating, AllGather):
         group: ProcessGroup,
         async_op: bool = False,
     ) -> Any:
-        if group.size() != self._ranks:  # of the secondary shards, which lie otherwise
+        if group.size() != self._ranks:  # the secondary (hpZ) shards have another layout
             return compat.all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
         sizes = [s.numel() for s, _ in self._shards]
         dtype = float8_types(input_tensor.device)[0]
@@ -54,7 +54,7 @@ class Float8Gather(Allocating, AllGather):
 
 
 def _gather_all(tensors: list[Tensor], group: ProcessGroup) -> list[Tensor]:
-    """Every rank's of each, stacked. They travel as bytes, in one message."""
+    """All-gather each tensor to (ranks, *shape), as bytes in a single collective."""
     parts = [each.flatten().view(torch.uint8) for each in tensors]
     parts = [torch.nn.functional.pad(each, (0, -len(each) % _ALIGNMENT_BYTES)) for each in parts]
     arrived = plain_all_gather(torch.cat(parts)[None], group).split(list(map(len, parts)), 1)

@@ -1,4 +1,4 @@
-"""Run a micro-batch's passes through the decoder from graphs, a pair for each padded size.
+"""CUDA graphs of the decoder's forward and backward passes, one pair per padded size.
 
 The output layer and the loss run eagerly between the two. They are a few dozen launches, and so
 the graphs depend neither on the loss nor on the number of targets.
@@ -30,17 +30,17 @@ class _Captured(NamedTuple):
 
 
 class CapturedPasses:
-    """A size runs eagerly the first time, which builds its kernels, and is captured the second."""
+    """The graphs of one model. A size runs eagerly once, to warm up, and is then captured."""
 
     def __init__(self, model: CausalLM, device: torch.device) -> None:
         self._model, self._pool = model, backend_of(device).graph_pool()
         self._graphs: dict[Hashable, _Captured] = {}
         self._seen: set[Hashable] = set()
         self.warm_ups = 0
-        """How many micro-batches have been slow for being the first or second of their size."""
+        """The number of micro-batches so far that were slowed by a warm-up or a capture."""
 
     def __call__(self, batch: Inputs, head: LossHead) -> Tensor:
-        """Run both passes, and give the loss."""
+        """Run forward and backward, and return the loss."""
         tensors, constants = batch.batch.graph_inputs()
         inputs = [batch.tokens, *tensors]
         key = (*(each.shape for each in inputs), constants)

@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     batch: Any
-    """What `CausalLM.prepare` gave."""
+    """The result of `CausalLM.prepare`."""
     targets: Targets
     balance: Balance | None
 

@@ -1,4 +1,4 @@
-"""The loss of a step: what an algorithm defines, and how a micro-batch's share is computed."""
+"""The interface of a step's loss, and the fused LM head that computes it on a micro-batch."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class Loss:
 
     temperature = 1.0
     balance_weight = 0.0
-    """What each token counts for in the experts' load-balancing loss."""
+    """Each token's weight in the MoE load-balancing loss."""
     is_per_token = True
     """Whether each target's term needs only its own log-probability. The loss is then called on
     chunks of targets, and otherwise on a whole micro-batch's, which takes one more matmul."""
@@ -36,7 +36,7 @@ class Loss:
         return -log_probs
 
     def outputs(self, log_probs: "LogProbs") -> dict[str, Tensor]:
-        """Values for the step to bring to the host, in its one wait for the device."""
+        """Tensors to copy to the host in the step's single device sync."""
         return {}
 
 
@@ -61,11 +61,11 @@ class LogProbs:
             self._own.index_copy_(0, index, log_probs.detach())
 
     def all(self) -> Tensor:
-        """(targets,). Call it once."""
+        """All-reduce and return the log-probabilities, (targets,). Call it only once."""
         return self._mesh.sum_over_ranks(self._own)
 
     def sums(self, counts: Sequence[int]) -> Tensor:
-        """In float64, over consecutive runs of these many targets."""
+        """The float64 sum over each sequence, where `counts` has each one's number of targets."""
         parts = self._own.split([*counts])
         return self._mesh.sum_over_ranks(torch.stack([x.sum(dtype=torch.float64) for x in parts]))
 

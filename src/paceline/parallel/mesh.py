@@ -1,4 +1,4 @@
-"""The groups of ranks that a layout makes. Each is a view of the same ranks in the same order."""
+"""The process groups and device meshes of a parallel layout."""
 
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from paceline.spec.cluster.layout import Layout
 
 
 class Mesh:
-    """All ranks must ask for a group in the same order, since the first request makes it."""
+    """Groups are created on first use, so all ranks must ask for them in the same order."""
 
     def __init__(self, layout: Layout, world: World) -> None:
         self.layout, self.world = layout, world
@@ -40,7 +40,7 @@ class Mesh:
         return value
 
     def pipeline(self) -> tuple[ProcessGroup, dict[int, ProcessGroup]]:
-        """The group of this rank's pipeline, and one with each neighbour, by that one's rank.
+        """Return this rank's pipeline group, and a two-rank group for each neighbor, by its rank.
 
         NCCL runs one group's messages in turn, so a send to one side would hold up the other.
         """
@@ -57,7 +57,7 @@ class Mesh:
         return whole, pairs
 
     def _view(self, outer: int, inner: int, stride: int) -> DeviceMesh:
-        """This rank's (outer, inner) mesh, in which inner neighbours lie `stride` apart.
+        """This rank's (outer, inner) mesh, in which inner neighbors lie `stride` apart.
 
         `init_device_mesh` would make groups of the other dimensions too. Under NCCL each of those
         costs all ranks a split of the whole world.
@@ -75,7 +75,7 @@ class Mesh:
         return DeviceMesh.from_group(groups, kind, own.tolist(), mesh_dim_names=names)
 
     def _group(self, members: list[list[int]], purpose: str) -> ProcessGroup | None:
-        """Make groups that share no rank, and give this rank's, if it is in one."""
+        """Create disjoint groups, and return this rank's, if it is in one."""
         own: object
         if dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None:
             own = dist.split_group(split_ranks=members, timeout=TIMEOUT, group_desc=purpose)

@@ -1,4 +1,4 @@
-"""This rank's part of a model, behind calls that are the same in every layout."""
+"""This rank's shard of a model, with the same interface in every parallel layout."""
 
 import gc
 import logging
@@ -60,7 +60,7 @@ class Totals:
 
 
 class ParallelModel:
-    """This rank's pipeline stages. All ranks call together whatever runs them or sums over them.
+    """This rank's pipeline stages. Every method that runs or reduces them is a collective.
 
     Each stage is built on the meta device, gets TP, EP, quantization and FSDP, and then memory.
     """
@@ -78,9 +78,8 @@ class ParallelModel:
         self._options = settings, stages, tuning
         self._mesh = mesh = Mesh(layout := Layout.parse(settings.layout), world)
         self._float8 = Float8.on(world.device, tuning.float8 == "row") if tuning.float8 else None
-        self._sharding = Sharding(
-            mesh, settings, args.dtype, bool(spec.moe and spec.is_native), tuning
-        )
+        has_experts = bool(spec.moe and spec.is_native)
+        self._sharding = Sharding(mesh, settings, args.dtype, has_experts, tuning)
         self._tensor = (
             TensorParallel(mesh, spec, settings.sequence_parallel) if layout.tp > 1 else None
         )
@@ -99,20 +98,18 @@ class ParallelModel:
         self._is_replicated = tuning.cuda_graphs and world.size > 1
         """Whether each rank has all the weights, and their gradients are summed without FSDP."""
         local = () if self._sharding.is_used else self.trained
-        copied = (
-            args.dtype if tuning.compute_copies and spec.is_native else None
-        )  # or autocast does
-        self._local = LocalState(local, DTYPES[tuning.gradients_dtype], copied)
+        has_copies = tuning.compute_copies and spec.is_native  # transformers uses autocast
+        copy_dtype = args.dtype if has_copies else None
+        self._local = LocalState(local, DTYPES[tuning.gradients_dtype], copy_dtype)
 
     def _build(self, layers: range, is_last: bool, tuning: Tuning) -> CausalLM:
         args, layout = self.args, self._mesh.layout
         stage = _IMPLEMENTATIONS[args.spec.implementation](args, layers, is_last)
         if args.is_frozen:
             stage.requires_grad_(False).to(args.dtype if args.spec.is_native else None)
+        dtype = DTYPES[tuning.weights_dtype]
         for each in (each for each in stage.parameters() if each.requires_grad):
-            each.data = each.data.to(
-                DTYPES[tuning.weights_dtype], memory_format=torch.contiguous_format
-            )
+            each.data = each.data.to(dtype, memory_format=torch.contiguous_format)
         if self._tensor:
             self._tensor.apply(stage)
         if layout.ep > 1:
@@ -136,7 +133,7 @@ class ParallelModel:
             fill(shard, values, write)
 
     def load_initial_weights(self, only_frozen: bool = False) -> None:
-        """Give it the weights that the run starts from, or only those that no checkpoint has."""
+        """Load the run's initial weights; if `only_frozen`, only those that no checkpoint has."""
         if self.args.lora.rank or not only_frozen:
             write = self.stages[0].initial_weights(self.args)
             for shard, values in self.weights(copies=True):
@@ -144,18 +141,18 @@ class ParallelModel:
                     fill(shard, values, write)
 
     def weights(self, copies: bool = False) -> Iterator[LocalSlice]:
-        """The slices on this rank. Without `copies`, all ranks' make up each tensor once."""
+        """This rank's tensor slices. Without `copies`, a replicated slice is on one rank only."""
         return self._local_slices(lambda parameter: parameter, copies)
 
     def gradients(self, copies: bool = False) -> Iterator[LocalSlice]:
         return self._local_slices(lambda parameter: parameter.grad, copies)
 
     def trained_weights(self) -> Iterator[LocalSlice]:
-        """With copies."""
+        """The slices of the trainable weights, including replicated ones."""
         return self._local_slices(lambda each: each if each.requires_grad else None, copies=True)
 
     def saved_weights(self) -> Iterator[LocalSlice]:
-        """What a checkpoint holds, with copies. An adapter's base is read again, and not saved."""
+        """The slices to checkpoint, including replicated ones. LoRA's base model is not saved."""
         return self.trained_weights() if self.args.lora.rank else self.weights(copies=True)
 
     def matrices(self) -> list[nn.Parameter]:
@@ -164,13 +161,13 @@ class ParallelModel:
         return [x for x, own in self._stacks if x.requires_grad and own[0].param.role in roles]
 
     def like_weights(self, rows: Mapping[nn.Parameter, Tensor]) -> Iterator[LocalSlice]:
-        """The slices of tensors that are shaped as this rank's rows of some parameters."""
+        """Split tensors shaped like some parameters' local shards, such as moments, into slices."""
         for parameter, slices in self._stacks:
             if parameter in rows:
                 yield from unstack(slices, rows[parameter], local_rows(parameter)[1])
 
     def forward_backward(self, batch: Batch, loss: Loss) -> Totals:
-        """Run both passes. The gradients are then the sums over all ranks' micro-batches."""
+        """Run forward and backward, leaving gradients summed over all ranks' micro-batches."""
         inputs, head = self._prepare(batch, loss, is_static=self._captured is not None)
         if self._pipeline:
             losses = self._pipeline.run(inputs, head, backward=True)
@@ -206,11 +203,11 @@ class ParallelModel:
 
     @property
     def warm_ups(self) -> int:
-        """How many micro-batches so far have been slow for getting a graph ready."""
+        """The number of micro-batches so far that were slowed by CUDA graph warm-up or capture."""
         return self._captured.warm_ups if self._captured else 0
 
     def refresh_copies(self) -> None:
-        """Cast the weights that anything but AdamW has changed. Each pass begins with this."""
+        """Update the 16-bit copies of weights changed outside AdamW. Each pass starts with this."""
         self._local.refresh_copies()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -231,7 +228,7 @@ class ParallelModel:
                 layer.uses_adapters = True
 
     def reschedule(self, timing: Timing | None) -> None:
-        """Have the pipeline follow a schedule that is made for these times, or the planned one."""
+        """Use a pipeline schedule adapted to `timing`, or the planned one if that is None."""
         assert self._pipeline is not None
         self._pipeline.timing = timing
 
@@ -265,7 +262,7 @@ class ParallelModel:
         return head(model(inputs.tokens, inputs.batch), model.output_layer(), inputs.targets)
 
     def _from_graphs(self, inputs: Sequence[Inputs], head: LossHead) -> list[Tensor] | None:
-        """The losses; or None if graphs have been given up, and the step must begin again."""
+        """The losses, or None if CUDA graphs have just been disabled and the step must restart."""
         assert self._captured is not None
         try:
             return [self._captured(each, head) for each in inputs]
@@ -285,7 +282,7 @@ class ParallelModel:
     def _distinct(
         self, pick: Callable[[nn.Parameter], Tensor | None], copies: bool
     ) -> Iterator[tuple[Tensor, Sequence[TensorSlice]]]:
-        """Without `copies`, only the tensors that no earlier data or pipeline rank has too."""
+        """The tensors that `pick` gives. Without `copies`, those of the first replica only."""
         for parameter, slices in self._stacks:
             if (tensor := pick(parameter)) is None:
                 continue

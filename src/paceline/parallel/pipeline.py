@@ -21,10 +21,10 @@ from paceline.spec.settings.sections import ParallelSettings
 
 
 class Pipeline:
-    """PyTorch sends one shape for all of a step's micro-batches.
+    """Runs this rank's stages. PyTorch's pipelining needs one shape for all micro-batches.
 
-    So what passes between stages is padded to the step's longest, and nothing else is: a stage
-    computes on its real tokens only.
+    So the activations that are sent between stages are padded to the step's longest. A stage
+    still computes only on its real tokens.
     """
 
     def __init__(
@@ -34,18 +34,18 @@ class Pipeline:
         self._group, self._pairs = mesh.pipeline()
         self._token_ranks = mesh.layout.tp if settings.sequence_parallel else 1
         self.timing: Timing | None = None
-        """If set, the schedule is made for it, and the planned one is not used."""
+        """If set, a schedule adapted to these measured times replaces the planned one."""
         self._deferring = DeferringSink()
         self._rows, self._is_connected = 0, False
 
     @property
     def sink(self) -> DeferringSink | None:
-        """What takes the weights' gradients, if the schedule splits the backward pass."""
+        """The sink that defers weight gradients, if the schedule splits the backward pass."""
         is_split = self.timing is not None or self._settings.schedule == "zero_bubble"
         return self._deferring if is_split else None
 
     def run(self, inputs: Sequence[Inputs], head: LossHead, backward: bool) -> list[Tensor]:
-        """The micro-batches' losses, on the rank of the last stage."""
+        """Run the schedule. Return the micro-batches' losses on the last stage's rank."""
         self._rows = max(len(each.tokens) for each in inputs) // self._token_ranks
         ranks, chunks = self._mesh.layout.pp, len(self._stages)
         stages = [self._stage(chunk, inputs, head, backward) for chunk in range(chunks)]
@@ -61,7 +61,7 @@ class Pipeline:
 
     @phase("wait")
     def sum_tied_gradients(self, gradient: Tensor) -> None:
-        """The first and last stage each have the tied table, and trade their gradients of it."""
+        """Sum the tied embedding's gradient between the first and the last stage."""
         peer, theirs = self._mesh.layout.pp - 1 - self._mesh.pp_rank, torch.empty_like(gradient)
         operation = partial(dist.P2POp, group=self._group, group_peer=peer)
         trade = [operation(dist.isend, gradient), operation(dist.irecv, theirs)]
@@ -74,10 +74,8 @@ class Pipeline:
     ) -> TimedStage:
         model, ranks, rows = self._stages[chunk], self._mesh.layout.pp, self._rows
         number, count = chunk * ranks + self._mesh.pp_rank, len(self._stages) * ranks
-        hidden = torch.empty(
-            rows, self._args.spec.hidden_size, dtype=self._args.dtype, device="meta"
-        )
-        hidden.requires_grad_(backward)
+        shape = rows, self._args.spec.hidden_size
+        hidden = torch.empty(shape, dtype=self._args.dtype, device="meta", requires_grad=backward)
         loss = torch.empty((), device="meta", requires_grad=backward)
 
         def run(x: Tensor, micro_batch: int) -> Tensor:
@@ -99,7 +97,7 @@ class Pipeline:
 
 
 def _weight_pass(sink: DeferringSink, stage: CausalLM) -> Callable[[], None]:
-    """What is left of the backward pass that has just given its input's gradient."""
+    """The deferred weight-gradient (W) pass for the input-gradient (B) pass that has just run."""
     finish = sink.take()
 
     def run() -> None:

@@ -30,7 +30,7 @@ class _Copy(NamedTuple):
 
 
 class Resharder:
-    """A plan of all-to-alls, each for tensors of `bucket` values in all, or for a larger one."""
+    """A plan of all-to-alls. Each moves up to `bucket` elements, or a single larger tensor."""
 
     def __init__(
         self, sources: Sharding, targets: Sharding, rank: int, bucket: float = _VALUES_AT_ONCE
@@ -70,7 +70,7 @@ class Resharder:
         like: Tensor,
         all_to_all: Callable[..., object] | None = None,
     ) -> None:
-        """All ranks call this, with their slices' values. These travel with the type of `like`."""
+        """Copy `sources` into `targets`, in the dtype of `like`. This is a collective."""
         for sends, receives in self._rounds:
             outgoing = [sources[each.number][each.region] for each in sends]
             incoming = [targets[each.number][each.region] for each in receives]
@@ -122,13 +122,11 @@ class WholeMatrices:
             self._rounds.append((shards[world.rank], wholes[world.rank], gather, scatter))
 
     def apply(self, function: Callable[[Tensor], Tensor], local: Iterable[LocalSlice]) -> None:
-        """In place. All ranks call this, with the values of the slices that they named."""
+        """Replace each matrix by `function` of it, in place. This is a collective."""
         values = dict(local)
         for shards, wholes, gather, scatter in self._rounds:
-            own, matrices = (
-                [values[x] for x in shards],
-                [self._like.new_empty(x.shape) for x in wholes],
-            )
+            own = [values[x] for x in shards]
+            matrices = [self._like.new_empty(x.shape) for x in wholes]
             gather(own, matrices, self._like)
             scatter([*map(function, matrices)], own, self._like)
 

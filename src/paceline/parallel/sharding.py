@@ -12,7 +12,7 @@ from paceline.model.causal_lm import CausalLM
 from paceline.model.decoder import Block
 from paceline.model.moe import Experts
 from paceline.model.tuning import Tuning
-from paceline.parallel.collectives import TradedReduce
+from paceline.parallel.collectives import GlooReduceScatter
 from paceline.parallel.compression import QuantizedGather, QuantizedReduce
 from paceline.parallel.float8_gather import Float8Gather
 from paceline.parallel.mesh import Mesh
@@ -57,7 +57,7 @@ class Sharding:
         return self._dense is not None
 
     def apply(self, model: CausalLM) -> None:
-        """Each block is gathered by itself. What the loss needs stays with the root."""
+        """Wrap each block in FSDP. The weights that the loss needs stay with the root unit."""
         if self._dense is None:
             return
         units, steps = model.sharding_units(), []
@@ -76,14 +76,14 @@ class Sharding:
         self._prefetch([[root], *steps])
 
     def before_backward(self, is_last: bool) -> None:
-        """Leave to a step's last micro-batch whatever costs no memory to put off."""
+        """Defer the all-reduce, and resharding that frees nothing, to the last micro-batch."""
         for unit in self._units:
             unit.set_requires_all_reduce(is_last, recurse=False)
         for unit in self._kept:
             unit.set_reshard_after_backward(is_last, recurse=False)
 
     def release(self) -> None:
-        """Drop gathered weights, which would outlive the next update."""
+        """Reshard all units, since gathered weights would be stale after the next update."""
         for unit in self._units:
             unit.reshard()
 
@@ -110,7 +110,7 @@ class Sharding:
         elif self._tuning.float8 and isinstance(module, Block) and shards.mesh.size(-1) > 1:
             unit.set_custom_all_gather(Float8Gather(unit, shards.mesh.size(-1)))
         if shards.reduce or self._backend.collectives == "gloo":
-            unit.set_custom_reduce_scatter(shards.reduce or TradedReduce())
+            unit.set_custom_reduce_scatter(shards.reduce or GlooReduceScatter())
         if self._tuning.gradients_dtype != self._tuning.weights_dtype:
             keep_gradients_in(unit, DTYPES[self._tuning.gradients_dtype])
         time_waits(unit)
@@ -133,7 +133,7 @@ class Sharding:
 
 
 class _Shards:
-    """`count` ranks that lie `stride` apart and shard some weights. Other such groups replicate."""
+    """An FSDP group of `count` ranks, `stride` apart. Other such groups are its replicas."""
 
     def __init__(self, mesh: Mesh, settings: ParallelSettings, count: int, stride: int) -> None:
         self.mesh = mesh.view(mesh.layout.stage_ranks // (count * stride), count, stride)
@@ -158,7 +158,7 @@ class _Shards:
 
 
 def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """The rows of a parameter or gradient that this rank holds, and the number of the first."""
+    """This rank's rows of a parameter or gradient, and the index of the first."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), 0
     mesh = tensor.device_mesh

@@ -12,7 +12,7 @@ _ALIGNMENT = 64  # elements, so that each gradient starts on a multiple of 128 b
 
 
 class LocalState:
-    """Both are made once, since amid the activations they would fragment the memory.
+    """Gradient buffers and 16-bit weight copies, allocated once to avoid fragmentation.
 
     A weight's copy is its attribute `compute_copy`. The optimizer writes it with the weight, and
     `refresh_copies` brings it up to date after any other change.
@@ -29,7 +29,7 @@ class LocalState:
         sizes = [-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in weights]
         device = weights[0].device if weights else None
         self.gradients = torch.zeros(sum(sizes), dtype=gradient_dtype, device=device)
-        """All of them, end to end."""
+        """One flat buffer of all the gradients."""
         self._versions: dict[nn.Parameter, int | None] = {}
         for weight, start in zip(weights, itertools.accumulate(sizes, initial=0), strict=False):
             weight.grad_dtype = gradient_dtype

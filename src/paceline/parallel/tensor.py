@@ -27,11 +27,8 @@ from paceline.spec.model.model import ModelSpec
 
 class TensorParallel:
     def __init__(self, mesh: Mesh, spec: ModelSpec, sequence_parallel: bool) -> None:
-        self._rank, self._size, self._splits_tokens = (
-            mesh.tp_rank,
-            mesh.layout.tp,
-            sequence_parallel,
-        )
+        self._rank, self._size = mesh.tp_rank, mesh.layout.tp
+        self._sequence_parallel = sequence_parallel
         copies = {self._size, *(self._copies(each.mixer.kv_heads) for each in spec.kinds)}
         self._groups = {size: mesh.neighbours(size) for size in sorted(copies) if size > 1}
         self._group = self._groups[self._size]
@@ -40,12 +37,12 @@ class TensorParallel:
         )
 
     def gather(self, x: Tensor) -> Tensor:
-        """From the residual stream to all the tokens, before a column-parallel layer."""
-        return all_gather(x, self._group) if self._splits_tokens else x
+        """All-gather the tokens before a column-parallel layer, under sequence parallelism."""
+        return all_gather(x, self._group) if self._sequence_parallel else x
 
     def reduce(self, partial: Tensor) -> Tensor:
-        """From this rank's term of a sum to the residual stream, after a row-parallel layer."""
-        return (reduce_scatter if self._splits_tokens else all_reduce)(partial, self._group)
+        """Reduce-scatter, or else all-reduce, the partial sums after a row-parallel layer."""
+        return (reduce_scatter if self._sequence_parallel else all_reduce)(partial, self._group)
 
     def apply(self, model: nn.Module) -> None:
         """Split each parameter along its spec's `tp_dim`, and add the collectives."""
@@ -57,7 +54,7 @@ class TensorParallel:
             if isinstance(module, Linear) and module.tp_dim == 1 and module.bias is not None:
                 self._add_bias_once(module)
         for block in blocks_of(model):
-            self._connect(block)
+            self._add_collectives(block)
 
     @phase("wait")
     def sum_shared_gradients(self, gradients: Iterable[LocalSlice]) -> None:
@@ -70,14 +67,14 @@ class TensorParallel:
             for part, values in zip(parts, total.split([p.numel() for p in parts]), strict=True):
                 part.copy_(values.view_as(part))
 
-    def _connect(self, block: Block) -> None:
+    def _add_collectives(self, block: Block) -> None:
         # As part of the norm, the gathered tokens are dropped whenever its output is.
         for norm in (block.attention_norm, *([] if block.spec.moe else [block.mlp_norm])):
             norm.register_forward_hook(lambda _, __, both: (self.gather(both[0]), both[1]))
         block.attention.out.register_forward_hook(lambda _, __, partial: self.reduce(partial))
         if not block.spec.moe:
             block.mlp.reduce = self.reduce
-        elif not self._splits_tokens:  # each token must be routed by one rank only
+        elif not self._sequence_parallel:  # each token must be routed by one rank only
             block.mlp.register_forward_pre_hook(
                 lambda _, given: (given[0].chunk(self._size)[self._rank], *given[1:])
             )

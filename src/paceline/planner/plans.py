@@ -16,7 +16,7 @@ class Plan:
     devices: int
     micro_batch_tokens: int
     micro_batches: int
-    """For each data rank, in one step."""
+    """The number for each data-parallel rank, in one step."""
     schedule: str | None
     stages_per_rank: int | None
     recompute: str
@@ -34,19 +34,19 @@ class Plan:
     bound: str
     """The part that takes longest."""
     time_parts_s: dict[str, float]
-    """On the busiest rank."""
+    """Where the time goes, on the busiest rank."""
     memory_parts_gib: dict[str, float]
-    """On the fullest rank. All but `driver` add up to the peak."""
+    """Where the memory goes, on the fullest rank. All but `driver` add up to the peak."""
     plan_only: str | None
     """Why Paceline cannot train this, if it cannot."""
     recompute_share: float | None = None
-    """Of the blocks' activations, if `recompute` is `selective` and that is not its usual 0.4."""
+    """The share of activations freed, if `recompute` is `selective` and it is not the usual 0.4."""
     cuda_graphs: bool = False
     """Whether micro-batches are replayed from captured graphs."""
     compute_copies: bool = False
     """Whether the trained weights have 16-bit copies, which they do where there is room."""
     reference_s: float = 0.0
-    """Under DPO, the reference's pass before step 1, for each step. `days` and `cost` have it."""
+    """Under DPO, the reference model's pass before step 1, per step. It is in `days` and `cost`."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class PlanReport:
     batch_size: int
     seq_len: int
     tokens: float | None
-    """What `days` and `cost` are for."""
+    """The number of tokens that `days` and `cost` are for."""
     device: str
     device_memory_gib: float
     plans: list[Plan]

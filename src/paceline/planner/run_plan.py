@@ -17,11 +17,11 @@ class RunPlan:
     costs: CostModel
     prediction: Plan
     moved_stages: tuple[range, ...] = ()
-    """The stages in place of the planned ones, if layers have been moved off a slow one."""
+    """The stages that replace the planned ones, if layers have been moved off a slow stage."""
 
     @classmethod
     def best(cls, choices: Iterable[CostModel], devices: int, settings: RunSettings) -> "RunPlan":
-        """For the first of `choices` that fits without extra recomputation, or else the last."""
+        """Plan the first of `choices` that fits without extra recomputation, or else the last."""
         for costs in choices:
             (strategy,) = best_strategies(Space(costs, devices, settings), 1)
             prediction = make_plan(costs, strategy)

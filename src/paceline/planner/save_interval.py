@@ -9,7 +9,7 @@ _MOST_S_BETWEEN_FAULTS = 86400.0
 
 
 def time_between_faults_s(devices: int, faults: int, elapsed_s: float) -> float:
-    """The usual time for so many devices, until the run's own faults show it to be shorter."""
+    """The expected time between faults for `devices`, or the run's own if that is shorter."""
     usual = min(_DEVICE_S_BETWEEN_FAULTS / devices, _MOST_S_BETWEEN_FAULTS)
     return min(usual, elapsed_s / faults) if faults else usual
 

@@ -33,7 +33,7 @@ HEADROOM = 0.95
 _MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
 _WORTH_GRAPHS = 0.95  # of the eager step's time; any slower, and the host was not the bound
 _CHUNKS = (1, 2, 4, 8)
-# Each stands for the shares between it and the one before, of which the least with room is taken.
+# Recomputation levels. `thinned` lowers each toward the one before, as far as memory allows.
 _SHARES: tuple[Recompute | float, ...] = ("none", 0.14, "selective", 0.65, "full")
 
 
@@ -54,7 +54,7 @@ class Space:
         every = _SHARES if self._thins else get_args(Recompute)
         self._recomputes: tuple[Recompute | float, ...] = every if asked == "auto" else (asked,)
         self._copies = True
-        # The 16-bit copies give way if nothing else makes room, unless a sampler shares them.
+        # Drop the 16-bit copies if nothing else fits, unless a sampler shares them.
         if model.workload.framework.own_backward and model.workload.sampler_tp is None:
             self._copies = any(map(self.has_room, self.lean()))
 
@@ -77,7 +77,7 @@ class Space:
         return None
 
     def roots(self) -> Iterator[Strategy]:
-        """Choose how to split the model and the batch."""
+        """Yield the choices of layout and micro-batch size."""
         for layout in (each.layout for each in self.lean() if self.has_room(each)):
             for budget in self._budgets(layout):
                 yield self._strategy(layout, budget, self._recomputes[0])
@@ -86,7 +86,7 @@ class Space:
         return [strategy._replace(recompute=each) for each in self._recomputes]
 
     def with_schedules(self, strategy: Strategy) -> Iterator[Strategy]:
-        """The one that needs least memory comes first."""
+        """Yield the strategy with each pipeline schedule, the one with least memory first."""
         asked, workload = self._parallel, self.model.workload
         if strategy.layout.pp == 1:
             yield strategy
@@ -102,7 +102,7 @@ class Space:
                 yield from (strategy._replace(schedule=name, chunks=chunks) for name in names)
 
     def with_sharding(self, strategy: Strategy) -> list[list[Strategy]]:
-        """For each ZeRO stage, from the most sharded to the least."""
+        """For each ZeRO stage, the strategy's shardings, from the most sharded to the least."""
         workload = self.model.workload
         layouts = [self._given] if self._given else with_replicas(strategy.layout)
         if unused_setting(self._parallel, layouts[-1], workload.spec):  # it shards nothing
@@ -113,7 +113,7 @@ class Space:
         ]
 
     def with_room(self, strategy: Strategy) -> Iterator[Strategy]:
-        """Those shardings that have room. Fewer shards need more, but one needs no buffers."""
+        """The shardings that fit. Fewer shards need more memory, but one shard needs no buffers."""
         for *sharded, least in self.with_sharding(strategy):
             yield from itertools.takewhile(self.has_room, sharded)
             yield from filter(self.has_room, [least])
@@ -132,12 +132,12 @@ class Space:
         return peak_memory(self.model, strategy).needed <= most
 
     def at_least(self, strategy: Strategy) -> Strategy:
-        """With as little recomputation as `thinned` can leave it."""
+        """The strategy with the least recomputation that `thinned` could leave it."""
         place = self._recomputes.index(strategy.recompute)
         return strategy._replace(recompute=self._recomputes[max(place - self._thins, 0)])
 
     def thinned(self, strategy: Strategy) -> Strategy:
-        """With the least recomputation that has room, to a hundredth of the activations."""
+        """The strategy with the least recomputation that fits, to 1% of the activations."""
         if not self._thins:
             return strategy
         if self.has_room(least := self.at_least(strategy)):
@@ -185,7 +185,7 @@ class Space:
 
 
 def best_strategies(space: Space, count: int) -> list[Strategy]:
-    """The fastest of each of so many kinds of layout; or if none has room, the smallest."""
+    """The fastest strategy of each of `count` kinds of layout; or if none fits, the smallest."""
     if not any(map(space.has_room, space.lean())):
         return sorted(space.lean(), key=lambda each: peak_memory(space.model, each).needed)[:count]
     with _without_collections():
@@ -200,7 +200,7 @@ def best_strategies(space: Space, count: int) -> list[Strategy]:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """A search makes many tuples and no cycles, and looking for those would be a third of it."""
+    """Turn GC off. A search makes many tuples and no cycles, and GC would be a third of it."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -217,7 +217,7 @@ def kind_of(strategy: Strategy) -> tuple[int, ...]:
 
 
 def _fastest_first(space: Space) -> Iterator[Strategy]:
-    """A strategy's level says what was last decided or worked out. Each tightens its bound."""
+    """Best-first search. A node's level is its last refinement, and each tightens its bound."""
     model, order, found = space.model, itertools.count(), set()
     slowdown = model.slowdown(space.devices)
     heap: list[tuple[float, int, str, Strategy]] = []

@@ -24,16 +24,16 @@ class ServingPlan:
     tp: int
     weight_bits: int
     weights_gib: float
-    """On each device."""
+    """The weights on each device."""
     largest_batch: int
     """Requests of full length whose keys and values fit beside the weights."""
     fits: bool
     prefill_s: float
-    """For one prompt alone."""
+    """The latency of one prompt alone."""
     decode_s: float
-    """For each new token of one request alone."""
+    """The time per output token, for one request alone."""
     batch_decode_s: float | None
-    """For each new token, at the largest batch."""
+    """The time per output token, at the largest batch."""
     tokens_per_s: float | None
     """New tokens at the largest batch, counting the time that its prompts take."""
 
@@ -85,11 +85,10 @@ class _Replica:
         return sum(self._layer_cache(layer, tokens) * count for layer, count in self._blocks)
 
     def seconds(self, requests: int, tokens: int, context: int) -> float:
-        """To take so many more tokens of each request, which then has `context` in all."""
+        """The time to run `tokens` more tokens of each request, which then has `context` in all."""
         model, spec, rows = self._model, self._spec, requests * tokens
-        head = matmul(
-            requests, largest_part(spec.vocab_size, self._tp), spec.hidden_size, self._size
-        )
+        vocabulary = largest_part(spec.vocab_size, self._tp)
+        head = matmul(requests, vocabulary, spec.hidden_size, self._size)
         residual = self._size * rows * spec.hidden_size
         total = model.roofline.seconds(head)
         for layer, count in self._blocks:
@@ -114,10 +113,8 @@ class _Replica:
     def _product(self, matrix: LinearSpec, rows: int) -> Kernel:
         read, ways = 1.0, 1
         if matrix.experts:  # only those that some token chose are read
-            read, ways = (
-                matrix.experts * (1 - (1 - matrix.top_k / matrix.experts) ** rows),
-                self._tp,
-            )
+            read = matrix.experts * (1 - (1 - matrix.top_k / matrix.experts) ** rows)
+            ways = self._tp
         outputs = matrix.out_features / ways
         kernel = matmul(rows * matrix.top_k / read, outputs, matrix.in_features, self._size, read)
         spared = (self._size - self._weight_bytes) * outputs * matrix.in_features * read

@@ -17,7 +17,7 @@ _TILE_TOKENS = 16384
 
 
 def fewest_devices(model_for: Callable[[int], CostModel], settings: RunSettings) -> int | None:
-    """Past one machine, only whole machines are counted."""
+    """The fewest devices that the job fits on. Past one machine, only whole machines count."""
     per_node = model_for(1).cluster.per_node
 
     def works(devices: int) -> bool:
@@ -79,9 +79,8 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
 
 def _savings(settings: RunSettings, is_own: bool) -> Iterator[list[dict[str, object]]]:
     """For each way to save memory, its settings from the mildest to the most."""
-    tiles: dict[str, object] = {
-        "training.mlp_tile_tokens": settings.training.mlp_tile_tokens or _TILE_TOKENS
-    }
+    tile_tokens = settings.training.mlp_tile_tokens or _TILE_TOKENS
+    tiles: dict[str, object] = {"training.mlp_tile_tokens": tile_tokens}
     long_rows = [tiles, tiles | {"training.offload_activations": True}] if is_own else []
     yield long_rows
     if settings.optimizer.name == "adamw":

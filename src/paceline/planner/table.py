@@ -39,7 +39,7 @@ class RowPrediction:
     id: str
     step_time_s: float
     peak_memory_gib: float
-    """Of the row's `memory_kind`."""
+    """The peak, measured as the row's `memory_kind` says."""
     fits: bool
 
 
@@ -115,11 +115,8 @@ class _Row:
             sequence_parallel=self._switch("sequence_parallel", True),
         )
         recompute = self._choice("recompute", ("", *get_args(Recompute)))
-        strategies = [
-            strategy._replace(recompute=each)
-            for each in get_args(Recompute)
-            if recompute in ("", each)
-        ]
+        choices = [each for each in get_args(Recompute) if recompute in ("", each)]
+        strategies = [strategy._replace(recompute=each) for each in choices]
         kind = self._choice("memory_kind", ("reserved", "allocated", "unknown"))
         id = self._cells.get("id") or number
         return Run(id, workload, cluster, tuple(strategies), kind, self._cells)
@@ -137,9 +134,8 @@ class _Row:
         blocks = [LayerSpec(mixer, mlp)] * layers
         if (count := self._count("experts", 0)) > 1:
             width = self._count("expert_ffn_hidden", 0) or self._count("ffn_hidden")
-            moe = MoeSpec(
-                count, self._count("experts_per_token", most=count), mlp._replace(width=width)
-            )
+            top_k = self._count("experts_per_token", most=count)
+            moe = MoeSpec(count, top_k, mlp._replace(width=width))
             if shared := self._count("shared_expert_ffn_hidden", 0):
                 moe = moe._replace(shared=mlp._replace(width=shared))
             dense = self._count("dense_layers", 0, layers - 1)
@@ -215,7 +211,7 @@ class _Row:
         return choice in ("true", "yes", "1") if choice else default
 
     def _choice(self, column: str, choices: tuple[str, ...]) -> str:
-        """An empty cell is the first."""
+        """The cell's value among `choices`. An empty cell means the first."""
         text = self._cells.get(column, "").lower().removesuffix(".0") or choices[0]
         if text not in choices:
             hint = suggest(text, filter(None, choices))

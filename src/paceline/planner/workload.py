@@ -1,4 +1,4 @@
-"""What is to be trained, and one way to do it."""
+"""A workload (what is trained) and a strategy (how it is parallelized)."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from paceline.spec.settings.sections import (
 
 @dataclass(frozen=True)
 class Examples:
-    """What the examples of a step are like."""
+    """Statistics of the examples of a step."""
 
     batch_size: int
     mean_tokens: float
@@ -37,7 +37,7 @@ class Examples:
 
     @classmethod
     def like(cls, batch_size: int, sample: Sequence[Sequence[int]], targets: float) -> "Examples":
-        """`sample` gives the lengths of the documents in each of some examples."""
+        """Summarize a `sample`, which has the lengths of the documents in each of some examples."""
         tokens = sum(map(sum, sample))
         squares = sum(length * length for lengths in sample for length in lengths)
         longest, document = max(map(sum, sample)), round(squares / tokens)
@@ -54,7 +54,7 @@ class Examples:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """It is equal only to itself, which makes it a cheap key for caches."""
+    """A model, its data and its training options. It hashes by identity, as a cheap cache key."""
 
     spec: ModelSpec
     examples: Examples
@@ -65,22 +65,22 @@ class Workload:
     compiled: bool = False
     offloads_optimizer: bool = False
     sampler_tp: int | None = None
-    """If the same devices sample: how many share one copy, or 0 for the layout's `tp`."""
+    """With a colocated sampler, its tensor-parallel size, or 0 for the layout's `tp`."""
     has_frozen_copy: bool = False
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     mlp_tile_tokens: int | None = None
     offloads_activations: bool = False
     reference_share: float = 0.0
-    """Of a run's tokens, those that a reference model scores beforehand: each pair's, once."""
+    """The share of a run's tokens that a reference model scores beforehand: each pair, once."""
 
     @property
     def value_bytes(self) -> int:
-        """Of an activation, or of a weight as it is computed with."""
+        """The bytes of an activation, or of a weight in the compute dtype."""
         return 4 if self.precision == "fp32" else 2
 
     @property
     def weight_bytes(self) -> int:
-        """Of a trained weight, as the optimiser updates it."""
+        """The bytes of a master weight, which the optimizer updates."""
         return 2 if self.optimizer.weights_dtype == "bf16" else 4
 
     @property
@@ -90,12 +90,12 @@ class Workload:
 
     @property
     def moments_bytes(self) -> int:
-        """Of both of a weight's moments."""
+        """The bytes of both of a weight's moments."""
         return 4 if self.optimizer.moments_dtype == "bf16" else 8
 
     @property
     def matrix_bytes(self) -> float:
-        """Of a weight in one of the blocks' matrices. If quantized, 64 share a scale."""
+        """The bytes of a weight in a block's matrix. If quantized, 64 share a scale."""
         return self.lora.base_bits / 8 + 2 / 64 if self.lora.base_bits else self.value_bytes
 
     @property
@@ -108,14 +108,14 @@ class Workload:
 
     @property
     def flops(self) -> float:
-        """What the maths of one step needs, as MFU counts it."""
+        """The model FLOPs of one step, as MFU counts them."""
         count, length = FlopCounter(self.spec, self.lora), self.examples.document_tokens
         per_token = count([length], 0) / length + count.per_target * self.examples.target_share
         return per_token * self.examples.tokens
 
 
 def own_workload(settings: RunSettings, spec: ModelSpec, examples: Examples) -> Workload:
-    """As Paceline trains it. The settings' precision must not be `auto`."""
+    """The workload as Paceline trains it. The settings' precision must not be `auto`."""
     training, rl = settings.training, settings.rl
     traits = catalogue.framework("paceline" + "-fallback" * (spec.implementation == "transformers"))
     assert training.precision != "auto" and traits is not None
@@ -145,7 +145,7 @@ class Strategy(NamedTuple):
     recompute: Recompute | float = "none"
     """A number is the share of the blocks' activations to free."""
     zero_stage: int = 3
-    """What `fsdp` shards: from 1 the optimiser's state, from 2 gradients, and at 3 weights."""
+    """What `fsdp` shards: from 1 the optimizer's state, from 2 gradients, and at 3 weights."""
     sequence_parallel: bool = True
     reshard_after_forward: bool = True
     prefetch: int = 1
@@ -153,9 +153,9 @@ class Strategy(NamedTuple):
     secondary_shards: bool = False
     gradient_bits: int | None = None
     cuda_graphs: bool = False
-    """With these, each rank has all the weights, and the gradients are summed after the passes."""
+    """With graphs, each rank has all the weights, and gradients are summed after the passes."""
     compute_copies: bool = True
-    """Off, weights that FSDP does not gather are cast at each use, which saves their copies."""
+    """If False, weights that FSDP does not gather are cast at each use, to save their copies."""
 
     @property
     def regathers_weights(self) -> bool:
@@ -169,13 +169,12 @@ def has_compute_copies(workload: Workload, strategy: Strategy) -> bool:
     """Whether Paceline keeps a 16-bit copy of each trained weight. FSDP casts as it gathers."""
     has_fsdp = strategy.layout.needs_fsdp(bool(workload.spec.moe)) and not strategy.cuda_graphs
     is_narrower = workload.value_bytes < workload.weight_bytes
-    return (
-        workload.framework.own_backward and strategy.compute_copies and is_narrower and not has_fsdp
-    )
+    wants_copies = workload.framework.own_backward and strategy.compute_copies
+    return wants_copies and is_narrower and not has_fsdp
 
 
 class MicroBatches(NamedTuple):
-    """Those of the data rank that is dealt most."""
+    """The micro-batches of the data-parallel rank that has the most examples."""
 
     number: int
     mean_tokens: float
@@ -184,21 +183,21 @@ class MicroBatches(NamedTuple):
 
 def micro_batches(examples: Examples, strategy: Strategy) -> MicroBatches:
     budget, length = strategy.micro_batch_tokens, examples.mean_tokens
-    hand = math.ceil(examples.batch_size / strategy.layout.data_ranks)
+    per_rank = math.ceil(examples.batch_size / strategy.layout.data_ranks)
     if examples.are_alike:  # they do not fill a budget that they do not divide
-        number = math.ceil(hand / max(budget // examples.longest, 1))
-        most = math.ceil(hand / number) * examples.longest
+        number = math.ceil(per_rank / max(budget // examples.longest, 1))
+        most = math.ceil(per_rank / number) * examples.longest
     else:
-        number = min(math.ceil(hand * length / budget), hand)
-        most = max(min(budget, hand * examples.longest), examples.longest)
-    return MicroBatches(number, hand * length / number, most)
+        number = min(math.ceil(per_rank * length / budget), per_rank)
+        most = max(min(budget, per_rank * examples.longest), examples.longest)
+    return MicroBatches(number, per_rank * length / number, most)
 
 
 class Slice(NamedTuple):
-    """All that one rank's work on one layer depends on."""
+    """One rank's share of a micro-batch: all that its work on a layer depends on."""
 
     tokens: float
-    """In the whole micro-batch."""
+    """The tokens in the whole micro-batch."""
     tp: int = 1
     cp: int = 1
     ep: int = 1

@@ -1,4 +1,4 @@
-"""What a rehearsal reports. This loads no torch."""
+"""The results of a rehearsal. Importing this does not load torch."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class StepProfile:
     layout: str
     rank: int
     tokens: int
-    """Of the step on all ranks, without padding."""
+    """The step's tokens on all ranks, without padding."""
     micro_batches: int
     recompute: str
     cuda_graphs: bool
@@ -32,21 +32,21 @@ class StepProfile:
     launches: int
     """Kernels and copies, inside a graph or not. An operator of a library counts as one."""
     host_launches: int
-    """Those outside a graph, and one for each replay."""
+    """The launches outside a graph, plus one for each replay."""
     syncs: int
     """The times that the host waits for the device."""
     matmul_s: float
-    """In matmuls whose three sizes all exceed 64."""
+    """The time in matmuls whose three sizes all exceed 64."""
     attention_s: float
     other_s: float
-    """In all else, with the update. Collectives and copies to and from the host take none."""
+    """The time in all else, including the update. Collectives and host copies count as 0."""
     flops_per_s: float
     bytes_per_s: float
     """An operator takes the longer of its FLOPs and its bytes at these two rates."""
     peak_memory_gib: float
-    """Of the tensors that are alive at once, with attention's workspace."""
+    """The peak of the live tensors, with attention's workspace."""
     host_memory_gib: float
-    """Pinned, for what is offloaded."""
+    """The pinned memory for what is offloaded."""
     device_memory_gib: float
     fits: bool
     """Whether the peak leaves room for the driver and the libraries."""

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class StandIn(Backend):
-    """Each value that is read from it is 1."""
+    """A fake GPU backend that counts launches and syncs. Every value read from it is 1."""
 
     has_triton, has_values = True, False
 
@@ -42,7 +42,7 @@ class StandIn(Backend):
         self._launches_waited_for, self._is_capturing = 0, False
 
     def start_counting(self) -> None:
-        """Forget the launches and the waits so far. The peak of the memory stays."""
+        """Reset the launches and syncs. The peak memory is kept."""
         self.tracer.launches.clear()
         self.syncs = self.replays = self._launches_waited_for = 0
 
@@ -68,7 +68,7 @@ class StandIn(Backend):
         return [torch.ones(each.shape, dtype=each.dtype) for each in tensors]
 
     def synchronize(self) -> None:
-        """It counts only if there has been work to wait for."""
+        """Count a sync, if there has been work to wait for."""
         self._require_outside_graph("A wait")
         self.syncs += len(self.tracer.launches) > self._launches_waited_for
         self._launches_waited_for = len(self.tracer.launches)
@@ -130,7 +130,7 @@ class _NotedGraph:
 
 @contextmanager
 def rehearsing(gpu: Device) -> Iterator[StandIn]:
-    """In here, the meta device stands in for this GPU."""
+    """Within this, the meta device acts as this GPU."""
     backend = StandIn(gpu)
     with standing_in(backend), fake.as_accelerator(backend.tracer.note_resized), backend.tracer:
         yield backend

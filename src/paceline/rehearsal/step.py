@@ -43,7 +43,7 @@ def rehearse_step(
 ) -> StepProfile:
     """Rehearse a step for settings that follow the plan.
 
-    The step is taken until nothing in it happens for the first time, and the last one counts.
+    The step is repeated until all warm-up is over, and the last repeat is counted.
     """
     costs, plan, devices = run.costs, run.prediction, run.layout.devices
     args = ModelArgs(costs.workload.spec, DTYPES[settings.training.precision], settings.lora)
@@ -71,10 +71,8 @@ def rehearse_step(
 
 
 def require_short_enough(settings: RunSettings, spec: ModelSpec, plan: Plan) -> None:
-    layout, tokens = (
-        Layout.parse(plan.layout),
-        max(plan.micro_batch_tokens, settings.data.seq_len or 0),
-    )
+    layout = Layout.parse(plan.layout)
+    tokens = max(plan.micro_batch_tokens, settings.data.seq_len or 0)
     tiles = -(-tokens // layout.cp // (settings.training.mlp_tile_tokens or tokens))
     passes = plan.micro_batches * tiles * -(-spec.n_layers // layout.pp)
     if passes > MOST_BLOCK_PASSES:

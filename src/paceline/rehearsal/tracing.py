@@ -1,4 +1,4 @@
-"""Stand between a program and fake tensors: refuse what a GPU would, and note what it would run."""
+"""A dispatch mode for fake tensors: refuse what a GPU would, and record what it would run."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _COPIES = {"_to_copy", "copy_"}
 
 
 class Refused(RuntimeError):
-    """A GPU would refuse this operator, or the host would wait for it unannounced."""
+    """A GPU would refuse this operator, or it would cause an unplanned device sync."""
 
 
 class Launch(NamedTuple):
@@ -43,7 +43,7 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def trusting(self) -> Iterator[None]:
-        """In here nothing is refused or counted, as while a model is built. Values read as 1."""
+        """Within this, nothing is refused or counted, and values read as 1. It is for set-up."""
         before, self._is_trusting = self._is_trusting, True
         try:
             yield
@@ -90,7 +90,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _run_kernel(self, func: Any, args: Any) -> list[Tensor] | None:
-        """Its shapes come from its reference, which is too slow to run for every call."""
+        """Fake a kernel's outputs from cached shapes, as its reference is too slow to rerun."""
         if not func._schema.returns:
             return None
         given = ((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args)
@@ -120,9 +120,8 @@ def _fault(func: Any, named: Mapping[str, Any], tensors: list[Tensor]) -> str | 
     has_shape = name == "index" or named.get("output_size") is not None
     if is_masked or (torch.Tag.dynamic_output_shape in func.tags and not has_shape):
         return "has a shape that depends on values, which the host would wait for"
-    if name == "_scaled_mm" and any(size % 16 for size in named["mat2"].shape):
-        return f"needs sizes that 16 divides, and is given {[*named['mat2'].shape]}"
-    if name == "_scaled_grouped_mm" and any(size % 16 for size in named["mat2"].shape[-2:]):
+    is_float8 = name in ("_scaled_mm", "_scaled_grouped_mm")
+    if is_float8 and any(size % 16 for size in named["mat2"].shape[-2:]):
         return f"needs sizes that 16 divides, and is given {[*named['mat2'].shape]}"
     if name in ("_varlen_attn", "_scaled_dot_product_cudnn_attention"):
         query = named["query"]

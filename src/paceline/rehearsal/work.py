@@ -35,13 +35,13 @@ class Work(NamedTuple):
     flops: float = 0
     bytes: float = 0
     operand_bytes: int = 2
-    """Of an element that it multiplies, which sets the rate of its FLOPs."""
+    """The bytes of an element that it multiplies, which set the rate of its FLOPs."""
     workspace_bytes: int = 0
-    """What it allocates and frees again by itself."""
+    """The bytes that it allocates and frees internally."""
 
 
 def work_of(func: Any, named: Mapping[str, Any], result: Any, uploads: Uploads) -> Work | None:
-    """None for an operator that launches nothing, such as a view."""
+    """The cost of a call, or None for an operator that launches nothing, such as a view."""
     name, tensors = func.overloadpacket.__name__, list(tensors_in(named, result))
     if func.namespace == "c10d":
         return Work(name.strip("_"))
@@ -63,7 +63,7 @@ def work_of(func: Any, named: Mapping[str, Any], result: Any, uploads: Uploads) 
 
 
 def _attention(name: str, named: Mapping[str, Any], uploads: Uploads) -> Work:
-    """By the pairs of tokens that see each other."""
+    """Attention's cost, from the pairs of tokens that are not masked."""
     query, key, is_backward = named["query"], named["key"], "backward" in name
     if "cu_seq_q" in named:
         reach = named["window_size"][0]

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 def _no_call() -> tuple[Sequence[SampleRequest], Collection[int]] | None:
-    """It tells the other ranks that rank 0 is done. They pass it too, but only its value counts."""
+    """Rank 0 broadcasts this None when it is done. The other ranks' values are ignored."""
     return None
 
 
 class Colocated(RolloutWorker):
-    """Each group of `tp` ranks is an engine. This is rank 0's sampler, and the others follow it."""
+    """Runs an engine on each group of `tp` ranks. Rank 0 drives them, and the others follow."""
 
     def start(self) -> None:
         world, model = self.world, self.model

@@ -20,11 +20,8 @@ class RolloutController:
     def __init__(
         self, settings: RlSettings, source: ModelSource, data: DataLoader, folder: RunFolder
     ) -> None:
-        self._settings, self._failures, seq_len = (
-            settings,
-            FailureWatch(folder),
-            data.datasets.seq_len,
-        )
+        self._settings, self._failures = settings, FailureWatch(folder)
+        seq_len = data.datasets.seq_len
         vocabulary, self._scorer = Vocabulary(source), Scorer(settings, data.sampler.steps)
         turns = Turns(vocabulary.tokenizer, vocabulary.stop_ids, self._scorer.tools, seq_len)
         self._runner = EpisodeRunner(settings, turns, self._scorer, seq_len)
@@ -37,7 +34,7 @@ class RolloutController:
         self._scorer.close()
 
     def rollout(self, step: int, sampler: Sampler) -> RolloutBatch:
-        """Call it for one step after another. A sample follows from the seed, step and prompt."""
+        """Sample and score a step, in order. Samples depend only on the seed, step and prompt."""
         order, size = self._order, self._settings.group_size
         round = plan_round(order, step, self._deferred, self._settings.tail_batching)
         prompts = map(self._datasets.train.prompt, order.at(round.started))
@@ -48,7 +45,7 @@ class RolloutController:
         return batch._replace(is_long_round=round.is_long, deferred=self._deferred)
 
     def held_out(self, step: int, sampler: Sampler) -> list[Group]:
-        """It takes the same random numbers every time, so that only the weights differ."""
+        """Sample the held-out prompts, with the same seeds each time so only the weights differ."""
         (corpus, indices), samples = self._datasets.held_out_part, self._settings.eval_samples
         groups, seed = [], f"{self._order.seed} held out"
         for start in range(0, len(indices), size := max(_HELD_OUT_AT_ONCE // samples, 1)):

@@ -1,4 +1,4 @@
-"""Rollouts on samplers of their own on Ray, which work on while the trainer updates.
+"""Disaggregated rollouts: samplers on Ray keep generating while the trainer updates.
 
 A thread of rank 0 runs the rollouts in turn, each on the version of the weights that it was
 submitted with, so the lag is exact. Weights go from the trainer's shards to the samplers in an
@@ -53,7 +53,7 @@ class Disaggregated(RolloutWorker):
         self._version += 1
 
     def rollout(self, step: int) -> RolloutBatch:
-        """Later steps' rollouts are submitted too, and go on during this step's update."""
+        """Return this step's rollouts, and submit later steps', which run during the update."""
         if not self._queue:
             self._submit(partial(self._rollout, step))
         lag = self._version - self._queue[0].version
@@ -93,7 +93,7 @@ class Disaggregated(RolloutWorker):
             self._snapshots[version] = [x.to(HOST, dtype, copy=True) for _, x in weights]
 
     def _result(self, result: Future[T]) -> T:
-        """Wait for it, and meanwhile give any new sampler the weights that it lacks."""
+        """Wait for a result, and meanwhile send weights to any sampler that has been replaced."""
 
         def poll() -> tuple[bool, bool]:
             assert self._samplers is not None
@@ -106,7 +106,7 @@ class Disaggregated(RolloutWorker):
         return self.world.agree_on_first(result.result)
 
     def _send_weights(self, new: int | None) -> None:
-        """Give each sampler the versions that unfinished rollouts need, and any `new` one."""
+        """Send each sampler the versions that unfinished rollouts need, and any `new` one."""
 
         def next_transfer() -> Any:
             assert self._samplers is not None
@@ -124,10 +124,8 @@ class Disaggregated(RolloutWorker):
                 live if transfer.version == self._version else self._snapshots[transfer.version]
             )
             try:
-                if transfer.group:
-                    self._channel = WeightChannel(
-                        transfer.group, self.world.rank, self.world.device
-                    )
+                if group := transfer.group:
+                    self._channel = WeightChannel(group, self.world.rank, self.world.device)
                 assert self._channel is not None
                 self._channel.exchange(sources, [])
             except RuntimeError:  # a sampler was lost meanwhile, which rank 0 is about to see

@@ -25,7 +25,7 @@ _DECODING_STEPS_AT_ONCE = 4
 
 
 class SamplerConfig(NamedTuple):
-    """What an engine is made from. It is small enough to send anywhere."""
+    """The arguments that a sampler's engine is built from. It is cheap to pickle."""
 
     settings: RunSettings
     sizes: EngineSettings
@@ -49,7 +49,7 @@ class EngineSampler:
         shared: Mapping[str, Tensor] | None = None,
         spare_copies: int = 0,
     ) -> None:
-        """It runs on the trainer's own weights if they are `shared`. It starts asleep."""
+        """The engine uses the trainer's own weights if they are `shared`. Call `wake` first."""
         settings, lora = config.settings, config.settings.lora
         source = open_model(settings, weights=bool(lora.rank))
         dtype = DTYPES[settings.training.precision]
@@ -61,7 +61,7 @@ class EngineSampler:
         ]
         """This rank's slices of the weights that train."""
         self.spares = [[x.new_empty(x.shape) for _, x in self.weights] for _ in range(spare_copies)]
-        """Room for later versions of those, taken before the KV cache is sized."""
+        """Buffers for later versions of those weights, allocated before the KV cache is sized."""
         backend_of(world.device).empty_cache()
         self._batching = Batching(self._runner, source.spec, config.sizes, batches_kept=1)
         self._vocabulary, self._device = Vocabulary(source), world.device
@@ -74,7 +74,7 @@ class EngineSampler:
         self._runner.make_cache(self._batching.sizes.pages)
 
     def sleep(self) -> None:
-        """Abort all requests, and give the KV cache's memory back."""
+        """Abort all requests, and free the KV cache."""
         self._batching.cancel(self._numbers)
         self._numbers.clear()
         self.reset_prefix_cache()

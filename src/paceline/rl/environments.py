@@ -1,4 +1,4 @@
-"""The world that answers the model's turns."""
+"""RL environments and tools, which reply to the model's turns."""
 
 import inspect
 import json
@@ -14,10 +14,10 @@ _CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 
 
 class Environment:
-    """What answers the model's turns in an episode: subclass it, and set `tools` or `step`.
+    """Replies to the model's turns in an episode. Subclass it, and set `tools` or `step`.
 
-    Each episode has its own, made from its row's columns. It is pickled between turns, as any
-    process may take the next.
+    Each episode has its own instance, made from its row's columns. It is pickled between turns,
+    since any process may run the next one.
     """
 
     tools: ClassVar[Sequence[Callable[..., Any]]] = ()
@@ -28,15 +28,15 @@ class Environment:
         """The columns of the episode's row, with its messages as `prompt`."""
 
     def step(self, message: Message) -> str | list[Message] | None:
-        """Answer the model's message: with the user's next, with any messages, or with None to end.
+        """Reply to the model's message: with the user's text, with messages, or with None to end.
 
-        As it is, this runs the message's `tool_calls`, and ends when there are none.
+        By default, this runs the message's `tool_calls`, and ends when there are none.
         """
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return [{"role": "tool", "name": x["name"], "content": self.call(**x)} for x in calls]
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """Run a tool, and give its result as text. An error becomes text too, for the model."""
+        """Run a tool, and return its result as text. An error becomes text too, for the model."""
         tool = next((each for each in self.tools if each.__name__ == name), None)
         if tool is None:
             return f"Error: there is no tool {name}."
@@ -50,7 +50,7 @@ class Environment:
 
 
 def describe_tool(tool: Callable[..., Any]) -> dict[str, Any]:
-    """As chat templates take it."""
+    """A function's JSON schema, in the form that chat templates take."""
     parameters = TypeAdapter(cast(Any, tool)).json_schema()
     parameters.pop("additionalProperties", None)
     for each in parameters.get("properties", {}).values():
@@ -60,7 +60,7 @@ def describe_tool(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def tool_calls(text: str) -> Iterator[dict[str, Any]]:
-    """JSON objects with a name and arguments, as Qwen, Llama 3 and Mistral write them."""
+    """Parse tool calls: JSON with a name and arguments, as Qwen, Llama 3 and Mistral write it."""
     place, text = 0, text.rpartition("</think>")[2]
     while found := _CALL.search(text, place):
         try:

@@ -31,7 +31,7 @@ class _Running:
 
 
 class EpisodeRunner:
-    """An episode is being sampled, is being answered by the environment, or is over."""
+    """Moves each episode between sampling and the environment's reply, until it is over."""
 
     def __init__(self, settings: RlSettings, turns: Turns, scorer: Scorer, seq_len: int) -> None:
         self._settings, self._turns, self._scorer, self._seq_len = settings, turns, scorer, seq_len
@@ -46,11 +46,11 @@ class EpisodeRunner:
         seed: str,
         step: int,
     ) -> RolloutBatch:
-        """Run `samples` episodes for each prompt, and give the `needed` groups, scored.
+        """Run `samples` episodes for each prompt, and return the `needed` groups, scored.
 
-        They are those whose longest episodes have the fewest tokens, so no clock decides anything.
+        The groups with the shortest longest episodes are kept, so timing never affects the result.
         """
-        began = time.perf_counter()
+        start = time.perf_counter()
         self._reset(step)
         for position, prompt in prompts.items():
             self._add(position, prompt, samples, f"{seed} {position}")
@@ -65,19 +65,19 @@ class EpisodeRunner:
         while wait(scores, _POLL_S).not_done:
             sampler.step([], [])  # which tells other ranks that this one lives
         groups = [each.result() for each in scores]
-        return RolloutBatch(groups, sampled - began, time.perf_counter() - sampled)
+        return RolloutBatch(groups, sampled - start, time.perf_counter() - sampled)
 
     def _reset(self, step: int) -> None:
         self._step = step
         self._open: dict[int, list[_Running]] = {}
-        """By the group's position. It keeps those of its episodes that are over too."""
+        """The unfinished groups by position, each with all its episodes, finished or not."""
         self._left: dict[int, int] = {}
         self._sampling: dict[int, _Running] = {}
         self._answering: dict[Future[Turn], _Running] = {}
         self._new: list[SampleRequest] = []
         self._aborted: set[int] = set()
         self._finished: list[tuple[int, int]] = []
-        """Each group's greatest length, and its position."""
+        """(longest episode, position) for each finished group."""
         self._scores: dict[int, Future[Group]] = {}
 
     def _add(self, position: int, prompt: Prompt, samples: int, seed: str) -> None:
@@ -88,23 +88,23 @@ class EpisodeRunner:
         ]
         self._open[position], self._left[position] = episodes, samples
         for each in episodes:
-            self._ask(each)
+            self._request_turn(each)
 
     def _advance(self, sampler: Sampler) -> None:
         new, aborted, self._new, self._aborted = self._new, self._aborted, [], set()
         for output in sampler.step(new, aborted):
-            self._take(output)
+            self._on_output(output)
         answered = wait(self._answering, 0 if self._sampling else _POLL_S, FIRST_COMPLETED).done
         for each in answered:
-            self._go_on(self._answering.pop(each), each.result())
+            self._on_reply(self._answering.pop(each), each.result())
 
     def _abort_the_longest(self, needed: int) -> None:
         """Drop each group that is already longer than `needed` others were when they ended."""
         if len(self._finished) < needed:
             return
-        bar = sorted(self._finished)[needed - 1]
+        cutoff = sorted(self._finished)[needed - 1]
         for position, episodes in [*self._open.items()]:
-            if (max(each.length for each in episodes), position) > bar:
+            if (max(each.length for each in episodes), position) > cutoff:
                 del self._open[position]
         self._aborted |= {
             n for n, x in self._sampling.items() if x.group.position not in self._open
@@ -115,13 +115,11 @@ class EpisodeRunner:
             k: x for k, x in self._answering.items() if x.group.position in self._open
         }
 
-    def _ask(self, running: _Running) -> None:
+    def _request_turn(self, running: _Running) -> None:
         episode, number = running.episode, next(self._numbers)
         seed = xxhash.xxh3_64_intdigest(f"{running.seed} {running.turns}".encode())
-        room = self._room(episode, [])
-        self._new.append(
-            SampleRequest(number, running.engine_group, list(episode.tokens), room, seed)
-        )
+        room, tokens = self._room(episode, []), list(episode.tokens)
+        self._new.append(SampleRequest(number, running.engine_group, tokens, room, seed))
         self._sampling[number] = running
         running.turns += 1
 
@@ -129,7 +127,7 @@ class EpisodeRunner:
         in_context = self._seq_len - len(episode.tokens) - len(more)
         return min(self._settings.max_tokens - len(episode.drawn), in_context)
 
-    def _take(self, output: SampleOutput) -> None:
+    def _on_output(self, output: SampleOutput) -> None:
         running = self._sampling[output.number]
         episode, running.length = running.episode, len(running.episode.drawn) + output.length
         if not output.tokens:
@@ -141,14 +139,14 @@ class EpisodeRunner:
         else:
             self._end(running)
 
-    def _go_on(self, running: _Running, replies: Turn) -> None:
+    def _on_reply(self, running: _Running, replies: Turn) -> None:
         episode = running.episode
         if replies:
             more = self._turns.between(running.group.prompt, episode, replies)
             if running.turns < self._settings.max_turns and self._room(episode, more) > 0:
                 episode.messages += replies
                 episode.tokens += more
-                return self._ask(running)
+                return self._request_turn(running)
             episode.is_cut_off = True
         return self._end(running)
 

@@ -1,4 +1,4 @@
-"""What the model wrote for a prompt, as the very tokens that it drew."""
+"""Episodes and their groups: what the model generated for a prompt, as the sampled tokens."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Episode:
     """The messages after the prompt."""
     is_cut_off: bool = False
     environment: bytes | None = None
-    """Pickled, as the last turn left it."""
+    """The pickled environment, as the last turn left it."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Each reward by its name, or None where it does not apply."""
     failures: dict[str, str] = field(default_factory=dict)
@@ -50,15 +50,15 @@ class Episode:
 
 @dataclass
 class Group:
-    """The episodes of one prompt, which is at `position` in the epochs laid end to end."""
+    """The episodes of one prompt. `position` is its index in the concatenated epochs."""
 
     position: int
     prompt: Prompt
     episodes: list[Episode]
     setbacks: dict[str, str] = field(default_factory=dict)
-    """How a reward failed on the whole group, though on none of its samples alone."""
+    """Errors of rewards that failed on the whole group, but on none of its samples alone."""
     logged: list[tuple[str, float]] = field(default_factory=list)
-    """What rewards gave `log_metric`."""
+    """The (name, value) pairs that rewards passed to `log_metric`."""
 
 
 class RolloutBatch(NamedTuple):
@@ -69,10 +69,10 @@ class RolloutBatch(NamedTuple):
     score_s: float
     """The wait for the scores, after the sampling had ended."""
     lag: int = 0
-    """By how many steps the weights that sampled it are behind the trainer's."""
+    """How many steps the sampling weights were behind the trainer's."""
     is_long_round: bool = False
     deferred: tuple[int, ...] = ()
-    """The positions of the prompts that tail batching has put off, after this step."""
+    """The positions of the prompts that tail batching has deferred, after this step."""
 
 
 def as_example(episodes: list[Episode]) -> Example:

@@ -1,4 +1,4 @@
-"""Show each new way in which a reward fails, and stop the run for one that never works."""
+"""Log each new kind of reward failure, and stop the run if a reward never works."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class FailureWatch:
         self._folder, self._shown = folder, set[tuple[str, str]]()
         self._prompts, self._has_applied = 0, False
         self._worked_at: dict[str, int] = {}
-        """For each function, how many prompts there had been when it last did."""
+        """For each function, the number of prompts that had been seen when it last succeeded."""
 
     def check(self, groups: Sequence[Group], step: int, is_last: bool = False) -> None:
         episodes = [episode for group in groups for episode in group.episodes]

@@ -21,7 +21,7 @@ from paceline.spec.functions import file_of
 _ONE_LOOP = asyncio.Runner()  # a function may keep a connection from call to call
 
 OWN_FRAMES = (str(Path(__file__).parents[1]), "<frozen", "<string>")
-"""What the names of the files in a stack begin with, if they are not the user's."""
+"""Prefixes of the file names of stack frames that are not the user's."""
 
 
 class Scored(NamedTuple):
@@ -46,7 +46,7 @@ class Functions:
         return [describe_tool(each) for each in getattr(self._environment, "tools", ())] or None
 
     def score(self, number: int, given: dict[str, Any], answer: Any, last: list[str]) -> Scored:
-        """`given` has TRL's keywords. A built-in reward takes each completion's `last` message."""
+        """Run reward `number`. `given` has TRL's keywords; built-ins take the `last` messages."""
         scored = Scored([], [], {})
         if check := self._checks[number]:
             values = [check(text, answer) for text in last]
@@ -63,12 +63,12 @@ class Functions:
     def answer(
         self, state: bytes | None, row: dict[str, Any], message: Message
     ) -> tuple[bytes, Message, list[Message]]:
-        """The environment after this turn, the message with its tool calls, and the replies."""
+        """Return the pickled environment, the message with its tool calls, and the replies."""
         assert self._environment is not None
         environment = pickle.loads(state) if state else _call(self._environment, row)
         if calls := list(tool_calls(message["content"])):
             message = message | {"tool_calls": calls}
-        replies = _settled(environment.step(message)) or []
+        replies = _awaited(environment.step(message)) or []
         replies = [{"role": "user", "content": replies}] if isinstance(replies, str) else replies
         if not all(
             isinstance(x, dict) and "role" in x and isinstance(x.get("content"), str)
@@ -86,15 +86,15 @@ def users_traceback() -> str:
 
 
 def _call(function: Callable[..., Any] | None, keywords: dict[str, Any]) -> Any:
-    """Call it with those of the keywords that it takes."""
+    """Call a function with only the keywords that it takes, and await it if it is async."""
     assert function is not None
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         keywords = {name: value for name, value in keywords.items() if name in parameters}
-    return _settled(function(**keywords))
+    return _awaited(function(**keywords))
 
 
-def _settled(result: Any) -> Any:
+def _awaited(result: Any) -> Any:
     return _ONE_LOOP.run(result) if inspect.iscoroutine(result) else result
 
 
@@ -128,7 +128,7 @@ def _load(function: str) -> Any:
         if (file := file_of(function)) is None:
             module = importlib.import_module(place)
         elif (module := sys.modules.get(key := _module_name(str(file)))) is None:  # type: ignore[assignment]
-            sys.path.append(str(file.parent))  # for its neighbours
+            sys.path.append(str(file.parent))  # for its neighbors
             spec = importlib.util.spec_from_file_location(key, file)
             assert spec and spec.loader
             module = sys.modules[key] = importlib.util.module_from_spec(spec)

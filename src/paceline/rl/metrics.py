@@ -1,4 +1,4 @@
-"""What a step's samples and the held-out ones come to, for the metrics and the run folder."""
+"""Metrics of a step's rollouts and of the held-out ones, and samples for the run folder."""
 
 import math
 import re
@@ -52,7 +52,7 @@ def _of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str
 def of_held_out(
     groups: Sequence[Group], rewards: list[list[float]], settings: RlSettings
 ) -> dict[str, float]:
-    """The held-out metrics. A sample passes by its first reward alone."""
+    """The held-out metrics. For pass@k, only a sample's first reward counts."""
     first_reward = reward_names(settings)[0]
 
     def passes(episode: Episode) -> bool:
@@ -74,9 +74,8 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def shown(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
     """A group for samples.jsonl: the first on which something failed, or else the first."""
     place = max(range(len(groups)), key=lambda n: any(x.failures for x in groups[n].episodes))
-    pairs = sorted(
-        zip(groups[place].episodes, rewards[place], strict=True), key=lambda x: not x[0].failures
-    )
+    pairs = [*zip(groups[place].episodes, rewards[place], strict=True)]
+    pairs.sort(key=lambda x: not x[0].failures)
     completions = [
         {
             "text": _transcript(each),

@@ -1,4 +1,4 @@
-"""Processes that run a user's functions, each of which may raise, hang or take its process down."""
+"""A pool of processes that run a user's functions, which may raise, hang or crash."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -16,11 +16,11 @@ _LOADING_S, _MOST_CHARS = 600.0, 4000
 
 
 class Failure(Exception):
-    """One call has failed. The last line is the cause, and the lines above say where."""
+    """A call has failed. The message is a traceback whose last line is the cause."""
 
 
 class Pool(ThreadPoolExecutor):
-    """Each of its threads has a worker, which `call` uses. One that is lost is replaced."""
+    """Each thread has a worker process, which `call` uses. A lost worker is replaced."""
 
     def __init__(
         self, size: int, rewards: Sequence[str], environment: str | None, timeout_s: float

@@ -17,29 +17,21 @@ _MOST_ROWS, _MOST_FAILURES = 1000, 16
 
 
 def with_rewards(found: Preview, settings: RlSettings, data: DataLoader) -> Preview:
-    """With the rewards' check, and with the prompts as the environment's tools make them."""
+    """Add a check of the rewards to a preview, and render its prompts with any tools."""
+    tokenizer, seq_len = data.datasets.tokenizer, data.datasets.seq_len
     with closing(Scorer(settings, data.sampler.steps)) as scorer:
-        checks, turns = (
-            _checks(scorer, data),
-            Turns(data.datasets.tokenizer, set(), scorer.tools, data.datasets.seq_len),
-        )
+        checks, turns = _checks(scorer, data), Turns(tokenizer, set(), scorer.tools, seq_len)
     prompts = (data.datasets.train.prompt(index) for index in _spread(data, len(found.samples)))
-    texts = (
-        data.datasets.tokenizer.backend.decode(turns.opening(x), skip_special_tokens=False)
-        for x in prompts
-    )
+    texts = (tokenizer.backend.decode(turns.opening(x), skip_special_tokens=False) for x in prompts)
     return replace(found, rewards=checks, samples=[[Passage(text, False)] for text in texts])
 
 
 def _spread(data: DataLoader, count: int) -> list[int]:
-    indices: list[int] = (
-        np.linspace(0, len(data.datasets.train) - 1, count).round().astype(int).tolist()
-    )
-    return indices
+    return [round(x) for x in np.linspace(0, len(data.datasets.train) - 1, count).tolist()]
 
 
 def _checks(scorer: Scorer, data: DataLoader) -> list[RewardCheck]:
-    """On rows from all over the data. Those without an answer are passed over."""
+    """Score rows from all over the data, skipping those without an answer."""
     groups, scores, failures, tokenizer = [], [], 0, data.datasets.tokenizer
     for index in _spread(data, min(len(data.datasets.train), _MOST_ROWS)):
         if (prompt := data.datasets.train.prompt(index)).reply.strip():

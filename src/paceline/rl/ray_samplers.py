@@ -1,4 +1,4 @@
-"""Samplers that are Ray actors: rank 0's handle on them, and their own side."""
+"""Samplers that are Ray actors: rank 0's client, and the actor itself."""
 
 import logging
 import threading
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-_MOST_LOSSES_IN_A_ROW, _POLL_S = 3, 0.25
+_MOST_FAILURES_IN_A_ROW, _POLL_S = 3, 0.25
 
 
 class GroupSpec(NamedTuple):
@@ -51,16 +51,15 @@ class GroupSpec(NamedTuple):
 class Transfer(NamedTuple):
     version: int
     group: GroupSpec | None
-    """None if the last transfer's group serves again."""
+    """None if the last transfer's group is reused."""
 
 
 class WeightChannel:
     """One rank's end of the all-to-all from the trainer's shards to each sampler."""
 
     def __init__(self, spec: GroupSpec, rank: int, device: torch.device) -> None:
-        store = dist.PrefixStore(
-            spec.name, dist.TCPStore(spec.address, spec.port, timeout=spec.timeout)
-        )
+        client = dist.TCPStore(spec.address, spec.port, timeout=spec.timeout)
+        store = dist.PrefixStore(spec.name, client)
         size = len(spec.sources) + spec.samplers
         self._group = side_group(store, spec.address, rank, size, device, spec.timeout)
         targets = [*[()] * len(spec.sources), *[spec.target] * spec.samplers]
@@ -80,17 +79,17 @@ class RaySamplers:
     def __init__(self, config: SamplerConfig, sources: Sharding) -> None:
         settings, self._sources, self._version = config.settings, sources, 0
         options = ray_cluster.share_of_each(len(sources) + settings.rl.samplers)
-        self._members = [_Member(n, config, options) for n in range(settings.rl.samplers)]
+        self._handles = [_SamplerHandle(n, config, options) for n in range(settings.rl.samplers)]
         self._precision, self._address = settings.training.precision, ray.util.get_node_ip_address()
-        self._timeout = timedelta(seconds=self._members[0].timeout_s)
+        self._timeout = timedelta(seconds=self._handles[0].timeout_s)
         self._store = network.host_store(self._address, 0, self._timeout)
-        self._receivers: list[_Member] = []
+        self._receivers: list[_SamplerHandle] = []
         self._connected: list[RayWorker] = []
         self._groups, self._lock, self.is_closing = count(), threading.Lock(), threading.Event()
 
     @property
     def has_newcomer(self) -> bool:
-        return any(not each.versions for each in self._members)
+        return any(not each.versions for each in self._handles)
 
     def run(self, work: Callable[[Sampler], T], version: int) -> T:
         self._version = version
@@ -100,24 +99,24 @@ class RaySamplers:
         if self.is_closing.is_set():
             raise RunError("The run is over.")
         with self._lock:
-            for number, each in enumerate(self._members):
-                own = [x for x in new if x.group % len(self._members) == number]
+            for number, each in enumerate(self._handles):
+                own = [x for x in new if x.group % len(self._handles) == number]
                 each.order(own, aborted, self._version)
-        if not ray_cluster.ready([x.worker for x in self._members], _POLL_S) and self.has_newcomer:
+        if not ray_cluster.ready([x.worker for x in self._handles], _POLL_S) and self.has_newcomer:
             time.sleep(_POLL_S)  # it may be the only one with work, and waits for its weights
         with self._lock:
-            return [output for each in self._members for output in each.take_outputs()]
+            return [output for each in self._handles for output in each.take_outputs()]
 
     def begin_transfer(self, versions: Sequence[int]) -> Transfer | None:
-        """Have the samplers that lack one of these versions receive the oldest such, if any do."""
+        """Start to send the oldest of these versions that any sampler lacks. None if none does."""
         self._lock.acquire()  # until `end_transfer`
         with ExitStack() as unless_begun:
             unless_begun.callback(self._lock.release)
-            if all({*versions} <= each.versions for each in self._members):
+            if all({*versions} <= each.versions for each in self._handles):
                 return None
-            target = [each.make_ready() for each in self._members][0]  # noqa: RUF015
-            version = min(x for each in self._members for x in {*versions} - each.versions)
-            self._receivers = [each for each in self._members if version not in each.versions]
+            target = [each.make_ready() for each in self._handles][0]  # noqa: RUF015
+            version = min(x for each in self._handles for x in {*versions} - each.versions)
+            self._receivers = [each for each in self._handles if version not in each.versions]
             workers, group, self._sent = [x.worker for x in self._receivers], None, version
             if workers != self._connected:
                 store = self._address, self._store.port, str(next(self._groups))
@@ -139,35 +138,40 @@ class RaySamplers:
             self._lock.release()
 
     def close(self) -> None:
-        for each in self._members:
+        for each in self._handles:
             each.worker.close()
 
 
-class _Member:
-    """One sampler, and enough about it to put another in its place."""
+class _SamplerHandle:
+    """A handle on one sampler actor, with the state that is needed to replace it."""
 
     versions: set[int]
     """The versions of the weights that it has been sent."""
-    _told: set[int]
+    _sent_requests: set[int]
     _slices: list[TensorSlice] | None
     _deadline: float
 
     def __init__(self, number: int, config: SamplerConfig, options: dict[str, float]) -> None:
-        self._number, self._config, self._options, self._losses = number, config, options, 0
+        self._number, self._config, self._options, self._failures = number, config, options, 0
         self.timeout_s = config.settings.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
         self._unfinished: dict[int, SampleRequest] = {}
         self._outputs: list[SampleOutput] = []
         self._start()
 
     def order(self, new: Sequence[SampleRequest], aborted: Collection[int], version: int) -> None:
-        """It has one call at a time, which brings it up to date."""
+        """Queue requests and aborts. They are sent when the actor has no call in flight."""
         self._unfinished |= {each.number: each for each in new}
         for number in aborted:
             self._unfinished.pop(number, None)
         if self._unfinished and version in self.versions and not self.worker.calls:
-            untold = [each for n, each in self._unfinished.items() if n not in self._told]
-            self.worker.send(_Actor.step, version, untold, self._told - {*self._unfinished})
-            self._told, self._deadline = {*self._unfinished}, time.monotonic() + self.timeout_s
+            unsent = [each for n, each in self._unfinished.items() if n not in self._sent_requests]
+            self.worker.send(
+                _Actor.step, version, unsent, self._sent_requests - {*self._unfinished}
+            )
+            self._sent_requests, self._deadline = (
+                {*self._unfinished},
+                time.monotonic() + self.timeout_s,
+            )
 
     def take_outputs(self) -> list[SampleOutput]:
         if self.versions and (
@@ -177,11 +181,11 @@ class _Member:
         outputs, self._outputs = [x for x in self._outputs if x.number in self._unfinished], []
         for each in (each for each in outputs if each.tokens):
             del self._unfinished[each.number]
-            self._losses = 0
+            self._failures = 0
         return outputs
 
     def make_ready(self) -> list[TensorSlice]:
-        """Wait until it is idle, replacing it if it is lost, and give the slices that it takes."""
+        """Wait until the actor is idle, replacing it if lost. Return its weights' slices."""
         while True:
             try:
                 if self._slices is None:
@@ -198,7 +202,7 @@ class _Member:
             if self.worker.receive(2 * self.timeout_s):
                 self.versions.add(version)
                 return True
-            self._count_loss("could not be sent its weights")
+            self._count_failure("could not be sent its weights")
         except WorkerLost as lost:
             self._replace(lost.cause)
         return False
@@ -206,7 +210,7 @@ class _Member:
     def _start(self) -> None:
         self.worker = RayWorker("Sampler", **self._options)
         self.worker.send(_Actor, self._config)
-        self._slices, self.versions, self._told, self._deadline = None, set(), set(), 0.0
+        self._slices, self.versions, self._sent_requests, self._deadline = None, set(), set(), 0.0
 
     def _finish_step(self) -> None:
         try:
@@ -214,14 +218,14 @@ class _Member:
         except WorkerLost as lost:
             self._replace(lost.cause)
 
-    def _count_loss(self, cause: str) -> None:
-        self._losses += 1
-        if self._losses > _MOST_LOSSES_IN_A_ROW:
+    def _count_failure(self, cause: str) -> None:
+        self._failures += 1
+        if self._failures > _MOST_FAILURES_IN_A_ROW:
             raise RunError(f"Sampler {self._number} {cause}, and so did those before it.")
 
     def _replace(self, cause: str) -> None:
-        """Its requests begin again with the same seeds and weights, so nothing is lost but time."""
-        self._count_loss(cause)
+        """Start a new actor. It reruns the requests with the same seeds and weights."""
+        self._count_failure(cause)
         logger.warning("Sampler %d %s. Another takes its place.", self._number, cause)
         folder = RunFolder.at(self._config.settings.output.dir)
         folder.record_event("sampler_lost", sampler=self._number, cause=cause)
@@ -230,7 +234,7 @@ class _Member:
 
 
 class _Actor:
-    """A sampler's own side. Versions that arrive ahead of their turn wait in spare buffers."""
+    """The sampler inside a Ray actor. Weights that arrive early wait in spare buffers."""
 
     def __init__(self, config: SamplerConfig) -> None:
         self._cleanup = ExitStack()

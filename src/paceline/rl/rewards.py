@@ -1,4 +1,4 @@
-"""The built-in rewards. Each gives 1 or 0, or None where a row has no answer to compare with."""
+"""The built-in rewards. Each returns 1 or 0, or None if a row has no answer to compare with."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from paceline.spec.errors import UserError, require_extra, suggest
 
 Check = Callable[[str, Any], bool | None]
-"""Of the model's last message, and the row's answer."""
+"""A built-in reward, called with the model's last message and the row's answer."""
 
 # A minus that follows a digit or a letter is a dash or a subtraction.
 _NUMBER = re.compile(
@@ -26,7 +26,7 @@ _MOST_DIGITS = 1000
 
 
 def exact_match(text: str, answer: Any) -> bool | None:
-    """But for the spaces at either end."""
+    """Whether the text equals the answer, ignoring whitespace at either end."""
     return text.strip() == wanted if (wanted := _text(answer)) else None
 
 
@@ -59,7 +59,7 @@ _BY_NAME: dict[str, Check] = {x.__name__: x for x in (exact_match, final_number,
 
 
 def built_in(name: str) -> Check | None:
-    """None if the name is that of a user's function."""
+    """The built-in reward of this name, or None if it names a user's function."""
     if name.startswith("regex:"):
         try:
             return partial(_matches, re.compile(name.removeprefix("regex:"), re.DOTALL))

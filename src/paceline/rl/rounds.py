@@ -1,7 +1,7 @@
 """Tail batching, after RollPacker (arXiv 2509.21009): which prompts a step starts.
 
-Prompts are known by their positions in the epochs laid end to end. A short round starts more than
-it needs and puts the longest off, until enough of those have gathered for a round of their own.
+A prompt is identified by its position in the concatenated epochs. A short round starts more
+prompts than it needs and defers the longest, until there are enough of those for a long round.
 """
 
 import math
@@ -15,7 +15,7 @@ class Round(NamedTuple):
     started: tuple[int, ...]
     needed: int
     waiting: tuple[int, ...]
-    """Put off before, and not started now."""
+    """Prompts that were deferred before, and are not started now."""
     is_long: bool
 
     def deferred_after(self, taken: Collection[int]) -> tuple[int, ...]:
@@ -23,7 +23,7 @@ class Round(NamedTuple):
 
 
 def plan_round(order: ExampleOrder, step: int, deferred: tuple[int, ...], surplus: float) -> Round:
-    """No prompt is put off past its epoch, or past the end of the run."""
+    """Choose a step's prompts. None is deferred past its epoch, or past the end of the run."""
     span = order.positions(step)
     needed, fresh = len(span), span.start + len(deferred)
     end = min((span.start // order.per_epoch + 1) * order.per_epoch, order.total)

@@ -1,4 +1,4 @@
-"""All that a rollout asks of a generation engine. Tokens go in, and tokens come out."""
+"""The token-in, token-out interface between rollouts and a generation engine."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
@@ -19,9 +19,9 @@ class SampleOutput(NamedTuple):
     number: int
     length: int
     tokens: Sequence[int] = ()
-    """With the stop token, if there is one."""
+    """The sampled tokens, including any stop token."""
     log_probs: Sequence[float] = ()
-    """After the temperature."""
+    """The tokens' log-probabilities, after the temperature."""
     is_cut_off: bool = False
 
 

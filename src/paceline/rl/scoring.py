@@ -1,4 +1,4 @@
-"""Have the pool score groups and answer turns, so that a failure costs only its own sample."""
+"""Run rewards and environments in the pool, so that a failure costs only its own sample."""
 
 import math
 from collections import Counter
@@ -21,14 +21,13 @@ ENVIRONMENT = "environment"
 
 
 class Scorer:
-    """Its calls return at once. Rewards and failures are written into the episodes."""
+    """Its methods return futures. Rewards and failures are written into the episodes."""
 
     def __init__(self, settings: RlSettings, steps: int) -> None:
-        """The functions are loaded now, so that a mistake in them shows before any work."""
+        """Load the user's functions now, so that a mistake in them shows before any work."""
         self.names, self._settings, self._steps = reward_names(settings), settings, steps
-        self._pool = pool = Pool(
-            settings.reward_workers, settings.rewards, settings.environment, settings.timeout_s
-        )
+        functions = settings.rewards, settings.environment
+        self._pool = pool = Pool(settings.reward_workers, *functions, settings.timeout_s)
         try:
             self.tools = pool.submit(pool.call, Functions.tools).result()
         except BaseException as error:
@@ -90,7 +89,7 @@ class Scorer:
                 each.rewards[name] = reward
 
     def _keywords(self, prompt: Prompt, episodes: Sequence[Episode], step: int) -> dict[str, Any]:
-        """As TRL gives them: text for a prompt that is text, and messages for a chat."""
+        """A reward's keywords, as in TRL: text for a text prompt, and messages for a chat."""
         is_text = prompt.text is not None and not self._settings.environment
         given = {name: [value] * len(episodes) for name, value in prompt.columns.items()}
         if self._settings.environment:
@@ -104,7 +103,7 @@ class Scorer:
 
 
 def reward_names(settings: RlSettings) -> list[str]:
-    """As metrics show them. One that comes twice gets a number."""
+    """The rewards' names in the metrics. A repeated name gets a number."""
     names, seen = [], Counter[str]()
     for each in settings.rewards:
         seen[name := "regex" if each.startswith("regex:") else each.rpartition(":")[2]] += 1

@@ -1,4 +1,4 @@
-"""The tokens around the model's turns. What the model drew is never tokenised again."""
+"""The template's tokens around the model's turns. Sampled tokens are never retokenized."""
 
 from typing import Any
 
@@ -22,9 +22,8 @@ class Turns:
     def opening(self, prompt: Prompt) -> list[int]:
         if prompt.tools or not self._tools:
             return prompt.tokens
-        tokens = self._ids(
-            self._tokenizer.prompt(prompt.messages, self._tools, prompt.template_args)
-        )
+        text = self._tokenizer.prompt(prompt.messages, self._tools, prompt.template_args)
+        tokens = self._ids(text)
         if len(tokens) >= self._seq_len:
             raise RunError(
                 f"With the environment's tools, a prompt has {len(tokens):,} tokens. Raise "
@@ -33,22 +32,20 @@ class Turns:
         return tokens
 
     def text(self, tokens: list[int]) -> str:
-        spoken = tokens[:-1] if tokens[-1] in self._stop_ids else tokens
-        return str(self._tokenizer.backend.decode(spoken, skip_special_tokens=True))
+        content = tokens[:-1] if tokens[-1] in self._stop_ids else tokens
+        return str(self._tokenizer.backend.decode(content, skip_special_tokens=True))
 
     def between(self, prompt: Prompt, episode: Episode, replies: list[Message]) -> list[int]:
-        """From the token that ended the model's turn to where its next begins.
+        """The tokens between the end of the model's turn and the start of its next.
 
-        The template lays the replies out after a stand-in for that turn, since it may rewrite the
-        real one, as by dropping its reasoning.
+        The template renders the replies after a placeholder for that turn, since it may rewrite the
+        real one, for example by dropping its reasoning.
         """
-        stand_in = episode.messages[-1] | {"content": _MARK}
-        stand_in.pop("tool_calls", None)
-        messages = [*prompt.messages, stand_in, *replies]
+        placeholder = episode.messages[-1] | {"content": _MARK}
+        placeholder.pop("tool_calls", None)
+        messages, tools = [*prompt.messages, placeholder, *replies], prompt.tools or self._tools
         try:
-            text = self._tokenizer.prompt(
-                messages, prompt.tools or self._tools, prompt.template_args
-            )
+            text = self._tokenizer.prompt(messages, tools, prompt.template_args)
         except UserError as error:
             raise RunError(f"The environment's reply cannot be laid out: {error}") from None
         tokens = self._ids(text.partition(_MARK)[2])

@@ -1,4 +1,4 @@
-"""Whether a job is the same run as its past, and if not, how the two differ."""
+"""Compare a run's settings and inputs with those that it, or its parent, was trained with."""
 
 import dataclasses
 import json
@@ -13,43 +13,32 @@ from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.run_file import FIELDS, values_of
 from paceline.spec.settings.sections import OBJECTIVES, RunSettings
 
-_RL_MECHANICS = (
-    *("rewards", "environment"),  # their digest speaks for them
+_RL_EXEMPT = (
+    *("rewards", "environment"),  # covered by their digest
     *("timeout_s", "reward_workers", "eval_samples", "pass_reward"),
     *("sampler_tp", "samplers"),
 )
 _PAIR_SECTIONS = [f"{each.section}." for each in OBJECTIVES.values() if each.rows == "pairs"]
+_SECTIONS = ("model.", "optimizer.", *_PAIR_SECTIONS)
 _IN_THE_DIGEST = ("model.chat_template", "model.template_args")
-# Every other setting changes only the time, the rounding or what is reported.
-_MATHS = (
-    *(
-        name
-        for name in FIELDS
-        if name.startswith(("model.", "optimizer.", *_PAIR_SECTIONS)) and name not in _IN_THE_DIGEST
-    ),
-    *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_MECHANICS),
+_TRAINING = ("objective", "steps", "epochs", "tokens", "batch_size", "seed", "precision")
+# Every other setting changes only the speed, the rounding or what is reported.
+_AFFECT_RESULTS = (
+    *(name for name in FIELDS if name.startswith(_SECTIONS) and name not in _IN_THE_DIGEST),
+    *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_EXEMPT),
     *(f"data.{key}" for key in ("holdout", "seq_len", "mixture", "skip")),
-    *(
-        f"training.{key}"
-        for key in ("objective", "steps", "epochs", "tokens", "batch_size", "seed", "precision")
-    ),
-    *(f"training.{key}" for key in ("balance_weight", "fp8_scaling")),
+    *(f"training.{key}" for key in (*_TRAINING, "balance_weight", "fp8_scaling")),
     *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
 _READING = [f"data.{key}" for key in ("train", "long_rows", "columns", "raw_prompts", "encoding")]
 _READING += ["data.turns", "data.ignore", *_IN_THE_DIGEST]
-_TOKENISING = (
-    "data.seq_len",
-    "model.name",
-    "model.new_tokens",
-    "training.objective",
-    "rl.system_prompt",
-)
+_TOKENIZING = [f"model.{key}" for key in ("name", "new_tokens")]
+_TOKENIZING += ["data.seq_len", "training.objective", "rl.system_prompt"]
 _EXPORTING = ("lora.merge", "output.dtype")
 
 Changes = dict[str, str]
-"""Each difference in words, by the name of its setting or digest."""
+"""A description of each difference, by the name of its setting or digest."""
 
 
 def fork_changes(parent: Past, run: ResolvedRun) -> Changes:
@@ -72,7 +61,7 @@ def fork_changes(parent: Past, run: ResolvedRun) -> Changes:
     return found
 
 
-def are_of_the_export(found: Changes) -> bool:
+def affect_only_export(found: Changes) -> bool:
     """Whether these `changes` bear only on how the result is written."""
     return all(name in _EXPORTING for name in found)
 
@@ -85,16 +74,19 @@ def changes(past: Past, run: ResolvedRun, *more_names: str) -> Changes:
     if past.spec is not None:
         _require_same_tensors(past.spec, before, run)
     before |= {name: values_of(past.settings)[name] for name in _EXPORTING}
-    other = [
-        name for name, digest in run.inputs.digests.items() if past.digests.get(name) != digest
+    other = [name for name, x in run.inputs.digests.items() if past.digests.get(name) != x]
+    names = [
+        *_AFFECT_RESULTS,
+        *more_names,
+        *_READING * ("data" in other),
+        *_EXPORTING * past.is_finished,
     ]
-    names = [*_MATHS, *more_names, *_READING * ("data" in other), *_EXPORTING * past.is_finished]
     found = {
         name: f"{name} was {_shown(before[name])} and is {_shown(now[name])}"
         for name in names
         if before[name] != now[name]
     }
-    if "data" in other and not found.keys() & {*_READING, *_TOKENISING}:
+    if "data" in other and not found.keys() & {*_READING, *_TOKENIZING}:
         found["data"] = (
             "the data, or its tokenizer or template, is not as it was, or this release reads its "
             "rows otherwise (see CHANGELOG.md)"
@@ -112,7 +104,7 @@ def in_words(found: Changes) -> str:
 
 
 def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
-    """Without what bears only on later steps, and a mixture's paths, which the digest covers."""
+    """The settings to compare: without later steps' values, or paths that the digest covers."""
     data = settings.data
     weights = {
         name: {1: each.weight} | {at: x for at, x in each.weight_from.items() if at <= step}

@@ -19,7 +19,7 @@ _RECORDS_BYTES = 1 << 20
 
 
 def require_space(run: ResolvedRun, steps_done: int) -> None:
-    """What the place already holds counts as room, since it is replaced. A bucket has no limit."""
+    """Check the free space. Old checkpoints count as free, and object storage is unlimited."""
     settings, place = run.settings, run.folder.checkpoint_place(run.settings)
     (checkpoint, result), count = _sizes(run), _most_checkpoints(run, steps_done)
     needs = {run.folder.path: result + _RECORDS_BYTES}
@@ -33,12 +33,10 @@ def require_space(run: ResolvedRun, steps_done: int) -> None:
         homes[there.stat().st_dev] = there
     for disk, size in by_disk.items():
         if (free := shutil.disk_usage(homes[disk]).free) < size:
-            saves = f"up to {count} checkpoints of {scaled(checkpoint, 'B')} at a time and " * bool(
-                count
-            )
-            fewer = " or keep fewer with --set checkpoint.keep=1," * (
-                1 < settings.checkpoint.keep < count
-            )
+            saves = f"up to {count} checkpoints of {scaled(checkpoint, 'B')} at a time and "
+            fewer = " or keep fewer with --set checkpoint.keep=1,"
+            saves = saves if count else ""
+            fewer = fewer if 1 < settings.checkpoint.keep < count else ""
             raise UserError(
                 f"This run needs {scaled(size, 'B')} on the disk of {homes[disk]}, which has "
                 f"{scaled(free, 'B')} free. It writes {saves}a result of {scaled(result, 'B')}. "
@@ -66,7 +64,7 @@ def _sizes(run: ResolvedRun) -> tuple[int, int]:
 
 
 def _most_checkpoints(run: ResolvedRun, steps_done: int) -> int:
-    """At one time, which is while one more than `keep` is being written."""
+    """The most checkpoints on disk at once, which is while one more than `keep` is written."""
     saving, last = run.settings.checkpoint, run.inputs.data.sampler.steps
     if saving.every == 0:
         return 0

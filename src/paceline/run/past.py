@@ -1,4 +1,4 @@
-"""What an earlier job left of this run, or of the run that this one is forked from."""
+"""The state that an earlier job left of this run, or of the run that it is forked from."""
 
 import json
 import sys
@@ -21,25 +21,25 @@ from paceline.spec.settings.sections import RunSettings
 @dataclass(frozen=True)
 class Past:
     settings: RunSettings
-    """As last resolved, with the plan that was followed."""
+    """The settings as last resolved, including the plan that was followed."""
     device: str | None
-    """What that plan was for."""
+    """The name of the device that the plan was for."""
     trained_with: RunSettings | None
-    """The settings behind the work that there is to lose, if there is any."""
+    """The settings of the steps that have been trained so far, if there are any."""
     digests: dict[str, str]
     spec: ModelSpec | None
     """The spec of the checkpoint's model, if there is one."""
     is_finished: bool
     step: int = 0
-    """The checkpoint's; or `sys.maxsize`, if the run went on past its last one and finished."""
+    """The checkpoint's step, or `sys.maxsize` if the run finished after its last checkpoint."""
     progress: Progress | None = None
-    """The checkpoint's, if the run goes on from it."""
+    """The checkpoint's progress, if the run resumes from it."""
     is_own: bool = True
     """False if a new `checkpoint.dir` has brought in the checkpoint of another run."""
 
 
 def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False) -> Past | None:
-    """A checkpoint speaks for the weights in it, since `run.toml` may have been edited or lost."""
+    """Read the run's past, trusting its checkpoint over `run.toml`, which may have been edited."""
     last = load_settings(folder.settings_file) if folder.holds_run else None
     place = folder.checkpoint_place(settings)
     _require_model_dir_free(folder, settings)
@@ -50,14 +50,10 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
         is_native = state and state.was_saved_in(place) and not _saved(folder)
         saved_by = state.settings.output.dir if state and is_native else None
         require_own(open_storage(place), folder, saved_by, takes_over)
-    if (
-        checkpoint is None
-        and last
-        and _has_moved(folder.checkpoint_place(last), place)
-        and _saved(folder)
-    ):
+    before = folder.checkpoint_place(last or settings)
+    if checkpoint is None and last and _has_moved(before, place) and _saved(folder):
         raise UserError(
-            f"This run's checkpoints are in {folder.checkpoint_place(last)}, and {place} has none. "
+            f"This run's checkpoints are in {before}, and {place} has none. "
             "Move them there, or set checkpoint.dir as it was."
         )
     plan, is_finished = folder.plan() if last else {}, folder.is_finished
@@ -81,7 +77,7 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
         is_finished,
         checkpoint.step,
         state.progress,
-        is_own=_is_own(state, folder, folder.checkpoint_place(last or settings), place),
+        is_own=_is_own(state, folder, before, place),
     )
 
 
@@ -99,20 +95,19 @@ def _spec_of(checkpoint: Checkpoint) -> ModelSpec:
 
 
 def _require_model_dir_free(folder: RunFolder, settings: RunSettings) -> None:
-    """The run will replace it."""
+    """Refuse a run whose result would overwrite its inputs, or a folder that is not its own."""
     model_dir = folder.model_dir.resolve()
     for name in (settings.model.name, *settings.data.patterns, settings.checkpoint.dir):
         path = Path(name or "/").expanduser().resolve()
-        if path.is_relative_to(model_dir) or (
-            name == settings.model.name and path == model_dir.parent
-        ):
+        is_model_run = name == settings.model.name and path == model_dir.parent
+        if path.is_relative_to(model_dir) or is_model_run:
             raise UserError(f"The run's result would replace {name}. Choose another --out.")
     if model_dir.exists() and not folder.events("worker_started"):
         raise UserError(f"{folder.model_dir} is not this run's result. Choose another --out.")
 
 
 def _newest(place: str) -> Checkpoint | None:
-    """Damage is passed over in silence here. Loading names it."""
+    """The newest readable checkpoint. Damaged ones are skipped here, and reported on loading."""
     storage = open_storage(place)
     try:
         for step in newest_first(storage):
@@ -126,7 +121,7 @@ def _newest(place: str) -> Checkpoint | None:
 
 
 def _is_own(state: RunState, folder: RunFolder, before: str, now: str) -> bool:
-    """A folder that was copied or moved has another path than its checkpoints name."""
+    """Whether the checkpoint is this run's, even if the folder has been copied or moved."""
     return (
         state.settings.output.dir == str(folder.path)
         or state.was_saved_in(before)

@@ -35,10 +35,10 @@ _POST_TRAINING_SHARE = 0.05  # of those, for preferences and rewards
 
 
 class ResolvedRun(NamedTuple):
-    """Every rank has the same."""
+    """A run's resolved settings, inputs and plan. They are the same on every rank."""
 
     settings: RunSettings
-    """With a value for everything that has a default."""
+    """The settings, with every default filled in."""
     inputs: RunInputs
     plan: RunPlan
 
@@ -57,23 +57,18 @@ class ResolvedRun(NamedTuple):
 
 
 def resolve(asked: RunSettings, cluster: Cluster, is_training: bool = True) -> ResolvedRun:
-    """Resolving the settings that this gives, gives the same again."""
+    """Fill in the defaults, open the inputs and plan the run. Resolving twice changes nothing."""
     source = open_model(asked, weights=False)
     given_layout(asked.parallel, cluster.devices, source.spec)
     require_consistent(asked, source.spec)
-    spec = (
-        source.spec
-        if source.spec.is_native
-        else true_to_size(source.spec, source.name, source.config)
-    )
+    spec = source.spec
+    if not spec.is_native:
+        spec = true_to_size(spec, source.name, source.config)
     inputs = _open_inputs(asked, source, is_training)
     settings = override(asked, _resolved(asked, source, inputs.data))
     if is_training and inputs.weights and asked.lora.rank and asked.lora.trained_tokens is None:
-        ids = (
-            _never_learned(inputs.weights, inputs.data.datasets)
-            if asked.training.rows == "replies"
-            else []
-        )
+        is_sft = asked.training.rows == "replies"
+        ids = _never_learned(inputs.weights, inputs.data.datasets) if is_sft else []
         settings = override(settings, {"lora.trained_tokens": ids})
     require_suits_precision(settings)
     backend = backend_of(local_device())
@@ -110,7 +105,7 @@ def _never_learned(weights: WeightFiles, datasets: Datasets) -> list[int]:
 
 
 def _require_usual_length(length: int, plan: RunPlan) -> None:
-    """Only the user can say whether long rows are to be cut, or the job to be made larger."""
+    """Refuse long rows that do not fit: the user must choose to truncate or to add devices."""
     if length > DEFAULT_SEQ_LEN:
         raise UserError(
             f"The longest row needs {length:,} tokens, with which this run is predicted "

@@ -1,4 +1,4 @@
-"""Work out what the workers are to do, each time that they start: a new run, or the rest of one."""
+"""Decide, each time that the workers start, whether they begin a new run or resume one."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 from paceline.data.loading.loader import notices_of
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.planner.catalogue.clusters import load_cluster
-from paceline.run.changes import Changes, are_of_the_export, changes, fork_changes, in_words
+from paceline.run.changes import Changes, affect_only_export, changes, fork_changes, in_words
 from paceline.run.disk_space import require_space
 from paceline.run.past import Past, find_parent, find_past
 from paceline.run.resolve import ResolvedRun, resolve
@@ -47,7 +47,7 @@ class Start:
     past: Past | None
     changes: Changes
     forking: Changes | None = None
-    """How it differs from its parent, if it starts from that one's checkpoint."""
+    """The differences from the parent run, if this starts from the parent's checkpoint."""
 
     @property
     def is_finished(self) -> bool:
@@ -112,9 +112,9 @@ def _require_consent(request: RunRequest, past: Past, changed: Changes) -> None:
 
 
 def _require_effect(past: Past, run: ResolvedRun, changed: Changes) -> None:
-    """Or else run.toml would describe a run that did not make the model beside it."""
+    """Refuse a change that no step would follow, as run.toml would misdescribe the model."""
     has_no_step_left = past.progress and run.inputs.data.sampler.steps <= past.step
-    if past.is_finished and has_no_step_left and not are_of_the_export(changed):
+    if past.is_finished and has_no_step_left and not affect_only_export(changed):
         raise UserError(
             f"The run has finished at step {past.step:,}, so no step would follow the change: "
             f"{in_words(changed)}. Give it more --steps, or --fork it from an earlier --step."
@@ -144,14 +144,13 @@ def record_start(start: Start, asked: RunSettings) -> None:
 
 
 def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
-    """What the user may not expect, though the run can go on."""
+    """Warnings that do not stop the run."""
     run, changed = start.run, {*start.changes, *(start.forking or ())}
     source, plan, device = run.inputs.source, run.plan.prediction, run.plan.costs.cluster.device
     yield from notices_of(run.inputs.data, run.settings, source)
     if ids := run.settings.lora.trained_tokens:
-        names = ", ".join(
-            run.inputs.data.datasets.tokenizer.backend.id_to_token(x) or str(x) for x in ids[:8]
-        )
+        tokenizer = run.inputs.data.datasets.tokenizer.backend
+        names = ", ".join(tokenizer.id_to_token(x) or str(x) for x in ids[:8])
         yield f"The rows of these tokens train beside the adapters: {names}."
     if run.settings.has_reference and changed & _BRING_A_REFERENCE:
         yield (
@@ -175,7 +174,7 @@ def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
 
 
 def cluster_for(settings: RunSettings, workers: int, node_size: int) -> Cluster:
-    """The one that the user has named if its devices are of this kind, or else the one at hand."""
+    """The cluster that the user named, if its devices are of this kind, or else the local one."""
     here, named = cluster_at_hand(workers, node_size), settings.parallel.cluster
     return load_cluster(named).with_devices(workers) if named and _suits(named, here) else here
 
@@ -185,7 +184,7 @@ def _suits(name: str, here: Cluster) -> bool:
 
 
 def _rewound(asked: RunSettings, folder: RunFolder) -> RunSettings:
-    """With the skips that the run has decided on by itself."""
+    """The settings, with the batch skips that earlier loss-spike rollbacks added."""
     skips = (folder.events("rewound") or [{"skip": {}}])[-1]["skip"]
     return override(asked, {f"data.skip.{step}": count for step, count in skips.items()})
 
@@ -194,18 +193,13 @@ def _continued(
     asked: RunSettings, past: Past | None, cluster: Cluster, folder: RunFolder
 ) -> RunSettings:
     """The settings, with what they leave open taken from the run so far."""
-    layout = asked.parallel.layout
-    if (
-        asked.parallel.nodes
-        and layout != "auto"
-        and Layout.parse(layout).devices != cluster.devices
-    ):
+    layout, is_elastic = asked.parallel.layout, bool(asked.parallel.nodes)
+    if is_elastic and layout != "auto" and Layout.parse(layout).devices != cluster.devices:
         defaults = values_of(RunSettings())  # nodes are missing, so the planner takes over
         asked = override(asked, {name: defaults[name] for name in PLANNED if "parallel." in name})
     if past and past.trained_with and asked.lora.rank and asked.lora.trained_tokens is None:
-        asked = override(
-            asked, {"lora.trained_tokens": past.trained_with.lora.trained_tokens or ()}
-        )
+        tokens = past.trained_with.lora.trained_tokens or ()
+        asked = override(asked, {"lora.trained_tokens": tokens})
     if past is None or not _is_same_model(asked, past.settings):
         return asked
     given, before, defaults = map(values_of, (asked, past.settings, RunSettings()))
@@ -241,8 +235,8 @@ def _can_keep_plan(asked: RunSettings, past: Past, cluster: Cluster) -> bool:
 
 def _after_out_of_memory(folder: RunFolder, past: Past) -> dict[str, Any]:
     """Halve the micro-batches, if memory has run out since they were last planned."""
-    turns = folder.events("out_of_memory", "replanned")
-    if not turns or turns[-1]["event"] == "replanned":
+    events = folder.events("out_of_memory", "replanned")
+    if not events or events[-1]["event"] == "replanned":
         return {}
-    tokens = turns[-1].get("micro_batch_tokens") or past.settings.training.micro_batch_tokens or 1
+    tokens = events[-1].get("micro_batch_tokens") or past.settings.training.micro_batch_tokens or 1
     return {"training.micro_batch_tokens": max(tokens // 2, 1)}

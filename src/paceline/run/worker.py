@@ -26,12 +26,12 @@ from paceline.train.checkpoints import ResultKept
 from paceline.train.trainer import Control, Trainer
 
 
-def work(request: RunRequest, world: World, heart: Heartbeat) -> None:
-    """What each worker that the launcher starts does."""
-    train(resolve_start(request, world, world.size), request, world, heart)
+def work(request: RunRequest, world: World, heartbeat: Heartbeat) -> None:
+    """The entry point of each training worker."""
+    train(resolve_start(request, world, world.size), request, world, heartbeat)
 
 
-def train(start: Start, request: RunRequest, world: World, heart: Heartbeat) -> None:
+def train(start: Start, request: RunRequest, world: World, heartbeat: Heartbeat) -> None:
     if start.is_finished:
         return
     settings, folder = start.run.settings, start.run.folder
@@ -49,7 +49,7 @@ def train(start: Start, request: RunRequest, world: World, heart: Heartbeat) -> 
         affinity.bind(world.device, world.node_size)
     folder.record_event("worker_started", rank=world.rank, pid=os.getpid(), host=host_name())
     try:
-        trainer, stop = Trainer(*start.run, world, heart), signals.StopRequest()
+        trainer, stop = Trainer(*start.run, world, heartbeat), signals.StopRequest()
         with signals.handling(stop, *signals.STOP, signals.PAUSE):
             with ExitStack() as cleanup:
                 cleanup.callback(lambda: trainer.algorithm.close())
@@ -65,9 +65,8 @@ def train(start: Start, request: RunRequest, world: World, heart: Heartbeat) -> 
         raise
     except Exception as error:
         if out_of_memory.is_out_of_memory(error):
-            raise RunError(
-                f"The device ran out of memory. {out_of_memory.ADVICE} {error}"
-            ) from None
+            message = f"The device ran out of memory. {out_of_memory.ADVICE} {error}"
+            raise RunError(message) from None
         raise
 
 
@@ -93,10 +92,8 @@ def _fit(trainer: Trainer, start: Start, stop: signals.StopRequest, cleanup: Exi
 
 
 def _save_and_export(trainer: Trainer) -> None:
-    (settings, inputs, world), model = (
-        (trainer.settings, trainer.inputs, trainer.world),
-        trainer.module.model,
-    )
+    settings, inputs, world = trainer.settings, trainer.inputs, trainer.world
+    model = trainer.module.model
     assert settings.output.dtype != "auto"
     trainer.checkpoints.save_now(trainer.progress)
     trainer.checkpoints.close()
@@ -111,7 +108,7 @@ def _save_and_export(trainer: Trainer) -> None:
 
 
 def _save_and_stop(trainer: Trainer, control: Control, stop: signals.StopRequest) -> NoReturn:
-    """It raises `Stopped`, or `Quarantined` on a slow node that the job is to go on without."""
+    """Save, then raise `Stopped`, or `Quarantined` on a slow node that is being excluded."""
     world, step, order = trainer.world, trainer.progress.step, control.order
     trainer.checkpoints.save_now(trainer.progress)
     saved = trainer.checkpoints.saved_step

@@ -1,4 +1,4 @@
-"""Keep each worker on cores of its own, near its device. Its memory then comes from there too."""
+"""CPU affinity: bind each worker to its own cores, on the NUMA node of its device."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ _SYSTEM = Path("/sys")
 
 
 def bind(device: torch.device, workers: int) -> None:
-    """Bind this worker, unless it is alone here or whoever started it has done so already."""
+    """Bind this worker, unless it is the node's only one or its launcher has bound it already."""
     if sys.platform != "linux" or workers == 1:
         return
     allowed = cpu.allowed_cores()
@@ -32,7 +32,7 @@ def bind(device: torch.device, workers: int) -> None:
 
 
 def share(cores: Sequence[set[int]], worker: int, workers: int) -> set[int]:
-    """A worker's run of neighbouring cores; none if there are too few to go round."""
+    """A worker's share of adjacent cores, which is empty if there are fewer cores than workers."""
     each = len(cores) // workers
     return set().union(*cores[worker * each : (worker + 1) * each])
 

@@ -52,7 +52,7 @@ class Capabilities(NamedTuple):
 
     @classmethod
     def of_gpu(cls, architecture: str) -> "Capabilities":
-        """For a name such as `sm_90` or `gfx942`."""
+        """The capabilities of an architecture such as `sm_90` or `gfx942`."""
         if architecture.startswith("gfx"):
             fnuz = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
             types = {"gfx94": fnuz, "gfx95": _FLOAT8, "gfx12": _FLOAT8}.get(architecture[:5])
@@ -70,7 +70,7 @@ class Capabilities(NamedTuple):
 
 
 class CaptureFailed(Exception):
-    """The gradients may hold some part of the micro-batch's, so the step must begin again."""
+    """A graph capture failed. The gradients may be partly updated, so the step must restart."""
 
 
 class Graph(Protocol):
@@ -79,21 +79,21 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
     def release(self) -> None:
-        """Say that its results are not needed until it is replayed again."""
+        """Mark its outputs as unneeded until the next replay."""
 
 
 class GraphPool(Protocol):
     """Graphs that share their memory, so that a replay may overwrite what another has released."""
 
     def capture(self, function: Callable[[], T]) -> tuple[Graph, T]:
-        """Do the function's work once, and give its graph and its result, which a replay renews.
+        """Run and capture `function`. Return the graph, and the outputs that a replay rewrites.
 
-        It raises if the function waits for the device. Some of the work may have been done by then.
+        It raises if the function syncs with the device. Some of its work may have run by then.
         """
 
 
 class SideStream:
-    """A stream for copies that run beside the device's other work. Without one, it does nothing."""
+    """A stream for copies that overlap with compute. Without a stream, its methods do nothing."""
 
     def __init__(self, stream: torch.Stream | None = None) -> None:
         self._stream = stream
@@ -119,10 +119,9 @@ class Backend:
     """An accelerator, as far as `torch.accelerator` describes it."""
 
     kind: ClassVar[Literal["cpu", "gpu"]] = "gpu"
-    """Chooses among sizes that were tuned for each kind, as `device.kind` does in the planner."""
+    """Selects among sizes that were tuned for each kind, like the planner's `device.kind`."""
     is_asynchronous: ClassVar[bool] = True
     """Whether work is queued, so that reading a value makes the host wait."""
-    uses_host_memory: ClassVar[bool] = False
     has_triton: ClassVar[bool] = False
     has_values: ClassVar[bool] = True
     """False in a rehearsal, whose tensors have only shapes."""
@@ -132,7 +131,7 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         self.device, self.name, self.capabilities = device, device.type.upper(), Capabilities()
         self.processors = 1
-        """The multiprocessors that run a kernel's programs."""
+        """The number of streaming multiprocessors."""
         self.uuid: str | None = None
         self.pci_address: str | None = None
 
@@ -151,11 +150,11 @@ class Backend:
         return torch.accelerator.device_index(self.device.index)
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
-        """The array as a tensor on the device. From pageable memory, the copy could wait."""
+        """Copy an array to the device, through pinned memory so that the host does not block."""
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
     def download(self, *tensors: Tensor) -> list[Tensor]:
-        """Host copies of the tensors, for one wait."""
+        """Copy tensors to the host, with a single sync."""
         copies = [each.detach().to(HOST, non_blocking=True) for each in tensors]
         self.synchronize()
         return copies
@@ -168,20 +167,20 @@ class Backend:
         return SideStream(torch.Stream(self.device))
 
     def record_event(self) -> Any:
-        """Mark the moment at which the device gets this far."""
+        """Record a timing event on the current stream."""
         event = torch.Event(self.device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self.device))
         return event
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        """For two recorded events that the device has passed."""
+        """The time between two recorded events that have completed."""
         return float(start.elapsed_time(end)) / 1e3
 
     def graph_pool(self) -> GraphPool:
         raise NotImplementedError(f"{self.name} captures no graphs")
 
     def host_zeros(self, size: int, owner: object) -> Tensor:
-        """Bytes that the device can copy to and from in the background, while `owner` lives."""
+        """Allocate `size` zero bytes on the host. A GPU pins them for as long as `owner` lives."""
         # Mapped apart from the heap, which it would fragment. Huge pages make the first copy quick.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(AttributeError, OSError):
@@ -194,11 +193,11 @@ class Backend:
         return allocated, torch.accelerator.memory_reserved(self.device)
 
     def peak_memory_bytes(self) -> int:
-        """The most that has been reserved so far."""
+        """The peak of the reserved memory so far."""
         return torch.accelerator.max_memory_reserved(self.device)
 
     def free_memory_bytes(self, workers: int = 1) -> int:
-        """What one of so many workers on this machine can still take."""
+        """The memory that is still free for each of `workers` on this machine."""
         return torch.accelerator.get_memory_info(self.device)[0]
 
     def total_memory_bytes(self) -> int:
@@ -216,7 +215,7 @@ class Cpu(Backend):
     """The host itself. Its memory figures are those of the resident set."""
 
     kind, collectives = "cpu", "gloo"
-    is_asynchronous, uses_host_memory = False, True
+    is_asynchronous = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -229,7 +228,7 @@ class Cpu(Backend):
         return nullcontext()
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
-        """It shares the array's memory."""
+        """A tensor that shares the array's memory."""
         return torch.from_numpy(array)
 
     def synchronize(self) -> None: ...
@@ -274,7 +273,7 @@ class Cuda(Backend):
     profiler_activities = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
 
     def __init__(self, device: torch.device) -> None:
-        """It starts no context on the device, so a launcher may ask about its workers' GPUs."""
+        """This creates no CUDA context, so a launcher may ask about its workers' GPUs."""
         super().__init__(device)
         found: Any = torch.cuda.get_device_properties(device)
         self._total_bytes = int(found.total_memory)
@@ -294,7 +293,7 @@ class Cuda(Backend):
         return _CudaGraphPool(self.device)
 
     def host_zeros(self, size: int, owner: object) -> Tensor:
-        """`pin_memory=True` would round the size up to a power of two."""
+        """Pin with cudaHostRegister. `pin_memory=True` would round up to a power of two."""
         memory, driver = super().host_zeros(size, owner), torch.cuda.cudart()
         torch.cuda.check_error(driver.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         weakref.finalize(owner, lambda: driver.cudaHostUnregister(memory.data_ptr()))
@@ -310,7 +309,7 @@ class Cuda(Backend):
 
 @cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """It is found by trying, as it depends on the GPU, its maker and PyTorch's version."""
+    """Try a 16-bit `addmm` into fp32, whose support depends on the GPU and PyTorch's version."""
     ones, total = (torch.ones(16, 16, device=device, dtype=each) for each in (dtype, torch.float32))
     try:
         torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
@@ -321,11 +320,11 @@ def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
 
 class _CudaGraph(torch.cuda.CUDAGraph):
     def release(self) -> None:
-        """Its memory has been the pool's all along."""
+        """A no-op, since its memory always belongs to the pool."""
 
 
 class _CudaGraphPool:
-    """It uses `torch.cuda`, since `torch.accelerator` has no graphs in PyTorch 2.11."""
+    """A pool of `torch.cuda` graphs. `torch.accelerator` has no graphs in PyTorch 2.11."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -364,7 +363,7 @@ def has_triton(device: torch.device) -> bool:
 
 @contextmanager
 def standing_in(backend: Backend) -> Iterator[None]:
-    """Make this the backend of its device for a while."""
+    """Temporarily make this the backend of its device."""
     key = (backend.device.type, backend.device.index)
     _BACKENDS[key] = backend
     try:
@@ -374,12 +373,12 @@ def standing_in(backend: Backend) -> Iterator[None]:
 
 
 def on_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """The array as a tensor there, without waiting for the device."""
+    """Copy an array to the device, without a sync."""
     return backend_of(device).upload(array)
 
 
 def indices_on(values: Sequence[int], device: torch.device) -> Tensor:
-    """An int64 index. A list given as an index would be copied in a way that waits."""
+    """An int64 index tensor. Indexing with a Python list would cause a sync."""
     return on_device(np.array(values, np.int64), device)
 
 

@@ -31,7 +31,7 @@ _COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """What DDP and `torch.compile` were given."""
+    """The module inside any DDP and `torch.compile` wrappers."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     compiled = dict(model.named_children()).get(_COMPILED)
@@ -44,7 +44,7 @@ def plain_name(name: str) -> str:
 
 
 def idle_backend() -> str:
-    """The name of a backend that opens no connections."""
+    """The name of the fake process-group backend, which opens no connections."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
     return "fake"
 
@@ -57,18 +57,15 @@ def collectives_begun() -> dict[str, int]:
     counts = {}
     for group, ranks in [*dist.distributed_c10d._world.pg_group_ranks.items()]:
         with suppress(RuntimeError):  # a backend that keeps no count
-            if (
-                isinstance(group, dist.ProcessGroup)
-                and len(ranks) > 1
-                and group.group_desc != "pipeline"
-            ):
+            is_shared = isinstance(group, dist.ProcessGroup) and len(ranks) > 1
+            if is_shared and group.group_desc != "pipeline":
                 name = f"{group.group_name}/{next(iter(ranks))}"
                 counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 
 def version(tensor: Tensor) -> int:
-    """A count that each change in place adds to."""
+    """The tensor's version counter, which each in-place change increments."""
     return tensor._version
 
 
@@ -101,7 +98,7 @@ def spare_nodes(handler: Any) -> int:
 
 
 def is_last_backward() -> bool:
-    """Whether the backward pass that is running frees its graph, and what that has saved."""
+    """Whether the running backward pass frees its graph: `retain_graph` is off."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -119,10 +116,10 @@ def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Have a custom forward give torch.compile results that are objects of their own.
+    """Wrap a custom autograd forward to return fresh tensor objects under torch.compile.
 
-    PyTorch 2.11 silently gives a gradient of zero to a result that an earlier step of the forward
-    returned too, as a change in place or an idle cast does.
+    PyTorch 2.11 silently gives a zero gradient to an output that an earlier op of the forward
+    also returned, as an in-place op or a no-op cast does.
     """
 
     def call(ctx: Any, *arguments: Any) -> Any:
@@ -137,7 +134,7 @@ def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
 def scaled_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, is_fast: bool
 ) -> Tensor:
-    """If `is_fast`, sums keep fewer bits, which a forward pass can bear."""
+    """A float8 matmul. `is_fast` turns on fast accumulation, which suits a forward pass."""
     return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=is_fast)
 
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# From omp.h.
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_OMP_PAUSE_SOFT = 1
+_OMP_PAUSE_SOFT = 1  # from omp.h
 
 # What scaled_dot_product_attention runs on a CPU.
 attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -34,11 +33,11 @@ def is_fast_at_bf16() -> bool:
 
 @cache
 def prefers_onednn(is_short: bool) -> bool:
-    """PyTorch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors.
+    """Whether to use oneDNN for fp32 matmuls. PyTorch uses MKL, which skips AVX-512 on AMD.
 
-    On those without it, oneDNN is up to a third faster in a forward pass that `is_short`, and up
-    to a fifth slower in a long one. This is a rule and not a timing, so that a machine always
-    rounds the same way.
+    On AMD CPUs without AVX-512, oneDNN is up to a third faster in a forward pass that `is_short`,
+    and up to a fifth slower in a long one. This is a rule and not a timing, so that a machine
+    always rounds the same way.
     """
     features = torch.cpu.get_capabilities()
     is_amd = "AMD" in features.get("cpu_name", "")
@@ -54,14 +53,14 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def thin_rows() -> range:
-    """With how many rows `thin_matmul` is the faster, on the processors that it was timed on."""
+    """The row counts for which `thin_matmul` is faster, on the processors that it was timed on."""
     if prefers_onednn(True):
         return range(1, 17)
     return range(5, 49) if torch.cpu.get_capabilities().get("avx512_f") else range(0)
 
 
 def thin_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, where the time goes into reading `b` down its columns.
+    """`a @ b` for an `a` of few rows, where the time goes into reading `b` down its columns.
 
     MKL is up to twice as fast with the factors swapped. On AMD's processors it gives a single row
     to one thread unless that is a batch.
@@ -76,7 +75,7 @@ def thin_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def allowed_cores() -> frozenset[int]:
-    """Those that this process might use before it was bound to its share of them."""
+    """The cores that this process could use before it was bound to its share of them."""
     is_linux = sys.platform == "linux"
     return frozenset(os.sched_getaffinity(0) if is_linux else range(os.cpu_count() or 1))
 
@@ -106,7 +105,7 @@ def dismiss_helpers() -> None:
 
 
 def memory_bytes() -> int:
-    """The machine's, or the container's or the job's limit if that is less."""
+    """The machine's memory, or the container's or the job's limit if that is less."""
     most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for folder in _cgroups():
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -116,7 +115,7 @@ def memory_bytes() -> int:
 
 
 def _cgroups() -> list[Path]:
-    """Those that limit this process's memory, its own first. Slurm sets the limit above that."""
+    """The cgroups that limit this process's memory, its own first. Slurm limits a parent."""
     own = [_CGROUPS, _CGROUPS / "memory"]
     with suppress(OSError, ValueError):
         for line in _OWN_CGROUP.read_text().splitlines():
@@ -127,13 +126,13 @@ def _cgroups() -> list[Path]:
 
 
 def free_memory_bytes(workers: int) -> int:
-    """What is left to take, if the machine has so many workers of this one's size."""
+    """The host memory that is free, if the machine has `workers` processes of this one's size."""
     under_limit = memory_bytes() - workers * psutil.Process().memory_info().rss
     return int(min(psutil.virtual_memory().available, under_limit))
 
 
 def memory_kills() -> int:
-    """How many processes Linux has killed for want of memory, in this container if it says."""
+    """The number of OOM kills so far: in this cgroup if it reports them, or else system-wide."""
     for path in [each / "memory.events" for each in _cgroups()] + [Path("/proc/vmstat")]:
         with suppress(OSError, KeyError, ValueError):
             return int(dict(map(str.split, path.read_text().splitlines()))["oom_kill"])
@@ -152,7 +151,7 @@ def tune_memory() -> None:
 
 
 def return_memory() -> None:
-    """Give the system the free pages that `tune_memory` has the heap keep."""
+    """Return to the system the free heap pages that `tune_memory` makes glibc keep."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -5,20 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = [
-    "TorchDispatchMode",
-    "detached",
-    "graph_nodes",
-    "named_arguments",
-    "next_node_number",
-    "node_number",
-    "running_node",
-    "tensors_in",
-    "written_arguments",
-]
 
 
 def tensors_in(*values: Any) -> Iterator[Tensor]:
@@ -26,7 +14,7 @@ def tensors_in(*values: Any) -> Iterator[Tensor]:
 
 
 def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Those of a call, by the names in the operator's schema."""
+    """A call's arguments, by their names in the operator's schema."""
     names = (each.name for each in operator._schema.arguments)
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
@@ -36,7 +24,7 @@ def written_arguments(operator: Any) -> list[str]:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes as the forward pass makes them."""
+    """The sequence number that autograd will give its next node."""
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
@@ -59,5 +47,5 @@ def running_node() -> Any:
 
 
 def detached(values: Any) -> Any:
-    """The same nest of values, with its tensors cut off from the graphs that made them."""
+    """Detach every tensor in a pytree, keeping its `requires_grad`."""
     return tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), values)

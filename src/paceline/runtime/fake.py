@@ -23,7 +23,7 @@ DEVICE = torch.device("meta")
 
 @cache
 def _mode() -> FakeTensorMode:
-    """One for the process, since a cached tensor may outlive the rehearsal that made it."""
+    """The process's one fake mode, as a cached tensor may outlive the rehearsal that made it."""
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
@@ -53,7 +53,7 @@ class _Stream(torch.cpu.Stream):
 
 @contextmanager
 def as_accelerator(on_resize: Callable[[UntypedStorage], None]) -> Iterator[None]:
-    """Have PyTorch take the meta device for a GPU. FSDP frees memory by resizing its storage."""
+    """Make PyTorch treat the meta device as a GPU. `on_resize` sees FSDP free its storages."""
     groups = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
     streams = {name: getattr(torch.cpu, name) for name in torch.cpu.__all__}
     streams |= {"Stream": _Stream, "current_stream": _Stream, "current_device": lambda: None}
@@ -90,7 +90,7 @@ def _efficient_attention(
 
 @contextmanager
 def process_group(rank: int, size: int) -> Iterator[None]:
-    """Be one of so many ranks, whose collectives do nothing."""
+    """Join a fake process group of `size` ranks, whose collectives do nothing."""
     if size == 1:
         yield
         return

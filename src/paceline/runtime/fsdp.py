@@ -10,26 +10,15 @@ import torch
 from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather as AllGather
+from torch.distributed.fsdp._fully_shard._fsdp_api import ReduceScatter as ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
 from paceline.runtime.stopwatch import phase
 
-__all__ = [
-    "AllGather",
-    "Allocating",
-    "ReduceScatter",
-    "accumulate_gradients",
-    "gather_in_background",
-    "gathered_shards",
-    "keep_gradients_in",
-    "resharding_over",
-    "time_waits",
-]
-
 
 class Allocating:
-    """A custom collective's buffers, from the usual allocator."""
+    """The `allocate` method of FSDP's custom collectives, with the default allocator."""
 
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -37,7 +26,7 @@ class Allocating:
 
 @contextmanager
 def resharding_over(mesh: DeviceMesh) -> Iterator[None]:
-    """In here, `fully_shard` shards over this (replicas, shards) mesh after the forward pass.
+    """Within this, `fully_shard` reshards to this (replicas, shards) mesh after forward.
 
     Given a number of ranks instead, it makes new process groups for every module. It does so from
     the ranks of its own mesh alone, which fails when other ranks have other meshes.
@@ -49,11 +38,9 @@ def resharding_over(mesh: DeviceMesh) -> Iterator[None]:
 
 
 def accumulate_gradients(root: nn.Module) -> None:
-    """Move gradients that came after their backward pass into FSDP's fp32 sums."""
-    for module in root.modules():
-        group = (
-            module._get_fsdp_state()._fsdp_param_group if isinstance(module, FSDPModule) else None
-        )
+    """Accumulate deferred weight gradients into FSDP's fp32 sums."""
+    for unit in (each for each in root.modules() if isinstance(each, FSDPModule)):
+        group = unit._get_fsdp_state()._fsdp_param_group
         for parameter in group.fsdp_params if group else ():
             parameter.accumulate_unsharded_grad_if_needed()
             parameter.to_accumulated_grad_if_needed()
@@ -69,16 +56,15 @@ def gathered_shards(unit: FSDPModule) -> list[tuple[nn.Module, str, Size]]:
 
 
 def time_waits(unit: FSDPModule) -> None:
-    """Count its gathers and reductions, with their copies, as waiting."""
+    """Time a unit's all-gathers and reductions, with their copies, as the `wait` phase."""
     group = unit._get_fsdp_state()._fsdp_param_group
-    for name in (
-        ("unshard", "wait_for_unshard", "post_backward", "finalize_backward") if group else ()
-    ):
+    names = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
+    for name in names if group else ():
         setattr(group, name, phase("wait")(getattr(group, name)))
 
 
 def keep_gradients_in(unit: FSDPModule, dtype: torch.dtype) -> None:
-    """FSDP would give each shard a gradient of the shard's own type."""
+    """Keep a unit's sharded gradients in `dtype`. FSDP would use the parameters' own."""
     if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
         return
     choose_types = group._init_mp_dtypes
@@ -94,5 +80,5 @@ def keep_gradients_in(unit: FSDPModule, dtype: torch.dtype) -> None:
 
 
 def gather_in_background(root: FSDPModule) -> None:
-    """A CPU has no streams, so its gathers overlap compute only as asynchronous operations."""
+    """Make all-gathers async ops. A CPU has no streams, so only then do they overlap compute."""
     root._set_unshard_async_op(True)

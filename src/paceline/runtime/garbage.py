@@ -1,4 +1,4 @@
-"""Collect garbage on all ranks at the same steps. Left alone, each would stall all in its turn."""
+"""Run Python's GC at the same steps on all ranks. Otherwise each rank's would stall them all."""
 
 import gc
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _STEPS_BETWEEN_FULL_COLLECTIONS = 100
 
 @contextmanager
 def on_schedule() -> Iterator[None]:
-    """What exists already is never looked at. A collection that other code asks for is timed."""
+    """Turn automatic GC off and freeze existing objects. Explicit collections are timed."""
     was_on = gc.isenabled()
     gc.disable()
     gc.freeze()
@@ -27,7 +27,7 @@ def on_schedule() -> Iterator[None]:
 
 @contextmanager
 def unfrozen() -> Iterator[None]:
-    """Within `on_schedule`, let what existed before be collected, and then freeze anew."""
+    """Within `on_schedule`, let frozen objects be collected, and then freeze again."""
     gc.unfreeze()
     yield
     gc.collect()
@@ -35,7 +35,7 @@ def unfrozen() -> Iterator[None]:
 
 
 def collect(step: int) -> None:
-    """The step's own garbage goes at once, as it may hold tensors."""
+    """Collect young objects each step, as they may hold tensors, and now and then all objects."""
     gc.collect(1 if step % _STEPS_BETWEEN_FULL_COLLECTIONS else 2)
 
 

@@ -1,8 +1,8 @@
-"""A worker's signs of life.
+"""A worker's heartbeat, by which its launcher detects hangs.
 
-A thread reports a few times a second, so reports cease if the process is frozen. Each holds the
-time by which the main thread has promised to get further, so one that is stuck shows too. And each
-holds the main thread's stack, so even a worker that is killed outright leaves one.
+A thread reports a few times a second, so reports stop if the process is frozen. Each report has
+a deadline for the main thread's next progress, which shows a stuck main thread. It also has that
+thread's stack, so even a worker that is killed outright leaves one.
 """
 
 import sys
@@ -16,7 +16,7 @@ from paceline.runtime import compat
 from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S
 
 PATIENCE_S = 3600.0
-"""For work that has no steps to go by: starting, waiting for a save, and exporting."""
+"""The timeout for work that has no steps: starting, waiting for a save, and exporting."""
 
 _INTERVAL_S = 0.25
 _MOST_FRAMES = 24
@@ -25,14 +25,14 @@ _MOST_FRAMES = 24
 @dataclass(frozen=True)
 class WorkerStatus:
     time: float
-    """On this machine's monotonic clock, as is `deadline`."""
+    """When it was sent, on this machine's monotonic clock, as is `deadline`."""
     deadline: float
     step: int
-    """The one in progress, or 0 while starting."""
+    """The step in progress, or 0 while starting."""
     stack: list[str]
     """The innermost frame is last."""
     collectives: dict[str, int] = field(default_factory=dict)
-    """How many it has begun in each of its groups."""
+    """The number of collectives that it has started in each of its groups."""
 
 
 class Heartbeat:
@@ -43,7 +43,7 @@ class Heartbeat:
         self._ended, self._lock = threading.Event(), threading.Lock()
 
     def expect(self, step: int, within_s: float) -> None:
-        """Promise to call again within so many seconds."""
+        """Set the deadline for the next call to `within_s` seconds from now."""
         self._step, self._deadline = step, time.monotonic() + within_s
         self._beat()
 
@@ -78,17 +78,17 @@ class Heartbeat:
 class Watchdog:
     """Sets a heartbeat's deadlines by how long the run's steps have taken."""
 
-    def __init__(self, heart: Heartbeat, timeout_s: float | None = None) -> None:
-        self._heart, self._timeout_s = heart, timeout_s
+    def __init__(self, heartbeat: Heartbeat, timeout_s: float | None = None) -> None:
+        self._heartbeat, self._timeout_s = heartbeat, timeout_s
         self.step, self.longest_step_s = 0, 0.0
 
     def tick(self) -> None:
-        """Show a sign of life, and promise the next within the hang timeout."""
-        self._heart.expect(self.step, self._allowed_s())
+        """Report progress, and set the next deadline to the hang timeout."""
+        self._heartbeat.expect(self.step, self._allowed_s())
 
     def allow_long_wait(self) -> None:
-        """Say that what comes next may take far longer than a step."""
-        self._heart.expect(self.step, max(PATIENCE_S, self._allowed_s()))
+        """Extend the deadline, for work that may take far longer than a step."""
+        self._heartbeat.expect(self.step, max(PATIENCE_S, self._allowed_s()))
 
     def _allowed_s(self) -> float:
         usual_s = self.longest_step_s and max(10 * self.longest_step_s, LEAST_HANG_TIMEOUT_S)

@@ -11,7 +11,7 @@ _ALIGNMENT = 64
 
 
 class HostBuffers:
-    """Zeros, shaped like these tensors. They are pinned for as long as this object lives."""
+    """Zeroed host tensors shaped like `like`. They are pinned for as long as this object lives."""
 
     def __init__(self, like: Sequence[Tensor]) -> None:
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in like]

@@ -36,9 +36,10 @@ def join_world(has_outside_peers: bool = False) -> Iterator[World]:
         return
     is_local = node_size == size
     stays_here = is_local and not has_outside_peers
-    with _environment(
-        network.ON_LOOPBACK if stays_here else _towards(os.environ.get("MASTER_ADDR"))
-    ):
+    interface = (
+        network.ON_LOOPBACK if stays_here else _interface_variables(os.environ.get("MASTER_ADDR"))
+    )
+    with _environment(interface):
         is_ours = not dist.is_initialized()
         if is_ours:
             _start_process_group(device, is_local)
@@ -52,7 +53,7 @@ def join_world(has_outside_peers: bool = False) -> Iterator[World]:
 
 @contextmanager
 def join_local_world(meeting: Path | None, rank: int, size: int) -> Iterator[World]:
-    """Join processes on this machine. They meet through that file, and so on no port."""
+    """Join processes on this machine through the FileStore `meeting`, which needs no port."""
     threads, device = torch.get_num_threads(), _take_device(rank, size)
     if size == 1:
         yield World(device)
@@ -70,7 +71,7 @@ def side_group(
     store: dist.Store, address: str, rank: int, size: int, device: torch.device, timeout: timedelta
 ) -> Any:
     """A process group apart from the world's, whose `store` is at `address`."""
-    with _environment(_towards(address)):
+    with _environment(_interface_variables(address)):
         if backend_of(device).collectives == "gloo":
             return dist.ProcessGroupGloo(store, rank, size, timeout)
         group = dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[arg-type]
@@ -85,7 +86,7 @@ def _control_group() -> dist.ProcessGroup:
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    """It leaves no setting that would bear on a later job."""
+    """Set environment variables temporarily, so that they do not affect a later job."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -96,7 +97,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _towards(host: str | None) -> dict[str, str]:
+def _interface_variables(host: str | None) -> dict[str, str]:
     """The variables for the interface by which `host` is reached, unless the user has set them."""
     with suppress(OSError):
         own = network.own_address_towards(network.address_of(host or network.LOOPBACK))
@@ -119,7 +120,7 @@ def _start_process_group(device: torch.device, is_local: bool) -> None:
 
 
 def _server_at(address: str) -> dist.Store | None:
-    """None if the port is taken, as by this process's own store of an earlier job."""
+    """Host the TCPStore. None if the port is taken, as by this process's own earlier store."""
     try:
         return network.host_store(address, int(os.environ["MASTER_PORT"]), TIMEOUT, True)
     except OSError as error:

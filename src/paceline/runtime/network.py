@@ -20,7 +20,7 @@ _ANYWHERE = "192.0.2.1"  # reserved for examples, so it takes the default route
 def host_store(
     address: str, port: int, timeout: timedelta, multi_tenant: bool = False
 ) -> dist.TCPStore:
-    """Raises `OSError` if the address is not this machine's, or the port is taken.
+    """Host a TCPStore. Raises `OSError` if the address is not local, or the port is taken.
 
     Left to itself, PyTorch's store would listen on every interface.
     """
@@ -38,19 +38,16 @@ def host_store(
 
 
 def address_of(host: str) -> str:
-    """As other machines reach it. On Debian a machine's own name stands for a loopback address."""
+    """A host's address as others reach it. On Debian, its own name resolves to loopback."""
     found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda x: x[0])
     address = str(found[0][4][0])
-    is_meant = host in ("localhost", address)
-    return (
-        _outward_address() or address
-        if ip_address(address).is_loopback and not is_meant
-        else address
-    )
+    if ip_address(address).is_loopback and host not in ("localhost", address):
+        return _outward_address() or address
+    return address
 
 
 def own_address_towards(address: str) -> str:
-    """The routing table's answer. Nothing is sent."""
+    """The local address that the routing table picks for `address`. Nothing is sent."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
@@ -58,7 +55,7 @@ def own_address_towards(address: str) -> str:
 
 
 def interface_of(address: str) -> dict[str, str]:
-    """The variables that put gloo and NCCL there. gloo would go by the host's name."""
+    """The variables that bind gloo and NCCL to this address. gloo would use the host's name."""
     if ip_address(address).is_loopback:
         return ON_LOOPBACK
     for name, entries in psutil.net_if_addrs().items():
@@ -68,7 +65,7 @@ def interface_of(address: str) -> dict[str, str]:
 
 
 def _outward_address() -> str | None:
-    """That of the interface that the user has named for gloo, of the default route, or of any."""
+    """The address of GLOO_SOCKET_IFNAME, or else of the default route, or of any interface."""
     addresses = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()

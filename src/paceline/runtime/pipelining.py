@@ -1,4 +1,4 @@
-"""Run a list of actions on each rank with torch.distributed.pipelining, whose way in is private."""
+"""Run each rank's list of actions with the private runtime of torch.distributed.pipelining."""
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,20 +15,20 @@ from paceline.runtime.stopwatch import phase
 
 
 class TimedStage(PipelineStage):
-    """Whatever a schedule does between these calls is waiting."""
+    """A pipeline stage that times its passes. A schedule's other time counts as waiting."""
 
     forward_one_chunk = phase("forward")(PipelineStage.forward_one_chunk)
     backward_one_chunk = phase("backward")(PipelineStage.backward_one_chunk)
     backward_weight_one_chunk = phase("backward")(PipelineStage.backward_weight_one_chunk)
 
     run: Callable[[Tensor, int], Tensor]
-    """Its forward pass, from its input and the number of the micro-batch."""
+    """The stage's forward pass, called with its input and the micro-batch's index."""
 
     is_connected = False
     """Whether its ranks have run a schedule together before. Stages are made anew in each step."""
 
     pairs: Mapping[int, dist.ProcessGroup] = MappingProxyType({})
-    """The group to reach a neighbour by, by its rank in the world, if not the whole pipeline's."""
+    """The two-rank group for each neighbor, by global rank. Others use the pipeline's group."""
 
     def forward_maybe_with_nosync(self, x: Tensor, number: int) -> Tensor:
         return self.run(x, number)
@@ -49,7 +49,7 @@ class TimedStage(PipelineStage):
         return [dist.P2POp(x.op, x.tensor, x.peer, self.pairs.get(x.peer, x.group)) for x in ops]
 
     def _get_init_p2p_neighbors_ops(self) -> Any:
-        """PyTorch 2.11 greets the neighbours first, with a copy from the host that waits."""
+        """PyTorch 2.11 greets the neighbors first, with a copy from the host that waits."""
         return [] if self.is_connected else super()._get_init_p2p_neighbors_ops()
 
 
@@ -66,14 +66,14 @@ class ScheduleRunner(_PipelineScheduleRuntime):
         }
         self._prepare_schedule_with_comms(self.pipeline_order)
         if backend_of(stages[0].device).collectives == "gloo":
-            # gloo sends nothing until it is asked for. NCCL would hang on so early a request.
+            # gloo sends nothing until the receive is posted, so post all first. NCCL would hang.
             own = self.pipeline_order_with_comms[self.rank]
             own.sort(key=lambda action: "RECV" not in str(action.computation_type))
         self._inputs: Sequence[Tensor] = ()
 
     @phase("wait")
     def run(self, inputs: Sequence[Tensor], backward: bool) -> list[Tensor]:
-        """From the first stage's input for each micro-batch to the last stage's losses."""
+        """Run the schedule on the first stage's `inputs`. Return the last stage's losses."""
         losses: list[Tensor] = []
         self._inputs = inputs
         step = self.step if backward else self.eval
@@ -84,7 +84,7 @@ class ScheduleRunner(_PipelineScheduleRuntime):
     def _warmup_p2p(self, stages: Any, *rest: Any) -> None:
         """PyTorch 2.13 has the ranks vote on whether shapes are static, and waits for the result.
 
-        They always are. Only the first vote is needed, since it also connects the neighbours.
+        They always are. Only the first vote is needed, since it also connects the neighbors.
         """
         if not stages[0].is_connected:
             return super()._warmup_p2p(stages, *rest)
@@ -94,5 +94,5 @@ class ScheduleRunner(_PipelineScheduleRuntime):
         return None
 
     def _split_inputs(self, *_: Any, **__: Any) -> Any:
-        """PyTorch would cut one batch into equal parts."""
+        """Use the micro-batches as they are. PyTorch would split one batch into equal parts."""
         return [(each,) for each in self._inputs], [{"number": n} for n in range(len(self._inputs))]

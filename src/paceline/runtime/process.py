@@ -1,7 +1,7 @@
 """Worker processes: the one way in which Paceline starts, calls and ends one.
 
-A worker holds one object. The first call makes it, and each later call is of a function of it.
-`ray_cluster.RayWorker` is the same on a Ray cluster.
+A worker holds one object. The first call creates it, and later calls get it as their first
+argument. `ray_cluster.RayWorker` has the same interface on a Ray cluster.
 """
 
 import faulthandler
@@ -24,7 +24,7 @@ _GRACE_S, _MOST_STACK_BYTES = 5.0, 1 << 16
 
 
 class WorkerLost(Exception):
-    """A worker has died, hung or raised an unexpected error, which `cause` says in words."""
+    """A worker has died, hung or raised an unexpected error. `cause` says which."""
 
     def __init__(self, cause: str, details: str = "") -> None:
         super().__init__(cause, details)
@@ -46,7 +46,7 @@ class Worker(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """End it, with whatever it has started."""
+        """Kill the worker, and any processes that it has started."""
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self.send(function, *arguments)
@@ -54,7 +54,7 @@ class Worker(ABC):
 
 
 class Host:
-    """A worker's own side."""
+    """The worker's side of the protocol: it holds the object and runs the calls."""
 
     held: Any = None
 
@@ -78,7 +78,7 @@ class LocalWorker(Worker):
     """
 
     def __init__(self, environment: Mapping[str, str] = {}, stdout: int | None = 2) -> None:
-        """By default what it prints goes to stderr, where it cannot spoil `--json`."""
+        """By default its stdout goes to stderr, where it cannot corrupt `--json`."""
         self.connection, theirs = Pipe()
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115
         handles = [theirs.fileno(), self._stack.fileno()]
@@ -95,7 +95,7 @@ class LocalWorker(Worker):
             )
 
     def send(self, function: Callable[..., Any], *arguments: Any, timeout_s: float = 0) -> None:
-        """After any `timeout_s` the worker notes its stack and exits, whatever it is doing."""
+        """Send a call. If that outlasts `timeout_s`, the worker dumps its stack and exits."""
         self._post(function, arguments, timeout_s, True)
 
     def notify(self, function: Callable[..., Any], *arguments: Any) -> None:

@@ -15,13 +15,13 @@ from paceline.spec.cluster.hosts import NEEDS_GPUS
 from paceline.spec.errors import UserError
 
 WORKERS_ENV = "PACELINE_WORKERS_ENV"
-"""Variables for a driver to hand to its actors, which do not inherit its own, as JSON."""
+"""The variable with a JSON object of variables for actors, which do not inherit the driver's."""
 
 _PATIENCE_S = 15
 
 
 def configure(address: str | None) -> None:
-    """Ray reads these as it is imported. One that is started for this run stays on loopback."""
+    """Set the variables that Ray reads on import. A cluster for this run stays on loopback."""
     for name in ("RAY_USAGE_STATS_ENABLED", "RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):
         os.environ.setdefault(name, "0")
     if _resolved(address) == "local" and "ray" not in sys.modules:
@@ -103,7 +103,7 @@ class RayWorker(Worker):
 
 
 def ready(workers: Iterable[RayWorker], timeout_s: float) -> list[RayWorker]:
-    """Wait until one of these workers has a result to receive, and give it in a list."""
+    """Wait for one of these workers to have a result. Return it in a list, or [] on timeout."""
     import ray
 
     busy = {call: each for each in workers for call in [*each.calls][:1]}

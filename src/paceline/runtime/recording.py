@@ -1,10 +1,10 @@
 """A CPU's counterpart of a CUDA graph: operators that are recorded once and then repeated.
 
-The terms are the same. Shapes are fixed, inputs are changed in place, and the host may not read a
+The rules are the same: shapes are fixed, inputs are updated in place, and the host may not read a
 value. A replay runs neither the Python nor the views between the operators.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from paceline.runtime.dispatch import tensors_in
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ def is_recording() -> bool:
 
 
 class RecordedGraph(TorchDispatchMode):
-    """It records while it is entered, and keeps each result's memory to write into again."""
+    """Records operators while it is entered. A replay writes into the same output tensors."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -53,13 +55,13 @@ class RecordedGraph(TorchDispatchMode):
         self._is_released = True
 
     def live(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a function so that a replay calls it anew. It must give a tensor or None."""
+        """Wrap a function so that each replay calls it eagerly. It must return a tensor or None."""
 
         def call(*arguments: Any) -> Any:
             self._is_paused = True
             result = function(*arguments)
-            self._is_paused, again = False, partial(function, *arguments)
-            self._steps.append(again if result is None else lambda: result.copy_(again()))
+            self._is_paused, rerun = False, partial(function, *arguments)
+            self._steps.append(rerun if result is None else lambda: result.copy_(rerun()))
             return result
 
         return call
@@ -86,16 +88,14 @@ class RecordedGraph(TorchDispatchMode):
 
 def _has_unknown_shape(func: Any, args: Any) -> bool:
     if func is torch.ops.aten.index.Tensor:
-        return any(each.dtype == torch.bool for each in _tensors(args[1]))
+        return any(each.dtype == torch.bool for each in tensors_in(args[1]))
     return torch.Tag.dynamic_output_shape in func.tags
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    return (each for each in tree_leaves(values) if isinstance(each, Tensor))
-
-
 def _storages(values: Any) -> dict[int, UntypedStorage]:
-    return {each.untyped_storage().data_ptr(): each.untyped_storage() for each in _tensors(values)}
+    return {
+        each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors_in(values)
+    }
 
 
 def _writing_into(
@@ -109,5 +109,5 @@ def _writing_into(
                 return step
     if isinstance(results, Tensor):
         return lambda: results.copy_(operator(*args, **kwargs))
-    targets = list(_tensors(results))
-    return lambda: torch._foreach_copy_(targets, list(_tensors(operator(*args, **kwargs))))
+    targets = list(tensors_in(results))
+    return lambda: torch._foreach_copy_(targets, list(tensors_in(operator(*args, **kwargs))))

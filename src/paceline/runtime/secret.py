@@ -1,4 +1,4 @@
-"""A job's secret. What comes from the network is unpickled only if it is signed with that."""
+"""A job's shared secret. A message from the network is unpickled only if it is signed with it."""
 
 import hmac
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from paceline.spec.errors import UserError
 
 VARIABLE = "PACELINE_SECRET"
-"""A launcher hands the secret to its workers in this. Users may set it on every node."""
+"""The variable that passes the secret to workers. Users may set it on every node."""
 
 _DIGEST_BYTES = 32
 
@@ -28,7 +28,7 @@ def new_secret() -> str:
 
 
 def shared_secret(path: Path) -> str:
-    """The user's; or that in a file which all nodes see, and only its owner can read."""
+    """The user's secret, or else one in a file that all nodes see and only its owner can read."""
     if given := os.environ.get(VARIABLE):
         return given
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
@@ -55,7 +55,7 @@ def signed(secret: str, content: bytes) -> bytes:
 
 
 def verified(secret: str, message: bytes) -> bytes:
-    """The content of what was `signed`."""
+    """Check a `signed` message, and return its content."""
     mark, content = message[:_DIGEST_BYTES], message[_DIGEST_BYTES:]
     if not hmac.compare_digest(mark, hmac.digest(secret.encode(), content, "sha256")):
         raise Forged

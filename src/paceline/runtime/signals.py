@@ -1,4 +1,4 @@
-"""Turn the signals that ask a job to leave into requests that it can answer when it is ready."""
+"""Turn stop signals into requests that a job handles between steps."""
 
 import ctypes
 import signal
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 PAUSE = signal.SIGUSR1
-"""Save and leave, so that the launcher can start the workers anew."""
+"""Asks the workers to save and exit, so that the launcher can restart them."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,7 +23,7 @@ def end_with_parent() -> None:
 
 @contextmanager
 def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
-    """Only the main thread can handle signals. One that nohup has turned off stays so."""
+    """Install a signal handler, on the main thread only. SIGHUP stays ignored under nohup."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {each: signal.getsignal(each) for each in signals if is_main}
     if before.get(signal.SIGHUP) == signal.SIG_IGN:

@@ -1,6 +1,6 @@
-"""Time the phases of a step, as the device goes through them.
+"""Time the phases of a step with device events.
 
-There is one for the process, since a backward pass and FSDP's hooks can be handed nothing.
+The stopwatch is global, since a backward pass and FSDP's hooks cannot be passed one.
 """
 
 import time
@@ -39,7 +39,7 @@ class _Stopwatch:
             self._labels = None
 
     def start(self, device: torch.device) -> None:
-        """What no phase claims counts as `data`."""
+        """Start timing a step. Time outside any phase counts as `data`."""
         self._backend = backend_of(device)
         self._open, self._marks, self.paused_s = ["data"], [], 0.0
         self._mark()
@@ -58,7 +58,7 @@ class _Stopwatch:
         self._open = []
 
     def read(self) -> dict[Name, float]:
-        """Each phase's seconds. It waits for nothing, so the device must have got past `stop`."""
+        """Each phase's seconds. It does not sync, so the device must have passed `stop`."""
         seconds = dict.fromkeys(get_args(Name), 0.0)
         for (name, start), (_, end) in zip(self._marks, self._marks[1:], strict=False):
             if name is not None:
@@ -87,7 +87,7 @@ STOPWATCH = _Stopwatch()
 
 
 class phase:
-    """A context whose time goes to this phase, and not to the one around it."""
+    """A context or decorator whose time counts for this phase, and not the enclosing one."""
 
     def __init__(self, name: Name) -> None:
         self._name = name

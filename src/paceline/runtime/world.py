@@ -1,4 +1,4 @@
-"""This worker's place among all the workers of a job."""
+"""This worker's rank, and collectives on Python objects among all the workers of a job."""
 
 import os
 import pickle
@@ -22,12 +22,12 @@ from paceline.spec.errors import RunError, UserError
 T = TypeVar("T")
 
 TIMEOUT = timedelta(hours=6)
-"""Of every process group. Heartbeats tell a hang, and NCCL's 10 minutes may end a long start."""
+"""The timeout of every process group. Heartbeats detect hangs, and a start may be slow."""
 
 
 @dataclass
 class World:
-    """All workers call each method together. Values travel on the host, over `control`."""
+    """Every method is a collective. Values are pickled, and travel on the host over `control`."""
 
     device: torch.device
     rank: int = 0
@@ -37,10 +37,10 @@ class World:
     control: dist.ProcessGroup | None = None
     """A gloo group of all workers, for messages that must not queue behind the training's."""
     secret: str = field(default="", repr=False)
-    """Each value is signed with it."""
+    """The key that each value is signed with."""
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, on every worker."""
+        """All-gather a value."""
         if self.size == 1:
             return [value]
         own, sizes = self._padded(value)
@@ -49,7 +49,7 @@ class World:
         return [*map(self._decoded, rows, sizes)]
 
     def gather_numbers(self, values: Sequence[float]) -> NDArray[np.float64]:
-        """A row for each worker, on every worker. It is far cheaper than `gather`."""
+        """All-gather numbers to (workers, values). It is far cheaper than `gather`."""
         rows = own = torch.tensor([values], dtype=torch.float64)
         if self.size > 1:
             rows = own.new_empty(self.size, len(values))
@@ -57,7 +57,7 @@ class World:
         return rows.numpy()
 
     def collect(self, value: T) -> list[T]:
-        """Every worker's value on rank 0, and nothing on the others."""
+        """Gather a value to rank 0. The other ranks get an empty list."""
         if self.size == 1:
             return [value]
         own, sizes = self._padded(value)
@@ -78,7 +78,7 @@ class World:
         return cast(T, self._decoded(own, int(sizes[self.rank])))
 
     def first(self, compute: Callable[[], T]) -> T:
-        """What rank 0 computes, on every worker."""
+        """Call `compute` on rank 0, and broadcast its result."""
         value = compute() if self.rank == 0 else None
         if self.size > 1:
             message = self._encoded(value)
@@ -89,7 +89,7 @@ class World:
         return cast(T, value)
 
     def agree(self, action: Callable[[], T]) -> T:
-        """Run `action` on every worker. If any meets a worded error, all raise the first."""
+        """Run `action` on every rank. If any raises a `UserError` or `RunError`, all do."""
         try:
             result = action()
         except (UserError, RunError) as error:
@@ -99,12 +99,12 @@ class World:
         return result
 
     def agree_on_first(self, compute: Callable[[], T]) -> T:
-        """What rank 0 computes, or the worded error that it meets, on every worker."""
+        """Like `first`, but a `UserError` or `RunError` on rank 0 is raised on every rank."""
         result = self.agree(lambda: compute() if self.rank == 0 else None)
         return cast(T, self.first(lambda: result))
 
     def with_own_group(self) -> "World":
-        """The same workers, for another thread to talk to. Its ranks may be far out of step."""
+        """A copy with its own control group, for a background thread's collectives."""
         if self.size == 1:
             return self
         return replace(self, control=dist.new_group(backend="gloo", timeout=TIMEOUT))
@@ -119,7 +119,7 @@ class World:
             self.control = None
 
     def _padded(self, value: Any) -> tuple[Tensor, list[int]]:
-        """Its message, as long as the longest of any worker; and the length of each one's."""
+        """The encoded value, padded to the longest on any rank, and each rank's true length."""
         own = self._encoded(value)
         sizes = self.gather_numbers([len(own)])[:, 0].astype(int).tolist()
         return pad(own, (0, max(sizes) - len(own))), sizes

@@ -1,4 +1,4 @@
-"""Call the user's command on each checkpoint, beside the training and one at a time."""
+"""Run `checkpoint.on_save` on each checkpoint, in the background and one at a time."""
 
 import logging
 import os
@@ -13,16 +13,9 @@ from paceline.spec.run.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # With these, a `paceline` in the command would take itself for one of the job's workers.
-_OF_THE_JOB = (
-    "RANK",
-    "WORLD_SIZE",
-    "LOCAL_",
-    "MASTER_",
-    "TORCHELASTIC_",
-    "SLURM_STEP_",
-    "SLURM_PROCID",
-    NEEDS_GPUS,
-)
+_WORKER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_")
+_SLURM_VARIABLES = ("SLURM_STEP_", "SLURM_PROCID")
+_JOB_VARIABLES = (*_WORKER_VARIABLES, *_SLURM_VARIABLES, NEEDS_GPUS)
 _STDERR = 2
 
 
@@ -43,7 +36,7 @@ class AfterSave:
         return not wait(self._calls.values(), 1).not_done
 
     def _call(self, saved: Saved) -> None:
-        variables = {key: x for key, x in os.environ.items() if not key.startswith(_OF_THE_JOB)}
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
         variables |= {"PACELINE_CHECKPOINT": saved.place, "PACELINE_STEP": str(saved.step)}
         variables |= {"PACELINE_RUN": str(self._folder.path)}
         start = time.monotonic()
@@ -54,5 +47,5 @@ class AfterSave:
             logger.warning(
                 "checkpoint.on_save ended with status %d for step %d.", status, saved.step
             )
-        facts = {"step": saved.step, "status": status, "duration_s": time.monotonic() - start}
-        self._folder.record_event("on_save_ended", **facts)
+        fields = {"step": saved.step, "status": status, "duration_s": time.monotonic() - start}
+        self._folder.record_event("on_save_ended", **fields)

@@ -20,16 +20,16 @@ from paceline.train.module import StepResult, TrainModule
 
 
 class Algorithm(ABC):
-    """It chooses each step's examples and loss. Every rank has one, and makes every call."""
+    """Chooses each step's examples and loss. Every rank has one, and makes every call."""
 
     def __init__(
         self, settings: RunSettings, inputs: RunInputs, world: World, watchdog: Watchdog
     ) -> None:
-        """This runs before the model is built. Long work must call `watchdog.tick` as it goes."""
+        """Called before the model is built. Long work must call `watchdog.tick` as it goes."""
         self.settings, self.inputs, self.world, self.watchdog = settings, inputs, world, watchdog
 
     def setup(self, model: TrainModule, data: DataLoader, progress: Progress) -> None:
-        """This runs once the model has its first weights, or those of a checkpoint."""
+        """Called once the model has its initial weights, or those of a checkpoint."""
         self.model, self.data = model, data
 
     @abstractmethod
@@ -48,15 +48,14 @@ class Algorithm(ABC):
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """Its own fields of `Progress`, for a checkpoint."""
+        """The algorithm's fields of `Progress`, to be saved in a checkpoint."""
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """End whatever runs beside the training."""
+        """Stop any background workers."""
 
 
 def find_algorithm(objective: str) -> type[Algorithm]:
-    found: type[Algorithm] = pkgutil.resolve_name(
-        f"paceline.algorithms.{OBJECTIVES[objective].algorithm}"
-    )
+    name = f"paceline.algorithms.{OBJECTIVES[objective].algorithm}"
+    found: type[Algorithm] = pkgutil.resolve_name(name)
     return found

@@ -1,4 +1,4 @@
-"""Save a run's state when that is due, and bring it back."""
+"""Save a run's checkpoints when they are due, and restore from them."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _ASSUMED_BYTES_PER_S, _ASSUMED_LEAST_S = 1e9, 0.05  # until a save has been time
 
 
 class ResultKept(UserError):
-    """The run would go on from before its own result, and then replace that."""
+    """The run would resume from before its exported result, and then overwrite it."""
 
 
 def would_replace_result(folder: RunFolder) -> str:
@@ -39,7 +39,7 @@ def would_replace_result(folder: RunFolder) -> str:
 
 
 class Checkpoints:
-    """A run's series of checkpoints. All ranks call each method that saves or loads together."""
+    """A run's checkpoints. Every method that saves or loads is a collective."""
 
     def __init__(
         self, settings: RunSettings, inputs: RunInputs, module: TrainModule, watchdog: Watchdog
@@ -53,18 +53,18 @@ class Checkpoints:
         self._series.is_needed = self._is_needed
         self._after = AfterSave(each.on_save, self._folder) if each.on_save else None
         self._bests: list[int] = []
-        """Steps that were the best in their time. The last that has been saved is kept."""
+        """Steps that had the best held-out loss so far. The last one that was saved is kept."""
         optimizer.before_step = self._wait_for_snapshot
         self.waited_s = 0.0
-        """How long the optimiser has waited for snapshots so far."""
+        """How long the optimizer has waited for snapshots so far."""
         self.saved_step = 0
         """The step of the newest checkpoint that is known to be committed."""
         self._has_read = False
         held = sum(each[0].nbytes * (1 + len(each)) for each in optimizer.moments.values())
         self.write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
-        """How long a save takes: as last measured, or else a guess."""
+        """The duration of a save: as last measured, or else an estimate."""
         self._cost_s = self.write_s
-        self._last_begun = self._born = time.monotonic()
+        self._last_begun = self._created_at = time.monotonic()
         events = self._folder.events() if world.rank == 0 else []
         kinds = [event["event"] for event in events]
         # Every earlier set of workers that neither finished nor was asked to stop met a fault.
@@ -74,7 +74,7 @@ class Checkpoints:
         self._result_step = world.first(lambda: self._folder.result_step)
 
     def restore(self) -> Progress:
-        """Give the model the newest sound checkpoint, or the fork's, or else its first weights."""
+        """Load the newest valid checkpoint, or else the fork's, or else the initial weights."""
         progress, model = self._load() or Progress(), self._module.model
         self._module.optimizer.steps = progress.optimizer_steps
         self._module.reload = self._load if progress.step else None
@@ -86,7 +86,7 @@ class Checkpoints:
 
     def _load(self) -> Progress | None:
         try:
-            progress = self._series.load(self._read, self._note_damage)
+            progress = self._series.load(self._read, self._on_damage)
         except NoneSound as error:
             self._require_past_result(0)
             if self._world.rank == 0:
@@ -105,7 +105,7 @@ class Checkpoints:
         return progress
 
     def is_due(self, step: int) -> bool:
-        """Ranks' clocks differ, so rank 0's answer is the one to go by."""
+        """Whether to save at this step. Clocks differ, so only rank 0's answer counts."""
         every, keep_every = self._settings.every, self._settings.keep_every
         if every == 0:
             return False
@@ -121,7 +121,7 @@ class Checkpoints:
 
     @property
     def interval_s(self) -> float:
-        elapsed_s = self._earlier_s + time.monotonic() - self._born
+        elapsed_s = self._earlier_s + time.monotonic() - self._created_at
         between_s = time_between_faults_s(self._world.size, self._faults, elapsed_s)
         return save_interval_s(self._cost_s, self.write_s, between_s)
 
@@ -138,7 +138,7 @@ class Checkpoints:
         return self.saved_step == progress.step
 
     def save_now(self, progress: Progress) -> None:
-        """Save and wait. With no step to hide behind, a snapshot would only take memory."""
+        """Save synchronously. No snapshot is taken, since there is no step to overlap with."""
         self._watchdog.allow_long_wait()
         self.wait()
         if self._settings.every != 0 and self.saved_step != progress.step:
@@ -147,27 +147,27 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Wait for the save in flight."""
-        with suppress(CheckpointError):  # `_note` has reported it
+        with suppress(CheckpointError):  # `_on_saved` has reported it
             if saved := self._series.wait():
                 self.saved_step = saved.step
 
     @property
     def steps(self) -> list[int]:
-        """The saved steps that the run can go back to. None is before a result that it gave."""
+        """The saved steps that the run can roll back to: those from its last result on."""
         return [each for each in self._series.steps if each >= self._result_step]
 
     def drop_after(self, step: int) -> None:
         self._series.drop_after(step)
 
     def wait_for_commands(self) -> None:
-        """Wait for `checkpoint.on_save`. All ranks do, so that none takes rank 0 for hung."""
+        """Wait for `checkpoint.on_save`. All ranks do, so that rank 0 does not look hung."""
         if after := self._after:
             while not self._world.first(after.ends_soon):
                 self._watchdog.allow_long_wait()
             self._series.drop_expired()
 
     def close(self) -> None:
-        """Give back the memory of the snapshot and of the fast tier."""
+        """Free the memory of the snapshot and of the fast tier."""
         self.__dict__.pop("_parts", None)
         self._series.drop_snapshot()
         if self._series.fast_tier:
@@ -178,14 +178,10 @@ class Checkpoints:
         self.wait()
         self._last_begun = time.monotonic()
         self._bests += [progress.step] * bool(progress.best and progress.best[0] == progress.step)
-        state = RunState(
-            progress=progress, settings=self._run_settings, digests=inputs.digests
-        ).dump()
+        state = RunState(progress=progress, settings=self._run_settings, digests=inputs.digests)
         files = attached(inputs.description) if self._world.rank == 0 else {}
-        step = progress.step
-        self._series.save(
-            step, self._parts, state, files, snapshot, start, partial(self._note, step)
-        )
+        on_done = partial(self._on_saved, progress.step)
+        self._series.save(progress.step, self._parts, state.dump(), files, snapshot, start, on_done)
 
     def _require_past_result(self, step: int) -> None:
         if step < self._result_step:
@@ -198,8 +194,8 @@ class Checkpoints:
     def _wait_for_snapshot(self) -> None:
         self.waited_s += self._series.wait_for_snapshot()
 
-    def _note(self, step: int, saved: Saved | CheckpointError) -> None:
-        """This runs on the writer's thread."""
+    def _on_saved(self, step: int, saved: Saved | CheckpointError) -> None:
+        """Record a save's outcome. This runs on the writer's thread."""
         if self._world.rank:
             return
         if isinstance(saved, CheckpointError):
@@ -208,14 +204,14 @@ class Checkpoints:
             return
         self._cost_s = saved.stall_s + saved.cpu_s * (backend_of(self._world.device).kind == "cpu")
         self.write_s = saved.write_s
-        facts = {"stall_s": saved.stall_s, "write_s": saved.write_s, "place": saved.place}
+        fields = {"stall_s": saved.stall_s, "write_s": saved.write_s, "place": saved.place}
         if self._settings.every == "auto":
-            facts["next_in_s"] = self.interval_s
-        self._folder.record_event("checkpoint_saved", step=step, **facts)
+            fields["next_in_s"] = self.interval_s
+        self._folder.record_event("checkpoint_saved", step=step, **fields)
         if self._after:
             self._after.begin(saved)
 
-    def _note_damage(self, step: int, text: str) -> None:
+    def _on_damage(self, step: int, text: str) -> None:
         logger.warning("%s", text)
         self._folder.record_event("checkpoint_damaged", step=step, cause=text)
 
@@ -228,5 +224,5 @@ class Checkpoints:
 
     @cached_property
     def _parts(self) -> list[Part]:
-        """FSDP may move its shards until the first step, but not after it."""
+        """The state dict. FSDP may move its shards until the first step, but not after it."""
         return self._module.state_dict()

@@ -33,12 +33,12 @@ class StepResult:
     grad_norm: float | None = None
     """Before clipping."""
     skipped: str | None = None
-    """Why no weight changed, if none did."""
+    """Why the update was skipped, if it was."""
     is_idle: bool = False
     """Whether it was skipped only for having nothing to learn from, which is no fault."""
     metrics: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    """Host copies of what `Loss.outputs` gave."""
+    """Host copies of the result of `Loss.outputs`."""
 
     def with_metrics(self, metrics: dict[str, Any]) -> "StepResult":
         return replace(self, metrics=self.metrics | metrics)
@@ -54,7 +54,7 @@ class TrainModule:
         self.running: Batch | None = None
         """The batch that is being computed, or that was when an error came."""
         self.reload: Callable[[], object] | None = None
-        """What reads the checkpoint again that the weights were resumed from, if they were."""
+        """Reloads the checkpoint that the run resumed from, if there is one."""
 
     @classmethod
     def build(
@@ -65,20 +65,17 @@ class TrainModule:
         world: World,
         trains: bool = True,
     ) -> "TrainModule":
-        """For resolved settings. Paceline's decoder then still needs its weights."""
-        model = ParallelModel(
-            args, world, settings.parallel, plan.stages, Tuning.of(settings, plan)
-        )
-        is_steady = args.spec.is_native and args.spec.steady_positions >= (
-            settings.data.seq_len or 0
-        )
+        """Build it from resolved settings. A native decoder's weights must be loaded afterward."""
+        tuning, seq_len = Tuning.of(settings, plan), settings.data.seq_len or 0
+        model = ParallelModel(args, world, settings.parallel, plan.stages, tuning)
+        has_static_rope = args.spec.is_native and args.spec.steady_positions >= seq_len
         batcher = Batcher(
             FlopCounter(plan.costs.workload.spec, settings.lora),
             plan.prediction.micro_batch_tokens,
             plan.layout,
             world.rank,
             pads=model.stages[0].pads_documents,
-            shares_prefixes=is_steady and settings.training.rows != "replies",
+            shares_prefixes=has_static_rope and settings.training.rows != "replies",
         )
         return cls(model, batcher, optimizer_for(model, settings, world) if trains else None)
 
@@ -97,7 +94,7 @@ class TrainModule:
         return self.model.forward(batch, loss).loss.item()
 
     def log_probs(self, batch: Batch, temperature: float = 1.0, reference: bool = False) -> Tensor:
-        """(targets,) on the device and without gradients, from this model or the `reference`."""
+        """Log-probabilities (targets,), without gradients, from this model or the `reference`."""
         loss, self.running = Loss(), batch
         loss.temperature, loss.needs_log_probs = temperature, True
         model = self._reference if reference else self.model
@@ -122,7 +119,7 @@ class TrainModule:
     def update(self, batch: Batch, loss: Loss) -> StepResult:
         """Forward, backward and an optimizer step. The host waits for the device once, at the end.
 
-        Each test here is of a total over all ranks, so they all take the same branch.
+        Every condition here is on a global total, so all ranks take the same branch.
         """
         if not batch.targets:
             return StepResult(batch, skipped="it has no target tokens")

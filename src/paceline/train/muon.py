@@ -18,7 +18,7 @@ _ADAMW_RMS = 0.2
 
 
 def orthogonalise(update: Tensor, dtype: torch.dtype) -> Tensor:
-    """Newton-Schulz steps bring all singular values near 1."""
+    """Orthogonalize an update with Newton-Schulz steps, which bring all singular values near 1."""
     (a, b, c), is_tall = _COEFFICIENTS, update.shape[0] > update.shape[1]
     x = update.T if is_tall else update
     x = (x / x.norm(dim=1).norm().clamp(min=1e-20)).to(dtype)
@@ -30,7 +30,7 @@ def orthogonalise(update: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon:
-    """It works on each Hugging Face matrix whole, however that is merged or sharded."""
+    """Updates each Hugging Face matrix as a whole, however it is merged or sharded."""
 
     def __init__(
         self, model: ParallelModel, settings: OptimizerSettings, world: World, dtype: torch.dtype
@@ -38,10 +38,10 @@ class Muon:
         self._model, self._settings = model, settings
         self.momenta = {each: torch.zeros_like(local_rows(each)[0]) for each in model.matrices()}
         self._matrices = WholeMatrices((x for x, _ in model.like_weights(self.momenta)), world)
-        self._orthogonalise = partial(orthogonalise, dtype=dtype)
+        self._orthogonalize = partial(orthogonalise, dtype=dtype)
 
     def step(self, lr: float, divisor: Tensor) -> None:
-        """With Nesterov's momentum. The gradients are divided by `divisor`, and end as zeros.
+        """Step with Nesterov momentum. The gradients are divided by `divisor`, and then zeroed.
 
         If that is not finite, nothing else changes.
         """
@@ -52,7 +52,7 @@ class Muon:
             gradient = updates[parameter] = local_rows(parameter.grad)[0]
             gradient.div_(divisor).masked_fill_(~is_finite, 0)
             gradient.lerp_(momentum.lerp_(gradient, rate), settings.momentum)
-        self._matrices.apply(self._orthogonalise, self._model.like_weights(updates))
+        self._matrices.apply(self._orthogonalize, self._model.like_weights(updates))
         for parameter, update in updates.items():
             local_rows(parameter)[0].mul_(1 - decay).addcmul_(update, is_finite, value=-lr)
             update.zero_()

@@ -22,18 +22,18 @@ _OFFLOADED_AT_ONCE = 1 << 24
 _SEED_STRIDE = 0x9E3779B9  # 2**32 over the golden ratio, which keeps the steps' seeds far apart
 
 
-class _Rows(NamedTuple):
-    """What AdamW needs of one parameter, or of a part of it."""
+class _ParamState(NamedTuple):
+    """The AdamW state of one parameter's local shard, or of a chunk of it."""
 
     tensors: Sequence[Tensor]
     """The weight, its gradient, its two moments, and its 16-bit copy if it has one."""
     decay: float
     seed: int
-    """For rounding its first element stochastically. The next one's is one more."""
+    """The stochastic-rounding seed of the first element. Element i uses `seed + i`."""
 
 
 class Optimizer:
-    """AdamW works element by element, so it needs to know nothing of how rows are sharded.
+    """AdamW on local shards. It is elementwise, so it does not depend on the sharding.
 
     The moments exist from the start, so the first step's memory is that of any other.
     """
@@ -45,9 +45,9 @@ class Optimizer:
         offload: bool = False,
         muon: Muon | None = None,
     ) -> None:
-        """Each parameter comes with a name that its copies on other ranks have too.
+        """`parameters` maps each parameter to a name that is the same on all its replicas.
 
-        With `offload`, the moments stay in host memory and visit the device part by part.
+        With `offload`, the moments stay in host memory and are copied in chunk by chunk.
         """
         self._names, self._settings, self._muon = parameters, settings, muon
         momenta, dtype = muon.momenta if muon else {}, DTYPES[settings.moments_dtype]
@@ -62,10 +62,10 @@ class Optimizer:
         } | {each: (momentum,) for each, momentum in momenta.items()}
         self.steps = 0
         self.before_step: Callable[[], None] = lambda: None
-        """Returns once the weights and moments may change."""
+        """A hook that blocks until the weights and moments may be changed."""
 
     def step(self, lr: float, gradient_norm: Tensor) -> None:
-        """Update the weights and clear the gradients, without a wait for the device.
+        """Update the weights and clear the gradients, without a device sync.
 
         If the norm is not finite, only the gradients change. The caller learns that later, and
         then takes one off `steps`.
@@ -73,10 +73,12 @@ class Optimizer:
         self.before_step()
         clip_norm = self._settings.clip_norm
         divisor = (gradient_norm / clip_norm).clamp(min=1) if clip_norm else gradient_norm * 0 + 1
-        group = [self._rows(each) for each, own in self.moments.items() if len(own) == 2]
+        group = [self._state_of(each) for each, own in self.moments.items() if len(own) == 2]
         sharded = [each for each in self._names if isinstance(each, DTensor)]
         if group and self._host:
-            self._in_parts(group, lambda part: self._update([part], lr, divisor, not sharded))
+            self._update_offloaded(
+                group, lambda part: self._update([part], lr, divisor, not sharded)
+            )
         elif group:
             self._update(group, lr, divisor, not sharded)
         if self._muon:
@@ -93,23 +95,25 @@ class Optimizer:
         }
 
     def release(self) -> None:
-        """Give the moments' memory back, after the last step."""
+        """Free the moments, after the last step."""
         self.moments.clear()
         self._host = self._muon = None
 
-    def _rows(self, parameter: nn.Parameter) -> _Rows:
+    def _state_of(self, parameter: nn.Parameter) -> _ParamState:
         assert parameter.grad is not None, "every micro-batch passes through every module"
         (weight, first_row), copy = local_rows(parameter), compute_copy(parameter)
         # Changed through `data`, the weight keeps its version, which says that its copy is fresh.
         tensors = [weight.data, local_rows(parameter.grad)[0], *self.moments[parameter]]
         seed = zlib.crc32(self._names[parameter].encode()) + self.steps * _SEED_STRIDE
-        return _Rows(
+        return _ParamState(
             tensors if copy is parameter else [*tensors, copy],
             self._settings.weight_decay if weight.ndim > 1 else 0.0,
             seed + first_row * weight.stride(0),
         )
 
-    def _update(self, group: Sequence[_Rows], lr: float, divisor: Tensor, clears: bool) -> None:
+    def _update(
+        self, group: Sequence[_ParamState], lr: float, divisor: Tensor, clears: bool
+    ) -> None:
         columns = [*map(list, zip(*(each.tensors for each in group), strict=True)), []]
         weights, gradients, first, second, copies = columns[:5]
         decays, seeds = [each.decay for each in group], [each.seed % 2**32 for each in group]
@@ -119,8 +123,10 @@ class Optimizer:
             lr, beta1, beta2, eps, step, clears,
         )  # fmt: skip
 
-    def _in_parts(self, group: Sequence[_Rows], update: Callable[[_Rows], None]) -> None:
-        """Two streams take turns, so that one part comes in while another goes out."""
+    def _update_offloaded(
+        self, group: Sequence[_ParamState], update: Callable[[_ParamState], None]
+    ) -> None:
+        """Update in chunks on two streams, so that copies to and from the device overlap."""
         device, streams = group[0].tensors[0].device, itertools.cycle(self._streams)
         for stream in self._streams:
             stream.wait_for_current()
@@ -130,7 +136,7 @@ class Optimizer:
                 with next(streams).in_use():
                     here = [x.to(device, non_blocking=True, copy=True) for x in (first, second)]
                     own_seed = seed + number * _OFFLOADED_AT_ONCE
-                    update(_Rows([weight, gradient, *here, *copy], decay, own_seed))
+                    update(_ParamState([weight, gradient, *here, *copy], decay, own_seed))
                     for moment, updated in zip((first, second), here, strict=True):
                         moment.copy_(updated, non_blocking=True)
         for stream in self._streams:

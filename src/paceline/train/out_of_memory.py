@@ -32,13 +32,13 @@ _HOLDERS = {
     "activations": "activations and buffers",
     "cache": "free but reserved",
 }
-"""In words, by the keys that a plan's `memory_parts_gib` has too."""
+"""A label for each key of a plan's `memory_parts_gib`."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """NCCL, cuBLAS and the like take memory beside PyTorch's, and say so only in words."""
-    is_worded = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
-    return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """NCCL, cuBLAS and others allocate outside PyTorch, and report OOM only in their messages."""
+    has_oom_message = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    return has_oom_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager
@@ -53,10 +53,8 @@ def explained(trainer: "Trainer") -> Iterator[None]:
         failure = _explain(trainer, batch)  # while the error's frames still hold the activations
         traceback.clear_frames(error.__traceback__)
     # A save is sound only if no weight has changed, and no peer waits in a collective.
-    if (
-        trainer.world.size == 1
-        and trainer.module.optimizer.steps == trainer.progress.optimizer_steps
-    ):
+    is_unchanged = trainer.module.optimizer.steps == trainer.progress.optimizer_steps
+    if trainer.world.size == 1 and is_unchanged:
         trainer.checkpoints.save_now(trainer.progress)
     raise failure from None
 
@@ -70,9 +68,8 @@ def _explain(trainer: "Trainer", batch: Batch) -> RunError:
         if backend_of(world.device).dump_memory(path):
             text += f" pytorch.org/memory_viz opens {path}."
     largest = max(len(each.tokens) for each in batch.micro_batches)
-    unsplittable = (
-        max(len(each.tokens) for each in trainer.data.step(step)) + trainer.plan.layout.token_ranks
-    )
+    longest = max(len(each.tokens) for each in trainer.data.step(step))
+    unsplittable = longest + trainer.plan.layout.token_ranks
     # Half of a budget that no micro-batch came near would change nothing.
     tokens = min(largest, trainer.settings.training.micro_batch_tokens or largest)
     if largest < unsplittable or tokens == 1:
@@ -85,15 +82,11 @@ def _explain(trainer: "Trainer", batch: Batch) -> RunError:
 
 def _holders_gib(module: TrainModule) -> dict[str, float]:
     model, optimizer, device = module.model, module.optimizer, module.device
+    moments = (each for pair in optimizer.moments.values() for each in pair)
     held = {
         "weights": sum(values.nbytes for _, values in model.weights(copies=True)),
         "gradients": sum(values.nbytes for _, values in model.gradients(copies=True)),
-        "optimizer": sum(
-            each.nbytes
-            for pair in optimizer.moments.values()
-            for each in pair
-            if each.device == device
-        ),
+        "optimizer": sum(each.nbytes for each in moments if each.device == device),
     }
     used, reserved = backend_of(device).memory_in_use()
     held["activations"] = max(used - sum(held.values()), 0)

@@ -1,4 +1,4 @@
-"""The learning rate: a function of the step alone."""
+"""The learning-rate schedule, as a pure function of the step."""
 
 import math
 

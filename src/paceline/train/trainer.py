@@ -31,7 +31,7 @@ from paceline.train.schedule import learning_rate
 
 @dataclasses.dataclass
 class Control:
-    """What callbacks decide about a step. Rank 0's counts, but any rank can ask to stop."""
+    """The callbacks' decisions about a step. Rank 0's apply, but any rank can ask to stop."""
 
     is_traced: bool = False
     is_best: bool = False
@@ -51,20 +51,20 @@ class Callback:
     def on_step_begin(self, trainer: "Trainer", control: Control) -> None: ...
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any], control: Control) -> None:
-        """It may add to the metrics, and set this rank's `control`."""
+        """May add to `metrics`, and set this rank's `control`."""
 
     def on_control(self, trainer: "Trainer", control: Control) -> None:
         """Act on the `control` that all ranks now share. The last step has this too."""
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """After the last step, or a stop."""
+        """Called after the last step, or a stop."""
 
     def close(self) -> None:
-        """However the training has ended."""
+        """Clean up, whether or not training succeeded."""
 
 
 class Trainer:
-    """One worker's model, algorithm and checkpoints. It starts from the newest sound checkpoint."""
+    """One worker's model, algorithm and checkpoints. It resumes from the newest valid one."""
 
     progress: Progress
     data: DataLoader
@@ -75,16 +75,16 @@ class Trainer:
         inputs: RunInputs,
         plan: RunPlan,
         world: World,
-        heart: Heartbeat,
+        heartbeat: Heartbeat,
     ) -> None:
         self.settings, self.inputs, self.plan, self.world = settings, inputs, plan, world
         self.folder = RunFolder.at(settings.output.dir)
-        self.watchdog = Watchdog(heart, settings.recovery.hang_timeout_s)
+        self.watchdog = Watchdog(heartbeat, settings.recovery.hang_timeout_s)
         self._peak_flops = _peak_flops(world, settings.training.precision)
         self._build()
 
     def fit(self, callbacks: Sequence[Callback]) -> Control:
-        """Take steps up to the last, or until a callback stops it. Gives the last `control`."""
+        """Train until the last step, or until a callback stops it. Return the last `control`."""
         control = Control()
         for each in callbacks:
             each.on_train_begin(self)
@@ -110,7 +110,7 @@ class Trainer:
         return self.progress.step >= self.data.sampler.steps
 
     def step(self, is_traced: bool = False) -> dict[str, Any]:
-        """Take the next step, and give its metrics."""
+        """Run the next step, and return its metrics."""
         step = self.watchdog.step = self.progress.step + 1
         self.watchdog.tick()
         start = time.perf_counter() - self.checkpoints.waited_s
@@ -166,7 +166,7 @@ class Trainer:
         self.building_s = time.perf_counter() - start
 
     def _gather_times(self, result: StepResult, start: float, was_busy: bool) -> float:
-        """Set `timed` to the step's phases on all ranks, and give the peak memory in bytes."""
+        """Set `timed` to the step's phases on all ranks, and return the peak memory in bytes."""
         backend, batch = backend_of(self.world.device), result.batch
         backend.synchronize()
         own = [*STOPWATCH.read().values(), batch.own_flops * self._share]
@@ -203,7 +203,7 @@ class Trainer:
 
 
 def _peak_flops(world: World, precision: str) -> float | None:
-    """What MFU is a share of, over all ranks. None if a GPU has no known datasheet."""
+    """The peak FLOP/s of all ranks, for MFU. None if a GPU has no known datasheet."""
     peak: float | None
     if backend_of(world.device).kind == "cpu":
         peak = matmul_rate(world.device, DTYPES[precision])

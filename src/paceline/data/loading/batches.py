@@ -16,14 +16,14 @@ _LEAST_MULTIPLE, _SIZES_PER_DOUBLING = 64, 8
 
 
 def padded_size(count: int) -> int:
-    """The next of the sizes that graphs are captured for. It is at most an eighth or 63 more."""
+    """Round up to a size that graphs are captured for. It adds at most an eighth, or 63."""
     multiple = max((1 << count.bit_length() - 1) // _SIZES_PER_DOUBLING, _LEAST_MULTIPLE)
     return -(-count // multiple) * multiple
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Documents laid end to end, with every index worked out on the host."""
+    """Packed documents, with every index computed on the host."""
 
     tokens: NDArray[np.int64]
     lengths: list[int]
@@ -31,7 +31,7 @@ class MicroBatch:
     """The positions that predict a target."""
     target_ids: NDArray[np.int64]
     filler: int
-    """Tokens in a last document that is there only for its shape, and counts for nothing."""
+    """The number of padding tokens, which form a last document that has no targets."""
     prefixes: Mapping[int, int]
     """For each document that continues a shared prefix, the number of that prefix's document."""
     target_index: NDArray[np.int64]
@@ -41,7 +41,7 @@ class MicroBatch:
     def pack(
         cls, examples: Sequence[Example], multiple: int = 1, places: Sequence[range] | None = None
     ) -> "MicroBatch":
-        """Even an empty micro-batch gets a token, to take it through every module."""
+        """Pack and pad to a `multiple`. An empty batch is padded too, to run every module."""
         real = sum(len(example.tokens) for example in examples)
         filler = -real % multiple if real else multiple
         tokens = np.concatenate([*(e.tokens for e in examples), np.zeros(filler, np.int64)])
@@ -60,7 +60,7 @@ class MicroBatch:
         return cls(tokens, lengths, rows, labels[rows], filler, prefixes, spans)
 
     def padded_to(self, size: int) -> "MicroBatch":
-        """Pad with filler that repeats the first token, and so has only its activations."""
+        """Pad to `size` by repeating the first token, so that padding adds no new activations."""
         real = len(self.tokens) - self.filler
         lengths = [*self.lengths[: len(self.lengths) - bool(self.filler)], size - real]
         tokens = np.concatenate([self.tokens[:real], self.tokens[:1].repeat(size - real)])
@@ -82,7 +82,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Batcher:
-    """Partitions a step over the data ranks. Each rank computes the same, so none need talk."""
+    """Partitions a step over the data ranks. All compute the same, so none communicates."""
 
     flops: FlopCounter
     token_budget: int
@@ -97,11 +97,8 @@ class Batcher:
 
     def __call__(self, examples: Sequence[Example], turn: int = 0) -> Batch:
         """The assignments rotate by `turn`, so that no rank always has the longest example."""
-        examples = (
-            [example.with_shared_prefix() for example in examples]
-            if self.shares_prefixes
-            else examples
-        )
+        if self.shares_prefixes:
+            examples = [example.with_shared_prefix() for example in examples]
         sizes = [len(example.tokens) for example in examples]
         targets = [int(np.count_nonzero(example.labels != NO_TARGET)) for example in examples]
         costs = [
@@ -113,15 +110,10 @@ class Batcher:
         room = [longest * len(each.lengths) for each in examples] if self.pads else sizes
         ranks = self.layout.data_ranks
         assignments = partition(costs, room, ranks, self.token_budget, self.speeds)
-        assignment = assignments[
-            (self.layout.data_rank(self.rank) + turn * (not self.speeds)) % ranks
-        ]
+        shift, multiple = 0 if self.speeds else turn, self.layout.token_ranks
+        assignment = assignments[(self.layout.data_rank(self.rank) + shift) % ranks]
         micro_batches = [
-            MicroBatch.pack(
-                [examples[n] for n in indices],
-                self.layout.token_ranks,
-                [places[n] for n in indices],
-            )
+            MicroBatch.pack([examples[n] for n in indices], multiple, [places[n] for n in indices])
             for indices in assignment
         ]
         own = sum(costs[index] for indices in assignment for index in indices)

@@ -1,4 +1,4 @@
-"""How far into each source a step is: a pure function of the weights, the skips and the step."""
+"""Data mixing: each source's position is a pure function of the weights, the skips and the step."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from paceline.spec.settings.sections import SourceSettings
 
 
 def share_out(count: int, weights: Sequence[Fraction]) -> list[int]:
-    """Each in turn takes its rounded share of what is left.
+    """Split `count` by `weights`. Each source in turn takes its rounded share of what is left.
 
     So no source's number ever falls as the count grows, and none is ever far from its share.
     """
@@ -44,13 +44,12 @@ class Blend:
         return self.weights[bisect.bisect_right(self.firsts, step) - 1]
 
     def taken(self, step: int, examples: int) -> list[int]:
-        """From each source, once the step has had so many examples. Step 0 is before all."""
+        """The examples taken from each source, after `examples` of `step`. Step 0 is the start."""
         totals, stops = [0] * len(self.weights[0]), [*self.firsts[1:], step + 1]
         for first, stop, weights in zip(self.firsts, stops, self.weights, strict=True):
             if first <= step:
-                skipped = sum(
-                    n for at, n in self.skips.items() if first <= at < min(stop, step + 1)
-                )
+                end = min(stop, step + 1)
+                skipped = sum(n for at, n in self.skips.items() if first <= at < end)
                 count = (min(stop, step) - first + skipped) * self.batch_size
                 numbers = share_out(count + examples * (step < stop), weights)
                 totals = [total + number for total, number in zip(totals, numbers, strict=True)]

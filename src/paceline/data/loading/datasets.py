@@ -27,24 +27,24 @@ class Source(NamedTuple):
 
     @property
     def key(self) -> str:
-        """What a checkpoint knows it by. Text that is cut into other windows is another source."""
+        """The source's key in a checkpoint. Text split into other windows is a new source."""
         return f"{self.corpus.digest}/{len(self.corpus)}"
 
     def at(self, positions: Sequence[int]) -> list[int]:
-        """The indices of the examples at these positions of its epochs, laid end to end."""
+        """The indices of the examples at these positions of its concatenated epochs."""
         return [self.first + index for index in self.order.at(positions)]
 
 
 class Datasets:
-    """Reads and checks all the data that is not prepared, so that a fault shows before step 1."""
+    """Reads and checks all unprepared data up front, so that an error shows before step 1."""
 
     def __init__(self, settings: RunSettings, model: ModelSource, split: Split = "train") -> None:
-        data, reading = settings.data, Preprocessor(settings, model)
-        self.tokenizer = reading.tokenizer
+        data, preprocessor = settings.data, Preprocessor(settings, model)
+        self.tokenizer = preprocessor.tokenizer
         corpora = {
-            name: load_corpus(each.data, reading, split) for name, each in data.sources.items()
+            name: load_corpus(each.data, preprocessor, split) for name, each in data.sources.items()
         }
-        held = [load_corpus(data.eval, reading, "validation")] if data.eval else []
+        held = [load_corpus(data.eval, preprocessor, "validation")] if data.eval else []
         self.seq_len = max(each.seq_len for each in (*corpora.values(), *held))
         corpora = {name: each.in_windows_of(self.seq_len) for name, each in corpora.items()}
         if len({each.digest for each in corpora.values()}) < len(corpora):
@@ -56,9 +56,9 @@ class Datasets:
         ]
         self.train = Corpus.joined([*corpora.values()])
         self.new_template = (
-            reading.tokenizer.template_source() if self.train.summary.plain_template else None
+            preprocessor.tokenizer.template_source() if self.train.summary.plain_template else None
         )
-        """The chat template that a model without one is taught."""
+        """The chat template that is being added to a model that has none."""
         self.eval = held[0].in_windows_of(self.seq_len) if held else None
         _require_held_out(self.train, self.eval, data.patterns)
         held_out = sum(each.order.held_out for each in self.sources)
@@ -102,7 +102,7 @@ def _order_of(corpus: Corpus, settings: RunSettings) -> ExampleOrder:
 
 
 def _require_held_out(train: Corpus, held: Corpus | None, patterns: Sequence[str]) -> None:
-    """A glob or a folder may take the held-out file in too, unless the user has named it twice."""
+    """Refuse a held-out file that a glob or folder also trains on, unless it is named twice."""
     both = {*train.sources} & {*(held.sources if held else ())}
     if len(both) < len(train.sources) and (unmeant := both - {*map(absolute, patterns)}):
         raise UserError(

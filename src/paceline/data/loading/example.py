@@ -14,7 +14,7 @@ class Example:
     labels: NDArray[np.int64]
     """What each position must predict, or `NO_TARGET`."""
     lengths: list[int]
-    """The documents that the tokens are cut into. None of them sees another."""
+    """The lengths of the packed documents, which do not attend to each other."""
     has_shared_prefix: bool = False
     """If so, the first document is a prefix that each later one continues and attends to."""
 
@@ -26,7 +26,7 @@ class Example:
     def with_shared_prefix(self) -> "Example":
         """The same targets in the same order, with the documents' common prefix held once.
 
-        Each must have a target. What follows its last is dropped, since nothing depends on that.
+        Each document must have a target. Tokens after its last target are dropped, as unused.
         """
         tokens, labels = self._split(self.tokens), self._split(self.labels)
         spans = [np.flatnonzero(each != NO_TARGET)[[0, -1]].tolist() for each in labels]

@@ -50,7 +50,7 @@ def load_data(settings: RunSettings, model: ModelSource, split: Split = "train")
 
 
 def notices_of(data: DataLoader, settings: RunSettings, model: ModelSource) -> list[str]:
-    """What the user may not expect of this model and data."""
+    """Warnings about this model and data."""
     notices, sampler = [*model.spec.notices, *data.datasets.notices], data.sampler
     if (length := data.datasets.seq_len) > (context := model.spec.max_positions):
         notices.append(

@@ -16,7 +16,7 @@ BLOCK_TOKENS, WINDOW_BLOCKS = 1 << 21, 64
 
 
 def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.int64]:
-    """Where a keyed shuffle of `range(size)` sends each position, without building the shuffle.
+    """Map positions through a keyed shuffle of `range(size)`, without building the shuffle.
 
     A Feistel network permutes the next power of four. Applying it again to any result that is too
     large ("cycle walking") makes that a permutation of the smaller range.
@@ -45,7 +45,7 @@ def _feistel(x: _Bits, half: int, keys: Sequence[int]) -> _Bits:
 
 
 def _mix(x: _Bits) -> _Bits:
-    """The finaliser of SplitMix64: every input bit affects every output bit."""
+    """The finalizer of SplitMix64: every input bit affects every output bit."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _ALL_BITS
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _ALL_BITS
     return x ^ (x >> 31)
@@ -53,7 +53,7 @@ def _mix(x: _Bits) -> _Bits:
 
 @dataclass(frozen=True)
 class ExampleOrder:
-    """Shuffled epochs, laid end to end and cut into batches."""
+    """Shuffled epochs, concatenated and split into batches."""
 
     size: int
     """Examples in the corpus, the held-out ones included."""
@@ -64,9 +64,9 @@ class ExampleOrder:
     epochs: float | None = None
     steps_done: int = 0
     examples_done: int = 0
-    """Where a resumed run goes on. The batches until then may have had another size."""
+    """Where a resumed run continues. The batches until then may have had another size."""
     block: int = 0
-    """Neighbours that are read together, in a corpus that is too large to be read at random."""
+    """The size of a block of adjacent examples, in a corpus too large to read at random; or 0."""
 
     @property
     def per_epoch(self) -> int:
@@ -81,7 +81,7 @@ class ExampleOrder:
         return self.at(self.positions(step))
 
     def positions(self, step: int) -> range:
-        """Those of a step's examples, in the epochs laid end to end."""
+        """The positions of a step's examples in the concatenated epochs."""
         return range(self._after(step - 1), min(self._after(step), self.total))
 
     def at(self, positions: Sequence[int]) -> list[int]:
@@ -95,7 +95,7 @@ class ExampleOrder:
         return self._split(np.arange(self.held_out))
 
     def _shuffled(self, places: NDArray[np.int64], epoch: int) -> NDArray[np.int64]:
-        """With blocks, those are shuffled, and then the examples within each window of them."""
+        """Shuffle one epoch. With blocks: shuffle them, and the examples in each window of them."""
         if not self.block:
             return permute(places, self.per_epoch, self.seed, _EPOCH, epoch)
         width = self.block * WINDOW_BLOCKS
@@ -112,7 +112,7 @@ class ExampleOrder:
     def _split(self, places: NDArray[np.int64]) -> list[int]:
         """The held-out examples are the first of one fixed shuffle, and the rest are trained on.
 
-        With blocks, they are evenly spaced instead, so that neighbours stay neighbours.
+        With blocks, they are evenly spaced instead, so that neighbors stay neighbors.
         """
         stride = self.size // max(self.held_out, 1)
         if self.block and stride > 1:

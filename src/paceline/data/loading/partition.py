@@ -1,4 +1,4 @@
-"""Deal a step's examples to ranks and micro-batches, so that all ranks finish together."""
+"""Assign a step's examples to ranks and micro-batches, so that all ranks finish together."""
 
 import heapq
 from collections.abc import Sequence
@@ -16,14 +16,13 @@ def partition(
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `costs` and `sizes`.
 
-    Every rank gets the same number of micro-batches, since ranks that share collectives would
-    hang otherwise; some may be empty. Only an example that is over the budget by itself makes a
-    micro-batch that is. Each rank's dearest micro-batch comes first, so that they line up.
-    With `speeds`, the assignments are in proportion to those.
+    Every rank gets the same number of micro-batches, since collectives would hang otherwise; some
+    may be empty. A micro-batch exceeds the budget only if a single example does. Each rank's
+    costliest micro-batch comes first, so that they line up. With `speeds`, each rank's work is in
+    proportion to its speed.
     """
-    assignments = _balance(
-        sorted(range(len(costs)), key=lambda i: -costs[i]), costs, speeds or [1.0] * ranks
-    )
+    by_cost = sorted(range(len(costs)), key=lambda i: -costs[i])
+    assignments = _balance(by_cost, costs, speeds or [1.0] * ranks)
     count = max(len(_pack(assignment, sizes, token_budget, 1)) for assignment in assignments)
     partitioned = []
     for assignment in assignments:
@@ -36,7 +35,7 @@ def partition(
 
 
 def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How many of so many equal examples `partition` gives each rank."""
+    """How many examples `partition` gives each rank, if they all cost the same."""
     assignments: NDArray[np.float64] = np.floor(examples * speeds / speeds.sum())
     more = np.arange(1, np.ceil(speeds.max() / speeds.min()) + 1)[:, None]
     soonest = np.argsort((assignments + more) / speeds, None)[: examples - int(assignments.sum())]
@@ -47,7 +46,7 @@ def shares_for(examples: int, speeds: NDArray[np.float64]) -> NDArray[np.float64
 
 
 def _balance(
-    dearest_first: list[int], costs: Sequence[float], speeds: Sequence[float]
+    costliest_first: list[int], costs: Sequence[float], speeds: Sequence[float]
 ) -> list[list[int]]:
     """Give each example to the rank that would end soonest: within 4/3 of the best (Graham, 1969).
 
@@ -56,7 +55,7 @@ def _balance(
     assignments: list[list[int]] = [[] for _ in speeds]
     mean = sum(costs) / max(len(costs), 1)
     ends = sorted((mean / speed, rank) for rank, speed in enumerate(speeds))
-    for index in dearest_first:
+    for index in costliest_first:
         end, rank = ends[0]
         assignments[rank].append(index)
         heapq.heapreplace(ends, (end + costs[index] / speeds[rank], rank))

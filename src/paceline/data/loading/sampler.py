@@ -1,4 +1,4 @@
-"""Which examples each step takes, from where a run has got to."""
+"""Choose each step's examples, starting from a run's position in its data."""
 
 import dataclasses
 import itertools
@@ -20,9 +20,9 @@ class DataPosition(BaseModel, frozen=True):
     step: int = 0
     examples: int = 0
     tokens: float = 0
-    """As the budget counts them."""
+    """The tokens so far, as `training.tokens` counts them."""
     cursors: dict[str, int] = {}
-    """The examples that have been taken of each source, by its `key`."""
+    """The number of examples taken from each source, by its `key`."""
 
 
 class BatchSampler:
@@ -31,10 +31,10 @@ class BatchSampler:
     def __init__(
         self, sources: Sequence[Source], blend: Blend, training: TrainingSettings, at: DataPosition
     ) -> None:
-        """Each source goes on from its cursor `at`. A mixture's new source starts at 0."""
+        """Each source resumes from its cursor in `at`. A mixture's new source starts at 0."""
         self._sources, self.blend, self._training = sources, blend, training
         self._spent = (at.step, at.tokens) if at.tokens else (0, 0.0)
-        """A step, and the tokens of the budget until then."""
+        """(step, tokens counted against the budget up to that step)."""
         self.order = dataclasses.replace(
             sources[0].order,
             size=sum(each.order.size for each in sources),
@@ -44,7 +44,7 @@ class BatchSampler:
             steps_done=at.step,
             examples_done=at.examples,
         )
-        """It sets the run's length. A step's examples come from each source's own order."""
+        """The order that sets the run's length. Examples come from each source's own order."""
         self.steps, self.batch_size = self.order.steps, self.order.batch_size
         unknown = 0 if sources[0].name else at.examples
         blended = zip(sources, blend.taken(at.step, self.batch_size), strict=True)
@@ -55,13 +55,11 @@ class BatchSampler:
         return BatchSampler(self._sources, self.blend, self._training, at)
 
     def examples_at_fork(self, parent: DataPosition) -> int:
-        """The examples that a fork counts as done. Other data than the parent's starts anew."""
+        """The examples that a fork counts as done. Data other than the parent's starts at 0."""
         name, key = self._sources[0].name, self._sources[0].key
-        return (
-            parent.examples
-            if name or parent.cursors.keys() <= {key}
-            else parent.cursors.get(key, 0)
-        )
+        if name or parent.cursors.keys() <= {key}:
+            return parent.examples
+        return parent.cursors.get(key, 0)
 
     def position_after(self, step: int) -> DataPosition:
         tokens = self._spent[1] + sum(
@@ -102,7 +100,7 @@ class BatchSampler:
         return min(last, training.steps or last)
 
     def _stages(self) -> Iterator[tuple[int, int, float]]:
-        """Spans of the steps to come, and the tokens of one by each source's mean example."""
+        """(first step, stop, mean tokens per step) for each coming period of constant weights."""
         blend, start = self.blend, self._spent[0] + 1
         means = [each.corpus.tokens / len(each.corpus) for each in self._sources]
         later = [each for each in blend.firsts if each > start]
@@ -112,7 +110,7 @@ class BatchSampler:
             yield first, stop, blend.batch_size * mean
 
     def _spans(self, step: int) -> list[tuple[Source, range]]:
-        """The step's positions in each source's epochs, laid end to end."""
+        """The step's positions in each source's concatenated epochs."""
         starts, stops = (self.blend.taken(step, n) for n in (0, len(self.order.positions(step))))
         spans = zip(self._sources, self._shifts, starts, stops, strict=True)
         return [(each, range(shift + start, shift + stop)) for each, shift, start, stop in spans]

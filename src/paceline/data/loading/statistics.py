@@ -17,11 +17,8 @@ def describe(data: DataLoader, settings: RunSettings) -> Examples:
     """What the examples are like, judged by a sample."""
     if settings.training.is_rl:
         return _groups(data, settings, 1)
-    train, most, is_mixture = (
-        data.datasets.train,
-        data.datasets.seq_len,
-        bool(settings.data.mixture),
-    )
+    train, most = data.datasets.train, data.datasets.seq_len
+    is_mixture = bool(settings.data.mixture)
     some = sample(data, _SAMPLE_SIZE)
     lengths, share = [each.lengths for each in some], train.targets / train.tokens
     if are_pairs := settings.training.rows == "pairs":
@@ -36,7 +33,7 @@ def describe(data: DataLoader, settings: RunSettings) -> Examples:
 
 
 def descriptions(data: DataLoader, settings: RunSettings) -> Iterator[Examples]:
-    """The best first. An RL group shares its prompt, unless memory has it cut into parts."""
+    """Ways to batch, best first. An RL group shares its prompt, unless memory splits it up."""
     together, budget = settings.examples_per_row, settings.training.micro_batch_tokens or math.inf
     while together > 1:
         if (examples := _groups(data, settings, together)).longest <= budget:
@@ -46,7 +43,7 @@ def descriptions(data: DataLoader, settings: RunSettings) -> Iterator[Examples]:
 
 
 def sample(data: DataLoader, size: int) -> list[Example]:
-    """Examples from all over a small source. Of a large one, those that step 1 would fetch."""
+    """Sample from all over a small source, and from a large one what step 1 would fetch."""
     indices: list[int] = []
     counts = share_out(size, data.sampler.blend.weights_at(1))
     for each, count in zip(data.datasets.sources, counts, strict=True):

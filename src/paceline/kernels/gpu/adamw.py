@@ -74,7 +74,7 @@ def _table(lists: Sequence[list[Tensor]], block: int, *more: Any) -> tuple[Tenso
 def _find(
     table: tl.tensor, TENSORS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its tensor's column, its first element, the elements left, and whether it is a full block."""
+    """Return this program's column, first element, elements left, and if its block is full."""
     program = tl.program_id(0)
     column = table + tl.sum((tl.load(table + tl.arange(0, TENSORS)) <= program).to(tl.int32)) - 1
     start = (program - tl.load(column)) * BLOCK
@@ -83,7 +83,7 @@ def _find(
 
 
 @triton.jit
-def _places(
+def _pointers(
     address: tl.tensor,
     like: tl.tensor,
     start: tl.tensor,
@@ -103,11 +103,11 @@ def _squares(
 ) -> None:
     column, start, left, is_full = _find(table, TENSORS, BLOCK)
     if is_full:
-        x = tl.load(_places(column + 3 * TENSORS, like, start, True, BLOCK)).to(tl.float32)
+        x = tl.load(_pointers(column + 3 * TENSORS, like, start, True, BLOCK)).to(tl.float32)
         total = tl.sum(x * x)
     else:
-        places = _places(column + 3 * TENSORS, like, start, False, BLOCK)
-        some = tl.load(places, tl.arange(0, BLOCK) < left, 0).to(tl.float32)
+        pointers = _pointers(column + 3 * TENSORS, like, start, False, BLOCK)
+        some = tl.load(pointers, tl.arange(0, BLOCK) < left, 0).to(tl.float32)
         total = tl.sum(some * some)
     tl.store(sums + tl.program_id(0), total)
 
@@ -136,15 +136,15 @@ def _update(
     if is_full:
         _update_block(column, start, None, types, copy, rates, CLEARS, TENSORS, BLOCK)
     else:
-        inside = tl.arange(0, BLOCK) < left
-        _update_block(column, start, inside, types, copy, rates, CLEARS, TENSORS, BLOCK)
+        mask = tl.arange(0, BLOCK) < left
+        _update_block(column, start, mask, types, copy, rates, CLEARS, TENSORS, BLOCK)
 
 
 @triton.jit
 def _update_block(
     column: tl.tensor,
     start: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
     types: tl.tuple,
     copy: tl.tensor,
     rates: tl.tuple,
@@ -153,16 +153,16 @@ def _update_block(
     BLOCK: tl.constexpr,
 ) -> None:
     divisor, step_size, root_correction, rate1, rate2, eps = rates
-    is_full: tl.constexpr = inside is None
-    gradients = _places(column + 4 * TENSORS, types[1], start, is_full, BLOCK)
+    is_full: tl.constexpr = mask is None
+    gradients = _pointers(column + 4 * TENSORS, types[1], start, is_full, BLOCK)
     if tl.abs(divisor) < float("inf"):
-        weights = _places(column + 3 * TENSORS, types[0], start, is_full, BLOCK)
-        firsts = _places(column + 5 * TENSORS, types[2], start, is_full, BLOCK)
-        seconds = _places(column + 6 * TENSORS, types[2], start, is_full, BLOCK)
-        gradient = tl.load(gradients, inside).to(tl.float32) / divisor
-        first = tl.load(firsts, inside).to(tl.float32)
-        second = tl.load(seconds, inside).to(tl.float32)
-        weight = tl.load(weights, inside).to(tl.float32)
+        weights = _pointers(column + 3 * TENSORS, types[0], start, is_full, BLOCK)
+        firsts = _pointers(column + 5 * TENSORS, types[2], start, is_full, BLOCK)
+        seconds = _pointers(column + 6 * TENSORS, types[2], start, is_full, BLOCK)
+        gradient = tl.load(gradients, mask).to(tl.float32) / divisor
+        first = tl.load(firsts, mask).to(tl.float32)
+        second = tl.load(seconds, mask).to(tl.float32)
+        weight = tl.load(weights, mask).to(tl.float32)
         first += rate1 * (gradient - first)
         second += rate2 * (gradient * gradient - second)
         weight *= tl.load(column + 8 * TENSORS).to(tl.int32).to(tl.float32, bitcast=True)
@@ -170,26 +170,26 @@ def _update_block(
 
         seed = (tl.load(column + 9 * TENSORS) + start).to(tl.uint32)
         noise = _hashed(seed + tl.arange(0, BLOCK).to(tl.uint32))
-        _store(weights, weight, noise, inside)
-        _store(firsts, first, noise >> 16, inside)
-        _store(seconds, second, _hashed(noise), inside)
+        _store(weights, weight, noise, mask)
+        _store(firsts, first, noise >> 16, mask)
+        _store(seconds, second, _hashed(noise), mask)
         if copy is not None:
             bits = weight.to(tl.uint32, bitcast=True)
             to_nearest_even = 0x7FFF + ((bits >> 16) & 1)
-            copies = _places(column + 7 * TENSORS, copy, start, is_full, BLOCK)
-            _store(copies, weight, to_nearest_even, inside)
+            copies = _pointers(column + 7 * TENSORS, copy, start, is_full, BLOCK)
+            _store(copies, weight, to_nearest_even, mask)
     if CLEARS:
-        tl.store(gradients, tl.zeros((BLOCK,), tl.float32), inside)
+        tl.store(gradients, tl.zeros((BLOCK,), tl.float32), mask)
 
 
 @triton.jit
-def _store(places: tl.tensor, values: tl.tensor, noise: tl.tensor, inside: tl.tensor) -> None:
+def _store(pointers: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> None:
     """bf16 is the upper half of an fp32, into which the noise's lower 16 bits may carry."""
-    if places.dtype.element_ty == tl.bfloat16:
+    if pointers.dtype.element_ty == tl.bfloat16:
         bits = (values.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16
-        tl.store(places, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), inside)
+        tl.store(pointers, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
     else:
-        tl.store(places, values, inside)
+        tl.store(pointers, values, mask)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Round a matrix to float8: one pass for the largest values, and one that writes both layouts."""
+"""Cast a matrix to float8: one pass for the amax, and one that writes both layouts."""
 
 import torch
 import triton
@@ -46,14 +46,14 @@ def _tile(
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = (row[:, None] < real_rows) & (column[None, :] < real_width)
-    values = tl.load(x + row[:, None] * stride + column[None, :], inside, 0)
+    mask = (row[:, None] < real_rows) & (column[None, :] < real_width)
+    values = tl.load(x + row[:, None] * stride + column[None, :], mask, 0)
     return values.to(tl.float32), row, column
 
 
 @triton.jit
 def _magnitude(values: tl.tensor) -> tl.tensor:
-    """As bits. These are in the order of the floats, with infinity and NaN at the top."""
+    """|x| as int32 bits, which sort like the floats, with infinity and NaN at the top."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -103,19 +103,19 @@ def _round(
 ) -> None:
     values, row, column = _tile(x, stride, real_rows, real_width, width, HEIGHT, BLOCK)
     row, column = row[:, None], column[None, :]
-    inside = (row < rows) & (column < width)
+    mask = (row < rows) & (column < width)
     # A tile has fewer than 2**15 values, so one sum serves for both counts.
     faults, layouts = tl.zeros((HEIGHT, BLOCK), tl.int32), 0
     if plain is not None:
         line = row if BY_ROW else tl.zeros((1, 1), tl.int32)
         factor = _factor(largest, plain_scale, line, rows, tl.min(column, 1)[:, None], top)
-        faults += _write(plain + row * width + column, values, factor, inside)
+        faults += _write(plain + row * width + column, values, factor, mask)
         layouts += 1
     if transposed is not None:
         line = column if BY_ROW else tl.zeros((1, 1), tl.int32)
         largest += rows * BY_ROW
         factor = _factor(largest, transposed_scale, line, width, tl.min(row, 0)[:, None], top)
-        faults += _write(transposed + column * rows + row, values, factor, inside)
+        faults += _write(transposed + column * rows + row, values, factor, mask)
         layouts += 1
     both = tl.sum(faults)
     if tl.program_id(0) == 0:
@@ -128,12 +128,7 @@ def _round(
 
 @triton.jit
 def _factor(
-    largest: tl.tensor,
-    scales: tl.tensor,
-    line: tl.tensor,
-    lines: int,
-    start: tl.tensor,
-    top: int,
+    largest: tl.tensor, scales: tl.tensor, line: tl.tensor, lines: int, start: tl.tensor, top: int
 ) -> tl.tensor:
     """1 / scale for each of these lines, or 0 if not finite. A tile at their start stores it."""
     bits = tl.load(largest + line, line < lines, 0)
@@ -145,11 +140,11 @@ def _factor(
 
 
 @triton.jit
-def _write(places: tl.tensor, values: tl.tensor, factor: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Gives 1 for a value that became 0, and 2**16 for one that is not finite."""
+def _write(pointers: tl.tensor, values: tl.tensor, factor: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Cast and store. Return 1 for a value that underflowed, and 2**16 if it is not finite."""
     is_finite = _magnitude(values) < 0x7F800000
     scaled = tl.where(is_finite, values, 0) * factor
-    rounded = scaled.to(places.dtype.element_ty)
-    tl.store(places, rounded, inside)
+    rounded = scaled.to(pointers.dtype.element_ty)
+    tl.store(pointers, rounded, mask)
     is_lost = ((rounded.to(tl.uint8, bitcast=True) & 0x7F) == 0) & (scaled != 0)
     return tl.where(is_finite, is_lost.to(tl.int32), 1 << 16)

@@ -33,7 +33,7 @@ def glu_backward(
 
 
 @triton.jit
-def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _offsets(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     return row, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -41,13 +41,13 @@ def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 @triton.jit
 def _activated(x: tl.tensor, IS_GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its slope. Both kinds are `x * sigmoid(u)`, as 1 + tanh is a sigmoid."""
+    """The activation and its derivative. Both are `x * sigmoid(u)`, as 1 + tanh is a sigmoid."""
     u, steepness = x, 1.0
     if IS_GELU:
         root: tl.constexpr = 1.5957691216057308  # of 8 / pi
         u, steepness = root * x * (1 + 0.044715 * x * x), root * (1 + 3 * 0.044715 * x * x)
-    share = tl.sigmoid(u)
-    return x * share, share + x * share * (1 - share) * steepness
+    sigmoid = tl.sigmoid(u)
+    return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * steepness
 
 
 @triton.jit
@@ -61,12 +61,12 @@ def _forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = _place(WIDTH, BLOCK)
-    inside = column < WIDTH
-    x = tl.load(gate + row * gate_stride + column, inside, 0).to(tl.float32)
-    other = tl.load(up + row * up_stride + column, inside, 0).to(tl.float32)
+    row, column = _offsets(WIDTH, BLOCK)
+    mask = column < WIDTH
+    x = tl.load(gate + row * gate_stride + column, mask, 0).to(tl.float32)
+    other = tl.load(up + row * up_stride + column, mask, 0).to(tl.float32)
     activated, _ = _activated(x, IS_GELU)
-    tl.store(product + row * WIDTH + column, activated * other, inside)
+    tl.store(product + row * WIDTH + column, activated * other, mask)
 
 
 @triton.jit
@@ -85,13 +85,13 @@ def _backward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = _place(WIDTH, BLOCK)
-    inside = column < WIDTH
-    given = tl.load(grad + row * grad_stride + column, inside, 0).to(tl.float32)
-    x = tl.load(gate + row * gate_stride + column, inside, 0).to(tl.float32)
-    other = tl.load(up + row * up_stride + column, inside, 0).to(tl.float32)
-    activated, slope = _activated(x, IS_GELU)
-    tl.store(gate_grad + row * stride + column, given * other * slope, inside)
-    tl.store(up_grad + row * stride + column, given * activated, inside)
+    row, column = _offsets(WIDTH, BLOCK)
+    mask = column < WIDTH
+    upstream = tl.load(grad + row * grad_stride + column, mask, 0).to(tl.float32)
+    x = tl.load(gate + row * gate_stride + column, mask, 0).to(tl.float32)
+    other = tl.load(up + row * up_stride + column, mask, 0).to(tl.float32)
+    activated, derivative = _activated(x, IS_GELU)
+    tl.store(gate_grad + row * stride + column, upstream * other * derivative, mask)
+    tl.store(up_grad + row * stride + column, upstream * activated, mask)
     if product is not None:
-        tl.store(product + row * WIDTH + column, activated * other, inside)
+        tl.store(product + row * WIDTH + column, activated * other, mask)

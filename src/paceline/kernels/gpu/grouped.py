@@ -1,4 +1,4 @@
-"""Grouped matmuls that find the groups' sizes on the device. A program makes one tile.
+"""Grouped GEMMs that read the group sizes on the device. Each program computes one tile.
 
 The strides are not annotated as `int`, which would keep Triton from building for those that are 1.
 """

@@ -1,11 +1,11 @@
-"""What the kernels' launches have in common."""
+"""Helpers for launching Triton kernels."""
 
 import torch
 from torch import Tensor
 
 
 def dense_rows(x: Tensor) -> Tensor:
-    """A kernel takes any strides but the last."""
+    """Make the last dimension contiguous. The kernels accept any other strides."""
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -14,5 +14,5 @@ def parts(size: int, each: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
+    """The smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

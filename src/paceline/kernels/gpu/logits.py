@@ -43,7 +43,7 @@ def logit_gradient(
 def score_in_place(
     logits: Tensor, ids: Tensor, temperature: float, soft_cap: float
 ) -> list[Tensor]:
-    """Its programs are large, so that the few rows in hand may stay in the L2 cache."""
+    """Its programs are large, so that the few rows in flight may stay in the L2 cache."""
     (rows, width), log_probs = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
     block = min(power_of_two(width), _ROW_BLOCK)
     _score[(rows,)](
@@ -55,12 +55,12 @@ def score_in_place(
 
 @triton.jit
 def _shaped(logits: tl.tensor, scale: float, soft_cap: float) -> tuple[tl.tensor, tl.tensor]:
-    """The logits as the softmax takes them, and the slope of that."""
-    x, slope = logits.to(tl.float32), scale
+    """The scaled and soft-capped logits, and the derivative of that transform."""
+    x, deriv = logits.to(tl.float32), scale
     if soft_cap is not None:
         tanh = 2 * tl.sigmoid(x * (2 / soft_cap)) - 1
-        x, slope = tanh * soft_cap, (1 - tanh * tanh) * scale
-    return x * scale, slope
+        x, deriv = tanh * soft_cap, (1 - tanh * tanh) * scale
+    return x * scale, deriv
 
 
 @triton.jit
@@ -92,12 +92,12 @@ def _read_row(
     soft_cap: float,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Its logsumexp, and its target's logit."""
+    """Return one row's logsumexp and its target's logit."""
     # A finite start keeps a block of -inf from making NaN.
     peak, total = tl.full((), -3e38, tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        x, _slope = _shaped(tl.load(logits + column, column < width, 0), scale, soft_cap)
+        x, _deriv = _shaped(tl.load(logits + column, column < width, 0), scale, soft_cap)
         x = tl.where(column < width, x, -float("inf"))
         higher = tl.maximum(peak, tl.max(x, 0))
         peak, total = higher, total * tl.exp(peak - higher) + tl.exp(x - higher)
@@ -124,9 +124,9 @@ def _score(
     tl.debug_barrier()  # every thread has read the target's logit before one writes over it
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        x, slope = _shaped(tl.load(logits + column, column < width, 0), scale, soft_cap)
+        x, deriv = _shaped(tl.load(logits + column, column < width, 0), scale, soft_cap)
         grad = tl.where(column == target, 1.0, 0.0) - tl.exp(x - logsumexp)
-        tl.store(logits + column, grad * slope, column < width)
+        tl.store(logits + column, grad * deriv, column < width)
 
 
 @triton.jit
@@ -146,8 +146,8 @@ def _gradient(
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    x, slope = _shaped(tl.load(logits + row * stride + column, column < width, 0), scale, soft_cap)
+    x, deriv = _shaped(tl.load(logits + row * stride + column, column < width, 0), scale, soft_cap)
     of_total, of_picked = tl.load(total_grad + row), tl.load(picked_grad + row)
     grad = of_total * tl.exp(x - tl.load(logsumexp + row))
     grad += tl.where(column == tl.load(ids + row), of_picked, 0)
-    tl.store(into + row * width + column, grad * slope, column < width)
+    tl.store(into + row * width + column, grad * deriv, column < width)

@@ -82,18 +82,18 @@ def _forward(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+    mask, offsets = (row < rows) & (column < WIDTH), row * WIDTH + column
     start = row // HEADS * token_stride + row % HEADS * head_stride
-    values = tl.load(x + start + column, inside, 0)
+    values = tl.load(x + start + column, mask, 0)
     if residual is not None:
-        more = tl.load(residual + place, inside, 0)
+        more = tl.load(residual + offsets, mask, 0)
         values = (values.to(tl.float32) + more.to(tl.float32)).to(values.dtype)
-        tl.store(total + place, values, inside)
+        tl.store(total + offsets, values, mask)
     gain = tl.load(weight + column, column < WIDTH, 0).to(values.dtype).to(tl.float32)
     exact = values.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / WIDTH + tl.cast(eps, tl.float32))
     tl.store(inverse_rms + row, inverse, row < rows)
-    tl.store(y + place, exact * inverse * gain, inside)
+    tl.store(y + offsets, exact * inverse * gain, mask)
 
 
 @triton.jit
@@ -119,19 +119,19 @@ def _backward(
     top = program * HEIGHT
     while top < rows:
         row = top + tl.arange(0, HEIGHT)[:, None]
-        inside, place = (row < rows) & (column < WIDTH), row * WIDTH + column
+        mask, offsets = (row < rows) & (column < WIDTH), row * WIDTH + column
         start = row // HEADS * token_stride + row % HEADS * head_stride
         inverse = tl.load(inverse_rms + row, row < rows, 0)
-        normed = tl.load(x + start + column, inside, 0).to(tl.float32) * inverse
-        given = tl.load(grad + place, inside, 0).to(tl.float32)
+        normed = tl.load(x + start + column, mask, 0).to(tl.float32) * inverse
+        upstream = tl.load(grad + offsets, mask, 0).to(tl.float32)
         if total_grad is not None:
-            more = tl.load(total_grad + place, inside, 0)
-        weight_grad += given * normed
-        scaled = given * gain.to(tl.float32)
+            more = tl.load(total_grad + offsets, mask, 0)
+        weight_grad += upstream * normed
+        scaled = upstream * gain.to(tl.float32)
         result = (scaled - normed * (tl.sum(scaled * normed, 1)[:, None] / WIDTH)) * inverse
         if total_grad is not None:
             result += more.to(tl.float32)
-        tl.store(x_grad + place, result, inside)
+        tl.store(x_grad + offsets, result, mask)
         top += tl.num_programs(0) * HEIGHT
     if sums is not None:
         tl.store(sums + program * WIDTH + column, tl.sum(weight_grad, 0)[None, :], column < WIDTH)

@@ -1,7 +1,7 @@
 """Decoding from a paged cache.
 
-A program takes one part of one sequence, for all queries of one KV head, with an online softmax.
-A small batch is cut into more parts, to fill the GPU, and their results are merged by their totals
+Each program handles one split of one sequence, for all queries of one KV head, with an online
+softmax. A small batch gets more splits, to fill the GPU, and they are merged by their logsumexps
 (Flash-Decoding, by Dao and others, 2023).
 """
 
@@ -21,11 +21,11 @@ def decode(
 ) -> list[Tensor]:
     (rows, heads, width), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
     count = min(parts(4 * backend_of(q.device).processors, rows * kv_heads), _MOST_PARTS)
-    mixed = q.new_empty(count, rows, heads, width, dtype=torch.float32)
-    log_totals = q.new_empty(count, rows, heads, dtype=torch.float32)
+    out = q.new_empty(count, rows, heads, width, dtype=torch.float32)
+    lse = q.new_empty(count, rows, heads, dtype=torch.float32)
     block = max(power_of_two(width), _LEAST_FOR_DOT)
     _decode[(rows, kv_heads, count)](
-        *(q.contiguous(), cache, pages, firsts, lengths, mixed, log_totals, window),
+        *(q.contiguous(), cache, pages, firsts, lengths, out, lse, window),
         SCALE=width**-0.5,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
@@ -36,7 +36,7 @@ def decode(
         TOKENS=min(max(_TILE_BYTES // (block * q.element_size()), _LEAST_FOR_DOT), 64),
         num_warps=4,
     )
-    merged = mixed[0] if count == 1 else (mixed * log_totals.softmax(0).unsqueeze(3)).sum(0)
+    merged = out[0] if count == 1 else (out * lse.softmax(0).unsqueeze(3)).sum(0)
     return [merged.to(q.dtype)]
 
 
@@ -47,8 +47,8 @@ def _decode(
     pages: tl.tensor,
     firsts: tl.tensor,
     lengths: tl.tensor,
-    mixed: tl.tensor,
-    log_totals: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
     window: int,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -76,8 +76,8 @@ def _decode(
         token = first + tl.arange(0, TOKENS)
         slot = tl.load(own_pages + token // PAGE, token < stop, 0) * PAGE + token % PAGE
         place = cache + (slot[:, None] * 2 * KV_HEADS + kv_head) * WIDTH + channel
-        inside = (token[:, None] < stop) & (channel < WIDTH)
-        keys, values = tl.load(place, inside, 0.0), tl.load(place + KV_HEADS * WIDTH, inside, 0.0)
+        mask = (token[:, None] < stop) & (channel < WIDTH)
+        keys, values = tl.load(place, mask, 0.0), tl.load(place + KV_HEADS * WIDTH, mask, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         scores = tl.where(token[None, :] < stop, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -90,5 +90,5 @@ def _decode(
     # A part past the sequence's end has a total of 0, and so counts for nothing.
     head += part * tl.num_programs(0).to(tl.int64) * KV_HEADS * GROUP
     total = tl.maximum(total, 1e-30)
-    tl.store(mixed + head[:, None] * WIDTH + channel, result / total[:, None], is_query)
-    tl.store(log_totals + head, top + tl.log(total), member < GROUP)
+    tl.store(out + head[:, None] * WIDTH + channel, result / total[:, None], is_query)
+    tl.store(lse + head, top + tl.log(total), member < GROUP)

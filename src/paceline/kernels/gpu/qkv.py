@@ -113,17 +113,17 @@ def _angles(
 
 
 @triton.jit
-def _load(rows: tl.tensor, pairs: Pairs, inside: tl.tensor) -> tuple[tl.tensor, ...]:
-    first, second = tl.load(rows + pairs[0], inside, 0), tl.load(rows + pairs[1], inside, 0)
+def _load(rows: tl.tensor, pairs: Pairs, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+    first, second = tl.load(rows + pairs[0], mask, 0), tl.load(rows + pairs[1], mask, 0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
 def _store(
-    rows: tl.tensor, pairs: Pairs, first: tl.tensor, second: tl.tensor, inside: tl.tensor
+    rows: tl.tensor, pairs: Pairs, first: tl.tensor, second: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(rows + pairs[0], first, inside)
-    tl.store(rows + pairs[1], second, inside)
+    tl.store(rows + pairs[0], first, mask)
+    tl.store(rows + pairs[1], second, mask)
 
 
 @triton.jit
@@ -195,14 +195,14 @@ def _forward_heads(
 ) -> None:
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside = (head < HEADS) & pairs[2]
-        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, inside)
+        mask = (head < HEADS) & pairs[2]
+        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, mask)
         if weight is not None:
             gain1, gain2 = _gains(weight, x, pairs)
             inverse = _inverse_rms(first, second, eps, PAIRS)
             first, second = first * inverse * gain1, second * inverse * gain2
         first, second = first * cos - second * sin, second * cos + first * sin
-        _store(y + head * 2 * PAIRS, pairs, first, second, inside)
+        _store(y + head * 2 * PAIRS, pairs, first, second, mask)
 
 
 @triton.jit
@@ -217,9 +217,9 @@ def _copy_heads(
 ) -> None:
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside = (head < HEADS) & pairs[2]
-        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, inside)
-        _store(y + head * 2 * PAIRS, pairs, first, second, inside)
+        mask = (head < HEADS) & pairs[2]
+        first, second = _load(x + head.to(tl.int64) * head_stride, pairs, mask)
+        _store(y + head * 2 * PAIRS, pairs, first, second, mask)
 
 
 @triton.jit
@@ -295,14 +295,14 @@ def _backward_heads(
     PAIRS: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Gives the two sums, with these heads' part of the gradient of the weight's halves added."""
+    """Return the two running sums of the norm weight's gradient, with these heads added."""
     for top in range(0, HEADS, HEIGHT):
         head = top + tl.arange(0, HEIGHT)[:, None]
-        inside = (head < HEADS) & pairs[2]
-        given1, given2 = _load(grad + head.to(tl.int64) * grad_stride, pairs, inside)
-        first, second = given1 * cos + given2 * sin, given2 * cos - given1 * sin
+        mask = (head < HEADS) & pairs[2]
+        grad1, grad2 = _load(grad + head.to(tl.int64) * grad_stride, pairs, mask)
+        first, second = grad1 * cos + grad2 * sin, grad2 * cos - grad1 * sin
         if weight is not None:
-            x1, x2 = _load(x + start + head.to(tl.int64) * head_stride, pairs, inside)
+            x1, x2 = _load(x + start + head.to(tl.int64) * head_stride, pairs, mask)
             inverse = tl.where(head < HEADS, _inverse_rms(x1, x2, eps, PAIRS), 0)
             x1, x2 = x1 * inverse, x2 * inverse
             sum1, sum2 = sum1 + first * x1, sum2 + second * x2
@@ -310,5 +310,5 @@ def _backward_heads(
             first, second = first * gain1, second * gain2
             along = tl.sum(first * x1 + second * x2, 1)[:, None] / (2 * PAIRS)
             first, second = (first - x1 * along) * inverse, (second - x2 * along) * inverse
-        _store(merged + head * 2 * PAIRS, pairs, first, second, inside)
+        _store(merged + head * 2 * PAIRS, pairs, first, second, mask)
     return sum1, sum2

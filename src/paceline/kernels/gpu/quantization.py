@@ -40,10 +40,10 @@ def _dequantize(
     programs = tl.cdiv(blocks, HEIGHT)
     row = (tl.program_id(0) // programs).to(tl.int64)
     block = tl.program_id(0) % programs * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    inside = block < blocks
-    code = tl.load(codes + row * code_stride + block * BYTES + tl.arange(0, BYTES), inside, 0)
+    mask = block < blocks
+    code = tl.load(codes + row * code_stride + block * BYTES + tl.arange(0, BYTES), mask, 0)
     if BYTES < BLOCK:
         code = tl.interleave(code & 15, code >> 4)
-    scale = tl.load(scales + row * scale_stride + block, inside, 0).to(tl.float32)
-    places = values + (row * blocks + block) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(places, tl.load(levels + code.to(tl.int32)) * scale, inside)
+    scale = tl.load(scales + row * scale_stride + block, mask, 0).to(tl.float32)
+    pointers = values + (row * blocks + block) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(pointers, tl.load(levels + code.to(tl.int32)) * scale, mask)

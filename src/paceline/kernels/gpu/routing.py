@@ -72,12 +72,12 @@ def _spread(
         row, dot = tl.load(places + token * TOP_K + choice), tl.zeros((BLOCK,), tl.float32)
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            inside = column < WIDTH
-            values = tl.load(x + token * WIDTH + column, inside, 0).to(tl.float32)
+            mask = column < WIDTH
+            values = tl.load(x + token * WIDTH + column, mask, 0).to(tl.float32)
             if results is not None:
-                dot += values * tl.load(results + row * WIDTH + column, inside, 0).to(tl.float32)
+                dot += values * tl.load(results + row * WIDTH + column, mask, 0).to(tl.float32)
             if shares is not None:
                 values *= tl.load(shares + token * TOP_K + choice)
-            tl.store(into + row * WIDTH + column, values, inside)
+            tl.store(into + row * WIDTH + column, values, mask)
         if results is not None:
             tl.store(dots + token * TOP_K + choice, tl.sum(dot))

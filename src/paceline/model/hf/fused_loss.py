@@ -1,4 +1,4 @@
-"""Stand the fused loss in for the output layer of a model from transformers."""
+"""Replace the LM head and loss of a transformers model with the fused linear cross-entropy."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -21,9 +21,9 @@ _PROBE_TOKENS = 4
 
 
 def fuse_loss(model: M) -> M:
-    """Have a causal model from transformers take its loss without ever holding its logits.
+    """Patch a transformers causal LM to compute its loss without materializing the logits.
 
-    Given `labels`, it then returns the same loss, and no logits. Without, it is as it was.
+    With `labels`, it then returns the same loss and no logits. Without them, it is unchanged.
     """
     inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     if getattr(inner.forward, "has_fused_loss", False):
@@ -33,12 +33,12 @@ def fuse_loss(model: M) -> M:
     names = list(inspect.signature(plain).parameters)
 
     @wraps(type(inner).forward)
-    def forward(self: Any, *given: Any, **named: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = own or MethodType(type(self).forward, self)
-        positional = dict(zip(names, given, strict=False))
-        if (positional | named).get("labels") is None:
-            return call(*given, **named)
-        return _with_fused_loss(self, call, shaping, positional | named)
+        positional = dict(zip(names, args, strict=False))
+        if (positional | kwargs).get("labels") is None:
+            return call(*args, **kwargs)
+        return _with_fused_loss(self, call, shaping, positional | kwargs)
 
     forward.has_fused_loss = True  # type: ignore[attr-defined]
     inner.forward = MethodType(forward, inner)
@@ -46,15 +46,18 @@ def fuse_loss(model: M) -> M:
 
 
 def _with_fused_loss(
-    model: Any, forward: Callable[..., Any], shaping: Shaping, named: dict[str, Any]
+    model: Any, forward: Callable[..., Any], shaping: Shaping, kwargs: dict[str, Any]
 ) -> Any:
-    labels, targets = named.pop("labels"), named.pop("shift_labels", None)
-    ignored = named.pop("ignore_index", IGNORED)
+    labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
+    ignored = kwargs.pop("ignore_index", IGNORED)
     targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
-    count, as_tuple = named.pop("num_items_in_batch", None), named.pop("return_dict", None) is False
+    count, as_tuple = (
+        kwargs.pop("num_items_in_batch", None),
+        kwargs.pop("return_dict", None) is False,
+    )
     head, losses = output_layer(model), []
 
-    def take_loss(hidden: Tensor) -> None:
+    def compute_loss(hidden: Tensor) -> None:
         loss = linear_cross_entropy(
             *(hidden, head.weight, targets.to(hidden.device)),
             bias=head.bias,
@@ -64,8 +67,8 @@ def _with_fused_loss(
         )
         losses.append(loss if count is None else loss / torch.as_tensor(count).to(loss.device))
 
-    with diverted(head, take_loss):
-        output = forward(**named | {"logits_to_keep": 0} if "logits_to_keep" in named else named)
+    with diverted(head, compute_loss):
+        output = forward(**kwargs | {"logits_to_keep": 0} if "logits_to_keep" in kwargs else kwargs)
     loss = losses[0] + _router_loss(model, output)
     output = type(output)(**dict(output) | {"loss": loss, "logits": None})
     return output.to_tuple() if as_tuple else output
@@ -78,7 +81,7 @@ def _router_loss(model: Any, output: Any) -> Tensor | float:
 
 def output_layer(model: Any) -> nn.Linear:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    # A subclass, such as a quantised layer, may compute something else.
+    # A subclass, such as a quantized layer, may compute something else.
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         raise UserError(
             f"The fused loss needs a language model whose output layer is a plain nn.Linear, "
@@ -88,11 +91,11 @@ def output_layer(model: Any) -> nn.Linear:
 
 
 @contextmanager
-def diverted(head: nn.Linear, take: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """In here, the layer hands its input to `take`. If that gives no logits, they are empty."""
+def diverted(head: nn.Linear, hook: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    """Patch the LM head to call `hook` on its input. If that returns None, the logits are empty."""
 
     def forward(hidden: Tensor) -> Tensor:
-        logits = take(hidden)
+        logits = hook(hidden)
         return hidden.new_empty(len(hidden), 0, head.out_features) if logits is None else logits
 
     own = vars(head).get("forward")
@@ -106,7 +109,7 @@ def diverted(head: nn.Linear, take: Callable[[Tensor], Tensor | None]) -> Iterat
 
 @torch.no_grad()
 def find_shaping(model: Any, checks_loss: bool = False) -> Shaping:
-    """What the model does to its output layer's result, seen by putting known values there."""
+    """Find the model's logit scale and soft cap, by injecting known logits at its LM head."""
     head, name = output_layer(model), type(model).__name__
     if head.weight.is_meta:
         raise UserError(f"{name} has no weights yet. Load them, and then fuse its loss.")

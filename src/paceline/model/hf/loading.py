@@ -1,4 +1,4 @@
-"""Have transformers build a model that the decoder does not implement. No other code is run."""
+"""Build a model with transformers if it has no native family. Remote code is never run."""
 
 import copy
 import re
@@ -35,7 +35,7 @@ def _require_causal_model(name: str, config: Mapping[str, Any]) -> None:
 
 
 def build_model(source: ModelSource, seed: int | None) -> Any:
-    """Build it in fp32 on the host. With a `seed`, its weights are random."""
+    """Build the model in fp32 on the host. With a `seed`, its weights are random."""
     from transformers import AutoConfig
 
     kind, options = _auto_class(source.config), {"trust_remote_code": False, "dtype": torch.float32}
@@ -67,7 +67,7 @@ def empty_model(config: Mapping[str, Any]) -> Any:
 
 
 def stays_in_fp32(model: Any, name: str) -> bool:
-    """Whether transformers keeps this tensor so in a model of bf16, as it does a router's bias."""
+    """Whether transformers keeps this tensor in fp32 in a bf16 model, such as a router's bias."""
     patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     return any(re.search(each.replace("*", ".*"), name) for each in patterns)
 

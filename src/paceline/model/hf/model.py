@@ -1,7 +1,7 @@
 """A model on transformers' own modules, behind the same interface as Paceline's decoder.
 
-Nothing is assumed of such a model. It is tried on a few tokens, to see what it does to its logits,
-which weights it uses, and which tokens can see each other.
+Nothing is assumed about such a model. It is probed with a few tokens, to find how it scales its
+logits, which weights it uses, and which tokens attend to each other.
 """
 
 import inspect
@@ -31,18 +31,18 @@ from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
 from paceline.spec.model.params import ParamSpec
 
-_FIRST, _SECOND = 3, 5  # the lengths of the two documents that it is tried on
+_FIRST, _SECOND = 3, 5  # the lengths of the probe's two documents
 
 
-class _Rows:
+class _PaddedBatch:
     """A micro-batch as the padded rows that transformers takes. FSDP would copy a dataclass."""
 
-    def __init__(self, places: Tensor, positions: Tensor, balance: Balance | None) -> None:
-        self.places, self.positions, self.balance = places, positions, balance
+    def __init__(self, indices: Tensor, positions: Tensor, balance: Balance | None) -> None:
+        self.indices, self.positions, self.balance = indices, positions, balance
 
 
 class TransformersModel(CausalLM):
-    """It is built whole on the host, with its weights, and is always a single pipeline stage."""
+    """A transformers model. It is built whole on the host, and is always one pipeline stage."""
 
     is_loaded = True
 
@@ -62,7 +62,7 @@ class TransformersModel(CausalLM):
         moe = args.spec.moe if args.balances_experts else None
         self.routers = moe and self._find_routers(moe.top_k)
         self._fp32_modules = self._keep_in_fp32()
-        for name, tensor in self._stored().items():
+        for name, tensor in self._stored_tensors().items():
             param = ParamSpec(name, tuple(tensor.shape), "matrix")
             self.slices[f"inner.{name}"] = [TensorSlice.whole(param)]
 
@@ -93,19 +93,21 @@ class TransformersModel(CausalLM):
 
     def prepare(
         self, batch: MicroBatch, matmul: MatmulOptions, balance: Balance | None, is_static: bool
-    ) -> _Rows:
-        places, positions = lay_out(batch.lengths, not self.pads_documents)
-        return _Rows(on_device(places, self._device), on_device(positions, self._device), balance)
+    ) -> _PaddedBatch:
+        indices, positions = lay_out(batch.lengths, not self.pads_documents)
+        return _PaddedBatch(
+            on_device(indices, self._device), on_device(positions, self._device), balance
+        )
 
-    def forward(self, x: Tensor, batch: _Rows) -> Tensor:
-        places, positions = batch.places, batch.positions
-        rows = x.new_zeros(positions.numel()).index_copy_(0, places, x).view_as(positions)
+    def forward(self, x: Tensor, batch: _PaddedBatch) -> Tensor:
+        indices, positions = batch.indices, batch.positions
+        rows = x.new_zeros(positions.numel()).index_copy_(0, indices, x).view_as(positions)
         routed: list[Tensor] | None = [] if batch.balance else None
         with torch.autocast(x.device.type, self._dtype, self._dtype != torch.float32):
             hidden = self._hidden(rows, None if self.pads_documents else positions, routed)
-        hidden = hidden.flatten(0, 1).index_select(0, places)
+        hidden = hidden.flatten(0, 1).index_select(0, indices)
         if batch.balance and routed is not None:
-            logits = [each.flatten(0, -2).index_select(0, places) for each in routed]
+            logits = [each.flatten(0, -2).index_select(0, indices) for each in routed]
             hidden = batch.balance.from_logits(logits, hidden)
         return hidden.to(self._dtype)
 
@@ -114,10 +116,10 @@ class TransformersModel(CausalLM):
         return Head(head.weight, head.bias, self._shaping)
 
     def _find_routers(self, top_k: int) -> Routers:
-        """A trial shows which layers give router logits, and for how many experts."""
+        """Run a probe to find which layers return router logits, and for how many experts."""
         routed: list[Tensor] = []
         with worded(f"{self._name} fails to give its routers' logits"), torch.no_grad():
-            self._hidden(_trial_tokens(), None, routed)
+            self._hidden(_probe_tokens(), None, routed)
         if not routed:
             raise UserError(
                 f"{self._name} gives no router logits, so its experts cannot be balanced. "
@@ -128,7 +130,7 @@ class TransformersModel(CausalLM):
     def _hidden(
         self, tokens: Tensor, positions: Tensor | None = None, routed: list[Tensor] | None = None
     ) -> Tensor:
-        """The output layer's input. `routed` is given each router's logits."""
+        """Return the LM head's input, and append each router's logits to `routed`."""
         seen: list[Tensor] = []
         more: dict[str, Any] = {} if positions is None else {"position_ids": positions}
         more |= {} if routed is None else {"output_router_logits": True}
@@ -148,39 +150,39 @@ class TransformersModel(CausalLM):
             module.forward = partial(_without_autocast, module.forward)
         return exact
 
-    def _traced(self, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For the trial's tokens, the hidden states and the embeddings that they come from."""
+    def _probe(self, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run the probe tokens. Return their hidden states and their input embeddings."""
         embedded: list[Tensor] = []
         table = self.inner.get_input_embeddings()
         with table.register_forward_hook(lambda *call: embedded.append(call[2])):
-            return self._hidden(_trial_tokens(), positions)[0], embedded[0]
+            return self._hidden(_probe_tokens(), positions)[0], embedded[0]
 
     def _require_causal_and_freeze_unused(self) -> None:
-        hidden, embedded = self._traced(None)
+        hidden, embedded = self._probe(None)
         if _influence(hidden[:_FIRST], embedded)[_FIRST:].any():
             raise UserError(
                 f"In {self._name} a token sees later ones, so it is not a causal model."
             )
         leaves = (node.variable for node in graph_nodes(hidden) if hasattr(node, "variable"))
         used = {*leaves, *output_layer(self.inner).parameters()}
-        for parameter in self.inner.parameters():  # such as those that look at pictures
+        for parameter in self.inner.parameters():  # such as a vision tower's
             parameter.requires_grad_(parameter in used)
 
     def _keeps_documents_apart(self) -> bool:
-        """transformers takes positions that start again for a new document, in some models."""
+        """Whether the model masks attention between packed documents when position ids restart."""
         if "position_ids" not in inspect.signature(self.inner.forward).parameters:
             return False
         positions = torch.tensor([[*range(_FIRST), *range(_SECOND)]])
-        hidden, embedded = self._traced(positions)
+        hidden, embedded = self._probe(positions)
         with torch.no_grad():
-            alone = self._hidden(_trial_tokens()[:, _FIRST:])[0]
+            alone = self._hidden(_probe_tokens()[:, _FIRST:])[0]
         is_alike = (hidden[_FIRST:] - alone).norm() <= 1e-4 * alone.norm()
         # Seeing nothing proves nothing, unless the last token does see its own document.
         seen = _influence(hidden[-1:], embedded)[_FIRST:].all()
         return bool(is_alike and seen and not _influence(hidden[_FIRST:], embedded)[:_FIRST].any())
 
-    def _stored(self) -> dict[str, Tensor]:
-        """The tensors that its files hold. A tied weight has its first name only."""
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        """The tensors of its safetensors files. A tied weight appears under its first name only."""
         kept = self.inner.state_dict().keys()
         tensors = dict(self.inner.named_parameters())
         tensors |= {name: each for name, each in self.inner.named_buffers() if name in kept}
@@ -195,7 +197,7 @@ class TransformersModel(CausalLM):
 def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Put documents in rows as long as the longest, with padding at the end of each.
 
-    Gives each token's place in the flattened rows, and the rows of positions.
+    Returns each token's index in the flattened rows, and the position ids (rows, width).
     """
     width, starts, used = max(lengths), [], list[int]()
     for length in lengths:
@@ -204,10 +206,10 @@ def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDA
             used.append(0)
         starts.append(row * width + used[row])
         used[row] += length
-    places = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, lengths, strict=True)])
+    indices = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, lengths, strict=True)])
     positions = np.arange(width) - np.array(used)[:, None]  # padding is one more document
-    positions.flat[places] = places - np.repeat(starts, lengths)
-    return places, positions
+    positions.flat[indices] = indices - np.repeat(starts, lengths)
+    return indices, positions
 
 
 def _without_autocast(forward: Callable[..., Any], x: Tensor, *more: Any, **options: Any) -> Any:
@@ -215,18 +217,18 @@ def _without_autocast(forward: Callable[..., Any], x: Tensor, *more: Any, **opti
         return forward(x.float() if x.is_floating_point() else x, *more, **options)
 
 
-def _trial_tokens() -> Tensor:
+def _probe_tokens() -> Tensor:
     return torch.arange(10, 10 + _FIRST + _SECOND)[None]
 
 
 def _influence(hidden: Tensor, embedded: Tensor) -> Tensor:
-    """For each token, whether it has any bearing on these hidden states."""
+    """(tokens,) bool: whether the hidden states depend on each token's embedding."""
     direction = torch.linspace(-1, 2, hidden.numel()).view_as(hidden)
     (gradient,) = torch.autograd.grad(hidden, embedded, direction, retain_graph=True)
     return gradient.flatten(0, 1).ne(0).any(1)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the list that has most of the weights."""
+    """The decoder layers: the members of the ModuleList that has the most parameters."""
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
     return list(max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=[]))

@@ -1,4 +1,4 @@
-"""Look devices, models, frameworks and fitted constants up in the data files beside this."""
+"""Look up devices, models, frameworks and fitted constants in this package's TOML files."""
 
 import re
 import tomllib
@@ -15,7 +15,7 @@ _HARMLESS = re.compile(r"nvidia|amd|aws|geforce|instinct|sxm\d?|hbm\d?e?|oam|nvl
 
 
 def names(catalogue: str) -> list[str]:
-    """Of the `devices`, `models` or `frameworks`."""
+    """The names in one catalog: `devices`, `models` or `frameworks`."""
     return list(_read(catalogue))
 
 
@@ -36,14 +36,14 @@ def device_entry(name: str) -> dict[str, Any] | None:
 
 
 def stray_words(name: str) -> list[str]:
-    """Those in a device's name that `device_entry` would pass over, though they might matter."""
+    """The words in a device's name that `device_entry` would ignore, though they might matter."""
     key = _best_match("devices", words := _words(name))
     known = _words(" ".join([key, *_read("devices")[key].get("also", ())])) if key else words
     return sorted(word for word in words - known if not _HARMLESS.fullmatch(word))
 
 
 def model_entry(name: str) -> dict[str, Any] | None:
-    """A config, for a short name or the Hub name. Its `hub` is the latter."""
+    """A model's config, by its short name or its Hub name. The key `hub` has the Hub name."""
     short = re.sub(r"^llama-?3(\.\d)?-", "llama3-", name.lower())
     entries = _read("models")
     by_hub = (each for each in entries.values() if each["hub"].lower() == name.lower())
@@ -71,7 +71,7 @@ def fitted() -> Constants:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables are merged key by key."""
+    """Merge `changes` into `base`, recursively."""
     return dict(base) | {
         key: merged(base[key], value)
         if isinstance(value, dict) and isinstance(base.get(key), dict)

@@ -19,7 +19,7 @@ _SECTIONS |= {name: type(section) for name, section in Site()}
 
 
 def load_cluster(name: str | os.PathLike[str]) -> Cluster:
-    """From a cluster file, or from a name such as `64xh100`. `h100` leaves the count open."""
+    """Load a cluster file, or a name such as `64xh100`. `h100` leaves the count open."""
     text = os.fspath(name)
     if is_cluster_file(text):
         return _read(text)[0]
@@ -58,7 +58,7 @@ def _read(name: str) -> tuple[Cluster, Site]:
 
 
 def datasheet_flops(device: str, precision: str) -> float | None:
-    """The peak rate of the device that a driver calls so, if that is known."""
+    """A device's peak FLOP/s, by the name that its driver reports, or None if it is unknown."""
     entry = catalogue.device_entry(device)
     tflops = entry["device"].get(f"{precision}_tflops") if entry else None
     return None if tflops is None else tflops * 1e12
@@ -69,7 +69,7 @@ def is_cluster_file(name: str) -> bool:
 
 
 def make_cluster(values: Mapping[str, Any]) -> Cluster:
-    """From a cluster file's keys, with the catalogue's entry for the device beneath them."""
+    """Build a cluster from a cluster file's keys, with the device's defaults from the catalog."""
     if isinstance(values.get("device"), str):
         values = {**values, "device": {"name": values["device"]}}
     _require_known(values, Cluster.model_fields)
@@ -86,7 +86,7 @@ def make_cluster(values: Mapping[str, Any]) -> Cluster:
 
 
 def unknown_device(name: str) -> str:
-    """What to say of a name that the catalogue lacks."""
+    """The error message for a device that is not in the catalog."""
     return f"{name!r} is not a known device. {suggest(name, catalogue.names('devices'), most=3)}"
 
 

@@ -9,39 +9,39 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class TimeConstants:
     matmul_share: float = 1.0
-    """Of the device's sustained rate, in a model's matmuls."""
+    """The share of the device's sustained rate that a model's matmuls reach."""
     fp8_share: float = 0.9
-    """The same in 8 bits, as a share of that."""
+    """The efficiency of FP8 matmuls, relative to that."""
     grouped_share: float = 0.7
-    """The same for experts, whose loads are uneven."""
+    """The efficiency of the experts' grouped matmuls, whose loads are uneven."""
     attention_share: float = 0.8
-    """Of the sustained rate, in a flash attention kernel that suits the device."""
+    """The share of the sustained rate in a FlashAttention kernel that suits the device."""
     unsuited_attention_share: float = 0.5
     """The same for FlashAttention-2 on a later device."""
     early_attention_share: float = 0.7
-    """Of either, in the kernels from before FlashAttention-2."""
+    """A further factor for the kernels from before FlashAttention-2."""
     softmax_flops: float = 100.0
     """The matmul operations that take as long as the rest of the work on one attention score."""
     idle_wave: float = 0.3
     """The share of a wave of tiles that a matmul loses in filling the device and draining it."""
     bandwidth_share: float = 0.8
-    """Of the peak memory bandwidth."""
+    """The share of the peak memory bandwidth that kernels reach."""
     unhidden_share: float = 0.3
-    """Of the shorter of an operator's compute and memory times, which the longer does not hide."""
+    """The share of the shorter of an operator's compute and memory times that is not overlapped."""
     unfused_factor: float = 2.5
     """How many times the bytes and launches of a fused operator its separate steps take."""
     kernel_us: float = 5.0
-    """For a kernel to start and drain."""
+    """The device's time for a kernel to start and drain."""
     launch_us: float = 80.0
     """The host's time for one operator, in Python, autograd and the driver."""
     graph_share: float = 0.4
-    """Of that, when layers are compiled or captured."""
+    """The share of that time that is left when layers are compiled or captured."""
     routing_us: float = 2000.0
     """The host's time in each pass through a layer of experts, whose shapes it has to wait for."""
     peer_us: float = 2500.0
-    """For each peer and layer, in a framework that `waits_for_peers`."""
+    """The host's time for each peer and layer, in a framework that `waits_for_peers`."""
     network_share: float = 0.7
-    """Of the wire's rate, that collectives reach between nodes."""
+    """The share of the wire's rate that collectives reach between nodes."""
     link_latency_us: float = 4.0
     network_latency_us: float = 20.0
     contention: float = 0.25
@@ -49,7 +49,7 @@ class TimeConstants:
     jitter: float = 0.01
     """What each doubling of the devices adds to a step, since all wait for the slowest."""
     stage_jitter: float = 0.03
-    """What a pipeline adds to a pass, since each delay in one stage holds up its neighbours."""
+    """What a pipeline adds to a pass, since each delay in one stage holds up its neighbors."""
     step_overhead_ms: float = 10.0
     """Fetching data, taking norms and logging."""
 
@@ -59,9 +59,9 @@ class MemoryConstants:
     slack: float = 0.15
     """What the allocator holds on top of the activations and buffers, as a share of them."""
     gathered_copies: float = 4.0
-    """Of a micro-batch's hidden states, which it also holds while `tp` collectives are queued."""
+    """Extra copies of a micro-batch's hidden states, held while `tp` collectives are queued."""
     stuck_share: float = 0.5
-    """Of those two, what it cannot free when memory runs short, since its blocks are part used."""
+    """The share of those two that is fragmented, and cannot be freed when memory runs short."""
     workspace_gib: float = 0.3
     """Allocated by matmul and attention libraries."""
     driver_gib: float = 3.0

@@ -1,4 +1,4 @@
-"""The traits in which trainers differ. The defaults stand for one that is not known."""
+"""The traits in which training frameworks differ. The defaults are for an unknown one."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,16 +10,16 @@ Traffic = Literal["data", "tensor", "pipeline", "context", "expert"]
 class Framework:
     name: str
     fused: bool = True
-    """Norms, rotations and activations are one kernel each, even when not compiled."""
+    """Whether norms, RoPE and activations are one kernel each, even when not compiled."""
     attention: Literal["early", "flash2", "own"] = "flash2"
-    """Its flash attention kernel: from before FlashAttention-2, that, or the device's own."""
+    """Its FlashAttention kernel: from before version 2, version 2, or the device's own."""
     graphs: bool = False
     """Layers are replayed from captured graphs, so the host seldom holds the device up."""
     overlaps: tuple[Traffic, ...] = ("data", "pipeline")
-    """The traffic that runs beside compute. Overlapped context traffic is a ring of keys and
-    values; otherwise tokens are traded for heads."""
+    """The traffic that overlaps with compute. Overlapped context parallelism is ring attention;
+    otherwise it is Ulysses' all-to-all."""
     zero_stages: tuple[int, ...] = (1, 3)
-    """Those that a search may choose from."""
+    """The ZeRO stages that a search may choose from."""
     has_zero_bubble: bool = False
     gradient_bytes: int = 4
     """2 for 16-bit gradients, 4 for fp32, and 6 for both. Training in fp16 always takes 2."""
@@ -30,14 +30,14 @@ class Framework:
     regathers: bool = True
     """Under sequence parallelism a layer keeps its part of the tokens, and gathers them again."""
     own_backward: bool = False
-    """Hand-written backward passes keep only inputs, and make the activation again."""
+    """Custom backward passes save only their inputs, and recompute the activation."""
     dispatches_by_node: bool = False
     """A token goes to a node once, however many of its experts are there, as in DeepEP."""
     recomputes: Literal["parts", "blocks"] | None = None
-    """What it can choose to compute again in each layer. If nothing, `selective_keeps` counts."""
+    """What it can choose to recompute in each layer. If None, `selective_keeps` applies."""
     selective_keeps: float = 0.5
     """The share of a block's activations that outlast selective recomputation. At 1, or without
-    flash attention, only attention is computed again."""
+    flash attention, only attention is recomputed."""
     balances_stages: bool = False
     """The output layer counts when pipeline stages are cut."""
     waits_for_peers: bool = False

@@ -16,7 +16,7 @@ def find_spec(model: ModelSettings) -> tuple[str, ModelSpec]:
 
 
 def find_config(model: ModelSettings) -> tuple[str, dict[str, Any]]:
-    """The name that a run would use, and the config. The catalogue spares a download."""
+    """The name that a run would use, and the config. The catalog spares a download."""
     name = model.name
     if not name:
         raise UserError("Give --model, as a flag or in a run file.")

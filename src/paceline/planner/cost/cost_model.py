@@ -1,4 +1,4 @@
-"""A workload on a kind of cluster. It serves for any strategy, and any number of devices."""
+"""The cost model of a workload on a kind of cluster, for any strategy and device count."""
 
 import math
 
@@ -22,7 +22,7 @@ class CostModel:
         self.is_cpu = cluster.device.kind == "cpu"
 
     def exposed(self, traffic: Traffic, seconds: float, beside_s: float) -> float:
-        """What traffic adds to a step, if there is so much compute that it could run beside."""
+        """The exposed part of some traffic's time, given `beside_s` of compute to hide it."""
         if self.is_cpu or traffic not in self.workload.framework.overlaps:
             return seconds  # a CPU moves the bytes with the cores that it computes on
         return seconds - min(seconds, beside_s) * (1 - self.constants.time.contention)

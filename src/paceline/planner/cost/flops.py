@@ -32,13 +32,13 @@ class FlopCounter:
         )
 
     def __call__(self, lengths: Sequence[int], targets: int, shares_prefix: bool = False) -> int:
-        """For documents with `targets` in all. With a shared prefix, that is the first of them."""
+        """The FLOPs of documents with `targets` in all. A shared prefix is the first document."""
         prefix, rest = (lengths[0], lengths[1:]) if shares_prefix else (0, lengths)
         blocks = sum(self._document(prefix + length) for length in rest)
         return targets * self.per_target + blocks - (len(rest) - 1) * self._document(prefix)
 
     def by_layer(self, length: int) -> list[int]:
-        """For one document, without the output layer."""
+        """Each layer's FLOPs for one document, without the output layer."""
         return [self._layer(each, length) for each in self._spec.layers]
 
     def _layer(self, layer: LayerSpec, length: int) -> int:

@@ -14,7 +14,7 @@ from paceline.spec.model.layers import LayerSpec
 from paceline.spec.model.params import largest_part
 
 Parts = dict[str, float]
-"""Seconds, by where they go."""
+"""Seconds, by the part of the step that they go to."""
 
 _PARTS = {
     "matmul": "matmuls",
@@ -35,18 +35,18 @@ _REPEATED_TRAFFIC: dict[Level, Parts] = {
 class LayerTime(NamedTuple):
     device: StageTimes
     host: StageTimes
-    """To start the operators."""
+    """The host's time to launch the operators."""
     parts: Parts
 
 
 @lru_cache(maxsize=16384)
-def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
+def layer_time(model: CostModel, layer: Layer, work: Slice) -> LayerTime:
     block = layer if isinstance(layer, LayerSpec) else None
-    if cut.ep > 1 and not (block and block.moe):
-        return layer_time(model, layer, cut._replace(ep=1))
+    if work.ep > 1 and not (block and block.moe):
+        return layer_time(model, layer, work._replace(ep=1))
     passes: list[Parts] = [defaultdict(float) for _ in range(3)]
     launches, roofline = [0.0] * 3, model.roofline
-    for operator in operators(model.workload, layer, cut._replace(on_gpu=not model.is_cpu)):
+    for operator in operators(model.workload, layer, work._replace(on_gpu=not model.is_cpu)):
         is_attention = operator.name in ("attention", "scores")
         for number, kernels in enumerate(operator[1:4]):
             for kernel in kernels:
@@ -55,26 +55,25 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
                 launches[number] += roofline.launches(kernel)
     forward, backward, weight = passes
     for add_traffic in (_tensor, _context, _expert):  # each gives its collectives in one pass
-        calls = add_traffic(model, block, cut, forward, backward, weight)
+        calls = add_traffic(model, block, work, forward, backward, weight)
         launches[0] += calls
         launches[1] += calls
-    if block and cut.recompute != "none" and model.workload.framework.recomputes:
-        rungs = mix(model.workload, block, cut)
-        for rung, share in ((rungs.lower, 1 - rungs.share), (rungs.upper, rungs.share)):
-            kernels = tuple(kernel for each in rung.repeated for kernel in each.forward)
-            traffic = (
-                forward.get(name, 0) * n for name, n in _REPEATED_TRAFFIC[rung.level].items()
-            )
+    if block and work.recompute != "none" and model.workload.framework.recomputes:
+        blend = mix(model.workload, block, work)
+        for option, share in ((blend.lower, 1 - blend.share), (blend.upper, blend.share)):
+            kernels = tuple(kernel for each in option.repeated for kernel in each.forward)
+            repeats = _REPEATED_TRAFFIC[option.level].items()
+            traffic = (forward.get(name, 0) * n for name, n in repeats)
             backward["recomputation"] += share * sum([*map(roofline.seconds, kernels), *traffic])
             launches[1] += share * sum(map(roofline.launches, kernels))
-    elif block and cut.recompute != "none":
-        backward["recomputation"] = _repeated(model, cut, forward)
-        launches[1] += launches[0] * (cut.recompute == "full")
+    elif block and work.recompute != "none":
+        backward["recomputation"] = _repeated(model, work, forward)
+        launches[1] += launches[0] * (work.recompute == "full")
 
     host = [count * roofline.launch_s for count in launches]
-    if cut.cuda_graphs and layer != "head":
+    if work.cuda_graphs and layer != "head":
         host = [0.0] * 3
-    stays_on_device = model.workload.framework.own_backward and cut.ep == 1
+    stays_on_device = model.workload.framework.own_backward and work.ep == 1
     if block and block.moe and not (model.is_cpu or stays_on_device):
         host[:2] = (each + model.constants.time.routing_us * 1e-6 for each in host[:2])
     parts: Parts = defaultdict(float)
@@ -84,10 +83,10 @@ def layer_time(model: CostModel, layer: Layer, cut: Slice) -> LayerTime:
     return LayerTime(StageTimes(*(sum(each.values()) for each in passes)), StageTimes(*host), parts)
 
 
-def _repeated(model: CostModel, cut: Slice, forward: Parts) -> float:
+def _repeated(model: CostModel, work: Slice, forward: Parts) -> float:
     """The seconds of recomputation, in a trainer that cannot choose it layer by layer."""
     freed = 1 - model.workload.selective_keeps
-    if cut.recompute == "full":
+    if work.recompute == "full":
         return sum(forward.values())
     if not freed:
         return forward["attention"]
@@ -95,56 +94,55 @@ def _repeated(model: CostModel, cut: Slice, forward: Parts) -> float:
     return matmuls + forward["elementwise"] + forward.get("tensor traffic", 0) / 2
 
 
-def _tensor(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
-    """Each split pair of layers gathers its input and scatters its output, in each pass."""
-    if cut.tp == 1:
+def _tensor(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
+    """Add tensor parallelism's all-gathers and reduce-scatters. Return their number per pass."""
+    if work.tp == 1:
         return 0
     forward, backward, weight = passes
     workload = model.workload
-    one = model.network.gather(
-        workload.value_bytes * cut.rows * workload.spec.hidden_size, cut.tp, 1
-    )
+    hidden_bytes = workload.value_bytes * work.rows * workload.spec.hidden_size
+    one = model.network.gather(hidden_bytes, work.tp, 1)
     pairs = 1 + bool(block and block.dense_mlp)
-    count = 2 * pairs if block else 1 if cut.sequence_parallel else 2
+    count = 2 * pairs if block else 1 if work.sequence_parallel else 2
     forward["tensor traffic"] = model.exposed("tensor", count * one, forward["matmuls"])
     beside = backward["matmuls"] + weight["matmuls"]
     backward["tensor traffic"] = model.exposed("tensor", count * one, beside)
     if workload.framework.regathers and "tensor" not in workload.framework.overlaps:
         # Such trainers reduce the input's gradient while they compute the weight's.
-        hidden = min(count * one / (2 if cut.sequence_parallel else 1), weight["matmuls"])
+        hidden = min(count * one / (2 if work.sequence_parallel else 1), weight["matmuls"])
         backward["tensor traffic"] -= hidden * (1 - model.constants.time.contention)
-    return count if cut.sequence_parallel else count // 2
+    return count if work.sequence_parallel else count // 2
 
 
-def _context(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
-    if cut.cp == 1 or block is None:
+def _context(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
+    if work.cp == 1 or block is None:
         return 0
     workload, spec = model.workload, block.mixer
     head_bytes = workload.value_bytes * spec.score_channels
-    kv_heads = largest_part(spec.kv_heads, cut.tp)
+    kv_heads = largest_part(spec.kv_heads, work.tp)
     if "context" in workload.framework.overlaps:  # backward, the gradients go round the ring too
-        ring = model.network.gather(head_bytes * kv_heads * cut.tokens, cut.cp, cut.tp)
-        times, calls = (ring, 2 * ring), 2 * cut.cp
+        ring = model.network.gather(head_bytes * kv_heads * work.tokens, work.cp, work.tp)
+        times, calls = (ring, 2 * ring), 2 * work.cp
     else:
-        heads = largest_part(spec.heads, cut.tp) + max(kv_heads, cut.cp)
-        trade = model.network.all_to_all(head_bytes * heads * cut.rows, cut.cp, cut.tp)
-        times, calls = (trade, trade), 4
+        heads = largest_part(spec.heads, work.tp) + max(kv_heads, work.cp)
+        exchange = model.network.all_to_all(head_bytes * heads * work.rows, work.cp, work.tp)
+        times, calls = (exchange, exchange), 4
     for each, seconds in zip(passes, times, strict=False):
         each["context traffic"] = model.exposed("context", seconds, each["attention"])
     return calls
 
 
-def _expert(model: CostModel, block: LayerSpec | None, cut: Slice, *passes: Parts) -> int:
+def _expert(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
     workload, experts = model.workload, block.moe if block else None
-    if cut.ep == 1 or experts is None:
+    if work.ep == 1 or experts is None:
         return 0
     copies: float = experts.top_k
     if workload.framework.dispatches_by_node:
-        nodes = cut.ep / model.network.within(cut.ep, 1)
-        places = nodes if nodes > 1 else cut.ep
+        nodes = work.ep / model.network.within(work.ep, 1)
+        places = nodes if nodes > 1 else work.ep
         copies = places * (1 - (1 - 1 / places) ** experts.top_k)
-    sent = workload.value_bytes * workload.spec.hidden_size * copies * cut.rows / cut.tp
-    there_and_back = 2 * model.network.all_to_all(sent, cut.ep, 1)
+    sent = workload.value_bytes * workload.spec.hidden_size * copies * work.rows / work.tp
+    there_and_back = 2 * model.network.all_to_all(sent, work.ep, 1)
     for each in passes[:2]:
         each["expert traffic"] = model.exposed("expert", there_and_back, each["matmuls"])
     return 4

@@ -16,12 +16,12 @@ from paceline.spec.model.params import largest_part
 
 GIB = 1 << 30
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}
-"""What Paceline's loss holds of the logits."""
+"""The most logits that Paceline's fused loss holds at once."""
 _LONE_DRIVER_GIB = 1.0
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """A rank's memory by use, in bytes."""
 
     weights: float
     gradients: float
@@ -30,9 +30,9 @@ class Memory(NamedTuple):
     buffers: float
     """Gathered weights, logits and the working space of the backward pass."""
     slack: float
-    """What the allocator holds and does not use, as parts of blocks that are in use."""
+    """Fragmentation: the unused parts of the allocator's blocks that are in use."""
     cache: float
-    """What else it holds. It gives this back when memory runs short."""
+    """The allocator's free blocks, which it releases when memory runs short."""
     driver: float
 
     @property
@@ -54,27 +54,26 @@ class Memory(NamedTuple):
 
 class _Activations(NamedTuple):
     blocks: float
-    """What a micro-batch leaves in all of a rank's blocks."""
+    """The bytes that a micro-batch saves in all of a rank's blocks."""
     head: float
     working: float
     deferred: float
-    """What it leaves there instead, once only its weights' gradients are still to be formed."""
+    """The bytes that it keeps there instead, while only its weight gradients are deferred."""
 
 
 def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
     workload, pp = model.workload, strategy.layout.pp
     batches = micro_batches(workload.examples, strategy)
     is_split = strategy.schedule == "zero_bubble"
-    cut = Slice.of(strategy, batches.most_tokens)
+    work = Slice.of(strategy, batches.most_tokens)
     # Of ranks with the same layers, only the one that holds most micro-batches need be counted.
     most: dict[Layers, tuple[int, int]] = {}
     for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
         in_flight = peak_in_flight(rank, pp, batches.number, strategy.chunks, is_split)
         deferred = min(rank + 1, in_flight) if is_split else 0
         most[layers] = max(most.get(layers, (0, 0)), (in_flight, deferred))
-    memory = max(
-        (_rank_memory(model, strategy, cut, key, *held) for key, held in most.items()), key=sum
-    )
+    each_rank = (_rank_memory(model, strategy, work, key, *held) for key, held in most.items())
+    memory = max(each_rank, key=sum)
     excess = max(memory.total - model.cluster.device.memory_gib * GIB, 0)
     return memory._replace(cache=max(memory.cache - excess, 0))
 
@@ -84,23 +83,23 @@ def fits(model: CostModel, memory: Memory) -> bool:
 
 
 def taken_bytes(model: CostModel, devices: int) -> float:
-    """By the driver and the libraries. Most of that is for communication."""
+    """The memory that the driver and the libraries take, mostly for communication."""
     given = model.cluster.device.taken_gib
     usual = model.constants.memory.driver_gib if devices > 1 else _LONE_DRIVER_GIB
     return GIB * (usual if given is None else given)
 
 
-def saved_activations(workload: Workload, cut: Slice, is_split: bool = False) -> float:
+def saved_activations(workload: Workload, work: Slice, is_split: bool = False) -> float:
     """The bytes that the whole model keeps of one micro-batch for its backward pass.
 
-    If that `is_split`, the most that it keeps before either part.
+    If the backward pass `is_split`, this is the most that it keeps before either part.
     """
-    saved = _activations(workload, all_layers(workload), cut, is_cpu=False)
+    saved = _activations(workload, all_layers(workload), work, is_cpu=False)
     return max(saved.blocks, saved.deferred * is_split) + saved.head
 
 
 def _sampler_bytes(workload: Workload, layout: Layout) -> float:
-    """Its weights, which on one device are the trainer's. Its cache is gone before an update."""
+    """A colocated sampler's weights, unless shared. Its KV cache is freed before an update."""
     if workload.sampler_tp is None or layout.devices == 1:
         return 0
     tp = workload.sampler_tp or layout.tp
@@ -109,22 +108,22 @@ def _sampler_bytes(workload: Workload, layout: Layout) -> float:
 
 
 def _rank_memory(
-    model: CostModel, strategy: Strategy, cut: Slice, layers: Layers, in_flight: int, deferred: int
+    model: CostModel, strategy: Strategy, work: Slice, layers: Layers, in_flight: int, deferred: int
 ) -> Memory:
     constants = model.constants.memory
     weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
     weights += _sampler_bytes(model.workload, strategy.layout)
-    saved = _activations(model.workload, layers, cut, model.is_cpu)
+    saved = _activations(model.workload, layers, work, model.is_cpu)
     blocks = saved.blocks * in_flight + max(saved.deferred - saved.blocks, 0) * deferred
     activations = blocks / strategy.chunks + saved.head
     buffers = gathered + max(saved.working, reduced)
-    hidden = model.workload.value_bytes * cut.rows * model.workload.spec.hidden_size
+    hidden = model.workload.value_bytes * work.rows * model.workload.spec.hidden_size
     if strategy.cuda_graphs:
         # Their memory lies idle while a new size runs eagerly. And each size keeps its last hidden
         # states and their gradient: at eight sizes a doubling, a dozen times the largest's in all.
         buffers += activations + 2 * 12 * hidden
     slack = constants.slack * (activations + buffers)
-    slack += constants.gathered_copies * hidden * (cut.tp > 1)
+    slack += constants.gathered_copies * hidden * (work.tp > 1)
     if model.is_cpu and strategy.layout.shards > 1:
         # gloo copies what it reduces, and FSDP makes new gradients amid the activations on a heap
         # that never shrinks.
@@ -141,7 +140,7 @@ def _rank_memory(
 
 
 def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float, ...]:
-    """Weights, gradients and the optimiser's state, gathered weights, and a reduction's buffer."""
+    """Weights, gradients and the optimizer's state, gathered weights, and a reduction's buffer."""
     workload, layout, stage = model.workload, strategy.layout, strategy.zero_stage
     traits, size = workload.framework, workload.value_bytes
     held = rank_weights(workload, layers, layout.tp, layout.ep)
@@ -156,9 +155,8 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
         weights += share[2] * (group.computed_bytes + (stored - size) * group.trained)
         weights += share[2] * group.computed_bytes * workload.has_frozen_copy
         gradients += share[1] * gradient_bytes * group.trained
-        optimizer += (
-            share[0] * (workload.moments_bytes * (not offloads) + 4 * has_copy) * group.trained
-        )
+        state_bytes = workload.moments_bytes * (not offloads) + 4 * has_copy
+        optimizer += share[0] * state_bytes * group.trained
         if is_gathered and group.ranks * group.replicas > 1:
             if not strategy.regathers_weights:
                 buffers += group.computed_bytes
@@ -177,47 +175,47 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
 
 
 @lru_cache(maxsize=16384)
-def _activations(workload: Workload, layers: Layers, cut: Slice, is_cpu: bool) -> _Activations:
+def _activations(workload: Workload, layers: Layers, work: Slice, is_cpu: bool) -> _Activations:
     blocks = head = working = deferred = 0.0
-    residual = workload.value_bytes * cut.residual_rows * workload.spec.hidden_size
+    residual = workload.value_bytes * work.residual_rows * workload.spec.hidden_size
     for layer, count in layers:
-        saved = {each.name: each.saved_bytes for each in operators(workload, layer, cut)}
+        saved = {each.name: each.saved_bytes for each in operators(workload, layer, work)}
         whole = kept = sum(saved.values())
         if layer == "head":
-            head, working = whole, max(working, _logits(workload, cut, is_cpu))
+            head, working = whole, max(working, _logits(workload, work, is_cpu))
             continue
-        deferred += count * sum(each.deferred_bytes for each in operators(workload, layer, cut))
-        if layer == "embedding" or cut.recompute == "none":
+        deferred += count * sum(each.deferred_bytes for each in operators(workload, layer, work))
+        if layer == "embedding" or work.recompute == "none":
             blocks += count * whole
         elif workload.framework.recomputes:
-            rungs = mix(workload, layer, cut)
-            raised, kept = rungs.raised(count), rungs.lower.kept_bytes
-            blocks += raised * rungs.upper.kept_bytes + (count - raised) * kept
-            kept = rungs.upper.kept_bytes if raised == count else kept  # by the last block
+            blend = mix(workload, layer, work)
+            raised, kept = blend.raised(count), blend.lower.kept_bytes
+            blocks += raised * blend.upper.kept_bytes + (count - raised) * kept
+            kept = blend.upper.kept_bytes if raised == count else kept  # by the last block
         else:
-            kept = residual if cut.recompute == "full" else _selected(workload, layer, cut)
+            kept = residual if work.recompute == "full" else _selected(workload, layer, work)
             blocks += count * kept
         # A gradient as large as the largest activation, and another that is made from it.
         needed = whole - kept + 2 * max(saved.values())
         if layer != "embedding" and layer.dense_mlp and workload.mlp_tile_tokens:
-            tile = min(workload.mlp_tile_tokens, cut.rows)
-            needed += 6 * workload.value_bytes * tile * largest_part(layer.dense_mlp.width, cut.tp)
+            tile = min(workload.mlp_tile_tokens, work.rows)
+            needed += 6 * workload.value_bytes * tile * largest_part(layer.dense_mlp.width, work.tp)
         if layer != "embedding" and workload.offloads_activations and not is_cpu:
             blocks, needed = blocks - count * residual, needed + 2 * residual
         working = max(working, needed)
     return _Activations(blocks, head, working, deferred)
 
 
-def _selected(workload: Workload, layer: Layer, cut: Slice) -> float:
+def _selected(workload: Workload, layer: Layer, work: Slice) -> float:
     share = workload.selective_keeps
     if share < 1:  # of the tensors between operators; the steps within one are all made again
         workload = dataclasses.replace(workload, compiled=True)
-    kept = operators(workload, layer, cut)
+    kept = operators(workload, layer, work)
     return share * sum(each.saved_bytes for each in kept if each.name != "scores")
 
 
-def _logits(workload: Workload, cut: Slice, is_cpu: bool) -> float:
-    count = cut.rows * largest_part(workload.spec.vocab_size, cut.tp)
+def _logits(workload: Workload, work: Slice, is_cpu: bool) -> float:
+    count = work.rows * largest_part(workload.spec.vocab_size, work.tp)
     if kept := workload.framework.logit_bytes:
         return count * (min(kept, 6) if workload.compiled else kept)
     most = LOGITS_AT_ONCE["cpu" if is_cpu else "gpu"]

@@ -40,7 +40,7 @@ class Network:
         return latency + self._transfer(whole_bytes, size, within)
 
     def all_reduce(self, whole_bytes: float, size: int, stride: int) -> float:
-        """It moves what two gathers do, and crosses between nodes along a tree."""
+        """An all-reduce moves what two all-gathers do, and crosses between nodes along a tree."""
         within = self.within(size, stride)
         latency = (within - 1) * self._near_s + math.log2(size / within) * self._far_s
         return 2 * (latency + self._transfer(whole_bytes, size, within))
@@ -53,7 +53,7 @@ class Network:
         return latency + max(each * (within - 1) / self._near, each * (size - within) / self._far)
 
     def send(self, sent_bytes: float, devices: int) -> float:
-        """Between pipeline stages of a job on so many devices."""
+        """A point-to-point send between pipeline stages, in a job of `devices`."""
         if devices <= self._domain:
             return self._near_s + sent_bytes / self._near
         return self._far_s + sent_bytes / self._far

@@ -18,7 +18,7 @@ _MOST_TILES_COUNTED = 256
 
 class Kernel(NamedTuple):
     unit: Literal["matmul", "grouped", "attention", "stream", "chain"]
-    """A `stream` is bound by memory. So is a `chain`, which is several streams unless fused."""
+    """`stream` and `chain` are memory-bound. A `chain` is several streams unless it is fused."""
     flops: float
     bytes: float
     pieces: float = 0
@@ -35,9 +35,9 @@ class Operator(NamedTuple):
     input_gradient: Kernels
     weight_gradient: Kernels = ()
     saved_bytes: float = 0
-    """Kept from the forward pass for the backward."""
+    """The bytes saved for the backward pass."""
     deferred_bytes: float = 0
-    """Kept by Paceline while the weight's gradient is put off, whatever it has recomputed."""
+    """The bytes that Paceline keeps while the weight gradient is deferred, recomputed or not."""
 
     @property
     def kernels(self) -> Kernels:
@@ -45,19 +45,19 @@ class Operator(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def operators(workload: Workload, layer: Layer, cut: Slice) -> tuple[Operator, ...]:
-    ep = cut.ep if isinstance(layer, LayerSpec) and layer.moe else 1
-    plain = cut._replace(ep=ep, recompute="none", cuda_graphs=False)
-    if plain != cut:  # they are the same, and may be in the cache
+def operators(workload: Workload, layer: Layer, work: Slice) -> tuple[Operator, ...]:
+    ep = work.ep if isinstance(layer, LayerSpec) and layer.moe else 1
+    plain = work._replace(ep=ep, recompute="none", cuda_graphs=False)
+    if plain != work:  # they are the same, and may be in the cache
         return operators(workload, layer, plain)
-    builder = _Builder(workload, cut)
+    builder = _Builder(workload, work)
     if isinstance(layer, LayerSpec):
         return tuple(builder.block(layer))
     return tuple(builder.head() if layer == "head" else builder.embedding())
 
 
 def matmul(m: float, n: float, k: float, value_bytes: float, groups: float = 0) -> Kernel:
-    """(m, k) by (k, n), once or for each of several groups."""
+    """The kernel for (m, k) @ (k, n), once or for each of several groups."""
     times = groups or 1
     tiles = math.ceil(m / _TILE) * math.ceil(n / _TILE) * times
     moved = value_bytes * (m * k + k * n + m * n) * times
@@ -69,55 +69,56 @@ def _stream(moved: float) -> Kernel:
 
 
 class _Builder:
-    def __init__(self, workload: Workload, cut: Slice) -> None:
-        self._workload, self._cut = workload, cut
+    def __init__(self, workload: Workload, work: Slice) -> None:
+        self._workload, self._work = workload, work
         self._spec, self._traits = workload.spec, workload.framework
         self._bytes, self._is_frozen = workload.value_bytes, bool(workload.lora.rank)
         # Autograd keeps each step of RMSNorm and SwiGLU. LayerNorm and GELU are one kernel each.
-        self._keeps_steps = self._spec.is_gated and not (
-            workload.is_fused or self._traits.own_backward
-        )
-        self._residual = cut.residual_rows * self._spec.hidden_size
+        is_fused = workload.is_fused or self._traits.own_backward
+        self._keeps_steps = self._spec.is_gated and not is_fused
+        self._residual = work.residual_rows * self._spec.hidden_size
 
     def embedding(self) -> Iterator[Operator]:
-        spec, cut = self._spec, self._cut
-        rows = _stream(2 * self._bytes * cut.rows * spec.hidden_size)
-        angles = 4 * cut.rows * spec.layers[0].mixer.head_dim  # all blocks share them
+        spec, work = self._spec, self._work
+        rows = _stream(2 * self._bytes * work.rows * spec.hidden_size)
+        angles = 4 * work.rows * spec.layers[0].mixer.head_dim  # all blocks share them
         if self._is_frozen:  # so the first norm has no gradient to give, and keeps nothing
-            spared = self._norm("", cut.residual_rows, spec.hidden_size).saved_bytes
+            spared = self._norm("", work.residual_rows, spec.hidden_size).saved_bytes
             yield Operator("embedding", (rows,), (), (), angles - spared)
         else:
-            table = _stream(4 * self._bytes * table_weights(spec, cut.tp))
-            yield Operator("embedding", (rows,), (rows, table), (), angles + 8 * cut.rows)
+            table = _stream(4 * self._bytes * table_weights(spec, work.tp))
+            yield Operator("embedding", (rows,), (rows, table), (), angles + 8 * work.rows)
 
     def block(self, layer: LayerSpec) -> Iterator[Operator]:
-        cut, matrices = self._cut, layer.linears(self._spec.hidden_size, self._cut.tp)
+        work, matrices = self._work, layer.linears(self._spec.hidden_size, self._work.tp)
         yield self._residual_norm("attention norm")
         if latent := matrices.get("latent"):
-            yield self._linear("latent", latent, cut.residual_rows)
-            yield self._norm("latent norm", cut.residual_rows, latent.out_features)
-        yield from (self._entering(x, matrices[x]) for x in ("qkv", "q", "kv") if x in matrices)
+            yield self._linear("latent", latent, work.residual_rows)
+            yield self._norm("latent norm", work.residual_rows, latent.out_features)
+        yield from (
+            self._column_parallel(x, matrices[x]) for x in ("qkv", "q", "kv") if x in matrices
+        )
         yield from self._attention(layer.mixer)
-        yield self._linear("out", matrices["out"], cut.rows, keeps=0)  # attention has kept it
+        yield self._linear("out", matrices["out"], work.rows, keeps=0)  # attention has kept it
         if not self._traits.own_backward:
             yield self._chain("attention residual", self._residual, 3, 3)
         yield self._residual_norm("mlp norm")
         if "up" in matrices and self._workload.mlp_tile_tokens:
             yield self._in_tiles(matrices, self._workload.mlp_tile_tokens)
         elif "up" in matrices:
-            yield self._entering("up", matrices["up"])
-            yield from self._down("", matrices["down"], cut.rows)
+            yield self._column_parallel("up", matrices["up"])
+            yield from self._down("", matrices["down"], work.rows)
         if layer.moe:
             yield from self._experts(matrices)
         if not self._traits.own_backward:
             yield self._chain("mlp residual", self._residual, 3, 3)
 
     def head(self) -> Iterator[Operator]:
-        spec, cut, kept = self._spec, self._cut, self._traits.logit_bytes
-        yield self._norm("norm", cut.residual_rows, spec.hidden_size)
-        rows = cut.rows * (1 if kept else self._workload.examples.target_share)
+        spec, work, kept = self._spec, self._work, self._traits.logit_bytes
+        yield self._norm("norm", work.residual_rows, spec.hidden_size)
+        rows = work.rows * (1 if kept else self._workload.examples.target_share)
         matrix = LinearSpec((Projection("lm_head", spec.vocab_size),), spec.hidden_size, 0)
-        matrix = matrix.on_rank(cut.tp)
+        matrix = matrix.on_rank(work.tp)
         head = self._linear("head", matrix, max(rows, 1), is_fp8=False)
         loss = self._chain("loss", rows * matrix.out_features, 3, 2)
         if kept:
@@ -128,54 +129,48 @@ class _Builder:
             yield Operator("head and loss", (*kernels, *head.weight_gradient), (), (), saved)
 
     def _attention(self, spec: MixerSpec) -> Iterator[Operator]:
-        cut, size, window = self._cut, self._bytes, spec.window
-        heads, kv_heads = largest_part(spec.heads, cut.tp), largest_part(spec.kv_heads, cut.tp)
+        work, size, window = self._work, self._bytes, spec.window
+        heads, kv_heads = largest_part(spec.heads, work.tp), largest_part(spec.kv_heads, work.tp)
         channels, length = spec.score_channels, self._workload.examples.document_tokens
-        turned = cut.rows * (heads + kv_heads)
+        head_rows = work.rows * (heads + kv_heads)
         rotated = spec.head_dim if isinstance(spec, AttentionSpec) else spec.rope_dim
         qk_norm = isinstance(spec, AttentionSpec) and spec.qk_norm
         if self._traits.own_backward:  # one kernel, which keeps the norms' input
-            kept = size * turned * spec.head_dim * qk_norm
-            values = cut.rows * kv_heads * spec.head_dim
-            rope = self._chain("rope", turned * rotated + values, 2, 2 + qk_norm)
+            kept = size * head_rows * spec.head_dim * qk_norm
+            values = work.rows * kv_heads * spec.head_dim
+            rope = self._chain("rope", head_rows * rotated + values, 2, 2 + qk_norm)
             yield rope._replace(saved_bytes=kept)
         else:
             if qk_norm:  # its input is a view, which keeps the values alive as well
-                norm = self._norm("qk norm", turned, spec.head_dim)
-                values = size * cut.rows * kv_heads * spec.head_dim
+                norm = self._norm("qk norm", head_rows, spec.head_dim)
+                values = size * work.rows * kv_heads * spec.head_dim
                 yield norm._replace(saved_bytes=norm.saved_bytes + values)
-            yield self._chain("rope", turned * rotated, 2, 2)
+            yield self._chain("rope", head_rows * rotated, 2, 2)
 
-        held = size * turned * channels  # queries, keys, values and the output
+        held = size * head_rows * channels  # queries, keys, values and the output
         if self._workload.flash_attention:
-            pairs = cut.rows * heads * visible_pairs(length, window) / length
+            pairs = work.rows * heads * visible_pairs(length, window) / length
             # Tiles on the diagonal are computed whole. The backward pass makes the scores again.
-            scores, flops = pairs + cut.rows * heads * min(_TILE, length / 2), 2 * pairs * channels
+            scores, flops = pairs + work.rows * heads * min(_TILE, length / 2), 2 * pairs * channels
             forward = Kernel("attention", flops, held, scores)
             backward = Kernel("attention", 2.5 * flops, 2.5 * held, 2.5 * scores)
-            yield Operator("attention", (forward,), (backward,), (), held + 4 * cut.rows * heads)
+            yield Operator("attention", (forward,), (backward,), (), held + 4 * work.rows * heads)
         else:  # softmax and dropout keep 5 bytes for each score (arXiv 2205.05198)
-            groups, scores = cut.rows * heads / length, cut.rows * heads * length
+            groups, scores = work.rows * heads / length, work.rows * heads * length
             product = matmul(length, length, channels / 2, size, groups)._replace(unit="matmul")
             steps = (product, _stream(2 * size * scores), _stream((2 * size + 1) * scores), product)
             backward_steps = (*[product] * 4, _stream((2 * size + 1) * scores))
+            backward_steps += (_stream(3 * size * scores),)
             yield Operator("attention", (), (), (), held)
-            yield Operator(
-                "scores",
-                steps,
-                (*backward_steps, _stream(3 * size * scores)),
-                saved_bytes=(2 * size + 1) * scores,
-            )
+            yield Operator("scores", steps, backward_steps, saved_bytes=(2 * size + 1) * scores)
 
     def _experts(self, matrices: dict[str, LinearSpec]) -> Iterator[Operator]:
         router, inward = matrices["router"], matrices["expert_up"]
-        rows = self._cut.rows / self._cut.tp  # each token is routed by one rank
+        rows = self._work.rows / self._work.tp  # each token is routed by one rank
         routed, width = rows * inward.top_k, self._spec.hidden_size
         yield self._linear("router", router, rows, is_fp8=False)
         small = (_stream(8 * rows * router.out_features),)
-        indices = 4 * (
-            (2 * rows + 1) * router.out_features + 8 * routed + rows
-        )  # and probabilities
+        indices = 4 * ((2 * rows + 1) * router.out_features + 8 * routed + rows)  # and scores
         indices -= 8 * routed * self._traits.own_backward  # one permutation serves both ways
         yield Operator("routing", small * 8, small * 3, (), indices)
         yield self._chain("permute", routed * width, 2, 2)
@@ -194,35 +189,30 @@ class _Builder:
 
     def _in_tiles(self, matrices: dict[str, LinearSpec], tokens: int) -> Operator:
         """The feed-forward layer, which keeps only its input and runs its forward pass twice."""
-        count = min(math.ceil(self._cut.rows / tokens), _MOST_TILES_COUNTED)
-        tile = _Builder(self._workload, self._cut._replace(tokens=self._cut.tokens / count))
-        steps = [
-            tile._entering("up", matrices["up"]),
-            *tile._down("", matrices["down"], tile._cut.rows),
-        ]
+        count = min(math.ceil(self._work.rows / tokens), _MOST_TILES_COUNTED)
+        tile = _Builder(self._workload, self._work._replace(tokens=self._work.tokens / count))
+        up = tile._column_parallel("up", matrices["up"])
+        steps = [up, *tile._down("", matrices["down"], tile._work.rows)]
         forward = tuple(kernel for each in steps for kernel in each.forward)
         backward = tuple(kernel for each in steps for kernel in each.kernels)
-        saved = self._bytes * self._cut.rows * self._spec.hidden_size
+        saved = self._bytes * self._work.rows * self._spec.hidden_size
         return Operator("tiled mlp", forward * count, backward * count, (), saved)
 
-    def _entering(self, name: str, matrix: LinearSpec) -> Operator:
-        """A layer whose input is gathered from the residual stream."""
-        cut = self._cut
-        keeps = cut.residual_rows / cut.rows if self._traits.regathers else 1
-        return self._linear(name, matrix, cut.rows, keeps)
+    def _column_parallel(self, name: str, matrix: LinearSpec) -> Operator:
+        """A column-parallel layer, whose input is all-gathered from the residual stream."""
+        work = self._work
+        keeps = work.residual_rows / work.rows if self._traits.regathers else 1
+        return self._linear(name, matrix, work.rows, keeps)
 
     def _linear(
         self, name: str, matrix: LinearSpec, rows: float, keeps: float = 1, is_fp8: bool = True
     ) -> Operator:
-        """`keeps` is the share of its input that it saves."""
+        """A linear layer's kernels. `keeps` is the share of its input that it saves."""
         is_own = self._traits.own_backward
         is_fp8 &= self._workload.precision == "fp8"
         size, lora = self._bytes, self._workload.lora
-        outputs, inputs, groups = (
-            matrix.out_features,
-            matrix.in_features,
-            matrix.experts // self._cut.ep,
-        )
+        outputs, inputs = matrix.out_features, matrix.in_features
+        groups = matrix.experts // self._work.ep
         each = rows / (groups or 1)
 
         def product(m: float, n: float, k: float, result_bytes: float) -> Kernel:
@@ -242,14 +232,13 @@ class _Builder:
             forward[-1] = rounding
             backward += [rounding, _stream(size * rows * outputs)]
         if lora.base_bits:
-            dequantizing = _stream(
-                (self._workload.matrix_bytes + size) * matrix.size * (groups or 1)
-            )
+            moved = (self._workload.matrix_bytes + size) * matrix.size * (groups or 1)
+            dequantizing = _stream(moved)
             forward, backward = [*forward, dequantizing], [*backward, dequantizing]
         adapted = adapted_outputs(matrix, self._spec, lora)
         low = lora.rank * len(adapted)
         sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
-        is_merged = is_own and self._cut.on_gpu and adapted  # B is one block-diagonal matrix
+        is_merged = is_own and self._work.on_gpu and adapted  # B is one block-diagonal matrix
         for width, rank in [(inputs, low), (outputs, low)] if is_merged else sides:
             forward.append(matmul(rows, width, rank, size))
             backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
@@ -259,8 +248,8 @@ class _Builder:
         return Operator(name, tuple(forward), tuple(backward), weight, saved, deferred)
 
     def _residual_norm(self, name: str) -> Operator:
-        """Paceline's adds the residual stream in the same pass, both ways."""
-        norm = self._norm(name, self._cut.residual_rows, self._spec.hidden_size)
+        """A norm on the residual stream. Paceline fuses the residual add into both passes."""
+        norm = self._norm(name, self._work.residual_rows, self._spec.hidden_size)
         if not self._traits.own_backward:
             return norm
         return self._chain(name, self._residual, 4, 4)._replace(saved_bytes=norm.saved_bytes)
@@ -270,6 +259,6 @@ class _Builder:
         return self._chain(name, rows * width, 2, 3)._replace(saved_bytes=rows * (kept * width + 4))
 
     def _chain(self, name: str, values: float, forward: int, backward: int) -> Operator:
-        """`forward` and `backward` count the passes over so many values that a fused one makes."""
+        """An elementwise op that, fused, makes `forward` and `backward` passes over `values`."""
         there, back = (Kernel("chain", 0, self._bytes * values * n) for n in (forward, backward))
         return Operator(name, (there,), (back,))

@@ -13,7 +13,7 @@ from paceline.planner.workload import Slice
 
 
 class Pipeline(NamedTuple):
-    """All that this time depends on. Without `pp`, it is a pipeline of one stage."""
+    """The arguments of `pipeline_time`. Without `pp`, it is a pipeline of one stage."""
 
     cut: Slice
     micro_batches: int
@@ -27,7 +27,7 @@ class PipelineTime(NamedTuple):
     seconds: float
     busiest: Layers
     busiest_passes: StageTimes
-    """Of that rank, for one micro-batch."""
+    """The busiest rank's times for one micro-batch."""
 
 
 def balanced_time(model: CostModel, pipeline: Pipeline) -> float:
@@ -38,7 +38,7 @@ def balanced_time(model: CostModel, pipeline: Pipeline) -> float:
 
 @lru_cache(maxsize=16384)
 def pipeline_time(model: CostModel, pipeline: Pipeline, simulated: bool) -> PipelineTime:
-    """If not `simulated`, a close lower bound that is far quicker to take."""
+    """The time of all the passes. If not `simulated`, a close lower bound that is far quicker."""
     ranks, placement = pipeline.ranks, place(model.workload, pipeline.ranks, pipeline.chunks)
     stages, transfer_s = times_of_stages(model, pipeline), _transfer(model, pipeline)[1]
     totals = list(map(sum, stages))
@@ -81,24 +81,20 @@ def pipeline_parts(model: CostModel, pipeline: Pipeline, time: PipelineTime) -> 
 
 
 @lru_cache(maxsize=16384)
-def _stage_times(model: CostModel, cut: Slice, layers: Layers, blocking_s: float) -> StageTimes:
-    """For one micro-batch. `blocking_s` is 0 only if there is no pipeline."""
+def _stage_times(model: CostModel, work: Slice, layers: Layers, blocking_s: float) -> StageTimes:
+    """A stage's times for one micro-batch. `blocking_s` is 0 only if there is no pipeline."""
     device, host, traits = [0.0] * 3, [0.0] * 3, model.workload.framework
     for layer, count in layers:
-        one = layer_time(model, layer, cut)
+        one = layer_time(model, layer, work)
         for each in range(3):
             device[each] += count * one.device[each]
             host[each] += count * one.host[each]
-        if (
-            layer not in ("embedding", "head")
-            and blocking_s
-            and cut.tp > 1
-            and traits.waits_for_peers
-        ):
-            host[1] += count * cut.tp * model.constants.time.peer_us * 1e-6
+        is_block = layer not in ("embedding", "head")
+        if is_block and blocking_s and work.tp > 1 and traits.waits_for_peers:
+            host[1] += count * work.tp * model.constants.time.peer_us * 1e-6
     if model.is_cpu:
         times = [one + other for one, other in zip(device, host, strict=True)]
-    elif blocking_s:  # waiting for a neighbour ends the host's lead after each pass
+    elif blocking_s:  # waiting for a neighbor ends the host's lead after each pass
         times = [*_paced(device[:1], host[:1]), *_paced(device[1:], host[1:])]
         times = [each * (1 + model.constants.time.stage_jitter) for each in times]
     else:
@@ -107,7 +103,7 @@ def _stage_times(model: CostModel, cut: Slice, layers: Layers, blocking_s: float
 
 
 def _paced(device: list[float], host: list[float]) -> list[float]:
-    """The host runs ahead, so the slower sets the pace. Near a tie, each waits at times."""
+    """A smooth maximum of the device's and the host's time. Near a tie, each waits at times."""
     if not (busy := sum(device)):
         return device
     stretch = (1 + (sum(host) / busy) ** 8) ** 0.125
@@ -118,8 +114,8 @@ def _transfer(model: CostModel, pipeline: Pipeline) -> tuple[float, float]:
     """How long a transfer between stages holds its sender up, and how long it takes after that."""
     if pipeline.ranks == 1:
         return 0, 0
-    workload, cut = model.workload, pipeline.cut
-    sent = workload.value_bytes * workload.spec.hidden_size * cut.rows / cut.tp
+    workload, work = model.workload, pipeline.cut
+    sent = workload.value_bytes * workload.spec.hidden_size * work.rows / work.tp
     seconds = model.network.send(sent, pipeline.devices)
     blocking = model.exposed("pipeline", seconds, seconds)
     return blocking + 2 * model.roofline.launch_s, seconds - blocking
@@ -135,8 +131,8 @@ def _simulate(pipeline: Pipeline, stages: list[StageTimes], transfer_s: float) -
     ranks = pipeline.ranks
     rounds, rest = divmod(pipeline.micro_batches, ranks)
     # A small pipeline's slack can hide uneven stages for many rounds, and its rounds are cheap.
-    settled = max(256 // (ranks * len(stages)), 3)
-    if rounds <= 2 * settled + 1:
+    warm_rounds = max(256 // (ranks * len(stages)), 3)
+    if rounds <= 2 * warm_rounds + 1:
         return run(pipeline.micro_batches)
-    shorter, longer = (run(each * ranks + rest) for each in (settled, settled + 1))
-    return longer + (longer - shorter) * (rounds - settled - 1)
+    shorter, longer = (run(each * ranks + rest) for each in (warm_rounds, warm_rounds + 1))
+    return longer + (longer - shorter) * (rounds - warm_rounds - 1)

@@ -12,14 +12,14 @@ from paceline.spec.model.layers import LayerSpec
 
 Layer = LayerSpec | Literal["embedding", "head"]
 Layers = tuple[tuple[Layer, int], ...]
-"""How many there are of each kind."""
+"""(layer, count) for each kind of layer."""
 
 
 class Placement(NamedTuple):
     kinds: list[Layers]
-    """The stages that differ."""
+    """The distinct stages."""
     stages: list[int]
-    """Each stage's place in `kinds`."""
+    """Each stage's index in `kinds`."""
     ranks: list[Layers]
 
 
@@ -27,13 +27,13 @@ class RankWeights(NamedTuple):
     all: Weights
     largest_block: Weights
     table: int
-    """The embedding or output layer, if the rank has one."""
+    """The parameters of the embedding or the LM head, if the rank has one."""
     tables: int
-    """Both, if it has two."""
+    """The parameters of both, if it has both."""
 
 
 def layer_costs(workload: Workload) -> tuple[list[int], int]:
-    """Of each block and of the output layer, for the mean token's document."""
+    """The FLOPs of each block and of the output layer, for the mean token's document."""
     flops, length = FlopCounter(workload.spec, workload.lora), workload.examples.document_tokens
     return flops.by_layer(length), round(flops.per_target * length * workload.examples.target_share)
 
@@ -48,7 +48,7 @@ def stage_ranges(workload: Workload, stages: int) -> list[range]:
 
 
 def all_layers(workload: Workload) -> Layers:
-    """Of the whole model, as on one rank."""
+    """The layers of the whole model, as if on one rank."""
     return place(workload, 1, 1).ranks[0]
 
 
@@ -75,6 +75,5 @@ def rank_weights(workload: Workload, layers: Layers, tp: int, ep: int) -> RankWe
     dense, routed, adapters = (sum(each[n] * count for each, count in blocks) for n in range(3))
     tables = table * (min(ends, 1) if spec.tied_embeddings else ends)
     largest = max((each for each, _ in blocks), key=sum, default=Weights())
-    return RankWeights(
-        Weights(dense + tables, routed, adapters), largest, table if ends else 0, tables
-    )
+    weights = Weights(dense + tables, routed, adapters)
+    return RankWeights(weights, largest, table if ends else 0, tables)

@@ -27,9 +27,8 @@ class Roofline:
         examples = workload.examples  # Paceline gives a plain batch to cuDNN
         is_batch = examples.document_tokens == examples.longest and examples.longest % 512 == 0
         is_suited = device.has_ampere_cores or workload.framework.attention == "own"
-        is_suited |= (
-            has_triton and is_batch and device.architecture in ("sm_90", "sm_100", "sm_103")
-        )
+        has_cudnn = device.architecture in ("sm_90", "sm_100", "sm_103")
+        is_suited |= has_triton and is_batch and has_cudnn
         attention = device.attention_share or (
             constants.attention_share if is_suited else constants.unsuited_attention_share
         )

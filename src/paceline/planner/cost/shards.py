@@ -8,10 +8,10 @@ from paceline.planner.workload import Strategy, Workload
 
 class Shards(NamedTuple):
     weights: int
-    """Before sharding."""
+    """The number of parameters, before sharding."""
     trained: int
     computed_bytes: float
-    """Of all those weights, in the form that FSDP hands to a layer."""
+    """The bytes of those parameters in the dtype that FSDP gathers them in."""
     ranks: int
     stride: int
     replicas: int

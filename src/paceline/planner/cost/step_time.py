@@ -1,4 +1,4 @@
-"""The time of a whole step: its passes, the traffic of data parallelism, and the optimiser."""
+"""The time of a whole step: its passes, the traffic of data parallelism, and the optimizer."""
 
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.layer_time import Parts
@@ -22,15 +22,15 @@ def pipeline_of(model: CostModel, strategy: Strategy) -> Pipeline:
     batches, layout = micro_batches(model.workload.examples, strategy), strategy.layout
     is_padded = strategy.cuda_graphs and not model.workload.examples.are_alike
     tokens = batches.mean_tokens * (_MEAN_PADDING if is_padded else 1)
-    cut, is_split = Slice.of(strategy, tokens), strategy.schedule == "zero_bubble"
-    return Pipeline(cut, batches.number, layout.pp, strategy.chunks, is_split, layout.devices)
+    work, is_split = Slice.of(strategy, tokens), strategy.schedule == "zero_bubble"
+    return Pipeline(work, batches.number, layout.pp, strategy.chunks, is_split, layout.devices)
 
 
 def step_time(model: CostModel, strategy: Strategy, simulated: bool = True) -> float:
-    """If not `simulated`, a close lower bound."""
+    """A step's seconds. If not `simulated`, a close lower bound."""
     pipeline = pipeline_of(model, strategy)
     passes = pipeline_time(model, pipeline, simulated)
-    rest = _beside_the_passes(model, strategy, pipeline, passes)
+    rest = _outside_the_passes(model, strategy, pipeline, passes)
     return model.slowdown(pipeline.devices) * (passes.seconds + sum(rest.values()))
 
 
@@ -38,25 +38,25 @@ def step_parts(model: CostModel, strategy: Strategy) -> Parts:
     """Where that time goes on the busiest rank, the largest part first."""
     pipeline = pipeline_of(model, strategy)
     passes = pipeline_time(model, pipeline, True)
-    rest = _beside_the_passes(model, strategy, pipeline, passes)
+    rest = _outside_the_passes(model, strategy, pipeline, passes)
     parts = pipeline_parts(model, pipeline, passes) | rest
     largest_first = sorted(parts.items(), key=lambda item: -item[1])
     return {name: model.slowdown(pipeline.devices) * each for name, each in largest_first if each}
 
 
-def _beside_the_passes(
+def _outside_the_passes(
     model: CostModel, strategy: Strategy, pipeline: Pipeline, passes: PipelineTime
 ) -> Parts:
     layout, workload = strategy.layout, model.workload
     weights = rank_weights(workload, passes.busiest, layout.tp, layout.ep)
     groups = shards_of(model.workload, strategy, weights)
     # Nothing hides the first unit's gather, or the last one's reduction.
-    bare = min(max(sum(weights.largest_block), weights.table) / max(sum(weights.all), 1), 1)
-    bare = 1 if strategy.cuda_graphs else bare
+    unhidden = min(max(sum(weights.largest_block), weights.table) / max(sum(weights.all), 1), 1)
+    unhidden = 1 if strategy.cuda_graphs else unhidden
     updated = sum(each.trained / (each.ranks if strategy.zero_stage else 1) for each in groups)
     moments_s = workload.moments_bytes * updated / _HOST_BYTES_PER_S * workload.offloads_optimizer
     return {
-        "data traffic": _data_traffic(model, strategy, pipeline, passes, groups, bare),
+        "data traffic": _data_traffic(model, strategy, pipeline, passes, groups, unhidden),
         "weight copies": _copies(model, strategy, pipeline, groups) / model.roofline.bytes_per_s,
         "optimizer": updated * _update_bytes(workload, strategy) / model.roofline.bytes_per_s,
         "offloading": moments_s + _offloaded_inputs_s(model, pipeline, passes),
@@ -66,7 +66,7 @@ def _beside_the_passes(
 
 
 def _update_bytes(workload: Workload, strategy: Strategy) -> int:
-    """For each weight. AdamW reads and writes it and its moments, and writes any 16-bit copy.
+    """Bytes moved per weight. AdamW reads and writes it and its moments, and writes any copy.
 
     The gradient is read for its norm, read again, and cleared.
     """
@@ -88,7 +88,7 @@ def _offloaded_inputs_s(model: CostModel, pipeline: Pipeline, passes: PipelineTi
 
 
 def _tied(model: CostModel, strategy: Strategy) -> float:
-    """The first and last stages trade their gradients of the table that they share."""
+    """The time for the first and last stages to exchange the tied embedding's gradient."""
     workload, layout = model.workload, strategy.layout
     if layout.pp == 1 or not workload.spec.tied_embeddings or workload.lora.rank:
         return 0
@@ -98,7 +98,7 @@ def _tied(model: CostModel, strategy: Strategy) -> float:
 
 
 def _wire_bytes(workload: Workload) -> int:
-    """Of a gradient."""
+    """The bytes of a gradient element in a collective."""
     return 4 if max(workload.framework.gradient_bytes, workload.value_bytes) > 2 else 2
 
 
@@ -108,12 +108,12 @@ def _data_traffic(
     pipeline: Pipeline,
     passes: PipelineTime,
     groups: list[Shards],
-    bare: float,
+    unhidden: float,
 ) -> float:
-    """What gathers and reductions add to a step. No compute hides the share `bare` of each."""
+    """What gathers and reductions add to a step. No compute hides the share `unhidden` of each."""
 
     def exposed(seconds: float, beside_s: float) -> float:
-        return bare * seconds + model.exposed("data", (1 - bare) * seconds, beside_s)
+        return unhidden * seconds + model.exposed("data", (1 - unhidden) * seconds, beside_s)
 
     by_group = [_collectives(model, strategy, pipeline, group) for group in groups]
     gather, regather, scatter, replicas = map(sum, zip(*by_group, strict=True))
@@ -162,7 +162,7 @@ def _collectives(
 
 
 def _units(model: CostModel, pipeline: Pipeline) -> float:
-    """That FSDP gathers one by one on a rank."""
+    """The number of FSDP units on a rank."""
     return model.workload.spec.n_layers / pipeline.ranks + 1
 
 

@@ -17,7 +17,7 @@ class Weights(NamedTuple):
 
     dense: int = 0
     routed: int = 0
-    """In routed experts."""
+    """The parameters of routed experts."""
     adapters: int = 0
 
 

@@ -1,8 +1,8 @@
-"""Make a pipeline schedule anew for measured times, as Adaptra does (arXiv 2504.19232).
+"""Build a pipeline schedule for measured times, as Adaptra does (arXiv 2504.19232).
 
-A stock schedule has just enough micro-batches under way for links that take no time. Here each
-stage may run further ahead, and always does the most urgent thing that has its input. The backward
-pass is split, so that weights' gradients fill the waits.
+A stock schedule has just enough micro-batches in flight for links that take no time. Here each
+stage may run further ahead, and always does the most urgent action whose input is ready. The
+backward pass is split, so that weight gradients fill the waits.
 """
 
 import heapq
@@ -16,11 +16,11 @@ from paceline.planner.pipeline.simulator import StageTimes
 
 
 class Timing(NamedTuple):
-    """All that such a schedule is made from."""
+    """The measured times and the memory limit that a schedule is built from."""
 
     stages: tuple[StageTimes, ...]
     transfers_s: tuple[float, ...]
-    """From each rank to the next, and from the last to the first."""
+    """The transfer time from each rank to the next, and from the last to the first."""
     most_held: int
     """Micro-batches whose activations a stage may hold at once."""
 
@@ -85,7 +85,7 @@ def adapted(timing: Timing, micro_batches: int) -> tuple[Schedule, float]:
 def best_timing(
     stages: Sequence[StageTimes], transfers_s: Sequence[float], micro_batches: int, most_held: int
 ) -> Timing:
-    """With no more micro-batches under way than it takes to keep the slowest rank busy."""
+    """A `Timing` with no more micro-batches in flight than keep the slowest rank busy."""
     ranks = len(transfers_s)
     pace = max(sum(map(sum, stages[rank::ranks])) for rank in range(ranks))
     crossings = (transfers_s[stage % ranks] for stage in range(len(stages) - 1))

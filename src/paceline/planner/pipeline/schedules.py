@@ -63,7 +63,7 @@ def _warm_up(rank: int, ranks: int, micro_batches: int, chunks: int) -> int:
 
 
 def _groups(micro_batches: int, ranks: int) -> list[range]:
-    """A group goes through one chunk before the next. It needs a micro-batch for every rank."""
+    """Split micro-batches into interleaving groups, each with at least one for every rank."""
     count = max(micro_batches // ranks, 1)
     ends = [-(-micro_batches * number // count) for number in range(count + 1)]
     return list(map(range, ends, ends[1:]))

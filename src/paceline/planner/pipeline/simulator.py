@@ -8,7 +8,7 @@ from paceline.planner.pipeline.schedules import Action, Pass, Schedule
 
 
 class StageTimes(NamedTuple):
-    """For one micro-batch."""
+    """A stage's time for each pass of one micro-batch."""
 
     forward_s: float
     input_gradient_s: float
@@ -22,7 +22,7 @@ def simulate(
     queued: bool = False,
     ends: list[tuple[Action, float]] | None = None,
 ) -> float:
-    """Each action starts when its rank is free and its input has come. Sending blocks no rank.
+    """Time a schedule. An action starts when its rank and input are ready. Sends do not block.
 
     `transfer_s` may give the time from each rank to the next. If `queued`, a link takes one
     message at a time in each direction. `ends` is given each action and the time of its end.

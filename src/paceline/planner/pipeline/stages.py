@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def cut_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
-    """Each stage's layers, such that the dearest stage is as cheap as it can be.
+    """Each stage's layers, chosen to minimize the cost of the costliest stage.
 
     The output layer is in the last stage, which may have no other.
     """

@@ -85,6 +85,5 @@ class Cluster(Section):
 
     def to_toml(self) -> str:
         left_open = {"devices"} - self.model_fields_set
-        return tomli_w.dumps(
-            {"format": FORMAT} | self.model_dump(exclude_none=True, exclude=left_open)
-        )
+        values = self.model_dump(exclude_none=True, exclude=left_open)
+        return tomli_w.dumps({"format": FORMAT} | values)

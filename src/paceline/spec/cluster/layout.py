@@ -11,7 +11,7 @@ MAX_DEVICES = 1 << 20
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with `tp` changing fastest, then `cp`, `fsdp`, `dp` and `pp`.
+    """The parallel sizes. Ranks vary fastest in `tp`, then `cp`, `fsdp`, `dp` and `pp`.
 
     So the dimensions that talk in every layer, on the critical path, span the fewest nodes.
     """
@@ -24,11 +24,11 @@ class Layout:
     pp: int = 1
     cp: int = 1
     ep: int = 1
-    """Groups of experts. These are not more devices, but neighbours within a pipeline stage."""
+    """The expert-parallel size. It adds no devices, but groups ranks within a pipeline stage."""
 
     @classmethod
     def parse(cls, text: str) -> "Layout":
-        """From such text as `dp=2,fsdp=4,tp=2`."""
+        """Parse text such as `dp=2,fsdp=4,tp=2`."""
         names, sizes = [field.name for field in dataclasses.fields(cls)], {}
         for part in filter(str.strip, text.lower().split(",")):
             name, _, size = (each.strip() for each in part.partition("="))
@@ -58,7 +58,7 @@ class Layout:
 
     @property
     def data_ranks(self) -> int:
-        """The hands that a step's examples are dealt to."""
+        """The data-parallel size: the ranks that a step's examples are partitioned over."""
         return self.dp * self.fsdp
 
     @property
@@ -68,17 +68,17 @@ class Layout:
 
     @property
     def shards(self) -> int:
-        """Context-parallel ranks use the same weights, so they shard them as `fsdp` ranks do."""
+        """The FSDP group's size. Context-parallel ranks share weights, so they shard them too."""
         return self.fsdp * self.cp
 
     @property
     def expert_shards(self) -> int:
-        """Experts are not split by `tp`, so they are sharded over whatever `ep` leaves."""
+        """The experts' FSDP size. `tp` does not split them, so it is whatever `ep` leaves."""
         ranks = self.shards * self.tp
         return ranks // math.gcd(ranks, self.ep)
 
     def needs_fsdp(self, has_experts: bool) -> bool:
-        """Whether any weight is on a second rank for the sake of data parallelism."""
+        """Whether any weight is replicated or sharded for data parallelism."""
         return self.stage_ranks > (min(self.tp, self.ep) if has_experts else self.tp)
 
     def data_rank(self, rank: int) -> int:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 RECORD_FORMAT = 1
 MANIFEST = "manifest.json"
-"""The file that a checkpoint is known by."""
+"""The file that marks a folder as a checkpoint."""
 
 _METRICS = "metrics.jsonl"
 _EVENTS = "events.jsonl"
@@ -34,11 +34,11 @@ _MOST_SAMPLED_BYTES = 32 << 20
 class RunFolder:
     path: Path
     _unwritten: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
-    """Lines that a full disk has not yet taken."""
+    """Lines that could not be written yet, because the disk was full."""
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        """From a path as a user gives it, which may be relative or begin with `~`."""
+        """The folder at a user's path, which may be relative or begin with `~`."""
         return cls(Path(path).expanduser().absolute())
 
     @property
@@ -87,12 +87,12 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        turns = self.events("started", "finished", "result_kept")
-        return bool(turns) and turns[-1]["event"] != "started" and self.model_dir.is_dir()
+        events = self.events("started", "finished", "result_kept")
+        return bool(events) and events[-1]["event"] != "started" and self.model_dir.is_dir()
 
     @property
     def result_step(self) -> int:
-        """That of the model in the folder, even if the run has gone on since; or else 0."""
+        """The step of the exported model, even if the run has continued since; or else 0."""
         ends = self.events("finished") if self.model_dir.is_dir() else []
         return int(ends[-1].get("step", 0)) if ends else 0
 
@@ -123,8 +123,8 @@ class RunFolder:
     def record_samples(self, samples: Mapping[str, Any]) -> None:
         self._append(_SAMPLES, samples)
 
-    def record_event(self, event: str, **facts: Any) -> None:
-        self._append(_EVENTS, {"time": time.time(), "event": event, **facts})
+    def record_event(self, event: str, **fields: Any) -> None:
+        self._append(_EVENTS, {"time": time.time(), "event": event, **fields})
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(self._records(_METRICS))
@@ -133,7 +133,7 @@ class RunFolder:
         return self._records(_SAMPLES)
 
     def phases(self, most: int | None = None) -> list[dict[str, Any]]:
-        """With `most`, no more than about so many, from all over the run. A large job has fewer."""
+        """The phase records; with `most`, a sample of about that many, or fewer in a large job."""
         if most is None or not (path := self.path / _PHASES).is_file():
             return list(self._records(_PHASES))
         with path.open("rb") as file:
@@ -149,18 +149,18 @@ class RunFolder:
         return list(filter(None, map(_parse, lines)))
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
-        """Of these kinds, or else all. A damaged line may have lost its kind."""
+        """The events of these kinds, or else all. A damaged line without a kind is skipped."""
         named = (each for each in self._records(_EVENTS) if "event" in each)
         return [each for each in named if not kinds or each["event"] in kinds]
 
     def rewind(self, step: int) -> int:
-        """Drop the records of later steps, which are to be taken again, and count them."""
+        """Drop the records of later steps, which will be run again, and return their number."""
         self._rewind(_PHASES, step)
         self._rewind(_SAMPLES, step)
         return self._rewind(_METRICS, step)
 
     def _rewind(self, name: str, step: int) -> int:
-        """From the end, as a large job's file of phases is far too long to read."""
+        """Truncate one file, scanning from the end, as a large job's is too long to read."""
         dropped, path = 0, self.path / name
         if not (path.is_file() and path.stat().st_size):
             return 0
@@ -183,7 +183,7 @@ class RunFolder:
         return max((path.stat().st_mtime for path in paths), default=None)
 
     def end_cut_line(self) -> None:
-        """A machine that lost power may have left half an event, which would spoil the next."""
+        """End a partial last event, as after a power cut, so that it does not spoil the next."""
         with suppress(OSError), (self.path / _EVENTS).open("r+b") as file:
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
@@ -201,13 +201,9 @@ class RunFolder:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in record.items()
         }
-        line = (
-            json.dumps(
-                (redacted(values) if name == _EVENTS else values) | {"format": RECORD_FORMAT}
-            )
-            + "\n"
-        )
-        lines = self._unwritten.pop(name, b"") + line.encode()
+        values = redacted(values) if name == _EVENTS else values
+        line = json.dumps(values | {"format": RECORD_FORMAT})
+        lines = self._unwritten.pop(name, b"") + f"{line}\n".encode()
         try:
             # One write to a file opened for appending, so that workers' lines never interleave.
             with (self.path / name).open("ab", buffering=0) as file:
@@ -238,7 +234,7 @@ def require_empty(path: Path) -> None:
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
-    """None for a line that is still being written, or whose writer was killed."""
+    """Parse a record, or return None if it is still being written or its writer was killed."""
     try:
         return dict(json.loads(line)) if line.endswith(b"\n") else None
     except (ValueError, TypeError, RecursionError):

@@ -27,11 +27,9 @@ def require_usable(folder: RunFolder) -> None:
 
 @contextmanager
 def claim(folder: RunFolder, job: str) -> Iterator[bool]:
-    """All nodes of one `job` may hold the folder together. The first of them gets True."""
+    """Lock the folder. All nodes of one `job` share the lock, and the first of them gets True."""
     require_usable(folder)
-    made = [
-        *itertools.takewhile(lambda each: not _exists(each), (folder.path, *folder.path.parents))
-    ]
+    made = [*itertools.takewhile(lambda x: not _exists(x), (folder.path, *folder.path.parents))]
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         file = folder.lock_file.open("a+b", buffering=0)

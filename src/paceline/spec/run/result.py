@@ -10,7 +10,7 @@ from paceline.spec.run.folder import RunFolder
 
 @dataclass(frozen=True)
 class TrainResult:
-    """Sums are over the steps that this folder has metrics of."""
+    """A run's totals, over the steps that its folder has metrics for."""
 
     run_dir: Path
     model_dir: Path
@@ -18,26 +18,26 @@ class TrainResult:
     skipped_steps: int
     tokens: int
     loss: float | None
-    """Of the last step that was not skipped."""
+    """The loss of the last step that was not skipped."""
     eval_loss: float | None
     train_time_s: float
-    """In steps, without starting, evaluating, saving and exporting."""
+    """The time in steps, without starting, evaluating, saving and exporting."""
     tokens_per_s: float
     mfu: float | None
     peak_memory_gib: float
     step_time_s: float
-    """Of a step of the planned size, leaving out a job's first and traced ones."""
+    """The time of a step of the planned size, leaving out a job's first and traced ones."""
     predicted_step_time_s: float
     predicted_memory_gib: float
     goodput: float
     """The share of the jobs' time that went into steps that were kept."""
     resumes: int
     lost_steps: int
-    """That had to be taken again."""
+    """The steps that had to be run again."""
     held_out: dict[str, float] = field(default_factory=dict)
     """The last step's figures, such as `loss`, `accuracy`, `reward` and `pass_at_1`."""
     reward: float | None = None
-    """Of `rl`: the mean in the last step."""
+    """Under `rl`, the mean reward in the last step."""
     samples_per_s: float | None = None
 
 
@@ -52,12 +52,11 @@ def result_of(folder: RunFolder) -> TrainResult:
     warm_tokens, warm_s = (sum(step[key] for step in warm) for key in ("tokens", "step_time_s"))
     last = steps[-1] if steps else {}
     planned_tokens = plan["tokens_per_s"] * plan["step_time_s"]
+    ends = (*steps[-1:], *folder.events("finished")[-1:])
     return TrainResult(
         run_dir=folder.path,
         model_dir=folder.model_dir,
-        steps=max(
-            (each["step"] for each in (*steps[-1:], *folder.events("finished")[-1:])), default=0
-        ),
+        steps=max((each["step"] for each in ends), default=0),
         skipped_steps=len(steps) - len(taken),
         tokens=tokens,
         loss=taken[-1]["loss"] if taken else None,
@@ -79,7 +78,7 @@ def result_of(folder: RunFolder) -> TrainResult:
 
 
 def unusual_steps(steps: Sequence[int], events: Iterable[Mapping[str, Any]]) -> set[int]:
-    """Those that warmed up or were traced, and so do not show the run's pace."""
+    """The steps that warmed up or were traced, and so do not show the run's speed."""
     found = set(steps[:1])
     for each in events:
         first, last = each.get("first_step") or 0, each.get("step") or 0

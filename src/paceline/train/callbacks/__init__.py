@@ -1,1 +1,1 @@
-"""What happens between steps: evaluating, logging, saving and responding to faults."""
+"""Callbacks that run between steps: evaluation, logging, saving and fault handling."""

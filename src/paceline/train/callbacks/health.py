@@ -1,4 +1,4 @@
-"""Watch for slow ranks on rank 0, probe on all ranks, and carry out the responses."""
+"""Detect stragglers on rank 0, run probes on all ranks, and apply the mitigations."""
 
 import dataclasses
 import time
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_SPARE_COUNTS = 5.0
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """An order to time every rank's device, and perhaps the links between them."""
+    """A request to benchmark every rank's device, and optionally the links between them."""
 
     tests_links: bool
 
@@ -39,24 +39,24 @@ class StragglerHandler(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._trainer, self._world, plan = trainer, trainer.world, trainer.plan
-        self._watch = HealthMonitor(plan.layout, self._world.node_size, self._reporter.event)
+        self._monitor = HealthMonitor(plan.layout, self._world.node_size, self._reporter.event)
         self._responder = None
         if trainer.settings.health.respond and self._world.rank == 0:
             pipeline = _pipeline_state(plan) if plan.layout.pp > 1 else None
             self._responder = Responder(
-                *(self._watch, self._reporter.event, pipeline, self._prices, self._share_left),
+                *(self._monitor, self._reporter.event, pipeline, self._prices, self._share_left),
                 _unmeasured(trainer.folder),
             )
 
     def on_step_end(self, trainer: Trainer, metrics: dict[str, Any], control: Control) -> None:
         if self._world.rank:
             return
-        watch, number, step = self._watch, trainer.progress.step, trainer.timed
+        monitor, number, step = self._monitor, trainer.progress.step, trainer.timed
         if not step.is_disturbed:
-            watch.observe(number, step)
-        self._reporter.phases(number, step.phases, watch.detector.factors)
+            monitor.observe(number, step)
+        self._reporter.phases(number, step.phases, monitor.detector.factors)
         if not trainer.is_done:
-            control.order = Probe(watch.wants_links) if watch.wants_probes else self._respond()
+            control.order = Probe(monitor.wants_links) if monitor.wants_probes else self._respond()
 
     def on_control(self, trainer: Trainer, control: Control) -> None:
         if control.should_stop:
@@ -80,19 +80,16 @@ class StragglerHandler(Callback):
             self._responder.measure(trainer.progress.step)
 
     def _probe(self, order: Probe) -> Response | None:
-        """Probe on all ranks, and give the response to what that finds."""
+        """Run the probe on all ranks, and return the response to its findings."""
         plan, rows = self._trainer.plan, self._trainer.longest_micro_batch
         workload, layout = plan.costs.workload, plan.layout
-        # Always the same, so that a link can be held against its own past.
-        self._activation_bytes = self._activation_bytes or max(
-            self._world.gather(
-                rows // layout.token_ranks * workload.spec.hidden_size * workload.value_bytes
-            )
-        )
+        # The payload never changes, so that a link can be compared with its own history.
+        own = rows // layout.token_ranks * workload.spec.hidden_size * workload.value_bytes
+        self._activation_bytes = self._activation_bytes or max(self._world.gather(own))
         payloads = {"pipeline": self._activation_bytes} if order.tests_links else None
         findings = check_up(self._world, payloads, layout.pp)  # type: ignore[arg-type]
         if self._world.rank == 0:
-            self._watch.take(findings)
+            self._monitor.take(findings)
         return self._world.first(self._respond)
 
     def _respond(self) -> Response | None:
@@ -110,7 +107,7 @@ class StragglerHandler(Callback):
         return Prices(restart_s, restart_s + meeting_s if settings.parallel.nodes else None)
 
     def _share_left(self) -> float | None:
-        """The share of the nodes that is left without one, or None if that would be too few."""
+        """The fraction of nodes left after excluding one, or None if too few would remain."""
         nodes = self._world.size // self._world.node_size
         if time.monotonic() - self._counted > _SECONDS_BETWEEN_SPARE_COUNTS:
             counts = self._trainer.folder.events("spares")
@@ -128,17 +125,13 @@ class StragglerHandler(Callback):
 
 def _pipeline_state(run: RunPlan) -> PipelineState:
     """The pipeline, with the micro-batches in flight and layers that a rank has memory for."""
-    workload, layout, plan, stages = (
-        run.costs.workload,
-        run.layout,
-        run.prediction,
-        tuple(run.stages),
-    )
+    workload, layout, plan = run.costs.workload, run.layout, run.prediction
+    stages = tuple(run.stages)
     memory_gib = HEADROOM * run.costs.cluster.device.memory_gib
     needed_gib = sum(plan.memory_parts_gib.values()) - plan.memory_parts_gib["cache"]
     tokens = min(plan.micro_batch_tokens, workload.examples.tokens / layout.data_ranks)
-    cut = Slice(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
-    each_gib = saved_activations(workload, cut, is_split=True) / len(stages) / GIB
+    work = Slice(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
+    each_gib = saved_activations(workload, work, is_split=True) / len(stages) / GIB
     is_split = plan.schedule == "zero_bubble"
     room_gib = memory_gib - needed_gib + plan.memory_parts_gib["activations"]
     layers = max(sum(map(len, stages[rank :: layout.pp])) for rank in range(layout.pp))

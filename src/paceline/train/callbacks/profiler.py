@@ -29,20 +29,20 @@ class Profiler(Callback):
         self._first, self._labels = 0, ExitStack()
 
     def on_step_begin(self, trainer: Trainer, control: Control) -> None:
-        control.is_traced = self._takes(step := trainer.progress.step + 1)
+        control.is_traced = self._is_profiled(step := trainer.progress.step + 1)
         if not control.is_traced:
             return
         if self._profile is None:
             activities = backend_of(self._world.device).profiler_activities
             self._profile, self._first = profile(activities=activities, record_shapes=True), step
             self._profile.start()
-            self._world.gather(None)  # starting takes each rank another time, which is no lateness
+            self._world.gather(None)  # or the ranks' different start-up times would look like lag
         self._labels.enter_context(record_function(f"ProfilerStep#{step}"))
         self._labels.enter_context(STOPWATCH.labelling())
 
     def on_step_end(self, trainer: Trainer, metrics: dict[str, Any], control: Control) -> None:
         self._labels.close()
-        if trainer.is_done or not self._takes(trainer.progress.step + 1):
+        if trainer.is_done or not self._is_profiled(trainer.progress.step + 1):
             self.on_train_end(trainer)
 
     def close(self) -> None:
@@ -50,7 +50,7 @@ class Profiler(Callback):
         if self._profile is not None:
             self._profile.stop()
 
-    def _takes(self, step: int) -> bool:
+    def _is_profiled(self, step: int) -> bool:
         return any(step in each for each in self._chosen)
 
     def on_train_end(self, trainer: Trainer) -> None:
@@ -73,11 +73,11 @@ class Profiler(Callback):
 
 
 def _export(recorded: profile, path: Path) -> None:
-    """PyTorch's own gzip is at its slowest level, and a reader could meet its file half written."""
+    """Write the trace atomically, with fast gzip. PyTorch's own uses the slowest level."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as name:
-        plain, packed = Path(name, "plain"), Path(name, "packed")
+        plain, gzipped = Path(name, "plain"), Path(name, "gzipped")
         recorded.export_chrome_trace(str(plain))
-        with plain.open("rb") as source, gzip.open(packed, "wb", 1) as target:
+        with plain.open("rb") as source, gzip.open(gzipped, "wb", 1) as target:
             shutil.copyfileobj(source, target)
-        packed.replace(path)
+        gzipped.replace(path)

@@ -1,4 +1,4 @@
-"""Serve the last step's metrics to Prometheus. Nothing is formatted until it is asked for."""
+"""Serve the last step's metrics to Prometheus. They are formatted only when scraped."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack

@@ -26,7 +26,7 @@ _RECOMPUTED: dict[Level, str] = {
 
 
 class Reporter(Callback):
-    """Only rank 0 reports, and only it may call the methods that are not hooks."""
+    """Logs metrics and events on rank 0. Only that rank may call the methods that are not hooks."""
 
     def __init__(self, before: RunSettings | None, is_fork: bool) -> None:
         """`before` has the settings of the run so far, if it is resumed."""
@@ -68,9 +68,8 @@ class Reporter(Callback):
         step = metrics["step"]
         self._folder.record_metrics(metrics)
         self._display.show(metrics)
-        self._track(
-            step, {k: v for k, v in metrics.items() if not k.startswith("eval_") and k != "step"}
-        )
+        training = {k: v for k, v in metrics.items() if not k.startswith("eval_") and k != "step"}
+        self._track(step, training)
         if "skipped" in metrics:
             self._folder.record_event("step_skipped", step=step, cause=metrics["skipped"])
             self._display.say(f"Step {step} was skipped: {metrics['skipped']}.")
@@ -85,13 +84,9 @@ class Reporter(Callback):
 
     def phases(self, step: int, phases: Phases, factors: Floats) -> None:
         # Whole numbers are several times quicker to write, which counts with thousands of ranks.
-        times = {
-            f"{name[:-2]}_us": x * 1e6 for name, x in phases._asdict().items() if name != "work"
-        }
-        columns = times | {"flops": phases.work}
-        self._folder.record_phases(
-            {"step": step} | {k: x.astype(int).tolist() for k, x in columns.items()}
-        )
+        times = {f"{k[:-2]}_us": x * 1e6 for k, x in phases._asdict().items() if k != "work"}
+        columns = {k: x.astype(int).tolist() for k, x in (times | {"flops": phases.work}).items()}
+        self._folder.record_phases({"step": step} | columns)
         if self._exporter:
             self._exporter.track_ranks(phases, factors)
 
@@ -103,15 +98,13 @@ class Reporter(Callback):
     def _resumed(self, settings: RunSettings, trainer: Trainer) -> None:
         lost = self._folder.rewind(step := trainer.progress.step)
         self._folder.record_event("resumed", step=step, lost_steps=lost)
-        self._display.say(
-            f"Resuming after step {step:,}." if step else "Starting from step 1 again."
-        )
+        notice = f"Resuming after step {step:,}." if step else "Starting from step 1 again."
+        self._display.say(notice)
         before, now = values_of(settings), values_of(trainer.settings)
         if any(before[name] != now[name] for name in PLANNED):
             plan = {name.partition(".")[2]: now[name] for name in PLANNED}
-            self._folder.record_event(
-                "replanned", step=step, devices=trainer.plan.layout.devices, **plan
-            )
+            devices = trainer.plan.layout.devices
+            self._folder.record_event("replanned", step=step, devices=devices, **plan)
 
     def _track(self, step: int, values: Mapping[str, Any]) -> None:
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}

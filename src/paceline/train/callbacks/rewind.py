@@ -1,4 +1,4 @@
-"""Notice a loss spike that lasts, and choose the way round it."""
+"""Detect a lasting loss spike, roll back to a checkpoint, and skip the batches that caused it."""
 
 import math
 from collections import deque
@@ -21,11 +21,11 @@ class Rewind(NamedTuple):
     spike_step: int
     to_step: int
     skip: dict[int, int]
-    """All of `data.skip` from then on."""
+    """The new value of `data.skip`."""
 
 
 class Rewinder(Callback):
-    """Ends the workers after a lasting spike. They restart, and find the skips in the events."""
+    """Restarts the workers after a lasting spike. They read the skips from the run's events."""
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._spikes = None
@@ -61,29 +61,30 @@ class SpikeWatch:
     def __init__(self, settings: RunSettings, folder: RunFolder, step: int) -> None:
         self._settings = settings
         self._left = settings.recovery.rewinds - len(folder.events("rewound"))
-        self._turns = {x for each in settings.data.mixture.values() for x in each.weight_from}
+        self._mixture_changes = {
+            x for each in settings.data.mixture.values() for x in each.weight_from
+        }
         self._losses = deque[tuple[int, float]](maxlen=_REMEMBERED)
         self.since: int | None = None
-        """The first step of the spike that the run is in."""
+        """The first step of the current spike, if there is one."""
         past = folder.metrics()
         self._start = past[0]["step"] - 1 if past else step
         for each in past[-_REMEMBERED:]:
             self.observe(each)
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
-        if metrics["step"] in self._turns:  # another mixture has another loss
+        if metrics["step"] in self._mixture_changes:  # another mixture has another loss
             self._losses.clear()
         if self._left <= 0 or not metrics["targets"]:
             return
-        self._losses.append(
-            (metrics["step"], math.nan if metrics["loss"] is None else metrics["loss"])
-        )
+        loss = math.nan if metrics["loss"] is None else metrics["loss"]
+        self._losses.append((metrics["step"], loss))
         steps, losses = np.array(self._losses).T
         lasting = (x.first_step for x in find_spikes(steps, losses) if x.last_step is None)
         self.since = next((each for each in lasting if each >= steps[0] + _LEAST_BEFORE), None)
 
     def rewind(self, step: int, saved: Sequence[int]) -> Rewind | None:
-        """The way back to a `saved` step, or else to the start of the run or the fork."""
+        """Plan a rollback to a `saved` step, or else to the start of the run or the fork."""
         if self.since is None or step - self.since + 1 < self._settings.recovery.spike_steps:
             return None
         # A bad update shows only in the next step's loss.
