@@ -25,9 +25,9 @@ def check(settings: RunSettings) -> ModelSource:
     if settings.parallel.devices or settings.parallel.layout != "auto":
         require_sampler_fits(settings, workers, source.spec)
     if not source.spec.is_native:
-        from paceline.model.hf.loading import true_to_size
+        from paceline.model.hf.loading import with_true_size
 
-        true_to_size(source.spec, source.name, source.config)
+        with_true_size(source.spec, source.name, source.config)
     digest_of(settings.rl)
     return source
 
@@ -63,7 +63,7 @@ def for_rl(settings: RunSettings) -> RunSettings:
     return override(settings, {"training.objective": "grpo"})
 
 
-def as_meant(settings: RunSettings) -> RunSettings:
+def infer_objective(settings: RunSettings) -> RunSettings:
     """Make the settings RL's if they have rewards, for a command that serves `train` and `rl`."""
     return for_rl(settings) if settings.rl.rewards else settings
 

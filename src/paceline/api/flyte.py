@@ -9,7 +9,7 @@ from pathlib import Path
 
 import paceline
 from paceline import api
-from paceline.api.checks import as_meant
+from paceline.api.checks import infer_objective
 from paceline.spec.errors import require_extra
 from paceline.spec.settings.run_file import dump_settings, override
 from paceline.spec.settings.sections import ModelSettings
@@ -89,4 +89,4 @@ def _settings(run: str) -> api.RunSettings:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "run.toml")).write_text(run, encoding="utf-8")
         settings = api.load_settings(file)
-    return as_meant(settings)
+    return infer_objective(settings)

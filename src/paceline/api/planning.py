@@ -51,7 +51,7 @@ def plan(
     """
     if top < 1 or not 0 <= (price_per_hour or 0) < math.inf:
         raise UserError("--top must be above 0, and --price at least 0.")
-    question = Question(settings, framework, price_per_hour)
+    question = PlanInputs(settings, framework, price_per_hour)
     settings, devices, notices = question.settings, question.devices, question.notices
     if devices is None:
         devices = fewest_devices(question.costs, settings)
@@ -121,7 +121,7 @@ def plan_serving(settings: RunSettings, *, new_tokens: int = 256) -> ServingRepo
     if settings.parallel.layout != "auto" or settings.training.precision == "fp8":
         raise UserError("--serve lists each tp and width of weights. Drop --layout and fp8.")
     serving = override(settings, {"data.train": (), "data.mixture": {}, "lora.rank": 0})
-    question = Question(serving, "megatron", None)
+    question = PlanInputs(serving, "megatron", None)
     model, most = question.costs(1), question.devices or question.cluster.domain
     sizes = [tp for tp in range(1, min(most, 64) + 1) if question.spec.heads % tp == 0]
     widths = dict.fromkeys((8 * model.workload.value_bytes, 8, 4))
@@ -135,7 +135,7 @@ def plan_table(path: str | os.PathLike[str]) -> list[RowPrediction]:
     return [run.predict() for run in read_runs(Path(path).expanduser())]
 
 
-class Question:
+class PlanInputs:
     """The planner's inputs: the settings, with names looked up and omitted values assumed."""
 
     def __init__(
@@ -213,10 +213,10 @@ class Question:
         if "hub" in config:  # the catalogue's, whose count is known to be right
             return spec
         require_extra("transformers", "Counting this model's parameters")
-        from paceline.model.hf.loading import true_to_size
+        from paceline.model.hf.loading import with_true_size
 
         try:
-            return true_to_size(spec, name, config)
+            return with_true_size(spec, name, config)
         except (UserError, KeyError):
             if is_ours:
                 raise

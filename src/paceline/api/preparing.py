@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from paceline.api.checks import as_meant, require_inputs
+from paceline.api.checks import infer_objective, require_inputs
 from paceline.data.files.readers import find_sources
 from paceline.data.store.cache import require_examples
 from paceline.data.store.parts import split_into_parts
@@ -52,7 +52,7 @@ def prepare(
 
     With a `shard` of (i, n), this is the machine numbered i, from 0, of n that share the work.
     """
-    settings = as_meant(settings)
+    settings = infer_objective(settings)
     require_inputs(settings, needs_output=False)
     if not 0 <= shard[0] < shard[1] or (cores is not None and cores < 1):
         raise UserError("--shard I/N counts I from 0 to N - 1, and --cores from 1.")

@@ -1,6 +1,6 @@
 """Profile a training step for a GPU that is not present, on fake tensors."""
 
-from paceline.api.planning import Question
+from paceline.api.planning import PlanInputs
 from paceline.planner.run_plan import RunPlan
 from paceline.rehearsal.records import StepProfile
 from paceline.spec.errors import UserError
@@ -21,7 +21,7 @@ def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
         which = "training.compile" if settings.training.compile else "paceline rl"
         raise UserError(f"profile rehearses the eager step of `paceline train`, and not {which}.")
     size = settings.training.batch_size or DEFAULT_BATCH_SIZE
-    question = Question(override(settings, {"training.batch_size": size}), needs_data=True)
+    question = PlanInputs(override(settings, {"training.batch_size": size}), needs_data=True)
     spec, gpu, devices = question.spec, question.cluster.device, question.devices or 1
     if gpu.kind != "gpu":
         raise UserError(f"{gpu.name} is not a GPU. Without --cluster, profile times this machine.")
@@ -37,8 +37,8 @@ def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
     planned = plan.prediction.settings | {"data.seq_len": question.seq_len}
     settings = override(question.settings, planned)
 
-    from paceline.rehearsal.step import full_examples, rehearse_step, require_short_enough
+    from paceline.rehearsal.step import full_examples, rehearse_step, require_few_passes
 
-    require_short_enough(settings, spec, plan.prediction)
+    require_few_passes(settings, spec, plan.prediction)
     examples = question.data.step(1) if question.data else full_examples(settings, size)
     return rehearse_step(settings, plan, examples, rank)

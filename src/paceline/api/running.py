@@ -105,7 +105,7 @@ def _train_here(request: "RunRequest", began: float) -> TrainResult:
         if world.size > 1 and asked not in (None, world.size, world.node_size):
             raise UserError(f"--devices is {asked}, but the launcher started {world.size} workers.")
         world.agree_on_first(lambda: held.enter_context(claim(folder, uuid.uuid4().hex)))
-        watchdog = partial(_leave_if_hung, folder, world.rank) if world.size > 1 else None
+        watchdog = partial(_exit_if_hung, folder, world.rank) if world.size > 1 else None
         heartbeat = held.enter_context(Heartbeat(watchdog))
         starts = [resolve_start(request, world, world.size)]
         is_new_job = world.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
@@ -140,7 +140,7 @@ def _reporting(folder: RunFolder, is_wanted: bool) -> Iterator[None]:
             logger.warning("%s was not written: %s", folder.report_file, error)
 
 
-def _leave_if_hung(folder: RunFolder, rank: int, status: "WorkerStatus") -> None:
+def _exit_if_hung(folder: RunFolder, rank: int, status: "WorkerStatus") -> None:
     """Exit if this worker hangs, since another launcher notices only a process that ends."""
     from paceline.launch.faults import Fault
     from paceline.launch.supervisor import Supervisor

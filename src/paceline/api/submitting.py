@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.api.checks import as_meant, check, check_places, require_inputs
+from paceline.api.checks import check, check_places, infer_objective, require_inputs
 from paceline.api.planning import plan
 from paceline.data.files.readers import find_sources
 from paceline.data.loading.loader import load_data
@@ -56,7 +56,7 @@ def submit(
     settings: RunSettings, to: Target, *, dry_run: bool = False, accept_changes: bool = False
 ) -> SubmitResult:
     """Plan `train` or `rl` for `parallel.cluster`, and send it there if it fits."""
-    settings, cluster, site = _at_site(settings, to)
+    settings, cluster, site = _resolve_site(settings, to)
     sees_files = not to.startswith("kube")
     settings, report, nodes = _planned(settings, cluster, site, sees_files)
     best, folder = report.plans[0], RunFolder.at(settings.output.dir)
@@ -92,7 +92,7 @@ def submit_prepare(
     """Submit `prepare` as an array of `tasks` tasks without GPUs. It writes to `output.dir`."""
     if to not in ("slurm", "kubernetes") or not 1 <= tasks <= _MOST_TASKS:
         raise UserError(f"--prepare takes 1 to {_MOST_TASKS:,} tasks, to slurm or kubernetes.")
-    settings, _, site = _at_site(settings, to)
+    settings, _, site = _resolve_site(settings, to)
     settings = override(settings, {"parallel.cluster": None})
     open_model(settings, weights=False)
     if to == "slurm":
@@ -136,13 +136,13 @@ def cancel(run: str | os.PathLike[str]) -> JobStatus:
     return _job(run).cancel()
 
 
-def _at_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, Site]:
+def _resolve_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, Site]:
     require_inputs(settings, needs_output=True)
     name = settings.parallel.cluster or _USUAL_CLUSTER
     if settings.parallel.cluster is None and not Path(name).is_file():
         raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")
     cluster, site = load_cluster(name), load_site(name)
-    settings = as_meant(settings)
+    settings = infer_objective(settings)
     _require_suits(settings, to, site)
     return override(settings, {"parallel.cluster": name}), cluster, site
 

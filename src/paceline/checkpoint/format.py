@@ -100,14 +100,14 @@ def frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     With these, a tensor goes from its memory to the file with no serializing and no copy. The zip's
     own CRC is left unset; `torch.load` does not check it.
     """
-    file = _Outline()
+    file = _FrameBuffer()
     with torch.serialization.skip_data():
         torch.save(torch.empty(shape, dtype=DTYPES[dtype]), file)
     outline = file.getvalue()
     return outline[: file.gap], outline[file.gap :]
 
 
-class _Outline(io.BytesIO):
+class _FrameBuffer(io.BytesIO):
     """A file that notes where `torch.save` skips the data, and leaves no room for it."""
 
     gap = 0

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from paceline.model.slices import TensorSlice
-from paceline.model.weight_files import WeightFiles, other_base
+from paceline.model.weight_files import WeightFiles, wrong_base_error
 from paceline.spec.model.params import TOKEN_ROWS
 from paceline.spec.settings.sections import LoraSettings
 
@@ -27,7 +27,7 @@ class Merged:
     ) -> None:
         spec = base.model.spec
         if not spec.is_native or base.digest() != digest:
-            raise other_base(base.model.name)
+            raise wrong_base_error(base.model.name)
         params = sorted(spec.params.values())
         self._slices = [TensorSlice.whole(each).quantized(lora.base_bits) for each in params]
         self._adapters, self._base, self._scale = adapters, base, lora.scale

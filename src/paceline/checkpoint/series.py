@@ -44,7 +44,7 @@ class Saved:
     """The processor time that the background thread took."""
 
 
-class NoneSound(CheckpointError):
+class AllDamaged(CheckpointError):
     """Every checkpoint was damaged, and trying to load them has overwritten the tensors."""
 
 
@@ -97,7 +97,7 @@ class Series:
                         storage.set_aside(self._steps[0])
                 del self._steps[0]
         if had_any:
-            raise NoneSound(f"Every checkpoint in {storage.place} was damaged.")
+            raise AllDamaged(f"Every checkpoint in {storage.place} was damaged.")
         return None
 
     def save(

@@ -14,7 +14,7 @@ from paceline.data.tokenization.changed_model import folder_of
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.model.adapter_base import AdapterBase
 from paceline.model.slices import TensorSlice
-from paceline.model.weight_files import WeightFiles, other_base
+from paceline.model.weight_files import WeightFiles, wrong_base_error
 from paceline.parallel.model import ParallelModel
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.model.source import locate_with_adapter
@@ -77,7 +77,7 @@ class Subject:
             )
         base = open_base(run, run.model.name, run.model.revision)
         if WeightFiles(base).digest() != state.digests["weights"]:
-            raise other_base(base.name)
+            raise wrong_base_error(base.name)
         for key in ("name", "revision", "new_tokens", "rope", "context"):
             values[f"model.{key}"] = getattr(run.model, key)
         if "chat_template.jinja" in files and not settings.model.chat_template:

@@ -28,15 +28,15 @@ class Factors(NamedTuple):
 LayerFactors = dict[Linear, Factors]
 
 
-class Weights(NamedTuple):
+class AdapterWeights(NamedTuple):
     factors: LayerFactors
     rows: dict[str, Tensor]
     """The trained rows (tokens, hidden) for each entry of `AdapterFile.rows`."""
 
 
 class _Copies(NamedTuple):
-    host: Future[Weights]
-    device: Future[Weights]
+    host: Future[AdapterWeights]
+    device: Future[AdapterWeights]
 
 
 class AdapterCache:
@@ -50,7 +50,7 @@ class AdapterCache:
         self._loaded: dict[Hashable, _Copies] = {}
         """Least recently used first."""
 
-    def fetch(self, adapter: AdapterFile) -> Future[Weights]:
+    def fetch(self, adapter: AdapterFile) -> Future[AdapterWeights]:
         """Start loading the adapter, if need be. It can be used once the future is done."""
         if (copies := self._loaded.pop(adapter, None)) is None:
             host = self._reader.submit(self._read, adapter)
@@ -58,7 +58,7 @@ class AdapterCache:
         self._loaded[adapter] = copies
         return copies.host
 
-    def weights(self, adapter: AdapterFile) -> Weights:
+    def weights(self, adapter: AdapterFile) -> AdapterWeights:
         """The adapter's weights on the device, or on the host until that copy is done."""
         host, device = self.fetch(adapter), self._loaded[adapter].device
         return device.result() if device.done() and not device.exception() else host.result()
@@ -70,19 +70,21 @@ class AdapterCache:
     def drop(self, adapter: Hashable) -> None:
         self._loaded.pop(adapter, None)
 
-    def move(self, weights: Weights) -> Weights:
+    def move(self, weights: AdapterWeights) -> AdapterWeights:
         with self._stream.in_use():  # a copy from pageable memory blocks until it is done
             factors = {
                 layer: Factors(*(x.to(self._device) for x in each))
                 for layer, each in weights.factors.items()
             }
-            return Weights(factors, {name: x.to(self._device) for name, x in weights.rows.items()})
+            return AdapterWeights(
+                factors, {name: x.to(self._device) for name, x in weights.rows.items()}
+            )
 
     def close(self) -> None:
         for each in (self._reader, self._mover):
             each.shutdown(cancel_futures=True)
 
-    def _read(self, adapter: AdapterFile) -> Weights:
+    def _read(self, adapter: AdapterFile) -> AdapterWeights:
         try:
             if adapter.path.stat().st_mtime_ns != adapter.changed_ns:
                 raise UserError(
@@ -96,7 +98,7 @@ class AdapterCache:
         finally:
             cpu.dismiss_helpers()
         factors = {layer: each for layer, each in found.items() if each}
-        return Weights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
+        return AdapterWeights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
 
     def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
         """One layer's LoRA matrices. For merged layers, A is stacked and B is block-diagonal."""

@@ -17,7 +17,7 @@ from paceline.runtime.backend import backend_of
 _MOST_POOLED_ROWS = 16  # per adapter on average; with more, separate matmuls are as fast
 
 
-class Mixer:
+class LoraMixer:
     def __init__(self, device: torch.device) -> None:
         self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 

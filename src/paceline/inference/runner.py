@@ -11,9 +11,9 @@ from torch import Tensor
 from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
 from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
-from paceline.inference.mixing import Mixer
+from paceline.inference.mixing import LoraMixer
 from paceline.inference.scheduler import Batch, Segment
-from paceline.inference.token_rows import own_embeddings, with_own_logits
+from paceline.inference.token_rows import adapter_embeddings, with_adapter_logits
 from paceline.kernels.matmul import matmul
 from paceline.kernels.paged import PagedAttention, Span, decode
 from paceline.model.causal_lm import ModelArgs
@@ -21,7 +21,7 @@ from paceline.model.decoder import Decoder
 from paceline.model.forward_batch import ApplyAdapters, ForwardBatch, MatmulOptions, rotation_at
 from paceline.model.slices import LocalSlice, TensorSlice, fill, quantize, stacks, unstack
 from paceline.model.weight_files import WeightFiles
-from paceline.parallel.experts import spread_experts
+from paceline.parallel.experts import apply_expert_parallel
 from paceline.parallel.mesh import Mesh
 from paceline.parallel.tensor import TensorParallel
 from paceline.runtime import cpu
@@ -61,7 +61,7 @@ class Runner:
             TensorParallel(mesh, spec, sequence_parallel=False).apply(decoder)
             self._group = mesh.neighbours(tp)
             if spec.moe and spec.moe.experts % tp == 0:
-                spread_experts(decoder, self._group)
+                apply_expert_parallel(decoder, self._group)
         if bits:
             quantize(decoder, bits)
         if shared is None:
@@ -69,7 +69,7 @@ class Runner:
         else:
             decoder.load_state_dict(shared, assign=True)
         self.adapters = AdapterCache(decoder, world.device, dtype)
-        self._mixer = Mixer(world.device)
+        self._mixer = LoraMixer(world.device)
         assert spec.rope is not None
         self._rope, self._frequencies = spec.rope, np.array([spec.rope.frequencies(0)], np.float32)
         (self._page,) = {(PAGE_TOKENS, *each.mixer.cache(tp)) for each in spec.kinds}
@@ -144,14 +144,14 @@ class Runner:
             rotation_at(self._rope, places, self._frequencies, device),
             PagedAttention(self._cache, [Span(len(x.tokens), x.start, x.pages) for x in segments]),
             MatmulOptions(apply_adapters=self._adapter_hook(segments, len(padding))),
-            embedded=own_embeddings(segments, self.adapters, device) if with_rows else None,
+            embedded=adapter_embeddings(segments, self.adapters, device) if with_rows else None,
         )
         ids = indices_on(tokens + padding, device)
         if is_captured:
             return self._captured(ids, inputs)[: len(last)]
         hidden = self._decoder(ids, inputs).index_select(0, indices_on(last, device))
         logits = self._project(hidden)
-        return with_own_logits(logits, hidden, segments, self.adapters) if with_rows else logits
+        return with_adapter_logits(logits, hidden, segments, self.adapters) if with_rows else logits
 
     def _logits(self, ids: Tensor, inputs: ForwardBatch) -> Tensor:
         return self._project(self._decoder(ids, inputs))

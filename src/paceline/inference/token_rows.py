@@ -13,7 +13,7 @@ from paceline.runtime.backend import indices_on
 from paceline.spec.model.params import EMBEDDING, HEAD
 
 
-def own_embeddings(
+def adapter_embeddings(
     segments: Sequence[Segment], cache: AdapterCache, device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
     """The batch positions (n,) of the tokens that have a trained row, and those (n, hidden)."""
@@ -30,7 +30,7 @@ def own_embeddings(
     return (indices_on(places, device), torch.cat(rows)) if places else None
 
 
-def with_own_logits(
+def with_adapter_logits(
     logits: Tensor, hidden: Tensor, segments: Sequence[Segment], cache: AdapterCache
 ) -> Tensor:
     """Overwrite the trained tokens' logits in place. Each `is_last` segment has a row."""

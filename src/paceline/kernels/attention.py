@@ -95,7 +95,7 @@ class PackedAttention:
         return self._kernels(q, k, v, self, window)
 
 
-@compat.outside_compiler
+@compat.disable_compile
 def _by_document(
     q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
 ) -> Tensor:

@@ -37,7 +37,7 @@ class FlashAttention(AttentionKernels):
             return compat.varlen_attention(q, k, v, *sizes, window=window)
         return self._from_package(q, k, v, packed, window)
 
-    @compat.outside_compiler
+    @compat.disable_compile
     def _from_package(
         self, q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
     ) -> Tensor:

@@ -13,7 +13,7 @@ class Function(torch.autograd.Function):
     """An autograd function. With `retain_graph`, backward never changes its saved tensors."""
 
     def __init_subclass__(cls) -> None:
-        cls.forward = staticmethod(compat.with_new_results(cls.forward))  # type: ignore[method-assign]
+        cls.forward = staticmethod(compat.with_fresh_outputs(cls.forward))  # type: ignore[method-assign]
 
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:

@@ -56,7 +56,7 @@ def cross_entropy(
     return _reduced(losses.view(targets.shape), weights, reduction, is_kept.sum().clamp(min=1))
 
 
-@compat.outside_compiler
+@compat.disable_compile
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,

@@ -78,7 +78,7 @@ def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) 
     return token_loss
 
 
-@compat.outside_compiler
+@compat.disable_compile
 def linear_loss(
     hidden: Tensor,
     head: Head,
@@ -102,7 +102,7 @@ def linear_loss(
         return _LinearLoss.run(hidden, weight, head.bias, *options)
 
 
-@compat.outside_compiler
+@compat.disable_compile
 def linear_scores(
     hidden: Tensor, head: Head, targets: Tensor, sink: GradientSink | None = None
 ) -> Scores:

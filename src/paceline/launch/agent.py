@@ -153,7 +153,7 @@ class Agent(SimpleElasticAgent):
         if isinstance(outcome, Paused) and (cause := node.stop.cause or outcome.cause):
             raise Stopped(cause, outcome.message)
         if isinstance(outcome, Paused | Finished):
-            self._peers.say_done()
+            self._peers.mark_done()
             if isinstance(outcome, Paused) and outcome.needed_flops_per_s is not None:
                 raise Quarantined(outcome.needed_flops_per_s)
             return outcome
@@ -188,7 +188,7 @@ class Agent(SimpleElasticAgent):
     def _announce(self, fault: Fault, workers: LocalWorkers) -> None:
         """Report a fault to all nodes. Only the round's first fault is recorded."""
         node = self._node
-        is_out_of_memory = fault.kind == "killed" and workers.met_memory_killer
+        is_out_of_memory = fault.kind == "killed" and workers.was_oom_killed
         if is_out_of_memory:
             fault = dataclasses.replace(fault, cause="was killed for want of memory")
         if self._peers.announce(node.supervisor.judge(fault)):

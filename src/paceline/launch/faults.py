@@ -77,7 +77,7 @@ def is_waiting(stack: Sequence[str]) -> bool:
 
 def first_cause(faults: Sequence[Fault]) -> Fault:
     """The root cause among some faults. If all ranks hang, it is the one that differs."""
-    if holder := _holding_up(faults):
+    if holder := _straggling_rank(faults):
         faults = [replace(holder, is_echo=False), *(x for x in faults if x.kind != "hung")]
     places = Counter(tuple(fault.stack) for fault in faults)
 
@@ -88,7 +88,7 @@ def first_cause(faults: Sequence[Fault]) -> Fault:
     return min(faults, key=rank)
 
 
-def _holding_up(faults: Sequence[Fault]) -> Fault | None:
+def _straggling_rank(faults: Sequence[Fault]) -> Fault | None:
     """The rank that has not started a collective that its peers have, and waits for none itself.
 
     Under NCCL a waiting rank's stack is no help, since it blocks only at its next device sync.

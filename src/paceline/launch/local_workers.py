@@ -78,7 +78,7 @@ class LocalWorkers:
         return max(worker.status.step for worker in self._workers)
 
     @property
-    def met_memory_killer(self) -> bool:
+    def was_oom_killed(self) -> bool:
         was_killed = any(worker.exit_code == -signal.SIGKILL for worker in self._workers)
         return was_killed and cpu.memory_kills() > self._memory_kills
 

@@ -50,7 +50,7 @@ def run_on_ray(work: Callable[[], T], workers: int, settings: RunSettings, folde
 
     with ray_cluster.connected(settings.parallel.ray_address):
         samplers = settings.rl.samplers if settings.rl.placement == "apart" else 0
-        share = ray_cluster.share_of_each(workers + samplers)
+        share = ray_cluster.resources_per_worker(workers + samplers)
         supervisor.run(attempt)
     return results[0]
 

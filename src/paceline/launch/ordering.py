@@ -25,7 +25,7 @@ def order_nodes(nodes: Sequence[Location]) -> list[int]:
     return sorted(range(len(nodes)), key=key)
 
 
-def renumbered(store: dist.Store, number: int, count: int, own: Location) -> int:
+def renumber_node(store: dist.Store, number: int, count: int, own: Location) -> int:
     """This node's new number. All nodes call it, and one sorts, so the load is linear in them."""
     store.set(f"from/{number}", json.dumps(own))
     if number == 0:

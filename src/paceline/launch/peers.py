@@ -79,7 +79,7 @@ class Peers:
             self._hangs = [Fault(**each) for report in reports for each in report]
         return self._hangs
 
-    def say_done(self) -> None:
+    def mark_done(self) -> None:
         """Mark this node as done, so that its silence is no longer a fault."""
         self._store.set(f"paceline/done/{self._node}", "")
 

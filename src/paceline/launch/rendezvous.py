@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from paceline.launch.ordering import Location, renumbered
+from paceline.launch.ordering import Location, renumber_node
 from paceline.runtime import network, secret
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.run.folder import RunFolder
@@ -138,6 +138,6 @@ class _Handler(DynamicRendezvousHandler):
         met, own = super().next_rendezvous(), self.rendezvous
         store = dist.PrefixStore("paceline/order", met.store)
         switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1]
-        number = renumbered(store, met.rank, met.world_size, Location(own.is_host, switches))
+        number = renumber_node(store, met.rank, met.world_size, Location(own.is_host, switches))
         first = RendezvousStoreInfo.build(number, store, own.address)
         return RendezvousInfo(met.store, number, met.world_size, first)

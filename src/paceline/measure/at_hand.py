@@ -36,7 +36,7 @@ def _gpus() -> Cluster:
 
 
 def _cpus(workers: int) -> Cluster:
-    threads = cpu.threads_for_each(workers)
+    threads = cpu.threads_per_worker(workers)
     capability = torch.backends.cpu.get_cpu_capability()
     tflops = threads * _CORE_TFLOPS.get(capability, _CORE_TFLOPS["other"])
     device = Device(

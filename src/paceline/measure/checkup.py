@@ -19,7 +19,7 @@ _PROBE_S, _TRIES = 0.1, 3
 _FIT_PROBES, _BETWEEN_PROBES_S = 5, 1.0
 
 
-def check_up(
+def run_probes(
     world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1
 ) -> ProbeResults:
     """Probe every rank's device, and the links unless `payloads` is None. It is a collective.

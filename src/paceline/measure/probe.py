@@ -12,7 +12,7 @@ import torch.distributed as dist
 from paceline.health.probe_results import ProbeResults
 from paceline.measure import rates
 from paceline.measure.at_hand import cluster_at_hand
-from paceline.measure.checkup import check_up
+from paceline.measure.checkup import run_probes
 from paceline.measure.dummy_model import DummyModel
 from paceline.model.causal_lm import ModelArgs
 from paceline.parallel.mesh import Mesh
@@ -59,7 +59,7 @@ def measure_cluster(world: World) -> Cluster:
         measured["node_link"] = _link(world, mesh.neighbours(world.node_size))
     if nodes > 1:
         measured["network"] = _link(world, mesh.neighbours(nodes, world.node_size))
-    faults = ProbeResults.best_of([check_up(world, {}) for _ in range(5)]).faults(world.node_size)
+    faults = ProbeResults.best_of([run_probes(world, {}) for _ in range(5)]).faults(world.node_size)
     for _, words in faults if world.rank == 0 else ():
         logger.warning("%s", words)
     measured["bad_nodes"] = sorted({host for hosts, _ in faults for host in hosts}) or None

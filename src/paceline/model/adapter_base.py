@@ -7,7 +7,7 @@ from typing import Literal
 
 from safetensors import SafetensorError, safe_open
 
-from paceline.model.weight_files import WeightFiles, other_base
+from paceline.model.weight_files import WeightFiles, wrong_base_error
 from paceline.spec.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, locate_model
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import load_settings
@@ -50,4 +50,4 @@ class AdapterBase:
         if self.digest:
             files = WeightFiles(locate_model(base.name, base.revision, weights=True))
             if files.digest() != self.digest:
-                raise other_base(base.name)
+                raise wrong_base_error(base.name)

@@ -12,7 +12,7 @@ from paceline.model.balance import Balance
 from paceline.model.forward_batch import ForwardBatch, MatmulOptions
 from paceline.model.layers import Linear
 from paceline.model.slices import SlicedModule, slices_of
-from paceline.runtime.compat import outside_compiler
+from paceline.runtime.compat import disable_compile
 from paceline.spec.model.layers import MoeSpec
 from paceline.spec.model.model import ModelSpec
 from paceline.spec.model.params import LinearSpec
@@ -61,7 +61,7 @@ class Moe(nn.Module):
         y: Tensor = self.experts(x, chosen, weights, batch.matmul)
         return y
 
-    @outside_compiler  # or each layer would be compiled by itself, for its name
+    @disable_compile  # or each layer would be compiled by itself, for its name
     def _balanced(self, balance: Balance, probabilities: Tensor, chosen: Tensor) -> Tensor:
         return balance(self._prefix, probabilities, chosen)
 

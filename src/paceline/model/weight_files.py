@@ -31,7 +31,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE_BYTES = 64 << 20
 
 
-def other_base(name: str) -> UserError:
+def wrong_base_error(name: str) -> UserError:
     return UserError(f"The weights of {name} are not those that the adapter was trained on.")
 
 

@@ -96,7 +96,7 @@ class GlooReduceScatter(Allocating, ReduceScatter):
         _reduce_scatter_by_all_to_all(output_tensor, input_tensor, group)
 
 
-@compat.outside_compiler  # so that it can be timed
+@compat.disable_compile  # so that it can be timed
 def _differentiable(x: Tensor, forward: Operation, backward: Operation) -> Tensor:
     return _Collective.run(x, forward, backward)
 

@@ -15,7 +15,7 @@ from paceline.model.forward_batch import Attend, ForwardBatch
 from paceline.parallel.collectives import all_to_all
 
 
-def split_over_ranks(batch: ForwardBatch, tokens: slice, group: ProcessGroup) -> None:
+def apply_context_parallel(batch: ForwardBatch, tokens: slice, group: ProcessGroup) -> None:
     """Restrict `batch`, in place, to this rank's `tokens` of the micro-batch."""
     batch.rotation = Rotation(*(each[tokens] for each in batch.rotation))
     batch.attend = _UlyssesAttention(batch.attend, group)

@@ -9,10 +9,10 @@ from paceline.model.forward_batch import MatmulOptions
 from paceline.model.moe import Experts, Moe
 from paceline.parallel.collectives import all_to_all, plain_all_to_all
 from paceline.runtime.backend import backend_of
-from paceline.runtime.compat import outside_compiler
+from paceline.runtime.compat import disable_compile
 
 
-def spread_experts(model: nn.Module, group: ProcessGroup) -> None:
+def apply_expert_parallel(model: nn.Module, group: ProcessGroup) -> None:
     for moe in [each for each in model.modules() if isinstance(each, Moe)]:
         experts = moe.experts
         assert isinstance(experts, Experts)
@@ -27,7 +27,7 @@ class _Dispatch(nn.Module):
         super().__init__()
         self.local, self._group = experts, group
 
-    @outside_compiler  # its sizes depend on the data
+    @disable_compile  # its sizes depend on the data
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, options: MatmulOptions) -> Tensor:
         ranks, local_experts = self._group.size(), len(self.local.slices["down"])
         routes = route(chosen, ranks * local_experts)

@@ -12,7 +12,7 @@ from paceline.model.balance import Balance, Routers
 from paceline.model.causal_lm import CausalLM
 from paceline.model.forward_batch import MatmulOptions
 from paceline.parallel.collectives import plain_all_reduce
-from paceline.parallel.context import split_over_ranks
+from paceline.parallel.context import apply_context_parallel
 from paceline.parallel.loss import Targets
 from paceline.parallel.mesh import Mesh
 from paceline.runtime.backend import on_device
@@ -44,7 +44,7 @@ def prepare_inputs(
     balance = model.routers and _balance(model.routers, batch, mesh, balance_weight, is_static)
     prepared = model.prepare(batch, matmul, balance, is_static)
     if mesh.layout.cp > 1:
-        split_over_ranks(prepared, own, mesh.context_group)
+        apply_context_parallel(prepared, own, mesh.context_group)
     tokens = on_device(batch.tokens[own], device)
     return Inputs(tokens, prepared, Targets(batch, own, device), balance)
 

@@ -21,7 +21,7 @@ from paceline.model.hf.model import TransformersModel
 from paceline.model.layers import Linear
 from paceline.model.slices import LocalSlice, TensorSlice, Writer, fill, quantize, stacks, unstack
 from paceline.model.tuning import Tuning
-from paceline.parallel.experts import spread_experts
+from paceline.parallel.experts import apply_expert_parallel
 from paceline.parallel.graphs import CapturedPasses
 from paceline.parallel.inputs import Inputs, prepare_inputs
 from paceline.parallel.loss import LogProbs, Loss, LossHead
@@ -113,7 +113,7 @@ class ParallelModel:
         if self._tensor:
             self._tensor.apply(stage)
         if layout.ep > 1:
-            spread_experts(stage, self._mesh.neighbours(layout.ep))
+            apply_expert_parallel(stage, self._mesh.neighbours(layout.ep))
         if args.lora.base_bits:
             quantize(stage, args.lora.base_bits)
         stage.tune(tuning)

@@ -15,7 +15,7 @@ from paceline.runtime.world import World
 
 _VALUES_AT_ONCE = 1 << 24
 
-Sharding = Sequence[Sequence[TensorSlice]]
+ShardLayout = Sequence[Sequence[TensorSlice]]
 """The slices on each rank. Any two slices of a tensor are either equal or disjoint."""
 
 
@@ -33,7 +33,7 @@ class Resharder:
     """A plan of all-to-alls. Each moves up to `bucket` elements, or a single larger tensor."""
 
     def __init__(
-        self, sources: Sharding, targets: Sharding, rank: int, bucket: float = _VALUES_AT_ONCE
+        self, sources: ShardLayout, targets: ShardLayout, rank: int, bucket: float = _VALUES_AT_ONCE
     ) -> None:
         self._size = len(sources)
         holders = defaultdict[str, dict[tuple[range, ...], dict[int, int]]](dict)

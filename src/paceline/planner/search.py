@@ -33,7 +33,7 @@ HEADROOM = 0.95
 _MOST_TOKENS = {"gpu": 32768, "cpu": 512, "cpu, gathering": 2048}
 _WORTH_GRAPHS = 0.95  # of the eager step's time; any slower, and the host was not the bound
 _CHUNKS = (1, 2, 4, 8)
-# Recomputation levels. `thinned` lowers each toward the one before, as far as memory allows.
+# Recomputation levels. `minimized` lowers each toward the one before, as far as memory allows.
 _SHARES: tuple[Recompute | float, ...] = ("none", 0.14, "selective", 0.65, "full")
 
 
@@ -122,9 +122,9 @@ class Space:
         """For each split, the strategy that needs least memory."""
         for layout in self._splits():
             root = self._strategy(layout, self._budgets(layout)[0], self._recomputes[-1])
-            yield self.leanest(root)
+            yield self.least_memory(root)
 
-    def leanest(self, strategy: Strategy) -> Strategy:
+    def least_memory(self, strategy: Strategy) -> Strategy:
         return self.with_sharding(next(self.with_schedules(strategy)))[0][0]
 
     def has_room(self, strategy: Strategy) -> bool:
@@ -132,11 +132,11 @@ class Space:
         return peak_memory(self.model, strategy).needed <= most
 
     def at_least(self, strategy: Strategy) -> Strategy:
-        """The strategy with the least recomputation that `thinned` could leave it."""
+        """The strategy with the least recomputation that `minimized` could leave it."""
         place = self._recomputes.index(strategy.recompute)
         return strategy._replace(recompute=self._recomputes[max(place - self._thins, 0)])
 
-    def thinned(self, strategy: Strategy) -> Strategy:
+    def minimized(self, strategy: Strategy) -> Strategy:
         """The strategy with the least recomputation that fits, to 1% of the activations."""
         if not self._thins:
             return strategy
@@ -234,7 +234,7 @@ def _fastest_first(space: Space) -> Iterator[Strategy]:
                 bound = balanced_time(model, pipeline_of(model, space.at_least(each)))
                 push(slowdown * bound, "recomputed", each)
         elif level == "recomputed":
-            has_room = space.has_room(space.leanest(strategy))
+            has_room = space.has_room(space.least_memory(strategy))
             for each in space.with_schedules(strategy) if has_room else ():
                 pipeline = pipeline_of(model, space.at_least(each))
                 bound = pipeline_time(model, pipeline, False).seconds
@@ -246,8 +246,8 @@ def _fastest_first(space: Space) -> Iterator[Strategy]:
         elif kind_of(strategy) in found:
             continue
         elif level == "roomy":
-            thinned = space.thinned(strategy)
-            push(step_time(model, thinned, simulated=False), "sharded", thinned)
+            minimized = space.minimized(strategy)
+            push(step_time(model, minimized, simulated=False), "sharded", minimized)
         elif level == "sharded":
             push(step_time(model, strategy), "simulated", strategy)
         else:

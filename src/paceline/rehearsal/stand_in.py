@@ -19,14 +19,14 @@ from paceline.runtime.backend import (
     Graph,
     GraphPool,
     SideStream,
-    standing_in,
+    override_backend,
 )
 from paceline.spec.cluster.devices import Device
 
 T = TypeVar("T")
 
 
-class StandIn(Backend):
+class FakeGpu(Backend):
     """A fake GPU backend that counts launches and syncs. Every value read from it is 1."""
 
     has_triton, has_values = True, False
@@ -92,7 +92,7 @@ class StandIn(Backend):
             result = function()
         finally:
             self._is_capturing = False
-        return _NotedGraph(self, [Launch(each.work, True) for each in launches[start:]]), result
+        return _FakeGraph(self, [Launch(each.work, True) for each in launches[start:]]), result
 
     def host_zeros(self, size: int, owner: object) -> Tensor:
         self.host_bytes += size
@@ -117,8 +117,8 @@ class StandIn(Backend):
             raise Refused(f"{what} cannot be captured in a graph.")
 
 
-class _NotedGraph:
-    def __init__(self, backend: StandIn, launches: list[Launch]) -> None:
+class _FakeGraph:
+    def __init__(self, backend: FakeGpu, launches: list[Launch]) -> None:
         self._backend, self._launches = backend, launches
 
     def replay(self) -> None:
@@ -129,8 +129,12 @@ class _NotedGraph:
 
 
 @contextmanager
-def rehearsing(gpu: Device) -> Iterator[StandIn]:
+def rehearsing(gpu: Device) -> Iterator[FakeGpu]:
     """Within this, the meta device acts as this GPU."""
-    backend = StandIn(gpu)
-    with standing_in(backend), fake.as_accelerator(backend.tracer.note_resized), backend.tracer:
+    backend = FakeGpu(gpu)
+    with (
+        override_backend(backend),
+        fake.as_accelerator(backend.tracer.note_resized),
+        backend.tracer,
+    ):
         yield backend

@@ -17,7 +17,7 @@ from paceline.planner.cost.memory import GIB, taken_bytes
 from paceline.planner.plans import Plan
 from paceline.planner.run_plan import RunPlan
 from paceline.rehearsal.records import OperatorProfile, StepProfile
-from paceline.rehearsal.stand_in import StandIn, rehearsing
+from paceline.rehearsal.stand_in import FakeGpu, rehearsing
 from paceline.rehearsal.work import Work
 from paceline.runtime import fake, garbage
 from paceline.runtime.backend import DTYPES
@@ -70,7 +70,7 @@ def rehearse_step(
     return _profile(backend, settings, costs, plan, batch, rank, attention)
 
 
-def require_short_enough(settings: RunSettings, spec: ModelSpec, plan: Plan) -> None:
+def require_few_passes(settings: RunSettings, spec: ModelSpec, plan: Plan) -> None:
     layout = Layout.parse(plan.layout)
     tokens = max(plan.micro_batch_tokens, settings.data.seq_len or 0)
     tiles = -(-tokens // layout.cp // (settings.training.mlp_tile_tokens or tokens))
@@ -91,7 +91,7 @@ def full_examples(settings: RunSettings, count: int) -> list[Example]:
 
 
 def _profile(
-    backend: StandIn,
+    backend: FakeGpu,
     settings: RunSettings,
     costs: CostModel,
     plan: Plan,

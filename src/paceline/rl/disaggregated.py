@@ -97,7 +97,7 @@ class Disaggregated(RolloutWorker):
 
         def poll() -> tuple[bool, bool]:
             assert self._samplers is not None
-            return bool(wait([result], _POLL_S).done), self._samplers.has_newcomer
+            return bool(wait([result], _POLL_S).done), self._samplers.has_new_sampler
 
         while not (state := self.world.first(poll))[0]:
             self.watchdog.tick()  # rank 0 watches the samplers

@@ -55,7 +55,7 @@ class Group:
     position: int
     prompt: Prompt
     episodes: list[Episode]
-    setbacks: dict[str, str] = field(default_factory=dict)
+    group_failures: dict[str, str] = field(default_factory=dict)
     """Errors of rewards that failed on the whole group, but on none of its samples alone."""
     logged: list[tuple[str, float]] = field(default_factory=list)
     """The (name, value) pairs that rewards passed to `log_metric`."""

@@ -38,7 +38,7 @@ class FailureWatch:
                     f"row, so the run stops.\n{text}"
                 )
             self._show(name, text, step, "a sample, which is left out")
-        for name, text in (each for group in groups for each in group.setbacks.items()):
+        for name, text in (each for group in groups for each in group.group_failures.items()):
             self._show(name, text, step, "a whole group, and so scored each sample by itself")
         self._has_applied |= any(x is not None for each in episodes for x in each.rewards.values())
         if is_overdue and not self._has_applied:

@@ -78,7 +78,7 @@ class Functions:
         return pickle.dumps(environment), message, list(replies)
 
 
-def users_traceback() -> str:
+def user_traceback() -> str:
     """The traceback of the current error, without Paceline's frames or the importer's."""
     error = traceback.TracebackException(*sys.exc_info())
     error.stack[:] = [x for x in error.stack if not x.filename.startswith(OWN_FRAMES)]
@@ -134,7 +134,7 @@ def _load(function: str) -> Any:
             module = sys.modules[key] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
     except (Exception, SystemExit):
-        raise UserError(f"{place} cannot be loaded.\n{users_traceback()}") from None
+        raise UserError(f"{place} cannot be loaded.\n{user_traceback()}") from None
     if not hasattr(module, name):
         own = [x for x, value in vars(module).items() if callable(value) and x[0] != "_"]
         raise UserError(f"{place} has no {name}. {suggest(name, own) if own else ''}".strip())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from paceline.rl.functions import OWN_FRAMES, Functions, users_traceback
+from paceline.rl.functions import OWN_FRAMES, Functions, user_traceback
 from paceline.runtime.process import LocalWorker, WorkerLost
 from paceline.spec.errors import UserError
 
@@ -79,7 +79,7 @@ def _load(rewards: Sequence[str], environment: str | None) -> Functions:
         raise
     except (Exception, SystemExit):
         raise UserError(
-            f"The rewards or the environment cannot be loaded.\n{users_traceback()[-_MOST_CHARS:]}"
+            f"The rewards or the environment cannot be loaded.\n{user_traceback()[-_MOST_CHARS:]}"
         ) from None
 
 
@@ -87,4 +87,4 @@ def _guarded(functions: Functions, method: Callable[..., Any], *arguments: Any) 
     try:
         return method(functions, *arguments)
     except (Exception, SystemExit):
-        return Failure(users_traceback()[-_MOST_CHARS:])
+        return Failure(user_traceback()[-_MOST_CHARS:])

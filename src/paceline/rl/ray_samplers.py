@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.model.slices import TensorSlice
-from paceline.parallel.reshard import Resharder, Sharding
+from paceline.parallel.reshard import Resharder, ShardLayout
 from paceline.rl.engine import EngineSampler, SamplerConfig
 from paceline.rl.sampler import SampleOutput, Sampler, SampleRequest
 from paceline.runtime import network, ray_cluster
@@ -41,7 +41,7 @@ class GroupSpec(NamedTuple):
     address: str
     port: int
     name: str
-    sources: Sharding
+    sources: ShardLayout
     target: Sequence[TensorSlice]
     samplers: int
     precision: str
@@ -76,9 +76,9 @@ class WeightChannel:
 class RaySamplers:
     """A `Sampler` for the rollout thread. The main thread begins and ends weight transfers."""
 
-    def __init__(self, config: SamplerConfig, sources: Sharding) -> None:
+    def __init__(self, config: SamplerConfig, sources: ShardLayout) -> None:
         settings, self._sources, self._version = config.settings, sources, 0
-        options = ray_cluster.share_of_each(len(sources) + settings.rl.samplers)
+        options = ray_cluster.resources_per_worker(len(sources) + settings.rl.samplers)
         self._handles = [_SamplerHandle(n, config, options) for n in range(settings.rl.samplers)]
         self._precision, self._address = settings.training.precision, ray.util.get_node_ip_address()
         self._timeout = timedelta(seconds=self._handles[0].timeout_s)
@@ -88,7 +88,7 @@ class RaySamplers:
         self._groups, self._lock, self.is_closing = count(), threading.Lock(), threading.Event()
 
     @property
-    def has_newcomer(self) -> bool:
+    def has_new_sampler(self) -> bool:
         return any(not each.versions for each in self._handles)
 
     def run(self, work: Callable[[Sampler], T], version: int) -> T:
@@ -102,7 +102,10 @@ class RaySamplers:
             for number, each in enumerate(self._handles):
                 own = [x for x in new if x.group % len(self._handles) == number]
                 each.order(own, aborted, self._version)
-        if not ray_cluster.ready([x.worker for x in self._handles], _POLL_S) and self.has_newcomer:
+        if (
+            not ray_cluster.ready([x.worker for x in self._handles], _POLL_S)
+            and self.has_new_sampler
+        ):
             time.sleep(_POLL_S)  # it may be the only one with work, and waits for its weights
         with self._lock:
             return [output for each in self._handles for output in each.take_outputs()]

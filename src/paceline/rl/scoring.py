@@ -78,7 +78,7 @@ class Scorer:
                 else:
                     each.failures[name] = str(failure)
             if not any(name in each.failures for each in episodes):
-                group.setbacks[name] = str(failure)
+                group.group_failures[name] = str(failure)
             return
         group.logged += scored.metrics
         for place, (each, reward) in enumerate(zip(episodes, scored.rewards, strict=True)):

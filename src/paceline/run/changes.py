@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from paceline.model.weight_files import other_base
+from paceline.model.weight_files import wrong_base_error
 from paceline.run.past import Past
 from paceline.run.resolve import ResolvedRun
 from paceline.spec.credentials import redacted
@@ -45,7 +45,7 @@ def fork_changes(parent: Past, run: ResolvedRun) -> Changes:
     """How a fork differs from its parent. One that cannot start from there is refused."""
     base = parent.digests.get("weights")
     if run.settings.lora.rank and base not in (None, run.inputs.digests["weights"]):
-        raise other_base(run.inputs.source.name)
+        raise wrong_base_error(run.inputs.source.name)
     found = changes(parent, run)
     for step, count in run.settings.data.skip.items():
         if step <= parent.step and parent.settings.data.skip.get(step) != count:
@@ -99,7 +99,7 @@ def changes(past: Past, run: ResolvedRun, *more_names: str) -> Changes:
     return found
 
 
-def in_words(found: Changes) -> str:
+def summarize(found: Changes) -> str:
     return "; ".join(found.values()) or "nothing differs"
 
 

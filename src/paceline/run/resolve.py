@@ -10,7 +10,7 @@ from paceline.data.loading.datasets import Datasets
 from paceline.data.loading.loader import DataLoader, load_data
 from paceline.data.loading.statistics import descriptions
 from paceline.data.tokenization.changed_model import open_model
-from paceline.model.hf.loading import true_to_size
+from paceline.model.hf.loading import with_true_size
 from paceline.model.untrained_tokens import untrained_tokens
 from paceline.model.weight_files import WeightFiles
 from paceline.planner.cost.cost_model import CostModel
@@ -63,12 +63,12 @@ def resolve(asked: RunSettings, cluster: Cluster, is_training: bool = True) -> R
     require_consistent(asked, source.spec)
     spec = source.spec
     if not spec.is_native:
-        spec = true_to_size(spec, source.name, source.config)
+        spec = with_true_size(spec, source.name, source.config)
     inputs = _open_inputs(asked, source, is_training)
     settings = override(asked, _resolved(asked, source, inputs.data))
     if is_training and inputs.weights and asked.lora.rank and asked.lora.trained_tokens is None:
         is_sft = asked.training.rows == "replies"
-        ids = _never_learned(inputs.weights, inputs.data.datasets) if is_sft else []
+        ids = _untrained_tokens(inputs.weights, inputs.data.datasets) if is_sft else []
         settings = override(settings, {"lora.trained_tokens": ids})
     require_suits_precision(settings)
     backend = backend_of(local_device())
@@ -97,7 +97,7 @@ def _open_inputs(settings: RunSettings, source: ModelSource, is_training: bool) 
     return RunInputs(source, weights, data, digests)
 
 
-def _never_learned(weights: WeightFiles, datasets: Datasets) -> list[int]:
+def _untrained_tokens(weights: WeightFiles, datasets: Datasets) -> list[int]:
     summary, backend = datasets.train.summary, datasets.tokenizer.backend
     unnamed = range(backend.get_vocab_size(), weights.model.spec.vocab_size)
     spare = [*backend.get_added_tokens_decoder(), *unnamed]

@@ -9,7 +9,7 @@ from typing import Any
 from paceline.data.loading.loader import notices_of
 from paceline.measure.at_hand import cluster_at_hand
 from paceline.planner.catalogue.clusters import load_cluster
-from paceline.run.changes import Changes, affect_only_export, changes, fork_changes, in_words
+from paceline.run.changes import Changes, affect_only_export, changes, fork_changes, summarize
 from paceline.run.disk_space import require_space
 from paceline.run.past import Past, find_parent, find_past
 from paceline.run.resolve import ResolvedRun, resolve
@@ -92,7 +92,7 @@ def resolve_start(request: RunRequest, world: World, workers: int) -> Start:
 
 def _require_can_continue(folder: RunFolder, past: Past, changed: Changes) -> None:
     if folder.result_step > (past.progress.step if past.progress and past.is_own else 0):
-        differs = f"This differs from the run in {folder.path}: {in_words(changed)}. "
+        differs = f"This differs from the run in {folder.path}: {summarize(changed)}. "
         raise UserError(differs * bool(changed) + would_replace_result(folder))
 
 
@@ -106,7 +106,7 @@ def _require_consent(request: RunRequest, past: Past, changed: Changes) -> None:
         way_out = "It has no checkpoint. Add --accept-changes to start it again, or choose"
     if not request.accept_changes:
         raise UserError(
-            f"This differs from the run in {place}: {in_words(changed)}. "
+            f"This differs from the run in {place}: {summarize(changed)}. "
             f"{way_out} {other}. Nothing was changed."
         )
 
@@ -117,7 +117,7 @@ def _require_effect(past: Past, run: ResolvedRun, changed: Changes) -> None:
     if past.is_finished and has_no_step_left and not affect_only_export(changed):
         raise UserError(
             f"The run has finished at step {past.step:,}, so no step would follow the change: "
-            f"{in_words(changed)}. Give it more --steps, or --fork it from an earlier --step."
+            f"{summarize(changed)}. Give it more --steps, or --fork it from an earlier --step."
         )
 
 
@@ -134,7 +134,7 @@ def record_start(start: Start, asked: RunSettings) -> None:
         folder.record_event("changes_accepted", changes=words)
     if start.forking is not None and not folder.events("forked"):
         parent = settings.checkpoint.fork_from
-        logger.info("Forking from %s: %s.", parent, in_words(start.forking))
+        logger.info("Forking from %s: %s.", parent, summarize(start.forking))
         folder.record_event("forked", parent=parent, changes=[*start.forking.values()])
     given_before = {event["text"] for event in folder.events("notice")}
     for notice in _notices(start, asked):

@@ -362,7 +362,7 @@ def has_triton(device: torch.device) -> bool:
 
 
 @contextmanager
-def standing_in(backend: Backend) -> Iterator[None]:
+def override_backend(backend: Backend) -> Iterator[None]:
     """Temporarily make this the backend of its device."""
     key = (backend.device.type, backend.device.index)
     _BACKENDS[key] = backend

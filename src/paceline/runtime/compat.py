@@ -43,7 +43,7 @@ def plain_name(name: str) -> str:
     return name.replace(f"{_COMPILED}.", "").replace(f"{_CHECKPOINTED}.", "")
 
 
-def idle_backend() -> str:
+def fake_backend() -> str:
     """The name of the fake process-group backend, which opens no connections."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
     return "fake"
@@ -102,7 +102,7 @@ def is_last_backward() -> bool:
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+def disable_compile(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, without the two seconds that importing the compiler takes."""
 
     @wraps(function)
@@ -115,7 +115,7 @@ def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def with_new_results(forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_fresh_outputs(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a custom autograd forward to return fresh tensor objects under torch.compile.
 
     PyTorch 2.11 silently gives a zero gradient to an output that an earlier op of the forward

@@ -80,7 +80,7 @@ def allowed_cores() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0) if is_linux else range(os.cpu_count() or 1))
 
 
-def threads_for_each(workers: int) -> int:
+def threads_per_worker(workers: int) -> int:
     """A worker's share of the cores. More threads than cores slow everyone many times."""
     # torchrun sets OMP_NUM_THREADS to 1 when the user has not, which would leave cores idle.
     if workers == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
@@ -91,7 +91,7 @@ def threads_for_each(workers: int) -> int:
 
 def share_cores(workers: int) -> None:
     if workers > 1:
-        torch.set_num_threads(threads_for_each(workers))
+        torch.set_num_threads(threads_per_worker(workers))
 
 
 def dismiss_helpers() -> None:

@@ -97,7 +97,7 @@ def process_group(rank: int, size: int) -> Iterator[None]:
     if dist.is_initialized():
         raise UserError("Several devices cannot be rehearsed within a job. Do it in one process.")
     importlib.import_module("torch.distributed._tools.fake_collectives")
-    backend = compat.idle_backend()
+    backend = compat.fake_backend()
     with mock.patch.dict(dist.Backend.backend_capability, {backend: ["cpu", DEVICE.type]}):
         dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=size)
         try:

@@ -54,7 +54,7 @@ def connected(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def share_of_each(workers: int) -> dict[str, float]:
+def resources_per_worker(workers: int) -> dict[str, float]:
     """Ray's options for one of this many workers: a GPU if there are any, or else some cores."""
     import ray
 

@@ -9,7 +9,7 @@ from paceline.checkpoint.chunks import Part
 from paceline.checkpoint.finding import with_checkpoint
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import Progress, RunState, attached
-from paceline.checkpoint.series import NoneSound, Saved, Series
+from paceline.checkpoint.series import AllDamaged, Saved, Series
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
 from paceline.runtime.backend import backend_of
 from paceline.runtime.heartbeat import Watchdog
@@ -87,7 +87,7 @@ class Checkpoints:
     def _load(self) -> Progress | None:
         try:
             progress = self._series.load(self._read, self._on_damage)
-        except NoneSound as error:
+        except AllDamaged as error:
             self._require_past_result(0)
             if self._world.rank == 0:
                 logger.warning("%s The run starts again from its first step.", error)

@@ -17,7 +17,7 @@ _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ADAMW_RMS = 0.2
 
 
-def orthogonalise(update: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalize(update: Tensor, dtype: torch.dtype) -> Tensor:
     """Orthogonalize an update with Newton-Schulz steps, which bring all singular values near 1."""
     (a, b, c), is_tall = _COEFFICIENTS, update.shape[0] > update.shape[1]
     x = update.T if is_tall else update
@@ -38,7 +38,7 @@ class Muon:
         self._model, self._settings = model, settings
         self.momenta = {each: torch.zeros_like(local_rows(each)[0]) for each in model.matrices()}
         self._matrices = WholeMatrices((x for x, _ in model.like_weights(self.momenta)), world)
-        self._orthogonalize = partial(orthogonalise, dtype=dtype)
+        self._orthogonalize = partial(orthogonalize, dtype=dtype)
 
     def step(self, lr: float, divisor: Tensor) -> None:
         """Step with Nesterov momentum. The gradients are divided by `divisor`, and then zeroed.

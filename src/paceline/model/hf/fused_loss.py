@@ -28,7 +28,7 @@ def fuse_loss(model: M) -> M:
     inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     if getattr(inner.forward, "has_fused_loss", False):
         return model
-    shaping, plain = find_shaping(inner, checks_loss=True), inner.forward
+    shaping, plain = find_logit_transform(inner, checks_loss=True), inner.forward
     own = vars(inner).get("forward")  # such as accelerate's, which is bound already
     names = list(inspect.signature(plain).parameters)
 
@@ -67,7 +67,7 @@ def _with_fused_loss(
         )
         losses.append(loss if count is None else loss / torch.as_tensor(count).to(loss.device))
 
-    with diverted(head, compute_loss):
+    with intercept_head(head, compute_loss):
         output = forward(**kwargs | {"logits_to_keep": 0} if "logits_to_keep" in kwargs else kwargs)
     loss = losses[0] + _router_loss(model, output)
     output = type(output)(**dict(output) | {"loss": loss, "logits": None})
@@ -91,7 +91,7 @@ def output_layer(model: Any) -> nn.Linear:
 
 
 @contextmanager
-def diverted(head: nn.Linear, hook: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+def intercept_head(head: nn.Linear, hook: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
     """Patch the LM head to call `hook` on its input. If that returns None, the logits are empty."""
 
     def forward(hidden: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def diverted(head: nn.Linear, hook: Callable[[Tensor], Tensor | None]) -> Iterat
 
 
 @torch.no_grad()
-def find_shaping(model: Any, checks_loss: bool = False) -> Shaping:
+def find_logit_transform(model: Any, checks_loss: bool = False) -> Shaping:
     """Find the model's logit scale and soft cap, by injecting known logits at its LM head."""
     head, name = output_layer(model), type(model).__name__
     if head.weight.is_meta:
@@ -119,7 +119,7 @@ def find_shaping(model: Any, checks_loss: bool = False) -> Shaping:
     ramp = ramp.view(1, _PROBE_TOKENS, -1)
     ramp[0, 0, 0], ramp[0, -1, -1] = 1e-3, 1e6  # for the slope at 0, and for a cap
 
-    with _evaluating(model), diverted(head, lambda _: ramp.clone()):
+    with _evaluating(model), intercept_head(head, lambda _: ramp.clone()):
         output = model(
             input_ids=tokens, use_cache=False, **{"labels": tokens} if checks_loss else {}
         )

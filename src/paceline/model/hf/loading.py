@@ -14,7 +14,7 @@ from paceline.spec.model.model import ModelSpec
 from paceline.spec.model.source import ModelSource
 
 
-def true_to_size(spec: ModelSpec, name: str, config: Mapping[str, Any]) -> ModelSpec:
+def with_true_size(spec: ModelSpec, name: str, config: Mapping[str, Any]) -> ModelSpec:
     """Fit an estimated spec to the number of parameters that transformers builds."""
     _require_causal_model(name, config)
     count = sum(each.numel() for each in empty_model(config).parameters())
@@ -39,7 +39,7 @@ def build_model(source: ModelSource, seed: int | None) -> Any:
     from transformers import AutoConfig
 
     kind, options = _auto_class(source.config), {"trust_remote_code": False, "dtype": torch.float32}
-    with worded(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
+    with as_user_error(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
             config = AutoConfig.from_pretrained(source.weights_folder, trust_remote_code=False)
@@ -61,7 +61,10 @@ def empty_model(config: Mapping[str, Any]) -> Any:
     """Build the model of a config on the meta device."""
     from transformers import AutoConfig
 
-    with worded(f"transformers cannot build a {config['model_type']} model"), torch.device("meta"):
+    with (
+        as_user_error(f"transformers cannot build a {config['model_type']} model"),
+        torch.device("meta"),
+    ):
         described = AutoConfig.for_model(**copy.deepcopy(dict(config)))
         return _auto_class(config).from_config(described, trust_remote_code=False)
 
@@ -83,7 +86,7 @@ def _auto_class(config: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def worded(failure: str) -> Iterator[None]:
+def as_user_error(failure: str) -> Iterator[None]:
     """Turn any error into a `UserError`, and silence transformers' logs on every rank."""
     from transformers.utils import logging
 

@@ -21,8 +21,8 @@ from paceline.kernels.loss import Head
 from paceline.model.balance import Balance, Routers
 from paceline.model.causal_lm import CausalLM, ModelArgs, ShardingUnits
 from paceline.model.forward_batch import MatmulOptions
-from paceline.model.hf.fused_loss import diverted, find_shaping, output_layer
-from paceline.model.hf.loading import build_model, stays_in_fp32, worded
+from paceline.model.hf.fused_loss import find_logit_transform, intercept_head, output_layer
+from paceline.model.hf.loading import as_user_error, build_model, stays_in_fp32
 from paceline.model.slices import TensorSlice, Writer
 from paceline.model.tuning import Tuning
 from paceline.runtime.backend import on_device
@@ -53,8 +53,8 @@ class TransformersModel(CausalLM):
         self.inner = build_model(args.source, seed).eval()  # which turns dropout off
         self._dtype, self._name = args.dtype, type(self.inner).__name__
         self.blocks = _blocks(self.inner)
-        with worded(f"{self._name} fails a trial of both passes, with dropout off"):
-            self._shaping = find_shaping(self.inner)
+        with as_user_error(f"{self._name} fails a trial of both passes, with dropout off"):
+            self._shaping = find_logit_transform(self.inner)
             self._require_causal_and_freeze_unused()
             self.pads_documents = not self._keeps_documents_apart()
         rows = "padded, as they would see each other if packed" if self.pads_documents else "packed"
@@ -118,7 +118,7 @@ class TransformersModel(CausalLM):
     def _find_routers(self, top_k: int) -> Routers:
         """Run a probe to find which layers return router logits, and for how many experts."""
         routed: list[Tensor] = []
-        with worded(f"{self._name} fails to give its routers' logits"), torch.no_grad():
+        with as_user_error(f"{self._name} fails to give its routers' logits"), torch.no_grad():
             self._hidden(_probe_tokens(), None, routed)
         if not routed:
             raise UserError(
@@ -134,7 +134,7 @@ class TransformersModel(CausalLM):
         seen: list[Tensor] = []
         more: dict[str, Any] = {} if positions is None else {"position_ids": positions}
         more |= {} if routed is None else {"output_router_logits": True}
-        with diverted(output_layer(self.inner), seen.append):
+        with intercept_head(output_layer(self.inner), seen.append):
             output = self.inner(input_ids=tokens, use_cache=False, **more)
         if routed is not None:
             routed += [each for each in output.router_logits or () if each is not None]

@@ -35,7 +35,7 @@ def device_entry(name: str) -> dict[str, Any] | None:
     return entry
 
 
-def stray_words(name: str) -> list[str]:
+def unknown_words(name: str) -> list[str]:
     """The words in a device's name that `device_entry` would ignore, though they might matter."""
     key = _best_match("devices", words := _words(name))
     known = _words(" ".join([key, *_read("devices")[key].get("also", ())])) if key else words

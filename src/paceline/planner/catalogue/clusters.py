@@ -25,7 +25,7 @@ def load_cluster(name: str | os.PathLike[str]) -> Cluster:
         return _read(text)[0]
     match = re.fullmatch(r"\s*(?:(\d[\d,_]{0,12})\s*[x*\u00d7]\s*)?(.*)", text, re.I | re.S)
     assert match is not None
-    if stray := catalogue.stray_words(match[2]):
+    if stray := catalogue.unknown_words(match[2]):
         raise UserError(
             f"--cluster {text} is not a file, and {stray[0]!r} is no part of a device's name. "
             "Write a count and a device as in 8xa100-40gb."

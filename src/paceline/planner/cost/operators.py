@@ -21,7 +21,7 @@ class Kernel(NamedTuple):
     """`stream` and `chain` are memory-bound. A `chain` is several streams unless it is fused."""
     flops: float
     bytes: float
-    pieces: float = 0
+    tiles: float = 0
     """A matmul's tiles, or the scores that flash attention computes."""
     is_fp8: bool = False
 

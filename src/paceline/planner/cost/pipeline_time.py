@@ -12,7 +12,7 @@ from paceline.planner.pipeline.simulator import StageTimes, simulate
 from paceline.planner.workload import Slice
 
 
-class Pipeline(NamedTuple):
+class PipelineConfig(NamedTuple):
     """The arguments of `pipeline_time`. Without `pp`, it is a pipeline of one stage."""
 
     cut: Slice
@@ -30,14 +30,14 @@ class PipelineTime(NamedTuple):
     """The busiest rank's times for one micro-batch."""
 
 
-def balanced_time(model: CostModel, pipeline: Pipeline) -> float:
+def balanced_time(model: CostModel, pipeline: PipelineConfig) -> float:
     """A lower bound for any schedule: stages of equal cost, and no bubble."""
     one = sum(_stage_times(model, pipeline.cut, all_layers(model.workload), 0))
     return one * max(pipeline.micro_batches / pipeline.ranks, 0 if pipeline.is_split else 1)
 
 
 @lru_cache(maxsize=16384)
-def pipeline_time(model: CostModel, pipeline: Pipeline, simulated: bool) -> PipelineTime:
+def pipeline_time(model: CostModel, pipeline: PipelineConfig, simulated: bool) -> PipelineTime:
     """The time of all the passes. If not `simulated`, a close lower bound that is far quicker."""
     ranks, placement = pipeline.ranks, place(model.workload, pipeline.ranks, pipeline.chunks)
     stages, transfer_s = times_of_stages(model, pipeline), _transfer(model, pipeline)[1]
@@ -60,14 +60,14 @@ def pipeline_time(model: CostModel, pipeline: Pipeline, simulated: bool) -> Pipe
     return PipelineTime(seconds, placement.ranks[busiest], passes)
 
 
-def times_of_stages(model: CostModel, pipeline: Pipeline) -> list[StageTimes]:
+def times_of_stages(model: CostModel, pipeline: PipelineConfig) -> list[StageTimes]:
     placement = place(model.workload, pipeline.ranks, pipeline.chunks)
     blocking_s = _transfer(model, pipeline)[0]
     kinds = [_stage_times(model, pipeline.cut, each, blocking_s) for each in placement.kinds]
     return [kinds[each] for each in placement.stages]
 
 
-def pipeline_parts(model: CostModel, pipeline: Pipeline, time: PipelineTime) -> Parts:
+def pipeline_parts(model: CostModel, pipeline: PipelineConfig, time: PipelineTime) -> Parts:
     """Where that time goes on the busiest rank."""
     parts: Parts = defaultdict(float)
     for layer, count in time.busiest:
@@ -110,7 +110,7 @@ def _paced(device: list[float], host: list[float]) -> list[float]:
     return [each * stretch for each in device]
 
 
-def _transfer(model: CostModel, pipeline: Pipeline) -> tuple[float, float]:
+def _transfer(model: CostModel, pipeline: PipelineConfig) -> tuple[float, float]:
     """How long a transfer between stages holds its sender up, and how long it takes after that."""
     if pipeline.ranks == 1:
         return 0, 0
@@ -121,7 +121,7 @@ def _transfer(model: CostModel, pipeline: Pipeline) -> tuple[float, float]:
     return blocking + 2 * model.roofline.launch_s, seconds - blocking
 
 
-def _simulate(pipeline: Pipeline, stages: list[StageTimes], transfer_s: float) -> float:
+def _simulate(pipeline: PipelineConfig, stages: list[StageTimes], transfer_s: float) -> float:
     """A long schedule repeats itself, so two short ones give its time."""
 
     def run(count: int) -> float:

@@ -51,10 +51,10 @@ class Roofline:
         constants, steps = self._constants, self.launches(kernel)
         memory, compute = kernel.bytes * steps / self.bytes_per_s, 0.0
         if kernel.unit == "attention":
-            work = kernel.flops + kernel.pieces * constants.softmax_flops
+            work = kernel.flops + kernel.tiles * constants.softmax_flops
             compute = work / self._attention_flops_per_s
         elif kernel.flops:
-            waves = kernel.pieces / self._processors
+            waves = kernel.tiles / self._processors
             compute = kernel.flops / self.flops_per_s * (1 + constants.idle_wave / waves)
             compute /= self._fp8_gain if kernel.is_fp8 else 1
             compute /= constants.grouped_share if kernel.unit == "grouped" else 1

@@ -3,7 +3,7 @@
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.layer_time import Parts
 from paceline.planner.cost.pipeline_time import (
-    Pipeline,
+    PipelineConfig,
     PipelineTime,
     pipeline_parts,
     pipeline_time,
@@ -18,12 +18,14 @@ _MEAN_PADDING = 1.05  # to the next size that has a graph
 _HOST_BYTES_PER_S = 20e9  # each way, over PCIe 4.0
 
 
-def pipeline_of(model: CostModel, strategy: Strategy) -> Pipeline:
+def pipeline_of(model: CostModel, strategy: Strategy) -> PipelineConfig:
     batches, layout = micro_batches(model.workload.examples, strategy), strategy.layout
     is_padded = strategy.cuda_graphs and not model.workload.examples.are_alike
     tokens = batches.mean_tokens * (_MEAN_PADDING if is_padded else 1)
     work, is_split = Slice.of(strategy, tokens), strategy.schedule == "zero_bubble"
-    return Pipeline(work, batches.number, layout.pp, strategy.chunks, is_split, layout.devices)
+    return PipelineConfig(
+        work, batches.number, layout.pp, strategy.chunks, is_split, layout.devices
+    )
 
 
 def step_time(model: CostModel, strategy: Strategy, simulated: bool = True) -> float:
@@ -45,7 +47,7 @@ def step_parts(model: CostModel, strategy: Strategy) -> Parts:
 
 
 def _outside_the_passes(
-    model: CostModel, strategy: Strategy, pipeline: Pipeline, passes: PipelineTime
+    model: CostModel, strategy: Strategy, pipeline: PipelineConfig, passes: PipelineTime
 ) -> Parts:
     layout, workload = strategy.layout, model.workload
     weights = rank_weights(workload, passes.busiest, layout.tp, layout.ep)
@@ -75,7 +77,7 @@ def _update_bytes(workload: Workload, strategy: Strategy) -> int:
     return 2 * (workload.weight_bytes + workload.moments_bytes) + 3 * gradient + copy
 
 
-def _offloaded_inputs_s(model: CostModel, pipeline: Pipeline, passes: PipelineTime) -> float:
+def _offloaded_inputs_s(model: CostModel, pipeline: PipelineConfig, passes: PipelineTime) -> float:
     """What the copies of the blocks' inputs add to the passes that they run beside."""
     workload = model.workload
     if not workload.offloads_activations:
@@ -105,7 +107,7 @@ def _wire_bytes(workload: Workload) -> int:
 def _data_traffic(
     model: CostModel,
     strategy: Strategy,
-    pipeline: Pipeline,
+    pipeline: PipelineConfig,
     passes: PipelineTime,
     groups: list[Shards],
     unhidden: float,
@@ -133,7 +135,7 @@ def _data_traffic(
 
 
 def _collectives(
-    model: CostModel, strategy: Strategy, pipeline: Pipeline, group: Shards
+    model: CostModel, strategy: Strategy, pipeline: PipelineConfig, group: Shards
 ) -> tuple[float, float, float, float]:
     """A forward gather, a backward gather, a reduce-scatter, and the sum over replicas."""
     network, workload, ranks, stride = model.network, model.workload, group.ranks, group.stride
@@ -161,13 +163,13 @@ def _collectives(
     return forward, backward, scatter, calls * replicas
 
 
-def _units(model: CostModel, pipeline: Pipeline) -> float:
+def _units(model: CostModel, pipeline: PipelineConfig) -> float:
     """The number of FSDP units on a rank."""
     return model.workload.spec.n_layers / pipeline.ranks + 1
 
 
 def _copies(
-    model: CostModel, strategy: Strategy, pipeline: Pipeline, groups: list[Shards]
+    model: CostModel, strategy: Strategy, pipeline: PipelineConfig, groups: list[Shards]
 ) -> float:
     """The bytes that are moved in memory to cast, pack and unpack weights and gradients."""
     workload, total = model.workload, 0.0

@@ -9,7 +9,7 @@ from paceline.health.monitor import HealthMonitor
 from paceline.health.options import PipelineState
 from paceline.health.policy import ExcludeNode, MoveLayers, Rebalance, Reschedule, Response
 from paceline.health.responder import DECISIONS, Prices, Responder
-from paceline.measure.checkup import check_up
+from paceline.measure.checkup import run_probes
 from paceline.planner.cost.memory import GIB, saved_activations
 from paceline.planner.cost.placement import layer_costs
 from paceline.planner.run_plan import RunPlan
@@ -87,7 +87,7 @@ class StragglerHandler(Callback):
         own = rows // layout.token_ranks * workload.spec.hidden_size * workload.value_bytes
         self._activation_bytes = self._activation_bytes or max(self._world.gather(own))
         payloads = {"pipeline": self._activation_bytes} if order.tests_links else None
-        findings = check_up(self._world, payloads, layout.pp)  # type: ignore[arg-type]
+        findings = run_probes(self._world, payloads, layout.pp)  # type: ignore[arg-type]
         if self._world.rank == 0:
             self._monitor.take(findings)
         return self._world.first(self._respond)
