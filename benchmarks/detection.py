@@ -22,7 +22,7 @@ from paceline.health.options import PipelineState, StepTimes
 from paceline.health.phases import Phases
 from paceline.health.probe_results import ProbeResults
 from paceline.health.responder import Prices, Responder
-from paceline.planner.pipeline.stages import cut_stages
+from paceline.planner.pipeline.stages import split_stages
 from paceline.spec.cluster.layout import Layout
 
 
@@ -30,7 +30,7 @@ def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) ->
     """Of rank 0's whole work on each step, with a slow node from the tenth on."""
     random, ranks, times = np.random.default_rng(0), layout.devices, []
     watch = HealthMonitor(layout, 8, lambda *_: None)
-    stages = tuple(cut_stages([10] * 126, 10, layout.pp))
+    stages = tuple(split_stages([10] * 126, 10, layout.pp))
     pipeline = (
         PipelineState(stages, stages, True, None, [10] * 126, 10, 64, 16) if layout.pp > 1 else None
     )

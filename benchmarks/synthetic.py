@@ -9,12 +9,12 @@ import torch
 from paceline import api
 from paceline.data.loading.batches import Batch, MicroBatch
 from paceline.data.loading.example import NO_TARGET, Example
-from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.local_cluster import local_cluster
 from paceline.model.causal_lm import ModelArgs
 from paceline.planner import catalogue
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.run_plan import RunPlan
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.world import World
 from paceline.spec.cluster.devices import Cluster
@@ -60,7 +60,7 @@ def planned(
     rows = [each for step in steps for each in step]
     share = sum(sum(each.targets) for each in rows) / sum(len(each.tokens) for each in rows)
     examples = Examples.like(len(steps[0]), [each.lengths for each in rows], share)
-    costs = CostModel(own_workload(settings, spec, examples), cluster or cluster_at_hand(1, 1))
+    costs = CostModel(paceline_workload(settings, spec, examples), cluster or local_cluster(1, 1))
     run = RunPlan.best([costs], 1, settings)
     return Planned(override(settings, run.prediction.settings), run)
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.checkpoint.chunks import Chunk, Part, raw_bytes
+from paceline.checkpoint.chunks import Chunk, LocalShard, raw_bytes
 from paceline.checkpoint.format import frame
 from paceline.checkpoint.plan import plan_records
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
@@ -17,7 +17,7 @@ from paceline.spec.errors import CheckpointError
 def tilings(draw, whole):
     cuts = [sorted({0, size, *draw(st.sets(st.integers(0, size)))}) for size in whole.shape]
     return [
-        Part("t", (*whole.shape,), (top, left), whole[top:bottom, left:right])
+        LocalShard("t", (*whole.shape,), (top, left), whole[top:bottom, left:right])
         for top, bottom in itertools.pairwise(cuts[0])
         for left, right in itertools.pairwise(cuts[1])
     ]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from paceline.cli.main import main
-from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.local_cluster import local_cluster
 from paceline.spec.run.folder import RunFolder
 from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.torchrun import torchrun
@@ -120,6 +120,6 @@ def test_the_same_command_runs_under_torchrun(flags, tmp_path):
 
 @pytest.mark.slow
 def test_a_probed_cluster_gives_the_number_of_devices(flags, tmp_path):
-    (tmp_path / "here.toml").write_text(cluster_at_hand(2, 2).to_toml())
+    (tmp_path / "here.toml").write_text(local_cluster(2, 2).to_toml())
     assert main([*flags, f"--cluster={tmp_path / 'here.toml'}", f"--out={tmp_path / 'run'}"]) == 0
     assert len(RunFolder(tmp_path / "run").events("worker_started")) == 2

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.data.loading import order
-from paceline.data.loading.blend import Blend, share_out
+from paceline.data.loading.blend import Blend, split_by_weight
 from paceline.data.loading.loader import load_data
 from paceline.data.loading.order import ExampleOrder
 from paceline.spec.model.source import locate_model
@@ -21,7 +21,7 @@ WEIGHTS = st.lists(st.floats(0, 10), min_size=1, max_size=6).filter(any)
 @given(WEIGHTS, st.integers(0, 10**12))
 def test_one_more_example_goes_to_one_source_and_all_stay_near_their_shares(weights, count):
     weights = [*map(Fraction, weights)]
-    before, after = share_out(count, weights), share_out(count + 1, weights)
+    before, after = split_by_weight(count, weights), split_by_weight(count + 1, weights)
     assert sorted(b - a for a, b in zip(before, after, strict=True)) == [0] * (len(weights) - 1) + [
         1
     ]

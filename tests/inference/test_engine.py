@@ -164,7 +164,7 @@ def test_bf16_is_near(tiny):
 def test_the_planner_names_the_width_that_fits_before_any_weight_is_read(tmp_path, monkeypatch):
     folder = models.save_description(tmp_path)
     models.edit_config(folder, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
-    monkeypatch.setattr(sizing, "cluster_at_hand", lambda *_: load_cluster("1xh100"))
+    monkeypatch.setattr(sizing, "local_cluster", lambda *_: load_cluster("1xh100"))
     with pytest.raises(api.UserError, match="It fits with --weight-bits 8"):
         engine_for(folder, precision="bf16")
 

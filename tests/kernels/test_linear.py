@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from paceline.kernels.linear import Adapters, linear
-from paceline.kernels.logits import Shaping
+from paceline.kernels.logits import LogitTransform
 from paceline.kernels.loss import Head, linear_loss
 from tests.support.kernels import assert_close_to_float64, random
 
@@ -32,7 +32,9 @@ def test_each_adapter_adds_to_its_own_outputs(device, dtype, spans):
     assert_close_to_float64(fused, plain, *(random(device, dtype, *each) for each in shapes))
 
 
-@pytest.mark.parametrize("shaping", [Shaping(), Shaping(0.7, 3.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize(
+    "shaping", [LogitTransform(), LogitTransform(0.7, 3.0)], ids=["plain", "capped"]
+)
 @pytest.mark.parametrize("vocabulary", [384, 16384 + 128])
 def test_a_loss_of_the_log_probabilities_alone(device, dtype, vocabulary, shaping, monkeypatch):
     monkeypatch.setattr("paceline.kernels.loss._CPU_TILE", vocabulary)  # as on a GPU

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.launch.faults import Fault, first_cause, reason_to_stop
+from paceline.launch.faults import Fault, reason_to_stop, root_cause
 from paceline.spec.run.result import job_time_s
 
 
@@ -39,10 +39,10 @@ def test_restarts_can_be_limited():
 
 def test_the_first_cause_is_not_one_of_its_echoes():
     echo, error = Fault("error", "", 0, time=1, is_echo=True), Fault("error", "", 1, time=2)
-    assert first_cause([echo, error]) is error
-    assert first_cause([error, killed := Fault("killed", "", 2, time=3)]) is killed
+    assert root_cause([echo, error]) is error
+    assert root_cause([error, killed := Fault("killed", "", 2, time=3)]) is killed
     hung = [Fault("hung", "", rank, stack=[place]) for rank, place in enumerate("aaba")]
-    assert first_cause(hung).rank == 2
+    assert root_cause(hung).rank == 2
 
 
 def test_job_time_leaves_out_the_wait_between_jobs():

@@ -8,7 +8,7 @@ from paceline import api
 from paceline.measure import rates
 from paceline.planner.cost.memory import saved_activations
 from paceline.planner.cost.weights import count_parameters
-from paceline.planner.workload import Slice
+from paceline.planner.workload import RankWork
 from tests.support.planning import asking, costs
 from tests.support.ranks import on_ranks
 
@@ -40,7 +40,7 @@ def test_the_planner_predicts_what_is_counted(tiny, family, config, values):
     whole = api.profile_model(asking(folder, data__seq_len=48, **values)).modules[0]
     workload = costs(folder, batch=1, length=48, **values).workload
     assert whole.forward_flops + whole.backward_flops == pytest.approx(workload.flops, rel=1e-12)
-    assert whole.saved_bytes == saved_activations(workload, Slice(48))
+    assert whole.saved_bytes == saved_activations(workload, RankWork(48))
     assert workload.lora.rank or whole.parameters == count_parameters(workload.spec)
 
 

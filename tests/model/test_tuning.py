@@ -7,7 +7,7 @@ from paceline import api
 from paceline.model.tuning import Tuning
 from paceline.planner.cost.memory import saved_activations
 from paceline.planner.cost.recomputation import block_levels, share_of
-from paceline.planner.workload import Examples, Slice, own_workload
+from paceline.planner.workload import Examples, RankWork, paceline_workload
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings
@@ -105,8 +105,8 @@ def test_offloaded_moments_give_the_same_bits(rank_for, monkeypatch):
 def test_a_share_of_the_activations_is_freed_as_the_planner_counts(rank_for, model, recompute):
     examples, plain = [document(256)], rank_for(model, dtype=torch.bfloat16)
     settings = api.load_settings(None, {"training.precision": "bf16"})
-    workload = own_workload(settings, plain.source.spec, Examples.uniform(1, 256))
-    cuts = [Slice(256, recompute=each) for each in ("none", recompute)]
+    workload = paceline_workload(settings, plain.source.spec, Examples.uniform(1, 256))
+    cuts = [RankWork(256, recompute=each) for each in ("none", recompute)]
     levels = block_levels(workload, cuts[1], [range(4)])
     again = rank_for(model, dtype=torch.bfloat16, tuning=Tuning(levels))
     whole, kept = (kept_bytes(each, examples) for each in (plain, again))

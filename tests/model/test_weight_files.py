@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import api
-from paceline.model.initialise import initialise
+from paceline.model.initialize import initialize
 from paceline.model.slices import TensorSlice
 from paceline.spec.model.params import ParamSpec
 from tests.support.examples import document, write_chats
@@ -84,7 +84,7 @@ def test_a_cut_or_missing_file_is_named(copy, tmp_path):
 def test_any_part_of_a_fresh_tensor_is_that_part_of_the_whole():
     def fresh(shard, seed=1):
         values = torch.empty(shard.shape)
-        initialise(shard, values, seed, std=0.02)
+        initialize(shard, values, seed, std=0.02)
         return values
 
     whole = TensorSlice.whole(ParamSpec("a.weight", (3000, 300), "matrix"))

@@ -14,7 +14,7 @@ from paceline.parallel.loss import CrossEntropy
 from paceline.parallel.model import ParallelModel
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
-from paceline.planner.pipeline.stages import cut_stages
+from paceline.planner.pipeline.stages import split_stages
 from paceline.rehearsal.stand_in import rehearsing
 from paceline.runtime import fake
 from paceline.runtime.world import World
@@ -52,7 +52,9 @@ def fake_step(config, settings, rank):
     """Returns how many weights this rank has, and how many gradients."""
     shape, lora = read_spec(config), LoraSettings()
     layout, flops = given_layout(settings, 512, shape), FlopCounter(shape, lora)
-    stages = cut_stages(flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks)
+    stages = split_stages(
+        flops.by_layer(8192), 8192 * flops.per_target, layout.pp * settings.chunks
+    )
     tokens = np.arange(8192)
     batch = Batcher(flops, 8192, layout, rank)(
         [Example(tokens, tokens, [8192])] * 2 * layout.data_ranks

@@ -14,7 +14,7 @@ from paceline.planner.cost.step_time import pipeline_of, step_parts, step_time
 from paceline.planner.cost.weights import count_parameters
 from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
-from paceline.planner.workload import Examples, Slice, Strategy, micro_batches
+from paceline.planner.workload import Examples, RankWork, Strategy, micro_batches
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.model.layers import AttentionSpec, LayerSpec, MlpSpec
 from tests.support.planning import costs
@@ -51,7 +51,7 @@ def test_a_gpt_block_saves_what_korthikanti_derives(tp, splits_tokens):
     block = LayerSpec(AttentionSpec(32, 32, 128), MlpSpec(16384, gated=False))
     spec = dataclasses.replace(MODEL.workload.spec, layers=(block,))
     workload = as_megatron(MODEL, spec=spec, flash_attention=False).workload
-    cut = Slice(4096, tp, sequence_parallel=splits_tokens)
+    cut = RankWork(4096, tp, sequence_parallel=splits_tokens)
     saved = sum(each.saved_bytes for each in operators(workload, block, cut))
     whole = 8 / (tp if splits_tokens else 1)
     assert saved / 4096**2 == pytest.approx(whole + 24 / tp + 5 * 32 / tp, rel=1e-3)
@@ -59,7 +59,7 @@ def test_a_gpt_block_saves_what_korthikanti_derives(tp, splits_tokens):
 
 def test_recomputation_and_lora_trade_as_expected():
     kept = [
-        saved_activations(MODEL.workload, Slice(4096, recompute=r))
+        saved_activations(MODEL.workload, RankWork(4096, recompute=r))
         for r in ("none", "selective", "full")
     ]
     times = [

@@ -7,7 +7,7 @@ from paceline.planner.catalogue.models import find_spec
 from paceline.planner.cost.memory import peak_memory, saved_activations
 from paceline.planner.cost.recomputation import block_levels
 from paceline.planner.search import HEADROOM
-from paceline.planner.workload import Examples, Slice, Strategy, own_workload
+from paceline.planner.workload import Examples, RankWork, Strategy, paceline_workload
 from paceline.spec.cluster.layout import Layout
 from tests.support.planning import asking, costs
 
@@ -16,7 +16,7 @@ ORDER = ["none", "norms", "feed_forward", "block"]
 
 def workload_of(model):
     settings = asking(model, "8xh100", training__precision="bf16")
-    return own_workload(settings, find_spec(settings.model)[1], Examples.uniform(8, 8192))
+    return paceline_workload(settings, find_spec(settings.model)[1], Examples.uniform(8, 8192))
 
 
 WORKLOADS = [workload_of(name) for name in ("llama3-8b", "qwen3-8b", "mixtral-8x7b")]
@@ -25,12 +25,17 @@ WORKLOADS = [workload_of(name) for name in ("llama3-8b", "qwen3-8b", "mixtral-8x
 @given(st.sampled_from(WORKLOADS), st.floats(0.01, 0.85), st.floats(0, 0.1), st.integers(1, 31))
 def test_a_share_is_freed_by_the_cheapest_rungs(workload, share, more, cut):
     layers = workload.spec.n_layers
-    whole, kept = (saved_activations(workload, Slice(8192, recompute=x)) for x in ("none", share))
+    whole, kept = (
+        saved_activations(workload, RankWork(8192, recompute=x)) for x in ("none", share)
+    )
     assert 0.98 * share <= 1 - kept / whole < share + 1 / layers
 
     stages = [range(cut), range(cut, layers)]
     low, high = (
-        [ORDER.index(level) for level in block_levels(workload, Slice(8192, recompute=x), stages)]
+        [
+            ORDER.index(level)
+            for level in block_levels(workload, RankWork(8192, recompute=x), stages)
+        ]
         for x in (share, share + more)
     )
     assert len(low) == layers and max(low) - min(low) <= 1

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from paceline.planner.pipeline.schedules import Action, Pass, make_schedule, peak_in_flight
 from paceline.planner.pipeline.simulator import StageTimes, simulate
-from paceline.planner.pipeline.stages import cut_stages
+from paceline.planner.pipeline.stages import split_stages
 
 
 def timed(ranks, micro_batches, chunks=1, split=False, transfer_s=0):
@@ -60,7 +60,7 @@ def test_a_schedule_that_would_hang_is_refused():
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=8), st.integers(0, 60), st.data())
 def test_stages_are_cut_as_well_as_trying_every_cut(costs, head, data):
     count = data.draw(st.integers(1, len(costs) + 1))
-    stages, items = cut_stages(costs, head, count), [*costs, head]
+    stages, items = split_stages(costs, head, count), [*costs, head]
     assert [layer for stage in stages for layer in stage] == list(range(len(costs)))
     assert len(stages) == count and all(stages[:-1])
 
@@ -72,7 +72,7 @@ def test_stages_are_cut_as_well_as_trying_every_cut(costs, head, data):
 
 
 def test_the_output_layer_takes_layers_from_the_last_stage():
-    assert list(map(len, cut_stages([10] * 30, 80, 2))) == [19, 11]
-    assert list(map(len, cut_stages([10] * 33, 0, 8))) in (
+    assert list(map(len, split_stages([10] * 30, 80, 2))) == [19, 11]
+    assert list(map(len, split_stages([10] * 33, 0, 8))) in (
         [4] * n + [5] + [4] * (7 - n) for n in range(8)
     )

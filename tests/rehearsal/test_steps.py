@@ -8,8 +8,8 @@ from paceline.algorithms.grpo import RECIPES, PolicyLoss
 from paceline.inference.options import Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.sampling import Draw, sample
-from paceline.inference.scheduler import Batch, Segment
-from paceline.measure.at_hand import cluster_at_hand
+from paceline.inference.scheduler import SchedulerOutput, Segment
+from paceline.measure.local_cluster import local_cluster
 from paceline.parallel.model import ParallelModel
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.models import find_spec
@@ -159,7 +159,7 @@ def test_a_decoding_step_waits_only_for_its_tokens(tmp_path, model, bits):
             runner = Runner(shape, torch.bfloat16, bits, World(gpu.device))
         runner.make_cache(8)
         gpu.start_counting()
-        choices = sample(runner.run(Batch(segments, copies=[(1, 3)], fresh=[4])), draws)
+        choices = sample(runner.run(SchedulerOutput(segments, copies=[(1, 3)], fresh=[4])), draws)
         runner.adapters.close()
     assert gpu.syncs == 1 and len(choices) == 2
 
@@ -173,7 +173,7 @@ def test_the_trainer_takes_its_steps_on_the_stand_in(tiny, tmp_path, monkeypatch
     }
     values = {"data__mixture": mixture, "training__precision": "bf16", "training__steps": 8}
     asked = settings(tiny(), "", tmp_path / "run", data__train=(), **values)
-    run, here = (resolve(asked, x) for x in (load_cluster("1xh100"), cluster_at_hand(1, 1)))
+    run, here = (resolve(asked, x) for x in (load_cluster("1xh100"), local_cluster(1, 1)))
     assert run.plan.prediction.cuda_graphs and not here.plan.prediction.cuda_graphs
     monkeypatch.setattr(ParallelModel, "load_initial_weights", lambda *_, **__: None)
     with rehearsing(H100) as gpu:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.inference import tensor_parallel
-from paceline.launch.faults import Fault, first_cause
+from paceline.launch.faults import Fault, root_cause
 from paceline.launch.peers import Peers
 from paceline.launch.slurm_step import join_slurm_step
 from paceline.parallel.mesh import Mesh
@@ -65,7 +65,7 @@ def groups_of(world):
 def test_groups_outwait_a_long_start_and_their_counts_tell_who_is_late():
     (late, timeouts), (waiting, _) = on_ranks(2, groups_of)
     hangs = [Fault("hung", "hung", n, collectives=x) for n, x in ((1, waiting), (0, late))]
-    assert timeouts == {TIMEOUT} and first_cause(hangs).rank == 0
+    assert timeouts == {TIMEOUT} and root_cause(hangs).rank == 0
 
 
 def test_the_nodes_compare_their_hangs_and_blame_neither_the_first_nor_an_aborted_peer():
@@ -78,7 +78,7 @@ def test_the_nodes_compare_their_hangs_and_blame_neither_the_first_nor_an_aborte
     first, last = (Peers(store, node, 2, 2, "", 60) for node in (0, 1))
     assert first.compare_hangs(hangs[:2]) == []
     aborted = Fault("killed", "was killed by SIGABRT", 4, is_echo=True)
-    assert first_cause([aborted, *last.compare_hangs(hangs[2:])]).rank == 3
+    assert root_cause([aborted, *last.compare_hangs(hangs[2:])]).rank == 3
 
 
 @pytest.mark.parametrize(

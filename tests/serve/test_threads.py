@@ -23,7 +23,7 @@ def threads():
 
 
 def new_team():
-    cpu.dismiss_helpers()
+    cpu.release_omp_threads()
     before = threads()
     torch.ones(1 << 20).exp()
     return threads() - before

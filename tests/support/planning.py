@@ -4,7 +4,7 @@ from paceline import api
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.models import find_spec
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 
 
 def asking(model="llama3-8b", cluster="8xh100", **values):
@@ -16,5 +16,5 @@ def asking(model="llama3-8b", cluster="8xh100", **values):
 def costs(model="llama3-8b", cluster="8xh100", batch=64, length=4096, **values):
     settings = asking(model, cluster, **{"training__precision": "bf16"} | values)
     shape = find_spec(settings.model)[1]
-    workload = own_workload(settings, shape, Examples.uniform(batch, length))
+    workload = paceline_workload(settings, shape, Examples.uniform(batch, length))
     return CostModel(workload, load_cluster(cluster))

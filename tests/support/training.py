@@ -11,7 +11,7 @@ from paceline.data.loading.batches import Batcher, MicroBatch
 from paceline.model.causal_lm import ModelArgs
 from paceline.model.decoder import Decoder
 from paceline.model.forward_batch import MatmulOptions
-from paceline.model.initialise import initialise
+from paceline.model.initialize import initialize
 from paceline.model.slices import stacks, unstack
 from paceline.model.tuning import Tuning
 from paceline.model.weight_files import WeightFiles
@@ -19,7 +19,7 @@ from paceline.parallel.loss import CrossEntropy
 from paceline.parallel.model import ParallelModel
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.layouts import given_layout
-from paceline.planner.pipeline.stages import cut_stages
+from paceline.planner.pipeline.stages import split_stages
 from paceline.runtime.world import World
 from paceline.spec.model.source import locate_model
 from paceline.spec.run.folder import RunFolder
@@ -51,7 +51,7 @@ class Rank:
         spec, weights = self.source.spec, WeightFiles(self.source)
         parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
         layout, self.setup = given_layout(parallel, world.size, spec), setup
-        stages = cut_stages([1] * spec.n_layers, 1, layout.pp * parallel.chunks)
+        stages = split_stages([1] * spec.n_layers, 1, layout.pp * parallel.chunks)
         args = ModelArgs(spec, setup.dtype, setup.lora, self.source, weights)
         args = replace(args, balances_experts=bool(setup.balance_weight))
         self.model = ParallelModel(args, world, parallel, stages, setup.tuning)
@@ -97,9 +97,9 @@ def _first_values(source, from_scratch):
 
     def write(shard, into):
         if shard.param.is_adapter:
-            initialise(replace(shard, param=shard.param._replace(role="matrix")), into, 0, 0.1)
+            initialize(replace(shard, param=shard.param._replace(role="matrix")), into, 0, 0.1)
         elif from_scratch:
-            initialise(shard, into, 0, 0.02)
+            initialize(shard, into, 0, 0.02)
         else:
             files.read(shard, into)
 

@@ -89,11 +89,18 @@ def kept_bytes(rank, examples):
     kinds = [torch.profiler.ProfilerActivity.CPU]
     profiler = torch.profiler.profile(activities=kinds, profile_memory=True)
     rank.gradients(examples)  # anything that is made only once
-    held = []  # the profiler counts the freeing of an older tensor only by chance
     with (
-        first.register_forward_pre_hook(lambda _, inputs: held.append(inputs) or profiler.start()),
+        first.register_forward_pre_hook(lambda *_: profiler.start()),
         mock.patch.object(LossHead, "__call__", lambda *given: profiler.stop() or loss(*given)),
     ):
         rank.gradients(examples)
-    events = profiler.profiler.kineto_results.events()
-    return sum(event.nbytes() for event in events if event.name() == "[memory]")
+    # By address, as the profiler reports some frees of older memory too, with a stale size.
+    events, live = profiler.profiler.kineto_results.experimental_event_tree(), {}
+    for event in sorted(_allocations(events), key=lambda each: each.start_time_ns):
+        live[event.extra_fields.ptr] = max(event.extra_fields.alloc_size, 0)
+    return sum(live.values())
+
+
+def _allocations(events):
+    for event in events:
+        yield from [event] if event.name == "[memory]" else _allocations(event.children)

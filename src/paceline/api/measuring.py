@@ -106,15 +106,15 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
             raise UserError(f"--layers must be from 1 to {spec.n_layers}.")
         spec = dataclasses.replace(spec, layers=spec.layers[:layers])
 
-    from paceline.measure.at_hand import cluster_at_hand
     from paceline.measure.dummy_model import DummyModel
+    from paceline.measure.local_cluster import local_cluster
     from paceline.measure.profile import profile_module
     from paceline.model.causal_lm import ModelArgs
     from paceline.runtime.backend import DTYPES, backend_of
     from paceline.runtime.joining import join_world
 
     needed = count_parameters(spec) * (4 if settings.lora.rank else 12) / GIB
-    if needed > 0.8 * (memory := cluster_at_hand(1, 1).device.memory_gib):
+    if needed > 0.8 * (memory := local_cluster(1, 1).device.memory_gib):
         raise UserError(
             f"The model needs {needed:,.0f} GiB here, and the device has {memory:,.0f}. "
             "Its blocks are alike, so try --layers 1, or --lora-rank 16."

@@ -19,7 +19,7 @@ from paceline.planner.search import Space, best_strategies
 from paceline.planner.serving import ServingReport, serving_plan
 from paceline.planner.sizing import fewest_devices, has_room, remedies
 from paceline.planner.table import RowPrediction, read_runs
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, require_extra, suggest
@@ -190,7 +190,7 @@ class PlanInputs:
         examples = self._examples or Examples.uniform(group * batch_size, self.seq_len)
         if self.settings.training.rows == "pairs" and not self._examples:
             examples = Examples(batch_size, 2 * self.seq_len, 2 * self.seq_len, self.seq_len)
-        workload = own_workload(self.settings, self.spec, examples)
+        workload = paceline_workload(self.settings, self.spec, examples)
         if self._traits.name != "paceline":
             workload = dataclasses.replace(workload, framework=self._traits)
         return CostModel(workload, self.cluster)
@@ -253,10 +253,10 @@ def _cluster(settings: RunSettings) -> tuple[Cluster, int | None]:
     of_layout = None if asked.layout == "auto" else Layout.parse(asked.layout).devices
     given = asked.devices and asked.devices * asked.node_range[1]
     if asked.cluster is None:
-        from paceline.measure.at_hand import cluster_at_hand
+        from paceline.measure.local_cluster import local_cluster
 
         devices = given or of_layout or asked.node_range[1]
-        return cluster_at_hand(devices, max(devices // asked.node_range[1], 1)), devices
+        return local_cluster(devices, max(devices // asked.node_range[1], 1)), devices
     cluster = load_cluster(asked.cluster)
     of_cluster = cluster.devices if "devices" in cluster.model_fields_set else None
     return cluster, given or of_cluster or of_layout

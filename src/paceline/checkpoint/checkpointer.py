@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from paceline.checkpoint import format
-from paceline.checkpoint.chunks import DTYPES, Part
+from paceline.checkpoint.chunks import DTYPES, LocalShard
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.series import Saved, Series
 from paceline.runtime import compat
@@ -134,7 +134,7 @@ class Checkpointer:
                     raise UserError("The optimiser has a parameter that is not the model's.")
                 yield names[parameter], parameter
 
-    def _optimizer_state(self, optimizer: Optimizer, parts: list[Part]) -> dict[str, Any]:
+    def _optimizer_state(self, optimizer: Optimizer, parts: list[LocalShard]) -> dict[str, Any]:
         """Add the optimizer's tensors to `parts`, and return the rest of its state."""
         values: dict[str, dict[str, Any]] = {}
         for name, parameter in self._optimized_parameters(optimizer):
@@ -177,7 +177,7 @@ class Checkpointer:
         return checkpoint.step
 
     def _empty_optimizer_state(
-        self, optimizer: Optimizer, checkpoint: Checkpoint, parts: list[Part]
+        self, optimizer: Optimizer, checkpoint: Checkpoint, parts: list[LocalShard]
     ) -> dict[str, Any]:
         """An optimizer state dict with tensors for the checkpoint to fill, also added to `parts`.
 
@@ -226,9 +226,11 @@ def _loadable(state: dict[str, Any]) -> dict[str, Any]:
         ) from error
 
 
-def _part(name: str, tensor: Tensor) -> Part:
+def _part(name: str, tensor: Tensor) -> LocalShard:
     if not isinstance(tensor, DTensor):
-        return Part.whole(name, tensor.detach())
+        return LocalShard.whole(name, tensor.detach())
     if any(placement.is_partial() for placement in tensor.placements):
         raise UserError(f"{name} is a sum that is still spread over ranks, so it cannot be saved.")
-    return Part(name, (*tensor.shape,), compat.shard_offsets(tensor), tensor.to_local().detach())
+    return LocalShard(
+        name, (*tensor.shape,), compat.shard_offsets(tensor), tensor.to_local().detach()
+    )

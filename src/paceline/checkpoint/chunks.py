@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalShard:
     """The memory in which this rank holds a rectangle of the tensor `name`."""
 
     name: str
@@ -44,7 +44,7 @@ class Part:
     values: Tensor
 
     @classmethod
-    def whole(cls, name: str, values: Tensor) -> "Part":
+    def whole(cls, name: str, values: Tensor) -> "LocalShard":
         return cls(name, tuple(values.shape), (0,) * values.ndim, values)
 
     def chunks(self) -> Iterator[tuple[Chunk, Tensor]]:

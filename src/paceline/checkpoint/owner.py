@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.checkpoint.storage import Storage, is_url, worded
+from paceline.checkpoint.storage import Storage, is_url, wrap_errors
 from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
@@ -55,7 +55,7 @@ def claim_place(storage: Storage, folder: RunFolder, takes_over: bool) -> None:
     require_own(storage, folder, None, takes_over)
     own = Owner(str(folder.path), host_name(), uuid.uuid4().hex)
     folder.record_event("place_claimed", token=own.token)
-    with worded(f"Checkpoints cannot be written to {storage.place}", UserError):
+    with wrap_errors(f"Checkpoints cannot be written to {storage.place}", UserError):
         storage.prepare()
         with suppress(FileExistsError):
             replaces = storage.get(_FILE) == b"" or before is not None
@@ -65,7 +65,7 @@ def claim_place(storage: Storage, folder: RunFolder, takes_over: bool) -> None:
 
 
 def _owner(storage: Storage) -> Owner | None:
-    with worded(f"{storage.place}/{_FILE} cannot be read", UserError):
+    with wrap_errors(f"{storage.place}/{_FILE} cannot be read", UserError):
         content = storage.get(_FILE)
         return Owner(**json.loads(content)) if content else None
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint import format
-from paceline.checkpoint.chunks import DTYPES, Chunk, Index, Part, raw_bytes
+from paceline.checkpoint.chunks import DTYPES, Chunk, Index, LocalShard, raw_bytes
 from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.format import Manifest, Record, checksum
-from paceline.checkpoint.storage import Storage, worded
+from paceline.checkpoint.storage import Storage, wrap_errors
 from paceline.runtime.backend import HOST
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.run.folder import MANIFEST
@@ -60,7 +60,7 @@ class Checkpoint:
             raise self._damaged(f"{name} does not match its checksum")
         return content
 
-    def read(self, parts: Sequence[Part], fast_tier: FastTier | None = None) -> None:
+    def read(self, parts: Sequence[LocalShard], fast_tier: FastTier | None = None) -> None:
         """Fill the parts. If this raises `Damaged`, some of them have been overwritten."""
         wanted: dict[tuple[Record, str], list[tuple[Tensor, Index]]] = defaultdict(list)
         for part in parts:
@@ -70,7 +70,7 @@ class Checkpoint:
         with self._reading(), ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(lambda each: self._copy(each, wanted[each], fast_tier), in_file_order))
 
-    def _sources(self, part: Part) -> Iterator[tuple[tuple[Record, str], Tensor, Index]]:
+    def _sources(self, part: LocalShard) -> Iterator[tuple[tuple[Record, str], Tensor, Index]]:
         if part.name not in self.tensors:
             raise UserError(f"The checkpoint {self.name} has no {part.name}.")
         if (shape := self.tensors[part.name].full_shape) != part.full_shape:
@@ -116,12 +116,12 @@ class Checkpoint:
         return self._sizes[file]
 
     def _reading(self) -> AbstractContextManager[None]:
-        return worded(f"The checkpoint {self.name} cannot be read")
+        return wrap_errors(f"The checkpoint {self.name} cannot be read")
 
     def _damaged(self, how: str) -> Damaged:
         return Damaged(f"The checkpoint {self.name} is damaged: {how}.")
 
 
 def newest_first(storage: Storage) -> list[int]:
-    with worded(f"The checkpoints in {storage.place} cannot be listed"):
+    with wrap_errors(f"The checkpoints in {storage.place} cannot be listed"):
         return storage.steps()[::-1]

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from paceline.checkpoint import format
-from paceline.checkpoint.chunks import Part
+from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
 from paceline.checkpoint.snapshot import Snapshot
-from paceline.checkpoint.storage import open_storage, worded
+from paceline.checkpoint.storage import open_storage, wrap_errors
 from paceline.checkpoint.writer import Writer
 from paceline.runtime import compat
 from paceline.runtime.backend import backend_of
@@ -93,7 +93,7 @@ class Series:
             except Damaged as damage:
                 if world.rank == 0:
                     on_damage(self._steps[0], f"{damage} It is set aside.")
-                    with worded(f"{storage.name(self._steps[0])} cannot be set aside"):
+                    with wrap_errors(f"{storage.name(self._steps[0])} cannot be set aside"):
                         storage.set_aside(self._steps[0])
                 del self._steps[0]
         if had_any:
@@ -103,7 +103,7 @@ class Series:
     def save(
         self,
         step: int,
-        parts: Sequence[Part],
+        parts: Sequence[LocalShard],
         state: dict[str, Any],
         files: Mapping[str, bytes] | None = None,
         snapshot: bool = True,
@@ -175,11 +175,11 @@ class Series:
         return self._save is not None and not self._save.outcome.done()
 
     def _prepare(self) -> None:
-        with worded(f"Checkpoints cannot be written to {self._storage.place}", UserError):
+        with wrap_errors(f"Checkpoints cannot be written to {self._storage.place}", UserError):
             self._storage.prepare()
 
     def _sweep(self) -> None:
-        with worded(f"{self._storage.place} cannot be cleared of unfinished checkpoints"):
+        with wrap_errors(f"{self._storage.place} cannot be cleared of unfinished checkpoints"):
             self._storage.sweep()
 
     def _run(self, save: "_Save", files: Mapping[str, bytes], snapshot: bool) -> None:
@@ -213,7 +213,7 @@ class Series:
         return Saved(step, self._storage.name(step), *longest)
 
     def _write_own(self, save: "_Save", tensors: list[Tensor], snapshot: bool) -> list[str]:
-        with worded(f"Rank {self.world.rank} could not take a snapshot"):
+        with wrap_errors(f"Rank {self.world.rank} could not take a snapshot"):
             if snapshot and not self._snapshot and Snapshot.has_room(tensors, self.world.node_size):
                 self._snapshot = Snapshot(tensors)
             if snapshot and self._snapshot:
@@ -239,7 +239,7 @@ class Series:
     def _remove(self, step: int) -> None:
         self._steps.remove(step)
         if self.world.rank == 0:
-            with worded(f"{self._storage.name(step)} could not be removed"):
+            with wrap_errors(f"{self._storage.name(step)} could not be removed"):
                 self._storage.remove(step)
 
 
@@ -248,7 +248,7 @@ class _Save:
     """A save in flight. It is released once it no longer reads the live tensors."""
 
     step: int
-    parts: Sequence[Part]
+    parts: Sequence[LocalShard]
     start: float
     on_end: Callable[[Saved | CheckpointError], None]
     stall_s: float = 0.0

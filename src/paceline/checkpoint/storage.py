@@ -42,7 +42,7 @@ def open_storage(place: str | os.PathLike[str]) -> "Storage":
 
 
 @contextmanager
-def worded(message: str, kind: type[Exception] = CheckpointError) -> Iterator[None]:
+def wrap_errors(message: str, kind: type[Exception] = CheckpointError) -> Iterator[None]:
     """Raise this `kind` of error for any failure, as S3's clients have errors of their own."""
     try:
         yield

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint import format
-from paceline.checkpoint.chunks import Part
+from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.export import Description, Origin, write_folder
 from paceline.checkpoint.merging import Tensors
 from paceline.checkpoint.reader import Checkpoint
@@ -125,5 +125,5 @@ class _Stored:
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for name, shape in self.shapes.items():
             whole = torch.empty(shape)
-            self._checkpoint.read([Part.whole(format.weight_name(name), whole)])
+            self._checkpoint.read([LocalShard.whole(format.weight_name(name), whole)])
             yield name, whole

@@ -11,7 +11,7 @@ from paceline.checkpoint.chunks import Chunk, raw_bytes
 from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.format import Manifest, Record, checksum
 from paceline.checkpoint.plan import plan_records
-from paceline.checkpoint.storage import Blocks, Storage, worded
+from paceline.checkpoint.storage import Blocks, Storage, wrap_errors
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError
 
@@ -49,7 +49,7 @@ class Writer:
         stream: Blocks = blocks()
         if self._fast_tier:
             stream = self._fast_tier.mirrored(step, file, stream)
-        with worded(f"Rank {self._world.rank} could not write {self._storage.name(step)}"):
+        with wrap_errors(f"Rank {self._world.rank} could not write {self._storage.name(step)}"):
             self._storage.write(step, file, stream)
         return checksums
 
@@ -66,7 +66,7 @@ class Writer:
         storage, contents = self._storage, self._contents
         metadata = contents.metadata.dump(len(files[format.STATE]))
         files = {**files, format.INDEX: contents.index, format.METADATA: metadata}
-        with worded(f"{storage.name(step)} could not be written"):
+        with wrap_errors(f"{storage.name(step)} could not be written"):
             if unseen := contents.sizes.items() - storage.sizes(step).items():
                 raise CheckpointError(
                     f"Rank 0 does not see {min(unseen)[0]} in {storage.name(step)}. "

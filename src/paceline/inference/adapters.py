@@ -96,7 +96,7 @@ class AdapterCache:
         except (OSError, SafetensorError):
             raise UserError("The adapter's file can no longer be read.") from None
         finally:
-            cpu.dismiss_helpers()
+            cpu.release_omp_threads()
         factors = {layer: each for layer, each in found.items() if each}
         return AdapterWeights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
 

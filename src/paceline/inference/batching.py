@@ -8,7 +8,7 @@ from typing import Any
 from paceline.inference import scheduler
 from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
-from paceline.inference.completion import Completion, Ending, Progress
+from paceline.inference.completion import Completion, Ending, RequestState
 from paceline.inference.options import EngineSettings
 from paceline.inference.pages import PageTree
 from paceline.inference.runner import Runner
@@ -43,13 +43,13 @@ class Batching:
             self.sizes.batch_tokens,
             partial(_is_loaded, runner.adapters, self._failed),
         )
-        self._progress: dict[scheduler.Sequence, Progress] = {}
+        self._progress: dict[scheduler.Sequence, RequestState] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._progress)
 
-    def start(self, request: Sequence[Progress]) -> list[Completion]:
+    def start(self, request: Sequence[RequestState]) -> list[Completion]:
         for each in request:
             self._progress[each.sequence] = each
             self.scheduler.add(each.sequence)
@@ -93,12 +93,12 @@ class Batching:
             ended += [each.completion for each in failed]
         return ended
 
-    def _end(self, requests: list[Progress], reason: Ending, error: str | None = None) -> None:
+    def _end(self, requests: list[RequestState], reason: Ending, error: str | None = None) -> None:
         for each in requests:
             each.end(reason, error)
         self._retire(requests)
 
-    def _retire(self, requests: list[Progress]) -> None:
+    def _retire(self, requests: list[RequestState]) -> None:
         for each in requests:
             self.scheduler.remove(each.sequence)
             del self._progress[each.sequence]

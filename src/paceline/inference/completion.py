@@ -39,7 +39,7 @@ class Completion:
 
 
 @dataclass(eq=False)
-class Progress:
+class RequestState:
     """The engine's side of a completion: how its next token is drawn, and when it ends."""
 
     completion: Completion
@@ -63,7 +63,7 @@ class Progress:
         is_reply: bool = True,
         adapter: AdapterFile | None = None,
         grammar: Grammar | None = None,
-    ) -> "Progress":
+    ) -> "RequestState":
         sequence = Sequence(list(prompt), adapter, adapter.cost if adapter else 1)
         stream = TextStream(vocabulary.tokenizer.backend, [] if is_reply else prompt, sampling.stop)
         completion = Completion(prompt)

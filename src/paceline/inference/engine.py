@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.inference.batching import Batching
-from paceline.inference.completion import Completion, Progress
+from paceline.inference.completion import Completion, RequestState
 from paceline.inference.options import BadRequest, EngineSettings, Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.sizing import require_fit
@@ -164,7 +164,7 @@ class Engine(Batching):
 
     def prepare(
         self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
-    ) -> list[Progress]:
+    ) -> list[RequestState]:
         """Validate and tokenize a request: the part of `submit` that another thread may do."""
         sampling, max_len = sampling or Sampling(), self.sizes.max_len
         if adapter not in self._models:
@@ -181,7 +181,7 @@ class Engine(Batching):
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         request = sampling.max_tokens or max_len - len(ids), vocabulary, is_reply, file
         return [
-            Progress.begin(ids, sampling, (seed, choice), *request, grammar and grammar.copy())
+            RequestState.begin(ids, sampling, (seed, choice), *request, grammar and grammar.copy())
             for choice in range(sampling.n)
         ]
 

@@ -12,7 +12,7 @@ from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
 from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
 from paceline.inference.mixing import LoraMixer
-from paceline.inference.scheduler import Batch, Segment
+from paceline.inference.scheduler import SchedulerOutput, Segment
 from paceline.inference.token_rows import adapter_embeddings, with_adapter_logits
 from paceline.kernels.matmul import matmul
 from paceline.kernels.paged import PagedAttention, Span, decode
@@ -125,7 +125,7 @@ class Runner:
         self.adapters.trim(in_use)
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, batch: SchedulerOutput) -> Tensor:
         """Return fp32 logits for each segment that `is_last`, valid until the next call."""
         self._prepare_pages(batch)
         segments, device = batch.segments, self._world.device
@@ -160,7 +160,7 @@ class Runner:
         """(rows, hidden) to fp32 logits (rows, vocabulary)."""
         return self._gathered(matmul(hidden, self._decoder.output_layer().weight.T).float())
 
-    def _prepare_pages(self, batch: Batch) -> None:
+    def _prepare_pages(self, batch: SchedulerOutput) -> None:
         """Copy partial pages, and zero new ones: a mask would not hide an old NaN in them."""
         cache, device = self._cache, self.device
         sources, targets = ([each[side] for each in batch.copies] for side in (0, 1))

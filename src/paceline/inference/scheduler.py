@@ -38,7 +38,7 @@ class Segment(NamedTuple):
     """Whether it ends its sequence, so that the next token is sampled from it."""
 
 
-class Batch(NamedTuple):
+class SchedulerOutput(NamedTuple):
     segments: list[Segment]
     """Grouped by adapter."""
     fresh: list[int]
@@ -79,10 +79,10 @@ class Scheduler:
             self._preempt()
         self.pages.clear()
 
-    def schedule(self) -> tuple[list[Sequence], Batch]:
+    def schedule(self) -> tuple[list[Sequence], SchedulerOutput]:
         """Return the next batch and its segments' sequences. Call `commit` after running it."""
         self.steps += 1
-        batch, before = Batch([], [], []), self.preemptions
+        batch, before = SchedulerOutput([], [], []), self.preemptions
         self._make_room(batch)
         counts = {each: 1 for each in self.running if each.done == len(each.tokens) - 1}
         budget = self._batch_tokens - sum(each.cost for each in counts)
@@ -98,12 +98,12 @@ class Scheduler:
             batch.segments.append(Segment(tokens, each.done, pages, each.adapter, is_last))
         return chosen, batch
 
-    def commit(self, sequences: list[Sequence], batch: Batch) -> None:
+    def commit(self, sequences: list[Sequence], batch: SchedulerOutput) -> None:
         for sequence, segment in zip(sequences, batch.segments, strict=True):
             sequence.done += len(segment.tokens)
             self.pages.fill(sequence.path, segment.start, sequence.done)
 
-    def _make_room(self, batch: Batch) -> None:
+    def _make_room(self, batch: SchedulerOutput) -> None:
         """Find pages for each running sequence's next token.
 
         If there are too few, the newest is preempted. Its pages stay cached until they are evicted.
@@ -133,7 +133,9 @@ class Scheduler:
         counts[sequence] = min(left, max(int(budget / sequence.cost), 1))
         return counts[sequence] * sequence.cost
 
-    def _admit_some(self, batch: Batch, budget: float, counts: dict[Sequence, int]) -> None:
+    def _admit_some(
+        self, batch: SchedulerOutput, budget: float, counts: dict[Sequence, int]
+    ) -> None:
         """Start waiting sequences, for as long as the budget, the batch and the cache have room."""
         for sequence in self._candidates():
             if budget <= 0 or len(self.running) >= self._max_batch:
@@ -154,7 +156,7 @@ class Scheduler:
         has_room = len(self.running) < self._max_batch
         return sorted(islice(self.waiting, _MOST_CONSIDERED * has_room), key=priority)
 
-    def _admit(self, sequence: Sequence, batch: Batch) -> bool | None:
+    def _admit(self, sequence: Sequence, batch: SchedulerOutput) -> bool | None:
         """False if there is no room for it, and None if others may go ahead while it waits."""
         if not self._is_ready(sequence.adapter):
             return None

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from paceline.inference.options import EngineSettings
-from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.local_cluster import local_cluster
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.memory import GIB
 from paceline.planner.layouts import given_layout
 from paceline.planner.serving import serving_plan
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 from paceline.spec.errors import UserError
 from paceline.spec.model.layers import PAGE_TOKENS
 from paceline.spec.model.model import ModelSpec
@@ -33,8 +33,8 @@ def require_fit(spec: ModelSpec, settings: EngineSettings, precision: Precision)
     devices = settings.devices
     run = load_settings(None, {"training.precision": precision, "parallel.layout": f"tp={devices}"})
     given_layout(run.parallel, devices, spec)
-    workload = own_workload(run, spec, Examples.uniform(1, _LEAST_TOKENS))
-    model = CostModel(workload, cluster_at_hand(devices, devices))
+    workload = paceline_workload(run, spec, Examples.uniform(1, _LEAST_TOKENS))
+    model = CostModel(workload, local_cluster(devices, devices))
     asked = serving_plan(model, devices, settings.weight_bits or 8 * model.workload.value_bytes, 1)
     if not asked.fits:
         fitting = [bits for bits in (8, 4) if serving_plan(model, devices, bits, 1).fits]

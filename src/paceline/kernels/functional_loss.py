@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.kernels.function import Function
 from paceline.kernels.functional import as_rows, require_shape
-from paceline.kernels.logits import Shaping, logit_scores
+from paceline.kernels.logits import LogitTransform, logit_scores
 from paceline.kernels.loss import (
     Head,
     VocabularyShard,
@@ -149,10 +149,10 @@ def _require_within(ids: Tensor, vocabulary: int) -> None:
         raise UserError(f"The target {outside[0]} is outside the vocabulary of {vocabulary:,}.")
 
 
-def _shaping(temperature: float, soft_cap: float | None) -> Shaping:
+def _shaping(temperature: float, soft_cap: float | None) -> LogitTransform:
     if not (0 < temperature < math.inf and 0 <= (soft_cap or 0) < math.inf):
         raise UserError(f"temperature and soft_cap must be above 0: {temperature}, {soft_cap}.")
-    return Shaping(float(temperature), float(soft_cap or 0))
+    return LogitTransform(float(temperature), float(soft_cap or 0))
 
 
 def _sharded(head: Head, group: dist.ProcessGroup) -> tuple[Head, int]:

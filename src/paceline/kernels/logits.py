@@ -10,7 +10,7 @@ from paceline.kernels.function import Function, wide
 from paceline.runtime import compat
 
 
-class Shaping(NamedTuple):
+class LogitTransform(NamedTuple):
     """A logit z is taken as `soft_cap * tanh(z / soft_cap) / temperature`. A cap of 0 is none."""
 
     temperature: float = 1.0
@@ -25,7 +25,9 @@ class Scores(NamedTuple):
     """The logits' logsumexp, if the loss has asked for it, as z-loss does."""
 
 
-def logit_scores(logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool) -> Scores:
+def logit_scores(
+    logits: Tensor, targets: Tensor, shaping: LogitTransform, in_place: bool
+) -> Scores:
     """Score `logits` (tokens, vocabulary). If `in_place`, the last backward overwrites them."""
     logsumexp, picked = _LogitScores.run_pair(logits, targets, shaping, in_place)
     return Scores(picked - logsumexp, logsumexp)
@@ -34,7 +36,7 @@ def logit_scores(logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bo
 class _LogitScores(Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, targets: Tensor, shaping: Shaping, in_place: bool
+        ctx: Any, logits: Tensor, targets: Tensor, shaping: LogitTransform, in_place: bool
     ) -> tuple[Tensor, Tensor]:
         logsumexp, picked = read_logits(logits, targets, *shaping)
         ctx.save_for_backward(logits, targets, logsumexp)
@@ -49,7 +51,7 @@ class _LogitScores(Function):
             torch.autograd.graph.increment_version(logits)  # whoever else saved them is told
         else:
             into = logits.new_empty(logits.shape)
-        shaping: Shaping = ctx.shaping
+        shaping: LogitTransform = ctx.shaping
         logit_gradient(logits, targets, logsumexp, total_grad, picked_grad, *shaping, into)
         return into, None, None, None
 

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from paceline.kernels.function import Function, wide, without_autocast
 from paceline.kernels.gradients import GradientSink
-from paceline.kernels.logits import Scores, Shaping, logit_gradient, read_logits, score_in_place
+from paceline.kernels.logits import (
+    LogitTransform,
+    Scores,
+    logit_gradient,
+    read_logits,
+    score_in_place,
+)
 from paceline.kernels.matmul import add_matmul, matmul
 from paceline.kernels.quantization import values_of
 from paceline.planner.cost.memory import LOGITS_AT_ONCE
@@ -58,7 +64,7 @@ class Head(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
-    shaping: Shaping = Shaping()
+    shaping: LogitTransform = LogitTransform()
     shard: VocabularyShard | None = None
     """If set, every rank gets the whole result and a partial sum of the gradient of `hidden`."""
     trained: TrainedRows | None = None

@@ -19,7 +19,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
 
-from paceline.launch.faults import Fault, first_cause
+from paceline.launch.faults import Fault, root_cause
 from paceline.launch.fork_server import ForkServer
 from paceline.launch.local_workers import Finished, LocalWorkers, Paused
 from paceline.launch.peers import Peers
@@ -171,9 +171,9 @@ class Agent(SimpleElasticAgent):
     def _hang_of_all_nodes(self, own: list[Fault]) -> Fault | None:
         """Find the rank that hangs. All others wait for it, so all nodes' hangs are compared."""
         if self.get_worker_group().group_world_size == 1 or own[0].cause == "froze":
-            return first_cause(own)
+            return root_cause(own)
         hangs = self._peers.compare_hangs(own)
-        return first_cause(hangs) if hangs else None
+        return root_cause(hangs) if hangs else None
 
     def _unless_echo(self, fault: Fault | None) -> Fault | None:
         """Hold back a fault that looks like the effect of another, to give that time to show."""

@@ -75,7 +75,7 @@ def is_waiting(stack: Sequence[str]) -> bool:
     return bool(stack) and any(place in stack[-1] for place in _WAITING_PLACES)
 
 
-def first_cause(faults: Sequence[Fault]) -> Fault:
+def root_cause(faults: Sequence[Fault]) -> Fault:
     """The root cause among some faults. If all ranks hang, it is the one that differs."""
     if holder := _straggling_rank(faults):
         faults = [replace(holder, is_echo=False), *(x for x in faults if x.kind != "hung")]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.launch.faults import Fault, describe_exit, first_cause, is_waiting
+from paceline.launch.faults import Fault, describe_exit, is_waiting, root_cause
 from paceline.launch.fork_server import ForkServer
 from paceline.launch.worker import Mailbox, WorkerArgs
 from paceline.runtime import cpu, signals
@@ -96,7 +96,7 @@ class LocalWorkers:
         hangs = self._hangs()
         self.hangs = [] if faults else hangs
         if faults or hangs:
-            return first_cause(faults + hangs)
+            return root_cause(faults + hangs)
         if self._running():
             return None
         if not left:

@@ -10,7 +10,7 @@ from paceline.planner.catalogue.models import find_spec
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.plans import make_plan
 from paceline.planner.search import Space, best_strategies
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
@@ -47,7 +47,7 @@ def _factors(cluster: Cluster, folder: RunFolder) -> tuple[float, float]:
             f"{folder.path} has no step to go by: a job's first and traced ones do not count."
         )
     examples = Examples(**folder.plan()["examples"])
-    model = CostModel(own_workload(settings, find_spec(settings.model)[1], examples), cluster)
+    model = CostModel(paceline_workload(settings, find_spec(settings.model)[1], examples), cluster)
     plan = make_plan(model, best_strategies(Space(model, devices, settings), 1)[0])
     traced = min((each["first_step"] for each in folder.events("profiled")), default=math.inf)
     untraced = [each for each in steps if each["step"] < traced]  # the profiler takes memory too

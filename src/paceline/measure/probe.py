@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from paceline.health.probe_results import ProbeResults
 from paceline.measure import rates
-from paceline.measure.at_hand import cluster_at_hand
 from paceline.measure.checkup import run_probes
 from paceline.measure.dummy_model import DummyModel
+from paceline.measure.local_cluster import local_cluster
 from paceline.model.causal_lm import ModelArgs
 from paceline.parallel.mesh import Mesh
 from paceline.planner import catalogue
@@ -21,7 +21,7 @@ from paceline.planner.catalogue.clusters import datasheet_flops
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.operators import operators
 from paceline.planner.cost.placement import all_layers
-from paceline.planner.workload import Examples, Slice, own_workload
+from paceline.planner.workload import Examples, RankWork, paceline_workload
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
@@ -52,7 +52,7 @@ def work(folder: RunFolder, world: World, heartbeat: Heartbeat) -> None:
 
 
 def measure_cluster(world: World) -> Cluster:
-    cluster = world.first(lambda: cluster_at_hand(world.size, world.node_size))
+    cluster = world.first(lambda: local_cluster(world.size, world.node_size))
     measured: dict[str, Any] = {"device": cluster.device.model_copy(update=_device(world, cluster))}
     mesh, nodes = Mesh(Layout(dp=world.size), world), world.size // world.node_size
     if world.node_size > 1:
@@ -109,11 +109,11 @@ def _launch_s(device: torch.device, cluster: Cluster) -> float:
     spec = read_spec(_TINY)
     settings = load_settings(None, {"training.precision": "fp32"})
     dummy = DummyModel(ModelArgs(spec, torch.float32), 4, device)
-    model = CostModel(own_workload(settings, spec, Examples.uniform(1, 4)), cluster)
+    model = CostModel(paceline_workload(settings, spec, Examples.uniform(1, 4)), cluster)
     launches = sum(
         count * model.roofline.launches(kernel)
         for layer, count in all_layers(model.workload)
-        for operator in operators(model.workload, layer, Slice(4))
+        for operator in operators(model.workload, layer, RankWork(4))
         for kernel in operator.kernels
     )
     return rates.time_s(lambda: dummy.loss().backward(), device, _SECONDS / 2) / launches

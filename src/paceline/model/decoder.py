@@ -15,7 +15,7 @@ from paceline.model.attention import Attention
 from paceline.model.balance import Balance, Routers
 from paceline.model.causal_lm import CausalLM, ModelArgs, ShardingUnits
 from paceline.model.forward_batch import ForwardBatch, MatmulOptions, rotation_for
-from paceline.model.initialise import initialise
+from paceline.model.initialize import initialize
 from paceline.model.layers import Embedding, Linear, RmsNorm
 from paceline.model.mlp import Mlp
 from paceline.model.moe import Moe
@@ -115,7 +115,7 @@ class Decoder(CausalLM):
     def initial_weights(cls, args: ModelArgs) -> Writer:
         def write(shard: TensorSlice, into: Tensor) -> None:
             if args.weights is None or shard.param.role in ("lora_a", "lora_b"):
-                initialise(shard, into, args.seed, args.spec.init_std)
+                initialize(shard, into, args.seed, args.spec.init_std)
             else:
                 args.weights.read(shard, into)
 

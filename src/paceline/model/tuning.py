@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline.planner.cost.recomputation import Level, block_levels
 from paceline.planner.run_plan import RunPlan
-from paceline.planner.workload import Slice
+from paceline.planner.workload import RankWork
 from paceline.spec.settings.sections import Float8Scaling, Precision, RunSettings
 
 
@@ -28,7 +28,7 @@ class Tuning:
         training, layout = settings.training, plan.layout
         assert training.recompute != "auto" and training.micro_batch_tokens
         splits = (layout.tp, layout.cp, layout.ep, settings.parallel.sequence_parallel)
-        work = Slice(training.micro_batch_tokens, *splits, training.recompute)
+        work = RankWork(training.micro_batch_tokens, *splits, training.recompute)
         return cls(
             block_levels(plan.costs.workload, work, plan.stages),
             training.compile,

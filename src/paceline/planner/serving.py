@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.memory import GIB, taken_bytes
-from paceline.planner.cost.operators import Kernel, matmul
+from paceline.planner.cost.operators import KernelCost, matmul
 from paceline.planner.cost.placement import rank_weights
 from paceline.planner.cost.weights import table_weights
 from paceline.planner.search import HEADROOM
@@ -98,9 +98,9 @@ class _Replica:
             cached = requests * self._layer_cache(layer, context)
             matrices = layer.linears(spec.hidden_size, self._tp).values()
             kernels = [
-                Kernel("attention", 2 * scores * layer.mixer.score_channels, cached, scores),
+                KernelCost("attention", 2 * scores * layer.mixer.score_channels, cached, scores),
                 *(self._product(matrix, rows) for matrix in matrices),
-                *[Kernel("stream", 0, 3 * residual)] * _SMALL_KERNELS_IN_A_BLOCK,
+                *[KernelCost("stream", 0, 3 * residual)] * _SMALL_KERNELS_IN_A_BLOCK,
             ]
             sums = 2 * model.network.all_reduce(residual, self._tp, 1)
             total += count * (sum(map(model.roofline.seconds, kernels)) + sums)
@@ -110,7 +110,7 @@ class _Replica:
         channels = math.prod(layer.mixer.cache(self._tp))
         return self._size * channels * min(tokens, layer.mixer.window or tokens)
 
-    def _product(self, matrix: LinearSpec, rows: int) -> Kernel:
+    def _product(self, matrix: LinearSpec, rows: int) -> KernelCost:
         read, ways = 1.0, 1
         if matrix.experts:  # only those that some token chose are read
             read = matrix.experts * (1 - (1 - matrix.top_k / matrix.experts) ** rows)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.search import Space
-from paceline.planner.workload import Examples, own_workload
+from paceline.planner.workload import Examples, paceline_workload
 from paceline.spec.cluster.layout import MAX_DEVICES
 from paceline.spec.errors import UserError
 from paceline.spec.settings.consistency import require_suits_step
@@ -49,7 +49,7 @@ def remedies(model: CostModel, devices: int, settings: RunSettings) -> Iterator[
             require_suits_step(changed := override(settings, values), workload.spec)
         except UserError:
             return False
-        other = own_workload(changed, workload.spec, examples)
+        other = paceline_workload(changed, workload.spec, examples)
         other = dataclasses.replace(other, framework=workload.framework)
         return has_room(CostModel(other, model.cluster, model.constants), devices, changed)
 

@@ -114,7 +114,7 @@ class Workload:
         return per_token * self.examples.tokens
 
 
-def own_workload(settings: RunSettings, spec: ModelSpec, examples: Examples) -> Workload:
+def paceline_workload(settings: RunSettings, spec: ModelSpec, examples: Examples) -> Workload:
     """The workload as Paceline trains it. The settings' precision must not be `auto`."""
     training, rl = settings.training, settings.rl
     traits = catalogue.framework("paceline" + "-fallback" * (spec.implementation == "transformers"))
@@ -193,7 +193,7 @@ def micro_batches(examples: Examples, strategy: Strategy) -> MicroBatches:
     return MicroBatches(number, per_rank * length / number, most)
 
 
-class Slice(NamedTuple):
+class RankWork(NamedTuple):
     """One rank's share of a micro-batch: all that its work on a layer depends on."""
 
     tokens: float
@@ -208,7 +208,7 @@ class Slice(NamedTuple):
     """Only the time of the adapters' matmuls depends on it."""
 
     @classmethod
-    def of(cls, strategy: Strategy, tokens: float) -> "Slice":
+    def of(cls, strategy: Strategy, tokens: float) -> "RankWork":
         layout = strategy.layout
         ways = strategy.sequence_parallel, strategy.recompute, strategy.cuda_graphs
         return cls(tokens, layout.tp, layout.cp, layout.ep, *ways)

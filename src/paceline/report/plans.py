@@ -13,7 +13,7 @@ from paceline.planner.cost.placement import all_layers
 from paceline.planner.cost.roofline import peak_flops
 from paceline.planner.cost.step_time import pipeline_of
 from paceline.planner.plans import Plan, PlanReport
-from paceline.planner.workload import Slice, Strategy
+from paceline.planner.workload import RankWork, Strategy
 from paceline.spec.units import duration, scaled
 
 _LEVERS = {
@@ -141,7 +141,7 @@ def _roofline(model: CostModel, best: Strategy) -> Lines:
     )
 
 
-def _operator_points(model: CostModel, cut: Slice) -> dict[str, tuple[float, float]]:
+def _operator_points(model: CostModel, cut: RankWork) -> dict[str, tuple[float, float]]:
     """Return each operator's arithmetic intensity (FLOPs/byte) and TFLOP/s, over all layers."""
     flops, moved, seconds = (defaultdict[str, float](float) for _ in range(3))
     for layer, count in all_layers(model.workload):

@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.data.loading.loader import DataLoader
 from paceline.data.tokenization.changed_model import open_model
 from paceline.inference.batching import Batching
-from paceline.inference.completion import Completion, Progress
+from paceline.inference.completion import Completion, RequestState
 from paceline.inference.options import EngineSettings, Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.vocabulary import Vocabulary
@@ -90,7 +90,7 @@ class EngineSampler:
         for each in given_up:
             del numbers[each]
         for number, _, tokens, most, seed in new:
-            progress = Progress.begin(tokens, self._sampling, (seed, 0), most, self._vocabulary)
+            progress = RequestState.begin(tokens, self._sampling, (seed, 0), most, self._vocabulary)
             numbers[batching.start([progress])[0]] = number
         grown: dict[Completion, None] = {}
         for _ in range(_DECODING_STEPS_AT_ONCE):

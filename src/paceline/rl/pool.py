@@ -34,6 +34,7 @@ class Pool(ThreadPoolExecutor):
         self, method: Callable[Concatenate[Functions, P], R], *arguments: P.args, **named: P.kwargs
     ) -> R:
         """Call a method of the user's functions, from work that was submitted to the pool."""
+        assert not named  # they are there only because a ParamSpec needs them
         with self._lock:
             if self._is_closed:
                 raise Failure("The run is over.")

@@ -16,7 +16,7 @@ from paceline.model.weight_files import WeightFiles
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.layouts import given_layout, require_sampler_fits
 from paceline.planner.run_plan import RunPlan
-from paceline.planner.workload import own_workload
+from paceline.planner.workload import paceline_workload
 from paceline.runtime.backend import backend_of, local_device
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
@@ -75,7 +75,9 @@ def resolve(asked: RunSettings, cluster: Cluster, is_training: bool = True) -> R
     if settings.training.precision == "fp8" and not backend.capabilities.float8_types:
         raise UserError(f"{backend.name} has no float8 matmuls. Use --precision bf16.")
     require_sampler_fits(settings, cluster.devices, spec)
-    workloads = (own_workload(settings, spec, each) for each in descriptions(inputs.data, asked))
+    workloads = (
+        paceline_workload(settings, spec, each) for each in descriptions(inputs.data, asked)
+    )
     if not is_training and spec.is_native and not settings.lora.rank:  # it has next to no state
         workloads = (replace(each, lora=LoraSettings(rank=1)) for each in workloads)
     plan = RunPlan.best((CostModel(x, cluster) for x in workloads), cluster.devices, settings)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.loading.loader import notices_of
-from paceline.measure.at_hand import cluster_at_hand
+from paceline.measure.local_cluster import local_cluster
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.run.changes import Changes, affect_only_export, changes, fork_changes, summarize
 from paceline.run.disk_space import require_space
@@ -175,7 +175,7 @@ def _notices(start: Start, asked: RunSettings) -> Iterator[str]:
 
 def cluster_for(settings: RunSettings, workers: int, node_size: int) -> Cluster:
     """The cluster that the user named, if its devices are of this kind, or else the local one."""
-    here, named = cluster_at_hand(workers, node_size), settings.parallel.cluster
+    here, named = local_cluster(workers, node_size), settings.parallel.cluster
     return load_cluster(named).with_devices(workers) if named and _suits(named, here) else here
 
 

@@ -94,7 +94,7 @@ def share_cores(workers: int) -> None:
         torch.set_num_threads(threads_per_worker(workers))
 
 
-def dismiss_helpers() -> None:
+def release_omp_threads() -> None:
     """End the calling thread's OpenMP team, which its next large operation would start again.
 
     Each thread has its own. While they add up to more than the cores, idle or not, GNU's OpenMP

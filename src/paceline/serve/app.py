@@ -19,7 +19,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from paceline.inference.completion import Progress
+from paceline.inference.completion import RequestState
 from paceline.inference.engine import Engine
 from paceline.inference.options import BadRequest
 from paceline.serve import protocol
@@ -84,7 +84,7 @@ class Service:
         finally:
             self._in_flight -= count
 
-    def _prepare(self, request: BaseRequest, model: str) -> list[Progress]:
+    def _prepare(self, request: BaseRequest, model: str) -> list[RequestState]:
         sampling, adapter = request.sampling(), self._models[model]
         if request.listed_logprobs is not None:
             self._engine.vocabulary(adapter).name_of(0)  # the first call is slow

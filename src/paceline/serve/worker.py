@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from paceline.inference.completion import Completion, Ending, Progress
+from paceline.inference.completion import Completion, Ending, RequestState
 from paceline.inference.engine import Engine
 from paceline.runtime import cpu
 from paceline.spec.errors import RunError
@@ -80,7 +80,7 @@ class Delta(NamedTuple):
 class ActiveRequest:
     """A request in flight. It is created on the event loop, and its deltas are queued there."""
 
-    def __init__(self, progress: list[Progress], is_streamed: bool, arrived: float) -> None:
+    def __init__(self, progress: list[RequestState], is_streamed: bool, arrived: float) -> None:
         self.progress, self._is_streamed, self.arrived = progress, is_streamed, arrived
         self.completions = [each.completion for each in progress]
         self.deltas: asyncio.Queue[Delta] = asyncio.Queue()
@@ -105,7 +105,7 @@ class EngineThread:
         self.failure: RunError | None = None
         """A fatal error, after which the engine can run no more requests."""
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        cpu.dismiss_helpers()  # the OpenMP threads that loaded the model
+        cpu.release_omp_threads()  # the OpenMP threads that loaded the model
         self._thread.start()
 
     def start(self, active: ActiveRequest) -> None:

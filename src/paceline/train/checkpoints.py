@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from functools import cached_property, partial
 
-from paceline.checkpoint.chunks import Part
+from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.finding import with_checkpoint
 from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.run_state import Progress, RunState, attached
@@ -223,6 +223,6 @@ class Checkpoints:
         return state.progress
 
     @cached_property
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LocalShard]:
         """The state dict. FSDP may move its shards until the first step, but not after it."""
         return self._module.state_dict()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.chunks import Part
+from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.format import moment_name, weight_name
 from paceline.data.loading.batches import Batch, Batcher
 from paceline.data.loading.example import Example
@@ -139,7 +139,7 @@ class TrainModule:
         outputs = dict(zip(outputs, rest, strict=True))
         return StepResult(batch, value.item(), norm.item(), skipped, False, metrics, outputs)
 
-    def state_dict(self) -> list[Part]:
+    def state_dict(self) -> list[LocalShard]:
         """Views of this rank's weights and optimizer state, under their names in a checkpoint."""
         parts = [_part(weight_name(each[0].name), each) for each in self.model.saved_weights()]
         for key, rows in (self._optimizer.state_dict() if self._optimizer else {}).items():
@@ -147,9 +147,9 @@ class TrainModule:
         return parts
 
 
-def _part(name: str, local: LocalSlice) -> Part:
+def _part(name: str, local: LocalSlice) -> LocalShard:
     shard, values = local
-    return Part(name, shard.param.shape, tuple(span.start for span in shard.region), values)
+    return LocalShard(name, shard.param.shape, tuple(span.start for span in shard.region), values)
 
 
 def _float8_metrics(tally: Tensor) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """The training loop."""
 
 import dataclasses
+import functools
 import gc
 import time
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from paceline.checkpoint.run_state import Progress
 from paceline.data.loading.loader import DataLoader
@@ -15,7 +18,7 @@ from paceline.planner.catalogue.clusters import datasheet_flops
 from paceline.planner.cost.memory import GIB
 from paceline.planner.run_plan import RunPlan
 from paceline.runtime import garbage
-from paceline.runtime.backend import DTYPES, backend_of
+from paceline.runtime.backend import DTYPES, HOST, backend_of
 from paceline.runtime.heartbeat import Heartbeat, Watchdog
 from paceline.runtime.stopwatch import STOPWATCH
 from paceline.runtime.world import World
@@ -202,11 +205,16 @@ class Trainer:
         }
 
 
+@functools.cache
+def _cpu_rate(precision: str, threads: int) -> float:
+    return matmul_rate(HOST, DTYPES[precision])
+
+
 def _peak_flops(world: World, precision: str) -> float | None:
     """The peak FLOP/s of all ranks, for MFU. None if a GPU has no known datasheet."""
     peak: float | None
     if backend_of(world.device).kind == "cpu":
-        peak = matmul_rate(world.device, DTYPES[precision])
+        peak = _cpu_rate(precision, torch.get_num_threads())
     else:
         usual = precision.replace("fp8", "bf16")  # as others report MFU
         peak = datasheet_flops(backend_of(world.device).name, usual)

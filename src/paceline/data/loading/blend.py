@@ -9,7 +9,7 @@ from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import SourceSettings
 
 
-def share_out(count: int, weights: Sequence[Fraction]) -> list[int]:
+def split_by_weight(count: int, weights: Sequence[Fraction]) -> list[int]:
     """Split `count` by `weights`. Each source in turn takes its rounded share of what is left.
 
     So no source's number ever falls as the count grows, and none is ever far from its share.
@@ -51,7 +51,7 @@ class Blend:
                 end = min(stop, step + 1)
                 skipped = sum(n for at, n in self.skips.items() if first <= at < end)
                 count = (min(stop, step) - first + skipped) * self.batch_size
-                numbers = share_out(count + examples * (step < stop), weights)
+                numbers = split_by_weight(count + examples * (step < stop), weights)
                 totals = [total + number for total, number in zip(totals, numbers, strict=True)]
         return totals
 

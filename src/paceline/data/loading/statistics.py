@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from paceline.data.loading.blend import share_out
+from paceline.data.loading.blend import split_by_weight
 from paceline.data.loading.example import Example
 from paceline.data.loading.loader import DataLoader
 from paceline.planner.workload import Examples
@@ -45,7 +45,7 @@ def descriptions(data: DataLoader, settings: RunSettings) -> Iterator[Examples]:
 def sample(data: DataLoader, size: int) -> list[Example]:
     """Sample from all over a small source, and from a large one what step 1 would fetch."""
     indices: list[int] = []
-    counts = share_out(size, data.sampler.blend.weights_at(1))
+    counts = split_by_weight(size, data.sampler.blend.weights_at(1))
     for each, count in zip(data.datasets.sources, counts, strict=True):
         total = len(each.corpus)
         spread: Sequence[int] = range(each.first, each.first + total, -(-total // max(count, 1)))

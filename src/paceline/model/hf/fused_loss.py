@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from paceline.kernels.functional_loss import IGNORED, linear_cross_entropy
-from paceline.kernels.logits import Shaping
+from paceline.kernels.logits import LogitTransform
 from paceline.spec.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
@@ -46,7 +46,7 @@ def fuse_loss(model: M) -> M:
 
 
 def _with_fused_loss(
-    model: Any, forward: Callable[..., Any], shaping: Shaping, kwargs: dict[str, Any]
+    model: Any, forward: Callable[..., Any], shaping: LogitTransform, kwargs: dict[str, Any]
 ) -> Any:
     labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
     ignored = kwargs.pop("ignore_index", IGNORED)
@@ -108,7 +108,7 @@ def intercept_head(head: nn.Linear, hook: Callable[[Tensor], Tensor | None]) -> 
 
 
 @torch.no_grad()
-def find_logit_transform(model: Any, checks_loss: bool = False) -> Shaping:
+def find_logit_transform(model: Any, checks_loss: bool = False) -> LogitTransform:
     """Find the model's logit scale and soft cap, by injecting known logits at its LM head."""
     head, name = output_layer(model), type(model).__name__
     if head.weight.is_meta:
@@ -126,7 +126,7 @@ def find_logit_transform(model: Any, checks_loss: bool = False) -> Shaping:
     logits = output.logits.to(ramp)
     temperature = float(f"{1e-3 / (logits[0, 0, 0].item() or 1):.6g}")
     top = logits[0, -1, -1].item() * temperature
-    shaping = Shaping(temperature, float(f"{top:.6g}") if top < 1e5 else 0.0)
+    shaping = LogitTransform(temperature, float(f"{top:.6g}") if top < 1e5 else 0.0)
     capped = (ramp / shaping.soft_cap).tanh() * shaping.soft_cap if shaping.soft_cap else ramp
     is_alike = logits.shape == ramp.shape and logits.allclose(capped / temperature, 1e-4, 1e-4)
     if is_alike and checks_loss:

@@ -9,7 +9,7 @@ from paceline.planner.cost.operators import operators
 from paceline.planner.cost.placement import Layer
 from paceline.planner.cost.recomputation import Level, mix
 from paceline.planner.pipeline.simulator import StageTimes
-from paceline.planner.workload import Slice
+from paceline.planner.workload import RankWork
 from paceline.spec.model.layers import LayerSpec
 from paceline.spec.model.params import largest_part
 
@@ -40,7 +40,7 @@ class LayerTime(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def layer_time(model: CostModel, layer: Layer, work: Slice) -> LayerTime:
+def layer_time(model: CostModel, layer: Layer, work: RankWork) -> LayerTime:
     block = layer if isinstance(layer, LayerSpec) else None
     if work.ep > 1 and not (block and block.moe):
         return layer_time(model, layer, work._replace(ep=1))
@@ -83,7 +83,7 @@ def layer_time(model: CostModel, layer: Layer, work: Slice) -> LayerTime:
     return LayerTime(StageTimes(*(sum(each.values()) for each in passes)), StageTimes(*host), parts)
 
 
-def _repeated(model: CostModel, work: Slice, forward: Parts) -> float:
+def _repeated(model: CostModel, work: RankWork, forward: Parts) -> float:
     """The seconds of recomputation, in a trainer that cannot choose it layer by layer."""
     freed = 1 - model.workload.selective_keeps
     if work.recompute == "full":
@@ -94,7 +94,7 @@ def _repeated(model: CostModel, work: Slice, forward: Parts) -> float:
     return matmuls + forward["elementwise"] + forward.get("tensor traffic", 0) / 2
 
 
-def _tensor(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
+def _tensor(model: CostModel, block: LayerSpec | None, work: RankWork, *passes: Parts) -> int:
     """Add tensor parallelism's all-gathers and reduce-scatters. Return their number per pass."""
     if work.tp == 1:
         return 0
@@ -114,7 +114,7 @@ def _tensor(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Par
     return count if work.sequence_parallel else count // 2
 
 
-def _context(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
+def _context(model: CostModel, block: LayerSpec | None, work: RankWork, *passes: Parts) -> int:
     if work.cp == 1 or block is None:
         return 0
     workload, spec = model.workload, block.mixer
@@ -132,7 +132,7 @@ def _context(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Pa
     return calls
 
 
-def _expert(model: CostModel, block: LayerSpec | None, work: Slice, *passes: Parts) -> int:
+def _expert(model: CostModel, block: LayerSpec | None, work: RankWork, *passes: Parts) -> int:
     workload, experts = model.workload, block.moe if block else None
     if work.ep == 1 or experts is None:
         return 0

@@ -10,7 +10,13 @@ from paceline.planner.cost.placement import Layer, Layers, all_layers, place, ra
 from paceline.planner.cost.recomputation import mix
 from paceline.planner.cost.shards import shards_of
 from paceline.planner.pipeline.schedules import peak_in_flight
-from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
+from paceline.planner.workload import (
+    RankWork,
+    Strategy,
+    Workload,
+    has_compute_copies,
+    micro_batches,
+)
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.model.params import largest_part
 
@@ -65,7 +71,7 @@ def peak_memory(model: CostModel, strategy: Strategy) -> Memory:
     workload, pp = model.workload, strategy.layout.pp
     batches = micro_batches(workload.examples, strategy)
     is_split = strategy.schedule == "zero_bubble"
-    work = Slice.of(strategy, batches.most_tokens)
+    work = RankWork.of(strategy, batches.most_tokens)
     # Of ranks with the same layers, only the one that holds most micro-batches need be counted.
     most: dict[Layers, tuple[int, int]] = {}
     for rank, layers in enumerate(place(workload, pp, strategy.chunks).ranks):
@@ -89,7 +95,7 @@ def taken_bytes(model: CostModel, devices: int) -> float:
     return GIB * (usual if given is None else given)
 
 
-def saved_activations(workload: Workload, work: Slice, is_split: bool = False) -> float:
+def saved_activations(workload: Workload, work: RankWork, is_split: bool = False) -> float:
     """The bytes that the whole model keeps of one micro-batch for its backward pass.
 
     If the backward pass `is_split`, this is the most that it keeps before either part.
@@ -108,7 +114,12 @@ def _sampler_bytes(workload: Workload, layout: Layout) -> float:
 
 
 def _rank_memory(
-    model: CostModel, strategy: Strategy, work: Slice, layers: Layers, in_flight: int, deferred: int
+    model: CostModel,
+    strategy: Strategy,
+    work: RankWork,
+    layers: Layers,
+    in_flight: int,
+    deferred: int,
 ) -> Memory:
     constants = model.constants.memory
     weights, gradients, optimizer, gathered, reduced = _state(model, strategy, layers)
@@ -175,7 +186,7 @@ def _state(model: CostModel, strategy: Strategy, layers: Layers) -> tuple[float,
 
 
 @lru_cache(maxsize=16384)
-def _activations(workload: Workload, layers: Layers, work: Slice, is_cpu: bool) -> _Activations:
+def _activations(workload: Workload, layers: Layers, work: RankWork, is_cpu: bool) -> _Activations:
     blocks = head = working = deferred = 0.0
     residual = workload.value_bytes * work.residual_rows * workload.spec.hidden_size
     for layer, count in layers:
@@ -206,7 +217,7 @@ def _activations(workload: Workload, layers: Layers, work: Slice, is_cpu: bool) 
     return _Activations(blocks, head, working, deferred)
 
 
-def _selected(workload: Workload, layer: Layer, work: Slice) -> float:
+def _selected(workload: Workload, layer: Layer, work: RankWork) -> float:
     share = workload.selective_keeps
     if share < 1:  # of the tensors between operators; the steps within one are all made again
         workload = dataclasses.replace(workload, compiled=True)
@@ -214,7 +225,7 @@ def _selected(workload: Workload, layer: Layer, work: Slice) -> float:
     return share * sum(each.saved_bytes for each in kept if each.name != "scores")
 
 
-def _logits(workload: Workload, work: Slice, is_cpu: bool) -> float:
+def _logits(workload: Workload, work: RankWork, is_cpu: bool) -> float:
     count = work.rows * largest_part(workload.spec.vocab_size, work.tp)
     if kept := workload.framework.logit_bytes:
         return count * (min(kept, 6) if workload.compiled else kept)

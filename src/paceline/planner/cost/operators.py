@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.placement import Layer
 from paceline.planner.cost.weights import adapted_outputs, table_weights
-from paceline.planner.workload import Slice, Workload
+from paceline.planner.workload import RankWork, Workload
 from paceline.spec.model.layers import AttentionSpec, LayerSpec, MixerSpec
 from paceline.spec.model.params import LinearSpec, Projection, largest_part
 
@@ -16,7 +16,7 @@ _TILE = 128
 _MOST_TILES_COUNTED = 256
 
 
-class Kernel(NamedTuple):
+class KernelCost(NamedTuple):
     unit: Literal["matmul", "grouped", "attention", "stream", "chain"]
     """`stream` and `chain` are memory-bound. A `chain` is several streams unless it is fused."""
     flops: float
@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
     is_fp8: bool = False
 
 
-Kernels = tuple[Kernel, ...]
+Kernels = tuple[KernelCost, ...]
 
 
 class Operator(NamedTuple):
@@ -45,7 +45,7 @@ class Operator(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def operators(workload: Workload, layer: Layer, work: Slice) -> tuple[Operator, ...]:
+def operators(workload: Workload, layer: Layer, work: RankWork) -> tuple[Operator, ...]:
     ep = work.ep if isinstance(layer, LayerSpec) and layer.moe else 1
     plain = work._replace(ep=ep, recompute="none", cuda_graphs=False)
     if plain != work:  # they are the same, and may be in the cache
@@ -56,20 +56,20 @@ def operators(workload: Workload, layer: Layer, work: Slice) -> tuple[Operator, 
     return tuple(builder.head() if layer == "head" else builder.embedding())
 
 
-def matmul(m: float, n: float, k: float, value_bytes: float, groups: float = 0) -> Kernel:
+def matmul(m: float, n: float, k: float, value_bytes: float, groups: float = 0) -> KernelCost:
     """The kernel for (m, k) @ (k, n), once or for each of several groups."""
     times = groups or 1
     tiles = math.ceil(m / _TILE) * math.ceil(n / _TILE) * times
     moved = value_bytes * (m * k + k * n + m * n) * times
-    return Kernel("grouped" if groups else "matmul", 2 * m * n * k * times, moved, tiles)
+    return KernelCost("grouped" if groups else "matmul", 2 * m * n * k * times, moved, tiles)
 
 
-def _stream(moved: float) -> Kernel:
-    return Kernel("stream", 0, moved)
+def _stream(moved: float) -> KernelCost:
+    return KernelCost("stream", 0, moved)
 
 
 class _Builder:
-    def __init__(self, workload: Workload, work: Slice) -> None:
+    def __init__(self, workload: Workload, work: RankWork) -> None:
         self._workload, self._work = workload, work
         self._spec, self._traits = workload.spec, workload.framework
         self._bytes, self._is_frozen = workload.value_bytes, bool(workload.lora.rank)
@@ -152,8 +152,8 @@ class _Builder:
             pairs = work.rows * heads * visible_pairs(length, window) / length
             # Tiles on the diagonal are computed whole. The backward pass makes the scores again.
             scores, flops = pairs + work.rows * heads * min(_TILE, length / 2), 2 * pairs * channels
-            forward = Kernel("attention", flops, held, scores)
-            backward = Kernel("attention", 2.5 * flops, 2.5 * held, 2.5 * scores)
+            forward = KernelCost("attention", flops, held, scores)
+            backward = KernelCost("attention", 2.5 * flops, 2.5 * held, 2.5 * scores)
             yield Operator("attention", (forward,), (backward,), (), held + 4 * work.rows * heads)
         else:  # softmax and dropout keep 5 bytes for each score (arXiv 2205.05198)
             groups, scores = work.rows * heads / length, work.rows * heads * length
@@ -215,7 +215,7 @@ class _Builder:
         groups = matrix.experts // self._work.ep
         each = rows / (groups or 1)
 
-        def product(m: float, n: float, k: float, result_bytes: float) -> Kernel:
+        def product(m: float, n: float, k: float, result_bytes: float) -> KernelCost:
             kernel = matmul(m, n, k, 1 if is_fp8 else size, groups)
             more = (result_bytes - (1 if is_fp8 else size)) * m * n * (groups or 1)
             return kernel._replace(bytes=kernel.bytes + more, is_fp8=is_fp8)
@@ -225,8 +225,8 @@ class _Builder:
         summed = 2 * self._workload.gradient_bytes  # read, and written back
         weight = () if self._is_frozen else (product(outputs, inputs, each, summed),)
         if is_fp8:  # each operand is read, and written as it is and transposed
-            forward.append(Kernel("chain", 0, (size + 2) * rows * inputs))
-            backward.append(Kernel("chain", 0, (size + 2) * rows * outputs))
+            forward.append(KernelCost("chain", 0, (size + 2) * rows * inputs))
+            backward.append(KernelCost("chain", 0, (size + 2) * rows * outputs))
         if is_fp8 and is_own:  # it looks for the largest value first, and keeps no rounded copy
             rounding = _stream((2 * size + 1) * (rows + outputs * (groups or 1)) * inputs)
             forward[-1] = rounding
@@ -260,5 +260,7 @@ class _Builder:
 
     def _chain(self, name: str, values: float, forward: int, backward: int) -> Operator:
         """An elementwise op that, fused, makes `forward` and `backward` passes over `values`."""
-        there, back = (Kernel("chain", 0, self._bytes * values * n) for n in (forward, backward))
+        there, back = (
+            KernelCost("chain", 0, self._bytes * values * n) for n in (forward, backward)
+        )
         return Operator(name, (there,), (back,))

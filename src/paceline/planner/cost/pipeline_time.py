@@ -9,13 +9,13 @@ from paceline.planner.cost.layer_time import Parts, layer_time
 from paceline.planner.cost.placement import Layers, all_layers, place
 from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
-from paceline.planner.workload import Slice
+from paceline.planner.workload import RankWork
 
 
 class PipelineConfig(NamedTuple):
     """The arguments of `pipeline_time`. Without `pp`, it is a pipeline of one stage."""
 
-    cut: Slice
+    cut: RankWork
     micro_batches: int
     ranks: int
     chunks: int
@@ -81,7 +81,7 @@ def pipeline_parts(model: CostModel, pipeline: PipelineConfig, time: PipelineTim
 
 
 @lru_cache(maxsize=16384)
-def _stage_times(model: CostModel, work: Slice, layers: Layers, blocking_s: float) -> StageTimes:
+def _stage_times(model: CostModel, work: RankWork, layers: Layers, blocking_s: float) -> StageTimes:
     """A stage's times for one micro-batch. `blocking_s` is 0 only if there is no pipeline."""
     device, host, traits = [0.0] * 3, [0.0] * 3, model.workload.framework
     for layer, count in layers:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.cost.weights import Weights, block_weights, table_weights
-from paceline.planner.pipeline.stages import cut_stages
+from paceline.planner.pipeline.stages import split_stages
 from paceline.planner.workload import Workload
 from paceline.spec.model.layers import LayerSpec
 
@@ -44,7 +44,7 @@ def stage_ranges(workload: Workload, stages: int) -> list[range]:
     if not workload.framework.balances_stages:
         costs, head = [100] * len(costs), 1
     spare = max(stages - len(costs) - 1, 0)
-    return [range(0)] * spare + cut_stages(costs, head, stages - spare)
+    return [range(0)] * spare + split_stages(costs, head, stages - spare)
 
 
 def all_layers(workload: Workload) -> Layers:

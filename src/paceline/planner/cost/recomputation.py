@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from paceline.planner.cost.operators import Operator, operators
-from paceline.planner.workload import Slice, Workload
+from paceline.planner.workload import RankWork, Workload
 from paceline.spec.model.layers import LayerSpec
 from paceline.spec.settings.sections import Recompute
 
@@ -41,7 +41,7 @@ class Mix(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def mix(workload: Workload, layer: LayerSpec, work: Slice) -> Mix:
+def mix(workload: Workload, layer: LayerSpec, work: RankWork) -> Mix:
     options = _level_costs(workload, layer, work)
     wanted = (1 - share_of(work.recompute)) * options[0].kept_bytes
     place = next((n for n, each in enumerate(options) if n and each.kept_bytes <= wanted), -1)
@@ -50,7 +50,7 @@ def mix(workload: Workload, layer: LayerSpec, work: Slice) -> Mix:
     return Mix(lower, upper, min((lower.kept_bytes - wanted) / gap, 1))
 
 
-def block_levels(workload: Workload, work: Slice, stages: list[range]) -> list[Level]:
+def block_levels(workload: Workload, work: RankWork, stages: list[range]) -> list[Level]:
     """Each layer's level. A stage's first blocks recompute most, as memory is free by then."""
     levels: list[Level] = []
     for stage in stages:
@@ -62,7 +62,7 @@ def block_levels(workload: Workload, work: Slice, stages: list[range]) -> list[L
     return levels
 
 
-def _level_costs(workload: Workload, layer: LayerSpec, work: Slice) -> list[LevelCost]:
+def _level_costs(workload: Workload, layer: LayerSpec, work: RankWork) -> list[LevelCost]:
     steps = operators(workload, layer, work)
     names = [each.name for each in steps]
     whole = sum(each.saved_bytes for each in steps)

@@ -1,7 +1,7 @@
 """How long a device takes for a kernel."""
 
 from paceline.planner.catalogue.constants import TimeConstants
-from paceline.planner.cost.operators import Kernel
+from paceline.planner.cost.operators import KernelCost
 from paceline.planner.workload import Workload
 from paceline.spec.cluster.devices import Device
 from paceline.spec.errors import UserError
@@ -43,10 +43,10 @@ class Roofline:
         if workload.compiled or workload.framework.graphs:
             self.launch_s *= constants.graph_share
 
-    def launches(self, kernel: Kernel) -> float:
+    def launches(self, kernel: KernelCost) -> float:
         return self._chain if kernel.unit == "chain" else 1
 
-    def seconds(self, kernel: Kernel) -> float:
+    def seconds(self, kernel: KernelCost) -> float:
         """The longer of its compute and memory times, and a share of the shorter."""
         constants, steps = self._constants, self.launches(kernel)
         memory, compute = kernel.bytes * steps / self.bytes_per_s, 0.0

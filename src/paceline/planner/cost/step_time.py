@@ -11,7 +11,13 @@ from paceline.planner.cost.pipeline_time import (
 from paceline.planner.cost.placement import rank_weights
 from paceline.planner.cost.shards import Shards, shards_of
 from paceline.planner.cost.weights import table_weights
-from paceline.planner.workload import Slice, Strategy, Workload, has_compute_copies, micro_batches
+from paceline.planner.workload import (
+    RankWork,
+    Strategy,
+    Workload,
+    has_compute_copies,
+    micro_batches,
+)
 
 _QUANTIZER_BYTES = 24
 _MEAN_PADDING = 1.05  # to the next size that has a graph
@@ -22,7 +28,7 @@ def pipeline_of(model: CostModel, strategy: Strategy) -> PipelineConfig:
     batches, layout = micro_batches(model.workload.examples, strategy), strategy.layout
     is_padded = strategy.cuda_graphs and not model.workload.examples.are_alike
     tokens = batches.mean_tokens * (_MEAN_PADDING if is_padded else 1)
-    work, is_split = Slice.of(strategy, tokens), strategy.schedule == "zero_bubble"
+    work, is_split = RankWork.of(strategy, tokens), strategy.schedule == "zero_bubble"
     return PipelineConfig(
         work, batches.number, layout.pp, strategy.chunks, is_split, layout.devices
     )

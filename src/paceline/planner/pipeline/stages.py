@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 
-def cut_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
+def split_stages(layer_costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
     """Each stage's layers, chosen to minimize the cost of the costliest stage.
 
     The output layer is in the last stage, which may have no other.

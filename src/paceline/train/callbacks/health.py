@@ -15,7 +15,7 @@ from paceline.planner.cost.placement import layer_costs
 from paceline.planner.run_plan import RunPlan
 from paceline.planner.search import HEADROOM
 from paceline.planner.sizing import has_room
-from paceline.planner.workload import Slice
+from paceline.planner.workload import RankWork
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import PLANNED, override, values_of
 from paceline.spec.settings.sections import RunSettings
@@ -130,7 +130,7 @@ def _pipeline_state(run: RunPlan) -> PipelineState:
     memory_gib = HEADROOM * run.costs.cluster.device.memory_gib
     needed_gib = sum(plan.memory_parts_gib.values()) - plan.memory_parts_gib["cache"]
     tokens = min(plan.micro_batch_tokens, workload.examples.tokens / layout.data_ranks)
-    work = Slice(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
+    work = RankWork(max(tokens, workload.examples.longest), layout.tp, layout.cp, layout.ep)
     each_gib = saved_activations(workload, work, is_split=True) / len(stages) / GIB
     is_split = plan.schedule == "zero_bubble"
     room_gib = memory_gib - needed_gib + plan.memory_parts_gib["activations"]

@@ -11,7 +11,7 @@ from paceline.model.slices import TensorSlice
 _BLOCK_ELEMENTS = 1 << 18  # each block of rows has a random stream of its own
 
 
-def initialise(shard: TensorSlice, into: Tensor, seed: int, std: float) -> None:
+def initialize(shard: TensorSlice, into: Tensor, seed: int, std: float) -> None:
     if (role := shard.param.role) in ("norm", "bias", "lora_b"):
         into.fill_(role == "norm")
         return

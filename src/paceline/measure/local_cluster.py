@@ -15,7 +15,7 @@ _CORE_TFLOPS = {"AVX512": 0.14, "AVX2": 0.08, "other": 0.05}
 _CORE_GB_PER_S, _MACHINE_GB_PER_S = 20, 150
 
 
-def cluster_at_hand(devices: int, per_node: int) -> Cluster:
+def local_cluster(devices: int, per_node: int) -> Cluster:
     cluster = _gpus() if gpu_count() else _cpus(per_node)
     return cluster.model_copy(update={"devices": devices, "per_node": per_node})
 
