@@ -116,9 +116,10 @@ def change(settings):
     return torch.cat([(after[name] - before.get(name, 0)).flatten() for name in names])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seeds",
-    [range(4), *(pytest.param(range(n, n + 12), marks=pytest.mark.slow) for n in (4, 16, 28))],
+    [range(n, n + 10) for n in range(0, 40, 10)],
     ids=str,
 )
 def test_each_draw_equals_one_process_or_is_refused(seeds, models, tmp_path):

@@ -21,6 +21,7 @@ def output_of(*command):
     return subprocess.check_output([sys.executable, *command], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
 def test_each_run_file_trains_a_tiny_model(path, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -17,6 +17,7 @@ ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq
 ROPE |= {"original_max_position_embeddings": 32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "family", "tied"),
     [

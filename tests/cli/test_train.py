@@ -96,6 +96,7 @@ def test_help_and_a_dry_run_never_load_torch(flags):
     assert not any(name in imports.stderr for name in ("torch", "pydantic", "numpy"))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_workers_equal_one_process(flags, tmp_path):
     assert main([*flags, "--out", str(tmp_path / "one")]) == 0
     ours, theirs = pty.openpty()

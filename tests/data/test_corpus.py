@@ -81,6 +81,7 @@ def test_a_long_text_in_blocks_gets_the_tokens_of_the_whole(smollm, shared):
     assert tokens(corpus) == [*tokenizer.backend.encode(path.read_text()).ids, tokenizer.eos_id]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
     monkeypatch.setattr(encode, "_BATCH_CHARS", 1 << 14)
 

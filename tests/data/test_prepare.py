@@ -225,6 +225,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(model, texts, capsys):
     assert "is not empty" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_command_loses_only_the_parts_in_progress(model, read, tmp_path):
     data, out = (
         write_jsonl(tmp_path / "a.jsonl", [{"text": "word " * 2000}] * 100),

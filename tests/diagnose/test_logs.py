@@ -116,6 +116,7 @@ def test_what_transformers_really_prints(tmp_path, tiny, capsys):
         assert log.values["loss"] == pytest.approx(logged, rel=1e-3) and len(logged) == 3
 
 
+@pytest.mark.slow
 def test_real_logs_open_and_their_slow_stretches_are_found(shared):
     folder = shared / "recordings/steptimes"
     found = {path: facts(path) for path in folder.glob("*/*")}

@@ -70,6 +70,7 @@ def made_up(traced, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_chosen_steps_are_traced_on_every_rank_and_the_report_has_them(traced):
     paths = sorted(str(x.relative_to(traced.traces_dir)) for x in traced.traces_dir.glob("*/*"))
     assert paths == [f"steps-{x}/rank-{rank}.json.gz" for x in ("3-4", "8-8") for rank in (0, 1)]

@@ -17,6 +17,7 @@ def kineto(shared):
     return shared / "recordings/kineto"
 
 
+@pytest.mark.slow
 def test_every_real_trace_opens_and_has_the_expected_figures(kineto):
     expected = json.loads((kineto / "expected.json").read_text())
     found = {folder.name: facts(folder) for folder in kineto.glob("*/")}
@@ -42,6 +43,7 @@ def test_every_real_trace_opens_and_has_the_expected_figures(kineto):
     }
 
 
+@pytest.mark.slow
 def test_real_ranks_on_other_clocks_are_aligned_and_paired_as_before(kineto, tmp_path):
     paths, skews_us = (
         sorted((kineto / "nanogpt_8xh100").iterdir())[:4],

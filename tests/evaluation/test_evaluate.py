@@ -43,9 +43,10 @@ def test_a_models_loss_is_that_of_transformers(tiny, data, capsys, family):
     assert found["perplexity"] == pytest.approx(math.exp(found["loss"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "layout"),
-    [(0, "dp=1"), (4, "dp=1"), (0, "fsdp=2"), pytest.param(4, "tp=2,pp=2", marks=pytest.mark.slow)],
+    [(0, "dp=1"), (4, "dp=1"), (0, "fsdp=2"), (4, "tp=2,pp=2")],
 )
 def test_a_run_its_checkpoint_and_its_result_agree_with_their_exports(
     tiny, data, tmp_path, rank, layout
@@ -74,6 +75,7 @@ def test_a_run_is_judged_on_the_targets_that_it_was_trained_on(tiny, tmp_path):
     assert evaluate(run.path, chats).targets == evaluate(tiny(), chats).targets / 2
 
 
+@pytest.mark.slow
 def test_each_source_of_a_mixture_has_its_loss_in_training_too(tiny, tmp_path):
     parts = {"a": ROWS[:4], "b": ROWS[4:8]}
     sources = {

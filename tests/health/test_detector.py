@@ -98,6 +98,7 @@ def test_bad_arguments_are_named():
             Detector(4).observe(1, seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", recorded.SLOW_STRETCHES)
 def test_the_slow_stretches_of_real_jobs_are_found(shared, pattern):
     first, last = recorded.SLOW_STRETCHES[pattern]
@@ -109,6 +110,7 @@ def test_the_slow_stretches_of_real_jobs_are_found(shared, pattern):
     assert max(shares) > 0.85 and len(found) < 5
 
 
+@pytest.mark.slow
 def test_on_recorded_noise_slow_ranks_are_found_and_healthy_runs_pass(shared):
     noise = recorded.noises(shared / "recordings/steptimes")
     assert all(recorded.steps_to_find(seed, noise) for seed in range(60))

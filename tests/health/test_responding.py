@@ -71,6 +71,7 @@ def test_a_slow_rank_is_dealt_less_at_the_gain_that_was_expected_and_then_evenly
     assert not job.of("node_left_out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share_left", "leaves"), [(None, False), (0.75, False), (1.0, True)])
 def test_a_node_is_left_out_only_where_that_beats_dealing_it_less(share_left, leaves):
     job = Job(examples=28, share_left=share_left)

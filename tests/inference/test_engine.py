@@ -169,11 +169,12 @@ def test_the_planner_names_the_width_that_fits_before_any_weight_is_read(tmp_pat
         engine_for(folder, precision="bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config", "devices"),
     [
         ("qwen3_moe", EXPERTS, 2),
-        pytest.param("llama", {"attention_bias": True}, 4, marks=pytest.mark.slow),
+        ("llama", {"attention_bias": True}, 4),
     ],
 )
 def test_tensor_parallel_equals_transformers_and_leaves_no_process(

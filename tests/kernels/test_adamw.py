@@ -93,6 +93,7 @@ def test_bf16_state_goes_to_one_of_the_two_nearest_values(device):
         assert (misses * wanted.sign()).mean().abs() < 0.015  # 0.004 is one standard error
 
 
+@pytest.mark.slow
 def test_updates_far_below_a_bf16_step_add_up_and_repeat_with_their_seed(device):
     def trained(seed):
         lists = [[torch.ones(4096, dtype=torch.bfloat16, device=device)] for _ in range(4)]

@@ -20,6 +20,7 @@ from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.ranks import on_ranks
 
 
+@pytest.mark.slow
 def test_a_job_on_one_machine_listens_only_on_loopback(commands):
     job = commands.start("--devices=2", "--steps=500", fault="time.sleep(0.2)")
     commands.wait_for_steps(1)

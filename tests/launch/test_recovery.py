@@ -13,6 +13,7 @@ TWO = ("--layout=fsdp=2", "--steps=12", "--save-every=3")
 SLOWLY = "time.sleep(0.05)"
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_with_its_stack_and_the_run_ends_the_same(commands):
     fault = "if (step, rank) == (8, 1) and once(): time.sleep(0.6), os.kill(os.getpid(), 9)"
     job = commands.start(*TWO, fault=fault)

@@ -64,6 +64,7 @@ def router_types(world, folder):
     return {*seen}
 
 
+@pytest.mark.slow
 def test_a_router_that_transformers_keeps_in_fp32_computes_in_that(published):
     assert [router_types(ALONE, published), *on_ranks(2, router_types, published)] == [
         {torch.float32}

@@ -71,6 +71,7 @@ def gradients_of_each(world, setups):
     return [Rank(world, setup).gradients(EXAMPLES)[2] for setup in setups]
 
 
+@pytest.mark.slow
 def test_sharded_it_gives_the_same(folder_of):
     cases = [("gpt2", "fsdp=2"), ("phi", "dp=2"), ("mamba", "fsdp=2")]
     tuning = Tuning(["block", "none"])

@@ -90,6 +90,7 @@ def test_logits_and_gradients_equal_transformers(folder):
     oracle.assert_equal(gradients, expected_gradients(folder)[1])
 
 
+@pytest.mark.slow
 def test_each_layout_has_the_gradients_of_transformers(folder, on_two_ranks):
     for layout in LAYOUTS:
         oracle.assert_equal(on_two_ranks[folder, layout][2], expected_gradients(folder)[1])

@@ -74,6 +74,7 @@ def sharded_gradients(world, folder):
     return {name: each.full_tensor() for name, each in outcome(model)[1].items()}
 
 
+@pytest.mark.slow
 def test_under_fsdp_with_a_head_that_is_sharded_by_itself(tiny):
     gradients, _ = on_ranks(2, sharded_gradients, tiny())
     oracle.assert_equal(gradients, outcome(oracle.load(tiny()))[1])

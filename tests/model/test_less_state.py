@@ -67,6 +67,7 @@ def test_each_kind_of_state_can_be_bf16_and_stays_close(dense, device, names):
     assert 0 < whole_error(actual[1], exact[1]) < 0.12
 
 
+@pytest.mark.slow
 def test_over_ranks_the_types_are_the_same_and_copies_round_alike(dense, device):
     cases = [(names, "fsdp=2") for names in NAMES[1:3]]
     cases += [

@@ -48,6 +48,7 @@ def test_every_recomputation_gives_the_gradients_of_transformers(rank_for, devic
         oracle.assert_equal(again[2], first[2], 0 if device.type == "cpu" else 1e-5)
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_give_the_gradients_of_transformers(rank_for, device, monkeypatch):
     if device.type == "cpu":
         pytest.importorskip("triton")

@@ -78,6 +78,7 @@ def test_fresh_weights_do_not_depend_on_the_layout_and_never_repeat(tiny):
     assert len({each[0, 0].item() for each in matrices}) == len(matrices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_bf16_follows_one_process_in_any_layout(tiny, lora_rank):
     setup = Setup(

@@ -68,6 +68,7 @@ def gradients_of_each(world, setups):
     return [Rank(world, setup).gradients(unequal_documents())[2] for setup in setups]
 
 
+@pytest.mark.slow
 def test_each_lossy_switch_stays_near_the_exact_gradients(tiny):
     switches = [{"quantize_weights": True}, {"gradient_bits": 8}, {"gradient_bits": 4}]
     switches += [{"quantize_weights": True, "secondary_shards": True}]
@@ -117,6 +118,7 @@ def with_and_without_events(world, setup):
     return [with_late_secondary_shards(world, setup, honour) for honour in (True, False)]
 
 
+@pytest.mark.slow
 def test_a_prefetched_gather_waits_until_the_secondary_shards_are_filled(tiny):
     setup = Setup(tiny(), budget=999, parallel={"secondary_shards": True, "prefetch": 2})
     ordered, racing = on_ranks(4, with_and_without_events, setup, node_size=2)[0]

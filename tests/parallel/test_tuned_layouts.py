@@ -70,6 +70,7 @@ def outcomes(tiny):
     return on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_equals_one_plain_process(outcomes, device, name):
     pytest.importorskip("triton")
@@ -89,6 +90,7 @@ def float8_gradients(world, setup):
     return Rank(world, setup).gradients(EXAMPLES[:1])[2], sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
 def test_weights_gathered_as_float8_are_rounded_by_row_and_the_rest_is_exact(tiny, device, scaling):
     if not backend_of(device).capabilities.float8_types:

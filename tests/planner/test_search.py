@@ -12,6 +12,7 @@ SCHEDULES = [("1f1b", 1), *[("interleaved", n) for n in (2, 4, 8)]]
 SCHEDULES += [("zero_bubble", n) for n in (1, 2, 4, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cluster", "batch"),
     [
@@ -75,6 +76,7 @@ def test_each_remedy_makes_it_fit():
     )
 
 
+@pytest.mark.slow
 def test_days_and_cost_follow_from_the_rate():
     report = api.plan(
         asking(cluster="64xh100", training__tokens="1T"), price_per_hour=2, scale=True

@@ -35,6 +35,7 @@ def predict(tmp_path, *changes, start="", delimiter=",", end="\n", encoding="utf
     return api.plan_table(tmp_path / "runs.csv")
 
 
+@pytest.mark.slow
 def test_it_keeps_its_accuracy_on_the_published_runs(shared):
     command = f"{sys.executable} -m paceline plan --table {{}}"
     scorer = [sys.executable, shared.parent / "tools/score_plan.py", "--command", command]

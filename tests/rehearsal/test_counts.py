@@ -22,6 +22,7 @@ def assert_planned_alike(settings, step):
     assert plan.cuda_graphs == step.cuda_graphs and step.syncs == 1
 
 
+@pytest.mark.slow
 def test_a_large_step_spends_at_most_34_ms_outside_matmuls_and_attention():
     settings = settings_for("qwen3-0.6b", data__seq_len=2048)
     step = api.profile_step(settings)
@@ -37,6 +38,7 @@ def test_a_large_step_spends_at_most_34_ms_outside_matmuls_and_attention():
     assert_planned_alike(settings, step)
 
 
+@pytest.mark.slow
 def test_lora_on_eight_chats_takes_at_most_2200_launches_from_graphs():
     settings = settings_for("qwen3-8b", data__seq_len=164, lora__rank=16)
     step = api.profile_step(settings)

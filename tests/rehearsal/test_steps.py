@@ -39,6 +39,7 @@ def name(value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "cluster", "values"),
     [

@@ -47,6 +47,7 @@ def show(browser):
     page.close()
 
 
+@pytest.mark.slow
 def test_a_runs_own_report_has_findings_first_and_then_its_charts(show, tiny, tmp_path):
     run = train(
         tiny(),
@@ -64,6 +65,7 @@ def test_a_runs_own_report_has_findings_first_and_then_its_charts(show, tiny, tm
     assert (marks["name"], marks["x"]) == ("checkpoint saved", [2, 4])
 
 
+@pytest.mark.slow
 def test_every_kind_of_recording_is_drawn_and_its_names_stay_text(show, tmp_path):
     recordings.write_gpu_job(tmp_path / "job", name=HOSTILE)
     recordings.write_operations(tmp_path / "<b>table", lambda *each: 1 + each[2])
@@ -77,6 +79,7 @@ def test_every_kind_of_recording_is_drawn_and_its_names_stay_text(show, tmp_path
     assert page.locator("main img, main a").count() == 0 and page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_a_label_in_a_chart_stays_text(show, tmp_path):
     recording = Recording("run", "x", panels=[Bars("Bars", "s", [HOSTILE], {HOSTILE: [1]})])
     write_page(Diagnosis([recording], []), tmp_path / "page.html")
@@ -86,6 +89,7 @@ def test_a_label_in_a_chart_stays_text(show, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_plans_page_has_its_layouts_and_roofline(show, tmp_path):
     job = {
         "model.name": "llama3-70b",

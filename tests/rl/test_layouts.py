@@ -9,11 +9,12 @@ USUAL = {"rl__kl_weight": 0.2, "rl__tail_batching": 0.5, "data__holdout": 0.2}
 KINDS = {"full": {}, "lora": {"lora__rank": 3, "optimizer__lr": 3e-3}, "experts": {}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "cases"),
     [
         (2, ["full fsdp=2", "full tp=2", "lora pp=2", "experts dp=2,ep=2"]),
-        pytest.param(
+        (
             2,
             [
                 "full dp=2",
@@ -25,9 +26,8 @@ KINDS = {"full": {}, "lora": {"lora__rank": 3, "optimizer__lr": 3e-3}, "experts"
                 "full fsdp=2 2",
                 "full tp=2 1",
             ],
-            marks=pytest.mark.slow,
         ),
-        pytest.param(4, ["full fsdp=2,tp=2", "lora pp=2,cp=2 2"], marks=pytest.mark.slow),
+        (4, ["full fsdp=2,tp=2", "lora pp=2,cp=2 2"]),
     ],
 )
 def test_any_layout_draws_the_same_tokens_and_has_the_same_gradients(

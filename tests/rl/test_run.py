@@ -26,6 +26,7 @@ def assert_drawn_from(model, groups, temperature=1.0):
         assert scores[drawn - 1, tokens[drawn]].tolist() == pytest.approx(each.log_probs, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 8])
 def test_a_tiny_model_learns_to_write_letters(tiny, tmp_path, rank):
     values = {"training__steps": 25, "rl__max_tokens": 4, "rl__group_size": 16, "lora__rank": rank}
@@ -85,6 +86,7 @@ def test_any_stop_token_ends_a_completion_and_is_its_last_target(terse, tmp_path
     assert seen.folder.metrics()[0]["targets"] == sum(len(each.drawn) for each in written)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [{"training__precision": "bf16"}, {"lora__rank": 2}])
 def test_a_resumed_run_equals_an_unbroken_one_with_its_deferred_prompts(terse, tmp_path, values):
     values = values | {"rl__tail_batching": 0.3, "rl__kl_weight": 0.1}

@@ -23,6 +23,7 @@ os.execv(sys.executable, [sys.executable, "-c", {_REPORT!r}])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands the peak on")
 def test_peak_memory_is_not_that_of_the_program_that_started_this_one():
     peak = int(subprocess.check_output([sys.executable, "-c", _HOLD_AND_THEN_REPORT]))

@@ -128,6 +128,7 @@ def test_the_memory_limit_is_that_of_the_jobs_own_cgroup(monkeypatch, tmp_path, 
     assert cpu.memory_bytes() == 1 << 30
 
 
+@pytest.mark.slow
 def test_an_engines_other_ranks_are_leaving_when_the_first_destroys_its_group(tiny, monkeypatch):
     engine, destroy, seen = engine_for(tiny(), devices=2), dist.destroy_process_group, []
 

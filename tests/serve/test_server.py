@@ -211,6 +211,7 @@ def test_a_port_in_use_is_named_before_the_model_is_loaded(server, capsys):
     assert "already in use" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_sigterm_lets_the_running_requests_finish(start, model):
     server = start(model)
     with ThreadPoolExecutor(1) as pool:

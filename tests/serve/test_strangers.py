@@ -13,6 +13,7 @@ def server(start, tiny):
     return start(tiny(), key=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
@@ -28,6 +29,7 @@ def test_a_server_without_a_key_answers_no_web_page(server, headers, status):
     assert server.http.post("/v1/completions", content=body, headers=headers).status_code == status
 
 
+@pytest.mark.slow
 def test_headers_have_a_deadline(server):
     address, half = ("127.0.0.1", urlsplit(server.url).port), b"GET /health HTTP/1.1\r\nHost: x\r\n"
     clients = [socket.create_connection(address, HEADERS_TIMEOUT_S + 10) for _ in range(3)]

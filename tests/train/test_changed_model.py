@@ -28,6 +28,7 @@ def answer(model, folder):
     return tokenizer.convert_ids_to_tokens(model.generate(**given, max_new_tokens=3)[0, -3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [{}, {"tie_word_embeddings": True}, {"vocab_size": 300}])
 def test_lora_learns_a_new_token_and_peft_generates_it(tiny, chats, tmp_path, config):
     from peft import AutoPeftModelForCausalLM

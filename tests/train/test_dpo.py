@@ -67,11 +67,12 @@ def test_losses_and_gradients_equal_trls(tiny, tmp_path, name):
     assert steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and step["loss"] < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
         ["fsdp=2", "cp=2", "tp=2", "pp=2 zero_bubble"],
-        pytest.param(["fsdp=2,cp=2", "tp=2,pp=2 interleaved", "dp=4"], marks=pytest.mark.slow),
+        ["fsdp=2,cp=2", "tp=2,pp=2 interleaved", "dp=4"],
     ],
 )
 def test_any_layout_equals_one_process(tiny, tmp_path, cases):

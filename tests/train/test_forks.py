@@ -112,6 +112,7 @@ def test_a_fork_that_cannot_be_is_refused(parent, tmp_path, capsys, flags, words
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_goes_round_a_batch_that_wrecks_it_and_its_settings_repeat_that(
     tiny, tmp_path, monkeypatch
 ):

@@ -42,12 +42,13 @@ def test_three_steps_equal_pytorchs_own(tiny, data, tmp_path, monkeypatch):
         assert (ours - named[name]).norm() < 1e-3 * (named[name] - first[name]).norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "more"),
     [
         ("llama", "fsdp=2", {}),
-        pytest.param("llama", "dp=2,tp=4", {"lora__rank": 4}, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "fsdp=2,ep=2,pp=2", {}, marks=pytest.mark.slow),
+        ("llama", "dp=2,tp=4", {"lora__rank": 4}),
+        ("qwen3_moe", "fsdp=2,ep=2,pp=2", {}),
     ],
 )
 def test_it_resumes_in_any_layout_as_if_alone(tiny, data, tmp_path, family, layout, more):

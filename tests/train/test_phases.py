@@ -125,6 +125,7 @@ def test_garbage_is_collected_on_schedule_and_the_phases_are_served(tiny, tmp_pa
         train(tiny(), data, tmp_path / "other", **values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_saving", [False, True])
 def test_slow_steps_raise_an_alarm_unless_a_save_is_under_way(
     tiny, tmp_path, monkeypatch, is_saving

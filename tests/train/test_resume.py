@@ -92,15 +92,12 @@ def finish(world, run_settings):
     return api.train(run_settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "layouts"),
     [
         ({"tie_word_embeddings": True}, {4: "dp=4", 2: "fsdp=2", 3: "fsdp=3", -4: "tp=2,pp=2"}),
-        pytest.param(
-            {"family": "mixtral"},
-            {4: "dp=2,fsdp=2,ep=2", -4: "tp=4", 2: "cp=2"},
-            marks=pytest.mark.slow,
-        ),
+        ({"family": "mixtral"}, {4: "dp=2,fsdp=2,ep=2", -4: "tp=4", 2: "cp=2"}),
     ],
 )
 def test_each_resume_on_another_layout_has_the_same_samples_and_moments(

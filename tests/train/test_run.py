@@ -57,6 +57,7 @@ def test_the_run_folder_holds_what_the_design_promises(tiny, chats, tmp_path):
     assert column(RunFolder(tmp_path / "again"), "loss") == column(folder, "loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held_out", [5, 1])
 def test_logged_values_do_not_depend_on_ranks_or_micro_batches(tiny, chats, tmp_path, held_out):
     values = {"training__steps": 10, "optimizer__warmup_steps": 4, "training__eval_every": 3}
@@ -82,6 +83,7 @@ def test_logged_values_do_not_depend_on_ranks_or_micro_batches(tiny, chats, tmp_
         assert (losses[0], losses[10]) == pytest.approx((first, last), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_from_scratch_the_loss_follows_a_plain_transformers_loop(tiny, shared, tmp_path):
     text, steps = shared / "text/shakespeare.txt", 60
     values = {"model__from_scratch": True, "data__seq_len": 64, "training__batch_size": 4}

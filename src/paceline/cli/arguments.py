@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline import api
-from paceline.spec.settings.sections import OBJECTIVES
 
 # Each flag's setting and its metavar and help text. The settings validate the values.
 _FLAGS = {
     "--model": ("model.name", "NAME_OR_DIR", "a Hub name or a folder"),
     "--data": ("data.train", "FILE", "a file, folder, glob or Hub data set; may be repeated"),
     "--out": ("output.dir", "DIR", "the run folder; a run in it is resumed"),
-    "--objective": ("training.objective", "NAME", ", ".join(OBJECTIVES)),
+    "--objective": ("training.objective", "NAME", "such as dpo or simpo; for rl, grpo or dapo"),
     "--steps": ("training.steps", "N", "stop after N optimiser steps"),
     "--epochs": ("training.epochs", "N", "passes over the data (default 1)"),
     "--tokens": ("training.tokens", "N", "stop after N tokens, such as 1.5T"),
