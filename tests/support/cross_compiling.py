@@ -51,9 +51,9 @@ def launch_all(float8_types):
             norm.norm_backward(given, residual, given, each, weight, trains)
     for direction in (1, -1):
         rope.apply_rope(q, k, *[rows(64, dtype=torch.float32)] * 2, direction)
-    for width in (64, 128):
+    for width, rotated in ((64, 64), (128, 128), (128, 96)):
         qk, v = rows(48, width).split([40, 8], 1)
-        angles, weight = [rows(width // 2, dtype=torch.float32)] * 2, each[:width]
+        angles, weight = [rows(rotated // 2, dtype=torch.float32)] * 2, each[:width]
         grads = [rows(heads, width) for heads in (32, 8, 8)]
         qkv.qkv_forward(qk, v, None, None, *angles, 8, 0.0)
         qkv.qkv_forward(qk, None, weight, weight, *angles, 8, 1e-6)

@@ -8,8 +8,6 @@ from torch import Tensor
 from paceline.kernels.gpu.launching import dense_rows, power_of_two
 from paceline.runtime.backend import backend_of
 
-Pairs = tuple[tl.tensor, tl.tensor, tl.tensor]
-
 _PAIRS_AT_ONCE = 512
 _PROGRAMS_EACH = 8  # in the backward pass, for each of the GPU's processors
 
@@ -113,21 +111,21 @@ def _angles(
 
 
 @triton.jit
-def _load(rows: tl.tensor, pairs: Pairs, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+def _load(rows: tl.tensor, pairs: tl.tuple, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     first, second = tl.load(rows + pairs[0], mask, 0), tl.load(rows + pairs[1], mask, 0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
 def _store(
-    rows: tl.tensor, pairs: Pairs, first: tl.tensor, second: tl.tensor, mask: tl.tensor
+    rows: tl.tensor, pairs: tl.tuple, first: tl.tensor, second: tl.tensor, mask: tl.tensor
 ) -> None:
     tl.store(rows + pairs[0], first, mask)
     tl.store(rows + pairs[1], second, mask)
 
 
 @triton.jit
-def _gains(weight: tl.tensor, like: tl.tensor, pairs: Pairs) -> tuple[tl.tensor, ...]:
+def _gains(weight: tl.tensor, like: tl.tensor, pairs: tl.tuple) -> tuple[tl.tensor, ...]:
     """A norm's weight, rounded to the type of its input."""
     first, second = _load(weight, pairs, pairs[2])
     dtype: tl.constexpr = like.dtype.element_ty
@@ -187,7 +185,7 @@ def _forward_heads(
     y: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    pairs: Pairs,
+    pairs: tl.tuple,
     eps: float,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -210,7 +208,7 @@ def _copy_heads(
     x: tl.tensor,
     head_stride: int,
     y: tl.tensor,
-    pairs: Pairs,
+    pairs: tl.tuple,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -287,7 +285,7 @@ def _backward_heads(
     merged: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    pairs: Pairs,
+    pairs: tl.tuple,
     eps: float,
     sum1: tl.tensor,
     sum2: tl.tensor,
