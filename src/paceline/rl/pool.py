@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from paceline.rl.functions import OWN_FRAMES, Functions, user_traceback
 from paceline.runtime.process import LocalWorker, WorkerLost
 from paceline.spec.errors import UserError
 
-P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
 R = TypeVar("R")
 
 _LOADING_S, _MOST_CHARS = 600.0, 4000
@@ -30,11 +30,8 @@ class Pool(ThreadPoolExecutor):
         self._workers: dict[int, LocalWorker] = {}
         self._lock, self._is_closed = threading.Lock(), False
 
-    def call(
-        self, method: Callable[Concatenate[Functions, P], R], *arguments: P.args, **named: P.kwargs
-    ) -> R:
+    def call(self, method: Callable[[Functions, *Ts], R], *arguments: *Ts) -> R:
         """Call a method of the user's functions, from work that was submitted to the pool."""
-        assert not named  # they are there only because a ParamSpec needs them
         with self._lock:
             if self._is_closed:
                 raise Failure("The run is over.")
