@@ -121,6 +121,13 @@ def test_peft_loads_the_adapter_and_agrees_with_the_merged_model(folder, tmp_pat
     assert oracle.error(merged, oracle.logits(peft, examples)) < 1e-5
 
 
+def test_a_lora_target_that_the_model_lacks_is_refused_with_those_that_it_has(folders):
+    for row, target, own in (("llama", "qproj", "q_proj"), ("phi-3", "q_proj", "qkv_proj")):
+        values = {"model.name": str(folders[row]), "lora.rank": 4, "lora.targets": target}
+        with pytest.raises(api.UserError, match=rf"lora\.targets names {target}, .* only {own},"):
+            api.plan(api.load_settings(None, values))
+
+
 def test_the_engine_follows_transformers_and_peft(folder, tmp_path):
     is_dense = not locate_model(str(folder), weights=False).spec.moe
     adapter = save_adapter(

@@ -46,6 +46,7 @@ def name(value):
         ("dense", "1xh100", {}),
         ("dense", "1xh100", EAGER | {"data__seq_len": 512, "training__batch_size": 2}),
         ("dense", "1xh100", {"training__objective": "dpo", "training__recompute": "selective"}),
+        ("dense", "1xh100", {"training__objective": "simpo"}),
         ("dense", "1xh100", {"optimizer__name": "muon"}),
         ("dense", "1xh100", NARROW | {"training__offload_optimizer": True}),
         ("dense", "1xh100", LONG | LORA | {"training__recompute": "full"}),
