@@ -13,9 +13,14 @@ from paceline.runtime import cpu
 from paceline.serve.worker import EngineThread, Metrics
 from tests.support.generation import engine_for, save_adapter
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.get_num_threads() == 1, reason="needs a team of GNU's OpenMP"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.alone,
+    pytest.mark.skipif(
+        sys.platform != "linux" or torch.get_num_threads() == 1,
+        reason="needs a team of GNU's OpenMP",
+    ),
+]
 
 
 def threads():
