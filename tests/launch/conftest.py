@@ -13,19 +13,24 @@ from tests.support.examples import write_chats
 from tests.support.ranks import on_ranks
 
 # Python imports sitecustomize as it starts, so that is where workers get their faults.
+# Launchers are left alone, as they would spend seconds importing PyTorch.
 _SITE = """
 import os, pathlib, sys, time
-time.sleep({import_s} if "runtime.process" in " ".join(sys.orig_argv) else 0)
-import paceline.train.module as module
-real = module.TrainModule.update
 def once():
     mark = pathlib.Path({folder!r}, "struck")
     return not mark.exists() and not mark.touch()
-def patched(module, batch, loss):
-    step, rank = module.optimizer.steps + 1, int(os.environ.get("RANK", 0))
-    {fault}
-    return real(module, batch, loss)
-module.TrainModule.update = patched
+def patch():
+    from paceline.train.module import TrainModule
+    def patched(module, batch, loss, real=TrainModule.update):
+        step, rank = module.optimizer.steps + 1, int(os.environ.get("RANK", 0))
+        {fault}
+        return real(module, batch, loss)
+    TrainModule.update = patched
+if "runtime.process" in " ".join(sys.orig_argv):
+    time.sleep({import_s})
+    os.register_at_fork(after_in_child=patch)
+elif "RANK" in os.environ:
+    patch()
 """
 
 

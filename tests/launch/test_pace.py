@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,8 +14,11 @@ import pytest
 
 from benchmarks.hogs import sharing_cores_with
 from benchmarks.hosts import ADDRESSES, two_hosts
+from paceline.cli.main import main
+from paceline.spec.run.folder import RunFolder
 from tests.launch.conftest import Commands
 from tests.support.ports import free_port
+from tests.support.stopping import before_step
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -61,10 +65,10 @@ def assert_losses_are_those_of_one_process(commands, flags, *jobs):
     commands.assert_no_worker_is_left()
     steps = commands.folder.metrics()
     assert [each["step"] for each in steps] == [e["step"] for e in commands.folder.phases()]
-    commands.folder = type(commands.folder)(commands.folder.path.with_name("alone"))
-    commands.start(*flags)
-    commands.wait_until(lambda: len(commands.folder.metrics()) >= len(steps), PATIENCE_S)
-    expected = [each["loss"] for each in commands.folder.metrics()[: len(steps)]]
+    alone = RunFolder(commands.folder.path.with_name("alone"))
+    with before_step(len(steps), lambda: os.kill(os.getpid(), signal.SIGTERM)):
+        assert main([*commands.flags, *flags, f"--out={alone.path}"]) == 143
+    expected = [each["loss"] for each in alone.metrics()]
     assert [each["loss"] for each in steps] == pytest.approx(expected, rel=1e-5)
 
 

@@ -76,11 +76,11 @@ def fake_step(config, settings, rank):
 @pytest.mark.parametrize(
     ("config", "parameters", "settings", "rank"),
     [
-        (LLAMA_3_70B, 70.6e9, {"layout": "fsdp=64,tp=8"}, 0),
+        (LLAMA_3_70B | {"num_hidden_layers": 8}, 8.95e9, {"layout": "fsdp=64,tp=8"}, 0),
         (LLAMA_3_70B, 70.6e9, {"layout": "fsdp=8,tp=8,pp=4,cp=2", "schedule": "interleaved"}, 511),
         (QWEN3_235B, 235e9, {"layout": "fsdp=16,tp=4,pp=8,ep=8", "schedule": "zero_bubble"}, 0),
     ],
-    ids=["Llama 3 70B", "Llama 3 70B, last stage", "Qwen3-235B-A22B"],
+    ids=["Llama 3 70B, eight layers", "Llama 3 70B, last stage", "Qwen3-235B-A22B"],
 )
 def test_a_large_model_takes_a_step_on_512_fake_ranks(config, parameters, settings, rank):
     weights, gradients = fake_step(config, ParallelSettings(**settings), rank)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from benchmarks import synthetic
 from paceline import api
 from paceline.cli.main import main
 from tests.support.examples import write_chats
@@ -46,7 +47,8 @@ def test_lora_on_eight_chats_takes_at_most_2200_launches_from_graphs():
 
 
 @pytest.mark.slow
-def test_a_row_of_350000_tokens_fits_under_qlora_as_the_planner_advises():
+def test_a_row_of_350000_tokens_fits_under_qlora_as_the_planner_advises(tmp_path):
+    """All 32 layers are planned. Three are rehearsed, since each takes seconds."""
     qlora = {
         "lora__rank": 16,
         "lora__base_bits": 4,
@@ -56,8 +58,12 @@ def test_a_row_of_350000_tokens_fits_under_qlora_as_the_planner_advises():
     advice = api.plan(settings_for("llama3-8b", **qlora)).advice[0]
     assert advice == "--set training.mlp_tile_tokens=16384 --set training.offload_activations=true"
     tiled = {"training__mlp_tile_tokens": 16384, "training__offload_activations": True}
-    step = api.profile_step(settings := settings_for("llama3-8b", **qlora, **tiled))
-    assert step.host_memory_gib == pytest.approx(32 * 350_000 * 4096 * 2 / 2**30)
+    assert api.plan(settings_for("llama3-8b", **qlora, **tiled)).plans[0].fits
+    shallow = synthetic.config_of("llama3-8b") | {"num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(json.dumps(shallow))
+    tiled |= {"training__recompute": "full"}
+    step = api.profile_step(settings := settings_for(tmp_path, **qlora, **tiled))
+    assert step.host_memory_gib == pytest.approx(3 * 350_000 * 4096 * 2 / 2**30)
     assert_planned_alike(settings, step)
 
 

@@ -5,6 +5,7 @@ but it runs the user's main module again in each child. This one never touches a
 thread pool, so it is safe to fork.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -50,8 +51,11 @@ class _Server:
         # A scheduler signals every process of a job, and workers need their parent while they save.
         self._handlers = {each: signal.signal(each, signal.SIG_IGN) for each in signals.STOP}
         signal.signal(signals.PAUSE, signal.SIG_IGN)
+        gc.disable()  # imports leave little garbage, and collections make them a tenth slower
         for name in (*modules, *compat.LAZY_IMPORTS):
             importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
         self._ended: dict[int, int] = {}
 
     def fork(self, args: worker.WorkerArgs) -> int:
