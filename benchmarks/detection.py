@@ -16,11 +16,11 @@ import numpy as np
 
 from benchmarks import recorded
 from benchmarks.harness import SHARED, print_rows
-from paceline.health import links
+from paceline.health import probes
 from paceline.health.monitor import HealthMonitor
 from paceline.health.options import PipelineState, StepTimes
 from paceline.health.phases import Phases
-from paceline.health.probe_results import ProbeResults
+from paceline.health.probes import ProbeResults
 from paceline.health.responder import Prices, Responder
 from paceline.planner.pipeline.stages import split_stages
 from paceline.spec.cluster.layout import Layout
@@ -37,7 +37,7 @@ def decision_times_s(layout: Layout, micro_batches: int, has_slow_link: bool) ->
     responder = Responder(
         watch, lambda *_: None, pipeline, lambda: Prices(1e9, 1e9), lambda: 1.0, None
     )
-    link_s = {pair: 1e-4 for pairs in links.rounds(ranks, 8, layout.pp) for pair in pairs}
+    link_s = {pair: 1e-4 for pairs in probes.rounds(ranks, 8, layout.pp) for pair in pairs}
     link_s[max(link_s)] += 0.1 * has_slow_link
     for number in range(40):
         forward = random.normal(2, 0.02, ranks)

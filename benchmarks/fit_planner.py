@@ -26,17 +26,17 @@ from paceline.planner.catalogue.framework import Framework
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.memory import GIB
 from paceline.planner.cost.step_time import step_time
-from paceline.planner.table import RowPrediction, Run, read_runs
+from paceline.planner.table import RowPrediction, TableRun, read_runs
 
 Group = TypeVar("Group", TimeConstants, MemoryConstants)
-Scored = list[tuple[Run, RowPrediction]]
+Scored = list[tuple[TableRun, RowPrediction]]
 
 FITTED = Path(catalogue.__file__).parent / "fitted.toml"
 NOISE = 0.05  # errors beyond this count in proportion, and not by their square
 PRIOR_WEIGHT, DAMPING = 0.15, 0.05
 
 
-def fit(runs: Sequence[Run], start: Constants, rounds: int) -> Constants:
+def fit(runs: Sequence[TableRun], start: Constants, rounds: int) -> Constants:
     """Memory comes first, since it decides the recomputation that some rows leave open."""
 
     def memory_errors(values: MemoryConstants) -> list[float]:
@@ -46,7 +46,7 @@ def fit(runs: Sequence[Run], start: Constants, rounds: int) -> Constants:
     memory = _solve(memory_errors, runs, start.memory, rounds)
     start = dataclasses.replace(start, memory=memory)
     timed = [run for run in runs if run.cells["step_time_s"]]
-    strategies = [run.settle(CostModel(run.workload, run.cluster, start))[0] for run in timed]
+    strategies = [run.resolve(CostModel(run.workload, run.cluster, start))[0] for run in timed]
 
     def time_errors(values: TimeConstants) -> list[float]:
         constants = dataclasses.replace(start, time=values)
@@ -61,9 +61,9 @@ def fit(runs: Sequence[Run], start: Constants, rounds: int) -> Constants:
     return dataclasses.replace(start, time=_solve(time_errors, timed, start.time, rounds))
 
 
-def _memory_error(run: Run, constants: Constants) -> float:
+def _memory_error(run: TableRun, constants: Constants) -> float:
     """Against the measured figure, or else by how far it is on the wrong side of the limit."""
-    _, memory = run.settle(CostModel(run.workload, run.cluster, constants))
+    _, memory = run.resolve(CostModel(run.workload, run.cluster, constants))
     if measured := run.cells["peak_memory_gib"]:
         return math.log(run.gib(memory) / float(measured))
     # A run that is told that it fits and then does not costs more than the reverse.
@@ -72,7 +72,7 @@ def _memory_error(run: Run, constants: Constants) -> float:
 
 
 def _solve(
-    errors: Callable[[Group], list[float]], runs: Sequence[Run], start: Group, rounds: int
+    errors: Callable[[Group], list[float]], runs: Sequence[TableRun], start: Group, rounds: int
 ) -> Group:
     """Robust Gauss-Newton in logarithms. A source counts as the square root of its runs."""
     kind, sizes = type(start), Counter(run.cells["source"] for run in runs)
@@ -106,7 +106,7 @@ def left_out(path: Path, start: Constants, source: str) -> list[tuple[RowPredict
     ]
 
 
-def _anonymous(run: Run) -> Run:
+def _anonymous(run: TableRun) -> TableRun:
     workload = dataclasses.replace(run.workload, framework=Framework("unknown"))
     return dataclasses.replace(run, workload=workload)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.api import Detector, Slowdown
-from paceline.health.change_points import Floats
+from paceline.health.detector import Floats
 
 # The recordings' notes, which are model-labelled.
 SLOW_STRETCHES = {

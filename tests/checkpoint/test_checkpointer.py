@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from paceline import api
-from paceline.checkpoint import chunks, format, snapshot, storage, writer
+from paceline.checkpoint import chunks, format, storage, writer
 from paceline.checkpoint.reader import Checkpoint
 from tests.support.loops import Loop, assert_same
 from tests.support.ranks import on_ranks
@@ -121,7 +121,7 @@ def test_with_a_slow_snapshot_and_writer_each_file_holds_its_own_step(tmp_path, 
     def slowly(function):
         return lambda *arguments: (time.sleep(0.05), function(*arguments))[1]
 
-    monkeypatch.setattr(snapshot.Snapshot, "take", slowly(snapshot.Snapshot.take))
+    monkeypatch.setattr(writer.Snapshot, "take", slowly(writer.Snapshot.take))
     monkeypatch.setattr(writer.Writer, "write", slowly(writer.Writer.write))
     plans = []
     monkeypatch.setattr(
@@ -136,7 +136,7 @@ def test_with_a_slow_snapshot_and_writer_each_file_holds_its_own_step(tmp_path, 
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_the_stall_counts_the_optimisers_wait(tmp_path, monkeypatch, has_room):
-    monkeypatch.setattr(snapshot.Snapshot, "has_room", lambda *_: has_room)
+    monkeypatch.setattr(writer.Snapshot, "has_room", lambda *_: has_room)
     real = writer.Writer.write
     monkeypatch.setattr(writer.Writer, "write", lambda *each: (time.sleep(1), real(*each))[1])
     (loop := Loop()).step(1)
@@ -147,8 +147,8 @@ def test_the_stall_counts_the_optimisers_wait(tmp_path, monkeypatch, has_room):
 
 
 def test_a_weight_that_is_changed_behind_the_optimisers_back_fails_the_save(tmp_path, monkeypatch):
-    real = snapshot.Snapshot.take
-    monkeypatch.setattr(snapshot.Snapshot, "take", lambda *each: (time.sleep(0.2), real(*each))[1])
+    real = writer.Snapshot.take
+    monkeypatch.setattr(writer.Snapshot, "take", lambda *each: (time.sleep(0.2), real(*each))[1])
     loop = Loop()
     checkpoints, before = loop.checkpointer(tmp_path), copy.deepcopy(loop.model.state_dict())
     checkpoints.save(1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from paceline.checkpoint.chunks import Chunk, LocalShard, raw_bytes
 from paceline.checkpoint.format import frame
-from paceline.checkpoint.plan import plan_records
+from paceline.checkpoint.writer import plan_records
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
 from paceline.spec.errors import CheckpointError
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from paceline import api
 from paceline.data.loading import order
-from paceline.data.loading.blend import Blend, split_by_weight
 from paceline.data.loading.loader import load_data
 from paceline.data.loading.order import ExampleOrder
+from paceline.data.loading.sampler import Blend, split_by_weight
 from paceline.spec.model.source import locate_model
 from paceline.spec.settings.sections import SourceSettings
 from tests.support.examples import write_jsonl

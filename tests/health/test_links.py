@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.health.links import rounds
-from paceline.health.probe_results import ProbeResults
+from paceline.health.probes import ProbeResults, rounds
 
 
 @given(st.integers(1, 8), st.integers(1, 9), st.integers(1, 7))

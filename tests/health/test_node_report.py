@@ -2,7 +2,7 @@ import sys
 from types import SimpleNamespace
 
 from paceline.health import node_report
-from paceline.runtime import affinity
+from paceline.runtime import cpu
 
 
 def test_it_gives_what_the_machine_offers(tmp_path, monkeypatch):
@@ -40,7 +40,10 @@ def test_workers_get_whole_cores_of_one_numa_node(tmp_path, monkeypatch):
     for name, text in files.items():
         (path := tmp_path / "devices/system" / name).parent.mkdir(parents=True)
         path.write_text(text + "\n")
-    monkeypatch.setattr(affinity, "_SYSTEM", tmp_path)
-    cores = affinity._physical_cores(frozenset(range(8)))
-    assert [affinity.share(cores, worker, 2) for worker in (0, 1)] == [{0, 2, 4, 6}, {1, 3, 5, 7}]
-    assert affinity.share(cores, 1, 4) == {2, 6} and not affinity.share(cores, 0, 5)
+    monkeypatch.setattr(cpu, "_SYSTEM", tmp_path)
+    cores = cpu._physical_cores(frozenset(range(8)))
+    assert [cpu.adjacent_cores(cores, worker, 2) for worker in (0, 1)] == [
+        {0, 2, 4, 6},
+        {1, 3, 5, 7},
+    ]
+    assert cpu.adjacent_cores(cores, 1, 4) == {2, 6} and not cpu.adjacent_cores(cores, 0, 5)

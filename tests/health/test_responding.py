@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from paceline.data.loading.partition import partition
-from paceline.health import links
+from paceline.health import probes
 from paceline.health.monitor import HealthMonitor
 from paceline.health.options import StepTimes
 from paceline.health.phases import Phases
 from paceline.health.policy import ExcludeNode, Option, Policy, Rebalance
-from paceline.health.probe_results import ProbeResults
+from paceline.health.probes import ProbeResults
 from paceline.health.responder import Prices, Responder
 from paceline.spec.cluster.layout import Layout
 
@@ -42,7 +42,7 @@ class Job:
             self.watch.observe(self.number, step)
             if self.watch.wants_probes:
                 times = {
-                    p: link_s if 2 in p else 0.001 for each in links.rounds(4, 1) for p in each
+                    p: link_s if 2 in p else 0.001 for each in probes.rounds(4, 1) for p in each
                 }
                 hosts = [{"host": f"n{rank}"} for rank in range(4)]
                 self.watch.take(ProbeResults([1 / float(x) for x in factors], hosts, times, 0.1))
@@ -107,7 +107,7 @@ def test_no_node_is_blamed_for_the_whole_network_or_for_popular_experts(layout):
     forward = np.array([1, 1, 1 + (layout.ep > 1), 1])
     for number in range(1, 9):
         watch.observe(number, StepTimes(9, Phases(ones * 0, forward, *[ones] * 5), 8, 8))
-        times = {pair: 0.5 for each in links.rounds(4, 1, layout.pp) for pair in each}
+        times = {pair: 0.5 for each in probes.rounds(4, 1, layout.pp) for pair in each}
         watch.take(ProbeResults([1] * 4, [{"host": ""}] * 4, times, 0.1))
     assert (watch.slow_links or watch.detector.factors[2] > 1) and watch.culprit() is None
 

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.launch.faults import Fault, reason_to_stop, root_cause
+from paceline.launch.supervisor import Fault, reason_to_stop, root_cause
 from paceline.spec.run.result import job_time_s
 
 
@@ -20,7 +20,7 @@ def at(kind, *steps, **facts):
     ("faults", "number"),
     [
         (at("error", 5, 7, 7, 7), 3),
-        (at("error", 7, 7, 7, is_echo=True), 3),
+        (at("error", 7, 7, 7, is_secondary=True), 3),
         (at("killed", 7, 7, 8, 8, 8), 5),
         (at("killed", *[0] * 9), 8),
         (at("hung", *range(1, 200)), None),
@@ -37,8 +37,8 @@ def test_restarts_can_be_limited():
     assert [stops_at(at("killed", 1, 2, 3, 4), most) for most in (0, 2)] == [1, 3]
 
 
-def test_the_first_cause_is_not_one_of_its_echoes():
-    echo, error = Fault("error", "", 0, time=1, is_echo=True), Fault("error", "", 1, time=2)
+def test_the_first_cause_is_not_a_secondary_fault():
+    echo, error = Fault("error", "", 0, time=1, is_secondary=True), Fault("error", "", 1, time=2)
     assert root_cause([echo, error]) is error
     assert root_cause([error, killed := Fault("killed", "", 2, time=3)]) is killed
     hung = [Fault("hung", "", rank, stack=[place]) for rank, place in enumerate("aaba")]

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from paceline.launch import peers
-from paceline.launch.faults import Fault
+from paceline.launch.supervisor import Fault
 
 FAULT = Fault("killed", "was killed", rank=0)
 

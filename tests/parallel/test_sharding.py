@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from paceline.kernels.block_integers import BLOCK, dequantize, quantize
 from paceline.model.decoder import Block
-from paceline.parallel.compression import QuantizedGather, QuantizedReduce
+from paceline.parallel.compression import (
+    BLOCK,
+    QuantizedGather,
+    QuantizedReduce,
+    dequantize,
+    quantize,
+)
 from paceline.parallel.mesh import Mesh
 from paceline.spec.cluster.layout import Layout
 from tests.support import oracle

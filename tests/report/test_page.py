@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from paceline import api
-from paceline.diagnose.findings import Diagnosis, Recording
-from paceline.diagnose.panels import Bars
+from paceline.diagnose.findings import Bars, Diagnosis, Recording
 from paceline.report.page import write_page
 from tests.support import recordings
 from tests.support.examples import write_chats

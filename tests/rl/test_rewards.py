@@ -13,11 +13,11 @@ from paceline.data.loading.loader import load_data
 from paceline.data.tokenization.prompts import Prompt
 from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.environments import tool_calls
+from paceline.rl.episode_runner import Turns
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.rewards import boxed_math, exact_match, final_number
 from paceline.rl.sampler import SampleOutput
 from paceline.rl.scoring import Scorer
-from paceline.rl.turns import Turns
 from paceline.spec.errors import UserError
 from paceline.spec.model.source import locate_model
 from paceline.spec.settings.sections import RlSettings

@@ -21,7 +21,7 @@ from tests.support.post_training import REWARDS, prompt_rows, rl_settings, watch
 
 def assert_drawn_from(model, groups, temperature=1.0):
     for each in (episode for group in groups for episode in group.episodes):
-        tokens, drawn = torch.tensor(each.tokens), torch.tensor(each.drawn)
+        tokens, drawn = torch.tensor(each.tokens), torch.tensor(each.sampled_positions)
         scores = (model(tokens[None]).logits[0] / temperature).log_softmax(1)
         assert scores[drawn - 1, tokens[drawn]].tolist() == pytest.approx(each.log_probs, abs=1e-4)
 
@@ -83,7 +83,9 @@ def test_any_stop_token_ends_a_completion_and_is_its_last_target(terse, tmp_path
     assert not any({*each.completion_ids[:-1]} & {*stops} for each in written)
     assert all(each.is_cut_off == (each.tokens[-1] not in stops) for each in written)
     assert len({each.tokens[-1] for each in written if not each.is_cut_off}) > 2
-    assert seen.folder.metrics()[0]["targets"] == sum(len(each.drawn) for each in written)
+    assert seen.folder.metrics()[0]["targets"] == sum(
+        len(each.sampled_positions) for each in written
+    )
 
 
 @pytest.mark.slow
@@ -122,14 +124,14 @@ def test_an_environment_takes_turns_and_only_drawn_tokens_are_trained_on(terse, 
     assert_drawn_from(oracle.load(terse), seen.groups[0])
     whole = [(g, x) for g in seen.groups[0] for x in g.episodes if not x.is_cut_off]
     for group, each in whole:
-        given = np.delete(each.tokens, each.drawn)[len(group.prompt.tokens) :].tolist()
+        given = np.delete(each.tokens, each.sampled_positions)[len(group.prompt.tokens) :].tolist()
         asked = [*f"\nuser:Again, {group.prompt.answer}.".encode(), EOS, *b"\nassistant:"]
         assert given == asked * 2 and each.rewards["turns_taken"] >= 3
     # Random bytes are seldom text, so tokenising the messages again would give other ids.
     assert any("\ufffd" in each.messages[0]["content"] for _, each in whole)
     step, drawn = (
         seen.folder.metrics()[0],
-        [len(x.drawn) for g in seen.groups[0] for x in g.episodes],
+        [len(x.sampled_positions) for g in seen.groups[0] for x in g.episodes],
     )
     assert step["targets"] == sum(drawn) and max(drawn) <= 40 and step["max_log_prob_gap"] < 1e-4
 
@@ -146,7 +148,7 @@ def test_a_step_without_a_signal_says_so_and_does_not_stop_the_run(terse, tmp_pa
 def test_failed_samples_are_counted_and_shown(terse, tmp_path, caplog):
     seen = watched(rl_settings(terse, tmp_path / "run", "nan_when_short", training__batch_size=6))
     for groups, step in zip(seen.groups, seen.folder.metrics(), strict=True):
-        lengths = Counter(len(x.drawn) > 3 for group in groups for x in group.episodes)
+        lengths = Counter(len(x.sampled_positions) > 3 for group in groups for x in group.episodes)
         assert step["failed_samples"] == lengths[False] > 0 and step["grad_norm"] > 0
     assert caplog.text.count("nan_when_short failed on a sample") == 1
     assert next(seen.folder.samples())["completions"][0]["reward"] is None

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.data.loading.order import ExampleOrder
+from paceline.rl.controller import plan_round
 from paceline.rl.episode_runner import EpisodeRunner
-from paceline.rl.rounds import plan_round
 from paceline.rl.sampler import SampleOutput
 from paceline.spec.settings.sections import RlSettings
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from paceline.inference import tensor_parallel
-from paceline.launch.faults import Fault, root_cause
 from paceline.launch.peers import Peers
 from paceline.launch.slurm_step import join_slurm_step
+from paceline.launch.supervisor import Fault, root_cause
 from paceline.parallel.mesh import Mesh
 from paceline.runtime import compat, cpu, fake, joining
 from paceline.runtime.world import TIMEOUT, World
@@ -77,7 +77,7 @@ def test_the_nodes_compare_their_hangs_and_blame_neither_the_first_nor_an_aborte
     store = dist.HashStore()
     first, last = (Peers(store, node, 2, 2, "", 60) for node in (0, 1))
     assert first.compare_hangs(hangs[:2]) == []
-    aborted = Fault("killed", "was killed by SIGABRT", 4, is_echo=True)
+    aborted = Fault("killed", "was killed by SIGABRT", 4, is_secondary=True)
     assert root_cause([aborted, *last.compare_hangs(hangs[2:])]).rank == 3
 
 

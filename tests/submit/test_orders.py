@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from paceline import api
 from paceline.cli.main import main
 from paceline.launch.on_ray import node_environments
-from paceline.launch.ordering import Location, order_nodes
+from paceline.launch.rendezvous import Location, order_nodes
 from paceline.launch.slurm_step import first_host
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import assignments, parse_assignment

@@ -9,7 +9,7 @@ import torch
 
 from paceline import api
 from paceline.data.loading.loader import load_data
-from paceline.diagnose.panels import Lines
+from paceline.diagnose.findings import Lines
 from paceline.report.charts import figure
 from paceline.spec.model.source import locate_model
 from paceline.spec.run.folder import RunFolder

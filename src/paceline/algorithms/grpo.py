@@ -88,9 +88,8 @@ class Grpo(Algorithm):
             rollouts = self._worker.rollout(step)
             waited, groups, self._deferred = time.perf_counter(), rollouts.groups, rollouts.deferred
             rewards = rewards_of(groups, self._rl)
-            loss = PolicyLoss(
-                groups, advantages(rewards, self._recipe), self._recipe, self._rl, self.model
-            )
+            advantage = advantages(rewards, self._recipe)
+            loss = PolicyLoss(groups, advantage, self._recipe, self._rl, self.model)
         result = self.update(loss, step)
         updated = time.perf_counter()
         with STOPWATCH.paused():
@@ -168,10 +167,9 @@ class PolicyLoss(Loss):
         parts = (part for each in trained for part in _within(each, model.batcher.token_budget))
         # With no signal at all there is no step, even for the KL term.
         self.examples = [as_example(part) for part in parts] if self._has_signal else []
+        repeats = lengths[is_trained]
         self._advantages, self._weights = (
-            on_device(
-                x[is_trained].repeat_interleave(lengths[is_trained]).float().numpy(), model.device
-            )
+            on_device(x[is_trained].repeat_interleave(repeats).float().numpy(), model.device)
             for x in (advantages, weights)
         )
         sampled = [value for some in trained for each in some for value in each.log_probs]
@@ -278,7 +276,7 @@ def is_clipped(log_probs: Tensor, old: Tensor, advantage: Tensor, recipe: Recipe
 
 
 def _lengths(groups: Sequence[Group]) -> Tensor:
-    return torch.tensor([[len(each.drawn) for each in group.episodes] for group in groups])
+    return torch.tensor([[len(x.sampled_positions) for x in group.episodes] for group in groups])
 
 
 def _within(episodes: list[Episode], budget: int) -> Iterator[list[Episode]]:
@@ -286,7 +284,8 @@ def _within(episodes: list[Episode], budget: int) -> Iterator[list[Episode]]:
     part: list[Episode] = []
     size = 0
     for each in episodes:
-        shared, own = each.drawn[0] - 1, each.drawn[-1] - each.drawn[0] + 1
+        first, last = each.sampled_positions[0], each.sampled_positions[-1]
+        shared, own = first - 1, last - first + 1
         if part and shared + size + own > budget:
             yield part
             part, size = [], 0

@@ -49,9 +49,8 @@ class PreferenceAlgorithm(Algorithm):
 
     def step(self, step: int) -> StepResult:
         numbers, examples = self.data.sampler.indices(step), self.data.step(step)
-        loss = PairLoss(
-            type(self), self.settings, examples, self.reference(numbers), self.model.device
-        )
+        reference = self.reference(numbers)
+        loss = PairLoss(type(self), self.settings, examples, reference, self.model.device)
         result = self.model.update(self.model.batch(examples, step), loss)
         metrics = self._metrics(numbers, examples, _sums(examples, result.outputs["log_probs"]))
         del metrics["loss"]
@@ -123,9 +122,8 @@ class PairLoss(Loss):
         zeros = self._lengths.new_zeros(self._lengths.numel())
         # The sums are in the thousands, and what matters is their difference.
         sums = zeros.index_add(0, replies, log_probs.double()).view(-1, 2)
-        rewards = self._algorithm.rewards(
-            Pairs(sums, self._lengths, self._reference), self._settings
-        )
+        pairs = Pairs(sums, self._lengths, self._reference)
+        rewards = self._algorithm.rewards(pairs, self._settings)
         losses = self._algorithm.pair_loss(torch.sub(*rewards.unbind(1)), self._settings)
         weights = zeros.index_fill(0, replies, 1 / len(sums))[::2]  # 0 for the pairs not here
         return torch.mul(losses, weights).float()

@@ -28,9 +28,8 @@ class Sft(Algorithm):
         result = self.model.update(batch, _BySource(batch, weight, [*targets.values()]))
         sums = result.outputs["sums"].tolist() if batch.targets else [0] * len(targets)
         pairs = zip(targets.items(), sums, strict=True)
-        return result.with_metrics(
-            {f"loss_{name}": -x / n if n else None for (name, n), x in pairs}
-        )
+        by_source = {f"loss_{name}": -x / n if n else None for (name, n), x in pairs}
+        return result.with_metrics(by_source)
 
     def evaluate(self, step: int) -> dict[str, float]:
         batches = self.data.datasets.held_out(self.data.sampler.batch_size)

@@ -8,18 +8,19 @@ result = api.train(settings)
 Importing this is quick: each name loads what it needs, such as torch, when it is first used.
 """
 
+import ast
+import functools
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.api.checkpoints import ExportResult, export, fork_settings
     from paceline.api.diagnosing import diagnose
     from paceline.api.evaluating import evaluate
-    from paceline.api.exporting import ExportResult, export
-    from paceline.api.forking import fork_settings
-    from paceline.api.measuring import probe, profile, profile_model
+    from paceline.api.measuring import probe, profile, profile_model, profile_step
     from paceline.api.planning import plan, plan_serving, plan_table, planned_settings
     from paceline.api.preparing import PrepareResult, prepare
-    from paceline.api.rehearsing import profile_step
     from paceline.api.serving import serve
     from paceline.api.submitting import SubmitResult, cancel, logs, status, submit, submit_prepare
     from paceline.api.training import preview, preview_rl, rl, train
@@ -38,56 +39,29 @@ if TYPE_CHECKING:
     from paceline.rl.environments import Environment
     from paceline.spec.cluster.devices import Cluster
     from paceline.spec.errors import CheckpointError, RunError, Stopped, UserError
-    from paceline.spec.run.preview import Passage, Preview, RewardCheck
-    from paceline.spec.run.result import TrainResult
+    from paceline.spec.run.result import Passage, Preview, RewardCheck, TrainResult
     from paceline.spec.settings.run_file import load_settings, save_settings
     from paceline.spec.settings.sections import RunSettings
     from paceline.submit.jobs import JobStatus
 else:
 
     def __getattr__(name: str) -> Any:
-        for module, names in _HOMES.items():
-            if name in names.split():
-                return getattr(importlib.import_module(f"paceline.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_homes()[name]), name)
 
     def __dir__() -> list[str]:
         return __all__
 
 
-_HOMES = {
-    "api.diagnosing": "diagnose",
-    "api.evaluating": "evaluate",
-    "api.exporting": "ExportResult export",
-    "api.forking": "fork_settings",
-    "api.measuring": "probe profile profile_model",
-    "api.rehearsing": "profile_step",
-    "api.planning": "plan plan_serving plan_table planned_settings",
-    "api.preparing": "PrepareResult prepare",
-    "api.serving": "serve",
-    "api.submitting": "SubmitResult cancel logs status submit submit_prepare",
-    "api.training": "preview preview_rl rl train",
-    "checkpoint.checkpointer": "Checkpointer Saved",
-    "diagnose.findings": "Diagnosis Finding",
-    "evaluation.worker": "EvalResult",
-    "health.detector": "Detector Slowdown",
-    "inference.completion": "Completion",
-    "inference.engine": "Engine",
-    "inference.options": "EngineSettings Sampling",
-    "rehearsal.records": "OperatorProfile StepProfile",
-    "measure.records": "ModuleProfile Profile",
-    "planner.plans": "Plan PlanReport",
-    "planner.serving": "ServingPlan ServingReport",
-    "planner.table": "RowPrediction",
-    "rl.environments": "Environment",
-    "spec.cluster.devices": "Cluster",
-    "spec.errors": "CheckpointError RunError Stopped UserError",
-    "spec.run.preview": "Passage Preview RewardCheck",
-    "spec.settings.run_file": "load_settings save_settings",
-    "spec.run.result": "TrainResult",
-    "spec.settings.sections": "RunSettings",
-    "submit.jobs": "JobStatus",
-}
+@functools.cache
+def _homes() -> dict[str, str]:
+    """Each name's module, read from the imports above, as scientific Python's lazy_loader does."""
+    nodes = ast.walk(ast.parse(Path(__file__).read_bytes()))
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
+
+
 __all__ = [
     "CheckpointError", "Checkpointer", "Cluster", "Completion", "Detector", "Diagnosis", "Engine",
     "EngineSettings", "Environment", "EvalResult", "ExportResult", "Finding", "JobStatus",

@@ -1,14 +1,11 @@
 """Measure a model's loss on some data."""
 
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.api.checks import require_inputs, workers_here
 from paceline.launch.slurm_step import join_slurm_step
 from paceline.spec.errors import UserError
-from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import override, values_of
 from paceline.spec.settings.sections import RunSettings
 
@@ -48,16 +45,7 @@ def evaluate(settings: RunSettings, *, step: int | str | None = None) -> "EvalRe
         )
 
     from paceline.evaluation import worker
-    from paceline.launch.launcher import launch_workers
-    from paceline.runtime.heartbeat import Heartbeat
-    from paceline.runtime.joining import join_world
-    from paceline.runtime.world import launched_size
+    from paceline.launch.launcher import call_on_workers
 
-    if launched_size() or (workers := workers_here(settings, 1)) == 1:
-        with join_world() as world, Heartbeat(None) as heartbeat:
-            return worker.evaluate(settings, step, world, heartbeat)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
-        folder = RunFolder(Path(name))
-        work = partial(worker.work, settings, step, folder)
-        launch_workers(work, worker.__name__, folder, workers)
-        return worker.EvalResult(**folder.events("finished")[0]["result"])
+    work = partial(worker.evaluate, settings, step)
+    return call_on_workers(work, worker.__name__, workers_here(settings, 1))

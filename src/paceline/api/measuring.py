@@ -1,25 +1,26 @@
-"""Measure devices, links and modules."""
+"""Measure devices, links and modules, or rehearse a step for a GPU that is not present."""
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.measure.finished_runs import cluster_of, with_measured_factors
-from paceline.measure.nccl_tests import with_measured_link
+from paceline.api.planning import PlanInputs
+from paceline.measure.calibration import cluster_of, with_measured_factors, with_measured_link
 from paceline.measure.records import Profile
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.models import find_spec
 from paceline.planner.cost.memory import GIB
 from paceline.planner.cost.weights import count_parameters
+from paceline.planner.run_plan import RunPlan
+from paceline.rehearsal.records import StepProfile
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.consistency import require_consistent
-from paceline.spec.settings.sections import RunSettings
+from paceline.spec.settings.run_file import override
+from paceline.spec.settings.sections import DEFAULT_BATCH_SIZE, RunSettings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -55,21 +56,13 @@ def probe(
 
 
 def _measure(devices: int | None) -> Cluster:
-    from paceline.launch.launcher import launch_workers
-    from paceline.measure.probe import measure_cluster, work
+    from paceline.launch.launcher import call_on_workers
+    from paceline.measure.probe import measure_cluster
     from paceline.runtime.backend import gpu_count
-    from paceline.runtime.joining import join_world
-    from paceline.runtime.world import launched_size
 
     if devices is not None and devices < 1:
         raise UserError("--devices must be from 1 up.")
-    if launched_size() or (workers := devices or gpu_count() or 1) == 1:
-        with join_world() as world:
-            return measure_cluster(world)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
-        folder = RunFolder(Path(name))
-        launch_workers(partial(work, folder), work.__module__, folder, workers)
-        return Cluster.model_validate(folder.events("probed")[0]["cluster"])
+    return call_on_workers(measure_cluster, measure_cluster.__module__, devices or gpu_count() or 1)
 
 
 def profile(module: "nn.Module", /, *inputs: Any, **named_inputs: Any) -> Profile:
@@ -125,3 +118,38 @@ def profile_model(settings: RunSettings, *, layers: int | None = None) -> Profil
         tokens = settings.data.seq_len or _PROFILED_TOKENS
         model = DummyModel(ModelArgs(spec, dtype, settings.lora), tokens, world.device)
         return profile_module(model.decoder, model.loss, dtype)
+
+
+def profile_step(settings: RunSettings, *, rank: int = 0) -> StepProfile:
+    """Rehearse one rank's first step on the GPUs of `parallel.cluster`, as it would be planned.
+
+    It runs on fake tensors, so it needs no GPU and no weights. Without data, every row is full and
+    every token is a target.
+    """
+    if settings.parallel.cluster is None:
+        raise UserError("Name the GPUs to rehearse for, as in --cluster 1xh100.")
+    if settings.training.is_rl or settings.training.compile:
+        which = "training.compile" if settings.training.compile else "paceline rl"
+        raise UserError(f"profile rehearses the eager step of `paceline train`, and not {which}.")
+    size = settings.training.batch_size or DEFAULT_BATCH_SIZE
+    question = PlanInputs(override(settings, {"training.batch_size": size}), needs_data=True)
+    spec, gpu, devices = question.spec, question.cluster.device, question.devices or 1
+    if gpu.kind != "gpu":
+        raise UserError(f"{gpu.name} is not a GPU. Without --cluster, profile times this machine.")
+    if not spec.is_native:
+        raise UserError(
+            f"Paceline's decoder does not implement {settings.model.name}, and a model on "
+            "transformers' modules cannot be rehearsed."
+        )
+    if not 0 <= rank < devices:
+        raise UserError(f"--rank must be from 0 to {devices - 1:,}.")
+    require_consistent(question.settings, spec)
+    plan = RunPlan.best([question.costs(devices)], devices, question.settings)
+    planned = plan.prediction.settings | {"data.seq_len": question.seq_len}
+    settings = override(question.settings, planned)
+
+    from paceline.rehearsal.step import full_examples, rehearse_step, require_few_passes
+
+    require_few_passes(settings, spec, plan.prediction)
+    examples = question.data.step(1) if question.data else full_examples(settings, size)
+    return rehearse_step(settings, plan, examples, rank)

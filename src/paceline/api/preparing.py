@@ -12,8 +12,7 @@ from paceline.api.checks import infer_objective, require_inputs
 from paceline.data.files.readers import find_sources
 from paceline.data.store.cache import require_examples
 from paceline.data.store.parts import split_into_parts
-from paceline.data.store.prepared import is_prepared, recipe_for, resume_preparing
-from paceline.data.store.preparing import write_parts
+from paceline.data.store.prepared import is_prepared, recipe_for, resume_preparing, write_parts
 from paceline.data.store.store import Preprocessor, Store
 from paceline.data.tokenization.changed_model import open_model
 from paceline.spec.errors import UserError
@@ -61,12 +60,10 @@ def prepare(
             "--out is a folder, which training maps into memory. Only --data takes a URL."
         )
     preprocessor = Preprocessor(settings, open_model(settings, weights=False))
-    root = Path(out).expanduser()
+    root, cores = Path(out).expanduser(), cores or _cores()
     try:
         return [
-            _prepare(
-                Store(root.absolute() / name), each.data, preprocessor, shard, cores or _cores()
-            )
+            _prepare(Store(root.absolute() / name), each.data, preprocessor, shard, cores)
             for name, each in settings.data.sources.items()
         ]
     except OSError as error:

@@ -1,11 +1,33 @@
-"""Train, and preview what would be trained on."""
+"""Preview the data, and train where the settings say: in this process, in workers, or on Ray."""
 
-from paceline.api.checks import check, check_places, for_rl, require_inputs
-from paceline.api.running import run_training
-from paceline.spec.errors import UserError
-from paceline.spec.run.preview import Preview
-from paceline.spec.run.result import TrainResult
+import gc
+import logging
+import os
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from paceline.api.checks import check, check_places, for_rl, require_inputs, workers_here
+from paceline.api.diagnosing import diagnose
+from paceline.launch.slurm_step import join_slurm_step
+from paceline.planner.catalogue.clusters import load_cluster
+from paceline.runtime import ray_cluster
+from paceline.spec.cluster.hosts import host_name
+from paceline.spec.errors import TryAgain, UserError, require_extra
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.run.lock import claim
+from paceline.spec.run.result import Preview, TrainResult, result_of
 from paceline.spec.settings.sections import RunSettings
+
+if TYPE_CHECKING:
+    from paceline.run.resume import RunRequest, Start
+    from paceline.runtime.heartbeat import WorkerStatus
+
+logger = logging.getLogger(__name__)
 
 
 def preview(settings: RunSettings, samples: int = 3) -> Preview:
@@ -49,3 +71,136 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
     if settings.training.is_rl:
         raise UserError(f"--objective {settings.training.objective} is for `paceline rl`.")
     return run_training(settings, accept_changes)
+
+
+def run_training(settings: RunSettings, accept_changes: bool) -> TrainResult:
+    began = time.time()
+
+    from paceline.run.resume import RunRequest
+    from paceline.runtime.backend import gpu_count
+    from paceline.runtime.world import launched_size
+
+    if settings.is_on_ray:
+        require_extra("ray", "Running on Ray")
+        ray_cluster.configure(settings.parallel.ray_address)
+    elif not launched_size():
+        settings = join_slurm_step(settings)
+    request, parallel = RunRequest(settings, accept_changes), settings.parallel
+    if launched_size() and parallel.nodes:
+        raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
+    workers = workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
+    if settings.is_on_ray and not launched_size():
+        from paceline.launch.on_ray import run_on_ray
+
+        check(settings)  # before Ray is started
+        return run_on_ray(partial(_train_here, request, began), workers, settings, request.folder)
+    if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
+        return _launch(request, workers, began)
+    return _train_here(request, began)
+
+
+def _launch(request: "RunRequest", workers: int, began: float) -> TrainResult:
+    from paceline.launch.launcher import Launcher
+    from paceline.run.resume import resolve_start
+    from paceline.run.worker import work
+    from paceline.runtime.backend import local_device
+    from paceline.runtime.world import World
+    from paceline.train.algorithm import find_algorithm
+
+    folder, settings = request.folder, request.settings
+    # Nodes are of one job if they were given the same command.
+    same = settings.model_dump_json(exclude={"output": {"dir"}})
+    job = same if settings.parallel.rendezvous else uuid.uuid4().hex
+    modules = [work.__module__, find_algorithm(settings.training.objective).__module__]
+    with claim(folder, job) as is_first, closing(Launcher(modules, workers, settings)) as launcher:
+        alone = World(local_device(), node_size=workers)
+        start = resolve_start(request, alone, workers * settings.parallel.node_range[1])
+        if _begin(start, began, is_first):
+            with _reporting(folder, is_first):
+                launcher.run(partial(work, request), folder)
+    return result_of(folder)
+
+
+def _train_here(request: "RunRequest", began: float) -> TrainResult:
+    from paceline.launch.supervisor import Fault, Supervisor
+    from paceline.run.resume import resolve_start
+    from paceline.run.worker import train
+    from paceline.runtime.heartbeat import Heartbeat
+    from paceline.runtime.joining import join_world
+
+    folder, asked = request.folder, request.settings.parallel.devices
+
+    def attempt() -> Fault | None:
+        if not starts:
+            gc.collect()  # the last attempt's model
+            starts.append(resolve_start(request, world, world.size))
+        try:
+            train(starts.pop(), request, world, heartbeat)
+        except TryAgain as error:
+            if world.size > 1:  # the peers are in a collective, so all must be started again
+                raise
+            return Fault("retry", str(error), 0)
+        return None
+
+    with ExitStack() as held:
+        world = held.enter_context(join_world(request.settings.rl.placement == "apart"))
+        if world.size > 1 and asked not in (None, world.size, world.node_size):
+            raise UserError(f"--devices is {asked}, but the launcher started {world.size} workers.")
+        world.agree_on_first(lambda: held.enter_context(claim(folder, uuid.uuid4().hex)))
+        watchdog = partial(_exit_if_hung, folder, world.rank) if world.size > 1 else None
+        heartbeat = held.enter_context(Heartbeat(watchdog))
+        starts = [resolve_start(request, world, world.size)]
+        is_new_job = world.rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+        if _begin(starts[0], began, is_new_job):
+            held.enter_context(_reporting(folder, world.rank == 0))
+            Supervisor(folder, None).run(attempt)
+        return world.first(lambda: result_of(folder))
+
+
+def _begin(start: "Start", began: float, is_first: bool) -> bool:
+    """Record the job's start, and return whether there is anything left to do."""
+    folder = start.run.folder
+    if start.is_finished:
+        logger.info("The run in %s is already finished.", folder.path)
+    elif is_first:
+        idle_s = max(began - (folder.last_written() or began), 0)
+        folder.end_cut_line()
+        folder.record_event("started", time=began, idle_s=idle_s)
+    return not start.is_finished
+
+
+@contextmanager
+def _reporting(folder: RunFolder, is_wanted: bool) -> Iterator[None]:
+    """Write report.html, however the job ends."""
+    try:
+        yield
+    finally:
+        try:
+            if is_wanted and folder.holds_run:
+                diagnose(folder.path, html=folder.report_file)
+        except Exception as error:  # which must not hide how the run ended
+            logger.warning("%s was not written: %s", folder.report_file, error)
+
+
+def _exit_if_hung(folder: RunFolder, rank: int, status: "WorkerStatus") -> None:
+    """Exit if this worker hangs, since another launcher notices only a process that ends."""
+    from paceline.launch.supervisor import Fault, Supervisor
+
+    if status.time > status.deadline:
+        fault = Fault("hung", "hung", rank, status.step, host_name(), status.stack)
+        try:
+            print(fault.headline + fault.details, file=sys.stderr, flush=True)
+            Supervisor(folder, None).record(fault)
+        finally:
+            os._exit(1)
+
+
+def _named(settings: RunSettings) -> int:
+    """The devices of `--cluster`, if it is this one machine, as `probe` describes it."""
+    from paceline.runtime.backend import gpu_count
+
+    if settings.parallel.cluster is None:
+        return 1
+    cluster = load_cluster(settings.parallel.cluster)
+    most = {"gpu": gpu_count(), "cpu": 0 if gpu_count() else cluster.per_node}
+    return cluster.devices if cluster.devices <= most.get(cluster.device.kind, 0) else 1

@@ -231,6 +231,5 @@ def _part(name: str, tensor: Tensor) -> LocalShard:
         return LocalShard.whole(name, tensor.detach())
     if any(placement.is_partial() for placement in tensor.placements):
         raise UserError(f"{name} is a sum that is still spread over ranks, so it cannot be saved.")
-    return LocalShard(
-        name, (*tensor.shape,), compat.shard_offsets(tensor), tensor.to_local().detach()
-    )
+    offsets = compat.shard_offsets(tensor)
+    return LocalShard(name, (*tensor.shape,), offsets, tensor.to_local().detach())

@@ -16,9 +16,8 @@ from paceline.checkpoint import format
 from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.fast_tier import FastTier
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
-from paceline.checkpoint.snapshot import Snapshot
 from paceline.checkpoint.storage import open_storage, wrap_errors
-from paceline.checkpoint.writer import Writer
+from paceline.checkpoint.writer import Snapshot, Writer
 from paceline.runtime import compat
 from paceline.runtime.backend import backend_of
 from paceline.runtime.world import World

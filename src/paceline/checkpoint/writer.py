@@ -1,22 +1,53 @@
-"""Write one checkpoint after another. All ranks call each method together."""
+"""Snapshot, plan and write one checkpoint after another."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 
+import numpy as np
 from torch import Tensor
 
 from paceline.checkpoint import format
 from paceline.checkpoint.chunks import Chunk, raw_bytes
 from paceline.checkpoint.fast_tier import FastTier
-from paceline.checkpoint.format import Manifest, Record, checksum
-from paceline.checkpoint.plan import plan_records
+from paceline.checkpoint.format import Manifest, Record, checksum, frame
 from paceline.checkpoint.storage import Blocks, Storage, wrap_errors
+from paceline.runtime import cpu
+from paceline.runtime.backend import HOST, backend_of, device_of
+from paceline.runtime.host_memory import HostBuffers
 from paceline.runtime.world import World
 from paceline.spec.errors import CheckpointError
 
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+class Snapshot:
+    """Host buffers for a copy of some tensors, which are kept from one save to the next."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._buffers = HostBuffers(tensors)
+
+    @staticmethod
+    def has_room(tensors: Sequence[Tensor], node_size: int) -> bool:
+        needed = node_size * sum(each.nbytes for each in tensors)
+        return needed < _SHARE_OF_FREE_MEMORY * cpu.free_memory_bytes(node_size)
+
+    def take(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        for copy, values in zip(self._buffers.tensors, tensors, strict=True):
+            # On the host, torch would start a second thread pool.
+            if values.device == HOST and values.is_contiguous():
+                np.copyto(np.asarray(raw_bytes(copy)), np.asarray(raw_bytes(values)))
+            else:
+                copy.copy_(values, non_blocking=True)
+        backend_of(device_of(tensors)).synchronize()
+        return self._buffers.tensors
+
 
 class Writer:
+    """All ranks call each method together."""
+
     def __init__(self, storage: Storage, fast_tier: FastTier | None, world: World) -> None:
         self._storage, self._fast_tier, self._world = storage, fast_tier, world
         self._held: list[Chunk] | None = None
@@ -87,3 +118,31 @@ class _Contents:
         self.index = format.RECORDS.dump_json(records)
         self.metadata = format.TorchMetadata(records)
         self.sizes = format.file_sizes(records)
+
+
+def plan_records(holdings: Sequence[Sequence[Chunk]]) -> list[list[Record]]:
+    """Each rank's records, given its chunks. A replicated chunk goes to the least loaded rank."""
+    holders: dict[Chunk, list[int]] = defaultdict(list)
+    for rank, chunks in enumerate(holdings):
+        for chunk in chunks:
+            holders[chunk].append(rank)
+    _require_whole(holders)
+    records: list[list[Record]] = [[] for _ in holdings]
+    ends = [0] * len(holdings)
+    for chunk in sorted(holders, key=lambda chunk: (len(holders[chunk]), -chunk.nbytes)):
+        rank = min(holders[chunk], key=ends.__getitem__)
+        header, trailer = map(len, frame(chunk.dtype, chunk.shape))
+        length = header + chunk.nbytes + trailer
+        records[rank].append(Record(chunk, rank, ends[rank], header, length))
+        ends[rank] += length
+    return records
+
+
+def _require_whole(chunks: Iterable[Chunk]) -> None:
+    held: Counter[tuple[str, str, tuple[int, ...]]] = Counter()
+    for chunk in chunks:
+        held[chunk.name, chunk.dtype, chunk.full_shape] += math.prod(chunk.shape)
+    kinds = Counter(name for name, _, _ in held)
+    for (name, _, shape), count in held.items():
+        if count != math.prod(shape) or kinds[name] > 1:
+            raise CheckpointError(f"The ranks' parts of {name} do not make up one tensor.")

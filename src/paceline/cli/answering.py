@@ -36,18 +36,16 @@ class Session:
 
     def answer(self, prompts: Sequence[tuple[str, Chat]]) -> None:
         """Validate all the prompts, then generate, printing the replies in the prompts' order."""
-        checked = deque(self._checked(*each) for each in prompts)
+        engine, checked = self._engine, deque(self._checked(*each) for each in prompts)
         if not self._arguments.file and self._sampling.n == 1:
             self._stream(*checked[0])
             return
         started: deque[list[Completion]] = deque()
         for place, _ in prompts:
             while not started or not all(each.finish_reason for each in started[0]):
-                while (
-                    checked and len(self._engine.scheduler.waiting) < self._engine.sizes.max_batch
-                ):
+                while checked and len(engine.scheduler.waiting) < engine.sizes.max_batch:
                     started.append(self._submit(*checked.popleft()))
-                self._engine.step()
+                engine.step()
             for completion in started.popleft():
                 self._show(completion, place)
 
@@ -101,10 +99,8 @@ class Session:
         heading = f"--- {place}".rstrip() + "\n" if place or self._sampling.n > 1 else ""
         print(printable(heading + completion.text[shown:]), flush=True)
         if completion.finish_reason == "length":
-            print(
-                f"Cut off at {counted(len(completion.tokens), 'token')}; see --max-tokens.",
-                file=sys.stderr,
-            )
+            length = counted(len(completion.tokens), "token")
+            print(f"Cut off at {length}; see --max-tokens.", file=sys.stderr)
 
 
 def make_turn(role: str, content: str) -> Turn:

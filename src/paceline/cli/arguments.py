@@ -85,7 +85,8 @@ def add_setting_flags(
 def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
     """Add the flags of a command that trains. `dry_run` is the help text of --dry-run."""
     add_setting_flags(parser)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--profile",
         dest="output.profile",
         nargs="?",
@@ -93,12 +94,10 @@ def add_run_flags(parser: argparse.ArgumentParser, dry_run: str) -> None:
         metavar="STEPS",
         help="trace these steps on every rank, such as 10-12 (default 3-5)",
     )
-    parser.add_argument("--fork", metavar="RUN", help="go on from this run, with its settings")
-    parser.add_argument("--step", metavar="N|best", help="of --fork; by default its last")
-    parser.add_argument("--dry-run", action="store_true", help=dry_run)
-    parser.add_argument(
-        "--accept-changes", action="store_true", help="resume even if the maths is not as it was"
-    )
+    add("--fork", metavar="RUN", help="go on from this run, with its settings")
+    add("--step", metavar="N|best", help="of --fork; by default its last")
+    add("--dry-run", action="store_true", help=dry_run)
+    add("--accept-changes", action="store_true", help="resume even if the maths is not as it was")
 
 
 def add_reward_flag(parser: argparse.ArgumentParser) -> None:

@@ -30,12 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    diagnosis = api.diagnose(
-        *arguments.paths,
-        what_if=arguments.what_if,
-        html=arguments.html,
-        perfetto=arguments.perfetto,
-    )
+    options = {name: getattr(arguments, name) for name in ("what_if", "html", "perfetto")}
+    diagnosis = api.diagnose(*arguments.paths, **options)
     for warning in diagnosis.warnings:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
     if arguments.json:
@@ -47,8 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print(diagnosis: "api.Diagnosis") -> None:
-    from paceline.diagnose.findings import KINDS, recordings_of
-    from paceline.diagnose.panels import Table
+    from paceline.diagnose.findings import KINDS, Table, recordings_of
 
     recordings, findings = recordings_of(diagnosis), diagnosis.findings
     for place, each in enumerate(findings[:_MAX_FINDINGS], 1):

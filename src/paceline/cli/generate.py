@@ -41,15 +41,12 @@ def run(arguments: argparse.Namespace) -> None:
     from paceline.spec.settings.run_file import parse_assignment
     from paceline.spec.text_files import read_json_object
 
-    if (arguments.chat and (arguments.raw or arguments.n > 1)) or (
-        arguments.raw and arguments.system
-    ):
+    chat, raw = arguments.chat, arguments.raw
+    if (chat and (raw or arguments.n > 1)) or (raw and arguments.system):
         raise UserError("--raw goes with neither --chat nor --system, and --n not with --chat.")
     names = ("max_tokens", "temperature", "top_k", "top_p", "n", "seed", "stop")
     schema = arguments.schema and read_json_object(arguments.schema)
-    sampling = api.Sampling(
-        json_schema=schema, **{name: getattr(arguments, name) for name in names}
-    )
+    sampling = api.Sampling(json_schema=schema, **{x: getattr(arguments, x) for x in names})
     values = dict(map(parse_assignment, arguments.set))
     if other := [name for name in values if not name.startswith(_READING)]:
         raise UserError(f"--set takes only {', '.join(_READING)} here, and not {other[0]}.")

@@ -47,14 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         serving = api.plan_serving(settings, new_tokens=arguments.new_tokens)
         (print_json if arguments.json else _print_serving)(serving)
         return
-    report = api.plan(
-        settings,
-        framework=arguments.framework,
-        price_per_hour=arguments.price,
-        top=arguments.top,
-        scale=arguments.scale,
-        html=arguments.html,
-    )
+    options = {name: getattr(arguments, name) for name in ("framework", "top", "scale", "html")}
+    report = api.plan(settings, price_per_hour=arguments.price, **options)
     (print_json if arguments.json else _print_report)(report)
     if arguments.write:
         planned = api.planned_settings(settings, report)

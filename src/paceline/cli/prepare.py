@@ -29,9 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"sources": [*map(dataclasses.asdict, results)]}, indent=2, default=str))
     for each in () if arguments.json else results:
         if each.tokens is None or each.rows is None:
-            line = (
-                f"has {each.parts_done:,} of its {each.parts:,} parts. Other shards have the rest"
-            )
+            done = f"{each.parts_done:,} of its {each.parts:,} parts"
+            line = f"has {done}. Other shards have the rest"
         else:
             line = f"has {counted(each.tokens, 'token')} from {counted(each.rows, 'row')}"
         print(printable("\n".join([*each.notices, f"{each.data_dir} {line}."])))

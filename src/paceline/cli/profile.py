@@ -19,10 +19,9 @@ _SHOWN_OPERATORS = 16
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser, helps={"--cluster": "rehearse a step on these, such as 1xh100"})
-    parser.add_argument("--rank", type=int, metavar="N", help="with --cluster: the rank to profile")
-    parser.add_argument(
-        "--layers", type=int, metavar="N", help="without --cluster: build only the first N blocks"
-    )
+    add = parser.add_argument
+    add("--rank", type=int, metavar="N", help="with --cluster: the rank to profile")
+    add("--layers", type=int, metavar="N", help="without --cluster: build only the first N blocks")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -65,8 +65,7 @@ def _print_preview(preview: "api.Preview") -> None:
     )
     for each in preview.rewards:
         if each.least_answer and each.least is not None and each.least < max(each.mean or 0, 1e-9):
-            print(
-                printable(f"\n{each.name} gives {each.least:g} to: {shortened(each.least_answer)}")
-            )
+            answer = shortened(each.least_answer)
+            print(printable(f"\n{each.name} gives {each.least:g} to: {answer}"))
         if each.first_failure:
             print(printable(f"\n{each.name} failed:\n{each.first_failure}"))

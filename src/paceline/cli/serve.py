@@ -23,11 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="what requests call the model (default: as --model gives it)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
-    add(
-        "--api-key",
-        metavar="KEY",
-        help="required of clients (default: $PACELINE_API_KEY)",
-    )
+    add("--api-key", metavar="KEY", help="required of clients (default: $PACELINE_API_KEY)")
     add("--max-queue", type=int, default=256, metavar="N", help="completions that may wait")
 
 

@@ -16,10 +16,9 @@ HELP = "plan a run, and send it to Slurm, Kubernetes or Ray"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, dry_run="print what would be sent, and stop")
     add_reward_flag(parser)
-    parser.add_argument(
-        "--prepare", type=int, metavar="TASKS", help="send `prepare` instead, as an array job"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--prepare", type=int, metavar="TASKS", help="send `prepare` instead, as an array job")
+    add(
         "--to",
         required=True,
         choices=("slurm", "kubernetes", "kuberay", "ray"),
@@ -28,16 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = run_settings(arguments)
+    settings, to, dry_run = run_settings(arguments), arguments.to, arguments.dry_run
     if arguments.prepare is None:
-        options = {"dry_run": arguments.dry_run, "accept_changes": arguments.accept_changes}
-        result = api.submit(settings, arguments.to, **options)
+        result = api.submit(settings, to, dry_run=dry_run, accept_changes=arguments.accept_changes)
     elif vars(arguments)["output.dir"] is None:
         raise api.UserError("Give --out, the folder to prepare the data into.")
     else:
-        result = api.submit_prepare(
-            settings, arguments.to, arguments.prepare, dry_run=arguments.dry_run
-        )
+        result = api.submit_prepare(settings, to, arguments.prepare, dry_run=dry_run)
     if arguments.json:
         return print_json(result)
     if plan := result.plan:

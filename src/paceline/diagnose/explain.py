@@ -68,13 +68,10 @@ def explain(paths: Sequence[Path], changes: Sequence[Change] = ()) -> Diagnosis:
     jobs = [TracedJob(works) for works in group_by_job(inputs.works)]
     recordings += [traces.explain(job, changes) for job in jobs]
     if len(jobs) == 2 and len(inputs.runs) != 1:
-        recordings.append(
-            traces.compare((jobs[0], jobs[1]), (recordings[-2].name, recordings[-1].name))
-        )
+        names = recordings[-2].name, recordings[-1].name
+        recordings.append(traces.compare((jobs[0], jobs[1]), names))
     recordings += map(hangs.explain, dumps.group_by_job(inputs.dumps))
-    recordings += sorted(
-        inputs.recordings, key=lambda each: -each.facts.get("peak_allocated_bytes", 0)
-    )
+    recordings += sorted(inputs.recordings, key=lambda x: -x.facts.get("peak_allocated_bytes", 0))
     return Diagnosis(recordings, inputs.warnings)
 
 

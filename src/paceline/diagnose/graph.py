@@ -55,9 +55,8 @@ class DependencyGraph:
         result[self.targets] = -np.inf
         times = result.data.cast("B").cast("d")
         for at in range(0, len(delays), _EDGES_PER_BATCH):
-            some = (
-                x[at : at + _EDGES_PER_BATCH].tolist() for x in (self.sources, self.targets, delays)
-            )
+            batch = slice(at, at + _EDGES_PER_BATCH)
+            some = (each[batch].tolist() for each in (self.sources, self.targets, delays))
             for source, target, delay in zip(*some, strict=True):
                 if (time := times[source] + delay) > times[target]:
                     times[target] = time

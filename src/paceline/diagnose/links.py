@@ -1,7 +1,6 @@
 """Analyse the output of nccl-tests."""
 
-from paceline.diagnose.findings import Recording
-from paceline.diagnose.panels import Lines
+from paceline.diagnose.findings import Lines, Recording
 from paceline.spec.cluster.nccl_output import Row
 from paceline.spec.units import duration, scaled
 
@@ -25,10 +24,8 @@ def explain(rows: list[Row], out: Recording) -> None:
     )
     before = rows[0]
     for row in rows:
-        if (
-            before.bus_gb_per_s > best.bus_gb_per_s / 10
-            and row.bus_gb_per_s < (1 - _MIN_DIP) * before.bus_gb_per_s
-        ):
+        has_dipped = row.bus_gb_per_s < (1 - _MIN_DIP) * before.bus_gb_per_s
+        if has_dipped and before.bus_gb_per_s > best.bus_gb_per_s / 10:
             out.add_finding(
                 f"The rate falls at {scaled(row.size, 'B')}",
                 f"It is {row.bus_gb_per_s:,.1f} GB/s, after {before.bus_gb_per_s:,.1f} at "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paceline.diagnose.panels import Gantt, Span
+from paceline.diagnose.findings import Gantt, Span
 from paceline.planner.pipeline.schedules import Action, Pass, make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
 

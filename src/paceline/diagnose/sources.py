@@ -89,9 +89,8 @@ class InputFile:
         try:
             with self.path.open("rb") as file:
                 is_packed = file.peek(2).startswith(_GZIP)
-                yield from (
-                    self._unpacked(file, size) if is_packed else iter(partial(file.read, size), b"")
-                )
+                plain = iter(partial(file.read, size), b"")
+                yield from self._unpacked(file, size) if is_packed else plain
         except OSError as error:
             raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
 

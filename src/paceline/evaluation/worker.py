@@ -17,7 +17,6 @@ from paceline.run.resume import cluster_for
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RunSettings
 from paceline.train.module import TrainModule
 
@@ -44,19 +43,6 @@ class EvalResult:
     """The loss on each source of a mixture, by name."""
 
 
-def work(
-    settings: RunSettings,
-    step: int | str | None,
-    folder: RunFolder,
-    world: World,
-    heartbeat: Heartbeat,
-) -> None:
-    """The entry point of an evaluation worker. The result is recorded as an event."""
-    result = evaluate(settings, step, world, heartbeat)
-    if world.rank == 0:
-        folder.record_event("finished", result=dataclasses.asdict(result))
-
-
 def evaluate(
     settings: RunSettings, step: int | str | None, world: World, heartbeat: Heartbeat
 ) -> EvalResult:
@@ -64,9 +50,8 @@ def evaluate(
     if len({*world.gather(subject.checkpoint and subject.checkpoint.step)}) > 1:
         raise UserError("The run has just saved. Give the command again, or name a --step.")
     cluster = world.agree_on_first(lambda: cluster_for(settings, world.size, world.node_size))
-    resolved, inputs, plan = world.agree(
-        lambda: resolve(subject.settings, cluster, is_training=False)
-    )
+    resolving = partial(resolve, subject.settings, cluster, is_training=False)
+    resolved, inputs, plan = world.agree(resolving)
     data, args = inputs.data, inputs.model_args(resolved)
     for notice in () if world.rank else data.datasets.train.notices:
         logger.warning("%s", notice)

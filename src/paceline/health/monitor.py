@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from paceline.health.detector import Detector, Slowdown
-from paceline.health.links import SLOW_LINK_FACTOR, Pair, common_ends, crosses_nodes
 from paceline.health.options import StepTimes
 from paceline.health.phases import Cause, Phases, cause_of
-from paceline.health.probe_results import SLOW_FACTOR, ProbeResults
+from paceline.health.probes import (
+    SLOW_FACTOR,
+    SLOW_LINK_FACTOR,
+    Pair,
+    ProbeResults,
+    common_ends,
+    crosses_nodes,
+)
 from paceline.spec.cluster.layout import Layout
 
 EventLogger = Callable[[str, str | None, dict[str, Any]], None]
@@ -123,12 +129,8 @@ class HealthMonitor:
 
     def _described(self, slowdown: Slowdown, cause: Cause) -> tuple[dict[str, Any], str]:
         factor, first = slowdown.factor, slowdown.first_step
-        facts = {
-            "step": self._number,
-            "first_step": first,
-            "factor": round(factor, 3),
-            "cause": cause,
-        }
+        when = {"step": self._number, "first_step": first}
+        facts = when | {"factor": round(factor, 3), "cause": cause}
         return facts, f"{factor:.1f}x slow {_CAUSES[cause]}, since step {first:,}."
 
     def _is_whole_job(self, slowdown: Slowdown) -> bool:
@@ -161,10 +163,8 @@ class HealthMonitor:
 
     def _judge_stages(self, findings: ProbeResults) -> None:
         """Correct a stage's baseline, which is wrong if it was always slow or its layers moved."""
-        probed, found = (
-            np.reshape(each, (self.layout.pp, -1)).min(1)
-            for each in (findings.factors, self.detector.factors)
-        )
+        probed = np.reshape(findings.factors, (self.layout.pp, -1)).min(1)
+        found = self.detector.factors.reshape(self.layout.pp, -1).min(1)
         is_slow = probed >= SLOW_FACTOR
         if self.findings is None:
             self.detector.revise_past(np.where(is_slow, probed, 1).tolist())
@@ -194,6 +194,5 @@ class HealthMonitor:
             return self._report("link_recovered", f"{link} is back to its pace.", facts)
         facts |= {"cause": "link", "factor": round(self.slow_links[pair], 3)}
         facts |= {"nodes": [findings.reports[rank] for rank in ranks]}
-        return self._report(
-            "slow_link", f"{link} is slow: a probe takes {taken * 1e3:,.0f} ms.", facts
-        )
+        words = f"{link} is slow: a probe takes {taken * 1e3:,.0f} ms."
+        return self._report("slow_link", words, facts)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.data.loading.partition import shares_for
-from paceline.health.change_points import Floats
-from paceline.health.layer_split import split_layers_by_speed
-from paceline.health.links import Pair
+from paceline.health.detector import Floats
 from paceline.health.phases import Phases
 from paceline.health.policy import FREE_PRICE_S, MoveLayers, Option, Rebalance, Reschedule
+from paceline.health.probes import Pair
 from paceline.planner.pipeline.adapting import Timing, adapted, best_timing
 from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
@@ -140,9 +139,8 @@ def reshaping(
             return None, seconds(stages, None)
         longest, planned = (max(map(len, each)) for each in (stages, state.planned_stages))
         room = state.most_held * planned // (max(longest, 1) * len(stages) // ranks)
-        timing = best_timing(
-            stage_times(step, state, ranks, stages, is_even), transfers_s, count, room
-        )
+        times = stage_times(step, state, ranks, stages, is_even)
+        timing = best_timing(times, transfers_s, count, room)
         return timing, adapted(timing, count)[1]
 
     now_s, (timing, best_s) = seconds(state.stages, state.timing), best_for(state.stages)
@@ -153,11 +151,8 @@ def reshaping(
 
     # With one stage on each rank, a micro-batch crosses a slow link once each way.
     count_of_stages = ranks if has_slow_link else len(state.planned_stages)
-    stages = (
-        state.planned_stages
-        if is_even and count_of_stages == len(state.planned_stages)
-        else _resplit(state, factors, count_of_stages)
-    )
+    is_as_planned = is_even and count_of_stages == len(state.planned_stages)
+    stages = state.planned_stages if is_as_planned else _resplit(state, factors, count_of_stages)
     if restart_s is not None and stages != state.stages:
         saving_s = min(now_s, best_s) - best_for(stages)[1]
         options.append(Option(MoveLayers(stages), restart_s, saving_s))
@@ -182,3 +177,30 @@ def healthy_seconds(step: StepTimes, factors: Floats, groups: int, share_left: f
     each_group = zip(paces.reshape(groups, -1), phases.work.reshape(groups, -1), strict=True)
     passes_s = max(np.sort(pace)[(len(pace) - 1) // 2] * work.mean() for pace, work in each_group)
     return float(passes_s / share_left + np.median((phases.busy_s - phases.paced_s) / factors))
+
+
+def split_layers_by_speed(
+    layer_costs: Sequence[int], head_cost: int, speeds: Sequence[float]
+) -> list[range]:
+    """Minimize the slowest stage's time, and then make the other stages as even as possible.
+
+    A greedy split is not optimal for different speeds, so this is dynamic programming over stages.
+    """
+    sums = np.cumsum([0, *layer_costs, head_cost], dtype=float)
+    places = np.arange(len(sums))
+    costs = np.where(places[:, None] < places, sums - sums[:, None], np.inf)  # by start and end
+    nothing_yet = np.where(places == 0, 0, np.inf)
+
+    slowest = nothing_yet
+    for speed in speeds:
+        slowest = np.maximum(slowest[:, None], costs / speed).min(0)
+    squares, best_starts = nothing_yet, []
+    for speed in speeds:
+        allowed = np.where(costs / speed <= slowest[-1], costs**2 / speed, np.inf)
+        options = squares[:, None] + allowed
+        squares = options.min(0)
+        best_starts.append(options.argmin(0))
+    ends = [len(sums) - 1]
+    for starts in reversed(best_starts):
+        ends.insert(0, int(starts[ends[0]]))
+    return list(map(range, ends, [*ends[1:-1], len(layer_costs)]))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from paceline.health.change_points import Floats
+from paceline.health.detector import Floats
 
 Cause = Literal["compute", "data", "gc"]
 

@@ -81,9 +81,8 @@ class Policy:
 
 def _account(option: Option) -> object:
     """Return the key under which an option's losses add up. Each node has its own."""
-    return (
-        option.response.node if isinstance(option.response, ExcludeNode) else type(option.response)
-    )
+    response = option.response
+    return response.node if isinstance(response, ExcludeNode) else type(response)
 
 
 def _gain(option: Option, step_s: float) -> float:

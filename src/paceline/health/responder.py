@@ -10,7 +10,7 @@ from paceline.health import options, policy
 from paceline.health.monitor import EventLogger, HealthMonitor
 from paceline.health.options import PipelineState, StepTimes
 from paceline.health.policy import ExcludeNode, MoveLayers, Option, Rebalance, Reschedule, Response
-from paceline.health.probe_results import SLOW_FACTOR
+from paceline.health.probes import SLOW_FACTOR
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.units import named
 
@@ -138,9 +138,8 @@ class Responder:
                 words = _rebalancing_message(speeds, self._watch.layout)
                 is_news, self._speeds = not (speeds and self._speeds), speeds or ()
                 ranks = self._watch.layout.data_ranks
-                shares = (
-                    [round(x / sum(speeds), 6) for x in speeds] if speeds else [1 / ranks] * ranks
-                )
+                even = [1 / ranks] * ranks
+                shares = [round(x / sum(speeds), 6) for x in speeds] if speeds else even
                 return "rebalanced", words if is_news else None, {"shares": shares}
             case Reschedule(timing) if pipeline:
                 self._pipeline = dataclasses.replace(pipeline, timing=timing)

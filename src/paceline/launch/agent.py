@@ -19,12 +19,11 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
 
-from paceline.launch.faults import Fault, root_cause
 from paceline.launch.fork_server import ForkServer
 from paceline.launch.local_workers import Finished, LocalWorkers, Paused
 from paceline.launch.peers import Peers
 from paceline.launch.rendezvous import Rendezvous
-from paceline.launch.supervisor import Supervisor
+from paceline.launch.supervisor import Fault, Supervisor, root_cause
 from paceline.runtime import compat, secret, signals
 from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import Quarantined, Stopped
@@ -34,7 +33,7 @@ from paceline.spec.settings.sections import LEAST_HANG_TIMEOUT_S, RecoverySettin
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_ECHO_WAIT_S = 1.5  # how long a secondary fault waits for its root cause to show
+_ROOT_CAUSE_WAIT_S = 1.5  # how long a secondary fault waits for its root cause to show
 
 
 @dataclasses.dataclass
@@ -75,7 +74,7 @@ class Agent(SimpleElasticAgent):
         )
         super().__init__(spec, exit_barrier_timeout=node.recovery.node_timeout_s)
         self._node = node
-        self._echo_since: float | None = None
+        self._secondary_since: float | None = None
         self._spares: int | None = None
 
     def attempt(self) -> Fault | None:
@@ -108,7 +107,7 @@ class Agent(SimpleElasticAgent):
         silence_s = node.recovery.hang_timeout_s or LEAST_HANG_TIMEOUT_S
         with self._peers.beating():  # the first fork waits for the fork server's imports
             node.workers = LocalWorkers(node.fork_server, node.work, environments, silence_s, host)
-        self._echo_since = None
+        self._secondary_since = None
         return dict(enumerate(node.workers.pids))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -162,7 +161,7 @@ class Agent(SimpleElasticAgent):
         silent = self._peers.poll(workers.step)
         if workers.hangs:
             outcome = self._hang_of_all_nodes(workers.hangs)
-        if fault := silent or self._unless_echo(outcome):
+        if fault := silent or self._unless_secondary(outcome):
             self._announce(fault, workers)
         if announced := self._peers.announced():
             raise _Failed(announced)
@@ -175,15 +174,15 @@ class Agent(SimpleElasticAgent):
         hangs = self._peers.compare_hangs(own)
         return root_cause(hangs) if hangs else None
 
-    def _unless_echo(self, fault: Fault | None) -> Fault | None:
+    def _unless_secondary(self, fault: Fault | None) -> Fault | None:
         """Hold back a fault that looks like the effect of another, to give that time to show."""
-        if fault is None or not fault.is_echo:
+        if fault is None or not fault.is_secondary:
             return fault
-        self._echo_since = self._echo_since or time.monotonic()
-        # It may be the echo of a node that is gone, which only its silence shows.
+        self._secondary_since = self._secondary_since or time.monotonic()
+        # It may be the effect of a node that is gone, which only its silence shows.
         is_alone = self.get_worker_group().group_world_size == 1
-        wait_s = _ECHO_WAIT_S + (0 if is_alone else self._node.recovery.node_timeout_s)
-        return fault if time.monotonic() - self._echo_since > wait_s else None
+        wait_s = _ROOT_CAUSE_WAIT_S + (0 if is_alone else self._node.recovery.node_timeout_s)
+        return fault if time.monotonic() - self._secondary_since > wait_s else None
 
     def _announce(self, fault: Fault, workers: LocalWorkers) -> None:
         """Report a fault to all nodes. Only the round's first fault is recorded."""

@@ -4,9 +4,13 @@ import logging
 import os
 import pickle
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -18,19 +22,27 @@ from torch.distributed.elastic.rendezvous import (
 
 from paceline.launch.agent import Agent, Node
 from paceline.launch.fork_server import ForkServer
-from paceline.launch.quarantine import quarantine
+from paceline.launch.local_workers import Finished, LocalWorkers
 from paceline.launch.rendezvous import Rendezvous
 from paceline.launch.supervisor import Supervisor
 from paceline.launch.worker import Work
+from paceline.measure.checkup import wait_until_fit
 from paceline.runtime import compat, signals
-from paceline.runtime.world import require_gpus
+from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
+from paceline.runtime.joining import join_world
+from paceline.runtime.world import World, launched_size, require_gpus
+from paceline.spec.cluster.hosts import host_name
 from paceline.spec.errors import Quarantined, RunError, Stopped, UserError
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RunSettings
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _LINGER_S = 3.0  # for the other nodes to read how the job ended
+_UNSEEN_FAULT_WAIT_S = 600.0
+_SECOND_WAIT_S = 60.0
+_QUARANTINE_POLL_S = 0.5
 
 
 class Launcher:
@@ -86,6 +98,26 @@ def launch_workers(work: Work, module: str, folder: RunFolder, workers: int) -> 
         launcher.run(work, folder)
 
 
+def call_on_workers(function: Callable[[World, Heartbeat], T], module: str, workers: int) -> T:
+    """Call it on `workers` local workers, and return rank 0's result. They import `module` first.
+
+    Under another launcher, or for one worker, it is called in this process.
+    """
+    if launched_size() or workers == 1:
+        with join_world() as world:
+            return function(world, Heartbeat())
+    with tempfile.TemporaryDirectory(prefix="paceline-") as name:
+        folder, path = RunFolder(Path(name)), Path(name, "result.pickle")
+        launch_workers(partial(_keep_result, function, path), module, folder, workers)
+        return cast(T, pickle.loads(path.read_bytes()))
+
+
+def _keep_result(function: Work, path: Path, world: World, heartbeat: Heartbeat) -> None:
+    result = function(world, heartbeat)
+    if world.rank == 0:
+        path.write_bytes(pickle.dumps(result))
+
+
 def _serve(node: Node, is_over: Callable[[], bool]) -> bool:
     """Take part in the job for as long as its store answers. True if the work is done."""
     rendezvous, handler = node.rendezvous, None
@@ -137,3 +169,33 @@ def _contained() -> Iterator[None]:
         torch_logger.setLevel(level)
         os.environ.pop(switch)
         os.environ.update({} if before is None else {switch: before})
+
+
+def quarantine(node: Node, flops_per_s: float, is_over: Callable[[], bool]) -> None:
+    """Keep this slow node out of the job until it reaches that rate, or for a limited time.
+
+    A rate of 0 means that no probe showed the fault, so only trying the job again can tell.
+    """
+    logger.warning("This node is slow, and the job goes on without it.")
+    # The others may come to need it, and they do not wait for ever.
+    longest_s = min(node.recovery.wait_s / 2, PATIENCE_S if flops_per_s else _UNSEEN_FAULT_WAIT_S)
+    # A node that passed its probes before and was slow again must wait longer each time.
+    least_s = _SECOND_WAIT_S * (2**node.times_quarantined - 1)
+    node.times_quarantined += 1
+    places = {
+        rank: {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(node.size)}
+        for rank in range(node.size if flops_per_s else 0)
+    }
+    work, start = pickle.dumps(partial(wait_until_fit, flops_per_s)), time.monotonic()
+    workers = LocalWorkers(node.fork_server, work, places, PATIENCE_S, "")
+    try:
+        while (waited_s := time.monotonic() - start) < longest_s:
+            if places and isinstance(workers.poll(), Finished) and waited_s >= least_s:
+                break
+            if is_over():
+                return
+            time.sleep(_QUARANTINE_POLL_S)
+    finally:
+        workers.kill()
+    logger.info("This node asks for a place in the job again.")
+    node.folder.record_event("node_returned", host=host_name(), after_s=time.monotonic() - start)

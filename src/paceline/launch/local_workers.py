@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.launch.faults import Fault, describe_exit, is_waiting, root_cause
 from paceline.launch.fork_server import ForkServer
+from paceline.launch.supervisor import Fault, describe_exit, is_waiting, root_cause
 from paceline.launch.worker import Mailbox, WorkerArgs
 from paceline.runtime import cpu, signals
 from paceline.runtime.heartbeat import WorkerStatus
@@ -131,11 +131,13 @@ class LocalWorkers:
     def _fault(self, worker: _Worker, report: dict[str, Any]) -> Fault:
         where = (worker.rank, worker.status.step, self._host)
         if report:
-            kind, cause, is_echo = report["kind"], report["cause"], report.get("is_echo", False)
-            return Fault(kind, cause, *where, time=report["time"], is_echo=is_echo)
+            kind, cause = report["kind"], report["cause"]
+            is_secondary = report.get("is_secondary", False)
+            return Fault(kind, cause, *where, time=report["time"], is_secondary=is_secondary)
         # NCCL's watchdog aborts a healthy rank whose peer has gone.
-        cause, is_echo = describe_exit(worker.exit_code or 0), worker.exit_code == -signal.SIGABRT
-        return Fault("killed", cause, *where, worker.status.stack, is_echo=is_echo)
+        is_secondary = worker.exit_code == -signal.SIGABRT
+        cause = describe_exit(worker.exit_code or 0)
+        return Fault("killed", cause, *where, worker.status.stack, is_secondary=is_secondary)
 
     def _hangs(self) -> list[Fault]:
         """If any worker is overdue, a fault for each frozen one, or else for all that still run."""
@@ -146,8 +148,8 @@ class LocalWorkers:
         for worker in running:
             status = worker.status
             is_frozen = now - status.time > min(_FROZEN_AFTER_S, self._silence_s / 2)
-            is_echo = not is_frozen and is_waiting(status.stack)
+            is_secondary = not is_frozen and is_waiting(status.stack)
             cause, since = ("froze", 0) if is_frozen else ("hung", status.deadline)
             where = (worker.rank, status.step, self._host, status.stack)
-            faults.append(Fault("hung", cause, *where, since, is_echo, status.collectives))
+            faults.append(Fault("hung", cause, *where, since, is_secondary, status.collectives))
         return [each for each in faults if each.cause == "froze"] or faults

@@ -16,8 +16,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from paceline.launch.faults import Fault, describe_error
-from paceline.launch.supervisor import Supervisor
+from paceline.launch.supervisor import Fault, Supervisor, describe_error
 from paceline.runtime import ray_cluster, secret, signals
 from paceline.runtime.process import WorkerLost
 from paceline.runtime.ray_cluster import RayWorker

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from paceline.launch.faults import Fault
+from paceline.launch.supervisor import Fault
 
 _INTERVAL_S = 0.5
 _FAULT_QUESTIONS_PER_S = 400  # of all nodes together, until each asks once in an interval

@@ -1,12 +1,13 @@
 """Where a job's nodes meet: PyTorch's elastic rendezvous, on a store that one of them hosts."""
 
+import json
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -20,7 +21,6 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from paceline.launch.ordering import Location, renumber_node
 from paceline.runtime import network, secret
 from paceline.spec.errors import RunError, UserError
 from paceline.spec.run.folder import RunFolder
@@ -130,7 +130,7 @@ class _SignedBackend(C10dRendezvousBackend):
 
 
 class _Handler(DynamicRendezvousHandler):
-    """Orders nodes by network topology. PyTorch's own handler orders them by address."""
+    """Orders nodes so that neighboring ranks share a switch. PyTorch's handler goes by address."""
 
     rendezvous: Rendezvous
 
@@ -141,3 +141,32 @@ class _Handler(DynamicRendezvousHandler):
         number = renumber_node(store, met.rank, met.world_size, Location(own.is_host, switches))
         first = RendezvousStoreInfo.build(number, store, own.address)
         return RendezvousInfo(met.store, number, met.world_size, first)
+
+
+class Location(NamedTuple):
+    is_host: bool
+    """Whether it hosts the rendezvous."""
+    switches: Sequence[str]
+    """Its switches, from the top of the network down to its own."""
+
+
+def order_nodes(nodes: Sequence[Location]) -> list[int]:
+    """The host comes first, so that its log shows the progress, and then what is nearest to it."""
+    first = next((each for each in nodes if each.is_host), nodes[0])
+
+    def key(number: int) -> tuple[list[tuple[bool, str]], bool]:
+        node = nodes[number]
+        return [(name not in first.switches, name) for name in node.switches], node is not first
+
+    return sorted(range(len(nodes)), key=key)
+
+
+def renumber_node(store: dist.Store, number: int, count: int, own: Location) -> int:
+    """This node's new number. All nodes call it, and one sorts, so the load is linear in them."""
+    store.set(f"from/{number}", json.dumps(own))
+    if number == 0:
+        locations = store.multi_get([f"from/{each}" for each in range(count)])
+        order = order_nodes([Location(*json.loads(each)) for each in locations])
+        for new, old in enumerate(order):
+            store.set(f"to/{old}", str(new))
+    return int(store.get(f"to/{number}"))

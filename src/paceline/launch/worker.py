@@ -17,14 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paceline.launch.faults import describe_error
+from paceline.launch.supervisor import describe_error
 from paceline.runtime.heartbeat import Heartbeat, WorkerStatus
 from paceline.runtime.joining import join_world
 from paceline.runtime.world import World
 from paceline.spec.errors import Quarantined, Stopped
 from paceline.spec.terminal import log_handler
 
-Work = Callable[[World, Heartbeat], None]
+Work = Callable[[World, Heartbeat], object]
 
 _STATUS_BYTES = 16384
 
@@ -83,16 +83,13 @@ def main(args: WorkerArgs) -> NoReturn:
             pickle.loads(args.work)(world, heartbeat)
     except KeyboardInterrupt as stop:
         cause = stop.cause if isinstance(stop, Stopped) else signal.SIGINT
-        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, **_quarantine_fields(stop))
+        needed = stop.flops_per_s if isinstance(stop, Quarantined) else None
+        _leave(mailbox, kind="stopped", cause=str(stop), signal=cause, flops_per_s=needed)
     except Exception as error:
         _leave(mailbox, **describe_error(error))
     # As multiprocessing does. gloo's threads may abort while an interpreter is torn down.
     atexit._run_exitfuncs()
     _exit(0)
-
-
-def _quarantine_fields(stop: KeyboardInterrupt) -> dict[str, float]:
-    return {"flops_per_s": stop.flops_per_s} if isinstance(stop, Quarantined) else {}
 
 
 def _leave(mailbox: Mailbox, **report: object) -> NoReturn:

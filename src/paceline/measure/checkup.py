@@ -7,9 +7,8 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from paceline.health import links
 from paceline.health.node_report import node_report
-from paceline.health.probe_results import ProbeResults
+from paceline.health.probes import Kind, Pair, ProbeResults, rounds
 from paceline.kernels.matmul import matmul
 from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import PATIENCE_S, Heartbeat
@@ -19,9 +18,7 @@ _PROBE_S, _TRIES = 0.1, 3
 _FIT_PROBES, _BETWEEN_PROBES_S = 5, 1.0
 
 
-def run_probes(
-    world: World, payloads: Mapping[links.Kind, int] | None, stages: int = 1
-) -> ProbeResults:
+def run_probes(world: World, payloads: Mapping[Kind, int] | None, stages: int = 1) -> ProbeResults:
     """Probe every rank's device, and the links unless `payloads` is None. It is a collective.
 
     `payloads` overrides the bytes to send over each kind of link.
@@ -31,7 +28,7 @@ def run_probes(
     rate, seconds = compute_rate(world.device), {}
     backend = backend_of(world.device)
     report = node_report(backend.uuid)  # while the device is still warm
-    for pairs in links.rounds(world.size, world.node_size, stages) if payloads is not None else ():
+    for pairs in rounds(world.size, world.node_size, stages) if payloads is not None else ():
         world.gather(None)
         if pair := next((each for each in pairs if world.rank in each[1:]), None):
             size = (payloads or {}).get(pair.kind, 1 << (25 if backend.kind == "gpu" else 19))
@@ -68,7 +65,7 @@ def wait_until_fit(flops_per_s: float, world: World, heartbeat: Heartbeat) -> No
         rates = [*rates, compute_rate(world.device)][-_FIT_PROBES:]
 
 
-def _one_way_s(world: World, pair: links.Pair, size: int) -> float:
+def _one_way_s(world: World, pair: Pair, size: int) -> float:
     """Half of the quickest round trip, as the pair's first rank times it."""
     is_first = world.rank == pair.first
     peer = pair.second if is_first else pair.first

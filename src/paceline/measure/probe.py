@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paceline.health.probe_results import ProbeResults
+from paceline.health.probes import ProbeResults
 from paceline.measure import rates
 from paceline.measure.checkup import run_probes
 from paceline.measure.dummy_model import DummyModel
@@ -28,7 +28,6 @@ from paceline.runtime.world import World
 from paceline.spec.cluster.devices import Cluster, Link
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.families import read_spec
-from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.run_file import load_settings
 
 logger = logging.getLogger(__name__)
@@ -44,14 +43,7 @@ _TINY = {
 }
 
 
-def work(folder: RunFolder, world: World, heartbeat: Heartbeat) -> None:
-    """One of the workers that `probe --devices` starts."""
-    cluster = measure_cluster(world)
-    if world.rank == 0:
-        folder.record_event("probed", cluster=cluster.model_dump())
-
-
-def measure_cluster(world: World) -> Cluster:
+def measure_cluster(world: World, heartbeat: Heartbeat) -> Cluster:
     cluster = world.first(lambda: local_cluster(world.size, world.node_size))
     measured: dict[str, Any] = {"device": cluster.device.model_copy(update=_device(world, cluster))}
     mesh, nodes = Mesh(Layout(dp=world.size), world), world.size // world.node_size

@@ -44,7 +44,7 @@ class RowPrediction:
 
 
 @dataclass(frozen=True)
-class Run:
+class TableRun:
     id: str
     workload: Workload
     cluster: Cluster
@@ -55,7 +55,7 @@ class Run:
 
     def predict(self, constants: Constants | None = None, simulated: bool = True) -> RowPrediction:
         model = CostModel(self.workload, self.cluster, constants)
-        strategy, memory = self.settle(model)
+        strategy, memory = self.resolve(model)
         seconds = step_time(model, strategy, simulated)
         return RowPrediction(self.id, seconds, self.gib(memory), fits(model, memory))
 
@@ -63,7 +63,7 @@ class Run:
         kinds = {"allocated": memory.allocated, "unknown": memory.total}
         return kinds.get(self.memory_kind, memory.reserved) / GIB
 
-    def settle(self, model: CostModel) -> tuple[Strategy, Memory]:
+    def resolve(self, model: CostModel) -> tuple[Strategy, Memory]:
         """The first strategy that fits, or else the last."""
         for strategy in self.strategies:
             if fits(model, memory := peak_memory(model, strategy)):
@@ -71,8 +71,8 @@ class Run:
         return strategy, memory
 
 
-def read_runs(path: Path) -> list[Run]:
-    runs: list[Run] = []
+def read_runs(path: Path) -> list[TableRun]:
+    runs: list[TableRun] = []
     text = read_text(path)
     if (header := find_header(text, r"n[_ ]accelerators")) is None:
         raise UserError(f"{path} has no header with the column n_accelerators.")
@@ -88,7 +88,7 @@ class _Row:
     def __init__(self, cells: Mapping[str, str]) -> None:
         self._cells = cells
 
-    def run(self, number: str) -> Run:
+    def run(self, number: str) -> TableRun:
         name = self._cells.get("framework", "")
         cluster, length = self._cluster(), self._count("seq_len")
         precision = self._choice("precision", ("bf16", "fp16", "fp8", "fp32"))
@@ -119,7 +119,7 @@ class _Row:
         strategies = [strategy._replace(recompute=each) for each in choices]
         kind = self._choice("memory_kind", ("reserved", "allocated", "unknown"))
         id = self._cells.get("id") or number
-        return Run(id, workload, cluster, tuple(strategies), kind, self._cells)
+        return TableRun(id, workload, cluster, tuple(strategies), kind, self._cells)
 
     def _spec(self) -> ModelSpec:
         layers, hidden = self._count("layers", most=MAX_LAYERS), self._count("hidden")

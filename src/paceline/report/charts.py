@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paceline.diagnose.panels import Bars, Gantt, HeatMap, Lines, Span
+from paceline.diagnose.findings import Bars, Gantt, HeatMap, Lines, Span
 
 Figure = dict[str, Any]
 
@@ -35,6 +35,7 @@ _REFERENCES = ("Planned", "Reserved", "Limit")
 _MAX_POINTS, _MAX_MARKS = 2000, 60
 _MAX_SPANS, _MAX_LABELLED = 30_000, 600
 _GRID, _INK = "#e9ecf1", "#475063"
+_AXIS_STYLE = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "ticklabelstandoff": 6}
 
 
 def figure(panel: Lines | Bars | HeatMap | Gantt) -> Figure:
@@ -48,12 +49,7 @@ def figure(panel: Lines | Bars | HeatMap | Gantt) -> Figure:
         case Gantt():
             data, layout = _gantt(panel)
     for axis in ("xaxis", "yaxis"):
-        layout[axis] = {
-            "gridcolor": _GRID,
-            "zeroline": False,
-            "automargin": True,
-            "ticklabelstandoff": 6,
-        } | layout[axis]
+        layout[axis] = _AXIS_STYLE | layout[axis]
     shared = {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
         "margin": {"l": 8, "r": 12, "t": 12, "b": 8},
@@ -69,9 +65,8 @@ def _text(text: str) -> str:
 
 
 def _numbers(values: ArrayLike) -> list[float | None]:
-    return [
-        float(f"{x:.9g}") if math.isfinite(x) else None for x in np.asarray(values, float).tolist()
-    ]
+    floats = np.asarray(values, float).tolist()
+    return [float(f"{x:.9g}") if math.isfinite(x) else None for x in floats]
 
 
 def _colours(names: list[str]) -> list[str]:
@@ -143,9 +138,8 @@ def _marks(marks: Sequence[tuple[float, str]]) -> tuple[list[Figure], list[Figur
         places = places[:: -(-len(places) // _MAX_MARKS)]
         points = _thinned(places, [0.98] * len(places))
         marker = {"symbol": "triangle-down", "size": 9, "color": colour}
-        data.append(
-            _scatter(label, points, "markers", marker=marker, yaxis="y2", hoverinfo="x+name")
-        )
+        style = {"marker": marker, "yaxis": "y2", "hoverinfo": "x+name"}
+        data.append(_scatter(label, points, "markers", **style))
         line = {"color": colour, "width": 1, "dash": "dot"}
         shapes += [_tall("line", x, x, line=line) for x in places]
     return data, shapes

@@ -8,8 +8,16 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 import paceline
-from paceline.diagnose.findings import KINDS, Diagnosis, Recording, recordings_of
-from paceline.diagnose.panels import Bars, Gantt, HeatMap, Table
+from paceline.diagnose.findings import (
+    KINDS,
+    Bars,
+    Diagnosis,
+    Gantt,
+    HeatMap,
+    Recording,
+    Table,
+    recordings_of,
+)
 from paceline.report import charts, files
 
 _MAX_FINDINGS, _MAX_RECORDINGS = 40, 32
@@ -21,11 +29,9 @@ def write_page(diagnosis: Diagnosis, path: Path) -> None:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    template = environment.from_string(
-        (resources.files(__package__) / "page.html.j2").read_text("utf-8")
-    )
+    source = (resources.files(__package__) / "page.html.j2").read_text("utf-8")
     recordings = recordings_of(diagnosis)
-    parts = template.generate(
+    parts = environment.from_string(source).generate(
         mark=files.MARK,
         version=paceline.__version__,
         kinds=KINDS,

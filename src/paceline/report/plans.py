@@ -3,8 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from paceline.diagnose.findings import Diagnosis, Recording
-from paceline.diagnose.panels import Bars, Gantt, Lines, Panel, Table
+from paceline.diagnose.findings import Bars, Diagnosis, Gantt, Lines, Panel, Recording, Table
 from paceline.diagnose.schedules import draw_schedule
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.operators import operators
@@ -36,11 +35,8 @@ def describe_plan(report: PlanReport, model: CostModel, best: Strategy) -> Diagn
         "Parameters": scaled(report.parameters),
         "Tokens a step": scaled(plan.tokens_per_s * plan.step_time_s),
     }
-    found.summary |= {
-        name: cell
-        for name, cell in plan_row(plan, report).items()
-        if cell and name in ("Layout", "Step", "MFU", "GiB", "Run", "Cost")
-    }
+    row, shown = plan_row(plan, report), ("Layout", "Step", "MFU", "GiB", "Run", "Cost")
+    found.summary |= {name: row[name] for name in shown if row[name]}
     if not plan.fits:
         found.add_finding("Nothing fits", shortfall(report), remedy(report), 1, "memory")
     low, high = map(duration, plan.step_time_range_s)
@@ -80,13 +76,12 @@ def scaling_rows(report: PlanReport) -> list[dict[str, str]]:
 
 def plan_row(plan: Plan, report: PlanReport) -> dict[str, str]:
     chunks = f" x{plan.stages_per_rank}" if (plan.stages_per_rank or 1) > 1 else ""
+    share = plan.recompute_share
     return {
         "Layout": plan.layout + " *" * bool(plan.plan_only),
         "Micro-batches": f"{plan.micro_batches:,} x {plan.micro_batch_tokens:,}",
         "Schedule": (plan.schedule or "") + chunks,
-        "Recompute": f"{plan.recompute_share:.0%}"
-        if plan.recompute_share
-        else plan.recompute.removesuffix("none"),
+        "Recompute": f"{share:.0%}" if share else plan.recompute.removesuffix("none"),
         "ZeRO": "" if report.framework == "paceline" else str(plan.zero_stage),
         "Step": duration(plan.step_time_s),
         "MFU": f"{plan.mfu:.1%}",

@@ -1,19 +1,50 @@
 """Rank 0's part of a rollout: it chooses the prompts, and has their episodes run and scored."""
 
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
 from paceline.data.loading.loader import DataLoader
+from paceline.data.loading.order import ExampleOrder
 from paceline.inference.vocabulary import Vocabulary
-from paceline.rl.episode_runner import EpisodeRunner
+from paceline.rl.episode_runner import EpisodeRunner, Turns
 from paceline.rl.episodes import Group, RolloutBatch
-from paceline.rl.failures import FailureWatch
-from paceline.rl.rounds import plan_round
 from paceline.rl.sampler import Sampler
-from paceline.rl.scoring import Scorer
-from paceline.rl.turns import Turns
+from paceline.rl.scoring import FailureWatch, Scorer
 from paceline.spec.model.source import ModelSource
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.sections import RlSettings
 
 _HELD_OUT_AT_ONCE = 1024
+
+
+class Round(NamedTuple):
+    """The prompts that a step starts under tail batching, after RollPacker (arXiv 2509.21009).
+
+    A prompt is identified by its position in the concatenated epochs. A short round starts more
+    prompts than it needs and defers the longest, until there are enough of those for a long round.
+    """
+
+    started: tuple[int, ...]
+    needed: int
+    waiting: tuple[int, ...]
+    """Prompts that were deferred before, and are not started now."""
+    is_long: bool
+
+    def deferred_after(self, taken: Collection[int]) -> tuple[int, ...]:
+        return (*self.waiting, *(each for each in self.started if each not in taken))
+
+
+def plan_round(order: ExampleOrder, step: int, deferred: tuple[int, ...], surplus: float) -> Round:
+    """Choose a step's prompts. None is deferred past its epoch, or past the end of the run."""
+    span = order.positions(step)
+    needed, fresh = len(span), span.start + len(deferred)
+    end = min((span.start // order.per_epoch + 1) * order.per_epoch, order.total)
+    if len(deferred) >= needed or end - fresh < needed:
+        started = (*deferred, *range(fresh, fresh + needed))[:needed]
+        return Round(started, needed, deferred[needed:], is_long=bool(deferred))
+    count = min(needed + math.ceil(needed * surplus), end - fresh)
+    return Round(tuple(range(fresh, fresh + count)), needed, deferred, is_long=False)
 
 
 class RolloutController:

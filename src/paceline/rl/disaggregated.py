@@ -120,9 +120,8 @@ class Disaggregated(RolloutWorker):
         self.watchdog.allow_long_wait()
         while transfer := self.world.agree_on_first(next_transfer):
             live = [values for _, values in self.model.trained_weights()]
-            sources = (
-                live if transfer.version == self._version else self._snapshots[transfer.version]
-            )
+            is_live = transfer.version == self._version
+            sources = live if is_live else self._snapshots[transfer.version]
             try:
                 if group := transfer.group:
                     self._channel = WeightChannel(group, self.world.rank, self.world.device)

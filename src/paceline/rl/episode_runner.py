@@ -5,17 +5,70 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import xxhash
 
+from paceline.data.formats.messages import Message
 from paceline.data.tokenization.prompts import Prompt
+from paceline.data.tokenization.tokenizer import Tokenizer
 from paceline.rl.episodes import Episode, Group, RolloutBatch
 from paceline.rl.sampler import SampleOutput, Sampler, SampleRequest
 from paceline.rl.scoring import Scorer, Turn
-from paceline.rl.turns import Turns
+from paceline.spec.errors import RunError, UserError
 from paceline.spec.settings.sections import RlSettings
 
+_MARK = "zq7tu4rn"
 _POLL_S = 0.25
+
+
+class Turns:
+    """The template's tokens around the model's turns. Sampled tokens are never retokenized."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: set[int], tools: list[Any] | None, seq_len: int
+    ) -> None:
+        """`tools` are the environment's, for the prompts that list none."""
+        self._tokenizer, self._stop_ids, self._seq_len = tokenizer, stop_ids, seq_len
+        self._tools = tools
+
+    def opening(self, prompt: Prompt) -> list[int]:
+        if prompt.tools or not self._tools:
+            return prompt.tokens
+        text = self._tokenizer.prompt(prompt.messages, self._tools, prompt.template_args)
+        tokens = self._ids(text)
+        if len(tokens) >= self._seq_len:
+            raise RunError(
+                f"With the environment's tools, a prompt has {len(tokens):,} tokens. Raise "
+                "--seq-len."
+            )
+        return tokens
+
+    def text(self, tokens: list[int]) -> str:
+        content = tokens[:-1] if tokens[-1] in self._stop_ids else tokens
+        return str(self._tokenizer.backend.decode(content, skip_special_tokens=True))
+
+    def between(self, prompt: Prompt, episode: Episode, replies: list[Message]) -> list[int]:
+        """The tokens between the end of the model's turn and the start of its next.
+
+        The template renders the replies after a placeholder for that turn, since it may rewrite the
+        real one, for example by dropping its reasoning.
+        """
+        placeholder = episode.messages[-1] | {"content": _MARK}
+        placeholder.pop("tool_calls", None)
+        messages, tools = [*prompt.messages, placeholder, *replies], prompt.tools or self._tools
+        try:
+            text = self._tokenizer.prompt(messages, tools, prompt.template_args)
+        except UserError as error:
+            raise RunError(f"The environment's reply cannot be laid out: {error}") from None
+        tokens = self._ids(text.partition(_MARK)[2])
+        # The template ends the turn too, perhaps after a space.
+        ends = [place for place, token in enumerate(tokens[:2]) if token in self._stop_ids]
+        return tokens[ends[0] + 1 :] if ends else tokens
+
+    def _ids(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        return list(self._tokenizer.encode([text])[0].ids)
 
 
 @dataclass(eq=False)
@@ -106,14 +159,11 @@ class EpisodeRunner:
         for position, episodes in [*self._open.items()]:
             if (max(each.length for each in episodes), position) > cutoff:
                 del self._open[position]
-        self._aborted |= {
-            n for n, x in self._sampling.items() if x.group.position not in self._open
-        }
+        sampling, answering = self._sampling.items(), self._answering.items()
+        self._aborted |= {n for n, x in sampling if x.group.position not in self._open}
         self._new = [each for each in self._new if each.number not in self._aborted]
-        self._sampling = {n: x for n, x in self._sampling.items() if n not in self._aborted}
-        self._answering = {
-            k: x for k, x in self._answering.items() if x.group.position in self._open
-        }
+        self._sampling = {n: x for n, x in sampling if n not in self._aborted}
+        self._answering = {k: x for k, x in answering if x.group.position in self._open}
 
     def _request_turn(self, running: _Running) -> None:
         episode, number = running.episode, next(self._numbers)
@@ -125,11 +175,12 @@ class EpisodeRunner:
 
     def _room(self, episode: Episode, more: Sequence[int]) -> int:
         in_context = self._seq_len - len(episode.tokens) - len(more)
-        return min(self._settings.max_tokens - len(episode.drawn), in_context)
+        return min(self._settings.max_tokens - len(episode.sampled_positions), in_context)
 
     def _on_output(self, output: SampleOutput) -> None:
         running = self._sampling[output.number]
-        episode, running.length = running.episode, len(running.episode.drawn) + output.length
+        episode = running.episode
+        running.length = len(episode.sampled_positions) + output.length
         if not output.tokens:
             return
         del self._sampling[output.number]

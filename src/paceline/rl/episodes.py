@@ -15,7 +15,7 @@ from paceline.rl.sampler import SampleOutput
 class Episode:
     tokens: list[int]
     """The prompt's tokens, and then those of every turn."""
-    drawn: list[int] = field(default_factory=list)
+    sampled_positions: list[int] = field(default_factory=list)
     """The positions in `tokens` that the model sampled."""
     log_probs: list[float] = field(default_factory=list)
     """The sampler's log-probabilities of the sampled tokens."""
@@ -32,10 +32,10 @@ class Episode:
 
     @property
     def completion_ids(self) -> list[int]:
-        return [self.tokens[place] for place in self.drawn]
+        return [self.tokens[place] for place in self.sampled_positions]
 
     def take(self, sampled: SampleOutput, text: str) -> None:
-        self.drawn += range(len(self.tokens), len(self.tokens) + len(sampled.tokens))
+        self.sampled_positions += range(len(self.tokens), len(self.tokens) + len(sampled.tokens))
         self.tokens += sampled.tokens
         self.log_probs += sampled.log_probs
         self.messages.append({"role": "assistant", "content": text})
@@ -81,5 +81,5 @@ def as_example(episodes: list[Episode]) -> Example:
     for each in episodes:
         tokens.append(np.array(each.tokens, np.int64))
         labels.append(np.full(len(each.tokens), NO_TARGET, np.int64))
-        labels[-1][np.array(each.drawn) - 1] = tokens[-1][each.drawn]
+        labels[-1][np.array(each.sampled_positions) - 1] = tokens[-1][each.sampled_positions]
     return Example(np.concatenate(tokens), np.concatenate(labels), [len(x) for x in tokens])

@@ -33,10 +33,8 @@ class Scored(NamedTuple):
 class Functions:
     def __init__(self, rewards: Sequence[str], environment: str | None) -> None:
         self._checks = [built_in(each) for each in rewards]
-        self._rewards = [
-            None if check else _load(each)
-            for each, check in zip(rewards, self._checks, strict=True)
-        ]
+        named = zip(rewards, self._checks, strict=True)
+        self._rewards = [None if check else _load(name) for name, check in named]
         for name, each in zip(rewards, self._rewards, strict=True):
             if each is not None and not callable(each):
                 raise UserError(f"--reward {name} is not a function.")

@@ -18,7 +18,7 @@ def of_rollouts(
 ) -> dict[str, Any]:
     """A step's metrics, from its rollouts and their total `rewards` (groups, samples)."""
     tokens = sum(
-        len(each.tokens) - each.drawn[0] * bool(number)  # a group's prompt counts once
+        len(each.tokens) - each.sampled_positions[0] * bool(number)  # a group's prompt counts once
         for group in batch.groups
         for number, each in enumerate(group.episodes)
     )
@@ -30,7 +30,7 @@ def of_rollouts(
 
 def _of_samples(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group.episodes]
-    lengths, named = [len(each.drawn) for each in episodes], defaultdict(list)
+    lengths, named = [len(each.sampled_positions) for each in episodes], defaultdict(list)
     for each in episodes:
         if len(each.rewards) + len(each.failures) > 1:  # a lone reward is the total
             for name, value in each.rewards.items():
@@ -81,7 +81,7 @@ def shown(groups: Sequence[Group], rewards: list[list[float]]) -> dict[str, Any]
             "text": _transcript(each),
             "reward": None if math.isnan(reward) else reward,
             "rewards": each.rewards,
-            "tokens": len(each.drawn),
+            "tokens": len(each.sampled_positions),
             "cut_off": each.is_cut_off,
             **({"failures": each.failures} if each.failures else {}),
             **({"notes": each.notes} if each.notes else {}),

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from paceline.data.loading.loader import DataLoader
+from paceline.rl.episode_runner import Turns
 from paceline.rl.episodes import Episode, Group
 from paceline.rl.sampler import SampleOutput
 from paceline.rl.scoring import Scorer
-from paceline.rl.turns import Turns
-from paceline.spec.run.preview import Passage, Preview, RewardCheck
+from paceline.spec.run.result import Passage, Preview, RewardCheck
 from paceline.spec.settings.sections import RlSettings
 
 _MOST_ROWS, _MOST_FAILURES = 1000, 16

@@ -102,10 +102,8 @@ class RaySamplers:
             for number, each in enumerate(self._handles):
                 own = [x for x in new if x.group % len(self._handles) == number]
                 each.order(own, aborted, self._version)
-        if (
-            not ray_cluster.ready([x.worker for x in self._handles], _POLL_S)
-            and self.has_new_sampler
-        ):
+        is_ready = ray_cluster.ready([each.worker for each in self._handles], _POLL_S)
+        if not is_ready and self.has_new_sampler:
             time.sleep(_POLL_S)  # it may be the only one with work, and waits for its weights
         with self._lock:
             return [output for each in self._handles for output in each.take_outputs()]
@@ -168,18 +166,14 @@ class _SamplerHandle:
             self._unfinished.pop(number, None)
         if self._unfinished and version in self.versions and not self.worker.calls:
             unsent = [each for n, each in self._unfinished.items() if n not in self._sent_requests]
-            self.worker.send(
-                _Actor.step, version, unsent, self._sent_requests - {*self._unfinished}
-            )
-            self._sent_requests, self._deadline = (
-                {*self._unfinished},
-                time.monotonic() + self.timeout_s,
-            )
+            dropped = self._sent_requests - {*self._unfinished}
+            self.worker.send(_Actor.step, version, unsent, dropped)
+            self._sent_requests = {*self._unfinished}
+            self._deadline = time.monotonic() + self.timeout_s
 
     def take_outputs(self) -> list[SampleOutput]:
-        if self.versions and (
-            time.monotonic() > self._deadline or ray_cluster.ready([self.worker], 0)
-        ):
+        is_late = time.monotonic() > self._deadline
+        if self.versions and (is_late or ray_cluster.ready([self.worker], 0)):
             self._finish_step()
         outputs, self._outputs = [x for x in self._outputs if x.number in self._unfinished], []
         for each in (each for each in outputs if each.tokens):

@@ -122,11 +122,8 @@ def _newest(place: str) -> Checkpoint | None:
 
 def _is_own(state: RunState, folder: RunFolder, before: str, now: str) -> bool:
     """Whether the checkpoint is this run's, even if the folder has been copied or moved."""
-    return (
-        state.settings.output.dir == str(folder.path)
-        or state.was_saved_in(before)
-        or not _has_moved(before, now)
-    )
+    is_same_folder = state.settings.output.dir == str(folder.path)
+    return is_same_folder or state.was_saved_in(before) or not _has_moved(before, now)
 
 
 def _has_moved(before: str, now: str) -> bool:

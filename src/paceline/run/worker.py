@@ -10,8 +10,8 @@ from paceline.checkpoint.owner import claim_place
 from paceline.checkpoint.storage import open_storage
 from paceline.health.policy import ExcludeNode
 from paceline.run.resume import RunRequest, Start, record_start, resolve_start
-from paceline.runtime import affinity, signals
-from paceline.runtime.backend import DTYPES
+from paceline.runtime import cpu, signals
+from paceline.runtime.backend import DTYPES, backend_of
 from paceline.runtime.heartbeat import Heartbeat
 from paceline.runtime.world import World
 from paceline.spec.cluster.hosts import host_name
@@ -36,9 +36,8 @@ def train(start: Start, request: RunRequest, world: World, heartbeat: Heartbeat)
         return
     settings, folder = start.run.settings, start.run.folder
     if place := settings.checkpoint.dir:
-        world.agree_on_first(
-            lambda: claim_place(open_storage(place), folder, request.accept_changes)
-        )
+        takes_over = request.accept_changes
+        world.agree_on_first(lambda: claim_place(open_storage(place), folder, takes_over))
     # A finished run's files go on describing its result until its checkpoint has proved sound.
     was_finished = start.past is not None and start.past.is_finished
     record = partial(world.agree_on_first, partial(record_start, start, request.settings))
@@ -46,7 +45,7 @@ def train(start: Start, request: RunRequest, world: World, heartbeat: Heartbeat)
         record()
     folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
     if settings.health.bind_cores:
-        affinity.bind(world.device, world.node_size)
+        cpu.bind(backend_of(world.device).pci_address, world.node_size)
     folder.record_event("worker_started", rank=world.rank, pid=os.getpid(), host=host_name())
     try:
         trainer, stop = Trainer(*start.run, world, heartbeat), signals.StopRequest()

@@ -36,9 +36,8 @@ def join_world(has_outside_peers: bool = False) -> Iterator[World]:
         return
     is_local = node_size == size
     stays_here = is_local and not has_outside_peers
-    interface = (
-        network.ON_LOOPBACK if stays_here else _interface_variables(os.environ.get("MASTER_ADDR"))
-    )
+    master = os.environ.get("MASTER_ADDR")
+    interface = network.ON_LOOPBACK if stays_here else _interface_variables(master)
     with _environment(interface):
         is_ours = not dist.is_initialized()
         if is_ours:

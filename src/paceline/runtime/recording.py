@@ -93,9 +93,8 @@ def _has_unknown_shape(func: Any, args: Any) -> bool:
 
 
 def _storages(values: Any) -> dict[int, UntypedStorage]:
-    return {
-        each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors_in(values)
-    }
+    storages = (each.untyped_storage() for each in tensors_in(values))
+    return {each.data_ptr(): each for each in storages}
 
 
 def _writing_into(

@@ -58,9 +58,8 @@ class Service:
             Route("/health", self._health),
             Route("/metrics", self._show_metrics),
         ]
-        handlers: Mapping[Any, Any] = dict.fromkeys(
-            (HTTPException, BadRequest, Exception), self._refuse
-        )
+        errors = (HTTPException, BadRequest, Exception)
+        handlers: Mapping[Any, Any] = dict.fromkeys(errors, self._refuse)
         return Starlette(routes=routes, exception_handlers=handlers)
 
     async def _complete(self, kind: type[BaseRequest], call: http.Request, send: Send) -> None:
@@ -88,9 +87,8 @@ class Service:
         sampling, adapter = request.sampling(), self._models[model]
         if request.listed_logprobs is not None:
             self._engine.vocabulary(adapter).name_of(0)  # the first call is slow
-        return [
-            x for each in request.prompts for x in self._engine.prepare(each, sampling, adapter)
-        ]
+        prepare = self._engine.prepare
+        return [x for each in request.prompts for x in prepare(each, sampling, adapter)]
 
     async def _answer(
         self,

@@ -143,9 +143,8 @@ class TextRequest(BaseRequest):
     @property
     def prompts(self) -> list[Prompt]:
         given: Any = self.prompt
-        return (
-            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        )
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else given
 
     @property
     def listed_logprobs(self) -> int | None:
@@ -193,10 +192,8 @@ class ResponseBuilder:
         self._request, self._vocabulary = request, vocabulary
         self._is_chat = isinstance(request, ChatRequest)
         kind = "chat.completion" + ".chunk" * request.stream if self._is_chat else "text_completion"
-        self._head: Json = {
-            "id": f"{'chat' * self._is_chat}cmpl-{uuid.uuid4().hex}",
-            "object": kind,
-        }
+        prefix = "chatcmpl" if self._is_chat else "cmpl"
+        self._head: Json = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind}
         self._head |= {"created": int(time.time()), "model": model}
         self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
@@ -204,11 +201,8 @@ class ResponseBuilder:
     def of(self, deltas: Sequence[Delta], ended: Sequence[Completion] = ()) -> Json:
         """Return a response or a chunk. It includes the usage if `ended` is given."""
         usage = {"usage": self._usage(ended)} if ended else {}
-        return {
-            **self._head,
-            "choices": [self._choice(each) for each in sorted(deltas, key=lambda x: x.choice)],
-            **usage,
-        }
+        choices = [self._choice(each) for each in sorted(deltas, key=lambda x: x.choice)]
+        return {**self._head, "choices": choices, **usage}
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {
@@ -244,17 +238,13 @@ class ResponseBuilder:
     def _chat_logprobs(self, delta: Delta) -> Json:
         def entry(token: int, logprob: float) -> Json:
             raw = self._vocabulary.bytes_of(token)
-            return {
-                "token": self._text(token),
-                "logprob": max(logprob, _MIN_LOGPROB),
-                "bytes": list(raw),
-            }
+            logprob = max(logprob, _MIN_LOGPROB)
+            return {"token": self._text(token), "logprob": logprob, "bytes": list(raw)}
 
+        rows = zip(delta.tokens, delta.logprobs, delta.top_logprobs, strict=True)
         content = [
             entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
-            for token, logprob, top in zip(
-                delta.tokens, delta.logprobs, delta.top_logprobs, strict=True
-            )
+            for token, logprob, top in rows
         ]
         return {"content": content}
 

@@ -48,9 +48,8 @@ def bind(host: str, port: int) -> socket.socket:
     """Reserve the port. Connections are refused until the server runs."""
     if not (host and 0 <= port <= 65535):
         raise UserError("--host must be an address, and --port from 0 to 65535.")
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
-    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
@@ -91,9 +90,8 @@ def run(
     # uvicorn raises the signal again when it is done, which must not interrupt the cleanup.
     with signals.handling(stop, signal.SIGTERM, signal.SIGINT):
         url = f"http://{address}:{port}/v1"
-        logger.info(
-            "Serving %s at %s, with a context of %s tokens.", name, url, f"{sizes.max_len:,}"
-        )
+        context = f"{sizes.max_len:,}"
+        logger.info("Serving %s at %s, with a context of %s tokens.", name, url, context)
         try:
             server.run([listener])
         finally:

@@ -131,12 +131,7 @@ class Kubernetes:
         for each in (job, *others):
             kube.create(each, dryRun="All")
         uid = kube.create(job)["metadata"]["uid"]
-        owner = {
-            "apiVersion": job["apiVersion"],
-            "kind": job["kind"],
-            "name": spec.name,
-            "uid": uid,
-        }
+        owner = {key: job[key] for key in ("apiVersion", "kind")} | {"name": spec.name, "uid": uid}
         try:
             for each in others:
                 kube.create(each | {"metadata": each["metadata"] | {"ownerReferences": [owner]}})

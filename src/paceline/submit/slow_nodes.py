@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from paceline.health.probe_results import SLOW_FACTOR
+from paceline.health.probes import SLOW_FACTOR
 from paceline.spec.run.folder import RunFolder
 
 

@@ -43,12 +43,8 @@ def render(spec: JobSpec) -> str:
 def send(spec: JobSpec) -> JobHandle:
     answer = _call(*_sbatch(spec), given=batch_script(spec)).strip().splitlines()[-1]
     number, _, cluster = answer.partition(";")
-    return {
-        "id": number,
-        "name": spec.name,
-        "cluster": cluster,
-        "saves": "" if spec.is_array else "yes",
-    }
+    saves = "" if spec.is_array else "yes"
+    return {"id": number, "name": spec.name, "cluster": cluster, "saves": saves}
 
 
 def logs(handle: JobHandle, folder: RunFolder, follow: bool) -> Iterator[str]:

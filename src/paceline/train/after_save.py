@@ -39,13 +39,11 @@ class AfterSave:
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
         variables |= {"PACELINE_CHECKPOINT": saved.place, "PACELINE_STEP": str(saved.step)}
         variables |= {"PACELINE_RUN": str(self._folder.path)}
-        start = time.monotonic()
+        step, start = saved.step, time.monotonic()
         status = subprocess.call(
             self._command, shell=True, env=variables, stdin=subprocess.DEVNULL, stdout=_STDERR
         )
         if status:
-            logger.warning(
-                "checkpoint.on_save ended with status %d for step %d.", status, saved.step
-            )
-        fields = {"step": saved.step, "status": status, "duration_s": time.monotonic() - start}
+            logger.warning("checkpoint.on_save ended with status %d for step %d.", status, step)
+        fields = {"step": step, "status": status, "duration_s": time.monotonic() - start}
         self._folder.record_event("on_save_ended", **fields)

@@ -173,9 +173,8 @@ class Trainer:
         backend, batch = backend_of(self.world.device), result.batch
         backend.synchronize()
         own = [*STOPWATCH.read().values(), batch.own_flops * self._share]
-        *phases, memory, busy = self.world.gather_numbers(
-            [*own, backend.peak_memory_bytes(), was_busy]
-        ).T
+        own += [backend.peak_memory_bytes(), was_busy]
+        *phases, memory, busy = self.world.gather_numbers(own).T
         seconds = time.perf_counter() - self.checkpoints.waited_s - STOPWATCH.paused_s - start
         is_disturbed = bool(self._is_first_step or busy.any() or result.skipped)
         self.timed = StepTimes(

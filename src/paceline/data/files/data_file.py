@@ -153,9 +153,8 @@ def is_json_lines(file: IO[bytes]) -> bool:
 
 def slice_of_lines(file: IO[bytes], number: int, count: int) -> IO[bytes]:
     """Return slice `number` of `count` of a JSON Lines file. No row is cut in two."""
-    return io.BufferedReader(
-        _Slice(file, _start(file, number, count), _start(file, number + 1, count))
-    )
+    start, stop = _start(file, number, count), _start(file, number + 1, count)
+    return io.BufferedReader(_Slice(file, start, stop))
 
 
 def lines_before(file: IO[bytes], number: int, count: int) -> int:

@@ -113,9 +113,8 @@ def _files_under(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
                 continue
             seen.add(folder.resolve())
             inner[:] = sorted(filter(is_visible, inner))
-            yield from (
-                (folder / f, True) for f in filter(is_visible, files) if (folder / f).is_file()
-            )
+            visible = (folder / each for each in filter(is_visible, files))
+            yield from ((each, True) for each in visible if each.is_file())
 
 
 def is_visible(name: str) -> bool:

@@ -37,9 +37,8 @@ def read_sequences(file: DataFile) -> Iterator[tuple[NDArray[np.int64], bool]]:
             starts = column(12, "<i8", top, min(top + _BATCH_SIZE, last) + 1)
             lengths = column(0, "<i4", starts[0], starts[-1])
             places, ends = column(4, "<i8", starts[0], starts[-1]), set(starts)
-            for after, (length, place) in enumerate(
-                zip(lengths, places, strict=True), starts[0] + 1
-            ):
+            spans = zip(lengths, places, strict=True)
+            for after, (length, place) in enumerate(spans, starts[0] + 1):
                 yield _array(ids, content, place, length, dtype), after in ends
 
 

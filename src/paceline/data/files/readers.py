@@ -38,9 +38,8 @@ def find_sources(
 
 def absolute(pattern: str) -> str:
     """Return a pattern that names the same sources from any working directory."""
-    return (
-        pattern if "://" in pattern or HubDataset.is_named_by(pattern) else absolute_path(pattern)
-    )
+    is_remote = "://" in pattern or HubDataset.is_named_by(pattern)
+    return pattern if is_remote else absolute_path(pattern)
 
 
 def files_of(source: Source) -> list[Source]:

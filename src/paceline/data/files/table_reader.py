@@ -39,9 +39,8 @@ class TableReader:
         top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
         self._header = header = _find_header(top, named, kind)
         self._lines = itertools.chain(top[header.lines_above + 1 :], lines)
-        self.title_lines = sum(
-            bool(x.strip(_DELIMITERS + " \n")) for x in top[: header.lines_above]
-        )
+        above = top[: header.lines_above]
+        self.title_lines = sum(bool(x.strip(_DELIMITERS + " \n")) for x in above)
         # Spaces beside a delimiter are content, unless the header shows them to be layout.
         names = top[header.lines_above].rstrip("\n").split(header.delimiter)
         self._is_padded = any(name != name.strip(" ") for name in names)
@@ -80,9 +79,8 @@ class TableReader:
         delimiter = self._header.delimiter
         if delimiter == "\t":  # many programs write TSV without any quoting
             cells = text.rstrip("\n").split(delimiter)
-            if len(cells) == len(self._header.cells) and any(
-                map(_OPENS_WITH_QUOTATION.match, cells)
-            ):
+            is_full = len(cells) == len(self._header.cells)
+            if is_full and any(map(_OPENS_WITH_QUOTATION.match, cells)):
                 return cells, 1
         lines = itertools.chain([text], self._lines)
         reader = csv.reader(
@@ -108,9 +106,8 @@ def _find_header(top: Sequence[str], named: Mapping[Role, str], kind: RowKind) -
         raise LineError(1, "this table is empty.")
     header = max(lines, key=lambda line: (len(line.roles), line.width * bool(line.roles)))
     first_row = max(lines, key=lambda line: min(line.width, 2))
-    is_below_rows = (
-        first_row.lines_above < header.lines_above and first_row.width >= header.width > 1
-    )
+    is_below = first_row.lines_above < header.lines_above
+    is_below_rows = is_below and first_row.width >= header.width > 1
     if not header.roles or (is_below_rows and "text" in header.roles):
         raise LineError(first_row.lines_above + 1, str(unrecognised(first_row.cells, named, kind)))
     names = [normalise(cell) for cell in header.cells]
@@ -135,7 +132,5 @@ def _is_total(cells: Sequence[str]) -> bool:
 
 def _repeats(cells: Sequence[str], header: Sequence[str]) -> bool:
     """Return whether a row repeats the header, as where two files were concatenated."""
-    return len(cells) == len(header) and all(
-        len(cell) < 200 and normalise(cell) == name
-        for cell, name in zip(cells, header, strict=True)
-    )
+    matches = (len(x) < 200 and normalise(x) == name for x, name in zip(cells, header, strict=True))
+    return len(cells) == len(header) and all(matches)

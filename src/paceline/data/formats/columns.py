@@ -149,9 +149,8 @@ def null_column(row: Columns, role: Role) -> str | None:
 
 def is_message(value: Any) -> bool:
     keys = set(map(normalise, value)) if isinstance(value, dict) else set()
-    return (
-        {"role", "content"} <= keys or {"from", "value"} <= keys or {"role", "tool_calls"} <= keys
-    )
+    kinds = ({"role", "content"}, {"from", "value"}, {"role", "tool_calls"})
+    return any(each <= keys for each in kinds)
 
 
 def is_within(value: Any, others: Any) -> bool:

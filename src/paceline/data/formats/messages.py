@@ -144,11 +144,8 @@ def _turn(given: Any, ignored: Collection[str]) -> tuple[Turn, bool]:
         if isinstance(content, str) and (thinks := _THOUGHT.match(content)):
             fields["reasoning_content"], content = thinks[1].strip(), content[thinks.end() :]
         calls, content = calls + _calls(content, ignored), ""
-    if (
-        not calls
-        and fields.keys() - {"name"}
-        and not {"content", "value"} & {*map(normalise, given)}
-    ):
+    has_others = not calls and fields.keys() - {"name"}
+    if has_others and not {"content", "value"} & {*map(normalise, given)}:
         raise UserError(f"there is no content, only {', '.join(fields)}.")
     if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)

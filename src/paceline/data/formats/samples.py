@@ -74,9 +74,8 @@ def to_sample(row: Columns, raw: bool) -> Sample | None:
         return _with_reply(row, _prompt(row), _cell(row, "completion"), raw, learns_history=True)
     turns, reply = _turns(row, "messages"), _cell(row, "completion")
     if turns and turns[-1].message["role"] == "assistant":
-        if not is_within(
-            reply, [x.message for x in turns] if isinstance(reply, list) else turns[-1].message
-        ):
+        said = [x.message for x in turns] if isinstance(reply, list) else turns[-1].message
+        if not is_within(reply, said):
             raise unused_error(
                 [row.names["completion"]], "column", "The chat has its reply already."
             )
@@ -180,12 +179,8 @@ def _with_reply(
     if is_blank(reply) or (is_blank(prompt) and isinstance(reply, str)):
         return None
     need_a_chat = (row.values.get(x) for x in ("history", "reasoning", "tools", "template_args"))
-    if (
-        raw
-        and isinstance(prompt, str)
-        and isinstance(reply, str)
-        and all(map(is_blank, need_a_chat))
-    ):
+    is_raw = raw and all(map(is_blank, need_a_chat))
+    if is_raw and isinstance(prompt, str) and isinstance(reply, str):
         system = as_text(row.values.get("system"), "system")
         return RawPair(f"{system}\n\n{prompt}" if system.strip() else prompt, reply)
     if not is_blank(reasoning := row.values.get("reasoning")):
@@ -217,16 +212,10 @@ def _chat(row: Columns, turns: list[Turn]) -> Chat | None:
 def _template_args(row: Columns) -> dict[str, Any]:
     given, name = row.values.get("template_args"), row.names.get("template_args", "")
     if normalise(name) == "enable_thinking" and not is_blank(given):
-        given = {
-            "enable_thinking": cells.parsed(
-                given.lower() if isinstance(given, str) else given, name
-            )
-        }
-    return {
-        k: x
-        for k, x in cells.as_object(given, name).items()
-        if x is not None and k not in row.ignored
-    }
+        switch = given.lower() if isinstance(given, str) else given
+        given = {"enable_thinking": cells.parsed(switch, name)}
+    arguments = cells.as_object(given, name)
+    return {k: x for k, x in arguments.items() if x is not None and k not in row.ignored}
 
 
 def _without_openai_wrapper(row: Columns) -> Columns:

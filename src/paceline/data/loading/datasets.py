@@ -41,9 +41,8 @@ class Datasets:
     def __init__(self, settings: RunSettings, model: ModelSource, split: Split = "train") -> None:
         data, preprocessor = settings.data, Preprocessor(settings, model)
         self.tokenizer = preprocessor.tokenizer
-        corpora = {
-            name: load_corpus(each.data, preprocessor, split) for name, each in data.sources.items()
-        }
+        sources = data.sources.items()
+        corpora = {name: load_corpus(each.data, preprocessor, split) for name, each in sources}
         held = [load_corpus(data.eval, preprocessor, "validation")] if data.eval else []
         self.seq_len = max(each.seq_len for each in (*corpora.values(), *held))
         corpora = {name: each.in_windows_of(self.seq_len) for name, each in corpora.items()}
@@ -55,9 +54,8 @@ class Datasets:
             for (name, corpus), first in zip(corpora.items(), firsts, strict=False)
         ]
         self.train = Corpus.joined([*corpora.values()])
-        self.new_template = (
-            preprocessor.tokenizer.template_source() if self.train.summary.plain_template else None
-        )
+        is_new = self.train.summary.plain_template
+        self.new_template = self.tokenizer.template_source() if is_new else None
         """The chat template that is being added to a model that has none."""
         self.eval = held[0].in_windows_of(self.seq_len) if held else None
         _require_held_out(self.train, self.eval, data.patterns)

@@ -3,10 +3,9 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.data.files.folders import Split
-from paceline.data.loading.blend import Blend
 from paceline.data.loading.datasets import Datasets
 from paceline.data.loading.example import Example
-from paceline.data.loading.sampler import BatchSampler, DataPosition
+from paceline.data.loading.sampler import BatchSampler, Blend, DataPosition
 from paceline.spec.errors import UserError
 from paceline.spec.model.source import ModelSource
 from paceline.spec.settings.sections import DEFAULT_BATCH_SIZE, RunSettings

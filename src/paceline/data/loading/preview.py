@@ -7,7 +7,7 @@ import numpy as np
 from paceline.data.loading.example import NO_TARGET, Example
 from paceline.data.loading.loader import DataLoader
 from paceline.data.tokenization.tokenizer import Tokenizer
-from paceline.spec.run.preview import Passage, Preview
+from paceline.spec.run.result import Passage, Preview
 from paceline.spec.settings.sections import RowKind
 
 

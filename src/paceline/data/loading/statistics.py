@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from paceline.data.loading.blend import split_by_weight
 from paceline.data.loading.example import Example
 from paceline.data.loading.loader import DataLoader
+from paceline.data.loading.sampler import split_by_weight
 from paceline.planner.workload import Examples
 from paceline.spec.settings.sections import RunSettings
 

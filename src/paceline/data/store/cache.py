@@ -76,9 +76,8 @@ def _cached(patterns: Sequence[str], preprocessor: Preprocessor, split: Split) -
         ) from None
     if len(sources) > len(patterns):
         shown = ", ".join(map(str, sources[:10])) + ", ..." * (len(sources) > 10)
-        corpus.notices.append(
-            f"{without_credentials(', '.join(patterns))} gives {len(sources):,} files: {shown}"
-        )
+        given = without_credentials(", ".join(patterns))
+        corpus.notices.append(f"{given} gives {len(sources):,} files: {shown}")
     if passed:
         corpus.notices.append(f"Files passed over: {len(passed):,} (the first is {passed[0]}).")
     return corpus

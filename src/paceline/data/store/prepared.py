@@ -1,8 +1,10 @@
-"""Record what a prepared folder was made from, and refuse one that does not match the run."""
+"""Write a prepared folder, record what it was made from, and refuse one that does not match."""
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,12 @@ from paceline.data.store.corpus import Corpus
 from paceline.data.store.parts import DataPart
 from paceline.data.store.store import Preprocessor, Store
 from paceline.data.tokenization.summary import Summary
+from paceline.runtime import signals
+from paceline.runtime.process import LocalWorker, WorkerLost
 from paceline.spec.credentials import redacted
-from paceline.spec.errors import UserError
+from paceline.spec.errors import RunError, UserError
+from paceline.spec.model.source import ModelSource
+from paceline.spec.settings.sections import RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +60,8 @@ def resume_preparing(store: Store, recipe: Mapping[str, Any]) -> None:
         names -= {*_OF_LENGTH}  # this command leaves them open
     _require_terms(store, stored, recipe["terms"], [x for x in recipe["terms"] if x in names])
     change = _change(stored["files"], recipe["files"])
-    if change and (
-        store.manifest_file.exists() or redacted(stored["patterns"]) != recipe["patterns"]
-    ):
+    is_finished = store.manifest_file.exists()
+    if change and (is_finished or redacted(stored["patterns"]) != recipe["patterns"]):
         raise UserError(f"{change} since {store.folder} was prepared. {_PREPARE_AGAIN}")
     if change:
         logger.info("%s since %s was begun.", change, store.folder)
@@ -130,3 +135,39 @@ def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
             how = "is new" if name not in before else "has changed" if name in now else "is gone"
             return f"{name} {how}"
     return None if [*before] == [*now] else "The order of the files has changed"
+
+
+def write_parts(
+    store: Store, parts: Sequence[DataPart], reading: Preprocessor, cores: int
+) -> Iterator[int]:
+    """Tokenize the parts in worker processes, and yield the token count of each."""
+    left, count = iter(parts), min(len(parts), cores)
+    threads = {"RAYON_NUM_THREADS": str(-(-cores // max(count, 1))), "OMP_NUM_THREADS": "1"}
+    with ExitStack() as cleanup:
+        workers = [cleanup.enter_context(closing(LocalWorker(threads))) for _ in range(count)]
+        busy: dict[Any, LocalWorker] = {each.connection: each for each in workers}
+        try:
+            for each in workers:
+                each.send(_PartWriter, store, reading.settings, reading.model)
+            while busy:
+                result = (worker := busy[wait(busy)[0]]).receive()
+                if part := next(left, None):
+                    worker.send(_PartWriter.write, part)
+                else:
+                    del busy[worker.connection]
+                if result is not None:
+                    yield result
+        except WorkerLost as lost:
+            raise RunError(f"A worker {lost.cause}. The same command goes on from there.") from None
+
+
+class _PartWriter:
+    def __init__(self, store: Store, settings: RunSettings, model: ModelSource) -> None:
+        signals.end_with_parent()
+        self._store, self._reading = store, Preprocessor(settings, model)
+
+    def write(self, part: DataPart) -> int:
+        try:
+            return self._store.write_part(part, self._reading)
+        except OSError as error:
+            raise RunError(f"{self._store.folder} cannot be written: {error.strerror}.") from None

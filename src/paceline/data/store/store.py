@@ -76,12 +76,10 @@ class Preprocessor:
 
     @cached_property
     def encoder(self) -> Encoder | PromptEncoder:
-        settings, size = self.settings, self.model.spec.vocab_size
-        if settings.training.is_rl:
+        settings, training, size = self.settings, self.settings.training, self.model.spec.vocab_size
+        if training.is_rl:
             return PromptEncoder(self.tokenizer, settings, self.most_tokens)
-        return Encoder(
-            self.tokenizer, settings.data, self.most_tokens, size, settings.training.rows
-        )
+        return Encoder(self.tokenizer, settings.data, self.most_tokens, size, training.rows)
 
 
 @dataclass(frozen=True)

@@ -107,11 +107,10 @@ class ChatExamples:
     ) -> tuple[RenderedExample, list[int]]:
         """Render a chat with its intact replies as targets. Also return the others' indices."""
         finder = self._tokenizer.reply_finder(bool(chat.tools), chat.template_args)
-        rendered = (
-            _restore_think_end(finder.render(_hide_think_end(chat)))
-            if hides_last_tag
-            else finder.render(chat)
-        )
+        if hides_last_tag:
+            rendered = _restore_think_end(finder.render(_hide_think_end(chat)))
+        else:
+            rendered = finder.render(chat)
         targets: list[Span] = []
         lost = []
         for number, (start, end) in rendered.replies.items():
@@ -137,9 +136,8 @@ def _hide_think_end(chat: Chat) -> Chat:
     """Hide the last reply's `</think>`, at which DeepSeek-R1's template would cut it."""
     *before, last = chat.turns
     content = last.message["content"].replace("</think>", _HIDDEN_END)
-    return replace(
-        chat, turns=[*before, last._replace(message=last.message | {"content": content})]
-    )
+    last = last._replace(message=last.message | {"content": content})
+    return replace(chat, turns=[*before, last])
 
 
 def _restore_think_end(rendered: RenderedChat) -> RenderedChat:

@@ -237,9 +237,8 @@ class Encoder:
             if loses and self._settings.refuses_long_rows:
                 raise too_long(place, self._settings, limit)
             closing = tokens[is_target & ~np.append(is_target[1:], False)].tolist()
-            self.summary.stop_ids = sorted(
-                {*self.summary.stop_ids, *self._special_ids.intersection(closing)}
-            )
+            stops = self._special_ids.intersection(closing)
+            self.summary.stop_ids = sorted({*self.summary.stop_ids, *stops})
             if not is_target[:limit].any() or (drops and is_target[limit:].any()):
                 self.summary.count("too_long" if len(tokens) > limit else "empty", place)
                 return None
@@ -255,11 +254,10 @@ class Encoder:
 
 
 def too_long(place: str, settings: DataSettings, limit: int) -> UserError:
-    what = (
-        f"--seq-len {limit:,}. Raise that, or add"
-        if settings.seq_len
-        else f"the model's context of {limit:,} tokens. Add"
-    )
+    if settings.seq_len:
+        what = f"--seq-len {limit:,}. Raise that, or add"
+    else:
+        what = f"the model's context of {limit:,} tokens. Add"
     return UserError(
         f"{place}: this row is longer than {what} --set data.long_rows=drop to leave such rows "
         "out, or --set data.long_rows=cut to cut them."

@@ -150,9 +150,8 @@ class Tokenizer:
         markup = template.searched_strings() | {x for x in self._new_tokens if x not in source}
         frame = ""
         with suppress(UserError):
-            frame = template.render(
-                [{"role": x, "content": "."} for x in ("user", "assistant") * 2]
-            )
+            dummy = [{"role": role, "content": "."} for role in ("user", "assistant") * 2]
+            frame = template.render(dummy)
         framing = {x for x in self._added if x[0] in "<[" and x[-1] in ">]" and x in frame}
         return ((special - markup) | framing) - _REASONING_TAGS
 

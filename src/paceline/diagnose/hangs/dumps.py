@@ -103,11 +103,8 @@ class Dump:
 
 
 def is_dump(content: Any) -> bool:
-    return (
-        isinstance(content, dict)
-        and "version" in content
-        and bool({"entries", "pg_config"} & content.keys())
-    )
+    is_versioned = isinstance(content, dict) and "version" in content
+    return is_versioned and bool({"entries", "pg_config"} & content.keys())
 
 
 def read_dump(content: Any, source: InputFile) -> Dump:

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from paceline.diagnose.findings import Recording, truncate
+from paceline.diagnose.findings import Recording, Table, truncate
 from paceline.diagnose.hangs.dumps import Dump, Entry
 from paceline.diagnose.hangs.waiting import Culprit, Fault, WaitGraph
-from paceline.diagnose.panels import Table
 from paceline.spec.units import counted, named, runs_of
 
 _FAULTS: dict[Fault, tuple[str, str, str]] = {
@@ -135,9 +134,8 @@ def _without_culprit(entry: Entry | None, waiting: WaitGraph, out: Recording) ->
         "TORCH_NCCL_ENABLE_TIMING=1 to see which GPUs begin it. `paceline probe` tests the links."
     )
     evidence = f"The first is in {_call_name(entry, waiting)}{_call_inputs(entry)}."
-    return out.add_finding(
-        "The job is stuck, and these dumps single out no rank", evidence, advice, 1
-    )
+    title = "The job is stuck, and these dumps single out no rank"
+    return out.add_finding(title, evidence, advice, 1)
 
 
 def _call_name(entry: Entry, waiting: WaitGraph) -> str:

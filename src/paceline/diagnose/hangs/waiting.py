@@ -63,9 +63,8 @@ class WaitGraph:
     @cached_property
     def culprits(self) -> list[Culprit]:
         found = self._stalled() | self._mismatched()
-        waits = {
-            (x.group, x.number, x.peer): x for rank, x in self.stuck.items() if rank not in found
-        }
+        others = (x for rank, x in self.stuck.items() if rank not in found)
+        waits = {(x.group, x.number, x.peer): x for x in others}
         for entry in sorted(waits.values(), key=lambda each: not each.is_collective):
             for rank in self._awaited(entry):
                 if rank in self._dumps and rank not in self.stuck:
@@ -88,16 +87,12 @@ class WaitGraph:
                     self._finished[rank][group] = status.last_completed_collective
 
     def _first_stuck(self, dump: Dump) -> Entry | None:
-        entry = next(
-            (each for each in dump.entries if each.is_unfinished and each.operation != "coalesced"),
-            None,
-        )
+        unfinished = (each for each in dump.entries if each.is_unfinished)
+        entry = next((each for each in unfinished if each.operation != "coalesced"), None)
         if entry or not dump.entries or not dump.entries[-1].profiling_name.startswith("gloo"):
             return entry
         last = [each for each in dump.entries if each.is_collective][-1:]
-        return next(
-            (each for each in last if self._awaited(each) or len(self._signatures(each)) > 1), None
-        )
+        return next((x for x in last if self._awaited(x) or len(self._signatures(x)) > 1), None)
 
     def _awaited(self, entry: Entry) -> list[int]:
         """Return the peer of a send or receive, or the members yet to call a collective."""
@@ -105,9 +100,7 @@ class WaitGraph:
         if not entry.is_collective:
             return [] if entry.peer is None else members[entry.peer : entry.peer + 1]
         if (key := (entry.group, entry.number)) not in self._late_ranks:
-            self._late_ranks[key] = [
-                rank for rank in members if reached.get(rank, -1) < entry.number
-            ]
+            self._late_ranks[key] = [x for x in members if reached.get(x, -1) < entry.number]
         return self._late_ranks[key]
 
     def _stalled(self) -> dict[int, Culprit]:
@@ -152,9 +145,7 @@ class WaitGraph:
             has_majority = len(kinds) == 1 or len(kinds[0]) > len(kinds[1])
             odd = kinds[1:] if has_majority else kinds
             calls = self._calls[entry.group][entry.number]
-            found |= {
-                rank: Culprit(rank, "mismatched", calls[rank]) for ranks in odd for rank in ranks
-            }
+            found |= {x: Culprit(x, "mismatched", calls[x]) for ranks in odd for x in ranks}
         return found
 
     def _silent(self) -> dict[int, Culprit]:
@@ -190,11 +181,8 @@ class WaitGraph:
         found: dict[int, Culprit] = {}
         for entry in self._stuck_collectives():
             calls = self._calls[entry.group][entry.number]
-            behind = [
-                rank
-                for rank, each in calls.items()
-                if each.state == "scheduled" and self.stuck.get(rank) is each
-            ]
+            scheduled = (rank for rank, each in calls.items() if each.state == "scheduled")
+            behind = [rank for rank in scheduled if self.stuck.get(rank) is calls[rank]]
             if any(each.state == "started" for each in calls.values()):
                 found |= {rank: Culprit(rank, "unstarted", entry) for rank in behind}
         return found

@@ -87,11 +87,8 @@ def find_slowdowns(steps: Floats, times: Floats, work: Floats) -> Slowdowns:
     for start, stop, pace in candidates:
         found = period(start, stop, pace)
         weight = (found.slowdown - 1) * (stop - start)
-        if (
-            found.slowdown >= _MIN_SLOWDOWN
-            and weight >= _MIN_LOST
-            and not is_slow[start:stop].any()
-        ):
+        is_costly = found.slowdown >= _MIN_SLOWDOWN and weight >= _MIN_LOST
+        if is_costly and not is_slow[start:stop].any():
             periods.append(found)
             is_slow[start:stop] = True
     singles = np.flatnonzero((paces > _STALL * usual) & ~is_slow).tolist()

@@ -5,10 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from paceline.diagnose.findings import Recording, compare_steps, truncate
+from paceline.diagnose.findings import Lines, Recording, Table, compare_steps, truncate
 from paceline.diagnose.logs.explain import step_timers
 from paceline.diagnose.logs.log import StepLog
-from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import duration
 
 T = TypeVar("T")
@@ -93,8 +92,5 @@ def _in_words(changes: list[tuple[str, ...]]) -> tuple[str, str]:
 def _differences(
     one: Mapping[str, T], other: Mapping[str, T]
 ) -> dict[str, tuple[T | None, T | None]]:
-    return {
-        name: (one.get(name), other.get(name))
-        for name in [*one, *other]
-        if one.get(name) != other.get(name)
-    }
+    both = {name: (one.get(name), other.get(name)) for name in [*one, *other]}
+    return {name: pair for name, pair in both.items() if pair[0] != pair[1]}

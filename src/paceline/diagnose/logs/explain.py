@@ -8,11 +8,10 @@ from statistics import median
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.findings import MIN_SHARE, Recording, truncate
+from paceline.diagnose.findings import MIN_SHARE, Lines, Recording, Table, truncate
 from paceline.diagnose.logs import anomalies
 from paceline.diagnose.logs.anomalies import Slowdowns, SlowPeriod
 from paceline.diagnose.logs.log import StepLog
-from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import counted, duration, runs_of
 
 _MAX_FINDINGS, _MAX_TIMERS = 3, 12
@@ -161,17 +160,13 @@ def _spikes(log: StepLog, last_step: int, out: Recording) -> None:
     spikes = anomalies.find_spikes(*log.series("loss"))
     out.facts["loss_spikes"] = [asdict(each) for each in spikes]
     first_step = min(log.values["loss"])
-    lengths = [
-        (last_step if x.last_step is None else x.last_step) - x.first_step + 1 for x in spikes
-    ]
+    ends = [last_step if x.last_step is None else x.last_step for x in spikes]
+    lengths = [end - x.first_step + 1 for end, x in zip(ends, spikes, strict=True)]
     longest_first = sorted(zip(lengths, spikes, strict=True), key=lambda each: -each[0])
     for length, spike in longest_first[:_MAX_FINDINGS]:
         peak = "a value that is not finite" if spike.peak is None else f"{spike.peak:.4g}"
-        back = (
-            "never came back"
-            if spike.last_step is None
-            else f"was back after step {spike.last_step:,}"
-        )
+        end = spike.last_step
+        back = "never came back" if end is None else f"was back after step {end:,}"
         norm = log.values.get("grad_norm", {}).get(spike.first_step)
         others = f" It is one of {len(spikes):,} spikes." * (len(spikes) > _MAX_FINDINGS)
         out.add_finding(
@@ -184,9 +179,8 @@ def _spikes(log: StepLog, last_step: int, out: Recording) -> None:
             length / (last_step - first_step + 1),
         )
 
-    if all(x.last_step is not None for x in spikes) and (
-        climb := anomalies.find_climb(*log.series("loss"))
-    ):
+    have_ended = all(x.last_step is not None for x in spikes)
+    if have_ended and (climb := anomalies.find_climb(*log.series("loss"))):
         out.add_finding(
             f"The loss has been climbing since step {climb.first_step:,}",
             f"It has gone from {climb.before:.4g} to {climb.peak:.4g}.",
@@ -213,23 +207,17 @@ def _timers(log: StepLog, step_s: float, out: Recording) -> None:
 
 def step_timers(log: StepLog) -> dict[str, float]:
     """Return each timer's median ms, longest first, without setup, saving and evaluation."""
-    timers = {
-        name: median(each)
-        for name, each in log.timers.items()
-        if not re.search("setup|checkpoint|eval", name)
-    }
+    names = (name for name in log.timers if not re.search("setup|checkpoint|eval", name))
+    timers = {name: median(log.timers[name]) for name in names}
     return dict(sorted(timers.items(), key=lambda item: -item[1]))
 
 
 def _sockets(log: StepLog, out: Recording) -> None:
     """Report a fallback to TCP sockets. On one node, NCCL names a network but does not use it."""
-    out.facts["uses_sockets"] = "sockets" in log.network and (
-        len(log.hosts) > 1 or "between nodes" in log.network
-    )
+    spans_nodes = len(log.hosts) > 1 or "between nodes" in log.network
+    out.facts["uses_sockets"] = "sockets" in log.network and spans_nodes
     if out.facts["uses_sockets"]:
-        said = " ".join(
-            f'"{log.network[kind]}"' for kind in ("reason", "sockets") if kind in log.network
-        )
+        said = " ".join(f'"{log.network[x]}"' for x in ("reason", "sockets") if x in log.network)
         out.add_finding(
             "NCCL has fallen back to TCP sockets between nodes",
             f"{said} Sockets are often ten times slower than RDMA, but a log cannot say what that "

@@ -104,10 +104,8 @@ class StepLog:
     def _note_restart(self, step: int) -> None:
         """Record a restart if the steps go far back. Ranks' lines may be slightly out of order."""
         losses = self.values["loss"]
-        if (
-            step in losses
-            and (self._reached - step) * len(losses) > _MIN_REDONE_LINES * self._reached
-        ):
+        is_far_back = (self._reached - step) * len(losses) > _MIN_REDONE_LINES * self._reached
+        if step in losses and is_far_back:
             if step == next(iter(losses)):  # the very first step, so this may be another job
                 if not self._earlier or self._reached >= self._earlier.reached:
                     self._earlier = _Job(self.values, [*self.restarts], self._reached)

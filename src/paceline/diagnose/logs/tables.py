@@ -56,11 +56,8 @@ def _cell(cell: str, has_commas: bool) -> float | None:
     if not has_commas and _DECIMAL_COMMA.fullmatch(cell):
         cell = cell.replace(",", ".")
     with suppress(ValueError, OverflowError, OSError):
-        return (
-            float(cell)
-            if "-" not in cell[1:5] or "e" in cell.lower()
-            else datetime.fromisoformat(cell).timestamp()
-        )
+        is_number = "-" not in cell[1:5] or "e" in cell.lower()
+        return float(cell) if is_number else datetime.fromisoformat(cell).timestamp()
     return None
 
 
@@ -72,21 +69,17 @@ def read_json(content: Any) -> StepLog | None:
         return None
     if isinstance(history := content.get("log_history"), list):
         # The last record's `train_loss` is the mean of the whole run.
-        log = _of_records(
-            [x for x in history if isinstance(x, dict) and "train_loss" not in x], "transformers"
-        )
+        reports = [x for x in history if isinstance(x, dict) and "train_loss" not in x]
+        log = _of_records(reports, "transformers")
         log.settings = {k: str(v) for k, v in content.items() if isinstance(v, int | float | str)}
         return log
     log = StepLog("Megatron")
     for name, series in content.items():
         values = series.get("values") if isinstance(series, dict) else None
         if isinstance(values, list):
-            first, interval = (
-                number(series.get(key)) or 0 for key in ("start_step", "step_interval")
-            )
-            values = {
-                first + offset * (interval or 1): value for offset, value in enumerate(values)
-            }
+            first = number(series.get("start_step")) or 0
+            interval = number(series.get("step_interval")) or 1
+            values = {first + offset * interval: value for offset, value in enumerate(values)}
         for step, value in values.items() if isinstance(values, dict) else ():
             if value != "nan":  # "nan" marks a step that was not logged
                 log.add(step, [(name, value)])

@@ -160,11 +160,8 @@ class _Reader:
             self._reports.append([(name, value.rstrip(",")) for name, value, _ in pairs])
 
     def _timer(self, name: str, value: str) -> None:
-        if (
-            (found := number(value)) is not None
-            and found >= 0
-            and len(self.log.timers) < _MAX_NOTES
-        ):
+        found = number(value)
+        if found is not None and found >= 0 and len(self.log.timers) < _MAX_NOTES:
             self.log.timers[name].append(found)
 
     def _ranks_timer(self, name: str | None, value: str | None) -> None:

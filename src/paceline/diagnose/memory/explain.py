@@ -4,10 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from paceline.diagnose.findings import Recording, truncate
+from paceline.diagnose.findings import Lines, Recording, Table, truncate
 from paceline.diagnose.memory import snapshots
 from paceline.diagnose.memory.snapshots import EARLIER, NO_STACK, Growth, History, call_site
-from paceline.diagnose.panels import Lines, Table
 from paceline.spec.units import counted, gib
 
 _TOP = 10
@@ -47,9 +46,8 @@ def explain(history: History, out: Recording) -> None:
     _peak(history, moment, sizes, out)
     _unused(history, peak, free, out)
     if growth:
-        out.summary["Growth a step"] = (
-            gib(growth.bytes_per_step) if growth.bytes_per_step else "none"
-        )
+        grown = growth.bytes_per_step
+        out.summary["Growth a step"] = gib(grown) if grown else "none"
         _leak(history, growth, peak, out)
     rows = [
         {
@@ -127,13 +125,9 @@ def _peak(history: History, moment: int, sizes: Counter[str], out: Recording) ->
         )
     if NO_STACK in top or EARLIER in top:
         advice += f" To see more stacks: {_RECORD[0].lower()}{_RECORD[1:]}"
-    return out.add_finding(
-        title,
-        f"The peak is {gib(peak)}. The most: {top}.",
-        advice,
-        max(transient_bytes, peak - transient_bytes) / peak,
-        "memory",
-    )
+    share = max(transient_bytes, peak - transient_bytes) / peak
+    evidence = f"The peak is {gib(peak)}. The most: {top}."
+    return out.add_finding(title, evidence, advice, share, "memory")
 
 
 def _leak(history: History, growth: Growth, peak: int, out: Recording) -> None:
@@ -159,6 +153,5 @@ def _timeline(history: History, moment: int) -> Lines:
         "Reserved": (x, history.reserved / 2**30),
     }
     label = "Allocations and frees" if seconds is None else "Seconds"
-    return Lines(
-        "Memory", label, "GiB", series, marks=[(float(x[moment]), "The peak")], is_from_zero=True
-    )
+    marks = [(float(x[moment]), "The peak")]
+    return Lines("Memory", label, "GiB", series, marks=marks, is_from_zero=True)

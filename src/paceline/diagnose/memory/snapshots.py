@@ -72,9 +72,7 @@ class History:
     @property
     def seconds(self) -> Floats | None:
         times = np.array([each.time_us for each in [*self.actions[:1], *self.actions]])
-        is_usable = (
-            len(times) and times[0] > 0 and np.isfinite(times).all() and times[-1] > times[0]
-        )
+        is_usable = len(times) and np.isfinite(times).all() and 0 < times[0] < times[-1]
         return (times - times[0]) / 1e6 if is_usable else None
 
     def live_at(self, moment: int) -> Ints:
@@ -100,9 +98,8 @@ def is_snapshot(content: Any) -> bool:
 def read_snapshot(content: Any, source: InputFile) -> History:
     """Return the history of the device that ran out of memory, or else had the highest peak."""
     try:
-        parsed = msgspec.convert(
-            {"segments": content} if isinstance(content, list) else content, _Snapshot
-        )
+        whole = {"segments": content} if isinstance(content, list) else content
+        parsed = msgspec.convert(whole, _Snapshot)
     except ValueError as error:
         raise UserError(f"{source.path} is a damaged memory snapshot: {error}.") from None
     traces = {device: actions for device, actions in enumerate(parsed.device_traces) if actions}
@@ -133,9 +130,8 @@ def _history(device: int, actions: list[AllocatorEvent], segments: list[MemorySe
                 rows.append([size, 0, last + 1, block.frames])
                 live[address if block.address is None else block.address] = rows[-1]
             address += block.size
-    freeing = (
-        "free_completed" if any(x.action == "free_completed" for x in actions) else "free_requested"
-    )
+    has_completions = any(x.action == "free_completed" for x in actions)
+    freeing = "free_completed" if has_completions else "free_requested"
     grown = np.zeros(last + 1, np.int64)
     for moment, each in zip(range(last, 0, -1), reversed(actions), strict=True):
         if each.action == "alloc" and (row := live.pop(each.addr, None)):
@@ -158,10 +154,8 @@ def call_site(frames: Any) -> str:
     """Return the innermost line of user code in a stack, or else the most useful frame."""
     fallback = ""
     for frame in islice(frames, _MAX_FRAMES) if isinstance(frames, list) else ():
-        file, name, line = (
-            frame.get(key) if isinstance(frame, dict) else None
-            for key in ("filename", "name", "line")
-        )
+        fields = frame if isinstance(frame, dict) else {}
+        file, name, line = map(fields.get, ("filename", "name", "line"))
         if not (isinstance(file, str) and isinstance(name, str) and isinstance(line, int)):
             continue
         if file.endswith((".py", ".ipynb")) or file.startswith("<"):
@@ -187,9 +181,8 @@ def find_growth(history: History) -> Growth | None:
     A step is the longest period at which some allocation recurs through most of the history.
     """
     made = np.flatnonzero(history.born > 0)
-    depths = [
-        len(each) if isinstance(each, list) else 0 for each in (history.frames[n] for n in made)
-    ]
+    stacks = (history.frames[n] for n in made)
+    depths = [len(each) if isinstance(each, list) else 0 for each in stacks]
     kinds = history.sizes[made] * 1024 + np.minimum(np.array(depths, np.int64), 1023)
     recurring = (np.sort(history.born[made[rows]]) for rows in group_indices(kinds).values())
     regular = [each for each in recurring if _is_regular(each, len(history.actions))]

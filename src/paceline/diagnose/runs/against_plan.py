@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.diagnose.arrays import sum_by_key
-from paceline.diagnose.findings import Recording
-from paceline.diagnose.panels import Table
+from paceline.diagnose.findings import Recording, Table
 from paceline.diagnose.runs.records import RunRecords
 from paceline.spec.units import duration
 

@@ -4,10 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from paceline.diagnose.findings import Recording
+from paceline.diagnose.findings import Bars, Gantt, Lines, Recording, Table
 from paceline.diagnose.logs import explain as logs
 from paceline.diagnose.logs.log import StepLog
-from paceline.diagnose.panels import Bars, Gantt, Lines, Table
 from paceline.diagnose.runs import against_plan, post_training
 from paceline.diagnose.runs.incidents import MARKED, find_incidents
 from paceline.diagnose.runs.records import EventRecord, RunRecords, read_run
@@ -34,9 +33,8 @@ def explain(folder: RunFolder) -> tuple[Recording, StepLog]:
         found.panels += [*_optimizer_charts(run), _memory(run), _events(marked), _settings(log)]
         return found, log
     marks = [(each.step or 0, each.event.replace("_", " ")) for each in marked]
-    logs.explain(
-        log, found, marks, "The report's heat map and events show whether it was one rank, or all."
-    )
+    advice = "The report's heat map and events show whether it was one rank, or all."
+    logs.explain(log, found, marks, advice)
     if run.usual:
         tokens, seconds = np.sum([(each.tokens, each.step_time_s) for each in run.usual], 0)
         found.summary["Tokens a second"] = f"{tokens / seconds:,.0f}"
@@ -104,9 +102,7 @@ def _log(run: RunRecords, out: Recording) -> StepLog:
         log.add(each.step, [*values.items(), ("loss", each.loss), ("grad_norm", each.grad_norm)])
     try:
         settings = values_of(load_settings(run.folder.settings_file))
-        log.settings = {
-            name: str(redacted(value)) for name, value in settings.items() if name != "output.dir"
-        }
+        log.settings = {k: str(redacted(x)) for k, x in settings.items() if k != "output.dir"}
         out.summary["Model"] = settings["model.name"].removesuffix("/model").rpartition("/")[2]
     except UserError as error:
         out.warnings.append(str(error))
@@ -114,15 +110,10 @@ def _log(run: RunRecords, out: Recording) -> StepLog:
 
 
 def _add_held_out(run: RunRecords, out: Recording) -> None:
-    losses = {
-        x.step: x.loss for x in run.of("evaluated") if x.step is not None and x.loss is not None
-    }
-    if (
-        losses
-        and out.panels
-        and isinstance(chart := out.panels[0], Lines)
-        and chart.title == "Loss"
-    ):
+    evaluated = run.of("evaluated")
+    losses = {x.step: x.loss for x in evaluated if x.step is not None and x.loss is not None}
+    chart = out.panels[0] if out.panels else None
+    if losses and isinstance(chart, Lines) and chart.title == "Loss":
         series = {**chart.series, "Held out": ([*losses], [*losses.values()])}
         out.panels[0] = dataclasses.replace(chart, series=series)
 
@@ -147,13 +138,10 @@ def _schedule(run: RunRecords, phases: PhaseTimes) -> Gantt:
         np.median(phases.seconds[name], 0).reshape(ranks, -1).max(1) / (chunks * plan.micro_batches)
         for name in ("forward", "backward")
     )
-    stages = [
-        StageTimes(there, back / 2, back / 2) for there, back in zip(forward, backward, strict=True)
-    ]
+    passes = zip(forward, backward, strict=True)
+    stages = [StageTimes(there, back / 2, back / 2) for there, back in passes] * chunks
     is_split = plan.schedule == "zero_bubble"
-    return draw_schedule(
-        ranks, plan.micro_batches, stages * chunks, is_split, "the measured passes"
-    )
+    return draw_schedule(ranks, plan.micro_batches, stages, is_split, "the measured passes")
 
 
 def _memory(run: RunRecords) -> Lines:

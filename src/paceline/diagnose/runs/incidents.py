@@ -78,12 +78,8 @@ def _state(run: RunRecords, out: Recording) -> None:
             1,
         )
     elif state == "Failed":
-        out.add_finding(
-            "The run failed",
-            _fault(last[0]),
-            "events.jsonl has the stack. Once that is mended, the same command resumes it.",
-            1,
-        )
+        advice = "events.jsonl has the stack. Once that is mended, the same command resumes it."
+        out.add_finding("The run failed", _fault(last[0]), advice, 1)
     out.facts["state"], out.summary = state.lower(), {"State": state} | out.summary
 
 

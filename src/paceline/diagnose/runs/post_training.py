@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from paceline.diagnose.findings import Recording
-from paceline.diagnose.panels import Bars, Lines, Table
+from paceline.diagnose.findings import Bars, Lines, Recording, Table
 from paceline.diagnose.runs.records import RunRecords
 
 Curve = tuple[list[int], list[float]]
@@ -85,9 +84,8 @@ def explain_rewards(run: RunRecords, curves: Mapping[str, Curve], out: Recording
     if failed := total("failed_samples"):
         causes = "; ".join(each.cause or "" for each in run.of("reward_failed"))
         advice = "events.jsonl has the tracebacks. Give None where a reward does not apply."
-        out.add_finding(
-            f"{failed:,.0f} samples could not be scored", causes, advice, failed / samples
-        )
+        title = f"{failed:,.0f} samples could not be scored"
+        out.add_finding(title, causes, advice, failed / samples)
     if (flat := total("flat_share") / steps) > 0.5:
         out.add_finding(
             f"{flat:.0%} of the groups had no signal",

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.diagnose.arrays import Floats, Ints, group_indices, lower_median
-from paceline.diagnose.findings import Recording
-from paceline.diagnose.panels import Gantt, HeatMap, Span
+from paceline.diagnose.findings import Gantt, HeatMap, Recording, Span
 from paceline.diagnose.timelines.simulation import (
     BACKWARD,
     FORWARD,
@@ -81,15 +80,13 @@ def explain(ops: Operations, out: Recording) -> None:
 
 def _factors(times: Floats) -> tuple[Floats, Floats, Floats]:
     """Return each chunk's usual time, each worker's slowdown per step, and each pass's pause."""
-    usual = lower_median(
-        np.median(times.mean(_MICRO_BATCH, keepdims=True), _STEP, keepdims=True), _REPLICA
-    )
+    in_each_step = times.mean(_MICRO_BATCH, keepdims=True)
+    usual = lower_median(np.median(in_each_step, _STEP, keepdims=True), _REPLICA)
     middle = np.median(times, (_STEP, _MICRO_BATCH), keepdims=True)
     lasting = middle / lower_median(middle, _REPLICA)
     # Uneven micro-batches alone set replicas apart by some standard errors.
-    spread = np.median(np.abs(times / middle - 1)) / np.sqrt(
-        times.shape[_STEP] * times.shape[_MICRO_BATCH]
-    )
+    samples = times.shape[_STEP] * times.shape[_MICRO_BATCH]
+    spread = np.median(np.abs(times / middle - 1)) / np.sqrt(samples)
     lasting = np.where(lasting > 1 + _BEYOND_CHANCE * spread, lasting, 1)
     # A long document slows a micro-batch at all stages. A pause slows only forward passes.
     relative = (times / (usual * lasting)).min(_PASS, keepdims=True)
@@ -132,9 +129,8 @@ def _heat(ops: Operations, rows: Ints, times: Floats) -> HeatMap:
     busy = np.zeros((len(ranks), len(steps)))
     np.add.at(busy, (indices.ravel(), steps.searchsorted(ops.step[rows]).ravel()), times.ravel())
     note = "Its time in passes, against that of the median rank and step."
-    return heat_map(
-        steps.tolist(), [f"Rank {x}" for x in ranks], busy / (np.median(busy) or 1), note
-    )
+    names = [f"Rank {rank}" for rank in ranks]
+    return heat_map(steps.tolist(), names, busy / (np.median(busy) or 1), note)
 
 
 def _schedule(ops: Operations, rows: Ints) -> Gantt:

@@ -95,8 +95,7 @@ def explain(phases: PhaseTimes, layout: Layout, micro_batches: int, out: Recordi
     level = np.where(has_work, paces / np.median(usual, _STEP, keepdims=True).clip(1e-30), 1)
     delays = (stalls + pauses) / np.maximum(healthy, 1e-9) * has_work
     ratios = (level + delays).reshape(shape[0], -1).T
-    out.panels.append(
-        heat_map(phases.steps.tolist(), [f"Rank {n}" for n in range(layout.devices)], ratios, note)
-    )
+    names = [f"Rank {rank}" for rank in range(layout.devices)]
+    out.panels.append(heat_map(phases.steps.tolist(), names, ratios, note))
     even = np.broadcast_to(healthy.mean((_STAGE, _PEER), keepdims=True), shape)
     report_causes(step_s, min(changed(even, np.zeros(shape)), step_s), suspects, out)

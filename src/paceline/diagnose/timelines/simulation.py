@@ -172,9 +172,8 @@ class Simulation:
         others = np.flatnonzero(is_other & ~ops.of(_GATHER))
         self._follow(self._ended_before(is_pass, others), others)
         forwards = np.flatnonzero(ops.of(FORWARD))
-        firsts = forwards[
-            np.unique(group_ids(self._workers[forwards], ops.chunk[forwards]), return_index=True)[1]
-        ]
+        groups = group_ids(self._workers[forwards], ops.chunk[forwards])
+        firsts = forwards[np.unique(groups, return_index=True)[1]]
         self._follow(self._ended_before(ops.of(_GATHER), firsts), firsts)
 
     def _link_stages(self, kind: str, onward: int) -> None:

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.findings import MIN_SHARE, Recording
-from paceline.diagnose.panels import HeatMap, Table
+from paceline.diagnose.findings import MIN_SHARE, HeatMap, Recording, Table
 from paceline.spec.units import duration
 
 Cause = Literal["worker", "stage", "sequence_lengths", "gc", "network", "noise"]
@@ -57,9 +56,7 @@ def report_causes(
     gains = {cause: 1 - each.step_s / step_s for cause, each in suspects.items()}
     gains = dict(sorted(gains.items(), key=lambda item: -item[1]))
     least = max(MIN_SHARE, _MIN_EXPLAINED * (1 - even_s / step_s))
-    known = [
-        each for each, gain in gains.items() if gain >= least and each not in ("network", "noise")
-    ]
+    known = [x for x, gain in gains.items() if gain >= least and x not in ("network", "noise")]
     out.facts |= {"slowdown": round(step_s / even_s, 4), "cause": next(iter(known), None)}
     out.facts["gains"] = {cause: round(gain, 4) for cause, gain in gains.items()}
     out.summary["Against an even run"] = f"{step_s / even_s:.2f}x"
@@ -73,12 +70,10 @@ def report_causes(
                 f" If {condition}, a step would take {duration(seconds)}, not {duration(step_s)}."
             )
             out.add_finding(title, evidence, advice or usual_advice, gain)
-    rows.append(
-        {"If": "all were even", "Step": duration(even_s), "Change": f"{even_s / step_s - 1:+z.1%}"}
-    )
-    out.panels.append(
-        Table("What unevenness costs", rows, "A simulation, from the measured times.")
-    )
+    change = f"{even_s / step_s - 1:+z.1%}"
+    rows.append({"If": "all were even", "Step": duration(even_s), "Change": change})
+    note = "A simulation, from the measured times."
+    out.panels.append(Table("What unevenness costs", rows, note))
 
 
 def heat_map(steps: Sequence[int], workers: Sequence[str], ratios: Floats, note: str) -> HeatMap:

@@ -121,10 +121,8 @@ def _communication(job: TracedJob, gains: dict[Change, float], out: Recording) -
     size = f", of {scaled(top.mean_bytes, 'B')} each" if top.mean_bytes else ""
     rate = f" at a bus bandwidth of {top.bus_gb_per_s:.3g} GB/s" if top.bus_gb_per_s else ""
     advice = "Overlap it with computing, through prefetching or async_op, or send 16-bit values."
-    if (
-        top.kind not in ("send", "recv", "send_recv")
-        and 0 < (top.mean_bytes or 0) < _SMALL_MESSAGE_BYTES
-    ):
+    is_small = 0 < (top.mean_bytes or 0) < _SMALL_MESSAGE_BYTES
+    if is_small and top.kind not in ("send", "recv", "send_recv"):
         advice = "These messages are too small to fill a link: gather them into larger buckets."
     if not any((each.numbers >= 0).any() for each in job.collectives):
         advice += " This may be waiting for a slow peer: give the traces of all ranks to tell."
@@ -178,9 +176,8 @@ def _host(job: TracedJob, gains: dict[Change, float], out: Recording) -> None:
     """Report slow hosts. On other ranks, one late host shows as communication, not idle time."""
     if (gain := gains[Change("host", 2)]) > max(job.mean("idle_us") / job.span_us, MIN_SHARE):
         path = job.replay.critical_shares().items()
-        shares = sum_by_key(
-            (job.ranks[tag.rank_index], x) for tag, x in path if tag.part == Activity.HOST
-        )
+        on_host = ((job.ranks[tag.rank_index], x) for tag, x in path if tag.part == Activity.HOST)
+        shares = sum_by_key(on_host)
         most = "".join(
             f" Rank {n}'s is {shares[n]:.0%} of the critical path." for n in [*shares][:1]
         )
@@ -241,6 +238,5 @@ def _top_operation(job: TracedJob, gains: dict[Change, float], out: Recording) -
 
 def _critical_operations(job: TracedJob) -> dict[str, float]:
     path = job.replay.critical_shares().items()
-    return sum_by_key(
-        (tag.name, share) for tag, share in path if tag.part in (Activity.COMPUTE, Activity.COPY)
-    )
+    on_device = (Activity.COMPUTE, Activity.COPY)
+    return sum_by_key((tag.name, share) for tag, share in path if tag.part in on_device)

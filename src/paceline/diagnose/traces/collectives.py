@@ -86,9 +86,8 @@ def _describe(work: RankEvents) -> Collectives:
     groups = {lane: each for lane, each in zip(lanes, details, strict=True) if each.group}
     names = {each: collective_kind(trace.names[each]) for each in np.unique(trace.name[events])}
     kinds, sizes, group_sizes, keys = [], [], [], defaultdict(list)
-    for row, (name, lane, detail) in enumerate(
-        zip(trace.name[events], lanes, details, strict=True)
-    ):
+    columns = zip(trace.name[events], lanes, details, strict=True)
+    for row, (name, lane, detail) in enumerate(columns):
         known, kind = detail if detail.group else groups.get(lane, EventArgs()), names[name]
         is_sized = not (work.is_on_gpu or kind == "all_to_all")
         shared_kind = _MESSAGE if kind in ("send", "recv") else kind
@@ -128,9 +127,8 @@ def _align(ranks: list[Collectives]) -> list[float]:
         own = {key: np.sort(ranks[index].ends[rows]) for key, rows in ranks[index].keys.items()}
         if not ranks[index].work.is_on_gpu:  # gloo's send and receive end at different times
             own = {key: ends for key, ends in own.items() if key.kind != _MESSAGE}
-        offsets[index] = offset = _offset(
-            [(set_ends[k], x) for k, x in own.items() if k in set_ends]
-        )
+        common = [(set_ends[k], x) for k, x in own.items() if k in set_ends]
+        offsets[index] = offset = _offset(common)
         ranks[index].shift(offset)
         set_ends = {key: ends + offset for key, ends in own.items()} | set_ends
     return offsets

@@ -149,9 +149,8 @@ class _Rank:
         An event may have waited if it is a collective, follows a StreamWaitEvent, or began late.
         """
         trace, order = self._work.trace, self._launched.argsort(kind="stable")
-        ready: Floats = np.maximum(
-            self._free, np.where(self._calls >= 0, trace.end[self._calls], -np.inf)
-        )
+        called = np.where(self._calls >= 0, trace.end[self._calls], -np.inf)
+        ready: Floats = np.maximum(self._free, called)
         may_wait = self._is_comm | (self._start - ready > _NEXT_US)
         requests = trace.start[trace.named("StreamWaitEvent$", Kind.CALL)]
         asked = self._launched[order].searchsorted(requests)

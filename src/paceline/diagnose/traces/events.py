@@ -77,9 +77,7 @@ def detail_of(given: RawArgs) -> EventArgs:
 def collective_kind(name: str) -> str:
     """Normalize the name of an NCCL kernel, a gloo operation or a PyTorch call."""
     letters = re.sub(r"[^a-z]", "", name.lower())
-    return next(
-        (kind for kind in _COLLECTIVE_KINDS if kind.replace("_", "") in letters), "collective"
-    )
+    return next((x for x in _COLLECTIVE_KINDS if x.replace("_", "") in letters), "collective")
 
 
 @lru_cache(maxsize=4096)

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.diagnose.arrays import Intervals, sum_by_key
-from paceline.diagnose.findings import Recording, compare_steps, truncate
-from paceline.diagnose.panels import Bars, Gantt, Span, Table
+from paceline.diagnose.findings import Bars, Gantt, Recording, Span, Table, compare_steps, truncate
 from paceline.diagnose.traces.causes import default_changes, find_causes
 from paceline.diagnose.traces.collectives import MIN_WAIT_US
 from paceline.diagnose.traces.job import TracedJob
@@ -85,11 +84,8 @@ def _warnings(job: TracedJob, name: str) -> list[str]:
             "with no other rank's. Waiting in them counts as transfer."
         )
     streams = {len({*work.trace.lane[work.comm].tolist()}) for work in job.works}
-    if (
-        len(job.works) > 2
-        and max(streams) > 1
-        and not any(key.group for key in job.collectives[0].keys)
-    ):
+    is_ambiguous = len(job.works) > 2 and max(streams) > 1
+    if is_ambiguous and not any(key.group for key in job.collectives[0].keys):
         lines.append(f"{name} does not name its process groups, so ranks may be paired wrongly.")
     replay = job.replay
     if (error := abs(replay.replayed_us / max(replay.measured_us, 1e-3) - 1)) > _MAX_ERROR:
@@ -129,9 +125,8 @@ def _activity(job: TracedJob, shown: list[int]) -> Gantt:
             starts, ends = (busy.starts / 1e3).tolist(), ((busy.ends - blur) / 1e3).tolist()
             times = zip(starts, ends, strict=True)
             spans += [Span(f"Rank {work.trace.rank}", *each, kind) for each in times]
-    note = (
-        f"On one clock. Gaps under {duration(blur / 1e6)} are closed; --perfetto has every event."
-    )
+    gap = duration(blur / 1e6)
+    note = f"On one clock. Gaps under {gap} are closed; --perfetto has every event."
     return Gantt("Timeline", spans, note)
 
 
@@ -183,9 +178,8 @@ def _collectives(job: TracedJob) -> Table:
         }
         for each in job.traffic[:_TOP]
     ]
-    return Table(
-        "Collectives", rows, "On a mean rank. A transfer starts when its last rank has arrived."
-    )
+    note = "On a mean rank. A transfer starts when its last rank has arrived."
+    return Table("Collectives", rows, note)
 
 
 def _operations(job: TracedJob) -> Table:
@@ -205,9 +199,7 @@ def compare(jobs: tuple[TracedJob, TracedJob], names: tuple[str, str]) -> Record
     """Compare the step time and its parts. All figures are per step."""
     found = Recording("comparison", "The second trace against the first")
     before, after = (max(job.replay.measured_us, 1e-3) for job in jobs)
-    parts = {
-        part: [job.mean(key) / job.steps_in_span for job in jobs] for part, key in _PARTS.items()
-    }
+    parts = {part: [x.mean(key) / x.steps_in_span for x in jobs] for part, key in _PARTS.items()}
     times = [defaultdict(float, _by_operation(job)) for job in jobs]
     changes = {name: times[1][name] - times[0][name] for name in times[0] | times[1]}
     top = sorted(changes, key=lambda name: -abs(changes[name]))[:_TOP]
@@ -216,9 +208,7 @@ def compare(jobs: tuple[TracedJob, TracedJob], names: tuple[str, str]) -> Record
         "parts_us": parts,
         "kernels": [{"name": name, "time_us": [each[name] for each in times]} for name in top],
     }
-    moved = ", ".join(
-        f"{part} {_signed(second - first)}" for part, (first, second) in parts.items()
-    )
+    moved = ", ".join(f"{part} {_signed(new - old)}" for part, (old, new) in parts.items())
     most = "".join(
         f" The largest change is in {truncate(x)}: {_signed(changes[x])}." for x in top[:1]
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paceline.diagnose.arrays import sum_by_key
-from paceline.diagnose.panels import Span
+from paceline.diagnose.findings import Span
 from paceline.diagnose.traces.collectives import match, traffic, waiting_caused
 from paceline.diagnose.traces.events import Kind, Trace
 from paceline.diagnose.traces.replay import Replay
@@ -20,9 +20,8 @@ def group_by_job(works: Sequence[RankEvents]) -> list[list[RankEvents]]:
     _number_ranks([work.trace for work in works if not (work.trace.world_size or work.trace.rank)])
     for work in sorted(works, key=lambda each: each.trace.origin_us):
         trace = work.trace
-        fitting = (
-            x for x in jobs if trace.rank not in x and _belong(next(iter(x.values())).trace, trace)
-        )
+        free = (each for each in jobs if trace.rank not in each)
+        fitting = (each for each in free if _belong(next(iter(each.values())).trace, trace))
         if (job := next(fitting, None)) is None:
             jobs.append(job := {})
         job[trace.rank] = work
@@ -34,11 +33,8 @@ def group_by_job(works: Sequence[RankEvents]) -> list[list[RankEvents]]:
 def _number_ranks(traces: Sequence[Trace]) -> None:
     """Give simultaneous traces that record no rank the numbers that their file names end in."""
     starts, numbers = [each.origin_us for each in traces], {each.number for each in traces}
-    if (
-        len(traces) > 1
-        and len(numbers - {None}) == len(traces)
-        and max(starts) - min(starts) < min(each.end.max() for each in traces)
-    ):
+    are_numbered = len(traces) > 1 and len(numbers - {None}) == len(traces)
+    if are_numbered and max(starts) - min(starts) < min(each.end.max() for each in traces):
         for each in traces:
             each.rank = each.number or 0
 

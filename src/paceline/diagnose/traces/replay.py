@@ -10,8 +10,7 @@ from statistics import median_low
 import numpy as np
 
 from paceline.diagnose.arrays import Floats
-from paceline.diagnose.findings import truncate
-from paceline.diagnose.panels import Span
+from paceline.diagnose.findings import Span, truncate
 from paceline.diagnose.traces.collectives import Collectives
 from paceline.diagnose.traces.dependencies import Activity, Tag, build
 from paceline.spec.errors import UserError
@@ -48,9 +47,8 @@ class Change:
         if self.ranks:
             return f"{named('rank', self.ranks)} were healthy"
         thing = truncate(self.what[3:], 60) if self.what.startswith("op:") else f"the {self.what}"
-        return thing + (
-            " took no time" if self.speed == math.inf else f" were {self.speed:g}x as fast"
-        )
+        how = "took no time" if self.speed == math.inf else f"were {self.speed:g}x as fast"
+        return f"{thing} {how}"
 
 
 class Replay:
@@ -86,9 +84,8 @@ class Replay:
             tag, end_us = self._tags[graph.tags[edge]], graph.measured[graph.targets[edge]]
             if tag.part != Activity.LATENCY and (length_us := graph.delays[edge]):
                 part, rank = tag.part.name.lower(), self._ranks[tag.rank_index]
-                yield Span(
-                    f"Rank {rank}", (end_us - length_us) / 1e3, end_us / 1e3, part, tag.name or part
-                )
+                start_ms, end_ms = (end_us - length_us) / 1e3, end_us / 1e3
+                yield Span(f"Rank {rank}", start_ms, end_ms, part, tag.name or part)
 
     def _step_us(self, times: Floats) -> float:
         return float((np.diff(times[self._bounds])[:, 0] / self._steps).mean())

@@ -46,9 +46,8 @@ class RankEvents:
             return
         self.comm = np.flatnonzero(trace.named(r"^gloo:", Kind.HOST))
         helpers = trace.lane[trace.named(r"^gloo:(?!send|recv)", Kind.HOST)]
-        operators = np.flatnonzero(
-            trace.named(_OPERATOR, Kind.HOST) & ~np.isin(trace.lane, helpers)
-        )
+        is_helper = np.isin(trace.lane, helpers)
+        operators = np.flatnonzero(trace.named(_OPERATOR, Kind.HOST) & ~is_helper)
         reach = np.maximum.accumulate(np.append(-np.inf, trace.end[operators]))[:-1]
         self.compute = operators[trace.start[operators] >= reach]
         self._trim_messages()

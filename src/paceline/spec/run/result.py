@@ -1,4 +1,4 @@
-"""The totals of a run, from its records."""
+"""The totals of a run, from its records, and what a dry run shows."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -107,3 +107,42 @@ def job_time_s(events: Sequence[Mapping[str, Any]]) -> float:
         return 0.0
     idle = sum(start["idle_s"] for start in starts[1:])
     return float(events[-1]["time"] - starts[0]["time"] - idle)
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    is_target: bool
+
+
+@dataclass(frozen=True)
+class RewardCheck:
+    """How a reward scores the data's own answers."""
+
+    name: str
+    scored: int
+    not_applicable: int
+    failed: int
+    mean: float | None
+    least: float | None
+    least_answer: str | None
+    first_failure: str | None
+
+
+@dataclass(frozen=True)
+class Preview:
+    rows: int
+    examples: int
+    held_out_examples: int
+    tokens: int
+    targets: int
+    steps: int
+    seq_len: int
+    empty_rows: int
+    too_long_rows: int
+    """Left out for their length."""
+    cut_rows: int
+    notices: list[str]
+    samples: list[list[Passage]]
+    """A few examples, each as its text with and without targets in turn."""
+    rewards: list[RewardCheck] = field(default_factory=list)

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from paceline.health.change_points import Floats
+from paceline.health.detector import Floats
 from paceline.health.phases import Phases
 from paceline.spec.errors import UserError
 

@@ -1,22 +1,26 @@
-"""Send what a run measures to the run folder, the terminal and any trackers."""
+"""Send what a run measures to the run folder, the terminal, TensorBoard and Weights & Biases."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from paceline.health.change_points import Floats
+from paceline.health.detector import Floats
 from paceline.health.phases import Phases
 from paceline.model.tuning import Tuning
 from paceline.planner.cost.recomputation import Level
 from paceline.runtime.backend import backend_of
+from paceline.spec.credentials import redacted
+from paceline.spec.errors import RunError
+from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.result import headline
 from paceline.spec.settings.run_file import PLANNED, values_of
 from paceline.spec.settings.sections import RunSettings
 from paceline.spec.units import counted
 from paceline.train.callbacks.progress import ProgressDisplay
-from paceline.train.callbacks.trackers import open_trackers
 from paceline.train.trainer import Callback, Control, Trainer
+
+Tracker = Callable[[int, Mapping[str, float]], None]
 
 _RECOMPUTED: dict[Level, str] = {
     "block": "everything",
@@ -145,3 +149,48 @@ def _savings(trainer: Trainer, levels: Counter[Level]) -> str:
         f"recomputing {' and '.join(recomputed)} of {levels.total()} blocks": recomputed,
     }
     return "".join(f", {remark}" for remark, holds in remarks.items() if holds)
+
+
+def open_trackers(
+    settings: RunSettings, folder: RunFolder, steps_done: int, cleanup: ExitStack
+) -> list[Tracker]:
+    trackers = []
+    if settings.output.tensorboard:
+        trackers.append(_tensorboard(folder, steps_done, cleanup))
+    if settings.output.wandb_project:
+        trackers.append(_wandb(settings, folder, cleanup))
+    return trackers
+
+
+def _tensorboard(folder: RunFolder, steps_done: int, cleanup: ExitStack) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
+
+    path = folder.path / "tensorboard"
+    first_lost = steps_done + 1 if path.exists() else None
+    writer = cleanup.enter_context(SummaryWriter(str(path), purge_step=first_lost, flush_secs=10))
+
+    def track(step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return track
+
+
+def _wandb(settings: RunSettings, folder: RunFolder, cleanup: ExitStack) -> Tracker:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=settings.output.wandb_project,
+            name=folder.path.name,
+            id=f"paceline-{round(folder.events()[0]['time'] * 1e6):x}",  # the same in each job
+            resume="allow",
+            dir=folder.path,
+            config=redacted(settings.model_dump()),
+        )
+    except wandb.errors.Error as error:
+        raise RunError(f"Weights & Biases did not start: {error}") from None
+    cleanup.enter_context(run)
+    # Its own step only grows, so it would ignore the steps that are taken again after a fault.
+    run.define_metric("*", step_metric="step")
+    return lambda step, values: run.log({**values, "step": step})

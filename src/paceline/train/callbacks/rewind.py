@@ -61,9 +61,8 @@ class SpikeWatch:
     def __init__(self, settings: RunSettings, folder: RunFolder, step: int) -> None:
         self._settings = settings
         self._left = settings.recovery.rewinds - len(folder.events("rewound"))
-        self._mixture_changes = {
-            x for each in settings.data.mixture.values() for x in each.weight_from
-        }
+        sources = settings.data.mixture.values()
+        self._mixture_changes = {x for each in sources for x in each.weight_from}
         self._losses = deque[tuple[int, float]](maxlen=_REMEMBERED)
         self.since: int | None = None
         """The first step of the current spike, if there is one."""

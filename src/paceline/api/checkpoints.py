@@ -1,12 +1,17 @@
-"""Turn a checkpoint into a model."""
+"""Turn a checkpoint into a model, or start a new run from it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from paceline.spec.errors import UserError
 from paceline.spec.run.folder import require_empty
-from paceline.spec.settings.sections import Precision
+from paceline.spec.settings.run_file import FIELDS, PLANNED, override, with_overrides
+from paceline.spec.settings.sections import Precision, RunSettings
+
+_THE_PARENTS_OWN = ("output.dir", "output.profile", "output.prometheus", "checkpoint.dir")
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,24 @@ def export(
         return ExportResult(checkpoint.name, checkpoint.step, folder)
 
     return with_checkpoint(os.fspath(source), step, write)
+
+
+def fork_settings(
+    run: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    step: int | str | None = None,
+) -> RunSettings:
+    """The settings of a new run that continues this one from a step, the "best", or the last.
+
+    `overrides` must give `output.dir`, and may change whatever leaves the tensors' shapes alone.
+    """
+    from paceline.checkpoint.finding import find_checkpoint
+    from paceline.checkpoint.run_state import RunState
+
+    checkpoint = find_checkpoint(os.fspath(run), step)
+    if (state := RunState.of(checkpoint)) is None:
+        raise UserError(f"{checkpoint.name} is not of a Paceline run, so it cannot be forked.")
+    freed = {name: FIELDS[name].default for name in (*_THE_PARENTS_OWN, *PLANNED)}
+    settings = override(state.settings, freed | {"checkpoint.fork_from": checkpoint.name})
+    return with_overrides(settings, overrides or {})
