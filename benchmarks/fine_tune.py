@@ -2,7 +2,7 @@
 
 Every contender trains for two epochs, and the second is timed. Usage:
 
-    python -m benchmarks.fine_tune [--lora-rank 16] [--trl packed ...] [--data CHATS.jsonl]
+    python -m benchmarks.fine_tune [--lora-rank 16] [--trl packed ...] [--model M] [--data FILE]
 """
 
 import argparse
@@ -35,7 +35,7 @@ class Timing:
     flops_per_s: float = 0.0
 
 
-def run_paceline(data: Path, lora_rank: int) -> Timing:
+def run_paceline(model: str, data: Path, lora_rank: int) -> Timing:
     from paceline import api
     from paceline.data.loading.batches import Batcher
     from paceline.data.loading.loader import load_data
@@ -45,7 +45,7 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
     from paceline.spec.run.folder import RunFolder
 
     with tempfile.TemporaryDirectory() as out:
-        values = {"model.name": MODEL, "data.train": str(data), "output.dir": out}
+        values = {"model.name": model, "data.train": str(data), "output.dir": out}
         values |= {
             "training.epochs": "2",
             "training.precision": "fp32",
@@ -55,7 +55,7 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
         api.train(settings)
         steps = RunFolder(Path(out)).metrics()
     memory, timed = peak_rss_gib(), steps[len(steps) // 2 :]
-    source = locate_model(MODEL, weights=False)
+    source = locate_model(model, weights=False)
     examples = load_data(settings, source)
     batcher = Batcher(FlopCounter(source.spec, settings.lora), 512, Layout(), 0)
     flops = sum(batcher(examples.step(step["step"])).flops for step in timed)
@@ -63,7 +63,7 @@ def run_paceline(data: Path, lora_rank: int) -> Timing:
     return Timing(sum(step["tokens"] for step in timed) / seconds, memory, flops / seconds)
 
 
-def run_trl(data: Path, lora_rank: int, options: dict[str, Any]) -> Timing:
+def run_trl(model: str, data: Path, lora_rank: int, options: dict[str, Any]) -> Timing:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -92,7 +92,7 @@ def run_trl(data: Path, lora_rank: int, options: dict[str, Any]) -> Timing:
             **options,
         )
         trainer = SFTTrainer(
-            MODEL, config, train_dataset=rows, peft_config=lora, callbacks=[Clock()]
+            model, config, train_dataset=rows, peft_config=lora, callbacks=[Clock()]
         )
         trainer.train()
     tokens = sum(len(ids) for ids in trainer.train_dataset["input_ids"])
@@ -117,11 +117,12 @@ def matmul_rates() -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data", type=Path, default=SHARED / "data/text/chat_benchmark.jsonl")
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     arguments = parser.parse_args()
-    job = (arguments.data, arguments.lora_rank)
+    job = (arguments.model, arguments.data, arguments.lora_rank)
 
     before = isolated(matmul_rates)
     ours = isolated(run_paceline, *job)

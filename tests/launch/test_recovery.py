@@ -43,7 +43,6 @@ def test_the_rank_that_hangs_is_named_and_not_those_that_wait_for_it(commands, a
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_an_error_that_repeats_ends_all_ranks_and_is_shown_once(commands):
     job = commands.start("--layout=pp=2,tp=2", fault="if (step, rank) == (2, 1): 1 / 0")
     assert job.wait(120) == 1 and "came 2 times in a row" in job.shown()
@@ -53,7 +52,6 @@ def test_an_error_that_repeats_ends_all_ranks_and_is_shown_once(commands):
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(commands):
     fault = (
         "if step > 3 and rank and max(len(each.tokens) for each in batch.micro_batches) > 80: "
@@ -67,7 +65,6 @@ def test_out_of_memory_on_one_rank_restarts_all_with_smaller_micro_batches(comma
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 @pytest.mark.parametrize(
     ("victim", "how", "status", "words"),
     [

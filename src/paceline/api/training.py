@@ -21,10 +21,10 @@ from paceline.spec.errors import TryAgain, UserError, require_extra
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.lock import claim
 from paceline.spec.run.result import Preview, TrainResult, result_of
-from paceline.spec.settings.sections import RunSettings
+from paceline.spec.settings.sections import OBJECTIVES, RunSettings
 
 if TYPE_CHECKING:
-    from paceline.run.resume import RunRequest, Start
+    from paceline.run.resume import Start
     from paceline.runtime.heartbeat import WorkerStatus
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,6 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
 def run_training(settings: RunSettings, accept_changes: bool) -> TrainResult:
     began = time.time()
 
-    from paceline.run.resume import RunRequest
     from paceline.runtime.backend import gpu_count
     from paceline.runtime.world import launched_size
 
@@ -85,7 +84,7 @@ def run_training(settings: RunSettings, accept_changes: bool) -> TrainResult:
         ray_cluster.configure(settings.parallel.ray_address)
     elif not launched_size():
         settings = join_slurm_step(settings)
-    request, parallel = RunRequest(settings, accept_changes), settings.parallel
+    here, parallel = partial(_train_here, settings, accept_changes, began), settings.parallel
     if launched_size() and parallel.nodes:
         raise UserError("--nodes makes Paceline the launcher, so it cannot run under torchrun too.")
     workers = workers_here(settings, (gpu_count() or 1) if parallel.nodes else _named(settings))
@@ -93,26 +92,28 @@ def run_training(settings: RunSettings, accept_changes: bool) -> TrainResult:
         from paceline.launch.on_ray import run_on_ray
 
         check(settings)  # before Ray is started
-        return run_on_ray(partial(_train_here, request, began), workers, settings, request.folder)
+        return run_on_ray(here, workers, settings, RunFolder.at(settings.output.dir))
     if (launched_size() or 1) == 1 and (workers > 1 or parallel.nodes):
-        return _launch(request, workers, began)
-    return _train_here(request, began)
+        return _launch(settings, accept_changes, began, workers)
+    return here()
 
 
-def _launch(request: "RunRequest", workers: int, began: float) -> TrainResult:
+def _launch(settings: RunSettings, accept_changes: bool, began: float, workers: int) -> TrainResult:
     from paceline.launch.launcher import Launcher
-    from paceline.run.resume import resolve_start
-    from paceline.run.worker import work
     from paceline.runtime.backend import local_device
     from paceline.runtime.world import World
-    from paceline.train.algorithm import find_algorithm
 
-    folder, settings = request.folder, request.settings
+    folder = RunFolder.at(settings.output.dir)
     # Nodes are of one job if they were given the same command.
     same = settings.model_dump_json(exclude={"output": {"dir"}})
     job = same if settings.parallel.rendezvous else uuid.uuid4().hex
-    modules = [work.__module__, find_algorithm(settings.training.objective).__module__]
+    algorithm = OBJECTIVES[settings.training.objective].algorithm.partition(".")[0]
+    modules = ["paceline.run.worker", f"paceline.algorithms.{algorithm}"]
     with claim(folder, job) as is_first, closing(Launcher(modules, workers, settings)) as launcher:
+        from paceline.run.resume import RunRequest, resolve_start  # while the workers import too
+        from paceline.run.worker import work
+
+        request = RunRequest(settings, accept_changes)
         alone = World(local_device(), node_size=workers)
         start = resolve_start(request, alone, workers * settings.parallel.node_range[1])
         if _begin(start, began, is_first):
@@ -121,14 +122,15 @@ def _launch(request: "RunRequest", workers: int, began: float) -> TrainResult:
     return result_of(folder)
 
 
-def _train_here(request: "RunRequest", began: float) -> TrainResult:
+def _train_here(settings: RunSettings, accept_changes: bool, began: float) -> TrainResult:
     from paceline.launch.supervisor import Fault, Supervisor
-    from paceline.run.resume import resolve_start
+    from paceline.run.resume import RunRequest, resolve_start
     from paceline.run.worker import train
     from paceline.runtime.heartbeat import Heartbeat
     from paceline.runtime.joining import join_world
 
-    folder, asked = request.folder, request.settings.parallel.devices
+    request = RunRequest(settings, accept_changes)
+    folder, asked = request.folder, settings.parallel.devices
 
     def attempt() -> Fault | None:
         if not starts:
@@ -143,7 +145,7 @@ def _train_here(request: "RunRequest", began: float) -> TrainResult:
         return None
 
     with ExitStack() as held:
-        world = held.enter_context(join_world(request.settings.rl.placement == "apart"))
+        world = held.enter_context(join_world(settings.rl.placement == "apart"))
         if world.size > 1 and asked not in (None, world.size, world.node_size):
             raise UserError(f"--devices is {asked}, but the launcher started {world.size} workers.")
         world.agree_on_first(lambda: held.enter_context(claim(folder, uuid.uuid4().hex)))

@@ -34,7 +34,9 @@ class FlashAttention(AttentionKernels):
         """If a document has more keys than queries, the causal mask aligns to the bottom right."""
         if self._version == 2:
             sizes = (*packed.cu_seqlens, *packed.max_seqlen)
-            return compat.varlen_attention(q, k, v, *sizes, window=window)
+            from paceline.runtime import varlen
+
+            return varlen.attention(q, k, v, *sizes, window=window)
         return self._from_package(q, k, v, packed, window)
 
     @compat.disable_compile

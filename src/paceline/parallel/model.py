@@ -26,7 +26,6 @@ from paceline.parallel.graphs import CapturedPasses
 from paceline.parallel.inputs import Inputs, prepare_inputs
 from paceline.parallel.loss import LogProbs, Loss, LossHead
 from paceline.parallel.mesh import Mesh
-from paceline.parallel.pipeline import Pipeline
 from paceline.parallel.sharding import Sharding, is_first_replica, local_rows
 from paceline.parallel.state import LocalState
 from paceline.parallel.tensor import TensorParallel
@@ -87,7 +86,11 @@ class ParallelModel:
             self._build(stages[number], number == len(stages) - 1, tuning)
             for number in range(mesh.pp_rank, len(stages), layout.pp)
         ]
-        self._pipeline = Pipeline(self.stages, args, mesh, settings) if layout.pp > 1 else None
+        self._pipeline = None
+        if layout.pp > 1:
+            from paceline.parallel.pipeline import Pipeline  # PyTorch's imports the compiler
+
+            self._pipeline = Pipeline(self.stages, args, mesh, settings)
         tied = (each.tied_weight() for each in self.stages)
         self._tied_table = next((each for each in tied if each is not None), None)
         is_captured = tuning.cuda_graphs and not args.is_frozen

@@ -117,7 +117,7 @@ def _scaling(report: PlanReport) -> list[Panel]:
 
 
 def _roofline(model: CostModel, best: Strategy) -> Lines:
-    points, device = _operator_points(model, pipeline_of(model, best).cut), model.cluster.device
+    points, device = _operator_points(model, pipeline_of(model, best).work), model.cluster.device
     if model.workload.precision == "fp8":
         peak = device.fp8_tflops or 0
     else:
@@ -136,11 +136,11 @@ def _roofline(model: CostModel, best: Strategy) -> Lines:
     )
 
 
-def _operator_points(model: CostModel, cut: RankWork) -> dict[str, tuple[float, float]]:
+def _operator_points(model: CostModel, work: RankWork) -> dict[str, tuple[float, float]]:
     """Return each operator's arithmetic intensity (FLOPs/byte) and TFLOP/s, over all layers."""
     flops, moved, seconds = (defaultdict[str, float](float) for _ in range(3))
     for layer, count in all_layers(model.workload):
-        for operator in operators(model.workload, layer, cut):
+        for operator in operators(model.workload, layer, work):
             name = operator.name.replace("_", " ")
             for kernel in (each for each in operator.kernels if each.flops):
                 flops[name] += count * kernel.flops

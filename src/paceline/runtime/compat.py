@@ -1,7 +1,6 @@
 """PyTorch's calls that are private, or differ between the supported versions."""
 
 import importlib
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -10,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,13 +17,8 @@ R = TypeVar("R")
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# PyTorch 2.11 takes grouped queries without being told.
-_GROUPED_QUERIES = dict.fromkeys(
-    {"enable_gqa"} & inspect.signature(varlen.varlen_attn).parameters.keys(), True
-)
-
-LAZY_IMPORTS = ("torch._dynamo", "torch._refs")
-"""What PyTorch imports only when a first step needs it."""
+LAZY_IMPORTS = ("torch._dynamo", "torch._refs", "torch.distributed.pipelining")
+"""The slow imports that are left until a worker needs them."""
 
 _COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 
@@ -149,14 +142,6 @@ def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention on (batch, heads, length, head_dim). SDPA might choose another kernel."""
     operator = torch.ops.aten._scaled_dot_product_cudnn_attention
     output: Tensor = operator(q, k, v, None, True, 0.0, True)[0]
-    return output
-
-
-def varlen_attention(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, window: int | None) -> Tensor:
-    """PyTorch's FlashAttention 2, causal. `sizes` are both `cu_seqlens` and both `max_seqlen`."""
-    options = {"window_size": (-1 if window is None else window - 1, 0), **_GROUPED_QUERIES}
-    output = varlen.varlen_attn(q, k, v, *sizes, **options)  # type: ignore[arg-type]
-    assert isinstance(output, Tensor)
     return output
 
 

@@ -45,9 +45,9 @@ def unknown_words(name: str) -> list[str]:
 def model_entry(name: str) -> dict[str, Any] | None:
     """A model's config, by its short name or its Hub name. The key `hub` has the Hub name."""
     short = re.sub(r"^llama-?3(\.\d)?-", "llama3-", name.lower())
-    entries = _read("models")
-    by_hub = (each for each in entries.values() if each["hub"].lower() == name.lower())
-    return entries.get(short) or next(by_hub, None)
+    by_hub = {each["hub"].lower(): key for key, each in _read("models").items()}
+    key = by_hub.get(name.lower(), short)
+    return _inherited("models", key) if key in _read("models") else None
 
 
 def framework(name: str) -> Framework | None:

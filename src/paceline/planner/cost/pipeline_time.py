@@ -15,7 +15,7 @@ from paceline.planner.workload import RankWork
 class PipelineConfig(NamedTuple):
     """The arguments of `pipeline_time`. Without `pp`, it is a pipeline of one stage."""
 
-    cut: RankWork
+    work: RankWork
     micro_batches: int
     ranks: int
     chunks: int
@@ -32,7 +32,7 @@ class PipelineTime(NamedTuple):
 
 def balanced_time(model: CostModel, pipeline: PipelineConfig) -> float:
     """A lower bound for any schedule: stages of equal cost, and no bubble."""
-    one = sum(_stage_times(model, pipeline.cut, all_layers(model.workload), 0))
+    one = sum(_stage_times(model, pipeline.work, all_layers(model.workload), 0))
     return one * max(pipeline.micro_batches / pipeline.ranks, 0 if pipeline.is_split else 1)
 
 
@@ -63,7 +63,7 @@ def pipeline_time(model: CostModel, pipeline: PipelineConfig, simulated: bool) -
 def times_of_stages(model: CostModel, pipeline: PipelineConfig) -> list[StageTimes]:
     placement = place(model.workload, pipeline.ranks, pipeline.chunks)
     blocking_s = _transfer(model, pipeline)[0]
-    kinds = [_stage_times(model, pipeline.cut, each, blocking_s) for each in placement.kinds]
+    kinds = [_stage_times(model, pipeline.work, each, blocking_s) for each in placement.kinds]
     return [kinds[each] for each in placement.stages]
 
 
@@ -71,7 +71,7 @@ def pipeline_parts(model: CostModel, pipeline: PipelineConfig, time: PipelineTim
     """Where that time goes on the busiest rank."""
     parts: Parts = defaultdict(float)
     for layer, count in time.busiest:
-        for name, each in layer_time(model, layer, pipeline.cut).parts.items():
+        for name, each in layer_time(model, layer, pipeline.work).parts.items():
             parts[name] += count * each
     parts["pipeline traffic"] = 2 * pipeline.chunks * _transfer(model, pipeline)[0]
     parts["host"] += max(sum(time.busiest_passes) - sum(parts.values()), 0)
@@ -114,7 +114,7 @@ def _transfer(model: CostModel, pipeline: PipelineConfig) -> tuple[float, float]
     """How long a transfer between stages holds its sender up, and how long it takes after that."""
     if pipeline.ranks == 1:
         return 0, 0
-    workload, work = model.workload, pipeline.cut
+    workload, work = model.workload, pipeline.work
     sent = workload.value_bytes * workload.spec.hidden_size * work.rows / work.tp
     seconds = model.network.send(sent, pipeline.devices)
     blocking = model.exposed("pipeline", seconds, seconds)

@@ -88,7 +88,7 @@ def _offloaded_inputs_s(model: CostModel, pipeline: PipelineConfig, passes: Pipe
     workload = model.workload
     if not workload.offloads_activations:
         return 0
-    each = workload.value_bytes * pipeline.cut.residual_rows * workload.spec.hidden_size
+    each = workload.value_bytes * pipeline.work.residual_rows * workload.spec.hidden_size
     one_way_s = each * workload.spec.n_layers / pipeline.ranks / _HOST_BYTES_PER_S
     forward_s, *backward_s = passes.busiest_passes
     waits = (max(one_way_s - beside_s, 0) for beside_s in (forward_s, sum(backward_s)))
