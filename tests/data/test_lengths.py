@@ -7,7 +7,7 @@ from paceline.data.tokenization.template import ChatTemplate
 from paceline.planner.catalogue.clusters import make_cluster
 from paceline.run.resolve import resolve
 from paceline.spec.errors import UserError
-from tests.support.examples import chat, write_jsonl
+from tests.support.examples import chat, write_chats, write_jsonl
 from tests.support.training import settings
 from tests.support.ways_out import settings_named_in
 
@@ -67,3 +67,10 @@ def test_a_glob_may_not_take_in_the_held_out_file(read, tmp_path):
     assert len(read(chats_of(tmp_path, 1), data__eval=str(held_out))) == 1
     with pytest.raises(UserError, match=r"b\.jsonl is held out"):
         read(tmp_path / "*.jsonl", data__eval=str(held_out))
+
+
+def test_under_longrope_the_default_length_stays_within_the_original_context(tiny, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    model = tiny("phi3", pad_token_id=0, rope_parameters=rope, original_max_position_embeddings=64)
+    values = {"model.name": str(model), "data.train": str(write_chats(tmp_path / "chats.jsonl"))}
+    assert api.preview(api.load_settings(None, values)).seq_len == 64

@@ -14,6 +14,7 @@ from paceline.data.loading.loader import DataLoader
 from paceline.parallel.loss import Loss
 from paceline.runtime.heartbeat import Watchdog
 from paceline.runtime.world import World
+from paceline.spec.errors import UserError
 from paceline.spec.settings.sections import OBJECTIVES, RunSettings
 from paceline.train.inputs import RunInputs
 from paceline.train.module import StepResult, TrainModule
@@ -45,7 +46,7 @@ class Algorithm(ABC):
         cls, settings: RunSettings, examples: Sequence[Example], batch: Batch, device: torch.device
     ) -> Loss:
         """A loss with the operators of a real step's, for `paceline profile` to count."""
-        raise NotImplementedError
+        raise UserError(f"`paceline profile` needs a dummy_loss, which {cls.__name__} lacks.")
 
     def state_dict(self) -> dict[str, Any]:
         """The algorithm's fields of `Progress`, to be saved in a checkpoint."""

@@ -167,7 +167,7 @@ def unrecognised(columns: Collection[str], named: Mapping[Role, str], kind: RowK
             f"data.columns asks for {asked}, but that makes no row from the columns here: {listed}."
         )
     if kind == "replies" and recognise(columns, {}, "pairs"):
-        return UserError("these are chosen and rejected pairs, for `train --objective dpo`.")
+        return UserError("these are preference pairs, for `train --objective dpo` or simpo.")
     return UserError(f"the columns here ({listed}) are not {_EXPECTED[kind]}")
 
 

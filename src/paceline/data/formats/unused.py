@@ -41,7 +41,7 @@ _REASONS = {
     r"label|kto_tag|score|rating|reward|(is_)?correct": (
         "If it marks bad replies, take those rows out: every reply would be learned."
     ),
-    r"(\w+_)?(chosen|rejected)(_\w+)?": "Pairs are for `train --objective dpo`.",
+    r"(\w+_)?(chosen|rejected)(_\w+)?": "Pairs are for `train --objective dpo` or simpo.",
 }
 _MAX_NAMED = 20
 

@@ -54,7 +54,8 @@ class Preprocessor:
     def seq_len_for(self, summary: Summary) -> int:
         """Return `data.seq_len`, or else the default, raised as far as the rows need."""
         sampled = summary.longest_prompt and summary.longest_prompt + self.settings.rl.max_tokens
-        needed = max(DEFAULT_SEQ_LEN, summary.longest_chat, sampled)
+        usual = min(DEFAULT_SEQ_LEN, self.model.spec.steady_positions)
+        needed = max(usual, summary.longest_chat, sampled)
         return self.settings.data.seq_len or min(needed, self.most_tokens)
 
     @cached_property

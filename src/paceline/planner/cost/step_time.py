@@ -177,7 +177,7 @@ def _units(model: CostModel, pipeline: PipelineConfig) -> float:
 def _copies(
     model: CostModel, strategy: Strategy, pipeline: PipelineConfig, groups: list[Shards]
 ) -> float:
-    """The bytes that are moved in memory to cast, pack and unpack weights and gradients."""
+    """The bytes that are moved in memory to cast, quantize and dequantize weights and gradients."""
     workload, total = model.workload, 0.0
     size, count = workload.value_bytes, pipeline.micro_batches
     gathers = 2 * count if strategy.regathers_weights else 1
