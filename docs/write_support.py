@@ -58,7 +58,7 @@ OTHERS: dict[str, Values] = {
     "Rewinding": {"recovery.rewinds": 1},
 }
 FEATURES = OBJECTIVES | LAYOUTS | PRECISIONS | ADAPTERS | OTHERS
-MODELS = {"Dense": "llama", "Experts": "mixtral", "[Other](training.md#other-models)": "gemma2"}
+MODELS = {"Dense": "llama", "Experts": "mixtral", "[Other](models.md#other-models)": "gemma2"}
 
 
 def refusal(family: str, values: Mapping[str, Any]) -> str | None:

@@ -40,8 +40,8 @@ def paceline(runs, tmp_path, monkeypatch, capsys):
     ("line", "way_out"),
     [
         ("generate --model whole/checkpoints/step-00000002 Hi", "`paceline export` makes a model"),
-        ("train --model adapter --data chats.jsonl --out new", "`paceline export --merge`"),
-        ("plan --model adapter", "`paceline export --merge`"),
+        ("train --model adapter --data chats.jsonl --out new --lora-rank 1", "Drop that"),
+        ("plan --model adapter --lora-rank 1", "Drop that"),
         ("export bare --out new", "Its result is bare/model"),
         ("train --fork whole --lora-rank 2 --steps 3 --out new", "--model"),
     ],

@@ -9,11 +9,18 @@ from hypothesis import strategies as st
 from paceline.inference import pages as paging
 from paceline.inference.pages import PageTree
 from paceline.inference.scheduler import PATIENCE_STEPS, Scheduler, Sequence
+from paceline.inference.states import States
+from paceline.inference.window_pages import WindowPages
 
 
 class Simulation:
-    def __init__(self, pages, max_batch=8, batch_tokens=64, is_shared=True, **options):
+    def __init__(
+        self, pages, max_batch=8, batch_tokens=64, is_shared=True, window=None, states=0, **options
+    ):
         self.tree = PageTree(pages, is_shared)
+        self.window, self.window_cache, self.states = window and window[1], {}, {}
+        options |= {"windows": window and WindowPages(*window)}
+        options |= {"states": States(states, is_shared) if states else None}
         self.scheduler = Scheduler(self.tree, max_batch, batch_tokens, **options)
         self.cache, self.limits, self.computed, self.version = {}, {}, 0, 0
 
@@ -28,20 +35,13 @@ class Simulation:
 
     def step(self):
         sequences, batch = self.scheduler.schedule()
-        copied = {target: list(self.cache[source]) for source, target in batch.copies}
-        self.cache |= {page: [None] * 16 for page in batch.fresh} | copied
-        for sequence, (tokens, start, pages, adapter, _) in zip(
-            sequences, batch.segments, strict=True
-        ):
-            assert tokens and tokens == sequence.tokens[start : start + len(tokens)]
-            for place in range(start + len(tokens)):
-                due = (self.version, adapter, *sequence.tokens[: place + 1])
-                if place < start:
-                    assert self.cache[pages[place // 16]][place % 16] == due
-                else:
-                    assert sequence.path[place // 16].holders == 1
-                    self.cache[pages[place // 16]][place % 16] = due
-            self.computed += len(tokens)
+        for cache, updates in zip((self.cache, self.window_cache), batch[1:3], strict=True):
+            copied = {target: list(cache[source]) for source, target in updates.copies}
+            cache |= {page: [None] * 16 for page in updates.fresh} | copied
+        copied = {target: self.states[source] for source, target in batch.states.copies}
+        self.states |= dict.fromkeys(batch.states.fresh) | copied
+        for sequence, segment in zip(sequences, batch.segments, strict=True):
+            self.run(sequence, segment)
         self.scheduler.commit(sequences, batch)
         for sequence, segment in zip(sequences, batch.segments, strict=True):
             sequence.tokens += [len(sequence.tokens) // 7 % 2] * segment.is_last
@@ -49,6 +49,31 @@ class Simulation:
                 self.remove(sequence)
         self.check()
         return batch
+
+    def run(self, sequence, segment):
+        def due(count):
+            return (self.version, segment.adapter, *sequence.tokens[:count]) if count else None
+
+        start, stop = segment.start, segment.start + len(segment.tokens)
+        assert segment.tokens and segment.tokens == sequence.tokens[start:stop]
+        pools = [(self.cache, segment.pages, 0)]
+        if self.window:
+            pools += [(self.window_cache, segment.window_pages, max(start - self.window + 1, 0))]
+            assert not any(segment.window_pages[: pools[1][2] // 16])
+        for cache, pages, first in pools:
+            for place in range(first, stop):
+                if place < start:
+                    assert cache[pages[place // 16]][place % 16] == due(place + 1)
+                else:
+                    # A page is computed again where only the other caches have lost its tokens.
+                    is_again = self.cache[segment.pages[place // 16]][place % 16] == due(place + 1)
+                    assert sequence.path[place // 16].holders == 1 or is_again
+                    cache[pages[place // 16]][place % 16] = due(place + 1)
+        if self.scheduler.states:
+            assert self.states[segment.state] == due(start)
+            assert all(start < position <= stop for position, _ in segment.saves)
+            self.states |= {slot: due(at) for at, slot in (*segment.saves, (stop, segment.state))}
+        self.computed += stop - start
 
     def check(self):
         held = [page for each in self.scheduler.running for page in each.path]
@@ -73,7 +98,7 @@ STEMS = st.lists(
 ADD = st.tuples(STEMS, st.integers(1, 40), st.sampled_from([None, None, "a"]))
 
 
-@settings(max_examples=200)
+@settings(max_examples=400)
 @given(
     st.lists(
         ADD | ADD | st.integers(0, 9) | st.sampled_from(["step", "step", "forget"]), max_size=40
@@ -81,9 +106,13 @@ ADD = st.tuples(STEMS, st.integers(1, 40), st.sampled_from([None, None, "a"]))
     st.integers(7, 24),
     st.integers(1, 70),
     st.booleans(),
+    st.none() | st.tuples(st.integers(4, 12), st.integers(1, 33)),
+    st.sampled_from([0, 0, 1, 3, 9]),
 )
-def test_no_page_is_leaked_or_shared_wrongly_and_everything_ends(events, pages, budget, is_shared):
-    job = Simulation(pages, 5, budget, is_shared)
+def test_no_page_is_leaked_or_shared_wrongly_and_everything_ends(
+    events, pages, budget, is_shared, window, states
+):
+    job = Simulation(pages, 5, budget, is_shared, window, states)
     for event in events:
         if isinstance(event, tuple):
             job.add([token for stem in event[0] for token in stem], *event[1:])
@@ -96,6 +125,8 @@ def test_no_page_is_leaked_or_shared_wrongly_and_everything_ends(events, pages, 
     job.finish()
     job.tree.clear()
     assert sorted(job.tree._free) == list(range(1, pages + 1)) and not job.tree._root.children
+    for pool in filter(None, (job.scheduler.windows, job.scheduler.states)):
+        assert len({*pool._free}) == len(pool._free) == pool.count
 
 
 def test_a_prompt_that_arrives_several_times_at_once_is_computed_once():
@@ -103,6 +134,20 @@ def test_a_prompt_that_arrives_several_times_at_once_is_computed_once():
     sequences = [job.add(range(53)) for _ in range(6)]
     job.finish()
     assert job.computed == 53 + 5 and [each.reused for each in sequences] == [0] + [52] * 5
+
+
+def test_a_long_sequence_holds_only_its_window():
+    job = Simulation(99, batch_tokens=16, window=(4, 20))
+    job.add(range(600), new=200)
+    job.finish()
+    assert job.computed == 799 and not job.scheduler.preemptions
+
+
+def test_a_recurrent_model_shares_a_prefix_up_to_its_last_whole_page():
+    job = Simulation(99, batch_tokens=999, states=12)
+    sequences = [job.add([*range(53), 100 + n]) for n in range(4)]
+    job.finish()
+    assert [each.reused for each in sequences] == [0, 48, 48, 48]
 
 
 def test_the_least_recently_used_prefix_is_evicted():

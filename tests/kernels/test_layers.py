@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from paceline.api import UserError, kernels
 from paceline.kernels import norm
+from paceline.kernels.glu import glu
+from paceline.spec.model.feed_forward import Activation
 from tests.support.kernels import assert_close_to_float64, random
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +35,23 @@ def test_rms_norm(device, dtype, shape, layout):
     x, weight = (random(device, dtype, *each, layout=layout) for each in (shape, shape[-1:]))
     fused = partial(kernels.rms_norm, eps=0.1)
     assert_close_to_float64(fused, plain_norm, x, weight, expanded=layout == "strided")
+
+
+def test_rms_norm_with_weights_around_zero(device, dtype):
+    assert_close_to_float64(
+        lambda x, weight: norm.rms_norm(x, weight, 0.1, offset=1.0),
+        lambda x, weight: plain_norm(x, 1 + weight),
+        *(random(device, dtype, *shape) for shape in ((7, 63), (63,))),
+    )
+
+
+def test_the_clamped_activation_of_gpt_oss(device, dtype):
+    def plain(gate, up):
+        gate, up = gate.clamp(max=1.3), up.clamp(-1.3, 1.3)
+        return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+    fused = partial(glu, activation=Activation(limit=1.3, alpha=1.702))
+    assert_close_to_float64(fused, plain, *(random(device, dtype, 7, 63) for _ in range(2)))
 
 
 @cases

@@ -9,6 +9,7 @@ from paceline.kernels.gradients import GradientSink
 from paceline.kernels.linear import Adapters, linear
 from paceline.kernels.matmul import add_matmul, matmul
 from paceline.runtime import cpu
+from paceline.spec.model.feed_forward import SWIGLU
 from tests.support.kernels import assert_close_to_float64, random
 from tests.support.oracle import error
 
@@ -32,7 +33,7 @@ def assert_same_function(fused, plain, *shapes):
 def test_linear_with_adapters_on_some_outputs(gated):
     def fused(x, weight, bias, a, b):
         adapters = Adapters(a, b, [slice(0, 5), slice(8, 12)], scale=1.5)
-        return linear(x, weight, bias, adapters, gated=gated)
+        return linear(x, weight, bias, adapters, activation=SWIGLU if gated else None)
 
     def plain(x, weight, bias, a, b):
         x = F.silu(x[:, :63]) * x[:, 63:] if gated else x
@@ -49,28 +50,33 @@ def test_a_sink_sums_bf16_products_in_the_fp32_gradient():
     assert weight.grad.unique().tolist() == [300]
 
 
-def plain_attention(q, k, v, lengths, window):
+def plain_attention(q, k, v, lengths, window, sinks=None):
     place = torch.arange(len(q), device=q.device)
     owner = torch.repeat_interleave(torch.tensor(lengths)).to(q.device)
     behind = place[:, None] - place
     visible = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or len(q)))
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("portable", [False, True])
-def test_packed_attention(window, portable):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_packed_attention(window, portable, has_sinks):
     lengths = [5, 3, 3, 8, 1]
     attend = PackedAttention(lengths, torch.device("cpu"))
     if portable:
         runs = [(1, 5, 5), (2, 3, 3), (1, 8, 8), (1, 1, 1)]
-        attend = lambda q, k, v, window: portable_attention(q, k, v, runs, window)  # noqa: E731
+        attend = lambda q, k, v, *rest: portable_attention(q, k, v, runs, *rest)  # noqa: E731
     assert_same_function(
-        lambda *qkv: attend(*qkv, window),
-        lambda *qkv: plain_attention(*qkv, lengths, window),
+        lambda q, k, v, *sinks: attend(q, k, v, window, *sinks),
+        lambda q, k, v, *sinks: plain_attention(q, k, v, lengths, window, *sinks),
         *[(20, heads, 8) for heads in (4, 2, 2)],
+        *[(4,)] * has_sinks,
     )
 
 

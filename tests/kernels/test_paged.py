@@ -18,11 +18,12 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "window"), [(6, 2, 64, None), (3, 3, 24, 37), (20, 1, 16, None)]
+    ("heads", "kv_heads", "width", "window", "kind"),
+    [(6, 2, 64, None, "plain"), (3, 3, 24, 37, "sinks"), (20, 1, 16, None, "latent")],
 )
 @pytest.mark.parametrize("counts", [(1,), (1, 1, 1, 1, 1), (1, 9, 1, 1, 20)])
 def test_new_tokens_see_their_own_pages_as_float64_does(
-    dtype, device, counts, heads, kv_heads, width, window
+    dtype, device, counts, heads, kv_heads, width, window, kind
 ):
     starts, free = (150, 80, 0, 95, 0), iter(torch.randperm(39).add(1).tolist())
     common = [next(free) for _ in range(5)]
@@ -34,22 +35,31 @@ def test_new_tokens_see_their_own_pages_as_float64_does(
         )
         for count, start in zip(counts, starts, strict=False)
     ]
-    cache = torch.randn(1, 40, 16, 2, kv_heads, width, device=device).to(dtype)
+    cache = torch.randn(1, 40, 16, 2 - (kind == "latent"), kv_heads, width, device=device).to(dtype)
     before = cache[0].double()
     q, k, v = (
         torch.randn(sum(counts), n, width, device=device).to(dtype)
         for n in (heads, kv_heads, kv_heads)
     )
-    actual = PagedAttention(cache, runs)(q, k, v, window)
+    v, sinks = k if kind == "latent" else v, 3 + q[0, :, 0] if kind == "sinks" else None
+    actual = PagedAttention(cache, runs)(q, k, v, window, sinks)
     for run, mixed, *new in zip(
         runs, *(x.double().split(counts) for x in (actual, q, k, v)), strict=True
     ):
-        whole = torch.cat([before[run.pages].flatten(0, 1)[: run.start], torch.stack(new[1:], 1)])
+        whole = torch.cat(
+            [
+                before[run.pages].flatten(0, 1)[: run.start],
+                torch.stack(new[1 : 1 + cache.shape[3]], 1),
+            ]
+        )
         assert cache[0, run.pages].flatten(0, 1)[: len(whole)].double().equal(whole)
-        keys, values = whole.repeat_interleave(heads // kv_heads, 2).unbind(1)
+        keys, values = whole.repeat_interleave(heads // kv_heads, 2)[:, [0, -1]].unbind(1)
         ago = (torch.arange(run.start, len(whole))[:, None] - torch.arange(len(whole))).to(device)
         scores = torch.einsum("qhd,khd->hqk", new[0], keys) / width**0.5
-        weights = scores.masked_fill((ago < 0) | (ago >= (window or 999)), -torch.inf).softmax(2)
+        weights = scores.masked_fill((ago < 0) | (ago >= (window or 999)), -torch.inf).exp()
+        weights /= weights.sum(2, keepdim=True) + (
+            0 if sinks is None else sinks.double().exp()[:, None, None]
+        )
         assert error(mixed, torch.einsum("hqk,khd->qhd", weights, values)) <= TOLERANCES[dtype]
 
 

@@ -1,4 +1,4 @@
-"""A model on transformers' modules comes back as its source was, but for what has been trained."""
+"""A model comes back as its source was, but for what has been trained."""
 
 import shutil
 
@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import api
+from paceline.checkpoint.run_state import RunState
+from paceline.data.loading.loader import load_data
+from paceline.spec.model.source import locate_model
 from tests.support import oracle
 from tests.support.examples import document, write_chats
 from tests.support.models import edit_config
@@ -16,6 +19,7 @@ from tests.support.tuning import whole_error
 
 ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 GLM = ROUTED | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+ON_TRANSFORMERS = {"model__implementation": "transformers"}
 BIAS, EXTRA = "model.layers.1.mlp.gate.e_score_correction_bias", "model.layers.2.eh_proj.weight"
 
 
@@ -30,9 +34,12 @@ def published(tiny, tmp_path_factory):
     return folder
 
 
-def test_the_result_and_an_export_have_the_sources_names_files_and_types(published, tmp_path):
+@pytest.mark.parametrize("options", [{}, ON_TRANSFORMERS], ids=["paceline", "transformers"])
+def test_the_result_and_an_export_have_the_sources_names_files_and_types(
+    published, tmp_path, options
+):
     base = shutil.copytree(published, tmp_path / "base")
-    values = {"output__dtype": "bf16", "optimizer__lr": 0.01}
+    values = {"output__dtype": "bf16", "optimizer__lr": 0.01, **options}
     run = train(base, write_chats(tmp_path / "a.jsonl"), tmp_path / "run", **values)
     base.rename(tmp_path / "moved")
     with pytest.raises(api.UserError, match="name it with --model"):
@@ -52,7 +59,7 @@ def test_the_result_and_an_export_have_the_sources_names_files_and_types(publish
 
 
 def router_types(world, folder):
-    rank, seen = Rank(world, Setup(folder, dtype=torch.bfloat16)), []
+    rank, seen = Rank(world, Setup(folder, dtype=torch.bfloat16, implementation="transformers")), []
     (router,) = rank.model.stages[0].sharding_units().fp32
     router.register_forward_hook(
         lambda x, _, out: seen.extend(
@@ -95,3 +102,41 @@ def test_a_plan_has_the_true_count_of_a_hybrid_model(tmp_path, family, framework
     report = api.plan(asked, framework=framework)
     assert report.parameters == pytest.approx(count, rel=0.03)
     assert report.plans[0].memory_parts_gib["optimizer"] * 2**30 > 7.5 * count
+
+
+def test_a_checkpoint_from_before_a_family_had_its_decoder_stays_on_transformers(
+    published, tmp_path, monkeypatch
+):
+    data, dump = write_chats(tmp_path / "a.jsonl"), RunState.dump
+    values = {"training__steps": 4, "training__batch_size": 3, "checkpoint__keep_every": 2}
+
+    def as_in_format_1(state):
+        del (stored := dump(state))["run"]["settings"]["model"]["implementation"]
+        return stored
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunState, "dump", as_in_format_1)
+        whole = train(published, data, tmp_path / "whole", **values, **ON_TRANSFORMERS)
+    first = min((whole.path / "checkpoints").glob("*2"))
+    shutil.copytree(first, tmp_path / "store" / first.name)
+    store = str(tmp_path / "store")
+    again = train(published, data, tmp_path / "again", checkpoint__dir=store, **values)
+    assert [x["loss"] for x in again.metrics()] == [x["loss"] for x in whole.metrics()[2:]]
+    exported = api.export(whole.path, tmp_path / "out").model_dir
+    oracle.assert_equal(
+        *(load_file(x / "model.safetensors") for x in (exported, again.model_dir)), 0
+    )
+    trained, written = (api.evaluate(settings(x, data)).loss for x in (whole.path, exported))
+    assert written == pytest.approx(trained, rel=1e-5)
+
+
+def test_balancing_biases_move_toward_the_experts_that_got_less(published, tmp_path):
+    data, values = write_chats(tmp_path / "a.jsonl"), {"training__steps": 1}
+    run = train(published, data, tmp_path / "run", training__bias_update_rate=0.25, **values)
+    model, chosen = oracle.load(published), []
+    model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, x: chosen.append(x[1]))
+    source = locate_model(str(published), weights=False)
+    oracle.logits(model, load_data(settings(published, data, **values), source).step(1))
+    load = torch.cat(chosen).flatten().bincount(minlength=8).float()
+    before, after = (load_file(x / "model.safetensors")[BIAS] for x in (published, run.model_dir))
+    assert oracle.error(after - before, 0.25 * (load.mean() - load).sign()) < 1e-5

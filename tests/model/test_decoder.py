@@ -84,7 +84,7 @@ def test_both_spellings_of_rope_give_the_same_logits(tiny, tmp_path):
 
 
 def test_rotary_angles_keep_their_precision_at_long_positions(tiny):
-    rope = locate_model(str(tiny()), weights=False).spec.rope
+    rope = locate_model(str(tiny()), weights=False).spec.ropes["full_attention"]
     rotation = rotation_for(rope, [32768], ALONE.device)
     exact = 32767 * 10000.0 ** -(torch.arange(0, 16, 2, dtype=torch.float64) / 16)
     assert (rotation.cos[-1] - exact.cos()).abs().max() < 1e-2

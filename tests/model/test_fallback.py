@@ -1,5 +1,6 @@
 """Models that only transformers implements."""
 
+import math
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from paceline import api
@@ -16,12 +18,24 @@ from paceline.model.tuning import Tuning
 from paceline.runtime.world import World
 from paceline.spec.families import read_spec
 from paceline.spec.model.source import locate_model
+from paceline.spec.run.folder import RunFolder
+from paceline.spec.settings.sections import LoraSettings
 from tests.support import oracle
-from tests.support.examples import unequal_documents, write_chats
-from tests.support.models import SHAPE, edit_config, save_tokenizer
+from tests.support.examples import chat, unequal_documents, write_chats, write_jsonl
+from tests.support.families import ROWS
+from tests.support.generation import (
+    assert_follows,
+    engine_for,
+    flat,
+    prompts,
+    reference,
+    save_adapter,
+)
+from tests.support.models import SHAPE, edit_config, randomize, save_tokenizer
+from tests.support.post_training import rl_settings
 from tests.support.ranks import on_ranks
-from tests.support.training import ALONE, Rank, Setup, settings, train
-from tests.support.tuning import FOREIGN, kept_bytes, whole_error
+from tests.support.training import ALONE, Rank, Setup, settings, train, train_and_export
+from tests.support.tuning import FOREIGN, kept_bytes, rounded_copy, whole_error
 
 EXAMPLES = unequal_documents()
 
@@ -58,13 +72,46 @@ def test_in_bf16_recomputed_blocks_keep_less_and_give_the_same(folder_of, device
     assert kept_bytes(again, EXAMPLES) < 0.4 * kept_bytes(plain, EXAMPLES)
 
 
-def test_a_model_that_takes_positions_and_lets_documents_meet_is_not_packed(folder_of, monkeypatch):
-    from transformers import masking_utils
-
-    monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", lambda _: None)
-    rank = Rank(ALONE, Setup(folder_of("phi"), budget=999))
+def test_a_model_that_takes_positions_and_lets_documents_meet_is_not_packed(tiny):
+    folder = tiny("lfm2", layer_types=["conv", "full_attention"] * 2)
+    rank = Rank(ALONE, Setup(folder, budget=999))
     assert rank.model.stages[0].pads_documents
-    assert whole_error(rank.gradients(EXAMPLES)[2], expected_for(folder_of("phi"))[1]) < 1e-5
+    assert whole_error(rank.gradients(EXAMPLES)[2], expected_for(folder)[1]) < 1e-5
+
+
+@pytest.mark.parametrize(("family", "bits"), [("gpt2", None), ("gemma2", 4), ("mamba", None)])
+def test_lora_has_the_gradients_of_peft(folder_of, tmp_path, family, bits):
+    setup = Setup(folder_of(family), LoraSettings(rank=2, base_bits=bits), 999)
+    *_, gradients = train_and_export(ALONE, setup, tmp_path / "adapter", 1)
+    base = rounded_copy(setup.folder, tmp_path / "base", bits) if bits else setup.folder
+    peft = PeftModel.from_pretrained(oracle.load(base), tmp_path / "adapter", is_trainable=True)
+    assert whole_error(gradients, oracle.gradients(peft.eval(), unequal_documents(9))[1]) < 1e-5
+
+
+@pytest.mark.parametrize("family", FOREIGN)
+def test_the_engine_follows_transformers_with_pages_where_it_can(folder_of, tmp_path, family):
+    engine, sampling = engine_for(folder_of(family)), api.Sampling(max_tokens=8, ignore_eos=True)
+    targets = ["in_proj"] if family == "mamba" else "all-linear"
+    engine.add_adapter("a", adapter := save_adapter(folder_of(family), tmp_path, 2, targets))
+    adapted = engine.submit(prompts(30)[0], sampling, "a")
+    first, second = flat(engine.generate(prompts(3, 9, prefix=40), sampling))
+    assert_follows(reference(folder_of(family)), [first, second])
+    assert_follows(reference(folder_of(family), adapter), adapted)
+    assert second.cached_tokens == (0 if family in ("bloom", "mamba") else 40)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+def test_dpo_and_rl_take_their_steps(folder_of, tmp_path, family):
+    rows = [
+        {"chosen": chat(f"Say {n}", str(n)), "rejected": chat(f"Say {n}", "No")} for n in range(8)
+    ]
+    values = {"lora__rank": 2, "training__steps": 2, "optimizer__lr": 0.01}
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", rows)
+    run = train(folder_of(family), pairs, tmp_path / "dpo", training__objective="dpo", **values)
+    first, second = (each["loss"] for each in run.metrics())
+    assert first == pytest.approx(math.log(2), abs=1e-5) and second < first
+    api.rl(rl_settings(run.path, tmp_path / "rl", training__steps=2, rl__max_tokens=8))
+    assert all(each["log_prob_gap"] < 1e-4 for each in RunFolder(tmp_path / "rl").metrics())
 
 
 def gradients_of_each(world, setups):
@@ -136,7 +183,7 @@ def test_a_run_resumes_exactly_and_transformers_loads_its_result(
 @pytest.mark.parametrize(
     ("values", "named"),
     [
-        ({"lora__rank": 2}, "--lora-rank needs Paceline's own decoder"),
+        ({"optimizer__name": "muon"}, "muon needs Paceline's own decoder"),
         ({"training__precision": "fp8"}, "--precision fp8 needs"),
         ({"parallel__layout": "tp=2"}, "dp and fsdp only. The nearest that can: (fs)?dp=2"),
         ({"data__seq_len": 257}, "past the 256 positions"),
@@ -157,7 +204,7 @@ def test_what_it_cannot_do_is_refused_before_anything_is_written(
         ("gpt2", {"model_type": "mine", "auto_map": {}}, "'mine' is not a causal.* never runs"),
         ("gpt2", {"model_type": "t5"}, "'t5' is not a causal"),
         ("gpt2", {"n_layer": 5}, "lack transformer.h.4"),
-        ("gpt2", {"n_inner": 7}, "lack transformer.h.0.mlp"),
+        ("gpt2", {"n_inner": 7}, r"mlp\.c_fc\.\w+ of .* has shape"),
         ("bert", {}, "a token sees later ones"),
     ],
 )
@@ -180,22 +227,39 @@ def test_sizes_that_only_the_planner_needs_are_guessed():
     assert (shape.n_layers, shape.layers[0].ffn.width) == (2, 7)
 
 
-def test_a_model_that_also_sees_keeps_its_class_and_its_vision_tower(tmp_path):
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+@pytest.mark.parametrize("row", ["qwen3.5", "gemma 3", "gemma 4 e2b"])
+def test_a_model_that_also_sees_keeps_its_class_and_its_vision_tower(tmp_path, row, implementation):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    rope = {"mrope_section": [1, 1, 0], "rope_type": "default", "rope_theta": 1e4}
-    text = SHAPE | {"layer_types": ["full_attention"] * 4, "rope_parameters": rope}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    (family, text), model = ROWS[row], tmp_path / "model"
+    text = text | ({"final_logit_softcapping": None} if row == "gemma 3" else {})
+    vision = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_heads": 2, "num_attention_heads": 2, "out_hidden_size": 64}
     config = AutoConfig.for_model(
-        "qwen3_5", text_config=text, vision_config=vision | {"out_hidden_size": 64}
+        family.removesuffix("_text"),
+        text_config=SHAPE | text,
+        vision_config=vision,
+        tie_word_embeddings=True,
     )
-    (before := AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path / "model")
-    save_tokenizer(tmp_path / "model")
-    run = train(tmp_path / "model", write_chats(tmp_path / "chats.jsonl"), tmp_path / "run")
+    (before := randomize(AutoModelForImageTextToText.from_config(config))).save_pretrained(model)
+    save_tokenizer(model)
+    data, values = write_chats(tmp_path / "chats.jsonl"), {"model__implementation": implementation}
+    run = train(model, data, tmp_path / "run", **values)
+    examples = load_data(settings(model, data), locate_model(str(model), weights=False)).step(1)
+    assert run.metrics()[0]["loss"] == pytest.approx(oracle.loss(before, examples).item(), rel=1e-5)
     after, report = type(before).from_pretrained(run.model_dir, output_loading_info=True)
     assert not any(report.values())
-    for name, weight in before.state_dict().items():
-        assert weight.equal(after.state_dict()[name]) == ("visual" in name)
+    assert (
+        load_file(run.model_dir / "model.safetensors").keys()
+        == load_file(model / "model.safetensors").keys()
+    )
+    for name, weight in before.named_parameters():
+        assert weight.equal(after.get_parameter(name)) == ("language_model" not in name)
+    if implementation == "auto":
+        adapter = train(model, data, tmp_path / "lora", lora__rank=2, optimizer__lr=0.01).model_dir
+        completions = engine_for(adapter).generate(prompts(9), api.Sampling(max_tokens=4))
+        assert_follows(PeftModel.from_pretrained(before, adapter), flat(completions))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What every family of Paceline's decoder must do. A new family adds a row to `ROWS`."""
+"""What every family of Paceline's decoder must do. A new family adds a row to `families.ROWS`."""
 
 import functools
 
@@ -6,46 +6,33 @@ import pytest
 import torch
 
 from paceline import api
+from paceline.model.tuning import Tuning
 from paceline.planner.cost.weights import count_parameters
+from paceline.runtime.world import World
 from paceline.spec.families import read_spec
 from paceline.spec.model.config import FAMILIES
 from paceline.spec.model.source import locate_model
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
+from tests.support.families import ROWS
 from tests.support.generation import (
     assert_follows,
     engine_for,
     flat,
+    logits_after,
     prompts,
     reference,
     save_adapter,
 )
 from tests.support.ranks import on_ranks
 from tests.support.training import ALONE, Rank, Setup, logits, train_and_export
+from tests.support.tuning import whole_error
 
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
-LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
-LONGROPE |= {"short_factor": [1 + n / 8 for n in range(6)], "long_factor": [2.0] * 6}
-MULTIPLIERS = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0}
-MULTIPLIERS |= {"residual_multiplier": 0.3, "logits_scaling": 4.0}
-ROWS = {
-    "llama": ("llama", {}),
-    "mistral": ("mistral", {"sliding_window": 7}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3 moe": ("qwen3_moe", EXPERTS),
-    "phi-3": ("phi3", {"pad_token_id": 200, "sliding_window": 11}),
-    "phi-4-mini": (
-        "phi3",
-        {"pad_token_id": 200, "tie_word_embeddings": True, "rope_parameters": LONGROPE}
-        | {"original_max_position_embeddings": 48},
-    ),
-    "granite": ("granite", MULTIPLIERS | {"attention_bias": True, "tie_word_embeddings": True}),
-}
-LAYOUTS = ("fsdp=2", "tp=2", "pp=2", "cp=2")
-EXAMPLES = [document(64), *unequal_documents()]
+TYPES = sorted({family for family, _ in ROWS.values()})
+NEEDED = {"glm4_moe": {"head_dim": 128}}  # its default has an odd number of rotary channels
+LAYOUTS = ("fsdp=2", "tp=2", "pp=2", "cp=2", "dp=2,ep=2")
+EXAMPLES = [document(150), *unequal_documents()]
 LORA = LoraSettings(rank=4, alpha=6)
 
 
@@ -64,6 +51,19 @@ def expected_gradients(folder):
     return oracle.gradients(oracle.load(folder), EXAMPLES)
 
 
+def assert_equal(folder, actual, expected):
+    """fp32's own rounding is larger in recurrent layers, and under Gemma's many norms."""
+    is_touchy = folder.name.startswith(("qwen3_5", "qwen3_next", "gemma"))
+    oracle.assert_equal(actual, expected, 1e-4 if is_touchy else 1e-5)
+
+
+def layouts_of(folder):
+    """Layers that share their keys, or an embedding, cannot be on different pipeline stages."""
+    spec = locate_model(str(folder), weights=False).spec
+    left_out = {"pp=2": spec.per_layer_inputs, "dp=2,ep=2": not spec.moe}
+    return [each for each in LAYOUTS if not left_out.get(each)]
+
+
 def gradients_of(world, setups):
     return {key: Rank(world, setup).gradients(EXAMPLES) for key, setup in setups.items()}
 
@@ -72,13 +72,14 @@ def gradients_of(world, setups):
 def on_two_ranks(folders):
     setups = {}
     for folder in folders.values():
-        setups |= {(folder, x): Setup(folder, budget=999, parallel={"layout": x}) for x in LAYOUTS}
+        for layout in layouts_of(folder):
+            setups[folder, layout] = Setup(folder, budget=999, parallel={"layout": layout})
         setups[folder, "lora"] = Setup(folder, LORA, budget=999, parallel={"layout": "tp=2"})
     return on_ranks(2, gradients_of, setups)[0]
 
 
 def test_each_family_has_a_row():
-    assert {family for family, _ in ROWS.values()} == FAMILIES.keys()
+    assert {*TYPES} == FAMILIES.keys() - {"kimi_k2"}
 
 
 def test_logits_and_gradients_equal_transformers(folder):
@@ -87,15 +88,44 @@ def test_logits_and_gradients_equal_transformers(folder):
     assert oracle.error(logits(folder, EXAMPLES), expected) < 1e-5
     loss, _, gradients = Rank(ALONE, Setup(folder)).gradients(EXAMPLES)
     assert loss == pytest.approx(expected_gradients(folder)[0], rel=1e-6)
-    oracle.assert_equal(gradients, expected_gradients(folder)[1])
+    assert_equal(folder, gradients, expected_gradients(folder)[1])
+
+
+@pytest.mark.gpu
+def test_in_bf16_on_this_device_it_trains_and_generates_like_transformers(folder, device):
+    """Its errors are held against those that transformers has in bf16."""
+    setup, theirs = (
+        Setup(folder, budget=999, dtype=torch.bfloat16),
+        oracle.load(folder, torch.bfloat16),
+    )
+    loss, _, gradients = Rank(World(device), setup).gradients(EXAMPLES)
+    exact_loss, exact = expected_gradients(folder)
+    assert loss == pytest.approx(exact_loss, rel=5e-3)
+    assert whole_error(gradients, exact) < 2 * whole_error(
+        oracle.gradients(theirs, EXAMPLES)[1], exact
+    )
+
+    sampling = api.Sampling(max_tokens=24, seed=1, ignore_eos=True)
+    ((each,),) = engine_for(folder, precision="bf16").generate(prompts(20), sampling)
+    exact, rounded = (
+        logits_after(model, each).float().log_softmax(1)[range(24), each.tokens]
+        for model in (reference(folder), theirs)
+    )
+    errors = (torch.tensor(each.logprobs) - exact).abs(), (rounded - exact).abs()
+    assert errors[0].median() < 3 * errors[1].median()
+
+
+def test_recomputation_changes_no_gradient(folder):
+    setup = Setup(folder, budget=999, tuning=Tuning(["block", "norms", "feed_forward", "block"]))
+    assert_equal(folder, Rank(ALONE, setup).gradients(EXAMPLES)[2], expected_gradients(folder)[1])
 
 
 @pytest.mark.slow
 def test_each_layout_has_the_gradients_of_transformers(folder, on_two_ranks):
-    for layout in LAYOUTS:
-        oracle.assert_equal(on_two_ranks[folder, layout][2], expected_gradients(folder)[1])
+    for layout in layouts_of(folder):
+        assert_equal(folder, on_two_ranks[folder, layout][2], expected_gradients(folder)[1])
     alone = Rank(ALONE, Setup(folder, LORA, budget=999)).gradients(EXAMPLES)
-    oracle.assert_equal(on_two_ranks[folder, "lora"][2], alone[2])
+    assert_equal(folder, on_two_ranks[folder, "lora"][2], alone[2])
 
 
 def test_transformers_loads_what_was_trained(folder, tmp_path):
@@ -116,7 +146,7 @@ def test_peft_loads_the_adapter_and_agrees_with_the_merged_model(folder, tmp_pat
     train_and_export(ALONE, merging, tmp_path / "merged", 0)
     peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", is_trainable=True)
     examples = unequal_documents(9)
-    oracle.assert_equal(gradients, oracle.gradients(peft, examples)[1])
+    assert_equal(folder, gradients, oracle.gradients(peft, examples)[1])
     merged = oracle.logits(oracle.load(tmp_path / "merged"), examples)
     assert oracle.error(merged, oracle.logits(peft, examples)) < 1e-5
 
@@ -130,30 +160,43 @@ def test_a_lora_target_that_the_model_lacks_is_refused_with_those_that_it_has(fo
 
 def test_the_engine_follows_transformers_and_peft(folder, tmp_path):
     is_dense = not locate_model(str(folder), weights=False).spec.moe
-    adapter = save_adapter(
-        folder, tmp_path / "adapter", 3, "all-linear" if is_dense else ["v_proj"]
-    )
+    targets = "all-linear" if is_dense else ["o_proj", "v_proj", "kv_b_proj"]
+    adapter = save_adapter(folder, tmp_path / "adapter", 3, targets)
     sampling, some = api.Sampling(max_tokens=8, seed=1, ignore_eos=True), prompts(1, 17, prefix=20)
     assert_follows(reference(folder), flat(engine_for(folder).generate(some, sampling)))
     assert_follows(reference(folder, adapter), flat(engine_for(adapter).generate(some, sampling)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("row", [x for x in ROWS if x != "phi-4-mini"])  # whose context is short
+def test_greedy_tokens_are_the_same_past_the_window_and_after_a_cached_prefix(folders, row):
+    engine, model = engine_for(folders[row], batch_tokens=24), reference(folders[row])
+    greedy, some = (
+        api.Sampling(max_tokens=20, temperature=0, ignore_eos=True),
+        prompts(9, 5, prefix=70),
+    )
+    first, second = (flat(engine.generate([each], greedy))[0] for each in some)
+    assert (first.cached_tokens, second.cached_tokens) in ((0, 64), (0, 70))
+    assert_follows(model, [first, second])
+    assert second.tokens == logits_after(model, second).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("family", TYPES)
 def test_the_planner_counts_the_weights_that_transformers_builds(family):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, num_hidden_layers=2)
+    config = AutoConfig.for_model(family, **NEEDED.get(family, {}))
     with torch.device("meta"):
         built = sum(p.numel() for p in AutoModelForCausalLM.from_config(config).parameters())
     assert count_parameters(read_spec(config.to_dict())) == built
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TYPES)
 def test_a_key_that_is_left_out_has_the_default_of_transformers(family):
     from transformers import AutoConfig
 
-    full = AutoConfig.for_model(family).to_dict()
+    full = AutoConfig.for_model(family, **NEEDED.get(family, {})).to_dict()
     endings = ("_size", "_heads", "num_hidden_layers", "_experts", "_per_tok", "model_type")
+    endings += (*NEEDED.get(family, ()),)
     sizes = {key: value for key, value in full.items() if key.endswith(endings)}
     spec, expected = read_spec(sizes), read_spec(full)
     assert vars(spec) | {"notices": ()} == vars(expected) | {"notices": ()}

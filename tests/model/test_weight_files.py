@@ -39,7 +39,7 @@ def refusal(folder, tmp_path):
         (lambda tensors: tensors.pop(NAME), f"lack {NAME}"),
         (lambda tensors: tensors.update({"model.extra": torch.ones(1)}), "hold model.extra"),
         (lambda tensors: tensors.update({NAME: torch.ones(3, 64)}), f"{NAME} of"),
-        (lambda tensors: tensors.update({NAME: tensors[NAME].char()}), "quantised (I8)"),
+        (lambda tensors: tensors.update({NAME: tensors[NAME].char()}), "quantized (torch.int8)"),
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_named(copy, tmp_path, change, words):

@@ -1,9 +1,12 @@
+import re
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import api
+from paceline.model.hf.loading import empty_model
 from paceline.planner import catalogue
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.cost.weights import count_parameters
@@ -28,13 +31,33 @@ PUBLISHED_BILLIONS = {
     "mixtral-8x22b": 141,
     "deepseek-v3": 671,
     "dbrx": 132,
+    "gpt-oss-20b": 20.91,
+    "gpt-oss-120b": 116.83,
+    "gemma3-270m": 0.268,
+    "gemma4-31b": 30.7,
+    "gemma4-26b-a4b": 25.2,
 }
+NOMINAL_BILLIONS = {"gemma4-e2b": 5.1, "gemma4-e4b": 8, "kimi-k2": 1000, "glm-4.5": 355}
+NOMINAL_BILLIONS |= {"glm-4.5-air": 106, "glm-4.7-flash": 30}
 
 
 @pytest.mark.parametrize("name", catalogue.names("models"))
 def test_each_model_has_its_published_size(name):
-    size = count_parameters(read_spec(catalogue.model_entry(name)))
-    assert size / 1e9 == pytest.approx(PUBLISHED_BILLIONS[name], rel=0.004)
+    size = count_parameters(read_spec(catalogue.model_entry(name))) / 1e9
+    if name in PUBLISHED_BILLIONS:
+        assert size == pytest.approx(PUBLISHED_BILLIONS[name], rel=0.004)
+    else:  # a name's size is rounded, and may count a vision tower and prediction heads
+        named = re.search(r"-([\d.]+)b\b", name)
+        assert size == pytest.approx(NOMINAL_BILLIONS.get(name) or float(named[1]), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x for x in catalogue.names("models") if x != "dbrx"])
+def test_each_model_has_exactly_the_parameters_that_transformers_builds(name):
+    entry = catalogue.model_entry(name)
+    spec = read_spec(entry)
+    model = empty_model(entry | {"model_type": spec.family})
+    assert spec.is_native and count_parameters(spec) == model.num_parameters()
 
 
 @pytest.mark.parametrize(

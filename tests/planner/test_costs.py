@@ -16,7 +16,9 @@ from paceline.planner.pipeline.schedules import make_schedule
 from paceline.planner.pipeline.simulator import StageTimes, simulate
 from paceline.planner.workload import Examples, RankWork, Strategy, micro_batches
 from paceline.spec.cluster.layout import Layout
-from paceline.spec.model.layers import AttentionSpec, LayerSpec, MlpSpec
+from paceline.spec.model.feed_forward import MlpSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import AttentionSpec
 from tests.support.planning import costs
 
 MODEL = costs(batch=96)
@@ -48,7 +50,7 @@ def test_each_zero_stage_shards_what_the_paper_says(stage, each):
 @pytest.mark.parametrize(("tp", "splits_tokens"), [(1, False), (8, False), (8, True)])
 def test_a_gpt_block_saves_what_korthikanti_derives(tp, splits_tokens):
     """arXiv 2205.05198, less the two dropout masks outside attention."""
-    block = LayerSpec(AttentionSpec(32, 32, 128), MlpSpec(16384, gated=False))
+    block = LayerSpec(AttentionSpec(32, 32, 128), MlpSpec(16384, activation=None))
     spec = dataclasses.replace(MODEL.workload.spec, layers=(block,))
     workload = as_megatron(MODEL, spec=spec, flash_attention=False).workload
     cut = RankWork(4096, tp, sequence_parallel=splits_tokens)

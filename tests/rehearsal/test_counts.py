@@ -103,7 +103,7 @@ def test_the_command_takes_real_data(tiny, tmp_path, capsys):
     ("flags", "cause"),
     [
         ("--cluster 1xtrainium2", "not a GPU"),
-        ("--cluster 1xh100 --model deepseek-v3", "does not implement"),
+        ("--cluster 1xh100 --model dbrx", "does not implement"),
         ("--cluster 2xh100 --rank 2", "--rank must be from 0 to 1"),
         ("--cluster 1xh100 --layers 1", "drop --layers"),
         ("--cluster 1xh100 --data missing.jsonl", "missing.jsonl does not exist"),

@@ -6,10 +6,13 @@ import torch
 from paceline import api
 from paceline.algorithms.grpo import RECIPES, PolicyLoss
 from paceline.inference.options import Sampling
+from paceline.inference.pages import PoolUpdates
 from paceline.inference.runner import Runner
 from paceline.inference.sampling import Draw, sample
 from paceline.inference.scheduler import SchedulerOutput, Segment
+from paceline.inference.sizing import Sizes
 from paceline.measure.local_cluster import local_cluster
+from paceline.model.causal_lm import ModelArgs
 from paceline.parallel.model import ParallelModel
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.models import find_spec
@@ -21,7 +24,7 @@ from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings, ModelSettings, RlSettings
 from paceline.train.trainer import Trainer
 from tests.support.examples import chat, write_chats, write_jsonl
-from tests.support.rehearsal import H100, launches_of, settings_for, write_config
+from tests.support.rehearsal import H100, NEWER, launches_of, settings_for, write_config
 from tests.support.training import Rank, Setup, settings
 
 EAGER = {"training__cuda_graphs": False}
@@ -87,6 +90,15 @@ def test_a_step_waits_once(tmp_path, model, cluster, values):
         assert step.syncs == 1 and step.launches > 30 and step.other_s > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", NEWER)
+@pytest.mark.parametrize(
+    "values", [FP8, LORA | {"lora__base_bits": 4, "training__recompute": "full"}], ids=name
+)
+def test_a_step_of_each_family_waits_once(tmp_path, model, values):
+    assert api.profile_step(settings_for(write_config(tmp_path, model), **values)).syncs == 1
+
+
 def test_expert_parallelism_waits_once_more_in_each_layer(tmp_path):
     folder = write_config(tmp_path, "experts")
     step = api.profile_step(settings_for(folder, "2xh100", parallel__layout="fsdp=2,ep=2", **FP8))
@@ -137,9 +149,9 @@ def test_an_update_from_rewards_waits_once(tiny, objective):
                 Setup(tiny(), LoraSettings(rank=2), dtype=torch.bfloat16),
                 fills=False,
             )
+            (module := rank.module).add_reference()
         gpu.start_counting()
         advantages = torch.tensor([[1.0, -1, 2, -2]], dtype=torch.float64)
-        (module := rank.module).add_reference()
         loss = PolicyLoss([Group(0, None, episodes)], advantages, recipe, rl, module)
         batch = module.batch(loss.examples)
         loss.reference = module.log_probs(batch, reference=True)
@@ -147,10 +159,15 @@ def test_an_update_from_rewards_waits_once(tiny, objective):
     assert gpu.syncs == rl.passes and "kl" in results[-1].outputs
 
 
-@pytest.mark.parametrize(("model", "bits"), [("windowed", None), ("experts", 4)])
+@pytest.mark.parametrize(
+    ("model", "bits"), [("windowed", None), ("experts", 4), *((x, None) for x in NEWER)]
+)
 def test_a_decoding_step_waits_only_for_its_tokens(tmp_path, model, bits):
     _, shape = find_spec(ModelSettings(name=str(write_config(tmp_path, model))))
-    segments = [Segment([5], 20, [1, 2], None, True), Segment([6, 7, 8], 16, [3, 4], None, True)]
+    segments = [
+        Segment([5], 20, [1, 2], None, True, [1, 2], 0, []),
+        Segment([6] * 16, 16, [3, 4], None, True, [3, 4], 1, [(32, 2)]),
+    ]
     allowed = torch.ones(shape.vocab_size, dtype=torch.bool).numpy()
     draws = [
         Draw(Sampling(temperature=0, top_logprobs=2), 0.5, allowed),
@@ -158,10 +175,13 @@ def test_a_decoding_step_waits_only_for_its_tokens(tmp_path, model, bits):
     ]
     with rehearsing(H100) as gpu:
         with gpu.tracer.trusting():
-            runner = Runner(shape, torch.bfloat16, bits, World(gpu.device))
-        runner.make_cache(8)
+            runner = Runner(ModelArgs(shape, torch.bfloat16), bits, World(gpu.device))
+        runner.make_cache(Sizes(8, 128, 2, 64, window_pages=8, window=19, states=3))
         gpu.start_counting()
-        choices = sample(runner.run(SchedulerOutput(segments, copies=[(1, 3)], fresh=[4])), draws)
+        choices = sample(
+            runner.run(SchedulerOutput(segments, *[PoolUpdates(copies=[(1, 2)], fresh=[2])] * 3)),
+            draws,
+        )
         runner.adapters.close()
     assert gpu.syncs == 1 and len(choices) == 2
 

@@ -5,6 +5,7 @@ import pytest
 from paceline.spec.errors import UserError
 from paceline.spec.families import read_spec
 from paceline.spec.model.source import locate_model
+from tests.support.families import ROWS
 from tests.support.models import SHAPE, edit_config, save_description
 
 
@@ -12,12 +13,9 @@ from tests.support.models import SHAPE, edit_config, save_description
     ("change", "words"),
     [
         ({"model_type": 7}, "model_type must name the kind of model"),
-        ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
         ({"rope_scaling": {"type": "linear"}}, "needs factor"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor above 0"),
         ({"rms_norm_eps": None}, "rms_norm_eps must be"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"sliding_window": 9}, "sliding_window = 9"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs"),
         ({"num_key_value_heads": 3}, "must divide"),
@@ -38,8 +36,21 @@ def test_dropout_and_unread_keys_get_a_notice():
     assert "attention_dropout = 0.1" in dropout and unread.endswith(": x.")
 
 
-def test_another_activation_runs_on_transformers_modules():
-    assert (
-        read_spec(SHAPE | {"model_type": "llama", "hidden_act": "gelu"}).implementation
-        == "transformers"
-    )
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE scaling 'spiral'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 9}, "sliding_window = 9"),
+    ],
+)
+def test_a_key_that_changes_the_maths_sends_it_to_transformers_modules(change, words):
+    spec = read_spec(SHAPE | {"model_type": "llama"} | change)
+    assert spec.implementation == "transformers" and words in spec.notices[0]
+
+
+def test_kimi_k2_is_read_as_deepseek_v3():
+    family, changes = ROWS["deepseek-v3"]
+    kimi, deepseek = (read_spec(SHAPE | changes | {"model_type": x}) for x in ("kimi_k2", family))
+    assert kimi == deepseek and kimi.is_native

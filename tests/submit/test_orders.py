@@ -225,8 +225,8 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
     [
         ("qwen3_moe", {"lora.rank": 4, "lora.targets": "up_proj"}, "only q_proj"),
         ("gpt2", {"parallel.layout": "tp=2"}, "with dp and fsdp only"),
-        ("gpt2", {"lora.rank": 4}, "needs Paceline's own decoder"),
-        ("gpt2", {"training.objective": "grpo", "rl.rewards": "regex:a"}, "`paceline train` takes"),
+        ("gpt2", {"optimizer.name": "muon"}, "needs Paceline's own decoder"),
+        ("gpt2", {"lora.rank": 4, "lora.targets": "q_proj"}, "only c_attn"),
         ("llama", {"data.columns.text": "body"}, "makes no row"),
     ],
 )

@@ -46,24 +46,24 @@ def launch_all(float8_types):
     q, k, _ = rows(48, 128).split([32, 8, 8], 1)
     for given, residual in ((x, None), (x, x), (q, None)):
         weight = each[: given.shape[-1]]
-        norm.norm_forward(given, residual, weight, 1e-5)
+        norm.norm_forward(given, residual, weight, 1e-5, 1.0)
         for trains in (True, False):
-            norm.norm_backward(given, residual, given, each, weight, trains)
+            norm.norm_backward(given, residual, given, each, weight, 1.0, trains)
     for direction in (1, -1):
         rope.apply_rope(q, k, *[rows(64, dtype=torch.float32)] * 2, direction)
-    for width, rotated in ((64, 64), (128, 128), (128, 96)):
+    for width, rotated in ((64, 64), (128, 128), (128, 96), (256, 64), (512, 512)):
         qk, v = rows(48, width).split([40, 8], 1)
         angles, weight = [rows(rotated // 2, dtype=torch.float32)] * 2, each[:width]
         grads = [rows(heads, width) for heads in (32, 8, 8)]
-        qkv.qkv_forward(qk, v, None, None, *angles, 8, 0.0)
-        qkv.qkv_forward(qk, None, weight, weight, *angles, 8, 1e-6)
-        qkv.qkv_backward(*grads, None, None, None, *angles, 0.0, False)
+        qkv.qkv_forward(qk, v, None, None, *angles, 8, 0.0, 0.0)
+        qkv.qkv_forward(qk, None, weight, weight, *angles, 8, 1e-6, 1.0)
+        qkv.qkv_backward(*grads, None, None, None, *angles, 0.0, 0.0, False)
         for trains in (True, False):
-            qkv.qkv_backward(*grads, qk, weight, weight, *angles, 1e-6, trains)
+            qkv.qkv_backward(*grads, qk, weight, weight, *angles, 1e-6, 1.0, trains)
     gate, up = rows(2 * 14336).chunk(2, 1)
-    for is_gelu in (False, True):
-        glu.glu_forward(gate, up, is_gelu)
-        glu.glu_backward(rows(14336), gate, up, is_gelu, not is_gelu)
+    for activation in ((False, 0.0, 1.0), (True, 0.0, 1.0), (False, 7.0, 1.702)):
+        glu.glu_forward(gate, up, *activation)
+        glu.glu_backward(rows(14336), gate, up, *activation, not activation[0])
     scores = rows(128256)
     for cap in (0.0, 30.0):
         logits.read_logits(scores, ids, 1.0, cap)
@@ -73,7 +73,9 @@ def launch_all(float8_types):
         codes = rows(512 * bits, dtype=torch.uint8)
         quantization.dequantize_rows(codes, rows(64), each[: 1 << bits], torch.bfloat16)
     for batch in (1, 256):
-        paged.decode(q[:batch], rows(16, 2, 8, 128), ids, ids[:batch], ids[:batch], 0)
+        paged.decode(q[:batch], rows(16, 2, 8, 128), ids, ids[:batch], ids[:batch], 0, None)
+    for heads, page in ((8, (2, 1, 256)), (32, (2, 4, 512)), (128, (1, 1, 576))):  # Gemma, and MLA
+        paged.decode(rows(heads, page[2])[:8], rows(16, *page), ids, ids[:8], ids[:8], 0, None)
     for dtype in float8_types:
         for by_row in (False, True):
             for layouts in ((True, False), (False, True), (True, True)):

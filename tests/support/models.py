@@ -30,12 +30,21 @@ def save_tiny_model(folder, family, shard_size="1GB", dtype=torch.float32, **con
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(*((1, 0.3) if "norm" in name else (0, 0.08)))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomize(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder
+
+
+@torch.no_grad()
+def randomize(model):
+    """Move every stored tensor from where it starts, and give recurrent layers a long memory."""
+    for name, weight in model.named_parameters():
+        weight.normal_(*((1, 0.3) if "norm" in name or name.endswith("scale") else (0, 0.08)))
+        weight -= 3 * name.endswith("dt_bias")
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += 0.1 * torch.randn_like(buffer)
+    return model
 
 
 def save_tokenizer(folder, template=TEMPLATE, specials=("<eos>",), bos=None):

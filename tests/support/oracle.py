@@ -49,7 +49,7 @@ def gradients(model, examples, balance_weight=0):
 
 
 def as_stored(model, tensors):
-    """By the names in the files. transformers merges the experts, and PEFT adds to names."""
+    """By Paceline's names. transformers merges the experts, and PEFT adds to names."""
     is_mixtral, stored = model.config.model_type == "mixtral", {}
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     for name, tensor in tensors.items():
@@ -59,13 +59,13 @@ def as_stored(model, tensors):
         if not path.endswith("experts"):
             stored[name] = tensor
             continue
-        parts = (
-            {down: tensor}
-            if last == "down_proj"
-            else dict(zip((gate, up), tensor.chunk(2, 1), strict=True))
-        )
+        kind, halves = "bias" if last.endswith("bias") else "weight", tensor.chunk(2, 1)
+        if model.config.model_type == "gpt_oss":  # whose gate and up projections alternate
+            tensor = tensor.transpose(1, -1)
+            halves = tensor[:, ::2], tensor[:, 1::2]
+        parts = {down: tensor} if "down" in last else dict(zip((gate, up), halves, strict=True))
         for part, stack in parts.items():
-            stored |= {f"{path}.{expert}.{part}.weight": each for expert, each in enumerate(stack)}
+            stored |= {f"{path}.{expert}.{part}.{kind}": each for expert, each in enumerate(stack)}
     return stored
 
 

@@ -11,6 +11,7 @@ from paceline.data.loading.batches import Batcher, MicroBatch
 from paceline.model.causal_lm import ModelArgs
 from paceline.model.decoder import Decoder
 from paceline.model.forward_batch import MatmulOptions
+from paceline.model.hf.loading import inspected
 from paceline.model.initialize import initialize
 from paceline.model.slices import stacks, unstack
 from paceline.model.tuning import Tuning
@@ -42,12 +43,18 @@ class Setup:
     parallel: dict = field(default_factory=dict)
     balance_weight: float = 0.0
     offload: bool = False
+    implementation: str = "auto"
     tuning: Tuning = field(default_factory=Tuning)
 
 
 class Rank:
     def __init__(self, world, setup, fills=True):
-        self.world, self.source = world, locate_model(str(setup.folder), weights=True)
+        self.world, self.source = (
+            world,
+            inspected(
+                locate_model(str(setup.folder), weights=True, implementation=setup.implementation)
+            ),
+        )
         spec, weights = self.source.spec, WeightFiles(self.source)
         parallel = ParallelSettings(**{"layout": f"fsdp={world.size}"} | setup.parallel)
         layout, self.setup = given_layout(parallel, world.size, spec), setup
@@ -55,7 +62,7 @@ class Rank:
         args = ModelArgs(spec, setup.dtype, setup.lora, self.source, weights)
         args = replace(args, balances_experts=bool(setup.balance_weight))
         self.model = ParallelModel(args, world, parallel, stages, setup.tuning)
-        if spec.is_native and fills:
+        if fills:
             self.model.fill(lambda shard, into: into.fill_(torch.nan))  # nothing may stay unloaded
             self.model.fill(_first_values(self.source, setup.from_scratch))
         self.batcher = Batcher(FlopCounter(spec, setup.lora), setup.budget, layout, world.rank)
@@ -97,7 +104,7 @@ def _first_values(source, from_scratch):
 
     def write(shard, into):
         if shard.param.is_adapter:
-            initialize(replace(shard, param=shard.param._replace(role="matrix")), into, 0, 0.1)
+            initialize(replace(shard, param=shard.param._replace(init="normal")), into, 0, 0.1)
         elif from_scratch:
             initialize(shard, into, 0, 0.02)
         else:
@@ -118,7 +125,11 @@ def logits(folder, examples, dtype=torch.float32, lora=None):
     with torch.no_grad():
         inputs = decoder.prepare(batch, MatmulOptions(), None, is_static=False)
         hidden = decoder(torch.from_numpy(batch.tokens), inputs)
-        return hidden.float() @ decoder.output_layer().weight.float().T
+        scores, cap = (
+            hidden.float() @ decoder.output_layer().weight.float().T,
+            source.spec.logit_soft_cap,
+        )
+        return cap * (scores / cap).tanh() if cap else scores
 
 
 def train_and_export(world, setup, folder, steps):

@@ -73,7 +73,7 @@ def quantized_oracle(rank, folder):
 
     lora, ours = rank.setup.lora, rank.weights()
     base = oracle.load(rounded_copy(rank.setup.folder, folder, lora.base_bits))
-    targets = list(rank.source.spec.lora_targets)
+    targets = list(rank.source.spec.default_lora_targets)
     model = get_peft_model(
         base, LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
     )

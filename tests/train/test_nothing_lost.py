@@ -100,16 +100,12 @@ def test_a_disk_that_is_too_small_is_refused_with_the_size(tiny, data, tmp_path,
         assert not RunFolder(tmp_path / "run").metrics()
 
 
-def test_an_adapter_as_the_model_is_told_a_way_out_that_works(tiny, data, tmp_path):
-    run = train(tiny(), data, tmp_path / "run", lora__rank=2, **STEPS)
-    with pytest.raises(api.UserError, match=f"`paceline export --merge` .* {run.path}"):
-        train(run.path, data, tmp_path / "next")
-    assert (
-        main(["export", "--merge", str(run.path), f"--out={tmp_path}/whole"]) == 0
-        and train(tmp_path / "whole", data, tmp_path / "next").is_finished
-    )
-    with pytest.raises(api.UserError, match=r"model\. PEFT's merge_and_unload"):
-        train(shutil.copytree(run.model_dir, tmp_path / "copy"), data, tmp_path / "other")
+def test_an_adapter_as_the_model_goes_on_where_its_merged_model_does(tiny, data, tmp_path):
+    run = train(tiny(), data, tmp_path / "run", lora__rank=2, optimizer__lr=0.01, **STEPS)
+    assert main(["export", "--merge", str(run.path), f"--out={tmp_path}/whole"]) == 0
+    sources = run.path, tmp_path / "whole"
+    first, second = (train(x, data, tmp_path / f"{x.name}-next").metrics()[0] for x in sources)
+    assert first["loss"] == pytest.approx(second["loss"], rel=1e-5) != run.metrics()[0]["loss"]
 
 
 def test_a_result_is_not_replaced_by_going_on_from_another_runs_checkpoint(tiny, data, tmp_path):

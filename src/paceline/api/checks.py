@@ -6,7 +6,7 @@ from paceline.planner.layouts import given_layout, require_sampler_fits
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of
-from paceline.spec.model.source import ModelSource
+from paceline.spec.model.source import ModelSource, is_adapter
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.run.lock import require_usable
 from paceline.spec.settings.consistency import require_consistent
@@ -19,17 +19,27 @@ def check(settings: RunSettings) -> ModelSource:
     from paceline.data.tokenization.changed_model import open_model
 
     source = open_model(settings, weights=False)
+    if not source.spec.is_native:
+        from paceline.model.hf.loading import inspected
+
+        source = inspected(source)
     require_consistent(settings, source.spec)
     workers = workers_here(settings, 1) * settings.parallel.node_range[1]
     given_layout(settings.parallel, workers, source.spec)
     if settings.parallel.devices or settings.parallel.layout != "auto":
         require_sampler_fits(settings, workers, source.spec)
-    if not source.spec.is_native:
-        from paceline.model.hf.loading import with_true_size
-
-        with_true_size(source.spec, source.name, source.config)
     digest_of(settings.rl)
     return source
+
+
+def with_adapter(settings: RunSettings) -> RunSettings:
+    """If the run starts from an adapter, the settings with its base and its defaults filled in."""
+    model = settings.model
+    if not (settings.lora.adapter or (not model.revision and is_adapter(model.name))):
+        return settings
+    from paceline.model.adapter_settings import with_adapter_defaults
+
+    return with_adapter_defaults(settings)
 
 
 def check_places(settings: RunSettings) -> None:

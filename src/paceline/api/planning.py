@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.api.checks import with_adapter
 from paceline.planner import catalogue
 from paceline.planner.catalogue.clusters import load_cluster
 from paceline.planner.catalogue.framework import Framework
@@ -149,8 +150,10 @@ class PlanInputs:
         self.notices: list[str] = []
         self._traits = catalogue.framework(framework) or Framework(framework)
         is_ours = self._traits.name == "paceline"
+        if not catalogue.model_entry(settings.model.name):
+            settings = with_adapter(settings)
         name, config = find_config(settings.model)
-        self.spec = self._spec_of(name, config, is_ours)
+        self.spec = self._spec_of(name, config, is_ours, settings.model.implementation)
         self.cluster, self.devices = _cluster(settings)
         if price is not None:
             self.cluster = self.cluster.model_copy(update={"price_per_hour": price})
@@ -200,9 +203,11 @@ class PlanInputs:
         steps = self.data.sampler.steps if self.data else training.steps
         return min(filter(None, (steps and steps * examples.tokens, training.tokens)), default=None)
 
-    def _spec_of(self, name: str, config: dict[str, Any], is_ours: bool) -> ModelSpec:
+    def _spec_of(
+        self, name: str, config: dict[str, Any], is_ours: bool, implementation: str
+    ) -> ModelSpec:
         """The model's spec as `train` would run it, or as another framework would."""
-        spec = spec_of(name, config, only_to_plan=not is_ours)
+        spec = spec_of(name, config, not is_ours, implementation)
         if spec.is_native:
             return spec
         if is_ours:
@@ -213,10 +218,10 @@ class PlanInputs:
         if "hub" in config:  # the catalogue's, whose count is known to be right
             return spec
         require_extra("transformers", "Counting this model's parameters")
-        from paceline.model.hf.loading import with_true_size
+        from paceline.model.hf.loading import inspected_spec
 
         try:
-            return with_true_size(spec, name, config)
+            return inspected_spec(spec, name, config)
         except (UserError, KeyError):
             if is_ours:
                 raise

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from paceline.api.checks import infer_objective, require_inputs
+from paceline.api.checks import infer_objective, require_inputs, with_adapter
 from paceline.data.files.readers import find_sources
 from paceline.data.store.cache import require_examples
 from paceline.data.store.parts import split_into_parts
@@ -53,6 +53,7 @@ def prepare(
     """
     settings = infer_objective(settings)
     require_inputs(settings, needs_output=False)
+    settings = with_adapter(settings)
     if not 0 <= shard[0] < shard[1] or (cores is not None and cores < 1):
         raise UserError("--shard I/N counts I from 0 to N - 1, and --cores from 1.")
     if "://" in os.fspath(out):

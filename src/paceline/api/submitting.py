@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.api.checks import check, check_places, infer_objective, require_inputs
+from paceline.api.checks import check, check_places, infer_objective, require_inputs, with_adapter
 from paceline.api.planning import plan
 from paceline.data.files.readers import find_sources
 from paceline.data.loading.loader import load_data
@@ -138,6 +138,7 @@ def cancel(run: str | os.PathLike[str]) -> JobStatus:
 
 def _resolve_site(settings: RunSettings, to: Target) -> tuple[RunSettings, Cluster, Site]:
     require_inputs(settings, needs_output=True)
+    settings = with_adapter(settings)
     name = settings.parallel.cluster or _USUAL_CLUSTER
     if settings.parallel.cluster is None and not Path(name).is_file():
         raise UserError(f"Give --cluster FILE, or write a {_USUAL_CLUSTER} here.")

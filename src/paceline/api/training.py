@@ -11,7 +11,14 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from paceline.api.checks import check, check_places, for_rl, require_inputs, workers_here
+from paceline.api.checks import (
+    check,
+    check_places,
+    for_rl,
+    require_inputs,
+    with_adapter,
+    workers_here,
+)
 from paceline.api.diagnosing import diagnose
 from paceline.launch.slurm_step import join_slurm_step
 from paceline.planner.catalogue.clusters import load_cluster
@@ -37,7 +44,7 @@ def preview(settings: RunSettings, samples: int = 3) -> Preview:
     from paceline.rl.preview import with_rewards
 
     require_inputs(settings, needs_output=False)
-    source = check(settings)
+    source = check(settings := with_adapter(settings))
     check_places(settings)
     data = load_data(settings, source)
     found = preview_data(data, notices_of(data, settings, source), samples, settings.training.rows)
@@ -74,7 +81,7 @@ def train(settings: RunSettings, *, accept_changes: bool = False) -> TrainResult
 
 
 def run_training(settings: RunSettings, accept_changes: bool) -> TrainResult:
-    began = time.time()
+    began, settings = time.time(), with_adapter(settings)
 
     from paceline.runtime.backend import gpu_count
     from paceline.runtime.world import launched_size

@@ -3,23 +3,27 @@
 import json
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from paceline.checkpoint.as_published import AsPublished
+from paceline.checkpoint.adapter_config import adapter_config
+from paceline.checkpoint.as_published import AsPublished, in_places, placeholders
 from paceline.checkpoint.assemble import Assembly
 from paceline.checkpoint.merging import Merged, Tensors
 from paceline.checkpoint.tensor_files import write_file, write_sharded
 from paceline.model.adapter_base import AdapterBase
+from paceline.model.hf.loading import inspected_spec
 from paceline.model.slices import LocalSlice
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.world import World
 from paceline.spec.errors import RunError
-from paceline.spec.families import is_native
-from paceline.spec.model.params import TOKEN_ROWS
+from paceline.spec.model.config import MULTIMODAL
+from paceline.spec.model.mixers import FULL
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.places import PEFT_PREFIX, Place, lora_places
 from paceline.spec.model.source import ADAPTER_WEIGHTS, ModelSource
 from paceline.spec.settings.sections import LoraSettings
 from paceline.spec.text_files import read_json_object
@@ -33,7 +37,7 @@ class Description:
     revision: str | None
     files: Mapping[str, bytes]
     """The config, the tokenizer and the like, by their paths in the folder."""
-    new_tokens: range = range(0)
+    spec: ModelSpec
 
     @classmethod
     def of(
@@ -41,12 +45,13 @@ class Description:
     ) -> "Description":
         files, spec = source.files(), source.spec
         # Every version of transformers reads the older spelling of RoPE, which so stays as it is.
-        rope = spec.rope.to_config() if spec.rope and "rope_parameters" in source.config else {}
+        has_one = spec.ropes.keys() == {FULL} and "rope_parameters" in source.config
+        rope = spec.ropes[FULL].to_config() if has_one and spec.family not in MULTIMODAL else {}
         files["config.json"] = _json(source.config | rope)
         if chat_template is not None:
             files["chat_template.jinja"] = chat_template.encode()
         files |= _with_stop_tokens(source, stop_ids)
-        return cls(source.name, source.revision, files, spec.new_tokens)
+        return cls(source.name, source.revision, files, spec)
 
 
 @dataclass(frozen=True)
@@ -98,10 +103,14 @@ def write_folder(
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
         if lora.rank and not lora.merge:
-            adapter_config = _write_adapter(partial, tensors, description, lora, origin)
-            files["adapter_config.json"] = adapter_config
+            spec = inspected_spec(description.spec, description.base, config)
+            files["adapter_config.json"] = _write_adapter(
+                partial, tensors, replace(description, spec=spec), lora, origin
+            )
         else:
-            files["config.json"] = _write_model(partial, tensors, config, dtype, origin)
+            files["config.json"] = _write_model(
+                partial, tensors, description.spec, config, dtype, origin
+            )
         for name, content in files.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
@@ -125,44 +134,46 @@ def _ours(folder: Path, files: Collection[str]) -> Callable[[str, list[str]], li
 
 
 def _write_model(
-    folder: Path, tensors: Tensors, config: dict[str, Any], dtype: torch.dtype, origin: Origin
+    folder: Path,
+    tensors: Tensors,
+    spec: ModelSpec,
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    origin: Origin,
 ) -> bytes:
     """Write the weights, and return the content of config.json."""
-    dtypes = dict.fromkeys(tensors.shapes, dtype)
-    if isinstance(tensors, Merged) and dtype == torch.float32:  # or else rounding was asked for
-        dtypes |= tensors.untouched
-    if not is_native(config):
-        tensors = published = AsPublished(tensors, origin.trained, config, origin.weights, dtype)
-        dtypes = published.dtypes
-    write_sharded(folder, tensors.shapes, (tensor for _, tensor in tensors), dtypes)
     name = str(dtype).removeprefix("torch.")
-    return _json(config | {"dtype": name, "torch_dtype": name})
+    values: dict[str, Any] = {"dtype": name, "torch_dtype": name}
+    changed = origin.trained or tensors.shapes
+    if spec.is_native:  # the caller may not know which those are
+        changed = [x for x in tensors.shapes if spec.params.get(x, spec.head).role != "buffer"]
+    if isinstance(tensors, Merged):
+        changed = tensors.changed if dtype == torch.float32 else changed  # or rounding is wanted
+        if tensors.unties:
+            spec, values["tie_word_embeddings"] = replace(spec, tied_embeddings=False), False
+    published = AsPublished(tensors, changed, spec, config, origin.weights, dtype)
+    write_sharded(folder, published.shapes, (tensor for _, tensor in published), published.dtypes)
+
+    def updated(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in section.items() if key != "quantization_config"} | values
+
+    text = {"text_config": updated(config["text_config"])} if config.get("text_config") else {}
+    return _json(updated(config) | text | {"model_type": spec.family})
 
 
 def _write_adapter(
     folder: Path, tensors: Tensors, description: Description, lora: LoraSettings, origin: Origin
 ) -> bytes:
     """Write the weights, and return the content of adapter_config.json."""
-    shapes = {f"base_model.model.{name}": shape for name, shape in tensors.shapes.items()}
-    values = (tensor for _, tensor in tensors)
+    places = {name: Place(PEFT_PREFIX + name, shape) for name, shape in tensors.shapes.items()}
+    places |= lora_places(description.spec, lora.rank)
+    layout = in_places(placeholders(tensors.shapes), places, tensors.shapes)
+    shapes = {name: tuple(each.shape) for name, each in layout}
+    values = (tensor for _, tensor in in_places(tensors, places, tensors.shapes))
     dtypes, base = dict.fromkeys(shapes, torch.float32), AdapterBase(origin.digest, lora.base_bits)
     write_file(folder / ADAPTER_WEIGHTS, shapes, values, dtypes, base.metadata)
-    tables = [name.removesuffix(TOKEN_ROWS).split(".")[-1] for name in shapes if TOKEN_ROWS in name]
-    new = {name: [*lora.token_rows(description.new_tokens)] for name in tables}
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": description.base,
-        "revision": description.revision,
-        "r": lora.rank,
-        "lora_alpha": lora.scale * lora.rank,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": sorted({name.split(".")[-3] for name in shapes if ".lora_" in name}),
-        **({"trainable_token_indices": new} if new else {}),
-        "inference_mode": True,
-    }
-    return _json(config)
+    origins = {"base_model_name_or_path": description.base, "revision": description.revision}
+    return _json(origins | adapter_config(description.spec, lora, tensors.shapes))
 
 
 def _with_stop_tokens(source: ModelSource, stop_ids: Collection[int]) -> dict[str, bytes]:

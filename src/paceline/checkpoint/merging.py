@@ -5,14 +5,16 @@ from typing import Protocol
 
 from torch import Tensor
 
+from paceline.model.hf.loading import inspected
 from paceline.model.slices import TensorSlice
 from paceline.model.weight_files import WeightFiles, wrong_base_error
 from paceline.spec.model.params import TOKEN_ROWS
+from paceline.spec.model.places import lora_pairs
 from paceline.spec.settings.sections import LoraSettings
 
 
 class Tensors(Protocol):
-    """Whole tensors, one at a time and in order of name."""
+    """Whole tensors, one at a time and in the order of `shapes`."""
 
     shapes: dict[str, tuple[int, ...]]
 
@@ -25,33 +27,45 @@ class Merged:
     def __init__(
         self, adapters: Tensors, base: WeightFiles, digest: str, lora: LoraSettings
     ) -> None:
-        spec = base.model.spec
-        if not spec.is_native or base.digest() != digest:
+        spec = inspected(base.model).spec
+        if base.digest() != digest:
             raise wrong_base_error(base.model.name)
-        params = sorted(spec.params.values())
-        self._slices = [TensorSlice.whole(each).quantized(lora.base_bits) for each in params]
         self._adapters, self._base, self._scale = adapters, base, lora.scale
-        self._token_rows = [*lora.token_rows(spec.new_tokens)]
-        self._adapted = {
-            x.name for x in params if len(x.shape) == 2 and x.lora(1)[0].name in adapters.shapes
+        self._token_rows, pairs = [*lora.token_rows(spec.new_tokens)], lora_pairs(spec, 1).items()
+        self._pairs = {x: (a.name, b.name) for x, (a, b) in pairs if a.name in adapters.shapes}
+        params = dict(spec.params)
+        has_table = bool(self._pairs.keys() & {spec.embedding.name, spec.head.name})
+        self.unties = spec.tied_embeddings and has_table
+        """Whether the embedding and the output layer were one tensor, and now differ."""
+        params |= {spec.head.name: spec.embedding} if self.unties else {}
+        self._slices = {
+            x: TensorSlice.whole(params[x]).quantized(lora.base_bits) for x in sorted(params)
         }
-        self._with_rows = {x.name for x in params if x.module + TOKEN_ROWS in adapters.shapes}
-        self.shapes = {each.name: each.shape for each in params}
-        changed = self._adapted | self._with_rows | {x.name for x in self._slices if x.quantization}
-        self.untouched = {
-            name: dtype
-            for name, dtype in base.dtypes.items()
-            if name not in changed and base.shapes[name] == self.shapes.get(name)
+        self.shapes = {
+            name: each.shape[::-1] if each.param.is_transposed else each.shape
+            for name, each in self._slices.items()
         }
-        """The tensors that are still the base's, with its types."""
+        self.changed = self._pairs.keys() | {
+            name
+            for name, each in self._slices.items()
+            if each.quantization or each.param.module + TOKEN_ROWS in adapters.shapes
+        }
+        """The tensors that are no longer the base's."""
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        adapters = (tensor for _, tensor in self._adapters)
-        for shard in self._slices:
+        coming, arrived = iter(self._adapters), dict[str, Tensor]()
+        last_users = {each: name for name in self._slices for each in self._pairs.get(name, ())}
+
+        def take(wanted: str, user: str) -> Tensor:
+            while wanted not in arrived:
+                arrived.update([next(coming)])
+            return arrived.pop(wanted) if last_users.get(wanted, user) == user else arrived[wanted]
+
+        for name, shard in self._slices.items():
             whole = self._base.read_rounded(shard)
-            if shard.name in self._adapted:
-                a, b = next(adapters), next(adapters)
+            if (rows := shard.param.module + TOKEN_ROWS) in self._adapters.shapes:
+                whole[self._token_rows] = take(rows, name)
+            if pair := self._pairs.get(name):
+                a, b = (take(each, name) for each in pair)
                 whole.addmm_(b, a, alpha=self._scale)
-            elif shard.name in self._with_rows:
-                whole[self._token_rows] = next(adapters)
-            yield shard.name, whole
+            yield name, whole.T if shard.param.is_transposed else whole

@@ -1,5 +1,6 @@
 """What a run's checkpoint holds beside its tensors."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,12 @@ from paceline.checkpoint.reader import Checkpoint
 from paceline.checkpoint.storage import place_name
 from paceline.data.loading.sampler import DataPosition
 from paceline.spec.credentials import redacted
+from paceline.spec.settings.run_file import override
 from paceline.spec.settings.sections import RunSettings
 
 _MODEL_FILES = "model/"
+# A checkpoint that does not name its implementation is of transformers' modules, unless of these.
+_FIRST_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "granite")
 
 
 class Progress(DataPosition, frozen=True):
@@ -40,8 +44,14 @@ class RunState(BaseModel, frozen=True):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunState | None":
         """The checkpoint's run state, or None if it is from the user's own training loop."""
-        stored = checkpoint.state.get("run")
-        return None if stored is None else cls.model_validate(stored)
+        if (stored := checkpoint.state.get("run")) is None:
+            return None
+        state = cls.model_validate(stored)
+        if "implementation" in state.settings.model.model_fields_set:
+            return state
+        if model_config(checkpoint).get("model_type") in _FIRST_FAMILIES:
+            return state
+        return state.model_copy(update={"settings": on_transformers(state.settings)})
 
     def was_saved_in(self, place: str) -> bool:
         """Whether that is the `checkpoint.dir` of the run that saved it."""
@@ -55,6 +65,15 @@ class RunState(BaseModel, frozen=True):
 def attached(description: Description) -> dict[str, bytes]:
     """The model's config and tokenizer files, which let a checkpoint be exported by itself."""
     return {_MODEL_FILES + name: content for name, content in description.files.items()}
+
+
+def on_transformers(settings: RunSettings) -> RunSettings:
+    """Settings that stay with transformers' modules, even once Paceline's decoder has the model."""
+    return override(settings, {"model.implementation": "transformers"})
+
+
+def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return dict(json.loads(checkpoint.file(f"{_MODEL_FILES}config.json")))
 
 
 def model_files(checkpoint: Checkpoint) -> Mapping[str, bytes]:

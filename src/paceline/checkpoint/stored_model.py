@@ -1,10 +1,9 @@
 """Turn a checkpoint into a Hugging Face folder, in one process and a tensor at a time."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +18,9 @@ from paceline.data.tokenization.changed_model import open_model
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.backend import DTYPES
 from paceline.spec.errors import UserError
-from paceline.spec.families import is_native
-from paceline.spec.model.source import ModelSource, locate_model
+from paceline.spec.model.estimate import has_mtp_layers
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.source import ModelSource, locate_model, spec_of
 from paceline.spec.settings.run_file import override
 from paceline.spec.settings.sections import LoraSettings, Precision, RunSettings
 
@@ -39,7 +39,10 @@ def export_checkpoint(
         return write_folder(folder, tensors, description, lora, DTYPES[dtype or "fp32"], Origin())
     settings, described = state.settings, model_files(checkpoint)
     config = json.loads(described["config.json"])
-    if model and not lora.rank and is_native(config):
+    spec = spec_of(checkpoint.name, config, implementation=settings.model.implementation)
+    spec = replace(spec, new_tokens=_new_ids(described, settings.model.new_tokens))
+    needs_source = spec.prefix != "model" or has_mtp_layers(config)
+    if model and not lora.rank and spec.is_native and not needs_source:
         raise UserError(f"{checkpoint.name} holds its whole model, so it takes no --model.")
 
     base = (model, None) if model else (settings.model.name, settings.model.revision)
@@ -49,21 +52,30 @@ def export_checkpoint(
         files = WeightFiles(open_base(settings, *base))
     elif lora.rank and dtype == "bf16":
         raise UserError("An adapter is always fp32. Drop --dtype, or add --merge.")
-    elif not (is_native(config) or settings.model.from_scratch):
-        files = _source_files(*base, digest, is_needed=bool(model) or _has_mtp_layers(config))
+    elif not (lora.rank or settings.model.from_scratch):
+        is_at_hand = not spec.is_native or needs_source or Path(base[0]).is_dir()
+        is_needed = bool(model) or needs_source
+        files = _source_files(*base, spec, digest, is_needed) if is_at_hand else None
     assert settings.output.dtype != "auto"
-    description = Description(*base, described, _new_ids(described, settings.model.new_tokens))
+    description = Description(*base, described, spec)
     trained = {x for x in tensors.shapes if format.moment_name(x, "exp_avg") in checkpoint.tensors}
     origin, written = Origin(files, digest, trained), DTYPES[dtype or settings.output.dtype]
     return write_folder(folder, tensors, description, lora, written, origin)
 
 
 def _source_files(
-    name: str, revision: str | None, digest: str | None, is_needed: bool
+    name: str, revision: str | None, spec: ModelSpec, digest: str | None, is_needed: bool
 ) -> WeightFiles | None:
-    """The source weights of a run on transformers' modules, if they are still available."""
+    """The weights that a run started from, if they are still available."""
     try:
-        files = WeightFiles(locate_model(name, revision, weights=True))
+        files = WeightFiles(
+            locate_model(
+                name,
+                revision,
+                weights=True,
+                implementation="auto" if spec.is_native else "transformers",
+            )
+        )
         if digest not in (None, files.digest()):
             raise UserError(f"The weights of {name} are not those that the run started from.")
     except UserError as error:
@@ -74,12 +86,6 @@ def _source_files(
             "model. If that has moved, name it with --model."
         ) from None
     return files
-
-
-def _has_mtp_layers(config: Mapping[str, Any]) -> bool:
-    """Whether the config has multi-token prediction layers, which no checkpoint holds."""
-    flat = {**config, **(config.get("text_config") or {})}
-    return any(x for key, x in flat.items() if re.fullmatch(r"\w*(nextn|mtp)\w*layers", key))
 
 
 def open_base(settings: RunSettings, name: str, revision: str | None) -> ModelSource:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.chunks import raw_bytes
-from paceline.model.weight_files import STORED_DTYPES
+from paceline.model.stored_tensors import STORED_DTYPES
 
 MAX_FILE_BYTES = 5_000_000_000
 _DTYPE_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}

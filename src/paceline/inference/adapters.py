@@ -1,35 +1,35 @@
 """Load LoRA adapters in the background, while batches run."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from paceline.inference.adapter_files import AdapterFile
+from paceline.model.adapter_file import AdapterFile
+from paceline.model.causal_lm import CausalLM
+from paceline.model.embedding import Embedding
 from paceline.model.layers import Linear
+from paceline.model.moe import GroupedLinear
+from paceline.model.request_adapters import Factors, LayerFactors
+from paceline.model.slices import TensorSlice
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of
-from paceline.spec.errors import UserError
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.params import HEAD
 
 MOST_IDLE = 16
 """The most adapters that stay loaded while no request uses them."""
 
-
-class Factors(NamedTuple):
-    """The LoRA matrices of one linear layer, which may be merged. It adds `x @ a @ b`."""
-
-    a: Tensor
-    b: Tensor
-
-
-LayerFactors = dict[Linear, Factors]
+_Parts = Callable[[str, TensorSlice], tuple[Tensor, Tensor] | None]
+"""For a matrix's name and a slice of it: A (rank, inputs), and B (outputs, rank) with its scale."""
 
 
 class AdapterWeights(NamedTuple):
     factors: LayerFactors
+    """The output layer's are under `HEAD`."""
     rows: dict[str, Tensor]
     """The trained rows (tokens, hidden) for each entry of `AdapterFile.rows`."""
 
@@ -42,8 +42,10 @@ class _Copies(NamedTuple):
 class AdapterCache:
     """An LRU cache of this rank's shards of LoRA adapters."""
 
-    def __init__(self, decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        self._layers = [each for each in decoder.modules() if isinstance(each, Linear)]
+    def __init__(
+        self, model: CausalLM, spec: ModelSpec, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._spec, self._modules = spec, [*model.modules()]
         self._device, self._dtype, self._stream = device, dtype, backend_of(device).side_stream()
         self._reader = ThreadPoolExecutor(1, "adapter-reader")
         self._mover = ThreadPoolExecutor(1, "adapter-mover")
@@ -85,34 +87,54 @@ class AdapterCache:
             each.shutdown(cancel_futures=True)
 
     def _read(self, adapter: AdapterFile) -> AdapterWeights:
+        read, spec = lru_cache(4)(adapter.read), self._spec
+
+        def parts(name: str, shard: TensorSlice) -> tuple[Tensor, Tensor] | None:
+            if (lora := adapter.layers.get(name)) is None:
+                return None
+            a, b = (place.within(read(place.name)) for place in (lora.a, lora.b))
+            return a[:, shard.index[1]].float(), b[shard.index[0]].float() * lora.scale
+
+        found: dict[Hashable, Factors | None] = {}
         try:
-            if adapter.path.stat().st_mtime_ns != adapter.changed_ns:
-                raise UserError(
-                    "The adapter's file has changed. Add it again, or restart the server."
-                )
-            with safe_open(adapter.path, "pt") as file:
-                found = {layer: self._factors(layer, adapter, file) for layer in self._layers}
-                rows = {name: file.get_tensor(x.tensor) for name, x in adapter.rows.items()}
-        except (OSError, SafetensorError):
-            raise UserError("The adapter's file can no longer be read.") from None
+            for module in self._modules:
+                if isinstance(module, Linear):
+                    found[module] = _merged(module.slices["weight"], parts)
+                elif isinstance(module, GroupedLinear):
+                    found[module] = _stacked(module.slices["weight"], parts)
+                elif isinstance(module, Embedding):
+                    (table,) = module.slices["weight"]
+                    if table.name == spec.embedding.name and (own := parts(table.name, table)):
+                        found[module] = Factors(own[1], own[0])
+                    if table.name == spec.output_table.name and (
+                        own := parts(spec.head.name, table)
+                    ):
+                        found[HEAD] = Factors(own[0].T, own[1].T)
+            rows = {name: read(x.tensor).to(self._dtype) for name, x in adapter.rows.items()}
+            factors = {
+                x: Factors(*(t.to(self._dtype) for t in own)) for x, own in found.items() if own
+            }
         finally:
             cpu.release_omp_threads()
-        factors = {layer: each for layer, each in found.items() if each}
-        return AdapterWeights(factors, {name: x.to(self._dtype) for name, x in rows.items()})
+        return AdapterWeights(factors, rows)
 
-    def _factors(self, layer: Linear, adapter: AdapterFile, file: Any) -> Factors | None:
-        """One layer's LoRA matrices. For merged layers, A is stacked and B is block-diagonal."""
-        a_parts, b_parts = [], []
-        for shard in layer.slices["weight"]:
-            rows, columns = shard.index
-            if shard.name in adapter.layers:
-                a, b, scale = adapter.layers[shard.name]
-                a_parts.append(file.get_slice(a)[:, columns].float())
-                b_parts.append(file.get_slice(b)[rows].float().T * scale)
-            else:
-                b_parts.append(torch.zeros(0, shard.shape[0]))
-        if not a_parts:
-            return None
-        return Factors(
-            torch.cat(a_parts).to(self._dtype).T, torch.block_diag(*b_parts).to(self._dtype)
-        )
+
+def _merged(slices: Sequence[TensorSlice], parts: _Parts) -> Factors | None:
+    """For a layer of several modules, A is stacked and B is block-diagonal."""
+    found = [parts(each.name, each) for each in slices]
+    if not any(found):
+        return None
+    pairs = zip(found, slices, strict=True)
+    b = torch.block_diag(*(own[1].T if own else torch.zeros(0, x.shape[0]) for own, x in pairs))
+    return Factors(torch.cat([own[0] for own in found if own]).T, b)
+
+
+def _stacked(slices: Sequence[TensorSlice], parts: _Parts) -> Factors | None:
+    """For experts, each of whose modules share one A."""
+    found = [(x.param.expert, own) for x in slices if (own := parts(x.name, x))]
+    a = {expert: own[0] for expert, own in found}
+    return (
+        Factors(torch.cat([*a.values()]), torch.cat([own[1] for _, own in found]))
+        if found
+        else None
+    )

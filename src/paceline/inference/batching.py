@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from paceline.inference import scheduler
-from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
 from paceline.inference.completion import Completion, Ending, RequestState
 from paceline.inference.options import EngineSettings
@@ -14,6 +13,9 @@ from paceline.inference.pages import PageTree
 from paceline.inference.runner import Runner
 from paceline.inference.sampling import sample
 from paceline.inference.sizing import size_cache
+from paceline.inference.states import States
+from paceline.inference.window_pages import WindowPages
+from paceline.model.adapter_file import AdapterFile
 from paceline.runtime.backend import backend_of
 from paceline.spec.model.model import ModelSpec
 
@@ -35,13 +37,19 @@ class Batching:
         self._runner = runner
         self._call = call or (lambda method, *arguments: method(runner, *arguments))
         is_gpu, free_bytes = backend_of(runner.device).kind == "gpu", self._call(Runner.free_bytes)
-        self.sizes = size_cache(spec, settings, runner.page_bytes, free_bytes, is_gpu, batches_kept)
+        self.sizes = size_cache(
+            spec, settings, runner.cache_costs, free_bytes, is_gpu, batches_kept
+        )
         self._failed: dict[Hashable, str] = {}
+        sizes, is_shared = self.sizes, settings.prefix_cache and runner.is_paged
+        states = sizes.states if runner.is_paged else sizes.max_batch  # whose slots name sequences
         self.scheduler = scheduler.Scheduler(
-            PageTree(self.sizes.pages, settings.prefix_cache),
-            self.sizes.max_batch,
-            self.sizes.batch_tokens,
+            PageTree(sizes.pages, is_shared),
+            sizes.max_batch,
+            sizes.batch_tokens,
             partial(_is_loaded, runner.adapters, self._failed),
+            WindowPages(sizes.window_pages, sizes.window) if sizes.window else None,
+            States(states, is_shared) if states else None,
         )
         self._progress: dict[scheduler.Sequence, RequestState] = {}
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.inference import sampling
-from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.grammar import Grammar
 from paceline.inference.options import Sampling
 from paceline.inference.sampling import Choice, Draw
 from paceline.inference.scheduler import Sequence
 from paceline.inference.text import TextStream
 from paceline.inference.vocabulary import Vocabulary
+from paceline.model.adapter_file import AdapterFile
 
 Ending = Literal["stop", "length", "cancelled", "error"]
 

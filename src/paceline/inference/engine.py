@@ -1,6 +1,7 @@
 """The generation engine."""
 
 import dataclasses
+import logging
 import os
 import secrets
 import weakref
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from paceline.inference.adapter_files import AdapterFile, open_adapter
 from paceline.inference.batching import Batching
 from paceline.inference.completion import Completion, RequestState
 from paceline.inference.options import BadRequest, EngineSettings, Sampling
@@ -19,11 +19,14 @@ from paceline.inference.runner import Runner
 from paceline.inference.sizing import require_fit
 from paceline.inference.tensor_parallel import TensorParallelWorkers
 from paceline.inference.vocabulary import Prompt, Vocabulary, is_chat, too_long
-from paceline.model.adapter_base import AdapterBase
+from paceline.model.adapter_base import AdapterBase, require_trained_on
+from paceline.model.adapter_file import AdapterFile, open_adapter
+from paceline.model.causal_lm import ModelArgs
+from paceline.model.hf.loading import inspected
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.backend import DTYPES, backend_of, local_device
 from paceline.runtime.world import require_gpus
-from paceline.spec.errors import UserError, suggest
+from paceline.spec.errors import UserError, require_extra, suggest
 from paceline.spec.model.source import (
     ModelSource,
     locate_adapter,
@@ -32,6 +35,7 @@ from paceline.spec.model.source import (
 )
 
 _Path = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
 
 
 class _Model(NamedTuple):
@@ -60,11 +64,10 @@ class Engine(Batching):
         require_gpus(settings.devices)
         base, adapter = locate_with_adapter(os.fspath(model))
         if not base.spec.is_native:
-            raise UserError(
-                f"Paceline generates on its own decoder, which does not implement {base.name}. "
-                "transformers, SGLang and vLLM can run it."
-            )
-        self._spec = spec = base.spec
+            require_extra("transformers", f"A {base.spec.family} model")
+        self._spec = spec = (base := inspected(base)).spec
+        for notice in spec.notices:
+            logger.warning("%s", notice)
         fastest = backend_of(device).fastest_precision
         precision = fastest if settings.precision == "auto" else settings.precision
         self._asked_bits = settings.weight_bits
@@ -80,13 +83,15 @@ class Engine(Batching):
         for name, each in named.items():
             self._models[name] = self._open(each, base)
         files = self._checked(base)
+        own = None if spec.is_native else files  # which it loads a few tensors from as it is built
+        args = ModelArgs(spec, DTYPES[precision], source=base, weights=own, takes_adapters=True)
         self._workers = workers = TensorParallelWorkers(
-            spec, DTYPES[precision], settings.weight_bits, settings.devices
+            args, settings.weight_bits, settings.devices
         )
         self._close = weakref.finalize(self, workers.close)
         workers.call(Runner.load, files)
         super().__init__(workers.runner, spec, settings, call=workers.call)
-        workers.call(Runner.make_cache, self.sizes.pages)
+        workers.call(Runner.make_cache, self.sizes)
 
     @property
     def adapters(self) -> list[str]:
@@ -111,9 +116,12 @@ class Engine(Batching):
         the new weights, and the adapter that they began with.
         """
         if isinstance(weights, Mapping):
-            shapes = {name: each.shape for name, each in self._spec.params.items()}
-            is_tied = self._spec.tied_embeddings and "model.embed_tokens.weight" in weights
-            skipped = "lm_head.weight" if is_tied else None
+            params, head = self._spec.params, self._spec.head.name
+            shapes = {name: x.shape[:: -1 if x.is_transposed else 1] for name, x in params.items()}
+            has_table = any(
+                name in weights for name, x in params.items() if x.shape == self._spec.head.shape
+            )
+            skipped = head if head not in params and has_table else None
             given = {name: x.detach() for name, x in weights.items() if name != skipped}
             if unfit := [name for name, each in given.items() if shapes.get(name) != each.shape]:
                 raise UserError(
@@ -187,7 +195,7 @@ class Engine(Batching):
 
     def warm_up(self) -> None:
         """Touch all of the KV cache and run a request, so that no user waits for either."""
-        self._workers.call(Runner.make_cache, self.sizes.pages, is_touched=True)
+        self._workers.call(Runner.make_cache, self.sizes, is_touched=True)
         self.scheduler.forget()
         self.generate([[0]], Sampling(max_tokens=min(2, self.sizes.max_len - 1)))
         self.scheduler.forget()
@@ -195,16 +203,17 @@ class Engine(Batching):
     def _open(self, adapter: Path | None, base: ModelSource) -> _Model:
         """Open an adapter, with its own chat template and stop tokens if its run gave it any."""
         file = open_adapter(adapter, self._spec) if adapter else None
-        if adapter:
-            self._require_trained_on(base, adapter)
+        if file and adapter:
+            require_trained_on(file, base)
+            self._require_same_bits(adapter)
         if not (adapter and (adapter / "tokenizer.json").is_file()):
             return _Model(file, self._base_vocabulary)
         new = Vocabulary(dataclasses.replace(base, folder=adapter, original=base))
         known = (each.vocabulary for each in self._models.values())
         return _Model(file, next((x for x in known if x.identity == new.identity), new))
 
-    def _require_trained_on(self, base: ModelSource, adapter: Path) -> None:
-        (known := AdapterBase.of(adapter)).require(base)
+    def _require_same_bits(self, adapter: Path) -> None:
+        known = AdapterBase.of(adapter)
         if known.bits and known.bits != self._bits:
             raise UserError(
                 f"{adapter} was trained on a base of {known.bits} bits, and is another model on "
@@ -221,7 +230,7 @@ class Engine(Batching):
         return Vocabulary(self._base)
 
     def _checked(self, source: ModelSource) -> WeightFiles:
-        if source.spec != self._spec:
+        if inspected(source).spec != self._spec:
             raise UserError(f"{source.name} has another config.json than this engine's model.")
         files = WeightFiles(locate_model(source.name, source.revision, weights=True))
         files.require_complete()

@@ -1,16 +1,16 @@
 """Multi-LoRA batching: add each adapter's term to its own rows of a layer's output."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.inference.adapters import Factors, LayerFactors
-from paceline.model.forward_batch import ApplyAdapters
 from paceline.model.layers import Linear
+from paceline.model.request_adapters import Factors, LayerFactors, OneAdapter, RequestAdapters
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of
 
@@ -21,9 +21,11 @@ class LoraMixer:
     def __init__(self, device: torch.device) -> None:
         self._pools, self._pool = backend_of(device).kind == "cpu", _Pool([])
 
-    def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> ApplyAdapters:
-        """Build one step's hook, for runs of `sizes` rows that each have an adapter or none."""
+    def __call__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> RequestAdapters:
+        """One step's adapters, for runs of `sizes` rows that each have an adapter or none."""
         used = [each for each in weights if each]
+        if len(weights) == 1:
+            return OneAdapter(weights[0])
         if not (self._pools and len(used) > 1 and sum(sizes) <= _MOST_POOLED_ROWS * len(used)):
             return _ByRuns(sizes, weights)
         if any(id(each) not in self._pool.places for each in used):
@@ -35,20 +37,13 @@ class _ByRuns:
     """Two matmuls for each adapter."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[LayerFactors]) -> None:
-        self._sizes, self._weights = list(sizes), weights
+        rows = starmap(slice, pairwise(accumulate(sizes, initial=0)))
+        self.runs: Sequence[tuple[slice, LayerFactors]] = [*zip(rows, weights, strict=True)]
 
-    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
-        if not any(layer in each for each in self._weights):
-            return  # such as a router, which may be given only some of the rows
-        inputs, outputs = x.split_with_sizes(self._sizes), y.split_with_sizes(self._sizes)
-        for rows_in, result, weights in zip(inputs, outputs, self._weights, strict=True):
-            if (factors := weights.get(layer)) is None:
-                continue
-            a, b = factors
-            if a.device == rows_in.device:
-                result.addmm_(rows_in.mm(a), b)
-            else:
-                result += (rows_in.cpu() @ a @ b).to(result.device)
+    def __call__(self, layer: Hashable, x: Tensor, y: Tensor) -> None:
+        for rows, weights in self.runs:
+            if factors := weights.get(layer):
+                factors.add_to(y[rows], x[rows])
 
 
 class _Pool:
@@ -57,8 +52,8 @@ class _Pool:
     def __init__(self, members: Sequence[LayerFactors]) -> None:
         self._members = members  # which keeps their ids from being used again
         self.places = {id(each): place for place, each in enumerate(members)}
-        self.tables: dict[Linear, tuple[Factors, tuple[int, ...]]] = {}
-        for layer in {layer for each in members for layer in each}:
+        self.tables: dict[Hashable, tuple[Factors, tuple[int, ...]]] = {}
+        for layer in {layer for each in members for layer in each if isinstance(layer, Linear)}:
             found = [each[layer] for each in members if layer in each]
             tables = Factors(torch.cat([x.a.T for x in found]), torch.cat([x.b for x in found]))
             ranks = tuple(len(each[layer].b) if layer in each else 0 for each in members)
@@ -73,10 +68,11 @@ class _Bags(NamedTuple):
     starts: Tensor
 
 
-class _ByRows:
+class _ByRows(_ByRuns):
     """Two embedding-bag calls for all adapters, as a CPU threads tiny matmuls badly."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[LayerFactors], pool: _Pool) -> None:
+        super().__init__(sizes, weights)
         self._tables, no_adapter = pool.tables, len(pool.places)
         owners = np.repeat([pool.places.get(id(each), no_adapter) for each in weights], sizes)
 
@@ -89,7 +85,7 @@ class _ByRows:
 
         self._bags = bags
 
-    def __call__(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+    def __call__(self, layer: Hashable, x: Tensor, y: Tensor) -> None:
         if layer in self._tables:
             (downs, ups), ranks = self._tables[layer]
             entries, rows, starts = self._bags(ranks)

@@ -5,11 +5,11 @@ copied. A page that no sequence holds stays cached until it is evicted, least re
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.spec.model.layers import PAGE_TOKENS
+from paceline.spec.model.mixers import PAGE_TOKENS
 
 
 @dataclass(eq=False, slots=True)
@@ -35,12 +35,23 @@ class Match(NamedTuple):
     """The number that will match once other sequences have finished their prefill."""
 
 
+class PoolUpdates(NamedTuple):
+    """What must be done to the slots of a cache before a batch runs."""
+
+    fresh: list[int]
+    """Slots to zero first."""
+    copies: list[tuple[int, int]]
+    """Then (source, target) slots to copy, from what the source held before the zeroing."""
+
+
 class PageTree:
     """The page allocator and prefix cache. Each `space`, such as an adapter, is separate."""
 
     def __init__(self, count: int, is_shared: bool = True) -> None:
         """Pages are numbered from 1. Page 0 stays zero, for padding."""
-        self.count, self._is_shared = count, is_shared
+        self.count, self.is_shared = count, is_shared
+        self.on_drop: list[Callable[[Page], None]] = []
+        """Each is called with a page that is evicted."""
         self._root, self._free = Page(0, None, None), list(range(count, 0, -1))
         self._idle: dict[Page, None] = {}
         """Least recently used first. Paths are released from their end, so the first is a leaf."""
@@ -56,7 +67,7 @@ class PageTree:
     def match(self, space: Hashable, tokens: Sequence[int]) -> Match:
         path: list[Page] = []
         page, source, ready, coming = self._root, None, 0, 0
-        while self._is_shared and (wanted := list(tokens[coming : coming + PAGE_TOKENS])):
+        while self.is_shared and (wanted := list(tokens[coming : coming + PAGE_TOKENS])):
             if not (lengths := _best_matches(page.children.get(space, []), wanted)):
                 break
             page = max(lengths, key=lambda each: (lengths[each], each.filled))
@@ -101,7 +112,8 @@ class PageTree:
 
     def fill(self, path: Sequence[Page], start: int, stop: int) -> None:
         for place in range(start // PAGE_TOKENS, -(-stop // PAGE_TOKENS)):
-            path[place].filled = min(stop - place * PAGE_TOKENS, PAGE_TOKENS)
+            page = path[place]  # which is full already, if only other layers' caches were missing
+            page.filled = max(page.filled, min(stop - place * PAGE_TOKENS, PAGE_TOKENS))
 
     def release(self, path: list[Page]) -> None:
         while path:
@@ -111,7 +123,7 @@ class PageTree:
                 _set_tokens(page, page.tokens[: page.filled])
             if not page.holders:
                 self._idle[page] = None
-                if not (page.filled and self._is_shared):
+                if not (page.filled and self.is_shared):
                     self._drop(page)
 
     def clear(self) -> None:
@@ -127,6 +139,8 @@ class PageTree:
         if not siblings:
             del page.parent.children[page.space]
         self._free.append(page.number)
+        for each in self.on_drop:
+            each(page)
 
 
 def _order(page: Page) -> tuple[list[int], int]:

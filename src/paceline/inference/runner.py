@@ -1,6 +1,7 @@
-"""One rank's part of the decoder, with its KV cache and adapters."""
+"""One rank's part of a model, with its caches and adapters."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -8,17 +9,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
+from paceline.inference.cache import CacheLayout, KvCache
 from paceline.inference.captured import MOST_CAPTURED_ROWS, CapturedDecoder
 from paceline.inference.mixing import LoraMixer
 from paceline.inference.scheduler import SchedulerOutput, Segment
+from paceline.inference.sizing import CacheCosts, Sizes
 from paceline.inference.token_rows import adapter_embeddings, with_adapter_logits
+from paceline.inference.window_pages import pages_for_window
 from paceline.kernels.matmul import matmul
-from paceline.kernels.paged import PagedAttention, Span, decode
-from paceline.model.causal_lm import ModelArgs
-from paceline.model.decoder import Decoder
-from paceline.model.forward_batch import ApplyAdapters, ForwardBatch, MatmulOptions, rotation_at
+from paceline.kernels.quantization import values_of
+from paceline.model.adapter_file import AdapterFile
+from paceline.model.causal_lm import EngineStep, ModelArgs
+from paceline.model.forward_batch import ForwardBatch, MatmulOptions
+from paceline.model.hf import running
+from paceline.model.hf.model import TransformersModel
+from paceline.model.implementations import model_class
+from paceline.model.request_adapters import RequestAdapters
 from paceline.model.slices import LocalSlice, TensorSlice, fill, quantize, stacks, unstack
 from paceline.model.weight_files import WeightFiles
 from paceline.parallel.experts import apply_expert_parallel
@@ -28,9 +35,8 @@ from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, indices_on
 from paceline.runtime.world import World
 from paceline.spec.cluster.layout import Layout
-from paceline.spec.model.layers import PAGE_TOKENS
-from paceline.spec.model.model import ModelSpec
-from paceline.spec.settings.sections import LoraSettings
+from paceline.spec.model.mixers import PAGE_TOKENS, LatentAttentionSpec
+from paceline.spec.model.params import HEAD
 
 Weights = WeightFiles | Mapping[str, Tensor]
 
@@ -40,45 +46,48 @@ class Runner:
 
     def __init__(
         self,
-        spec: ModelSpec,
-        dtype: torch.dtype,
+        args: ModelArgs,
         bits: int | None,
         world: World,
         tp: int | None = None,
-        lora: LoraSettings | None = None,
         shared: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """Call `make_cache` next, and `load` unless another decoder's weights are `shared`.
+        """Call `make_cache` next, and `load` unless a trainer's weights are `shared`.
 
-        `tp` is the tensor-parallel size, by default all ranks. `lora` builds an adapter in.
+        `tp` is the tensor-parallel size, by default all ranks. `args.lora` builds an adapter in.
         """
-        self._spec, self._dtype, self._world, self.device = spec, dtype, world, world.device
-        self._tp = tp = tp or world.size
-        decoder = Decoder(ModelArgs(spec, dtype, lora or LoraSettings()))
-        self._decoder = decoder.requires_grad_(False).to(dtype)
+        spec, dtype, self._world, self.device = args.spec, args.dtype, world, world.device
+        self._spec, self._dtype, self._tp = spec, dtype, (tp := tp or world.size)
+        args = replace(args, is_frozen=True, device=world.device)
+        self._model = model = model_class(spec)(args, range(spec.n_layers), True)
+        for each in (each for each in model.parameters() if each.requires_grad):
+            each.requires_grad_(False).data = each.data.to(dtype)
         if tp > 1:
             mesh = Mesh(Layout(dp=world.size // tp, tp=tp), world)
-            TensorParallel(mesh, spec, sequence_parallel=False).apply(decoder)
+            TensorParallel(mesh, spec, sequence_parallel=False).apply(model)
             self._group = mesh.neighbours(tp)
             if spec.moe and spec.moe.experts % tp == 0:
-                apply_expert_parallel(decoder, self._group)
+                apply_expert_parallel(model, self._group)
         if bits:
-            quantize(decoder, bits)
-        if shared is None:
-            decoder.to_empty(device=world.device)
-        else:
-            decoder.load_state_dict(shared, assign=True)
-        self.adapters = AdapterCache(decoder, world.device, dtype)
-        self._mixer = LoraMixer(world.device)
-        assert spec.rope is not None
-        self._rope, self._frequencies = spec.rope, np.array([spec.rope.frequencies(0)], np.float32)
-        (self._page,) = {(PAGE_TOKENS, *each.mixer.cache(tp)) for each in spec.kinds}
-        self.page_bytes = spec.n_layers * int(np.prod(self._page)) * dtype.itemsize
-        self._cache, self._captured = torch.empty(0), CapturedDecoder(self._logits)
+            quantize(model, bits)
+        if shared is not None:
+            model.load_state_dict(shared, assign=True)
+        model.allocate(world.device)
+        self.adapters, self._mixer = (
+            AdapterCache(model, spec, world.device, dtype),
+            LoraMixer(world.device),
+        )
+        self.is_paged = model.mixers is not None
+        """If not, each sequence is run by itself, with the cache that transformers keeps for it."""
+        self._shaping = model.output_layer().shaping
+        self._cache: KvCache | None = None
+        self._sequences: dict[int, running.Sequence] = {}
+        self._captured = CapturedDecoder(self._logits)
         # A graph would keep each matrix that is dequantized or widened, and cannot follow a router.
-        is_native = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
+        is_plain = bits is None and (dtype == torch.float32 or cpu.is_fast_at_bf16())
         is_alone = backend_of(world.device).kind == "cpu" and tp == 1
-        self._can_capture = is_native and is_alone and spec.moe is None
+        is_latent = any(isinstance(each.mixer, LatentAttentionSpec) for each in spec.kinds)
+        self._can_capture = spec.is_native and is_plain and is_alone and not (spec.moe or is_latent)
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -88,11 +97,12 @@ class Runner:
             if isinstance(weights, WeightFiles):
                 weights.read(shard, into)
             else:
-                into.copy_(weights[shard.name][shard.index])
+                whole = weights[shard.name]
+                into.copy_((whole.T if shard.param.is_transposed else whole)[shard.index])
 
         def has(shard: TensorSlice) -> bool:
             if isinstance(weights, WeightFiles):
-                return not shard.param.is_adapter
+                return weights.has(shard.name)
             return shard.name in weights
 
         for shard, values in self.weights():
@@ -100,26 +110,26 @@ class Runner:
                 fill(shard, values, write)
 
     def weights(self) -> list[LocalSlice]:
-        return [x for weight, slices in stacks(self._decoder) for x in unstack(slices, weight.data)]
+        return [x for weight, slices in stacks(self._model) for x in unstack(slices, weight.data)]
 
     def free_bytes(self) -> int:
         """The free memory of the rank that has least."""
         own = backend_of(self.device).free_memory_bytes(self._world.size)
         return min(self._world.gather(own))
 
+    def cache_costs(self, max_len: int) -> CacheCosts:
+        """For sequences of up to `max_len` tokens. What transformers caches is an estimate."""
+        windows = [each.window or 0 for each in self._model.mixers or ()]
+        short = [x for x in windows if pages_for_window(x) * PAGE_TOKENS < max_len]
+        return self._cache_layout(max(short, default=0)).costs
+
     @torch.no_grad()
-    def make_cache(self, pages: int, is_touched: bool = False) -> None:
-        """Allocate the KV cache. A host commits its memory lazily, unless `is_touched`."""
-        make = torch.zeros if is_touched else torch.empty
-        size = (self._spec.n_layers, 1 + pages, *self._page)
-        self._cache = torch.empty(0)  # the old one goes first
-        self._cache = make(size, dtype=self._dtype, device=self.device)
-        self._cache[:, 0] = 0
-        # A kernel's first call is tested on a copy of its inputs, so make that with a small cache.
-        zero = self._cache.new_zeros(1, dtype=torch.int64)
-        for mixer in dict.fromkeys(each.mixer for each in self._spec.kinds):
-            q = self._cache.new_zeros(1, mixer.heads // self._tp, mixer.head_dim)
-            decode(q, self._cache[0, :1], zero, zero, zero + 1, mixer.window or 0)
+    def make_cache(self, sizes: Sizes | None, is_touched: bool = False) -> None:
+        """Allocate or free the caches. A host commits its memory lazily, unless `is_touched`."""
+        self._cache, self._sequences = None, {}  # the old ones go first
+        if sizes and self.is_paged:
+            layout = self._cache_layout(sizes.window)
+            self._cache = KvCache(layout, sizes, self.device, is_touched)
 
     def trim_adapters(self, in_use: set[Hashable]) -> None:
         self.adapters.trim(in_use)
@@ -127,50 +137,85 @@ class Runner:
     @torch.inference_mode()
     def run(self, batch: SchedulerOutput) -> Tensor:
         """Return fp32 logits for each segment that `is_last`, valid until the next call."""
-        self._prepare_pages(batch)
-        segments, device = batch.segments, self._world.device
+        if self._cache is None:
+            hidden = [self._run_alone(each) for each in batch.segments]
+            return self._transformed(torch.cat([self._project(each) for each in hidden]))
+        self._cache.update(batch)
+        if self._spec.is_native:
+            return self._transformed(self._run_paged(self._cache, batch.segments))
+        # transformers' layers may reorder their rows, so each call has one adapter for all of them.
+        groups = groupby(batch.segments, lambda each: each.adapter)
+        return self._transformed(torch.cat([self._run_paged(self._cache, [*x]) for _, x in groups]))
+
+    def _cache_layout(self, window: int) -> CacheLayout:
+        mixers = self._model.mixers or [each.mixer for each in self._spec.layers]
+        return CacheLayout(mixers, self._tp, self._dtype, window)
+
+    def _run_paged(self, cache: KvCache, segments: Sequence[Segment]) -> Tensor:
+        device, files = (
+            self.device,
+            [x.adapter for x in segments if isinstance(x.adapter, AdapterFile)],
+        )
         tokens = [token for each in segments for token in each.tokens]
         positions = [n for x in segments for n in range(x.start, x.start + len(x.tokens))]
         stops = accumulate(len(each.tokens) for each in segments)
         last = [stop - 1 for stop, each in zip(stops, segments, strict=True) if each.is_last]
-        with_rows = [x for x in segments if isinstance(x.adapter, AdapterFile) and x.adapter.rows]
+        tables = {self._spec.embedding.name, self._spec.head.name}
+        has_tables = any(each.rows or any(x in each.layers for x in tables) for each in files)
         is_small_decode = len(last) == len(tokens) <= MOST_CAPTURED_ROWS
-        is_captured = self._can_capture and not with_rows and is_small_decode
-        # Pad, so that ranks can split an MoE's tokens, or a few graphs serve all small batches.
-        multiple = 1 << (len(tokens) - 1).bit_length() if is_captured else self._tp
-        padding = [0] * (-len(tokens) % multiple)
-        places = np.array(positions + padding, np.float32)
-        inputs = ForwardBatch(
-            rotation_at(self._rope, places, self._frequencies, device),
-            PagedAttention(self._cache, [Span(len(x.tokens), x.start, x.pages) for x in segments]),
-            MatmulOptions(apply_adapters=self._adapter_hook(segments, len(padding))),
-            embedded=adapter_embeddings(segments, self.adapters, device) if with_rows else None,
+        is_captured = self._can_capture and not has_tables and is_small_decode
+        # Pad, so that a few graphs serve all small batches.
+        padding = [0] * (-len(tokens) % (1 << (len(tokens) - 1).bit_length()) * is_captured)
+        step = EngineStep(
+            positions + padding,
+            cache.attention(segments),
+            cache.recurrence(segments),
+            MatmulOptions(adapters=self._adapters_of(segments, len(padding))),
+            adapter_embeddings(segments, self.adapters, device) if has_tables else None,
         )
-        ids = indices_on(tokens + padding, device)
+        ids, inputs = indices_on(tokens + padding, device), self._model.prepare_step(step)
         if is_captured:
             return self._captured(ids, inputs)[: len(last)]
-        hidden = self._decoder(ids, inputs).index_select(0, indices_on(last, device))
-        logits = self._project(hidden)
-        return with_adapter_logits(logits, hidden, segments, self.adapters) if with_rows else logits
+        hidden = self._model(ids, inputs).index_select(0, indices_on(last, device))
+        if not has_tables:
+            return self._project(hidden)
+        ending = [each._replace(tokens=each.tokens[-1:]) for each in segments if each.is_last]
+        logits = self._project(hidden, self._adapters_of(ending, 0))
+        return with_adapter_logits(logits, hidden, segments, self.adapters)
+
+    def _run_alone(self, segment: Segment) -> Tensor:
+        """Its last hidden state (1, hidden); or no row, as a prompt waits until it is whole."""
+        assert isinstance(self._model, TransformersModel)
+        if not segment.start:
+            self._sequences[segment.state] = running.Sequence()
+        self._sequences[segment.state].tokens += segment.tokens
+        if not segment.is_last:
+            return self._model.output_layer().weight[:0].to(self._dtype)
+        options = MatmulOptions(adapters=self._adapters_of([segment], 0))
+        return self._model.last_state(self._sequences[segment.state], options)
 
     def _logits(self, ids: Tensor, inputs: ForwardBatch) -> Tensor:
-        return self._project(self._decoder(ids, inputs))
+        return self._project(self._model(ids, inputs))
 
-    def _project(self, hidden: Tensor) -> Tensor:
+    def _project(self, hidden: Tensor, adapters: RequestAdapters | None = None) -> Tensor:
         """(rows, hidden) to fp32 logits (rows, vocabulary)."""
-        return self._gathered(matmul(hidden, self._decoder.output_layer().weight.T).float())
+        head = self._model.output_layer()
+        logits = matmul(hidden, values_of(head.weight, None, hidden).T)
+        if head.adapter:
+            low, b = head.adapter.factors(hidden)
+            logits.addmm_(low, b.T)
+        for rows, own in adapters.runs if adapters else ():
+            if HEAD in own:
+                own[HEAD].add_to(logits[rows], hidden[rows])
+        logits = self._gathered(logits.float())
+        return logits if head.bias is None else logits.add_(head.bias)
 
-    def _prepare_pages(self, batch: SchedulerOutput) -> None:
-        """Copy partial pages, and zero new ones: a mask would not hide an old NaN in them."""
-        cache, device = self._cache, self.device
-        sources, targets = ([each[side] for each in batch.copies] for side in (0, 1))
-        copied = cache.index_select(1, indices_on(sources, device)) if sources else None
-        if batch.fresh:
-            cache.index_fill_(1, indices_on(batch.fresh, device), 0)
-        if copied is not None:
-            cache.index_copy_(1, indices_on(targets, device), copied)
+    def _transformed(self, logits: Tensor) -> Tensor:
+        temperature, cap = self._shaping
+        logits = logits.div(cap).tanh_().mul_(cap) if cap else logits
+        return logits if temperature == 1 else logits / temperature
 
-    def _adapter_hook(self, segments: list[Segment], padding: int) -> ApplyAdapters | None:
+    def _adapters_of(self, segments: Sequence[Segment], padding: int) -> RequestAdapters | None:
         if all(each.adapter is None for each in segments):
             return None
         sizes, weights = [], []

@@ -1,8 +1,11 @@
 """Check that a model fits its devices, and size its KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paceline.inference.options import EngineSettings
+from paceline.inference.window_pages import pages_for_window
 from paceline.measure.local_cluster import local_cluster
 from paceline.planner.cost.cost_model import CostModel
 from paceline.planner.cost.memory import GIB
@@ -10,7 +13,7 @@ from paceline.planner.layouts import given_layout
 from paceline.planner.serving import serving_plan
 from paceline.planner.workload import Examples, paceline_workload
 from paceline.spec.errors import UserError
-from paceline.spec.model.layers import PAGE_TOKENS
+from paceline.spec.model.mixers import PAGE_TOKENS
 from paceline.spec.model.model import ModelSpec
 from paceline.spec.settings.run_file import load_settings
 from paceline.spec.settings.sections import Precision
@@ -18,6 +21,18 @@ from paceline.spec.units import gib
 
 _LEAST_TOKENS = 256  # of a request, for a model to count as fitting
 _GPU_SHARE, _GPU_WORKSPACE_BYTES, _HOST_SHARE, _USUAL_HOST_BYTES = 0.9, 2 * GIB, 0.5, 2 * GIB
+_USUAL_TOKENS = 4096  # of a request, by which the memory is shared between kinds of layers
+_STATES_EACH = 3  # a request's own, and those that are saved for later ones
+
+
+class CacheCosts(NamedTuple):
+    """The bytes of one slot of each pool, on one rank."""
+
+    page: int
+    window_page: int = 0
+    state: int = 0
+    window: int = 0
+    """The longest window of the layers that have window pages."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,9 @@ class Sizes:
     max_len: int
     max_batch: int
     batch_tokens: int
+    window_pages: int = 0
+    window: int = 0
+    states: int = 0
 
 
 def require_fit(spec: ModelSpec, settings: EngineSettings, precision: Precision) -> None:
@@ -51,18 +69,22 @@ def require_fit(spec: ModelSpec, settings: EngineSettings, precision: Precision)
 def size_cache(
     spec: ModelSpec,
     settings: EngineSettings,
-    page_bytes: int,
+    costs_for: Callable[[int], CacheCosts],
     free_bytes: int,
     is_gpu: bool,
     batches_kept: int = 4,
 ) -> Sizes:
+    """`costs_for` gives the costs for sequences of up to so many tokens."""
     context = spec.steady_positions
     if (settings.max_len or 0) > context:
         raise UserError(
             f"--max-len is {settings.max_len:,}, and the model can take {context:,} tokens."
         )
     max_len, max_batch = settings.max_len or context, settings.max_batch or (256 if is_gpu else 64)
-    each = -(-max_len // PAGE_TOKENS)
+    costs, each = costs_for(max_len), -(-max_len // PAGE_TOKENS)
+    batch_tokens = settings.batch_tokens or (4096 if is_gpu else 512)
+    window = pages_for_window(costs.window) + 1 if costs.window else 0
+    bounded = (window + 1) * costs.window_page + _STATES_EACH * costs.state  # for one request
     if settings.cache_gib is not None:
         if (budget := settings.cache_gib * GIB) > free_bytes:
             raise UserError(
@@ -71,15 +93,21 @@ def size_cache(
     elif is_gpu:
         budget = max(_GPU_SHARE * free_bytes - _GPU_WORKSPACE_BYTES, free_bytes / 4)
     else:
-        asked = (each + 1) * page_bytes if settings.max_len else 0
+        asked = (each + 1) * costs.page + bounded if settings.max_len else 0
         budget = min(max(_USUAL_HOST_BYTES, asked), _HOST_SHARE * free_bytes)
-    # More than some whole batches would be of little use. One page is the blank one.
-    pages = min(int(budget // page_bytes) - 1, batches_kept * max_batch * each)
-    if pages < (least := each if settings.max_len else 1):
-        needed = (1 + least) * page_bytes
+    # One page of each pool is the blank one.
+    least = (1 + (each if settings.max_len else 1)) * costs.page
+    if budget < least + bounded:
         raise UserError(
-            f"A cache of {gib(budget)} is too small: a request needs {gib(needed)}. Raise "
+            f"A cache of {gib(budget)} is too small: a request needs {gib(least + bounded)}. Raise "
             "--cache-gib or lower --max-len."
         )
-    batch_tokens = settings.batch_tokens or (4096 if is_gpu else 512)
-    return Sizes(pages, min(max_len, pages * PAGE_TOKENS), max_batch, batch_tokens)
+    # More than some whole batches would be of little use.
+    usual, most = min(each, _USUAL_TOKENS // PAGE_TOKENS) * costs.page, batches_kept * max_batch
+    requests = max(min(budget / (usual + bounded), (budget - least) / (bounded or 1), most), 1)
+    pages = int((budget - requests * bounded) // costs.page) - 1 if costs.page else most * each
+    pages = min(max(pages, least // (costs.page or 1) - 1), most * each)
+    window_pages = int(requests * (window + 1)) - 1 if window else 0
+    states = int(requests * _STATES_EACH) if costs.state else 0
+    limits = min(max_len, pages * PAGE_TOKENS), max_batch, batch_tokens
+    return Sizes(pages, *limits, window_pages, costs.window, states)

@@ -8,14 +8,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from paceline.inference.runner import Runner
+from paceline.model.causal_lm import ModelArgs
 from paceline.runtime.joining import join_local_world
 from paceline.runtime.process import LocalWorker, WorkerLost
 from paceline.spec.errors import RunError, UserError
-from paceline.spec.model.model import ModelSpec
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +23,7 @@ _LEAVING_S = 10.0
 
 
 class TensorParallelWorkers:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, bits: int | None, size: int) -> None:
+    def __init__(self, args: ModelArgs, bits: int | None, size: int) -> None:
         if size > 1 and dist.is_initialized():
             raise UserError("An engine on several devices needs a process without a process group.")
         self._size, self._workers = size, list[LocalWorker]()
@@ -35,12 +34,12 @@ class TensorParallelWorkers:
             cleanup.callback(self._wait_and_close)
             self._workers += (LocalWorker(stdout=subprocess.DEVNULL) for _ in range(1, size))
             for rank, each in enumerate(self._workers, 1):
-                each.notify(_Follower, spec, dtype, bits, store, rank, size)
+                each.notify(_Follower, args, bits, store, rank, size)
             world = cleanup.enter_context(join_local_world(store, 0, size))
             # NCCL's ranks leave a group together, so the others must be on their way first.
             for each in self._workers:
                 cleanup.callback(each.connection.close)
-            self.runner = Runner(spec, dtype, bits, world)
+            self.runner = Runner(args, bits, world)
             cleanup.callback(self.runner.adapters.close)
             self.close = cleanup.pop_all().close
 
@@ -67,10 +66,10 @@ class TensorParallelWorkers:
 
 
 class _Follower:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, bits: int | None, *place: Any) -> None:
+    def __init__(self, args: ModelArgs, bits: int | None, *place: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the running requests are to be finished
         cleanup = ExitStack()
-        self._runner = Runner(spec, dtype, bits, cleanup.enter_context(join_local_world(*place)))
+        self._runner = Runner(args, bits, cleanup.enter_context(join_local_world(*place)))
         self.close = cleanup.close
 
     def call(self, name: str, arguments: Any, named: Any) -> None:

@@ -6,11 +6,12 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from paceline.inference.adapter_files import AdapterFile
 from paceline.inference.adapters import AdapterCache
 from paceline.inference.scheduler import Segment
+from paceline.model.adapter_file import AdapterFile
 from paceline.runtime.backend import indices_on
-from paceline.spec.model.params import EMBEDDING, HEAD
+from paceline.spec.model.model import EMBEDDING
+from paceline.spec.model.params import HEAD
 
 
 def adapter_embeddings(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from paceline.kernels.dispatch import opaque
 from paceline.kernels.embedding import gather_rows
@@ -28,12 +28,18 @@ class AttentionKernels:
     name = "PyTorch's SDPA"
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, packed: "PackedAttention", window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        packed: "PackedAttention",
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """`k` and `v` hold each document's keys and values, after those of its shared prefix."""
         if backend_of(q.device).kind == "cpu":
-            return _CpuAttention.run(q, k, v, *packed.cu_seqlens, window)
-        return _by_document(q, k, v, packed, window)
+            return _CpuAttention.run(q, k, v, sinks, *packed.cu_seqlens, window)
+        return _by_document(q, k, v, packed, window, sinks)
 
 
 class PackedAttention:
@@ -88,31 +94,77 @@ class PackedAttention:
     def constants(self) -> tuple[object, ...]:
         return self.max_seqlen, self.batch_length
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        """Attend over (tokens, heads, head_dim). `window` counts the token itself."""
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attend over (tokens, heads, head_dim). `window` counts the token itself.
+
+        `sinks` (heads,) are logits that take a share of each softmax, and have no values.
+        """
         if self.key_rows is not None:
             k, v = gather_rows(k, self.key_rows), gather_rows(v, self.key_rows)
-        return self._kernels(q, k, v, self, window)
+        return self._kernels(q, k, v, self, window, sinks)
 
 
 @compat.disable_compile
 def _by_document(
-    q: Tensor, k: Tensor, v: Tensor, packed: PackedAttention, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packed: PackedAttention,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     if packed.runs is None:
         raise CaptureFailed("attention without FlashAttention needs the lengths on the host")
-    return portable_attention(q, k, v, packed.runs, window)
+    return portable_attention(q, k, v, packed.runs, window, sinks)
 
 
-def portable_attention(q: Tensor, k: Tensor, v: Tensor, runs: _Runs, window: int | None) -> Tensor:
+def portable_attention(
+    q: Tensor, k: Tensor, v: Tensor, runs: _Runs, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     # With grouped queries, a GPU would fall back on the kernel that holds all the scores.
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     outputs = []
     for (qs,), (ks, vs) in _each_run(runs, [q], [k, v]):
-        mask = _mask(qs, ks, window)
-        output = scaled_dot_product_attention(qs, ks, vs, mask, is_causal=mask is None)
+        output = masked_attention(qs, ks, vs, _mask(qs, ks, window), sinks)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
+
+
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> Tensor:
+    """SDPA on (documents, heads, length, head_dim), with an additive mask or else a causal one."""
+    if sinks is not None:  # each is the mask's entry for one more key, whose values are zero
+        shape = q.shape[2], k.shape[2]
+        mask = q.new_full(shape, -torch.inf).triu_(1) if mask is None else mask
+        column = sinks.to(q.dtype)[:, None, None].expand(-1, shape[0], 1)
+        mask = torch.cat([mask.expand(len(sinks), *shape), column], 2)[None]
+        k, v = (pad(each, (0, 0, 0, 1)) for each in (k, v))
+    is_grouped = q.shape[1] != k.shape[1]
+    return scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, enable_gqa=is_grouped
+    )
+
+
+def add_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> None:
+    """Give the sinks their share of `output` and of `logsumexp` (tokens, heads), in place.
+
+    From these two, FlashAttention's backward pass then gives the right gradients of Q, K and V.
+    """
+    output.mul_((logsumexp - sinks).sigmoid_()[..., None])
+    logsumexp.copy_(logsumexp.logaddexp(sinks))
+
+
+def sinks_gradient(grad: Tensor, output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    along = (grad * output).sum(2, dtype=logsumexp.dtype)
+    return -((sinks - logsumexp).exp() * along).sum(0).to(sinks.dtype)
 
 
 class _CpuAttention(Function):
@@ -120,16 +172,28 @@ class _CpuAttention(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, window: int | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        cu_q: Tensor,
+        cu_k: Tensor,
+        window: int | None,
     ) -> Tensor:
         output, logsumexp = _attend(q, k, v, cu_q, cu_k, window)
-        ctx.save_for_backward(q, k, v, output, logsumexp)
+        if sinks is not None:
+            add_sinks(output, logsumexp, sinks)
+        ctx.save_for_backward(q, k, v, output, logsumexp, sinks)
         ctx.rest = cu_q, cu_k, window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_attend_backward([grad, *ctx.saved_tensors], *ctx.rest), None, None, None
+        q, k, v, output, logsumexp, sinks = ctx.saved_tensors
+        gradients = _attend_backward([grad, q, k, v, output, logsumexp], *ctx.rest)
+        sinks_grad = None if sinks is None else sinks_gradient(grad, output, logsumexp, sinks)
+        return *gradients, sinks_grad, None, None, None
 
 
 def _empty_results(q: Tensor, *_: Any) -> list[Tensor]:

@@ -45,11 +45,12 @@ class Kernel(Generic[P, R]):
         fake: Callable[..., R] | None = None,
         sample: Callable[..., Sequence[Any]] | None = None,
         launches: Callable[..., int] = lambda *_: 1,
+        tolerance: float | None = None,
     ) -> None:
         """The options are those of `kernel`."""
         self.name: str = reference.__name__
         self.reference: Callable[P, R] = reference
-        self.launches = launches
+        self.launches, self._tolerance = launches, tolerance
         self._cpu: Callable[P, R] = reference
         self._names, self._shared = list(inspect.signature(reference).parameters), shared
         self._sample, self._positive = sample or self._first_rows, positive
@@ -104,7 +105,7 @@ class Kernel(Generic[P, R]):
             raise
         except Exception as error:
             return self._fall_back(does_not_build(error))
-        if all(_agree(*pair) for pair in zip(*outcomes, strict=True)):
+        if all(_agree(a, b, self._tolerance) for a, b in zip(*outcomes, strict=True)):
             return self.triton()
         return self._fall_back("disagrees with its reference")
 
@@ -154,7 +155,7 @@ def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
 
     Before its first use, Triton's version is tried on the first rows of each tensor but the
     `shared` ones. `sample` gives other small arguments for that. The floats are then randomized,
-    and those that `positive` names stay above 0.
+    and those that `positive` names stay above 0. `tolerance` replaces that of the results' types.
     """
     return lambda reference: Kernel(reference, **options)
 
@@ -183,11 +184,11 @@ def does_not_build(error: Exception) -> str:
     return f"does not build ({type(error).__name__}: {str(error).strip()[-200:]})"
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
     """Whether two results differ by no more than their rounding explains."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
-    tolerance = 1e-4 if actual.element_size() > 2 else 1e-2
+    tolerance = tolerance or (1e-4 if actual.element_size() > 2 else 1e-2)
     actual, expected = actual.float(), expected.float()
     return bool((actual - expected).norm() <= tolerance * expected.norm())
 

@@ -9,6 +9,7 @@ from paceline.kernels import norm
 from paceline.kernels.glu import glu
 from paceline.kernels.rope import Rotation, rotate
 from paceline.spec.errors import UserError
+from paceline.spec.model.feed_forward import GEGLU, SWIGLU
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
@@ -44,13 +45,13 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, which keeps only its inputs for the backward pass."""
     require_shape("up", up, gate.shape, gate)
-    return glu(*_rows_of_both(gate, up), is_gelu=False).view(gate.shape)
+    return glu(*_rows_of_both(gate, up), SWIGLU).view(gate.shape)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`, which keeps only its inputs for the backward pass."""
     require_shape("up", up, gate.shape, gate)
-    return glu(*_rows_of_both(gate, up), is_gelu=True).view(gate.shape)
+    return glu(*_rows_of_both(gate, up), GEGLU).view(gate.shape)
 
 
 def require_shape(name: str, x: Tensor, shape: Sequence[int], beside: Tensor) -> None:

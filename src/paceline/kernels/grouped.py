@@ -15,11 +15,12 @@ from paceline.kernels import dispatch
 from paceline.kernels.dispatch import kernel, opaque
 from paceline.kernels.float8 import MULTIPLE, Float8, Operand
 from paceline.kernels.function import Function, wide
-from paceline.kernels.glu import swiglu, swiglu_backward
+from paceline.kernels.glu import merged_glu, merged_glu_backward
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.quantization import Quantization, values_of
 from paceline.runtime import compat
 from paceline.runtime.backend import backend_of, indices_on
+from paceline.spec.model.feed_forward import Activation
 
 _SAMPLE_ENDS = (144, 144, 160)
 _MOST_NATIVE_GROUPS = 1023
@@ -30,7 +31,7 @@ def grouped_linear(
     weight: Tensor,
     ends: Tensor,
     *,
-    gated: bool = False,
+    activation: Activation | None = None,
     sink: GradientSink | None = None,
     quantization: Quantization | None = None,
     float8: Float8 | None = None,
@@ -41,7 +42,7 @@ def grouped_linear(
     `float8`, which always has a scale for each row here, each expert needs a multiple of 16 rows.
     """
     float8 = float8 and float8.by_rows()
-    return _GroupedLinear.run(x, weight, ends, gated, sink, quantization, float8)
+    return _GroupedLinear.run(x, weight, ends, activation, sink, quantization, float8)
 
 
 class _GroupedLinear(Function):
@@ -51,14 +52,17 @@ class _GroupedLinear(Function):
         given: Tensor,
         weight: Tensor,
         ends: Tensor,
-        gated: bool,
+        activation: Activation | None,
         sink: GradientSink | None,
         quantization: Quantization | None,
         float8: Float8 | None,
     ) -> Tensor:
-        ctx.save_for_backward(given if gated or weight.requires_grad else None, ends)
-        ctx.weight, ctx.options = weight, (gated, sink, quantization, float8)
-        x, stack = swiglu(given) if gated else given, values_of(weight, quantization, given)
+        ctx.save_for_backward(given if activation or weight.requires_grad else None, ends)
+        ctx.weight, ctx.options = weight, (activation, sink, quantization, float8)
+        x, stack = (
+            merged_glu(given, activation) if activation else given,
+            values_of(weight, quantization, given),
+        )
         experts = (ends.shape[0], -1)
         if float8 is None:
             return _product(x, stack.unflatten(0, experts).mT, ends, None, None, x.dtype)[0]
@@ -69,7 +73,7 @@ class _GroupedLinear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
-        (gated, sink, quantization, float8), experts = ctx.options, (ends.shape[0], -1)
+        (activation, sink, quantization, float8), experts = ctx.options, (ends.shape[0], -1)
         stack, dtype = values_of(weight, quantization, grad), grad.dtype
         if float8 is None:
             x_grad = _product(grad, stack.unflatten(0, experts), ends, None, None, dtype)[0]
@@ -80,8 +84,8 @@ class _GroupedLinear(Function):
             each, scales = b.values.T.unflatten(0, experts), b.scale.repeat(experts[0], 1)
             x_grad = _product(a.values, each, ends, a.scale, scales, dtype)[0]
         del stack
-        if gated:
-            x_grad, x = swiglu_backward(x_grad, x)
+        if activation:
+            x_grad, x = merged_glu_backward(x_grad, x, *activation)
 
         def weight_grad() -> Tensor:
             if float8 is None:

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from paceline.kernels.float8 import Float8
 from paceline.kernels.function import Function
-from paceline.kernels.glu import swiglu, swiglu_backward
+from paceline.kernels.glu import merged_glu, merged_glu_backward
 from paceline.kernels.gradients import GradientSink, add_gradient, add_product
 from paceline.kernels.lora import b_gradient, low_gradient, low_rank_terms
 from paceline.kernels.matmul import Term, add_terms, fused_matmul, matmul
 from paceline.kernels.quantization import Quantization, values_of
+from paceline.spec.model.feed_forward import Activation
 
 
 class Adapters(NamedTuple):
@@ -29,7 +30,7 @@ class Adapters(NamedTuple):
 class _Options(NamedTuple):
     outputs: Sequence[slice]
     scale: float
-    gated: bool
+    activation: Activation | None
     sink: GradientSink | None
     quantization: Quantization | None
     float8: Float8 | None
@@ -41,18 +42,18 @@ def linear(
     bias: Tensor | None = None,
     adapters: Adapters | None = None,
     *,
-    gated: bool = False,
+    activation: Activation | None = None,
     sink: GradientSink | None = None,
     quantization: Quantization | None = None,
     float8: Float8 | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for (tokens, inputs), in the type of `x`.
 
-    If `gated`, the layer's input is `swiglu(x)`, which is then not kept for the backward pass.
-    Nor is a weight's dequantized or rounded copy.
+    With an `activation`, `x` holds a gate and an up projection, whose product is the layer's input.
+    That is not kept for the backward pass, and nor is a weight's dequantized or rounded copy.
     """
     a, b, outputs, scale = adapters if adapters is not None else (None, None, (), 0.0)
-    options = _Options(outputs, scale, gated, sink, quantization, float8)
+    options = _Options(outputs, scale, activation, sink, quantization, float8)
     return _Linear.run(x, weight, bias, a, b, options)
 
 
@@ -67,7 +68,7 @@ class _Linear(Function):
         b: Tensor | None,
         options: _Options,
     ) -> Tensor:
-        x = swiglu(given) if options.gated else given
+        x = merged_glu(given, options.activation) if options.activation else given
         low, terms = None, []
         if a is not None and b is not None:
             low = matmul(x, values_of(a, None, x).T, options.scale)
@@ -78,7 +79,7 @@ class _Linear(Function):
             y = add_terms(options.float8.forward(x, values), offsets, terms)
         else:
             y = fused_matmul(x, values.T, offsets, terms)
-        needs_input = options.gated or weight.requires_grad or a is not None
+        needs_input = options.activation or weight.requires_grad or a is not None
         ctx.save_for_backward(given if needs_input else None, low)
         # Not saved, since the sink needs the parameter itself and unpacking may return a copy.
         ctx.parameters, ctx.options = (weight, a, b), options
@@ -87,7 +88,7 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, low), (weight, a, b) = ctx.saved_tensors, ctx.parameters
-        outputs, scale, gated, sink, quantization, float8 = ctx.options
+        outputs, scale, activation, sink, quantization, float8 = ctx.options
         terms = []
         if low is not None:
             low_grad = low_gradient(grad, values_of(b, None, grad), outputs, scale)
@@ -97,8 +98,8 @@ class _Linear(Function):
             x_grad = add_terms(x_grad, None, terms)
         else:
             x_grad = fused_matmul(grad, values_of(weight, quantization, grad), None, terms)
-        if gated:
-            x_grad, x = swiglu_backward(x_grad, x)
+        if activation:
+            x_grad, x = merged_glu_backward(x_grad, x, *activation)
 
         weight_grad = a_grad = b_grad = None
         if low is not None and sink is None:

@@ -59,6 +59,18 @@ class TrainedRows(NamedTuple):
                 yield here, slice(start + shift, stop + shift)
 
 
+class HeadAdapter(NamedTuple):
+    """LoRA on the LM head, which adds `scale * hidden @ a.T @ b.T` to the logits."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    def factors(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Its term's two factors, (tokens, rank) and (vocabulary, rank), within autograd."""
+        return hidden @ self.a.to(hidden.dtype).T * self.scale, self.b.to(hidden.dtype)
+
+
 class Head(NamedTuple):
     """The LM head: its weights, logit scaling and vocabulary sharding."""
 
@@ -68,7 +80,13 @@ class Head(NamedTuple):
     shard: VocabularyShard | None = None
     """If set, every rank gets the whole result and a partial sum of the gradient of `hidden`."""
     trained: TrainedRows | None = None
-    """If set, `linear_loss` computes these rows' gradient instead of the weight's."""
+    """If set, these rows get a gradient instead of the weight."""
+    adapter: HeadAdapter | None = None
+
+    def inputs(self, hidden: Tensor) -> tuple[Tensor | None, ...]:
+        """What the logits have gradients for: hidden, weight, bias and an adapter's two factors."""
+        factors = self.adapter.factors(hidden) if self.adapter else (None, None)
+        return hidden, self.trained.values if self.trained else self.weight, self.bias, *factors
 
 
 def negative_log_likelihood(weights: Tensor | float = 1.0, z_loss: float = 0.0) -> TokenLoss:
@@ -104,8 +122,7 @@ def linear_loss(
     with without_autocast(hidden.device):
         is_training = torch.is_grad_enabled()
         options = head, targets, token_loss, sink, with_logsumexp, chunk_tokens, is_training
-        weight = head.trained.values if head.trained else head.weight
-        return _LinearLoss.run(hidden, weight, head.bias, *options)
+        return _LinearLoss.run(*head.inputs(hidden), *options)
 
 
 @compat.disable_compile
@@ -117,8 +134,7 @@ def linear_scores(
     With a `sink`, the backward pass adds straight into any gradient that the weight has already.
     """
     with without_autocast(hidden.device):
-        options = head, targets, sink
-        logsumexp, picked = _LinearScores.run_pair(hidden, head.weight, head.bias, *options)
+        logsumexp, picked = _LinearScores.run_pair(*head.inputs(hidden), head, targets, sink)
     return Scores(picked - logsumexp, logsumexp)
 
 
@@ -129,6 +145,8 @@ class _LinearLoss(Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        low: Tensor | None,
+        b: Tensor | None,
         head: Head,
         targets: Tensor,
         token_loss: TokenLoss,
@@ -137,13 +155,13 @@ class _LinearLoss(Function):
         chunk_tokens: int | None,
         training: bool,
     ) -> Tensor:
-        tiles, given = _Tiles(hidden, head, targets), (hidden, weight, bias)
-        needs = [training and each for each in ctx.needs_input_grad[:3]]
+        tiles, given = _Tiles(hidden, head, targets, low, b), (hidden, weight, bias, low, b)
+        needs = [training and each for each in ctx.needs_input_grad[:5]]
         # Chunks are summed in fp32, or else in the type of the gradient that the weight keeps.
         sum_type = wide(hidden.dtype)
         in_place = needs[1] and sink is not None
         in_place = in_place and (weight.grad is not None or weight.dtype == sum_type)
-        sums = _zeros(given, [needs[0], needs[1] and not in_place, needs[2]], sum_type)
+        sums = _zeros(given, [needs[0], needs[1] and not in_place, *needs[2:]], sum_type)
         if in_place:
             sums[1] = weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
 
@@ -154,7 +172,7 @@ class _LinearLoss(Function):
                 loss += _in_one_pass(tiles, chunk, token_loss, sums)
             else:
                 loss += _in_two_passes(tiles, chunk, token_loss, sums, with_logsumexp)
-        pairs = zip((sums[0], None if in_place else sums[1], sums[2]), given, strict=True)
+        pairs = zip((sums[0], None if in_place else sums[1], *sums[2:]), given, strict=True)
         ctx.save_for_backward(*(None if each is None else each.to(of) for each, of in pairs))
         return loss
 
@@ -173,26 +191,28 @@ class _LinearScores(Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        low: Tensor | None,
+        b: Tensor | None,
         head: Head,
         targets: Tensor,
         sink: GradientSink | None,
     ) -> tuple[Tensor, Tensor]:
-        tiles = _Tiles(hidden, head, targets)
+        tiles = _Tiles(hidden, head, targets, low, b)
         both = hidden.new_empty(2, len(targets), dtype=wide(hidden.dtype))
         for chunk in tiles.chunks():
             parts = [tiles.read(tiles.logits(chunk, at), chunk, at) for at in tiles.entries()]
             both[:, chunk] = _combined(parts, head.shard)
         logsumexp, picked = (each.clone() for each in both)
-        ctx.save_for_backward(hidden, weight, bias, targets, logsumexp)
-        ctx.head, ctx.sink = head, sink
+        ctx.save_for_backward(hidden, weight, bias, low, b, targets, logsumexp)
+        ctx.head, ctx.existing_in = head, weight if sink else None
         return logsumexp, picked
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
-        tiles = _Tiles(hidden, ctx.head._replace(trained=None), targets)
-        needs, existing = ctx.needs_input_grad[:3], ctx.sink and ctx.head.weight.grad
-        sums = _zeros((hidden, None, bias), needs, wide(hidden.dtype))
+        hidden, weight, bias, low, b, targets, logsumexp = ctx.saved_tensors
+        tiles, needs = _Tiles(hidden, ctx.head, targets, low, b), ctx.needs_input_grad[:5]
+        existing = None if ctx.existing_in is None else ctx.existing_in.grad
+        sums = _zeros((hidden, None, bias, low, b), needs, wide(hidden.dtype))
         # A tile has all the tokens, so no sum of the weight's gradient is ever rounded twice.
         if needs[1]:
             sums[1] = torch.zeros_like(weight) if existing is None else existing
@@ -201,13 +221,16 @@ class _LinearScores(Function):
             tiles.add_gradients(
                 sums, tiles.logits(all_tokens, at), all_tokens, at, logsumexp, grads
             )
-        return sums[0], sums[1] if existing is None else None, sums[2], None, None, None
+        return sums[0], sums[1] if existing is None else None, *sums[2:], None, None, None
 
 
 class _Tiles:
     """Computes tiles of the logits: a chunk of tokens by a slice of this rank's vocabulary."""
 
-    def __init__(self, hidden: Tensor, head: Head, targets: Tensor) -> None:
+    def __init__(
+        self, hidden: Tensor, head: Head, targets: Tensor, low: Tensor | None, b: Tensor | None
+    ) -> None:
+        self._factors = None if low is None or b is None else (low, b)
         self._hidden, self._weight, self.head = hidden, values_of(head.weight, None, hidden), head
         self.ids = targets - head.shard.first if head.shard else targets
         self._kind = backend_of(hidden.device).kind
@@ -228,6 +251,8 @@ class _Tiles:
 
     def logits(self, chunk: slice, at: slice) -> Tensor:
         logits, bias = matmul(self._hidden[chunk], self._weight[at].T), self.head.bias
+        if self._factors:
+            logits.addmm_(self._factors[0][chunk], self._factors[1][at].T)
         return logits if bias is None else logits.add_(bias[at])
 
     def read(self, logits: Tensor, chunk: slice, at: slice) -> Tensor:
@@ -242,7 +267,7 @@ class _Tiles:
         logsumexp: Tensor,
         grads: Sequence[Tensor] | Tensor,
     ) -> None:
-        """Add a tile's gradients to `sums` (hidden, weight, bias). This overwrites `logits`."""
+        """Add a tile's gradients to `sums`, those of `Head.inputs`. This overwrites `logits`."""
         ids, shaping = self.ids[chunk] - at.start, self.head.shaping
         logit_gradient(logits, ids, logsumexp, grads[0], grads[1], *shaping, logits)
         self.add_products(sums, logits, chunk, at)
@@ -259,7 +284,11 @@ class _Tiles:
 
         The scales are applied to the other factor of each product, which is far smaller.
         """
-        (hidden_sum, weight_sum, bias_sum), hidden = sums, self._hidden[chunk]
+        (hidden_sum, weight_sum, bias_sum, low_sum, b_sum), hidden = sums, self._hidden[chunk]
+        if self._factors and low_sum is not None and b_sum is not None:
+            (low, b), factor = self._factors, 1 if scales is None else scales
+            low_sum[chunk] += matmul(grad, b[at]) * factor
+            add_matmul(b_sum[at], grad.T, (low[chunk] * factor).to(low.dtype))
         if hidden_sum is not None:
             add_matmul(hidden_sum[chunk], grad, self._weight[at])
         if hidden_sum is not None and scales is not None:

@@ -1,24 +1,25 @@
 """Paged attention: new tokens attend to a KV cache that is stored in pages.
 
 A layer's cache is (pages, PAGE_TOKENS, 2, KV heads, head_dim), keys first. Page 0 is blank.
+Latent attention's has 1 in place of the 2, as its keys serve as its values too.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, takewhile
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from paceline.kernels import dispatch
+from paceline.kernels.attention import add_sinks, masked_attention
 from paceline.kernels.dispatch import kernel
 from paceline.kernels.function import wide
 from paceline.runtime import cpu
 from paceline.runtime.backend import backend_of, indices_on
-from paceline.spec.model.layers import PAGE_TOKENS
+from paceline.spec.model.mixers import PAGE_TOKENS
 
 _LEAST_SHARED_PAGES = 4
 _MOST_GATHERED_PAGES, _MOST_PADDING_PAGES = 128, 12  # in one call on a CPU, which has a small cache
@@ -36,9 +37,15 @@ _Placed = Sequence[tuple[int, Span]]
 """(row, span) for each sequence, where `row` is its first row in the batch."""
 
 
-@kernel(shared=["cache", "pages"], fake=lambda q, *_: [torch.empty_like(q)])
+@kernel(shared=["cache", "pages", "sinks"], fake=lambda q, *_: [torch.empty_like(q)])
 def decode(
-    q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
+    q: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    firsts: Tensor,
+    lengths: Tensor,
+    window: int,
+    sinks: Tensor | None,
 ) -> list[Tensor]:
     """One query (heads, head_dim) for each sequence, whose pages begin at `firsts` in `pages`.
 
@@ -51,58 +58,75 @@ def decode(
     for query, first, length in zip(queries, firsts.tolist(), lengths.tolist(), strict=True):
         own = pages[first : first + -(-length // PAGE_TOKENS)]
         held = cache[own].flatten(0, 1)[:length][-window:].to(query.dtype)
-        keys, values = held.repeat_interleave(len(query) // held.shape[2], 2).unbind(1)
-        scores = torch.einsum("hd,thd->ht", query, keys) / query.shape[1] ** 0.5
-        results.append(torch.einsum("ht,thd->hd", scores.softmax(1), values))
+        held = held.repeat_interleave(len(query) // held.shape[2], 2)
+        scores = torch.einsum("hd,thd->ht", query, held[:, 0]) / query.shape[1] ** 0.5
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
+        results.append(torch.einsum("ht,thd->hd", scores.softmax(1)[:, : len(held)], held[:, -1]))
     return [torch.stack(results).to(q.dtype)]
 
 
 class PagedAttention:
     """Attention for one engine step. Each layer calls it in turn, and it fills the KV cache."""
 
-    def __init__(self, cache: Tensor, spans: Sequence[Span]) -> None:
-        """`cache` is the KV cache of all layers. Rows of the batch after the spans are padding."""
-        self._layers, self._device = iter(cache), cache.device
-        tops = list(accumulate((span.count for span in spans), initial=0))
+    def __init__(
+        self,
+        caches: Iterable[Tensor],
+        spans: Sequence[Span],
+        by_window: Mapping[int | None, Sequence[Span]] = {},
+    ) -> None:
+        """Rows of the batch after the spans are padding.
+
+        `caches` has each layer's. Layers with a window that is in `by_window` have other pages.
+        """
+        self._caches, self._spans, self._by_window = iter(caches), spans, by_window
+        self._plans: dict[int | None, _Plan] = {}
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if window not in self._plans:
+            self._plans[window] = _Plan(self._by_window.get(window, self._spans), window, q)
+        plan, cache = self._plans[window], next(self._caches)
+        decodes, new = plan.decodes, torch.stack((k, v)[: cache.shape[2]], 1)
+        cache.view(-1, *new.shape[1:]).index_copy_(0, plan.slots, new[: len(plan.slots)])
+        if decodes and decodes.rows is None:
+            return decodes.attend(q, cache, sinks)
+        out = torch.zeros_like(q)
+        if decodes and decodes.rows is not None:
+            own = decodes.attend(q.index_select(0, decodes.rows), cache, sinks)
+            out.index_copy_(0, decodes.rows, own)
+        for prefill in plan.prefills:
+            out[prefill.rows] = prefill.attend(q[prefill.rows], new[prefill.rows], cache, sinks)
+        return out
+
+
+class _Plan:
+    """A step's indices, which all layers that have one window share."""
+
+    def __init__(self, spans: Sequence[Span], window: int | None, q: Tensor) -> None:
         slots = [
             span.pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
             for span in spans
             for place in range(span.start, span.start + span.count)
         ]
-        self._slots = indices_on(slots, cache.device)
-        self._decodes = [
-            (top, span) for top, span in zip(tops, spans, strict=False) if span.count == 1
-        ]
-        self._prefills = [
-            (top, span) for top, span in zip(tops, spans, strict=False) if span.count > 1
-        ]
-        self._plans: dict[int | None, tuple[_GpuDecode | _CpuDecode | None, list[_Prefill]]] = {}
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        cache, count = next(self._layers), len(self._slots)
-        new = torch.stack((k, v), 1)
-        cache.view(-1, *new.shape[1:]).index_copy_(0, self._slots, new[:count])
-        if window not in self._plans:
-            backend = _GpuDecode if dispatch.wants_triton(q) else _CpuDecode
-            decodes = backend(self._decodes, window, q) if self._decodes else None
-            prefills = [_Prefill(*x, window, self._device) for x in self._prefills]
-            self._plans[window] = decodes, prefills
-        decodes, prefills = self._plans[window]
-        if decodes and decodes.rows is None:
-            return decodes.attend(q, cache)
-        out = torch.zeros_like(q)
-        if decodes and decodes.rows is not None:
-            own = decodes.attend(q.index_select(0, decodes.rows), cache)
-            out.index_copy_(0, decodes.rows, own)
-        for prefill in prefills:
-            out[prefill.rows] = prefill.attend(q[prefill.rows], new[prefill.rows], cache)
-        return out
+        self.slots = indices_on(slots, q.device)
+        placed = [*zip(accumulate((span.count for span in spans), initial=0), spans, strict=False)]
+        decodes = [(top, span) for top, span in placed if span.count == 1]
+        backend = _GpuDecode if dispatch.wants_triton(q) else _CpuDecode
+        self.decodes = backend(decodes, window, q) if decodes else None
+        self.prefills = [_Prefill(top, span, window, q) for top, span in placed if span.count > 1]
 
 
 class _Prefill:
     """A prefill chunk. With many queries for each key, gathering its pages costs little."""
 
-    def __init__(self, top: int, span: Span, window: int | None, device: torch.device) -> None:
+    def __init__(self, top: int, span: Span, window: int | None, q: Tensor) -> None:
+        device = q.device
         stop, skipped = span.start + span.count, _skipped(span.start + 1, window)
         self.rows, self._length = slice(top, top + span.count), stop - skipped * PAGE_TOKENS
         pages = span.pages[skipped : -(-stop // PAGE_TOKENS)]
@@ -111,25 +135,19 @@ class _Prefill:
         if span.start or (window or stop) < stop:
             seen = torch.arange(stop - self._length, stop, device=device)
             ago = torch.arange(span.start, stop, device=device)[:, None] - seen
-            self._mask = (ago >= 0) & (ago < (window or stop))
+            is_hidden = (ago < 0) | (ago >= (window or stop))
+            self._mask = q.new_zeros(ago.shape).masked_fill_(is_hidden, -torch.inf)
 
-    def attend(self, q: Tensor, new: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, q: Tensor, new: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
         if self._pages is not None:
             new = cache.index_select(0, self._pages).flatten(0, 1)[: self._length]
-        # With grouped queries, a GPU might fall back on the kernel that holds all the scores.
-        is_grouped = backend_of(q.device).kind == "cpu"
-        if not is_grouped:
+        queries, mask = q.transpose(0, 1)[None], self._mask
+        if new.shape[2] == 1:  # every head reads one copy
+            new = new.expand(-1, -1, q.shape[1], -1)
+        elif backend_of(q.device).kind != "cpu":  # or it might hold all the scores
             new = new.repeat_interleave(q.shape[1] // new.shape[2], 2)
-        keys, values = new.permute(1, 2, 0, 3)[:, None]
-        out = scaled_dot_product_attention(
-            q.transpose(0, 1)[None],
-            keys,
-            values,
-            self._mask,
-            is_causal=self._mask is None,
-            enable_gqa=is_grouped,
-        )
-        return out[0].transpose(0, 1)
+        both = new.permute(1, 2, 0, 3)[:, None]
+        return masked_attention(queries, both[0], both[-1], mask, sinks)[0].transpose(0, 1)
 
 
 class _GpuDecode:
@@ -143,9 +161,9 @@ class _GpuDecode:
         columns = (list(chain(*pages)), firsts, [span.start + 1 for _, span in decodes])
         self._tables, self._window = [indices_on(each, device) for each in columns], window or 0
 
-    def attend(self, q: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
         pages, firsts, lengths = self._tables
-        return decode(q, cache, pages, firsts, lengths, self._window)[0]
+        return decode(q, cache, pages, firsts, lengths, self._window, sinks)[0]
 
 
 class _CpuDecode:
@@ -180,14 +198,15 @@ class _CpuDecode:
             bias = torch.from_numpy(mask).to(q.dtype)[:, None, None]
             self._groups.append((indices_on(table, device), bias))
 
-    def attend(self, q: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
         # The queries of one KV head stand in the place of several tokens, so that it is read once.
         heads, width = cache.shape[3:]
         queries = q.view(len(q), heads, -1, width)
         groups = zip(queries.split_with_sizes(self._sizes), self._groups, strict=True)
         parts = [_attend_to(some, cache, pages, mask) for some, (pages, mask) in groups]
         out = parts[0][0] if len(parts) == 1 else torch.cat([each for each, _ in parts])
-        logsumexps = torch.cat([each for _, each in parts]) if self._prefixes else out
+        needs_totals = self._prefixes or sinks is not None
+        logsumexps = torch.cat([each for _, each in parts]) if needs_totals else out
         for pages, rows in self._prefixes:
             together = queries.index_select(0, rows).transpose(0, 1).reshape(1, heads, -1, width)
             theirs, logsumexp = (
@@ -196,14 +215,19 @@ class _CpuDecode:
             )
             share = (logsumexp - logsumexps[rows]).sigmoid_().unsqueeze(3)
             out[rows] = out[rows].lerp_(theirs, share.to(out.dtype))
-        return out.reshape(q.shape)
+            logsumexps[rows] = logsumexp.logaddexp(logsumexps[rows])
+        out = out.reshape(q.shape)
+        if sinks is not None:
+            add_sinks(out, logsumexps.flatten(1), sinks)
+        return out
 
 
 def _attend_to(
     queries: Tensor, cache: Tensor, pages: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     held = cache.index_select(0, pages).view(len(queries), -1, *cache.shape[2:])
-    out, logsumexps = cpu.attention(queries, *held.permute(2, 0, 3, 1, 4), attn_mask=mask)
+    both = held.permute(2, 0, 3, 1, 4)
+    out, logsumexps = cpu.attention(queries, both[0], both[-1], attn_mask=mask)
     return out, logsumexps
 
 

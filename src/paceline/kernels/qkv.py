@@ -21,12 +21,13 @@ def split_qkv(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 0.0,
+    offset: float = 0.0,
 ) -> tuple[Tensor, ...]:
     """Split (tokens, heads + 2 * kv_heads, head_dim) into Q, K and V, and rotate Q and K.
 
-    With the two weights, each head of Q and K goes through RMSNorm first.
+    With the two weights, each head of Q and K first goes through `rms_norm`.
     """
-    return _SplitQkv.run_many(qkv, q_weight, k_weight, *rotation, kv_heads, eps)
+    return _SplitQkv.run_many(qkv, q_weight, k_weight, *rotation, kv_heads, eps, offset)
 
 
 class _SplitQkv(Function):
@@ -40,22 +41,25 @@ class _SplitQkv(Function):
         sin: Tensor,
         kv_heads: int,
         eps: float,
+        offset: float,
     ) -> tuple[Tensor, ...]:
         qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
         ctx.save_for_backward(None if q_weight is None else qk, q_weight, k_weight, cos, sin)
-        ctx.eps = eps
+        ctx.eps, ctx.offset = eps, offset
         if q_weight is None:  # as a view, V would keep the unrotated Q and K alive
-            return tuple(qkv_forward(qk, v, None, None, cos, sin, kv_heads, eps))
-        return *qkv_forward(qk, None, q_weight, k_weight, cos, sin, kv_heads, eps), v.detach()
+            return tuple(qkv_forward(qk, v, None, None, cos, sin, kv_heads, eps, offset))
+        return *qkv_forward(
+            qk, None, q_weight, k_weight, cos, sin, kv_heads, eps, offset
+        ), v.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (qk, q_weight, k_weight, cos, sin), trains = ctx.saved_tensors, ctx.needs_input_grad[1]
         q_grad, k_grad, v_grad = grads
         results = qkv_backward(
-            q_grad, k_grad, v_grad, qk, q_weight, k_weight, cos, sin, ctx.eps, trains
+            q_grad, k_grad, v_grad, qk, q_weight, k_weight, cos, sin, ctx.eps, ctx.offset, trains
         )
-        return results[0], *(results[1].unbind() if trains else (None, None)), *[None] * 4
+        return results[0], *(results[1].unbind() if trains else (None, None)), *[None] * 5
 
 
 @kernel(shared=["q_weight", "k_weight"])
@@ -68,11 +72,15 @@ def qkv_forward(
     sin: Tensor,
     kv_heads: int,
     eps: float,
+    offset: float,
 ) -> list[Tensor]:
     """Q and K from their heads in `qk`, and a copy of `v` if that is given."""
     q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
     if q_weight is not None and k_weight is not None:
-        q, k = (norm_forward.plain(x, None, w, eps)[0] for x, w in ((q, q_weight), (k, k_weight)))
+        q, k = (
+            norm_forward.plain(x, None, w, eps, offset)[0]
+            for x, w in ((q, q_weight), (k, k_weight))
+        )
     return [*apply_rope.plain(q, k, cos, sin, 1), *([] if v is None else [v.clone()])]
 
 
@@ -87,6 +95,7 @@ def qkv_backward(
     cos: Tensor,
     sin: Tensor,
     eps: float,
+    offset: float,
     trains: bool,
 ) -> list[Tensor]:
     """The merged gradient; and those of the two weights as (2, head_dim), if they train."""
@@ -98,6 +107,6 @@ def qkv_backward(
     for grad, x, weight in zip(grads, inputs, (q_weight, k_weight), strict=True):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=exact)
         inverse_rms = (length.square() / x.shape[-1] + eps).rsqrt()
-        results.append(norm_backward.plain(grad, None, x, inverse_rms, weight, trains))
+        results.append(norm_backward.plain(grad, None, x, inverse_rms, weight, offset, trains))
     merged = torch.cat([results[0][0], results[1][0], v_grad], 1)
     return [merged, torch.stack([each[1] for each in results])] if trains else [merged]

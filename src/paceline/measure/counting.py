@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
-from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime import fake
 from paceline.runtime.dispatch import (
     TorchDispatchMode,
@@ -16,6 +15,7 @@ from paceline.runtime.dispatch import (
     tensors_in,
     written_arguments,
 )
+from paceline.spec.model.mixers import visible_pairs
 
 _MOVE_NOTHING = {"_unsafe_view", "wait_tensor", "lift_fresh", "set_", "resize_", "record_stream"}
 _READ_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
@@ -62,7 +62,9 @@ def moved_bytes(func: Any, named: Mapping[str, Any], result: Any) -> int:
     made = [x for x in tensors_in(result) if not any(x is each for each in changed)]
     if name in _READ_SOME_ROWS or name in _READ_NOTHING:
         return sum(map(_bytes, made)) * (2 if name in _READ_SOME_ROWS else 1)
-    is_overwritten = name in _OVERWRITE or named.get("beta") == 0
+    is_overwritten = name in _OVERWRITE or (
+        isinstance(beta := named.get("beta"), int | float) and beta == 0
+    )
     unread = {"out", "into", *written * is_overwritten}
     read = tensors_in([each for key, each in named.items() if key not in unread])
     return sum(map(_bytes, (*read, *changed, *made)))

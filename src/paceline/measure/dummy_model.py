@@ -23,10 +23,13 @@ class DummyModel:
     def __init__(self, args: ModelArgs, tokens: int, device: torch.device) -> None:
         self.decoder = Decoder(args)
         self.decoder.allocate(device)
+        self.decoder.choose_kernels()
         generator = torch.Generator(device).manual_seed(0)
         for parameter in self.decoder.parameters():
             parameter.detach().uniform_(-0.03, 0.03, generator=generator)
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        for buffer in self.decoder.buffers():
+            buffer.fill_(1)
         ids = np.random.default_rng(0).integers(args.spec.vocab_size, size=tokens)
         batch = MicroBatch.pack([Example(ids, np.roll(ids, -1), [tokens])])
         mesh, sink = Mesh(Layout(), World(device)), GradientSink()

@@ -9,8 +9,8 @@ import torch
 from paceline.kernels.attention import PackedAttention
 from paceline.kernels.flash_attention import choose_attention
 from paceline.kernels.matmul import matmul
-from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime.backend import backend_of
+from paceline.spec.model.mixers import visible_pairs
 
 
 def time_s(action: Callable[[], object], device: torch.device, seconds: float) -> float:

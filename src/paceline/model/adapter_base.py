@@ -7,6 +7,7 @@ from typing import Literal
 
 from safetensors import SafetensorError, safe_open
 
+from paceline.model.adapter_file import AdapterFile
 from paceline.model.weight_files import WeightFiles, wrong_base_error
 from paceline.spec.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, locate_model
 from paceline.spec.run.folder import RunFolder
@@ -46,8 +47,16 @@ class AdapterBase:
         facts = {_DIGEST: self.digest, _BITS: self.bits}
         return {key: str(value) for key, value in facts.items() if value}
 
-    def require(self, base: ModelSource) -> None:
-        if self.digest:
-            files = WeightFiles(locate_model(base.name, base.revision, weights=True))
-            if files.digest() != self.digest:
-                raise wrong_base_error(base.name)
+
+def require_trained_on(adapter: AdapterFile, base: ModelSource) -> None:
+    """Refuse a base that differs from what the adapter records of it."""
+    digest = AdapterBase.of(adapter.path.parent).digest
+    if not (digest or adapter.base_tables):
+        return
+    files = WeightFiles(locate_model(base.name, base.revision, weights=True))
+    for name, copy in adapter.base_tables.items():
+        own = files.whole(name if name in files.places else base.spec.embedding.name)
+        if not own.bfloat16().equal(adapter.read(copy).to(own.dtype).bfloat16()):
+            raise wrong_base_error(base.name)
+    if digest not in (None, files.digest()):
+        raise wrong_base_error(base.name)

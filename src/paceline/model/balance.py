@@ -15,7 +15,8 @@ from torch import Tensor
 
 from paceline.kernels.function import Function
 from paceline.runtime.backend import on_device
-from paceline.spec.model.model import ModelSpec, layer_prefix
+from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.params import join
 
 
 class Routers(NamedTuple):
@@ -27,7 +28,9 @@ class Routers(NamedTuple):
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Routers | None":
-        names = (f"{layer_prefix(n)}.{x.moe.module}" for n, x in enumerate(spec.layers) if x.moe)
+        names = (
+            join(spec.layer_prefix(n), x.moe.module) for n, x in enumerate(spec.layers) if x.moe
+        )
         return spec.moe and cls(tuple(names), spec.moe.experts, spec.moe.top_k)
 
 

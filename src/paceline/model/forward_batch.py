@@ -1,7 +1,7 @@
 """The metadata that the decoder's layers get beside their input, for one batch of tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,17 +13,30 @@ from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.rope import Rotation
 from paceline.model.balance import Balance
+from paceline.model.request_adapters import RequestAdapters
 from paceline.runtime.backend import on_device
 from paceline.spec.model.rope import Rope
 
-ApplyAdapters = Callable[[Any, Tensor, Tensor], None]
-"""Called with (linear layer, input, output), it adds each row's own LoRA term in place."""
-
 
 class Attend(Protocol):
-    """Attention over q, k and v, each (tokens, heads, head_dim)."""
+    """Attention over q, k and v, each (tokens, heads, head_dim), as `PackedAttention` has it."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor: ...
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+class Recur(Protocol):
+    """Gated DeltaNet's convolution and recurrence, as `PackedRecurrence` has them."""
+
+    def __call__(
+        self, qkv: Tensor, conv_weight: Tensor, decay: Tensor, beta: Tensor, sizes: list[int]
+    ) -> Tensor: ...
 
 
 class MatmulOptions(NamedTuple):
@@ -32,7 +45,7 @@ class MatmulOptions(NamedTuple):
     sink: GradientSink | None = None
     """Accumulates the weights' gradients. If None, autograd does."""
     float8: Float8 | None = None
-    apply_adapters: ApplyAdapters | None = None
+    adapters: RequestAdapters | None = None
     """Set by the inference engine, where each request has its own adapter."""
 
     @property
@@ -46,21 +59,31 @@ class ForwardBatch:
 
     def __init__(
         self,
-        rotation: Rotation,
+        rotations: Mapping[str, Rotation],
         attend: Attend,
+        recur: Recur | None,
         matmul: MatmulOptions = MatmulOptions(),  # noqa: B008
         balance: Balance | None = None,
         embedded: tuple[Tensor, Tensor] | None = None,
+        is_cached: bool = False,
     ) -> None:
-        """`embedded` is (positions (n,), embeddings (n, hidden)) to replace those tokens' own."""
-        self.rotation, self.attend, self.matmul = rotation, attend, matmul
-        self.balance, self.embedded = balance, embedded
+        """`embedded` is (positions (n,), embeddings (n, hidden)) to replace those tokens' own.
+
+        `is_cached` says that `attend` is the engine's, which keeps what it is given.
+        """
+        self.rotations, self.attend, self.recur, self.matmul = rotations, attend, recur, matmul
+        self.balance, self.embedded, self.is_cached = balance, embedded, is_cached
+
+    @property
+    def angles(self) -> list[Tensor]:
+        """The cosines and sines of all its rotations."""
+        return [each for rotation in self.rotations.values() for each in rotation]
 
     def graph_inputs(self) -> tuple[list[Tensor], tuple[object, ...]]:
         """The inputs of a CUDA graph of the blocks: this batch's tensors and host constants."""
         assert isinstance(self.attend, PackedAttention)
         routing = self.balance.tensors if self.balance else ()
-        return [*self.rotation, *self.attend.tensors, *routing], self.attend.constants
+        return [*self.angles, *self.attend.tensors, *routing], self.attend.constants
 
 
 def rotation_for(

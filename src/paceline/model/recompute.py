@@ -7,7 +7,7 @@ whole block is recomputed without its last matmul.
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,22 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from paceline.kernels.function import Function
 from paceline.model.offload import ActivationOffload, Offloaded
 
-T = TypeVar("T", Tensor, tuple[Tensor, Tensor])
 
-
-def checkpointed(function: Callable[..., T], *inputs: Any) -> T:
+def checkpointed(function: Callable[..., tuple[Tensor, ...]], *inputs: Any) -> tuple[Tensor, ...]:
     """Checkpoint `function(*inputs)`. Within `SavedTensors`, its first output is not saved."""
     if not torch.is_grad_enabled():
         return function(*inputs)
 
-    def marked(*inputs: Any) -> Any:
-        result = function(*inputs)
-        first, *rest = [result] if isinstance(result, Tensor) else result
-        first = _Recomputable.run(first, None, None)
-        return (first, *rest) if rest else first
+    def marked(*inputs: Any) -> tuple[Tensor, ...]:
+        first, *rest = function(*inputs)
+        return _Recomputable.run(first, None, None), *rest
 
-    result: T = checkpoint(marked, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return result
+    return tuple(checkpoint(marked, *inputs, use_reentrant=False, preserve_rng_state=False))
 
 
 def recomputable(result: Tensor, function: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:

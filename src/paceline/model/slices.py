@@ -56,8 +56,8 @@ class TensorSlice:
         return replace(self, region=tuple(region))
 
     def quantized(self, bits: int | None) -> "TensorSlice":
-        """This slice in a model quantized to `bits`. Routers stay exact, to route the same way."""
-        if not bits or self.param.role not in ("matrix", "expert"):
+        """This slice in a model quantized to `bits`. Routers and gates stay exact."""
+        if not bits or self.param.role != "matrix":
             return self
         columns = self.region[1]
         return replace(self, quantization=Quantization(bits, columns.start, len(columns)))
@@ -91,11 +91,14 @@ class SlicedModule(nn.Module):
         self.quantizations: dict[str, Quantization] = {}
 
     def declare(self, name: str, slices: Sequence[TensorSlice]) -> None:
-        """Make a parameter that stacks these slices. If it exists, only its shape changes."""
+        """Make a parameter or buffer of these slices. If it exists, only its shape changes."""
         shape = (sum(each.shape[0] for each in slices), *slices[0].shape[1:])
         old = getattr(self, name, None)
         empty = torch.empty(shape, device="meta", dtype=None if old is None else old.dtype)
-        self.register_parameter(name, nn.Parameter(empty, old is None or old.requires_grad))
+        if slices[0].param.role == "buffer":
+            self.register_buffer(name, empty)
+        else:
+            self.register_parameter(name, nn.Parameter(empty, old is None or old.requires_grad))
         self.slices[name] = slices
 
 
@@ -104,9 +107,15 @@ def sliced_modules(model: nn.Module) -> list[SlicedModule]:
 
 
 def stacks(model: nn.Module) -> Iterator[tuple[nn.Parameter, Sequence[TensorSlice]]]:
-    """Each parameter of the model, with its slices."""
+    """Each parameter and buffer of the model, with its slices."""
     for module in sliced_modules(model):
         yield from ((attrgetter(name)(module), each) for name, each in module.slices.items())
+
+
+def freeze(model: nn.Module, dtype: torch.dtype) -> None:
+    """Stop its parameters from training, and hold them in `dtype`. Buffers stay as they are."""
+    for each in model.parameters():
+        each.requires_grad_(False).data = each.data.to(dtype)
 
 
 def quantize(model: nn.Module, bits: int) -> None:

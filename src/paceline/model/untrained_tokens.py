@@ -20,7 +20,7 @@ def untrained_tokens(
 ) -> list[int]:
     """Those `targets` whose row of the output layer is like that of another `spare` token."""
     spec = (weights.model.original or weights.model).spec
-    table = spec.head.name
+    table = spec.output_table.name
     ids = sorted(each for each in {*targets, *spare} if each < spec.vocab_size)
     if not (places := [place for place, each in enumerate(ids) if each in targets]):
         return []

@@ -1,33 +1,19 @@
-"""Read parts of tensors from a Hugging Face model's safetensors files."""
+"""Read slices of a model's tensors from its published files, however those lay them out."""
 
-import dataclasses
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 import torch
-import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from paceline.model.hf.conversion import Conversions
 from paceline.model.slices import TensorSlice, fill
+from paceline.model.stored_tensors import StoredTensors
 from paceline.spec.errors import UserError
-from paceline.spec.model.params import EMBEDDING, HEAD
+from paceline.spec.model.places import Place, weight_places
 from paceline.spec.model.source import ModelSource
-from paceline.spec.text_files import read_json_object
 
-STORED_DTYPES = {
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-"""PyTorch's dtypes by their names in a safetensors header."""
-
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE_BYTES = 64 << 20
 
 
@@ -36,69 +22,64 @@ def wrong_base_error(name: str) -> UserError:
 
 
 class WeightFiles:
-    """A model's safetensors files. Opening them reads only their headers."""
+    """A model's weights, by the names that its implementation gives them."""
 
     def __init__(self, model: ModelSource) -> None:
-        self.model = model
-        self._paths: dict[str, Path] = {}
-        self._kinds: dict[str, tuple[tuple[int, ...], str]] = {}
-        for path in _weight_paths(model):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    stored = file.get_slice(name)
-                    self._paths[name] = path
-                    self._kinds[name] = (tuple(stored.get_shape()), stored.get_dtype())
+        self.model, self.stored = model, StoredTensors(model)
+        self._stored_spec = (model.original or model).spec
+
+    @cached_property
+    def places(self) -> Mapping[str, Place]:
+        """Where each tensor lies. On transformers' modules, converted tensors have no place."""
+        if self._conversions:
+            return self._conversions.places
+        return weight_places(self._stored_spec, self.stored.shapes)
+
+    @cached_property
+    def unused(self) -> list[str]:
+        """The stored tensors of parts that are not run, such as a vision tower."""
+        if self._conversions:
+            return self._conversions.unused
+        patterns = [*map(re.compile, self._stored_spec.unused_tensors)]
+        return sorted(x for x in self._left_over() if any(each.match(x) for each in patterns))
 
     def require_complete(self) -> None:
-        """Refuse files that do not hold exactly the tensors of the model's spec."""
-        wanted = {self._stored_name(x.name): x.shape for x in self.model.spec.params.values()}
-        model = self.model.name
-        if missing := sorted(wanted.keys() - self._kinds.keys()):
+        """Refuse files that do not hold exactly the model's tensors."""
+        model, stored, wanted = (
+            self.model.name,
+            self.stored,
+            {x.name: x.shape for x in self.places.values()},
+        )
+        missing = (
+            self._conversions.missing if self._conversions else wanted.keys() - stored.shapes.keys()
+        )
+        if missing:
             raise UserError(f"The weights of {model} lack {_some(missing)}.")
-        extra = [name for name in self._kinds.keys() - wanted.keys() if "rotary_emb" not in name]
-        if f"{HEAD}.weight" in extra and self._is_copy(f"{HEAD}.weight", f"{EMBEDDING}.weight"):
-            extra.remove(f"{HEAD}.weight")
-        if extra:
+        extra = (
+            self._conversions.left_over if self._conversions else self._left_over() - {*self.unused}
+        )
+        if extra := {name for name in extra if not self._is_redundant(name)}:
             raise UserError(
-                f"The weights of {model} hold {_some(sorted(extra))}, "
+                f"The weights of {model} hold {_some(extra)}, "
                 "for which its config.json has no place."
             )
         for name, shape in wanted.items():
-            stored_shape, dtype = self._kinds[name]
-            # A stored table is smaller than the spec's if tokens have been added.
-            if name in (f"{EMBEDDING}.weight", f"{HEAD}.weight") and self.model.original:
-                shape = (self.model.original.spec.vocab_size, *shape[1:])
-            if stored_shape != shape:
+            if (found := stored.shapes[name]) != shape:
                 raise UserError(
-                    f"{name} of {model} has shape {stored_shape}, but config.json makes it {shape}."
+                    f"{name} of {model} has shape {found}, but config.json makes it {shape}."
                 )
-            if dtype not in _FLOATS:
+            if (
+                len(shape) > 1
+                and (dtype := stored.dtypes[name]).itemsize == 1
+                and dtype != torch.bool
+            ):
                 raise UserError(
-                    f"{name} of {model} is quantised ({dtype}). Use unquantised weights."
+                    f"{name} of {model} is quantized ({dtype}), and has no scales that its "
+                    "quantization_config explains."
                 )
 
     def digest(self) -> str:
-        """A hash of each tensor's first row, which is quick and tells fine-tunes apart."""
-        digest = xxhash.xxh3_64()
-        for path in sorted(set(self._paths.values())):
-            with _open(path) as file:
-                for name in sorted(file.keys()):
-                    if self._kinds[name][0]:
-                        digest.update(file.get_slice(name)[:1].float().numpy().tobytes())
-        return digest.hexdigest()
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (shape, _) in self._kinds.items()}
-
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {name: STORED_DTYPES[dtype] for name, (_, dtype) in self._kinds.items()}
-
-    def as_stored(self, name: str) -> Tensor:
-        with _open(self._paths[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        return self.stored.digest()
 
     def rows(self, table: str, ids: Iterable[int]) -> Tensor:
         """Rows of an embedding in fp32. A new token gets the mean of its text's old rows.
@@ -106,10 +87,15 @@ class WeightFiles:
         So it starts near its meaning, and is never likelier than the likeliest of those tokens.
         """
         spellings = dict(zip(self.model.spec.new_tokens, self.model.spellings, strict=True))
-        with _open(self._paths[table := self._stored_name(table)]) as file:
-            stored = file.get_slice(table)
-            parts = ([stored[each] for each in spellings.get(token, [token])] for token in ids)
-            return torch.stack([torch.stack(each).float().mean(0) for each in parts])
+        name = self.places[table].name
+        parts = (
+            [
+                self.stored.read(name, slice(each, each + 1))
+                for each in spellings.get(token, [token])
+            ]
+            for token in ids
+        )
+        return torch.stack([torch.cat(each).float().mean(0) for each in parts])
 
     def read(self, shard: TensorSlice, into: Tensor) -> None:
         if shard.param.role == "token_rows":
@@ -128,54 +114,56 @@ class WeightFiles:
         fill(shard, quantized, self.read)
         return quantization.dequantize(quantized, torch.float32).contiguous()
 
+    def has(self, name: str) -> bool:
+        return self._conversions.has(name) if self._conversions else name in self.places
+
+    def whole(self, name: str) -> Tensor:
+        """One of the model's tensors, in the type that it is stored in."""
+        if (place := self.places.get(name)) is None:
+            assert self._conversions is not None
+            return self._conversions.tensor(name)
+        rows = None if place.expert is None else slice(place.expert, place.expert + 1)
+        stored = self.stored.read(place.name, rows)
+        tensor: Tensor = place.within(stored if rows is None else stored[0])
+        return tensor
+
+    @cached_property
+    def _conversions(self) -> Conversions | None:
+        return None if self.model.spec.is_native else Conversions(self.model, self.stored)
+
+    def _left_over(self) -> set[str]:
+        return self.stored.shapes.keys() - {each.name for each in self.places.values()}
+
+    def _is_redundant(self, name: str) -> bool:
+        """Whether it is RoPE's frequencies, or a second copy of a tied embedding."""
+        spec = self._stored_spec
+        if "rotary_emb" in name:
+            return True
+        is_head = spec.is_native and spec.tied_embeddings and name.endswith(spec.head.name)
+        return is_head and self.stored.read(name).equal(self.whole(spec.embedding.name))
+
     def _read_grown(self, shard: TensorSlice, into: Tensor) -> None:
-        (rows, columns), name = shard.region, self._stored_name(shard.name)
-        stored = range(rows.start, min(rows.stop, self._kinds[name][0][0]))
-        self._copy(dataclasses.replace(shard, region=(stored, columns)), into[: len(stored)])
+        (rows, columns), stored = shard.region, self.places[shard.name].shape[0]
+        count = max(min(len(rows), stored - rows.start), 0)
+        self._copy(shard.narrow(0, range(count)), into[:count])
         for token in (each for each in self.model.spec.new_tokens if each in rows):
-            into[token - rows.start] = self.rows(name, [token])[0, columns.start : columns.stop]
+            into[token - rows.start] = self.rows(shard.name, [token])[
+                0, columns.start : columns.stop
+            ]
 
     def _copy(self, shard: TensorSlice, into: Tensor) -> None:
         """Copy a slice a few rows at a time, so that little of the file is in memory at once."""
-        name, rows = self._stored_name(shard.name), len(into)
-        height = max(_ROWS_AT_ONCE_BYTES // (4 * shard.param.shape[-1]), 1)
-        for top in range(0, rows, height):
-            part = shard.narrow(0, range(top, min(top + height, rows)))
-            with _open(self._paths[name]) as file:
-                into[top : top + height].copy_(file.get_slice(name)[part.index])
-
-    def _stored_name(self, name: str) -> str:
-        """A tensor's name in the files. A tied embedding may be stored as the LM head."""
-        is_tied = self.model.spec.tied_embeddings and name == f"{EMBEDDING}.weight"
-        head = f"{HEAD}.weight"
-        return head if is_tied and name not in self._paths and head in self._paths else name
-
-    def _is_copy(self, name: str, other: str) -> bool:
-        return self.as_stored(name).equal(self.as_stored(other))
+        place, param = self.places.get(shard.name), shard.param
+        if place is None or place.expert is not None or param.is_transposed:
+            whole = self.whole(shard.name)
+            into.copy_((whole.T if param.is_transposed else whole)[shard.index])
+            return
+        height = max(_ROWS_AT_ONCE_BYTES * param.shape[0] // (4 * param.size or 1), 1)
+        for top in range(0, len(into), height):
+            rows, *rest = shard.narrow(0, range(top, top + height)).index
+            into[top : top + height].copy_(self.stored.read(place.name, rows)[:, *rest])
 
 
-def _weight_paths(model: ModelSource) -> list[Path]:
-    single = model.weights_folder / "model.safetensors"
-    index = model.weights_folder / "model.safetensors.index.json"
-    if single.is_file():
-        return [single]
-    if not index.is_file():
-        raise UserError(
-            f"{model.name} has no model.safetensors. Paceline never unpickles weights, such as "
-            "pytorch_model.bin: save them again with transformers, or use --from-scratch."
-        )
-    listed = read_json_object(index).get("weight_map")
-    if not isinstance(listed, dict) or not all(isinstance(each, str) for each in listed.values()):
-        raise UserError(f"{index} has no weight_map from tensors to files.")
-    return [model.weights_folder / Path(name).name for name in sorted(set(listed.values()))]
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} cannot be read; is the download whole? {error}") from None
-
-
-def _some(names: list[str]) -> str:
+def _some(names: Iterable[str]) -> str:
+    names = sorted(names)
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -6,20 +6,21 @@ from torch.distributed import ProcessGroup
 
 from paceline.kernels.routing import permute, route, unpermute
 from paceline.model.forward_batch import MatmulOptions
-from paceline.model.moe import Experts, Moe
+from paceline.model.moe import Experts, RoutedExperts
 from paceline.parallel.collectives import all_to_all, plain_all_to_all
 from paceline.runtime.backend import backend_of
 from paceline.runtime.compat import disable_compile
 
 
 def apply_expert_parallel(model: nn.Module, group: ProcessGroup) -> None:
-    for moe in [each for each in model.modules() if isinstance(each, Moe)]:
-        experts = moe.experts
+    for routed in [each for each in model.modules() if isinstance(each, RoutedExperts)]:
+        experts = routed.experts
         assert isinstance(experts, Experts)
-        for name, slices in experts.slices.items():
-            each = len(slices) // group.size()
-            experts.declare(name, slices[group.rank() * each : (group.rank() + 1) * each])
-        moe.experts = _Dispatch(experts, group)
+        for layer in (experts.gate_up, experts.down):
+            for name, slices in layer.slices.items():
+                each = len(slices) // group.size()
+                layer.declare(name, slices[group.rank() * each : (group.rank() + 1) * each])
+        routed.experts = _Dispatch(experts, group)
 
 
 class _Dispatch(nn.Module):
@@ -29,7 +30,7 @@ class _Dispatch(nn.Module):
 
     @disable_compile  # its sizes depend on the data
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, options: MatmulOptions) -> Tensor:
-        ranks, local_experts = self._group.size(), len(self.local.slices["down"])
+        ranks, local_experts = self._group.size(), self.local.count
         routes = route(chosen, ranks * local_experts)
         outgoing = routes.counts.view(ranks, local_experts)
         incoming = plain_all_to_all(outgoing, self._group)

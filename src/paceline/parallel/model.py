@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,10 +14,9 @@ from paceline.kernels.float8 import Float8
 from paceline.kernels.gradients import GradientSink
 from paceline.kernels.quantization import compute_copy
 from paceline.model.causal_lm import CausalLM, ModelArgs
-from paceline.model.decoder import Decoder
 from paceline.model.forward_batch import MatmulOptions
-from paceline.model.hf.model import TransformersModel
-from paceline.model.layers import Linear
+from paceline.model.implementations import model_class
+from paceline.model.router import Router
 from paceline.model.slices import LocalSlice, TensorSlice, Writer, fill, quantize, stacks, unstack
 from paceline.model.tuning import Tuning
 from paceline.parallel.experts import apply_expert_parallel
@@ -35,11 +33,6 @@ from paceline.runtime.stopwatch import phase
 from paceline.runtime.world import World
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.settings.sections import ParallelSettings
-
-_IMPLEMENTATIONS: dict[str | None, type[CausalLM]] = {
-    "paceline": Decoder,
-    "transformers": TransformersModel,
-}
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +66,7 @@ class ParallelModel:
         tuning: Tuning,
     ) -> None:
         """`stages` gives each pipeline stage's layers."""
-        self.args, self.world, spec = args, world, args.spec
+        self.args, self.world, spec = replace(args, device=world.device), world, args.spec
         self._options = settings, stages, tuning
         self._mesh = mesh = Mesh(layout := Layout.parse(settings.layout), world)
         self._float8 = Float8.on(world.device, tuning.float8 == "row") if tuning.float8 else None
@@ -107,9 +100,7 @@ class ParallelModel:
 
     def _build(self, layers: range, is_last: bool, tuning: Tuning) -> CausalLM:
         args, layout = self.args, self._mesh.layout
-        stage = _IMPLEMENTATIONS[args.spec.implementation](args, layers, is_last)
-        if args.is_frozen:
-            stage.requires_grad_(False).to(args.dtype if args.spec.is_native else None)
+        stage = model_class(args.spec)(args, layers, is_last)
         dtype = DTYPES[tuning.weights_dtype]
         for each in (each for each in stage.parameters() if each.requires_grad):
             each.data = each.data.to(dtype, memory_format=torch.contiguous_format)
@@ -122,13 +113,13 @@ class ParallelModel:
         stage.tune(tuning)
         self._sharding.apply(stage)
         stage.allocate(self.world.device)
+        stage.choose_kernels()
         return stage
 
     def frozen_copy(self) -> "ParallelModel":
         """The model that the run started from, in the same layout."""
         copy = ParallelModel(replace(self.args, is_frozen=True), self.world, *self._options)
-        if not copy.stages[0].is_loaded:
-            copy.load_initial_weights()
+        copy.load_initial_weights()
         return copy
 
     def fill(self, write: Writer) -> None:
@@ -160,7 +151,7 @@ class ParallelModel:
 
     def matrices(self) -> list[nn.Parameter]:
         """The blocks' matrices that train, without the routers."""
-        roles = ("matrix", "expert", "lora_a", "lora_b")
+        roles = ("matrix", "lora_a", "lora_b")
         return [x for x, own in self._stacks if x.requires_grad and own[0].param.role in roles]
 
     def like_weights(self, rows: Mapping[nn.Parameter, Tensor]) -> Iterator[LocalSlice]:
@@ -219,16 +210,20 @@ class ParallelModel:
         held = self.stages[0].state_dict(keep_vars=True)
         return {name: compute_copy(each).detach() for name, each in held.items()}
 
-    @contextmanager
-    def without_adapters(self, is_wanted: bool = True) -> Iterator[None]:
-        layers = [x for stage in self.stages for x in stage.modules() if isinstance(x, Linear)]
-        for layer in layers:
-            layer.uses_adapters = not is_wanted
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.uses_adapters = True
+    def buffers(self) -> dict[str, Tensor]:
+        """Host copies of the tensors that have no gradient, from all pipeline stages."""
+        own = {x.name: values.cpu() for x, values in self.weights() if x.param.role == "buffer"}
+        return {name: x for theirs in self.world.gather(own) for name, x in theirs.items()}
+
+    @torch.no_grad()
+    def update_balancing_biases(self, load: Tensor, rate: Tensor) -> None:
+        """Move each expert's bias by `rate` toward an even `load` (MoE layers, experts)."""
+        routers, changes = self.stages[0].routers, (load.mean(1, keepdim=True) - load).sign() * rate
+        assert routers is not None
+        for router in (
+            x for stage in self.stages for x in stage.modules() if isinstance(x, Router)
+        ):
+            router.balancing_bias += changes[routers.names.index(router.prefix)]
 
     def reschedule(self, timing: Timing | None) -> None:
         """Use a pipeline schedule adapted to `timing`, or the planned one if that is None."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from paceline.model.block import Block
 from paceline.model.causal_lm import CausalLM
-from paceline.model.decoder import Block
 from paceline.model.moe import Experts
 from paceline.model.tuning import Tuning
 from paceline.parallel.collectives import GlooReduceScatter

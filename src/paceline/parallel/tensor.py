@@ -9,15 +9,19 @@ over all ranks while each KV head is held by a few.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from paceline.kernels.loss import VocabularyShard
-from paceline.model.decoder import Block, blocks_of
-from paceline.model.layers import Embedding, Linear
+from paceline.model.block import Block, blocks_of
+from paceline.model.embedding import Embedding
+from paceline.model.layers import Linear, RmsNorm
 from paceline.model.slices import LocalSlice, TensorSlice, sliced_modules
 from paceline.parallel.collectives import all_gather, all_reduce, plain_all_reduce, reduce_scatter
 from paceline.parallel.mesh import Mesh
@@ -40,9 +44,9 @@ class TensorParallel:
         """All-gather the tokens before a column-parallel layer, under sequence parallelism."""
         return all_gather(x, self._group) if self._sequence_parallel else x
 
-    def reduce(self, partial: Tensor) -> Tensor:
+    def reduce(self, sums: Tensor) -> Tensor:
         """Reduce-scatter, or else all-reduce, the partial sums after a row-parallel layer."""
-        return (reduce_scatter if self._sequence_parallel else all_reduce)(partial, self._group)
+        return (reduce_scatter if self._sequence_parallel else all_reduce)(sums, self._group)
 
     def apply(self, model: nn.Module) -> None:
         """Split each parameter along its spec's `tp_dim`, and add the collectives."""
@@ -53,6 +57,8 @@ class TensorParallel:
                 module.register_forward_hook(lambda _, __, rows: self.reduce(rows))
             if isinstance(module, Linear) and module.tp_dim == 1 and module.bias is not None:
                 self._add_bias_once(module)
+            if isinstance(module, RmsNorm) and any(x[0].heads for x in module.slices.values()):
+                module.mean_over_ranks = lambda x: all_reduce(x, self._group) / self._size
         for block in blocks_of(model):
             self._add_collectives(block)
 
@@ -71,14 +77,17 @@ class TensorParallel:
         # As part of the norm, the gathered tokens are dropped whenever its output is.
         for norm in (block.attention_norm, *([] if block.spec.moe else [block.mlp_norm])):
             norm.register_forward_hook(lambda _, __, both: (self.gather(both[0]), both[1]))
-        block.attention.out.register_forward_hook(lambda _, __, partial: self.reduce(partial))
+        block.attention.out.register_forward_hook(lambda _, __, sums: self.reduce(sums))
         if not block.spec.moe:
             block.mlp.reduce = self.reduce
         elif not self._sequence_parallel:  # each token must be routed by one rank only
-            block.mlp.register_forward_pre_hook(
-                lambda _, given: (given[0].chunk(self._size)[self._rank], *given[1:])
-            )
-            block.mlp.register_forward_hook(lambda _, __, y: all_gather(y, self._group))
+            block.mlp.routed.forward = partial(self._on_own_tokens, block.mlp.routed.forward)
+
+    def _on_own_tokens(self, layer: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+        """Run a layer on this rank's share of the tokens, and gather all ranks' results."""
+        count, padding = x.shape[0], -x.shape[0] % self._size
+        own = (pad(x, (0, 0, 0, padding)) if padding else x).chunk(self._size)[self._rank]
+        return all_gather(layer(own, *rest), self._group)[:count]
 
     def _add_bias_once(self, linear: Linear) -> None:
         """Only the first rank keeps a row-parallel layer's bias."""
@@ -88,7 +97,7 @@ class TensorParallel:
             del linear.slices["bias"]
 
     def _split(self, shard: TensorSlice) -> TensorSlice:
-        if shard.param.role == "expert":  # expert parallelism and FSDP spread these
+        if shard.param.expert is not None:  # expert parallelism and FSDP spread these
             return shard
         if (dim := shard.param.tp_dim) is None:
             return replace(shard, copies=self._size)

@@ -61,7 +61,7 @@ class Space:
     def with_graphs(self) -> "Space | None":
         """The strategies that use CUDA graphs, if those are left to the planner and can be had."""
         workload = self.model.workload
-        widths = [each.mixer.head_dim for each in workload.spec.kinds]
+        widths = [x[2] for each in workload.spec.kinds if (x := each.mixer.attention_heads)]
         has_flash = workload.value_bytes == 2 and all(x % 8 == 0 and x <= 256 for x in widths)
         has_flash &= self.model.cluster.device.architecture not in ("sm_60", "sm_70", "sm_75")
         is_own = workload.framework.own_backward and self.model.cluster.device.kind == "gpu"

@@ -7,13 +7,13 @@ import math
 from dataclasses import dataclass
 
 from paceline.planner.cost.cost_model import CostModel
-from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.memory import GIB, taken_bytes
 from paceline.planner.cost.operators import KernelCost, matmul
 from paceline.planner.cost.placement import rank_weights
-from paceline.planner.cost.weights import table_weights
+from paceline.planner.cost.weights import per_layer_weights, table_weights
 from paceline.planner.search import HEADROOM
 from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import GatedDeltaSpec
 from paceline.spec.model.params import LinearSpec, largest_part
 
 _SMALL_KERNELS_IN_A_BLOCK = 5
@@ -78,6 +78,7 @@ class _Replica:
         self._blocks = [*workload.spec.kinds.items()]
         blocks = rank_weights(workload, tuple(self._blocks), tp, 1).all
         tables = (2 - self._spec.tied_embeddings) * table_weights(self._spec, tp)
+        tables += per_layer_weights(self._spec, tp)
         matrices = blocks.dense + blocks.routed / tp
         self.weights = matrices * self._weight_bytes + tables * self._size
 
@@ -92,13 +93,16 @@ class _Replica:
         residual = self._size * rows * spec.hidden_size
         total = model.roofline.seconds(head)
         for layer, count in self._blocks:
-            earlier = visible_pairs(context - tokens, layer.mixer.window)
-            pairs = visible_pairs(context, layer.mixer.window) - earlier
-            scores = requests * pairs * largest_part(layer.mixer.heads, self._tp)
+            mixer, share = (
+                layer.mixer,
+                largest_part(layer.mixer.heads, self._tp) / layer.mixer.heads,
+            )
+            flops = requests * share * (mixer.flops(context) - mixer.flops(context - tokens))
+            scores = flops / (2 * mixer.score_channels) if mixer.attention_heads else 0
             cached = requests * self._layer_cache(layer, context)
             matrices = layer.linears(spec.hidden_size, self._tp).values()
             kernels = [
-                KernelCost("attention", 2 * scores * layer.mixer.score_channels, cached, scores),
+                KernelCost("attention", flops, cached, scores),
                 *(self._product(matrix, rows) for matrix in matrices),
                 *[KernelCost("stream", 0, 3 * residual)] * _SMALL_KERNELS_IN_A_BLOCK,
             ]
@@ -107,6 +111,9 @@ class _Replica:
         return total * model.cluster.time_factor
 
     def _layer_cache(self, layer: LayerSpec, tokens: int) -> float:
+        if isinstance(layer.mixer, GatedDeltaSpec):
+            inputs, state = map(math.prod, layer.mixer.state(self._tp))
+            return self._size * inputs + 4 * state
         channels = math.prod(layer.mixer.cache(self._tp))
         return self._size * channels * min(tokens, layer.mixer.window or tokens)
 

@@ -19,14 +19,9 @@ from paceline.planner.workload import Examples, Strategy, Workload
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.cluster.layout import MAX_DEVICES, Layout
 from paceline.spec.errors import UserError, suggest
-from paceline.spec.model.layers import (
-    AttentionSpec,
-    LatentAttentionSpec,
-    LayerSpec,
-    MixerSpec,
-    MlpSpec,
-    MoeSpec,
-)
+from paceline.spec.model.feed_forward import SWIGLU, MlpSpec, MoeSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec
 from paceline.spec.model.model import MAX_LAYERS, ModelSpec
 from paceline.spec.settings.sections import Recompute
 from paceline.spec.text_files import find_header, read_text, table_rows
@@ -129,8 +124,8 @@ class _Row:
         if self._choice("attention", ("gqa", "mha", "mqa", "mla")) == "mla":
             ranks = (self._count("mla_q_rank", 0), self._count("mla_kv_rank", 512))
             rope_dim = self._count("mla_rope_dim", 64)
-            mixer = LatentAttentionSpec(heads, heads, head_dim, *ranks, rope_dim)
-        mlp = MlpSpec(self._count("ffn_hidden", 4 * hidden), gated=gated)
+            mixer = LatentAttentionSpec(heads, head_dim, rope_dim, head_dim, *ranks)
+        mlp = MlpSpec(self._count("ffn_hidden", 4 * hidden), activation=SWIGLU if gated else None)
         blocks = [LayerSpec(mixer, mlp)] * layers
         if (count := self._count("experts", 0)) > 1:
             width = self._count("expert_ffn_hidden", 0) or self._count("ffn_hidden")

@@ -10,9 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from paceline.kernels.dispatch import KERNELS
 from paceline.measure.counting import moved_bytes
-from paceline.planner.cost.flops import visible_pairs
 from paceline.runtime import fake
 from paceline.runtime.dispatch import tensors_in
+from paceline.spec.model.mixers import visible_pairs
 
 _THIN = 64
 """A matmul is thin, and counts with the rest, if one of its sizes is at most this."""

@@ -28,7 +28,7 @@ class Colocated(RolloutWorker):
         world, model = self.world, self.model
         self._tp = self.settings.rl.sampler_tp or Layout.parse(self.settings.parallel.layout).tp
         self._engines = world.size // self._tp
-        config = SamplerConfig.of(self.settings, self.data, self._engines)
+        config = SamplerConfig.of(self.settings, self.data, self._engines, model.buffers())
         shared = model.state_dict() if world.size == 1 else None
         self._engine, self._reshard = EngineSampler(config, world, self._tp, shared), None
         if shared is None:

@@ -41,10 +41,11 @@ class Disaggregated(RolloutWorker):
         self._channel: WeightChannel | None = None
         self._samplers: RaySamplers | None = None
         slices = self.world.gather([shard for shard, _ in self.model.trained_weights()])
+        buffers = self.model.buffers()
 
         def start_samplers() -> None:
             self._cleanup.enter_context(ray_cluster.connected(self.settings.parallel.ray_address))
-            config = SamplerConfig.of(self.settings, self.data, self.settings.rl.samplers)
+            config = SamplerConfig.of(self.settings, self.data, self.settings.rl.samplers, buffers)
             self._samplers = self._cleanup.enter_context(closing(RaySamplers(config, slices)))
 
         self.world.agree_on_first(start_samplers)

@@ -12,6 +12,8 @@ from paceline.inference.completion import Completion, RequestState
 from paceline.inference.options import EngineSettings, Sampling
 from paceline.inference.runner import Runner
 from paceline.inference.vocabulary import Vocabulary
+from paceline.model.causal_lm import ModelArgs
+from paceline.model.hf.loading import inspected
 from paceline.model.slices import LocalSlice
 from paceline.model.weight_files import WeightFiles
 from paceline.rl.sampler import SampleOutput, SampleRequest
@@ -29,15 +31,19 @@ class SamplerConfig(NamedTuple):
 
     settings: RunSettings
     sizes: EngineSettings
+    buffers: Mapping[str, Tensor]
+    """The tensors that no step changes and that must stay in fp32, such as a router's biases."""
 
     @classmethod
-    def of(cls, settings: RunSettings, data: DataLoader, engines: int) -> "SamplerConfig":
+    def of(
+        cls, settings: RunSettings, data: DataLoader, engines: int, buffers: Mapping[str, Tensor]
+    ) -> "SamplerConfig":
         datasets, rl, most = data.datasets, settings.rl, data.datasets.seq_len
         longest = max(x.summary.longest_prompt for x in (datasets.train, datasets.held_out_part[0]))
         groups = int(data.sampler.batch_size * (1 + rl.tail_batching)) // engines + 1
         max_len = most if rl.environment else min(longest + rl.max_tokens, most)
         max_batch = min(max(groups * rl.group_size, 64), MOST_AT_ONCE)
-        return cls(settings, EngineSettings(max_len=max_len, max_batch=max_batch))
+        return cls(settings, EngineSettings(max_len=max_len, max_batch=max_batch), buffers)
 
 
 class EngineSampler:
@@ -51,13 +57,16 @@ class EngineSampler:
     ) -> None:
         """The engine uses the trainer's own weights if they are `shared`. Call `wake` first."""
         settings, lora = config.settings, config.settings.lora
-        source = open_model(settings, weights=bool(lora.rank))
-        dtype = DTYPES[settings.training.precision]
-        self._runner = Runner(source.spec, dtype, lora.base_bits, world, tp, lora, shared)
-        if lora.rank and shared is None:
-            self._runner.load(WeightFiles(source))
+        source = inspected(open_model(settings, weights=not settings.model.from_scratch))
+        files = None if settings.model.from_scratch else WeightFiles(source)
+        args = ModelArgs(source.spec, DTYPES[settings.training.precision], lora, source, files)
+        self._runner = Runner(args, lora.base_bits, world, tp, shared)
+        if shared is None:
+            self._runner.load(files if files and lora.rank else config.buffers)
         self.weights: list[LocalSlice] = [
-            each for each in self._runner.weights() if each[0].param.is_adapter or not lora.rank
+            (shard, values)
+            for shard, values in self._runner.weights()
+            if (shard.param.is_adapter if lora.rank else shard.param.role != "buffer")
         ]
         """This rank's slices of the weights that train."""
         self.spares = [[x.new_empty(x.shape) for _, x in self.weights] for _ in range(spare_copies)]
@@ -71,14 +80,14 @@ class EngineSampler:
     def wake(self) -> None:
         """Allocate the KV cache."""
         backend_of(self._device).empty_cache()
-        self._runner.make_cache(self._batching.sizes.pages)
+        self._runner.make_cache(self._batching.sizes)
 
     def sleep(self) -> None:
         """Abort all requests, and free the KV cache."""
         self._batching.cancel(self._numbers)
         self._numbers.clear()
         self.reset_prefix_cache()
-        self._runner.make_cache(0)
+        self._runner.make_cache(None)
         backend_of(self._device).empty_cache()
 
     def reset_prefix_cache(self) -> None:

@@ -21,13 +21,17 @@ _RL_EXEMPT = (
 _PAIR_SECTIONS = [f"{each.section}." for each in OBJECTIVES.values() if each.rows == "pairs"]
 _SECTIONS = ("model.", "optimizer.", *_PAIR_SECTIONS)
 _IN_THE_DIGEST = ("model.chat_template", "model.template_args")
+_CHECKED_ELSEWHERE = (*_IN_THE_DIGEST, "model.implementation")
 _TRAINING = ("objective", "steps", "epochs", "tokens", "batch_size", "seed", "precision")
 # Every other setting changes only the speed, the rounding or what is reported.
 _AFFECT_RESULTS = (
-    *(name for name in FIELDS if name.startswith(_SECTIONS) and name not in _IN_THE_DIGEST),
+    *(name for name in FIELDS if name.startswith(_SECTIONS) and name not in _CHECKED_ELSEWHERE),
     *(name for name in FIELDS if name.startswith("rl.") and name[3:] not in _RL_EXEMPT),
     *(f"data.{key}" for key in ("holdout", "seq_len", "mixture", "skip")),
-    *(f"training.{key}" for key in (*_TRAINING, "balance_weight", "fp8_scaling")),
+    *(
+        f"training.{key}"
+        for key in (*_TRAINING, "balance_weight", "bias_update_rate", "fp8_scaling")
+    ),
     *(f"lora.{key}" for key in ("rank", "alpha", "targets", "base_bits")),
     *(f"parallel.{key}" for key in ("quantize_weights", "gradient_bits")),
 )
@@ -93,6 +97,8 @@ def changes(past: Past, run: ResolvedRun, *more_names: str) -> Changes:
         )
     if "rewards" in other and "rewards" in past.digests:
         found["rewards"] = "the rewards or the environment are not as they were"
+    if past.digests.get("adapter") != run.inputs.digests.get("adapter"):
+        found["adapter"] = "the adapter that it starts from is not as it was"
     is_explained = found.keys() & {"model.name", "model.revision", "lora.rank"}
     if "weights" in other and "weights" in past.digests and not is_explained:
         found["weights"] = f"the weights of {run.inputs.source.name} are not as they were"
@@ -120,12 +126,15 @@ def _compared(settings: RunSettings, step: int) -> dict[str, Any]:
 def _require_same_tensors(spec: ModelSpec, before: dict[str, Any], run: ResolvedRun) -> None:
     """Refuse a change after which the checkpoint's tensors would not fit the model."""
     lora, now = run.settings.lora, run.inputs.source.spec
+    usual = run.plan.costs.workload.spec.default_lora_targets
     are_moved = any(
         before[f"model.{key}"] != getattr(run.settings.model, key) for key in ("rope", "context")
     )
     if are_moved or run.settings.model.rope:
-        now = dataclasses.replace(now, rope=spec.rope)  # positions have no weights
-    if spec != now:
+        now = dataclasses.replace(now, ropes=spec.ropes)  # positions have no weights
+    if spec.implementation != now.implementation:
+        other = f"model.implementation = {_shown(before['model.implementation'])}"
+    elif spec != now:
         other = "a model with another config.json"
     elif before["model.new_tokens"] != run.settings.model.new_tokens:
         other = f"model.new_tokens = {_shown(before['model.new_tokens'])}"
@@ -135,7 +144,7 @@ def _require_same_tensors(spec: ModelSpec, before: dict[str, Any], run: Resolved
         other = f"lora.rank = {before['lora.rank']}"
     elif {*(before["lora.trained_tokens"] or ())} != {*(lora.trained_tokens or ())}:
         other = f"lora.trained_tokens = {_shown(before['lora.trained_tokens'] or [])}"
-    elif {*(before["lora.targets"] or spec.lora_targets)} != {*(lora.targets or spec.lora_targets)}:
+    elif {*(before["lora.targets"] or usual)} != {*(lora.targets or usual)}:
         other = f"lora.targets = {_shown(before['lora.targets'])}"
     else:
         return

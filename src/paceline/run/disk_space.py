@@ -1,6 +1,5 @@
 """Refuse a run whose checkpoints and result would not fit their disks."""
 
-import math
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from paceline.checkpoint.storage import is_url
 from paceline.model.decoder import Decoder
 from paceline.model.slices import stacks
-from paceline.planner.cost.weights import count_parameters
+from paceline.planner.cost.weights import block_weights, count_parameters
 from paceline.run.resolve import ResolvedRun
 from paceline.runtime.backend import DTYPES
 from paceline.spec.errors import UserError
@@ -52,10 +51,11 @@ def _sizes(run: ResolvedRun) -> tuple[int, int]:
         held = [x for x, _ in stacks(Decoder(run.inputs.model_args(settings)))]
         trained = sum(each.numel() for each in held if each.requires_grad)
         whole = sum(each.numel() for each in held)
-    elif run.inputs.weights:
-        trained = whole = sum(map(math.prod, run.inputs.weights.shapes.values()))
     else:
-        trained = whole = count_parameters(run.plan.costs.workload.spec)
+        spec, lora = run.plan.costs.workload.spec, settings.lora
+        trained = whole = count_parameters(spec)
+        if lora.rank:
+            trained = sum(n * block_weights(spec, x, lora).adapters for x, n in spec.kinds.items())
     moments = DTYPES[optimizer.moments_dtype].itemsize * (1 if optimizer.name == "muon" else 2)
     files = sum(map(len, run.inputs.description.files.values()))
     is_adapter = settings.lora.rank and not settings.lora.merge

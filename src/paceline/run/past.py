@@ -1,6 +1,5 @@
 """The state that an earlier job left of this run, or of the run that it is forked from."""
 
-import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from paceline.checkpoint.finding import find_checkpoint
 from paceline.checkpoint.owner import require_own
 from paceline.checkpoint.reader import Checkpoint, Damaged, newest_first
-from paceline.checkpoint.run_state import Progress, RunState, model_files
+from paceline.checkpoint.run_state import Progress, RunState, model_config
 from paceline.checkpoint.storage import open_storage, place_name
 from paceline.spec.errors import CheckpointError, UserError
 from paceline.spec.families import read_spec
@@ -65,7 +64,7 @@ def find_past(folder: RunFolder, settings: RunSettings, takes_over: bool = False
         return Past(last, device, trained_with, plan["digests"], None, is_finished)
     if not state:
         raise UserError(f"{checkpoint.name} is not of a Paceline run. Set another checkpoint.dir.")
-    spec = _spec_of(checkpoint)
+    spec = _spec_of(checkpoint, state)
     if is_finished and last and checkpoint.step < folder.events("finished")[-1]["step"]:
         return Past(last, device, last, plan["digests"], spec, True, sys.maxsize)
     return Past(
@@ -86,20 +85,21 @@ def find_parent(name: str) -> Past:
     checkpoint = find_checkpoint(name)
     if (state := RunState.of(checkpoint)) is None:
         raise UserError(f"{checkpoint.name} is not of a Paceline run, so it cannot be forked.")
-    stored = (state.settings, state.digests, _spec_of(checkpoint))
+    stored = (state.settings, state.digests, _spec_of(checkpoint, state))
     return Past(state.settings, None, *stored, False, checkpoint.step, state.progress)
 
 
-def _spec_of(checkpoint: Checkpoint) -> ModelSpec:
-    return read_spec(json.loads(model_files(checkpoint)["config.json"]))
+def _spec_of(checkpoint: Checkpoint, state: RunState) -> ModelSpec:
+    return read_spec(model_config(checkpoint), state.settings.model.implementation)
 
 
 def _require_model_dir_free(folder: RunFolder, settings: RunSettings) -> None:
     """Refuse a run whose result would overwrite its inputs, or a folder that is not its own."""
     model_dir = folder.model_dir.resolve()
-    for name in (settings.model.name, *settings.data.patterns, settings.checkpoint.dir):
+    models = settings.model.name, settings.lora.adapter
+    for name in (*models, *settings.data.patterns, settings.checkpoint.dir):
         path = Path(name or "/").expanduser().resolve()
-        is_model_run = name == settings.model.name and path == model_dir.parent
+        is_model_run = name in models and path == model_dir.parent
         if path.is_relative_to(model_dir) or is_model_run:
             raise UserError(f"The run's result would replace {name}. Choose another --out.")
     if model_dir.exists() and not folder.events("worker_started"):

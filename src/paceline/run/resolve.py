@@ -4,13 +4,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from paceline.checkpoint.storage import is_url
 from paceline.data.files.readers import absolute
 from paceline.data.loading.datasets import Datasets
 from paceline.data.loading.loader import DataLoader, load_data
 from paceline.data.loading.statistics import descriptions
 from paceline.data.tokenization.changed_model import open_model
-from paceline.model.hf.loading import with_true_size
+from paceline.model.adapter_base import require_trained_on
+from paceline.model.adapter_file import open_adapter
+from paceline.model.hf.loading import inspected
 from paceline.model.untrained_tokens import untrained_tokens
 from paceline.model.weight_files import WeightFiles
 from paceline.planner.cost.cost_model import CostModel
@@ -21,7 +25,9 @@ from paceline.runtime.backend import backend_of, local_device
 from paceline.spec.cluster.devices import Cluster
 from paceline.spec.errors import UserError
 from paceline.spec.functions import digest_of, made_absolute
-from paceline.spec.model.source import ModelSource, locate_model
+from paceline.spec.model.model import EMBEDDING
+from paceline.spec.model.params import HEAD
+from paceline.spec.model.source import ModelSource, locate_adapter, locate_model
 from paceline.spec.run.folder import RunFolder
 from paceline.spec.settings.consistency import require_consistent, require_suits_precision
 from paceline.spec.settings.run_file import override
@@ -31,6 +37,7 @@ from paceline.train.inputs import RunInputs
 # The usual rate for a model 4096 wide, and the most that a narrow one gets. In between the rate
 # goes as 1 / width, since Adam moves a layer's output in proportion to its number of inputs.
 _RATES = {"scratch": (3e-4, 3e-3), "full": (2e-5, 2e-4), "lora": (2e-4, 1e-3)}
+_BIAS_UPDATE_RATE = 1e-3  # as in DeepSeek-V3's pretraining, whose last stage had none
 _POST_TRAINING_SHARE = 0.05  # of those, for preferences and rewards
 
 
@@ -59,15 +66,14 @@ class ResolvedRun(NamedTuple):
 def resolve(asked: RunSettings, cluster: Cluster, is_training: bool = True) -> ResolvedRun:
     """Fill in the defaults, open the inputs and plan the run. Resolving twice changes nothing."""
     source = open_model(asked, weights=False)
-    given_layout(asked.parallel, cluster.devices, source.spec)
-    require_consistent(asked, source.spec)
-    spec = source.spec
-    if not spec.is_native:
-        spec = with_true_size(spec, source.name, source.config)
+    spec = inspected(source).spec
+    given_layout(asked.parallel, cluster.devices, spec)
+    require_consistent(asked, spec)
     inputs = _open_inputs(asked, source, is_training)
     settings = override(asked, _resolved(asked, source, inputs.data))
     if is_training and inputs.weights and asked.lora.rank and asked.lora.trained_tokens is None:
-        is_sft = asked.training.rows == "replies"
+        has_rows = spec.is_native and not {EMBEDDING, HEAD} & {*asked.lora.targets}
+        is_sft = has_rows and asked.training.rows == "replies"
         ids = _untrained_tokens(inputs.weights, inputs.data.datasets) if is_sft else []
         settings = override(settings, {"lora.trained_tokens": ids})
     require_suits_precision(settings)
@@ -90,13 +96,18 @@ def _open_inputs(settings: RunSettings, source: ModelSource, is_training: bool) 
     if source.revision and not settings.model.from_scratch:
         locate_model(source.name, source.revision, weights=True)
     weights = None if settings.model.from_scratch else WeightFiles(source)
-    if weights and source.spec.is_native:
+    if weights:
         weights.require_complete()
     data = load_data(settings, source, "train" if is_training or settings.data.holdout else "any")
     digests = {"data": data.datasets.train.digest}
     digests |= {"weights": weights.digest()} if weights else {}
     digests |= {"rewards": digest_of(settings.rl)} if settings.rl.rewards else {}
-    return RunInputs(source, weights, data, digests)
+    adapter = None
+    if settings.lora.adapter:
+        adapter = open_adapter(locate_adapter(settings.lora.adapter), inspected(source).spec)
+        require_trained_on(adapter, source)
+        digests["adapter"] = xxhash.xxh3_64_hexdigest(adapter.path.read_bytes())
+    return RunInputs(source, weights, data, digests, adapter)
 
 
 def _untrained_tokens(weights: WeightFiles, datasets: Datasets) -> list[int]:
@@ -132,6 +143,9 @@ def _resolved(settings: RunSettings, source: ModelSource, data: DataLoader) -> d
         warmup = min(-(-data.sampler.steps // 20), 2000)
     if balance_weight is None and source.spec.moe and training.rows == "replies":
         balance_weight = source.spec.balance_weight
+    moe, bias_rate = source.spec.moe, training.bias_update_rate
+    if bias_rate is None and moe and moe.router.scoring == "sigmoid" and training.rows == "replies":
+        bias_rate = _BIAS_UPDATE_RATE if settings.model.from_scratch else None
     return {
         "model.name": source.name,
         "model.revision": source.revision,
@@ -149,6 +163,7 @@ def _resolved(settings: RunSettings, source: ModelSource, data: DataLoader) -> d
         "training.precision": precision,
         "training.batch_size": data.sampler.batch_size,
         "training.balance_weight": balance_weight,
+        "training.bias_update_rate": bias_rate,
         "optimizer.lr": lr,
         "optimizer.warmup_steps": warmup,
         "lora.alpha": lora.scale * lora.rank or None,

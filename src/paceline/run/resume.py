@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from paceline.checkpoint.run_state import on_transformers
 from paceline.data.loading.loader import notices_of
 from paceline.measure.local_cluster import local_cluster
 from paceline.planner.catalogue.clusters import load_cluster
@@ -197,6 +198,8 @@ def _continued(
     if is_elastic and layout != "auto" and Layout.parse(layout).devices != cluster.devices:
         defaults = values_of(RunSettings())  # nodes are missing, so the planner takes over
         asked = override(asked, {name: defaults[name] for name in PLANNED if "parallel." in name})
+    if past and past.spec and not past.spec.is_native:
+        asked = on_transformers(asked)
     if past and past.trained_with and asked.lora.rank and asked.lora.trained_tokens is None:
         tokens = past.trained_with.lora.trained_tokens or ()
         asked = override(asked, {"lora.trained_tokens": tokens})

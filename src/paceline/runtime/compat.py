@@ -31,6 +31,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrapped(compiled)
 
 
+def map_tensors(model: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer as `to` does, so that FSDP learns of it."""
+    model._apply(function)
+
+
 def plain_name(name: str) -> str:
     """A tensor's name, without what `torch.compile` and activation checkpointing add to it."""
     return name.replace(f"{_COMPILED}.", "").replace(f"{_CHECKPOINTED}.", "")

@@ -17,6 +17,10 @@ class UserError(_Worded):
     """A mistake in the input. The message names the file, line or setting, and the way out."""
 
 
+class Unsupported(UserError):
+    """A valid config asks for maths that Paceline's decoder lacks, and transformers may have."""
+
+
 class RunError(_Worded):
     """A run that started well and could not go on. The message holds the cause."""
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from paceline.checkpoint.chunks import LocalShard
 from paceline.checkpoint.finding import with_checkpoint
 from paceline.checkpoint.reader import Checkpoint
-from paceline.checkpoint.run_state import Progress, RunState, attached
+from paceline.checkpoint.run_state import Progress, RunState, attached, on_transformers
 from paceline.checkpoint.series import AllDamaged, Saved, Series
 from paceline.planner.save_interval import save_interval_s, time_between_faults_s
 from paceline.runtime.backend import backend_of
@@ -59,7 +59,6 @@ class Checkpoints:
         """How long the optimizer has waited for snapshots so far."""
         self.saved_step = 0
         """The step of the newest checkpoint that is known to be committed."""
-        self._has_read = False
         held = sum(each[0].nbytes * (1 + len(each)) for each in optimizer.moments.values())
         self.write_s = _ASSUMED_LEAST_S + held / _ASSUMED_BYTES_PER_S
         """The duration of a save: as last measured, or else an estimate."""
@@ -78,9 +77,7 @@ class Checkpoints:
         progress, model = self._load() or Progress(), self._module.model
         self._module.optimizer.steps = progress.optimizer_steps
         self._module.reload = self._load if progress.step else None
-        # A model that was built with its weights has lost them if a damaged checkpoint was read.
-        if not model.stages[0].is_loaded or (self._has_read and not progress.step):
-            model.load_initial_weights(only_frozen=bool(progress.step))
+        model.load_initial_weights(only_frozen=bool(progress.step))
         self._last_begun = time.monotonic()
         return progress
 
@@ -178,7 +175,9 @@ class Checkpoints:
         self.wait()
         self._last_begun = time.monotonic()
         self._bests += [progress.step] * bool(progress.best and progress.best[0] == progress.step)
-        state = RunState(progress=progress, settings=self._run_settings, digests=inputs.digests)
+        settings = self._run_settings
+        settings = settings if inputs.source.spec.is_native else on_transformers(settings)
+        state = RunState(progress=progress, settings=settings, digests=inputs.digests)
         files = attached(inputs.description) if self._world.rank == 0 else {}
         on_done = partial(self._on_saved, progress.step)
         self._series.save(progress.step, self._parts, state.dump(), files, snapshot, start, on_done)
@@ -218,7 +217,6 @@ class Checkpoints:
     def _read(self, checkpoint: Checkpoint) -> Progress:
         state = RunState.of(checkpoint)
         assert state is not None, "the start has checked that these are a run's"
-        self._has_read = True
         checkpoint.read(self._module.state_dict(), self._series.fast_tier)
         return state.progress
 

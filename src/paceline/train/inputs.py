@@ -5,6 +5,7 @@ from functools import cached_property
 
 from paceline.checkpoint.export import Description
 from paceline.data.loading.loader import DataLoader
+from paceline.model.adapter_file import AdapterFile
 from paceline.model.causal_lm import ModelArgs
 from paceline.model.weight_files import WeightFiles
 from paceline.runtime.backend import DTYPES
@@ -19,7 +20,9 @@ class RunInputs:
     """None when training from scratch."""
     data: DataLoader
     digests: dict[str, str]
-    """Hashes of the inputs that a checkpoint does not hold: `data`, `weights` and `rewards`."""
+    """Hashes of the inputs that a checkpoint does not hold: `data`, `weights` and others."""
+    adapter: AdapterFile | None = None
+    """The adapter that a LoRA run starts from."""
 
     @cached_property
     def description(self) -> Description:
@@ -29,4 +32,9 @@ class RunInputs:
     def model_args(self, settings: RunSettings) -> ModelArgs:
         training, source = settings.training, self.source
         given = DTYPES[training.precision], settings.lora, source, self.weights, training.seed
-        return ModelArgs(source.spec, *given, balances_experts=bool(training.balance_weight))
+        return ModelArgs(
+            source.spec,
+            *given,
+            balances_experts=bool(training.balance_weight),
+            adapter=self.adapter,
+        )

@@ -1,8 +1,9 @@
 """The model as an algorithm sees it: `batch`, `forward`, `log_probs` and the one `update`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from paceline.model.slices import LocalSlice
 from paceline.model.tuning import Tuning
 from paceline.parallel.loss import Loss
 from paceline.parallel.model import ParallelModel
+from paceline.parallel.sharding import local_rows
 from paceline.planner.cost.flops import FlopCounter
 from paceline.planner.run_plan import RunPlan
 from paceline.runtime.backend import backend_of
@@ -50,7 +52,8 @@ class TrainModule:
     def __init__(self, model: ParallelModel, batcher: Batcher, optimizer: Optimizer | None) -> None:
         """Without an `optimizer`, it can only be evaluated."""
         self.model, self.batcher, self._optimizer = model, batcher, optimizer
-        self.device, self.lr = model.world.device, 0.0
+        self.device, self.lr, self.bias_update_rate = model.world.device, 0.0, 0.0
+        self._reference: Callable[[], AbstractContextManager[ParallelModel]]
         self.running: Batch | None = None
         """The batch that is being computed, or that was when an error came."""
         self.reload: Callable[[], object] | None = None
@@ -65,7 +68,7 @@ class TrainModule:
         world: World,
         trains: bool = True,
     ) -> "TrainModule":
-        """Build it from resolved settings. A native decoder's weights must be loaded afterward."""
+        """Build it from resolved settings. Its weights must be loaded afterward."""
         tuning, seq_len = Tuning.of(settings, plan), settings.data.seq_len or 0
         model = ParallelModel(args, world, settings.parallel, plan.stages, tuning)
         has_static_rope = args.spec.is_native and args.spec.steady_positions >= seq_len
@@ -77,7 +80,9 @@ class TrainModule:
             pads=model.stages[0].pads_documents,
             shares_prefixes=has_static_rope and settings.training.rows != "replies",
         )
-        return cls(model, batcher, optimizer_for(model, settings, world) if trains else None)
+        module = cls(model, batcher, optimizer_for(model, settings, world) if trains else None)
+        module.bias_update_rate = settings.training.bias_update_rate or 0.0
+        return module
 
     @property
     def optimizer(self) -> Optimizer:
@@ -97,15 +102,34 @@ class TrainModule:
         """Log-probabilities (targets,), without gradients, from this model or the `reference`."""
         loss, self.running = Loss(), batch
         loss.temperature, loss.needs_log_probs = temperature, True
-        model = self._reference if reference else self.model
-        with model.without_adapters(reference):
+        with self._reference() if reference else nullcontext(self.model) as model:
             log_probs, self.running = model.forward(batch, loss).log_probs, None
         assert log_probs is not None
         return log_probs.all()
 
     def add_reference(self) -> None:
-        """Keep the starting model: a frozen copy, or under LoRA this one without its adapters."""
-        self._reference = self.model if self.model.args.lora.rank else self.model.frozen_copy()
+        """Keep the starting model: a frozen copy, or under LoRA the adapters' first values."""
+        model = self.model
+        if not model.args.lora.rank:
+            self._reference = partial(_entered, model.frozen_copy())
+            return
+        write = model.stages[0].initial_weights(model.args)
+        first = {each: torch.empty_like(local_rows(each)[0]) for each in model.trained}
+        for shard, into in model.like_weights(first):
+            write(shard, into)
+        self._reference = partial(self._with_trained_weights, [*first.values()])
+
+    @contextmanager
+    def _with_trained_weights(self, others: list[Tensor]) -> Iterator[ParallelModel]:
+        if self._optimizer:
+            self._optimizer.before_step()
+        weights = [local_rows(each)[0] for each in self.model.trained]
+        kept = [each.clone() for each in weights]
+        torch._foreach_copy_(weights, others)
+        try:
+            yield self.model
+        finally:
+            torch._foreach_copy_(weights, kept)
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
@@ -129,6 +153,9 @@ class TrainModule:
         with phase("optimizer"):
             norm = self.model.gradient_norm()
             self.optimizer.step(self.lr, norm.where(totals.loss.isfinite(), torch.nan))
+            if self.bias_update_rate:
+                rate = self.bias_update_rate * (totals.loss + norm).isfinite()
+                self.model.update_balancing_biases(totals.balance[:, 1:], rate)
         wanted = totals.loss, norm, totals.balance, totals.float8_tally, *outputs.values()
         value, norm, balance, tally, *rest = backend_of(self.device).download(*wanted)
         skipped = self.running = None
@@ -169,3 +196,8 @@ def _routing_metrics(balance: Tensor, tokens: int) -> dict[str, Any]:
         "max_expert_load": (load.max() / load.mean()).item(),
         "idle_experts": int((load == 0).sum()),
     }
+
+
+@contextmanager
+def _entered(model: ParallelModel) -> Iterator[ParallelModel]:
+    yield model

@@ -19,6 +19,8 @@ from paceline.data.files.data_file import DataFile
 from paceline.data.store.cache import cache_root
 from paceline.data.tokenization.tokenizer import NEW_TOKENS, Tokenizer
 from paceline.spec.errors import UserError
+from paceline.spec.model.config import text_config
+from paceline.spec.model.mixers import FULL, SLIDING
 from paceline.spec.model.rope import TRAINED_LENGTH
 from paceline.spec.model.source import ModelSource, locate_model, read_config
 from paceline.spec.settings.consistency import require_changeable
@@ -29,22 +31,34 @@ _MOST_TEMPLATE_CHARS = 1 << 20
 
 def open_model(settings: RunSettings, *, weights: bool) -> ModelSource:
     asked = settings.model
-    source = locate_model(asked.name, asked.revision, weights=weights)
+    source = locate_model(
+        asked.name, asked.revision, weights=weights, implementation=asked.implementation
+    )
+    drops_towers = asked.from_scratch and source.spec.prefix != "model"
     changes_shape = asked.new_tokens or asked.rope or asked.context
-    if not (changes_shape or asked.chat_template or asked.template_args):
+    if not (changes_shape or drops_towers or asked.chat_template or asked.template_args):
         return source
     require_changeable(asked, source.spec)
     tokenizer, files = Tokenizer(source), source.files()
-    config = source.config | _positions(source, asked, settings.data.seq_len)
+    changes = _positions(source, asked, settings.data.seq_len)
     if asked.chat_template or asked.template_args:
         files = {name: x for name, x in files.items() if "chat_template" not in name}
         files |= _templates(tokenizer, asked)
     spellings = tuple(_spelling(tokenizer, text, asked) for text in asked.new_tokens)
     ids = _add_tokens(tokenizer, asked, files)
     if ids.stop > source.spec.vocab_size:  # many models have rows to spare
-        config["vocab_size"] = ids.stop
+        changes["vocab_size"] = ids.stop
+    if 0 < source.spec.per_layer_vocab_size < ids.stop:
+        changes["vocab_size_per_layer_input"] = ids.stop
+    config = text_config(source.config) | changes
+    if source.spec.prefix != "model" and not drops_towers:
+        config = source.config | {"text_config": source.config["text_config"] | changes}
     folder = folder_of(files | {"config.json": json.dumps(config).encode()}, settings.data)
-    config, spec = read_config(f"{source.name} with the model settings", folder)
+    config, spec = read_config(
+        f"{source.name} with the model settings", folder, asked.implementation
+    )
+    if source.spec.is_native and not spec.is_native:  # by what model.rope asks for
+        raise UserError(f"model.rope: {spec.notices[-1].partition(' So ')[0]}")
     spec = dataclasses.replace(spec, new_tokens=ids)
     return ModelSource(source.name, source.revision, folder, config, spec, source, spellings)
 
@@ -73,7 +87,7 @@ def folder_of(files: Mapping[str, bytes], settings: DataSettings) -> Path:
 
 def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -> dict[str, Any]:
     """Another kind of scaling replaces the model's own, and the same kind changes it."""
-    if not (asked.rope or asked.context) or (old := source.spec.rope) is None:
+    if not (asked.rope or asked.context) or (old := source.spec.ropes.get(FULL)) is None:
         return {}
     given: dict[str, Any] = {"rope_type" if k == "type" else k: x for k, x in asked.rope.items()}
     kind, context = given.get("rope_type", old.kind), old.max_positions
@@ -86,6 +100,9 @@ def _positions(source: ModelSource, asked: ModelSettings, seq_len: int | None) -
             context = round(stretched) or max(context, seq_len or 0)
     rope = old.partial_factor | rope
     changed = {"rope_theta": rope["rope_theta"], "rope_scaling": None, "rope_parameters": rope}
+    if local := source.spec.ropes.get(SLIDING):  # whose window is as short as before
+        both = {FULL: rope, SLIDING: local.to_config()["rope_parameters"]}
+        changed = {"rope_scaling": None, "rope_parameters": both}
     return changed | {"max_position_embeddings": asked.context or context}
 
 

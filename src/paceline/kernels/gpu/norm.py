@@ -12,14 +12,16 @@ _TILE = 4096
 _PROGRAMS_EACH = 2  # in the backward pass, for each of the GPU's processors
 
 
-def norm_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
+def norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
+) -> list[Tensor]:
     x, shape = dense_rows(x), _Shape(x)
     y, inverse_rms = x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
     total = None if residual is None else x.new_empty(x.shape)
     residual = None if residual is None else residual.contiguous()
     _forward[(shape.tiles,)](
         *(x, x.stride(0), x.stride(-2), residual, weight.contiguous(), y, inverse_rms, total),
-        *(shape.rows, eps),
+        *(shape.rows, eps, offset),
         **shape.constants,
     )
     return [y, inverse_rms] if total is None else [y, inverse_rms, total]
@@ -31,6 +33,7 @@ def norm_backward(
     x: Tensor,
     inverse_rms: Tensor,
     weight: Tensor,
+    offset: float,
     trains: bool,
 ) -> list[Tensor]:
     x, shape = dense_rows(x), _Shape(x)
@@ -42,7 +45,7 @@ def norm_backward(
     total_grad = None if total_grad is None else total_grad.contiguous()
     _backward[(programs,)](
         *(x, x.stride(0), x.stride(-2), grad.contiguous(), total_grad, inverse_rms),
-        *(weight.contiguous(), x_grad, sums, shape.rows),
+        *(weight.contiguous(), x_grad, sums, shape.rows, offset),
         **shape.constants,
     )
     return [x_grad] if sums is None else [x_grad, sums.sum(0)]
@@ -75,6 +78,7 @@ def _forward(
     total: tl.tensor,
     rows: int,
     eps: float,
+    OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -89,7 +93,7 @@ def _forward(
         more = tl.load(residual + offsets, mask, 0)
         values = (values.to(tl.float32) + more.to(tl.float32)).to(values.dtype)
         tl.store(total + offsets, values, mask)
-    gain = tl.load(weight + column, column < WIDTH, 0).to(values.dtype).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH, 0).to(values.dtype).to(tl.float32) + OFFSET
     exact = values.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / WIDTH + tl.cast(eps, tl.float32))
     tl.store(inverse_rms + row, inverse, row < rows)
@@ -108,6 +112,7 @@ def _backward(
     x_grad: tl.tensor,
     sums: tl.tensor,
     rows: int,
+    OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -127,7 +132,7 @@ def _backward(
         if total_grad is not None:
             more = tl.load(total_grad + offsets, mask, 0)
         weight_grad += upstream * normed
-        scaled = upstream * gain.to(tl.float32)
+        scaled = upstream * (gain.to(tl.float32) + OFFSET)
         result = (scaled - normed * (tl.sum(scaled * normed, 1)[:, None] / WIDTH)) * inverse
         if total_grad is not None:
             result += more.to(tl.float32)

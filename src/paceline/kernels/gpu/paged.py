@@ -1,6 +1,6 @@
 """Decoding from a paged cache.
 
-Each program handles one split of one sequence, for all queries of one KV head, with an online
+Each program handles one split of one sequence, for the queries of one KV head, with an online
 softmax. A small batch gets more splits, to fill the GPU, and they are merged by their logsumexps
 (Flash-Decoding, by Dao and others, 2023).
 """
@@ -14,30 +14,42 @@ from paceline.kernels.gpu.launching import parts, power_of_two
 from paceline.runtime.backend import backend_of
 
 _TILE_BYTES, _MOST_PARTS, _LEAST_FOR_DOT = 1 << 14, 16, 16
+_MOST_SUMS = 1 << 13  # of the heads that a program takes at once, times their width
 
 
 def decode(
-    q: Tensor, cache: Tensor, pages: Tensor, firsts: Tensor, lengths: Tensor, window: int
+    q: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    firsts: Tensor,
+    lengths: Tensor,
+    window: int,
+    sinks: Tensor | None,
 ) -> list[Tensor]:
-    (rows, heads, width), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
-    count = min(parts(4 * backend_of(q.device).processors, rows * kv_heads), _MOST_PARTS)
+    (rows, heads, width), (_, page_tokens, kinds, kv_heads, _) = q.shape, cache.shape
+    block, group = max(power_of_two(width), _LEAST_FOR_DOT), heads // kv_heads
+    height = max(min(power_of_two(group), _MOST_SUMS // block), _LEAST_FOR_DOT)
+    programs = kv_heads * parts(group, height)
+    count = min(parts(4 * backend_of(q.device).processors, rows * programs), _MOST_PARTS)
     out = q.new_empty(count, rows, heads, width, dtype=torch.float32)
     lse = q.new_empty(count, rows, heads, dtype=torch.float32)
-    block = max(power_of_two(width), _LEAST_FOR_DOT)
-    _decode[(rows, kv_heads, count)](
+    _decode[(rows, programs, count)](
         *(q.contiguous(), cache, pages, firsts, lengths, out, lse, window),
         SCALE=width**-0.5,
+        KINDS=kinds,
         KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
+        GROUP=group,
         WIDTH=width,
         PAGE=page_tokens,
-        HEIGHT=max(power_of_two(heads // kv_heads), _LEAST_FOR_DOT),
+        HEIGHT=height,
         BLOCK=block,
         TOKENS=min(max(_TILE_BYTES // (block * q.element_size()), _LEAST_FOR_DOT), 64),
-        num_warps=4,
+        **{"num_warps": 4} if block <= 256 else {"num_warps": 8, "num_stages": 1},
     )
-    merged = out[0] if count == 1 else (out * lse.softmax(0).unsqueeze(3)).sum(0)
-    return [merged.to(q.dtype)]
+    if count == 1 and sinks is None:
+        return [out[0].to(q.dtype)]
+    lse = lse if sinks is None else torch.cat([lse, sinks.expand(1, rows, heads)])
+    return [(out * lse.softmax(0)[:count, :, :, None]).sum(0).to(q.dtype)]
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -51,6 +63,7 @@ def _decode(
     lse: tl.tensor,
     window: int,
     SCALE: tl.constexpr,
+    KINDS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -59,14 +72,18 @@ def _decode(
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    row, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    tiles: tl.constexpr = (GROUP + HEIGHT - 1) // HEIGHT
+    row, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1) // tiles, tl.program_id(2)
     length, own_pages = tl.load(lengths + row).to(tl.int32), pages + tl.load(firsts + row)
     earliest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
     each = tl.cdiv(tl.cdiv(length - earliest, tl.num_programs(2)), TOKENS) * TOKENS
     start = earliest + part * each
     stop = tl.minimum(start + each, length)
 
-    member, channel = tl.arange(0, HEIGHT), tl.arange(0, BLOCK)[None, :]
+    member, channel = (
+        tl.program_id(1) % tiles * HEIGHT + tl.arange(0, HEIGHT),
+        tl.arange(0, BLOCK)[None, :],
+    )
     head = (row * KV_HEADS + kv_head) * GROUP + member
     is_query = (member[:, None] < GROUP) & (channel < WIDTH)
     queries = tl.load(q + head[:, None] * WIDTH + channel, is_query, 0.0)
@@ -75,9 +92,10 @@ def _decode(
     for first in range(start, stop, TOKENS):
         token = first + tl.arange(0, TOKENS)
         slot = tl.load(own_pages + token // PAGE, token < stop, 0) * PAGE + token % PAGE
-        place = cache + (slot[:, None] * 2 * KV_HEADS + kv_head) * WIDTH + channel
+        place = cache + (slot[:, None] * KINDS * KV_HEADS + kv_head) * WIDTH + channel
         mask = (token[:, None] < stop) & (channel < WIDTH)
-        keys, values = tl.load(place, mask, 0.0), tl.load(place + KV_HEADS * WIDTH, mask, 0.0)
+        keys = tl.load(place, mask, 0.0)
+        values = tl.load(place + KV_HEADS * WIDTH, mask, 0.0) if KINDS == 2 else keys
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         scores = tl.where(token[None, :] < stop, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))

@@ -21,9 +21,10 @@ def qkv_forward(
     sin: Tensor,
     kv_heads: int,
     eps: float,
+    offset: float,
 ) -> list[Tensor]:
     q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
-    return norm_and_rotate(q, k, v, q_weight, k_weight, cos, sin, eps, 1)
+    return norm_and_rotate(q, k, v, q_weight, k_weight, cos, sin, eps, offset, 1)
 
 
 def norm_and_rotate(
@@ -35,13 +36,14 @@ def norm_and_rotate(
     cos: Tensor,
     sin: Tensor,
     eps: float,
+    offset: float,
     direction: int,
 ) -> list[Tensor]:
     """New Q and K, each (tokens, heads, head_dim), and a contiguous copy of any V."""
     results = [None if x is None else x.new_empty(x.shape) for x in (q, k, v)]
     _forward[(len(q),)](
         *(each for x in (q, k, v) for each in _strided(x)),
-        *(q_weight, k_weight, cos.contiguous(), sin.contiguous(), *results, eps, direction),
+        *(q_weight, k_weight, cos.contiguous(), sin.contiguous(), *results, eps, offset, direction),
         **_constants(q, k, cos),
     )
     return [each for each in results if each is not None]
@@ -57,6 +59,7 @@ def qkv_backward(
     cos: Tensor,
     sin: Tensor,
     eps: float,
+    offset: float,
     trains: bool,
 ) -> list[Tensor]:
     tokens, heads, width = q_grad.shape
@@ -67,7 +70,8 @@ def qkv_backward(
     sums = merged.new_empty(programs, 2, width, dtype=torch.float32) if trains else None
     _backward[(programs,)](
         *(each for x in (q_grad, k_grad, v_grad, qk) for each in _strided(x)),
-        *(q_weight, k_weight, cos.contiguous(), sin.contiguous(), merged, sums, tokens, eps),
+        *(q_weight, k_weight, cos.contiguous(), sin.contiguous()),
+        *(merged, sums, tokens, eps, offset),
         **_constants(q_grad, k_grad, cos),
     )
     return [merged] if sums is None else [merged, sums.sum(0)]
@@ -125,11 +129,13 @@ def _store(
 
 
 @triton.jit
-def _gains(weight: tl.tensor, like: tl.tensor, pairs: tl.tuple) -> tuple[tl.tensor, ...]:
-    """A norm's weight, rounded to the type of its input."""
+def _gains(
+    weight: tl.tensor, like: tl.tensor, pairs: tl.tuple, OFFSET: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A norm's weight, rounded to the type of its input, plus the offset."""
     first, second = _load(weight, pairs, pairs[2])
     dtype: tl.constexpr = like.dtype.element_ty
-    return first.to(dtype).to(tl.float32), second.to(dtype).to(tl.float32)
+    return first.to(dtype).to(tl.float32) + OFFSET, second.to(dtype).to(tl.float32) + OFFSET
 
 
 @triton.jit
@@ -157,6 +163,7 @@ def _forward(
     new_k: tl.tensor,
     new_v: tl.tensor,
     eps: float,
+    OFFSET: tl.constexpr,
     DIRECTION: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
@@ -170,8 +177,12 @@ def _forward(
     s, k_at = s * DIRECTION, token * K_HEADS * 2 * PAIRS
     q, new_q = q + token * q_token_stride, new_q + token * Q_HEADS * 2 * PAIRS
     k, new_k = k + token * k_token_stride, new_k + k_at
-    _forward_heads(q, q_head_stride, q_weight, new_q, c, s, pairs, eps, Q_HEADS, PAIRS, HEIGHT)
-    _forward_heads(k, k_head_stride, k_weight, new_k, c, s, pairs, eps, K_HEADS, PAIRS, HEIGHT)
+    _forward_heads(
+        q, q_head_stride, q_weight, new_q, c, s, pairs, eps, OFFSET, Q_HEADS, PAIRS, HEIGHT
+    )
+    _forward_heads(
+        k, k_head_stride, k_weight, new_k, c, s, pairs, eps, OFFSET, K_HEADS, PAIRS, HEIGHT
+    )
     if v is not None:
         v += token * v_token_stride
         _copy_heads(v, v_head_stride, new_v + k_at, pairs, K_HEADS, PAIRS, HEIGHT)
@@ -187,6 +198,7 @@ def _forward_heads(
     sin: tl.tensor,
     pairs: tl.tuple,
     eps: float,
+    OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -196,7 +208,7 @@ def _forward_heads(
         mask = (head < HEADS) & pairs[2]
         first, second = _load(x + head.to(tl.int64) * head_stride, pairs, mask)
         if weight is not None:
-            gain1, gain2 = _gains(weight, x, pairs)
+            gain1, gain2 = _gains(weight, x, pairs, OFFSET)
             inverse = _inverse_rms(first, second, eps, PAIRS)
             first, second = first * inverse * gain1, second * inverse * gain2
         first, second = first * cos - second * sin, second * cos + first * sin
@@ -242,6 +254,7 @@ def _backward(
     sums: tl.tensor,
     tokens: int,
     eps: float,
+    OFFSET: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -257,12 +270,12 @@ def _backward(
         target, start = merged + token * (Q_HEADS + 2 * K_HEADS) * 2 * PAIRS, token * token_stride
         q_sum1, q_sum2 = _backward_heads(
             q_grad + token * q_token_stride, q_head_stride, qk, start, head_stride, q_weight,
-            target, c, s, pairs, eps, q_sum1, q_sum2, Q_HEADS, PAIRS, HEIGHT,
+            target, c, s, pairs, eps, q_sum1, q_sum2, OFFSET, Q_HEADS, PAIRS, HEIGHT,
         )  # fmt: skip
         target, start = target + Q_HEADS * 2 * PAIRS, start + Q_HEADS * head_stride
         k_sum1, k_sum2 = _backward_heads(
             k_grad + token * k_token_stride, k_head_stride, qk, start, head_stride, k_weight,
-            target, c, s, pairs, eps, k_sum1, k_sum2, K_HEADS, PAIRS, HEIGHT,
+            target, c, s, pairs, eps, k_sum1, k_sum2, OFFSET, K_HEADS, PAIRS, HEIGHT,
         )  # fmt: skip
         source, target = v_grad + token * v_token_stride, target + K_HEADS * 2 * PAIRS
         _copy_heads(source, v_head_stride, target, pairs, K_HEADS, PAIRS, HEIGHT)
@@ -289,6 +302,7 @@ def _backward_heads(
     eps: float,
     sum1: tl.tensor,
     sum2: tl.tensor,
+    OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -304,7 +318,7 @@ def _backward_heads(
             inverse = tl.where(head < HEADS, _inverse_rms(x1, x2, eps, PAIRS), 0)
             x1, x2 = x1 * inverse, x2 * inverse
             sum1, sum2 = sum1 + first * x1, sum2 + second * x2
-            gain1, gain2 = _gains(weight, x, pairs)
+            gain1, gain2 = _gains(weight, x, pairs, OFFSET)
             first, second = first * gain1, second * gain2
             along = tl.sum(first * x1 + second * x2, 1)[:, None] / (2 * PAIRS)
             first, second = (first - x1 * along) * inverse, (second - x2 * along) * inverse

@@ -1,24 +1,101 @@
-"""Build a model with transformers if it has no native family. Remote code is never run."""
+"""Build a model with transformers, on the meta device. Remote code is never run."""
 
-import copy
+import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from paceline.planner.cost.weights import with_parameters
 from paceline.spec.errors import UserError
 from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.params import ParamSpec
 from paceline.spec.model.source import ModelSource
 
+# PEFT refuses an adapter on the `out_proj` of these, which their fused kernels would pass over.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
-def with_true_size(spec: ModelSpec, name: str, config: Mapping[str, Any]) -> ModelSpec:
-    """Fit an estimated spec to the number of parameters that transformers builds."""
+
+def inspected(source: ModelSource) -> ModelSource:
+    return replace(source, spec=inspected_spec(source.spec, source.name, source.config))
+
+
+def inspected_spec(spec: ModelSpec, name: str, config: Mapping[str, Any]) -> ModelSpec:
+    """Give an estimated spec the tensors that transformers builds, and fit its sizes to them."""
+    if spec.is_native or spec.tensors:
+        return spec
     _require_causal_model(name, config)
-    count = sum(each.numel() for each in empty_model(config).parameters())
-    return with_parameters(spec, count)
+    count, tensors = _inspect(json.dumps(config), spec.moe.experts if spec.moe else 0)
+    return replace(with_parameters(spec, count), tensors=tensors)
+
+
+@lru_cache(8)
+def _inspect(config: str, experts: int) -> tuple[int, tuple[ParamSpec, ...]]:
+    model = empty_model(json.loads(config))
+    buffers, tensors = dict(model.named_buffers()), stored_tensors(model).items()
+    params = {
+        name: ParamSpec(name, tuple(x.shape), "buffer" if name in buffers else "vector")
+        for name, x in tensors
+        if is_sliced(x)
+    }
+    uses = Counter(x for _, x in model.named_parameters(remove_duplicate=False))
+    inside = {module for block in blocks_of(model) for module in block.modules()}
+    for path, module in model.named_modules():
+        name, is_transposed = f"{path}.weight", type(module).__name__ == "Conv1D"
+        if (
+            module not in inside
+            or not (is_transposed or _is_linear(module))
+            or uses[module.weight] > 1
+        ):
+            continue
+        shape, own = params[name].shape[:: -1 if is_transposed else 1], path.rpartition(".")[2]
+        is_refused = model.config.model_type in _MAMBAS and own == "out_proj"
+        is_router = shape[0] == experts and re.search(r"\b(gate|router)\b", path)
+        if not (is_refused or is_router or stays_in_fp32(model, name)):
+            params[name] = ParamSpec(name, shape, "matrix", is_transposed=is_transposed)
+    return sum(each.numel() for each in model.parameters()), (*params.values(),)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Whether it computes what `nn.Linear` does, as some subclasses do not."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear)
+    x, weight = torch.linspace(-9, 9, 8).view(1, 2, 4), torch.linspace(-1, 2, 12).view(3, 4)
+    given = {"weight": weight} | ({} if module.bias is None else {"bias": torch.ones(3)})
+    with suppress(Exception):
+        result = torch.func.functional_call(module, given, (x,))
+        return bool(result.allclose(x @ weight.T + given.get("bias", 0)))
+    return False
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of its safetensors files. A tied weight appears under its first name only."""
+    kept = model.state_dict().keys()
+    buffers = {name: each for name, each in model.named_buffers() if name in kept}
+    return {**dict(model.named_parameters()), **buffers}
+
+
+def is_sliced(tensor: Tensor) -> bool:
+    """Whether it can be sharded and checkpointed. Scalars and tables of integers cannot."""
+    return tensor.ndim > 0 and tensor.numel() > 0 and tensor.is_floating_point()
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """The text decoder's layers: the members of its ModuleList that has the most parameters."""
+    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    return list(max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=[]))
+
+
+def set_tensor(old: Tensor, new: Tensor) -> None:
+    """Replace a parameter or a buffer in place, so that tied ones stay tied."""
+    new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+    torch.utils.swap_tensors(old, new)
 
 
 def _require_causal_model(name: str, config: Mapping[str, Any]) -> None:
@@ -34,39 +111,47 @@ def _require_causal_model(name: str, config: Mapping[str, Any]) -> None:
         )
 
 
-def build_model(source: ModelSource, seed: int | None) -> Any:
-    """Build the model in fp32 on the host. With a `seed`, its weights are random."""
-    from transformers import AutoConfig
+def random_model(config: Mapping[str, Any], seed: int) -> Any:
+    """The whole model on the host, as transformers initializes it from this seed."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return _build(config)
 
-    kind, options = _auto_class(source.config), {"trust_remote_code": False, "dtype": torch.float32}
-    with as_user_error(f"transformers cannot build {source.name}"), torch.random.fork_rng([]):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-            config = AutoConfig.from_pretrained(source.weights_folder, trust_remote_code=False)
-            return kind.from_config(config, **options)
-        model, report = kind.from_pretrained(
-            source.weights_folder,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
-    unread = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
-    if unread:
-        raise UserError(f"The weights of {source.name} lack {min(unread)}, as config.json has it.")
+
+def empty_model(config: Mapping[str, Any], attention: str | None = None) -> Any:
+    """The model of a config on the meta device, with this attention or else its default one."""
+    with torch.device("meta"):
+        return _build(config, attn_implementation=attention)
+
+
+def model_with_buffers(config: Mapping[str, Any], attention: str | None) -> Any:
+    """Like `empty_model`, but its buffers are on the host, with the values that they start from."""
+    model = empty_model(config, attention).eval()  # which turns dropout off
+    with (
+        as_user_error(f"transformers cannot build a {config['model_type']} model"),
+        torch.random.fork_rng([]),
+    ):
+        torch.default_generator.manual_seed(0)
+        for each in (*model.buffers(), *(x for x in model.parameters() if not is_sliced(x))):
+            set_tensor(each, torch.zeros_like(each, device="cpu"))
+        model.initialize_weights()
     return model
 
 
-def empty_model(config: Mapping[str, Any]) -> Any:
-    """Build the model of a config on the meta device."""
+def _build(config: Mapping[str, Any], **options: Any) -> Any:
     from transformers import AutoConfig
 
-    with (
-        as_user_error(f"transformers cannot build a {config['model_type']} model"),
-        torch.device("meta"),
-    ):
-        described = AutoConfig.for_model(**copy.deepcopy(dict(config)))
-        return _auto_class(config).from_config(described, trust_remote_code=False)
+    # transformers writes an infinity as {"__float__": "Infinity"}.
+    config = json.loads(json.dumps(config), object_hook=_special_float)
+    for section in (config, config.get("text_config") or {}):
+        section.pop("quantization_config", None)
+    with as_user_error(f"transformers cannot build a {config['model_type']} model"):
+        options |= {"trust_remote_code": False, "dtype": torch.float32}
+        return _auto_class(config).from_config(AutoConfig.for_model(**config), **options)
+
+
+def _special_float(table: dict[str, Any]) -> Any:
+    return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
 def stays_in_fp32(model: Any, name: str) -> bool:

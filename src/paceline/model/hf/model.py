@@ -1,11 +1,7 @@
-"""A model on transformers' own modules, behind the same interface as Paceline's decoder.
+"""A model on transformers' own modules, behind the same interface as Paceline's decoder."""
 
-Nothing is assumed about such a model. It is probed with a few tokens, to find how it scales its
-logits, which weights it uses, and which tokens attend to each other.
-"""
-
-import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -17,58 +13,85 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from paceline.data.loading.batches import MicroBatch
+from paceline.kernels.attention import AttentionKernels, PackedAttention
+from paceline.kernels.flash_attention import attention_for
 from paceline.kernels.loss import Head
 from paceline.model.balance import Balance, Routers
-from paceline.model.causal_lm import CausalLM, ModelArgs, ShardingUnits
-from paceline.model.forward_batch import MatmulOptions
-from paceline.model.hf.fused_loss import find_logit_transform, intercept_head, output_layer
-from paceline.model.hf.loading import as_user_error, build_model, stays_in_fp32
+from paceline.model.causal_lm import CausalLM, EngineStep, ModelArgs, ShardingUnits
+from paceline.model.forward_batch import Attend, MatmulOptions
+from paceline.model.hf import attention, running
+from paceline.model.hf.fused_loss import output_layer
+from paceline.model.hf.linear import AdaptedLinear
+from paceline.model.hf.loading import (
+    blocks_of,
+    inspected,
+    is_sliced,
+    model_with_buffers,
+    random_model,
+    set_tensor,
+    stays_in_fp32,
+    stored_tensors,
+)
+from paceline.model.hf.probe import probe
 from paceline.model.slices import TensorSlice, Writer
 from paceline.model.tuning import Tuning
-from paceline.runtime.backend import on_device
+from paceline.runtime.backend import indices_on, local_device, on_device
 from paceline.runtime.compat import compile_forward
-from paceline.runtime.dispatch import graph_nodes
 from paceline.spec.errors import UserError
-from paceline.spec.model.params import ParamSpec
-
-_FIRST, _SECOND = 3, 5  # the lengths of the probe's two documents
+from paceline.spec.model.model import ModelSpec
 
 
-class _PaddedBatch:
-    """A micro-batch as the padded rows that transformers takes. FSDP would copy a dataclass."""
+class _Rows:
+    """A batch as the rows that transformers takes. FSDP would copy a dataclass."""
 
-    def __init__(self, indices: Tensor, positions: Tensor, balance: Balance | None) -> None:
-        self.indices, self.positions, self.balance = indices, positions, balance
+    def __init__(
+        self,
+        positions: Tensor,
+        indices: Tensor | None,
+        attend: Attend | None,
+        balance: Balance | None = None,
+    ) -> None:
+        """Each token has its index among padded rows, or there is one row to `attend` over."""
+        self.positions, self.indices, self.attend, self.balance = (
+            positions,
+            indices,
+            attend,
+            balance,
+        )
 
 
 class TransformersModel(CausalLM):
-    """A transformers model. It is built whole on the host, and is always one pipeline stage."""
-
-    is_loaded = True
+    """A transformers model, built on the meta device. It is always one pipeline stage."""
 
     def __init__(self, args: ModelArgs, layers: range = range(0), is_last: bool = True) -> None:
         super().__init__(args, layers, is_last)
         assert args.source is not None
-        seed = None if args.weights else args.seed
-        self.inner = build_model(args.source, seed).eval()  # which turns dropout off
-        self._dtype, self._name = args.dtype, type(self.inner).__name__
-        self.blocks = _blocks(self.inner)
-        with as_user_error(f"{self._name} fails a trial of both passes, with dropout off"):
-            self._shaping = find_logit_transform(self.inner)
-            self._require_causal_and_freeze_unused()
-            self.pads_documents = not self._keeps_documents_apart()
+        spec, config = inspected(args.source).spec, args.source.config
+        self._traits = traits = probe(config, args.device or local_device())
+        self.inner = model_with_buffers(config, traits.attention)
+        self._dtype, self._name, self.mixers = args.dtype, type(self.inner).__name__, traits.mixers
+        self.blocks, self.pads_documents = blocks_of(self.inner), not traits.packs
+        self._kernels, self._options = AttentionKernels(), [MatmulOptions()]
         rows = "padded, as they would see each other if packed" if self.pads_documents else "packed"
         self.description = f"transformers' {self._name}, with dropout off and documents {rows}"
-        moe = args.spec.moe if args.balances_experts else None
-        self.routers = moe and self._find_routers(moe.top_k)
+        self.routers = self._routers(spec) if args.balances_experts else None
         self._fp32_modules = self._keep_in_fp32()
-        for name, tensor in self._stored_tensors().items():
-            param = ParamSpec(name, tuple(tensor.shape), "matrix")
-            self.slices[f"inner.{name}"] = [TensorSlice.whole(param)]
+        self._prepare_tensors(args)
+        if args.lora.rank or args.takes_adapters:
+            self._replace_linear_layers(args, spec)
+        for name, tensor in stored_tensors(self.inner).items():
+            if is_sliced(tensor) and (param := spec.params.get(name)):
+                role = "vector" if param.role == "matrix" else param.role
+                whole = param._replace(shape=tuple(tensor.shape), role=role, is_transposed=False)
+                self.slices[f"inner.{name}"] = [TensorSlice.whole(whole)]
 
     @classmethod
     def initial_weights(cls, args: ModelArgs) -> Writer:
-        model = cls(args).inner
+        """Only transformers knows how to start its model, so from scratch that is built whole."""
+        if args.weights is not None:
+            return super().initial_weights(args)
+        assert args.source is not None
+        model = random_model(args.source.config, args.seed)
 
         def write(shard: TensorSlice, into: Tensor) -> None:
             into.copy_(attrgetter(shard.name)(model).detach()[shard.index])
@@ -88,57 +111,116 @@ class TransformersModel(CausalLM):
         return ShardingUnits(self.blocks, [x for x in self._fp32_modules if [*x.parameters()]])
 
     def allocate(self, device: torch.device) -> None:
-        self.to(device)
-        self._device = device
+        named = [*self.named_parameters(remove_duplicate=False)]
+        firsts = {each: name for name, each in reversed(named)}
+        super().allocate(device)
+        for name, each in named:  # each has become a tensor of its own
+            if firsts[each] != name:
+                module, _, own = name.rpartition(".")
+                setattr(self.get_submodule(module), own, self.get_parameter(firsts[each]))
+
+    def choose_kernels(self) -> None:
+        if self.mixers:
+            self._kernels = attention_for(self.mixers, self._device, self._dtype)
+            self.description += " for Paceline's attention"
 
     def prepare(
         self, batch: MicroBatch, matmul: MatmulOptions, balance: Balance | None, is_static: bool
-    ) -> _PaddedBatch:
+    ) -> _Rows:
+        device = self._device
+        if self._traits.attention == attention.NAME:
+            positions = np.concatenate([*map(np.arange, batch.lengths)])[None]
+            attend = PackedAttention(batch.lengths, device, kernels=self._kernels)
+            return _Rows(on_device(positions, device), None, attend, balance)
         indices, positions = lay_out(batch.lengths, not self.pads_documents)
-        return _PaddedBatch(
-            on_device(indices, self._device), on_device(positions, self._device), balance
-        )
+        return _Rows(on_device(positions, device), on_device(indices, device), None, balance)
 
-    def forward(self, x: Tensor, batch: _PaddedBatch) -> Tensor:
+    def prepare_step(self, step: EngineStep) -> _Rows:
+        self._options[0] = step.matmul
+        return _Rows(indices_on(step.positions, self._device)[None], None, step.attend)
+
+    def forward(self, x: Tensor, batch: _Rows) -> Tensor:
         indices, positions = batch.indices, batch.positions
-        rows = x.new_zeros(positions.numel()).index_copy_(0, indices, x).view_as(positions)
-        routed: list[Tensor] | None = [] if batch.balance else None
-        with torch.autocast(x.device.type, self._dtype, self._dtype != torch.float32):
-            hidden = self._hidden(rows, None if self.pads_documents else positions, routed)
-        hidden = hidden.flatten(0, 1).index_select(0, indices)
-        if batch.balance and routed is not None:
-            logits = [each.flatten(0, -2).index_select(0, indices) for each in routed]
+        options = {"output_router_logits": True} if batch.balance else {}
+        with self._autocast():
+            if indices is None:
+                assert batch.attend is not None
+                hidden, output = running.packed_states(
+                    self.inner, x[None], positions, batch.attend, **options
+                )
+            else:
+                rows = x.new_zeros(positions.numel()).index_copy_(0, indices, x).view_as(positions)
+                given = None if self.pads_documents else positions
+                hidden, output = running.hidden_states(
+                    self.inner, rows, position_ids=given, **options
+                )
+
+        def by_token(values: Tensor) -> Tensor:
+            values = values.flatten(0, -2)
+            return values if indices is None else values.index_select(0, indices)
+
+        hidden = by_token(hidden)
+        if batch.balance:
+            logits = [by_token(each) for each in output.router_logits if each is not None]
             hidden = batch.balance.from_logits(logits, hidden)
+        return hidden.to(self._dtype)
+
+    def last_state(self, sequence: running.Sequence, matmul: MatmulOptions) -> Tensor:
+        """The hidden state (1, hidden) at the end of a sequence that keeps its own cache."""
+        self._options[0] = matmul
+        with self._autocast():
+            hidden = running.last_state(self.inner, sequence, self._device, self._traits.has_cache)
         return hidden.to(self._dtype)
 
     def output_layer(self) -> Head:
         head = output_layer(self.inner)
-        return Head(head.weight, head.bias, self._shaping)
+        return Head(head.weight, head.bias, self._traits.shaping)
 
-    def _find_routers(self, top_k: int) -> Routers:
-        """Run a probe to find which layers return router logits, and for how many experts."""
-        routed: list[Tensor] = []
-        with as_user_error(f"{self._name} fails to give its routers' logits"), torch.no_grad():
-            self._hidden(_probe_tokens(), None, routed)
-        if not routed:
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32)
+
+    def _routers(self, spec: ModelSpec) -> Routers | None:
+        layers, experts = self._traits.routers
+        if spec.moe and not layers:
             raise UserError(
                 f"{self._name} gives no router logits, so its experts cannot be balanced. "
                 "Add --set training.balance_weight=0."
             )
-        return Routers(tuple(map(str, range(len(routed)))), routed[0].shape[-1], top_k)
+        return spec.moe and Routers(tuple(map(str, range(layers))), experts, spec.moe.top_k)
 
-    def _hidden(
-        self, tokens: Tensor, positions: Tensor | None = None, routed: list[Tensor] | None = None
-    ) -> Tensor:
-        """Return the LM head's input, and append each router's logits to `routed`."""
-        seen: list[Tensor] = []
-        more: dict[str, Any] = {} if positions is None else {"position_ids": positions}
-        more |= {} if routed is None else {"output_router_logits": True}
-        with intercept_head(output_layer(self.inner), seen.append):
-            output = self.inner(input_ids=tokens, use_cache=False, **more)
-        if routed is not None:
-            routed += [each for each in output.router_logits or () if each is not None]
-        return seen[0]
+    def _prepare_tensors(self, args: ModelArgs) -> None:
+        """Freeze what does not train, and load the few tensors that cannot be sliced."""
+        is_frozen = args.is_frozen or bool(args.lora.rank)
+        for name, each in stored_tensors(self.inner).items():
+            is_parameter = isinstance(each, nn.Parameter)
+            if is_frozen or name in self._traits.unused:
+                each.requires_grad_(False)
+            if (
+                is_frozen
+                and is_parameter
+                and is_sliced(each)
+                and not stays_in_fp32(self.inner, name)
+            ):
+                each.data = each.data.to(args.dtype)
+            if not is_sliced(each) and each.requires_grad:
+                raise UserError(
+                    f"{self._name} has {name}, a kind of weight that cannot be sharded. "
+                    "It can be trained with --lora-rank."
+                )
+            if not is_sliced(each) and args.weights and args.weights.has(name):
+                set_tensor(each, args.weights.whole(name).to(each.dtype))
+
+    def _replace_linear_layers(self, args: ModelArgs, spec: ModelSpec) -> None:
+        targets = args.lora.targets or spec.default_lora_targets
+        for param in (each for each in spec.params.values() if each.role == "matrix"):
+            layer = AdaptedLinear(
+                param, self.inner.get_submodule(param.module), args.dtype, self._options
+            )
+            if args.lora.rank and param.module in self._traits.called:
+                layer.linear.add_lora(args.lora, targets)
+            self.inner.set_submodule(param.module, layer)
+        if args.lora.rank and not any(each.requires_grad for each in self.parameters()):
+            raise UserError(f"{self._name} calls no linear layer among lora.targets. Name others.")
 
     def _keep_in_fp32(self) -> list[nn.Module]:
         """Turn autocast off in the leaf modules that transformers keeps in fp32, and list them."""
@@ -149,49 +231,6 @@ class TransformersModel(CausalLM):
         for module in exact:
             module.forward = partial(_without_autocast, module.forward)
         return exact
-
-    def _probe(self, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Run the probe tokens. Return their hidden states and their input embeddings."""
-        embedded: list[Tensor] = []
-        table = self.inner.get_input_embeddings()
-        with table.register_forward_hook(lambda *call: embedded.append(call[2])):
-            return self._hidden(_probe_tokens(), positions)[0], embedded[0]
-
-    def _require_causal_and_freeze_unused(self) -> None:
-        hidden, embedded = self._probe(None)
-        if _influence(hidden[:_FIRST], embedded)[_FIRST:].any():
-            raise UserError(
-                f"In {self._name} a token sees later ones, so it is not a causal model."
-            )
-        leaves = (node.variable for node in graph_nodes(hidden) if hasattr(node, "variable"))
-        used = {*leaves, *output_layer(self.inner).parameters()}
-        for parameter in self.inner.parameters():  # such as a vision tower's
-            parameter.requires_grad_(parameter in used)
-
-    def _keeps_documents_apart(self) -> bool:
-        """Whether the model masks attention between packed documents when position ids restart."""
-        if "position_ids" not in inspect.signature(self.inner.forward).parameters:
-            return False
-        positions = torch.tensor([[*range(_FIRST), *range(_SECOND)]])
-        hidden, embedded = self._probe(positions)
-        with torch.no_grad():
-            alone = self._hidden(_probe_tokens()[:, _FIRST:])[0]
-        is_alike = (hidden[_FIRST:] - alone).norm() <= 1e-4 * alone.norm()
-        # Seeing nothing proves nothing, unless the last token does see its own document.
-        seen = _influence(hidden[-1:], embedded)[_FIRST:].all()
-        return bool(is_alike and seen and not _influence(hidden[_FIRST:], embedded)[:_FIRST].any())
-
-    def _stored_tensors(self) -> dict[str, Tensor]:
-        """The tensors of its safetensors files. A tied weight appears under its first name only."""
-        kept = self.inner.state_dict().keys()
-        tensors = dict(self.inner.named_parameters())
-        tensors |= {name: each for name, each in self.inner.named_buffers() if name in kept}
-        for name, each in tensors.items():
-            if not (each.ndim and each.is_floating_point()):
-                raise UserError(
-                    f"{self._name} has {name}, a kind of tensor that cannot be sharded."
-                )
-        return {name: each.detach() for name, each in tensors.items()}
 
 
 def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -215,20 +254,3 @@ def lay_out(lengths: Sequence[int], packs: bool) -> tuple[NDArray[np.int64], NDA
 def _without_autocast(forward: Callable[..., Any], x: Tensor, *more: Any, **options: Any) -> Any:
     with torch.autocast(x.device.type, enabled=False):
         return forward(x.float() if x.is_floating_point() else x, *more, **options)
-
-
-def _probe_tokens() -> Tensor:
-    return torch.arange(10, 10 + _FIRST + _SECOND)[None]
-
-
-def _influence(hidden: Tensor, embedded: Tensor) -> Tensor:
-    """(tokens,) bool: whether the hidden states depend on each token's embedding."""
-    direction = torch.linspace(-1, 2, hidden.numel()).view_as(hidden)
-    (gradient,) = torch.autograd.grad(hidden, embedded, direction, retain_graph=True)
-    return gradient.flatten(0, 1).ne(0).any(1)
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The decoder layers: the members of the ModuleList that has the most parameters."""
-    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
-    return list(max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=[]))

@@ -21,7 +21,7 @@ class FlopCounter:
         passes, self._spec = 2 if lora.rank else 3, spec
         self._per_token = {
             layer: sum(
-                2 * (passes * each.size * each.top_k + 3 * adapter_size(each, spec, lora))
+                2 * each.top_k * (passes * each.size + 3 * adapter_size(each, spec, lora))
                 for each in layer.linears(spec.hidden_size).values()
             )
             for layer in spec.kinds
@@ -43,11 +43,4 @@ class FlopCounter:
 
     def _layer(self, layer: LayerSpec, length: int) -> int:
         # Scores and values are two matmuls forward, and four backward.
-        per_pair = 2 * 3 * layer.mixer.heads * layer.mixer.score_channels
-        pairs = visible_pairs(length, layer.mixer.window)
-        return length * self._per_token[layer] + pairs * per_pair
-
-
-def visible_pairs(length: int, window: int | None) -> int:
-    reach = min(length, window or length)
-    return reach * (reach + 1) // 2 + (length - reach) * reach
+        return length * self._per_token[layer] + 3 * layer.mixer.flops(length)

@@ -5,15 +5,24 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from paceline.planner.cost.flops import visible_pairs
 from paceline.planner.cost.placement import Layer
-from paceline.planner.cost.weights import adapted_outputs, table_weights
+from paceline.planner.cost.weights import adapted_outputs, per_layer_weights, table_weights
 from paceline.planner.workload import RankWork, Workload
-from paceline.spec.model.layers import AttentionSpec, LayerSpec, MixerSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import (
+    AttentionSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    visible_pairs,
+)
 from paceline.spec.model.params import LinearSpec, Projection, largest_part
 
 _TILE = 128
 _MOST_TILES_COUNTED = 256
+_DELTA_CHUNK, _DELTA_KERNELS = (
+    64,
+    8,
+)  # of the chunked delta rule, and its launches in a forward pass
 
 
 class KernelCost(NamedTuple):
@@ -82,24 +91,45 @@ class _Builder:
         spec, work = self._spec, self._work
         rows = _stream(2 * self._bytes * work.rows * spec.hidden_size)
         angles = 4 * work.rows * spec.layers[0].mixer.head_dim  # all blocks share them
+        if spec.per_layer_inputs:
+            projection = spec.per_layer_inputs[1]
+            yield self._linear("per-layer projection", projection, work.residual_rows)
+            mixing = self._chain(
+                "per-layer inputs", work.residual_rows * projection.out_features, 9, 7
+            )
+            yield mixing._replace(
+                saved_bytes=2 * self._bytes * work.residual_rows * projection.out_features
+            )
         if self._is_frozen:  # so the first norm has no gradient to give, and keeps nothing
             spared = self._norm("", work.residual_rows, spec.hidden_size).saved_bytes
             yield Operator("embedding", (rows,), (), (), angles - spared)
         else:
-            table = _stream(4 * self._bytes * table_weights(spec, work.tp))
+            table = _stream(
+                4 * self._bytes * (table_weights(spec, work.tp) + per_layer_weights(spec, work.tp))
+            )
             yield Operator("embedding", (rows,), (rows, table), (), angles + 8 * work.rows)
 
     def block(self, layer: LayerSpec) -> Iterator[Operator]:
         work, matrices = self._work, layer.linears(self._spec.hidden_size, self._work.tp)
         yield self._residual_norm("attention norm")
-        if latent := matrices.get("latent"):
-            yield self._linear("latent", latent, work.residual_rows)
-            yield self._norm("latent norm", work.residual_rows, latent.out_features)
+        if latent := matrices.get("latent"):  # Paceline gathers the tokens before this
+            rows = work.rows if self._traits.own_backward else work.residual_rows
+            yield self._linear("latent", latent, rows)
+            yield self._norm("latent norm", rows, latent.out_features)
         yield from (
             self._column_parallel(x, matrices[x]) for x in ("qkv", "q", "kv") if x in matrices
         )
-        yield from self._attention(layer.mixer)
-        yield self._linear("out", matrices["out"], work.rows, keeps=0)  # attention has kept it
+        if isinstance(layer.mixer, GatedDeltaSpec):
+            yield self._linear("gates", matrices["gates"], work.rows, keeps=0, is_fp8=False)
+            yield from self._gated_delta(layer.mixer)
+        else:
+            yield from self._attention(layer.mixer)
+        # Plain attention has kept its output already.
+        is_gated = not isinstance(layer.mixer, AttentionSpec) or layer.mixer.output_gate
+        keeps = is_gated and self._traits.own_backward
+        yield self._linear("out", matrices["out"], work.rows, keeps)
+        if layer.post_norms[0]:
+            yield self._norm("attention post norm", work.residual_rows, self._spec.hidden_size)
         if not self._traits.own_backward:
             yield self._chain("attention residual", self._residual, 3, 3)
         yield self._residual_norm("mlp norm")
@@ -110,6 +140,14 @@ class _Builder:
             yield from self._down("", matrices["down"], work.rows)
         if layer.moe:
             yield from self._experts(matrices)
+        if layer.post_norms[1]:
+            yield self._norm("mlp post norm", work.residual_rows, self._spec.hidden_size)
+        if layer.per_layer_input:
+            yield self._linear("input gate", matrices["input_gate"], work.residual_rows)
+            yield from self._down("input ", matrices["input_projection"], work.residual_rows)
+            yield self._norm("input norm", work.residual_rows, self._spec.hidden_size)
+        if layer.has_output_scale:
+            yield self._chain("output scale", self._residual, 5, 2)
         if not self._traits.own_backward:
             yield self._chain("mlp residual", self._residual, 3, 3)
 
@@ -128,13 +166,27 @@ class _Builder:
             saved = rows * (self._bytes * spec.hidden_size + 3 * 8)  # with its row, id and index
             yield Operator("head and loss", (*kernels, *head.weight_gradient), (), (), saved)
 
-    def _attention(self, spec: MixerSpec) -> Iterator[Operator]:
+    def _gated_delta(self, spec: GatedDeltaSpec) -> Iterator[Operator]:
+        """Its backward pass runs the forward pass again, as it keeps only the rule's inputs."""
+        work, size = self._work, self._bytes
+        (_, channels), (heads, width, v_width) = spec.state(work.tp)
+        convolved, values = work.rows * channels, work.rows * heads * v_width
+        yield self._chain("convolution", convolved, 2, 5)._replace(saved_bytes=size * convolved)
+        flops = work.rows * heads * (6 * width * v_width + 4 * _DELTA_CHUNK * (width + v_width))
+        moved = size * (3 * convolved + 5 * values + 2 * values * width / _DELTA_CHUNK)
+        rule = (KernelCost("attention", flops / _DELTA_KERNELS, moved / _DELTA_KERNELS),)
+        yield Operator(
+            "attention", rule * _DELTA_KERNELS, rule * 3 * _DELTA_KERNELS, (), size * convolved
+        )
+        yield self._chain("gated norm", values, 5, 8)._replace(saved_bytes=3 * size * values)
+
+    def _attention(self, spec: AttentionSpec | LatentAttentionSpec) -> Iterator[Operator]:
         work, size, window = self._work, self._bytes, spec.window
         heads, kv_heads = largest_part(spec.heads, work.tp), largest_part(spec.kv_heads, work.tp)
         channels, length = spec.score_channels, self._workload.examples.document_tokens
         head_rows = work.rows * (heads + kv_heads)
         rotated = spec.head_dim if isinstance(spec, AttentionSpec) else spec.rope_dim
-        qk_norm = isinstance(spec, AttentionSpec) and spec.qk_norm
+        qk_norm = isinstance(spec, AttentionSpec) and bool(spec.qk_norm)
         if self._traits.own_backward:  # one kernel, which keeps the norms' input
             kept = size * head_rows * spec.head_dim * qk_norm
             values = work.rows * kv_heads * spec.head_dim
@@ -147,6 +199,9 @@ class _Builder:
                 yield norm._replace(saved_bytes=norm.saved_bytes + values)
             yield self._chain("rope", head_rows * rotated, 2, 2)
 
+        if isinstance(spec, AttentionSpec) and spec.output_gate:
+            gates = work.rows * heads * spec.head_dim
+            yield self._chain("output gate", gates, 9, 10)._replace(saved_bytes=size * gates)
         held = size * head_rows * channels  # queries, keys, values and the output
         if self._workload.flash_attention:
             pairs = work.rows * heads * visible_pairs(length, window) / length
@@ -168,7 +223,10 @@ class _Builder:
         router, inward = matrices["router"], matrices["expert_up"]
         rows = self._work.rows / self._work.tp  # each token is routed by one rank
         routed, width = rows * inward.top_k, self._spec.hidden_size
-        yield self._linear("router", router, rows, is_fp8=False)
+        if "shared_up" in matrices:
+            yield self._linear("shared up", matrices["shared_up"], rows)
+            yield from self._down("shared ", matrices["shared_down"], rows)
+        yield self._linear("router", router, rows, "shared_up" not in matrices, is_fp8=False)
         small = (_stream(8 * rows * router.out_features),)
         indices = 4 * ((2 * rows + 1) * router.out_features + 8 * routed + rows)  # and scores
         indices -= 8 * routed * self._traits.own_backward  # one permutation serves both ways
@@ -240,8 +298,8 @@ class _Builder:
         sides = [(inputs, low), *((width, lora.rank) for width in adapted)] if adapted else []
         is_merged = is_own and self._work.on_gpu and adapted  # B is one block-diagonal matrix
         for width, rank in [(inputs, low), (outputs, low)] if is_merged else sides:
-            forward.append(matmul(rows, width, rank, size))
-            backward += [matmul(rows, width, rank, size), matmul(width, rank, rows, size)]
+            forward.append(matmul(each, width, rank, size, groups))
+            backward += [forward[-1], matmul(width, rank, each, size, groups)]
         keeps *= not self._is_frozen or bool(adapted)
         saved = rows * (inputs * keeps * (1 if is_fp8 and not is_own else size) + low * size)
         deferred = size * rows * (inputs + outputs) * (is_own and not self._is_frozen)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from paceline.planner.cost.flops import FlopCounter
-from paceline.planner.cost.weights import Weights, block_weights, table_weights
+from paceline.planner.cost.weights import Weights, block_weights, per_layer_weights, table_weights
 from paceline.planner.pipeline.stages import split_stages
 from paceline.planner.workload import Workload
 from paceline.spec.model.layers import LayerSpec
@@ -74,6 +74,7 @@ def rank_weights(workload: Workload, layers: Layers, tp: int, ep: int) -> RankWe
     ends, table = len(layers) - len(blocks), table_weights(spec, tp)
     dense, routed, adapters = (sum(each[n] * count for each, count in blocks) for n in range(3))
     tables = table * (min(ends, 1) if spec.tied_embeddings else ends)
+    tables += (per_layer := per_layer_weights(spec, tp))  # such a model has no pipeline
     largest = max((each for each, _ in blocks), key=sum, default=Weights())
     weights = Weights(dense + tables, routed, adapters)
-    return RankWeights(weights, largest, table if ends else 0, tables)
+    return RankWeights(weights, largest, max(table, per_layer) if ends else 0, tables)

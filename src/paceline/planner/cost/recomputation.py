@@ -75,12 +75,14 @@ def _level_costs(workload: Workload, layer: LayerSpec, work: RankWork) -> list[L
     normed = steps[1].saved_bytes + steps[middle + 1].saved_bytes
     # The last matmul's result is not needed. In a mixture it is, for the router's gradient.
     is_tiled = "tiled mlp" in names
-    end = len(steps) if layer.moe else middle + 1 if is_tiled else names.index("activation")
+    last = names.index("mlp post norm") if layer.post_norms[1] else len(steps)
+    end = last if layer.moe else middle + 1 if is_tiled else names.index("activation")
+    after = sum(each.saved_bytes for each in steps[last:])  # which is never recomputed
     before_feed_forward = sum(each.saved_bytes for each in steps[: middle + 1])
     feed_forward = (steps[0], *steps[middle:end])
     return [
         LevelCost("none", whole, ()),
         LevelCost("norms", whole - normed, norms),
-        LevelCost("feed_forward", before_feed_forward - steps[1].saved_bytes, feed_forward),
-        LevelCost("block", steps[0].saved_bytes, steps[:end]),
+        LevelCost("feed_forward", before_feed_forward - steps[1].saved_bytes + after, feed_forward),
+        LevelCost("block", steps[0].saved_bytes + after, steps[:end]),
     ]

@@ -2,6 +2,7 @@
 
 from paceline.spec.model.config import Config, family
 from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import FULL
 from paceline.spec.model.model import ModelSpec
 
 _CONTEXT = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
@@ -17,4 +18,4 @@ def phi3(config: Config) -> ModelSpec:
     if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # LongRoPE's early names
         scaling["rope_type"] = "longrope"
     rope = config.rope(attention.head_dim, partial=True, rope_scaling=scaling)
-    return config.model([LayerSpec(attention, mlp)] * config.n_layers, rope)
+    return config.model([LayerSpec(attention, mlp)] * config.n_layers, {FULL: rope})

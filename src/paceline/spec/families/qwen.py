@@ -1,8 +1,9 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3 with experts."""
 
-from paceline.spec.errors import UserError
 from paceline.spec.model.config import Config, family
-from paceline.spec.model.layers import AttentionSpec, LayerSpec
+from paceline.spec.model.feed_forward import RouterSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import FULL, SLIDING, AttentionSpec
 from paceline.spec.model.model import ModelSpec
 
 _DENSE = {"max_window_layers": 28, "num_key_value_heads": 32, "sliding_window": 4096}
@@ -23,7 +24,7 @@ def qwen3(config: Config) -> ModelSpec:
 def qwen3_moe(config: Config) -> ModelSpec:
     attention = _qwen3_attention(config)._replace(window=_window(config))
     expert, mlp = config.mlp("moe_intermediate_size"), config.mlp()
-    experts = config.moe(expert, renormalize=config.flag("norm_topk_prob"))
+    experts = config.moe(expert, router=RouterSpec(renormalize=config.flag("norm_topk_prob")))
     every, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
     return config.model(
         LayerSpec(attention, mlp if (n + 1) % every or n in dense else experts)
@@ -33,7 +34,7 @@ def qwen3_moe(config: Config) -> ModelSpec:
 
 def _qwen3_attention(config: Config) -> AttentionSpec:
     bias = config.flag("attention_bias")
-    return config.attention(qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return config.attention(qkv_bias=bias, output_bias=bias, qk_norm="head")
 
 
 def _window(config: Config) -> int | None:
@@ -43,11 +44,7 @@ def _window(config: Config) -> int | None:
 
 def _dense(config: Config, attention: AttentionSpec) -> ModelSpec:
     """The window is for the layers that `layer_types` names, or from `max_window_layers` on."""
-    local, mlp, count = attention._replace(window=_window(config)), config.mlp(), config.n_layers
-    mixers = {"full_attention": attention, "sliding_attention": local}
-    if (kinds := config.get("layer_types")) is None:
-        first = config.get("max_window_layers") or 0
-        kinds = ["sliding_attention" if n >= first else "full_attention" for n in range(count)]
-    if len(kinds) != count or not set(kinds) <= mixers.keys():
-        raise UserError(f"layer_types must give {' or '.join(mixers)} for {count} layers.")
-    return config.model(LayerSpec(mixers[kind], mlp) for kind in kinds)
+    mixers = {FULL: attention, SLIDING: attention._replace(window=_window(config))}
+    first, mlp = config.get("max_window_layers") or 0, config.mlp()
+    usual = [SLIDING if n >= first else FULL for n in range(config.n_layers)]
+    return config.model(LayerSpec(each, mlp) for each in config.by_layer(mixers, usual))

@@ -1,12 +1,19 @@
 """What a family's function reads a Hugging Face `config.json` with."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import importlib.util
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
-from paceline.spec.errors import UserError
-from paceline.spec.model.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
+from paceline.spec.errors import Unsupported, UserError
+from paceline.spec.model.feed_forward import MlpSpec, MoeSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import FULL, SLIDING, AttentionSpec
 from paceline.spec.model.model import MAX_LAYERS, ModelSpec
 from paceline.spec.model.rope import TRAINED_LENGTH, Rope
+
+T = TypeVar("T")
 
 # What transformers assumes for a key that a config leaves out, unless the family says otherwise.
 _DEFAULTS = {
@@ -22,23 +29,26 @@ _OFF_WHEN: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "hidden_act": ("silu", "swish"),
+    "hidden_activation": ("gelu_pytorch_tanh",),
     "is_causal": (True,),
     "layer_types": (),
     "mlp_bias": (False,),
-    "quantization_config": (),
+    "per_layer_config": ({},),
     "rope_interleaved": (False,),
     "sliding_window": (),
+    "use_bidirectional_attention": (False, "vision"),
     "use_mrope": (False,),
 }
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 _DROPOUTS = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
 _HARMLESS = """architectures auto_map bos_token_id dtype eos_token_id is_llama_config model_type
-max_window_layers output_router_logits pretraining_tp torch_dtype transformers.js_config
-transformers_version use_cache"""
+cache_implementation chunk_size_feed_forward id2label is_encoder_decoder label2id max_window_layers
+output_attentions output_hidden_states output_router_logits pretraining_tp problem_type
+quantization_config return_dict torch_dtype transformers.js_config transformers_version use_cache"""
 
 
 class Config:
-    """It notes which keys are read, so that every other key is refused or reported."""
+    """It notes which keys are read, so that no other key is passed over in silence."""
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         self.given, self._values = given, {**_DEFAULTS, **defaults, **given}
@@ -78,6 +88,26 @@ class Config:
             raise UserError(f"{count:,} layers are past the limit of {MAX_LAYERS:,}.")
         return count
 
+    def require(self, key: str, *values: Any) -> None:
+        """The family implements only these values of a key, if the config has it."""
+        if (value := self.get(key)) is not None and value not in values:
+            raise Unsupported(f"{key} = {value!r} is not a part of Paceline's {self._family}.")
+
+    def by_layer(
+        self, options: Mapping[str, T], usual: Sequence[str], key: str = "layer_types"
+    ) -> list[T]:
+        """Each layer's option, by the list under `key`, or else by the `usual` list."""
+        kinds = self.get(key) or usual
+        if not isinstance(kinds, list) or len(kinds) != self.n_layers:
+            raise UserError(f"{key} must give {' or '.join(options)} for {self.n_layers} layers.")
+        if unknown := [each for each in kinds if each not in options]:
+            raise Unsupported(f"{key} has {unknown[0]!r}, and not only {' or '.join(options)}.")
+        return [options[each] for each in kinds]
+
+    def full_every(self, interval: int, otherwise: str = SLIDING) -> list[str]:
+        """The layer types in which the last of each `interval` layers has full attention."""
+        return [otherwise if (n + 1) % interval else FULL for n in range(self.n_layers)]
+
     def attention(self, **options: Any) -> AttentionSpec:
         """With the usual keys' sizes, and any other fields of the spec."""
         heads = self.size("num_attention_heads")
@@ -94,12 +124,14 @@ class Config:
     def mlp(self, key: str = "intermediate_size", **options: Any) -> MlpSpec:
         return MlpSpec(self.size(key), **options)
 
-    def moe(self, expert: MlpSpec, **options: Any) -> MoeSpec:
-        self.ignore(*(names := ("num_local_experts", "num_experts")))  # transformers takes either
+    def moe(
+        self, expert: MlpSpec, top_k_key: str = "num_experts_per_tok", **options: Any
+    ) -> MoeSpec:
+        self.ignore(*(names := ("num_local_experts", "num_experts", "n_routed_experts")))
         name = next((each for each in names if each in self.given), names[0])
-        count, top_k = self.size(name), self.size("num_experts_per_tok")
+        count, top_k = self.size(name), self.size(top_k_key)
         if top_k > count:
-            raise UserError(f"num_experts_per_tok ({top_k}) is more than {name} ({count}).")
+            raise UserError(f"{top_k_key} ({top_k}) is more than {name} ({count}).")
         return MoeSpec(count, top_k, expert, **options)
 
     def rope(self, head_dim: int, *, partial: bool = False, **changes: Any) -> Rope:
@@ -108,15 +140,27 @@ class Config:
         given = {key: x for key in keys if (x := self.get(key)) is not None}
         rope = Rope.from_config(given | changes, head_dim)
         if rope.partial_factor and not partial:
-            raise UserError(f"partial_rotary_factor is not supported for {self._family}.")
+            raise Unsupported(f"partial_rotary_factor is not a part of Paceline's {self._family}.")
         return rope
 
+    def ropes(self, head_dims: Mapping[str, int], thetas: Mapping[str, float]) -> dict[str, Rope]:
+        """Each layer type's RoPE, with its default theta. `rope_scaling` is the full layers'."""
+        nested, ropes = self.get("rope_parameters") or {}, {}
+        if unknown := nested.keys() - head_dims.keys():
+            raise Unsupported(f"rope_parameters has {min(unknown)}, which is no type of layer.")
+        for kind, width in head_dims.items():
+            own = {"rope_theta": thetas[kind], **(nested.get(kind) or {})}
+            if kind == FULL and (scaling := self.get("rope_scaling")):
+                own |= {"rope_type": scaling.get("type", "default"), **scaling}
+            ropes[kind] = self.rope(width, rope_scaling=own)
+        return ropes
+
     def model(
-        self, layers: Iterable[LayerSpec], rope: Rope | None = None, **options: Any
+        self, layers: Iterable[LayerSpec], ropes: Mapping[str, Rope] | None = None, **options: Any
     ) -> ModelSpec:
         """The spec, with any other fields of it. Call this last, once all other keys are read."""
         layers, vocab_size, pad = tuple(layers), self.size("vocab_size"), self.get("pad_token_id")
-        rope = rope or self.rope(layers[0].mixer.head_dim)
+        ropes = ropes or {FULL: self.rope(layers[0].mixer.head_dim)}
         has_experts = any(each.moe for each in layers)
         return ModelSpec(
             family=self._family,
@@ -124,9 +168,9 @@ class Config:
             vocab_size=vocab_size,
             hidden_size=self.size("hidden_size"),
             layers=layers,
-            max_positions=rope.max_positions,
+            max_positions=ropes[FULL].max_positions,
             tied_embeddings=self.flag("tie_word_embeddings"),
-            rope=rope,
+            ropes=ropes,
             norm_eps=self.number("rms_norm_eps"),
             init_std=self.number("initializer_range"),
             pad_token_id=None if pad is None else pad % vocab_size,
@@ -140,13 +184,13 @@ class Config:
         return str(self.given["model_type"])
 
     def _account_for_the_rest(self) -> tuple[str, ...]:
-        """Refuse an unread key that would change the maths, and give notices of the others."""
+        """Raise for an unread key that would change the maths, and give notices of the others."""
         unread = {key: x for key, x in self.given.items() if key not in self._read}
         if "AutoModelForCausalLM" in (unread.get("auto_map") or {}):
             raise UserError("auto_map points to the model's own code, which Paceline never runs.")
         for key, off in _OFF_WHEN.items():
             if unread.get(key) is not None and unread[key] not in off:
-                raise UserError(f"{key} = {unread[key]!r} is not supported for {self._family}.")
+                self.require(key)
         notices = [
             f"config.json sets {key} = {unread[key]}. Paceline trains with it off, "
             "so that results do not depend on the layout."
@@ -155,21 +199,49 @@ class Config:
         ]
         others = unread.keys() - {*_OFF_WHEN, *_DROPOUTS, *_HARMLESS.split()}
         if names := sorted(key for key in others if not key.startswith("_")):
+            for key in _read_by_transformers(self._family, names):
+                self.require(key)
             notices.append(f"These keys of config.json have no effect: {', '.join(names)}.")
         return tuple(notices)
+
+
+def _read_by_transformers(model_type: str, keys: Iterable[str]) -> list[str]:
+    """Those keys that the installed transformers' model reads. Importing it would take seconds."""
+    package = importlib.util.find_spec("transformers")
+    root, name = Path((package and package.origin) or "").parent, model_type.removesuffix("_text")
+    path = root / "models" / name / f"modeling_{name}.py"
+    source = path.read_text("utf-8") if package and path.is_file() else ""
+    read = re.findall(r'config(?:\.|, ")(\w+)', source)
+    return [key for key in keys if key in read]
 
 
 Family = Callable[[Config], ModelSpec]
 
 FAMILIES: dict[str, tuple[Family, dict[str, Any]]] = {}
 """By `model_type`: each family's function, and its defaults."""
+MULTIMODAL: dict[str, str] = {}
+"""For a `model_type` that has a vision tower or the like, that of its `text_config`."""
 
 
-def family(model_type: str, **defaults: Any) -> Callable[[Family], Family]:
-    """Register a family. `defaults` are those of its config class in transformers."""
+def family(
+    model_type: str, multimodal: str | None = None, /, **defaults: Any
+) -> Callable[[Family], Family]:
+    """Register a family. `defaults` are those of its config class in transformers.
+
+    `multimodal` is the `model_type` of the configs that have this one as their `text_config`.
+    """
 
     def register(function: Family) -> Family:
         FAMILIES[model_type] = function, defaults
+        MULTIMODAL.update({multimodal: model_type} if multimodal else {})
         return function
 
     return register
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the text model alone, for a type in `MULTIMODAL`; or else the config."""
+    if (model_type := MULTIMODAL.get(config["model_type"])) is None:
+        return dict(config)
+    outer = {key: config[key] for key in ("tie_word_embeddings", "auto_map") if key in config}
+    return {**(config.get("text_config") or {}), **outer, "model_type": model_type}

@@ -1,17 +1,13 @@
 """Estimate the spec of a model that has no family here, from the usual names of its sizes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from paceline.spec.errors import UserError
-from paceline.spec.model.layers import (
-    AttentionSpec,
-    LatentAttentionSpec,
-    LayerSpec,
-    MixerSpec,
-    MlpSpec,
-    MoeSpec,
-)
+from paceline.spec.model.feed_forward import SWIGLU, MlpSpec, MoeSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import SLIDING, AttentionSpec, LatentAttentionSpec
 from paceline.spec.model.model import MAX_LAYERS, ModelSpec
 from paceline.spec.model.rope import TRAINED_LENGTH
 
@@ -46,6 +42,12 @@ _UNGATED = (
 _TIED_BY_DEFAULT = "bloom falcon gemma gemma2 gemma3 gemma3_text gpt2 gpt_bigcode gpt_neo mpt opt"
 
 
+def has_mtp_layers(config: Mapping[str, Any]) -> bool:
+    """Whether the config has multi-token prediction layers, which Paceline does not train."""
+    flat = {**config, **(config.get("text_config") or {})}
+    return any(x for key, x in flat.items() if re.fullmatch(r"\w*(nextn|mtp)\w*layers", key))
+
+
 def estimate_spec(
     config: Mapping[str, Any], implementation: Literal["transformers"] | None
 ) -> ModelSpec:
@@ -68,16 +70,20 @@ def estimate_spec(
         raise UserError(f"{count:,} layers are past the limit of {MAX_LAYERS:,}.")
     is_multi_query = flat.get("multi_query") and not flat.get("new_decoder_architecture")
     kv_heads = 1 if is_multi_query else size("kv_heads", heads)
-    sizes = heads, kv_heads, size("head_dim", max(hidden // heads, 1))
-    mixer: MixerSpec = AttentionSpec(*sizes)
+    width = size("head_dim", max(hidden // heads, 1))
+    mixer: AttentionSpec | LatentAttentionSpec = AttentionSpec(heads, kv_heads, width)
     if kv_rank := size("kv_rank", 0):
-        mixer = LatentAttentionSpec(*sizes, size("q_rank", 0), kv_rank, size("rope_dim", 0))
+        mixer = LatentAttentionSpec(
+            heads, width, size("rope_dim", 0), width, size("q_rank", 0), kv_rank
+        )
     mixers = [mixer] * count
     if isinstance(kinds := flat.get("layer_types"), list) and len(kinds) == count:
-        for n in (n for n, kind in enumerate(kinds) if kind == "sliding_attention"):
+        for n in (n for n, kind in enumerate(kinds) if kind == SLIDING):
             mixers[n] = mixer._replace(window=size("window", 0) or None)
 
-    mlp = MlpSpec(size("inner", 4 * hidden), gated=family not in _UNGATED.split())
+    mlp = MlpSpec(
+        size("inner", 4 * hidden), activation=None if family in _UNGATED.split() else SWIGLU
+    )
     ffns: list[MlpSpec | MoeSpec] = [mlp] * count
     if (experts := size("experts", 0)) > 1:
         expert, every = mlp._replace(width=size("expert_width", mlp.width)), size("expert_step", 1)

@@ -2,15 +2,20 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from paceline.spec.model.layers import LayerSpec, MoeSpec
-from paceline.spec.model.params import EMBEDDING, FINAL_NORM, HEAD, ParamSpec, norm_weight
+from paceline.spec.model.feed_forward import MoeSpec
+from paceline.spec.model.layers import LayerSpec
+from paceline.spec.model.mixers import GatedDeltaSpec
+from paceline.spec.model.params import HEAD, LinearSpec, ParamSpec, norm_weight
 from paceline.spec.model.rope import Rope
 
 MAX_LAYERS = 10_000
+EMBEDDING, EXPERTS = "embed_tokens", "experts"
+"""With `HEAD` and the router, the LoRA targets that a run has only if it names them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,17 +31,30 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     max_positions: int = field(compare=False)
     tied_embeddings: bool = False
-    rope: Rope | None = None
+    ropes: Mapping[str, Rope] = field(default_factory=dict, hash=False)
+    """The RoPE settings, by the layer types of transformers."""
     norm_eps: float = 1e-6
+    norm_offset: float = 0.0
+    """What is added to the weights of its norms: 1 if they are stored around zero."""
     init_std: float = 0.02
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_soft_cap: float = 0.0
+    per_layer_vocab_size: int = 0
+    """The rows of the embedding that gives each layer an input of its own."""
     balance_weight: float = 0.0
     """The weight of the experts' load-balancing loss."""
     pad_token_id: int | None = None
     """As in transformers, looking this token up sends no gradient to its embedding."""
+    prefix: str = "model"
+    """The module that holds the embedding and the layers."""
+    unused_tensors: tuple[str, ...] = field(default=(), compare=False)
+    """Patterns for the starts of the names of tensors that its files may have on top of the text
+    model's, such as a vision tower's. An export has them unchanged."""
     parameters: int | None = None
     """The count that transformers gives, where the layers' sizes are only estimates."""
+    tensors: tuple[ParamSpec, ...] = field(default=(), compare=False, repr=False)
+    """The tensors that transformers builds, where the layers' sizes are only estimates."""
     new_tokens: range = field(default=range(0), compare=False)
     """The token ids that this run adds."""
     notices: tuple[str, ...] = field(default=(), compare=False)
@@ -53,7 +71,7 @@ class ModelSpec:
     @property
     def steady_positions(self) -> int:
         """The longest context in which RoPE's frequencies never change, so keys can be cached."""
-        return self.rope.steady_positions if self.rope else self.max_positions
+        return min((x.steady_positions for x in self.ropes.values()), default=self.max_positions)
 
     @cached_property
     def kinds(self) -> Counter[LayerSpec]:
@@ -72,37 +90,80 @@ class ModelSpec:
 
     @cached_property
     def is_gated(self) -> bool:
-        return all(
-            (x.ffn.expert if isinstance(x.ffn, MoeSpec) else x.ffn).gated for x in self.kinds
-        )
+        mlps = (x.ffn.expert if isinstance(x.ffn, MoeSpec) else x.ffn for x in self.kinds)
+        return all(each.activation for each in mlps)
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(each.mixer, GatedDeltaSpec) for each in self.kinds)
 
     @cached_property
     def lora_targets(self) -> tuple[str, ...]:
-        """The modules that can take LoRA. With experts that is attention's alone, as in PEFT."""
-        parts = [x for each in self.kinds for x in (each.mixer, *[each.ffn] * (not self.moe))]
-        linears = [x for part in parts for x in part.linears(self.hidden_size).values()]
-        return tuple(dict.fromkeys(name for each in linears for name in each.modules))
+        """The modules that can take LoRA."""
+        if not self.is_native:
+            return self.default_lora_targets
+        routed = (EXPERTS, self.moe.router.module) if self.moe else ()
+        return (*self._dense_modules(True), *routed, EMBEDDING, HEAD)
+
+    @cached_property
+    def default_lora_targets(self) -> tuple[str, ...]:
+        """The layers' dense matrices; or if it has experts and none is shared, the mixers'."""
+        if self.tensors:
+            matrices = (each for each in self.tensors if each.role == "matrix")
+            return tuple(dict.fromkeys(each.module.rpartition(".")[2] for each in matrices))
+        return self._dense_modules(self.moe is None or self.moe.shared is not None)
+
+    def layer_prefix(self, number: int) -> str:
+        return f"{self.prefix}.layers.{number}"
 
     @property
     def embedding(self) -> ParamSpec:
-        return ParamSpec(f"{EMBEDDING}.weight", (self.vocab_size, self.hidden_size), "embedding", 0)
+        shape = self.vocab_size, self.hidden_size
+        return ParamSpec(f"{self.prefix}.{EMBEDDING}.weight", shape, "embedding", 0)
 
     @property
     def head(self) -> ParamSpec:
+        """The output layer under its own name, which a tied one does not have in the files."""
+        return self.embedding._replace(name=f"{HEAD}.weight")
+
+    @property
+    def output_table(self) -> ParamSpec:
+        """The tensor that the output layer multiplies by."""
+        return self.embedding if self.tied_embeddings else self.head
+
+    @property
+    def final_norm(self) -> ParamSpec:
+        return norm_weight(f"{self.prefix}.norm", self.hidden_size)
+
+    @property
+    def per_layer_inputs(self) -> tuple[ParamSpec, LinearSpec, ParamSpec] | None:
+        """The table, the projection of the embedding and the norm that make each layer's input."""
+        if (own := self.layers[0].per_layer_input) is None:
+            return None
+        shape = self.per_layer_vocab_size, self.n_layers * own.width
         return (
-            self.embedding
-            if self.tied_embeddings
-            else self.embedding._replace(name=f"{HEAD}.weight")
+            ParamSpec(f"{self.prefix}.embed_tokens_per_layer.weight", shape, "embedding", 0),
+            LinearSpec.plain("per_layer_model_projection", self.hidden_size, shape[1]),
+            norm_weight(f"{self.prefix}.per_layer_projection_norm", own.width),
         )
 
     @cached_property
     def params(self) -> dict[str, ParamSpec]:
-        """Every tensor of its files, by name."""
-        params = [self.embedding, norm_weight(FINAL_NORM, self.hidden_size), self.head]
+        """Every tensor of the model, by name."""
+        if self.tensors:
+            return {each.name: each for each in self.tensors}
+        params = [self.embedding, self.final_norm, self.output_table]
+        if self.per_layer_inputs:
+            table, projection, norm = self.per_layer_inputs
+            params += [table, *projection.weights(self.prefix), norm]
         for number, layer in enumerate(self.layers):
-            params += layer.params(layer_prefix(number), self.hidden_size)
+            params += layer.params(self.layer_prefix(number), self.hidden_size)
         return {each.name: each for each in params}
 
-
-def layer_prefix(number: int) -> str:
-    return f"model.layers.{number}"
+    def _dense_modules(self, has_all: bool) -> tuple[str, ...]:
+        """The linear modules but for routers and routed experts; or only those of the mixers."""
+        parts = [each if has_all else each.mixer for each in self.kinds]
+        linears = [x for part in parts for x in part.linears(self.hidden_size).values()]
+        linears += self.per_layer_inputs[1:2] if self.per_layer_inputs else ()
+        dense = (each for each in linears if each.role != "router" and not each.experts)
+        return tuple(dict.fromkeys(name for each in dense for name in each.modules))

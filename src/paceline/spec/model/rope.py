@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.spec.errors import UserError, suggest
+from paceline.spec.errors import Unsupported, UserError, suggest
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 _YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -18,7 +18,9 @@ _PARAMETERS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
     "yarn": ((), ("factor", "truncate", "finetuned", *_YARN_OPTIONS)),
     "longrope": (("short_factor", "long_factor"), ("factor", "attention_factor")),
+    "proportional": ((), ("factor", "partial_rotary_factor")),
 }
+_ALWAYS_ALLOWED = (TRAINED_LENGTH, "mrope_section", "mrope_interleaved")  # those two place images
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,17 @@ class Rope:
         kind = scaling.pop("rope_type", scaling.pop("type", "default"))
         theta = float(scaling.pop("rope_theta", config["rope_theta"]))
         share = scaling.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+        if kind == "proportional":  # all channels are paired, and only the first pairs turn
+            scaling["partial_rotary_factor"], share = share, 1
         if not 0 < (rotary_dim := int(head_dim * share)) <= head_dim or rotary_dim % 2:
             raise UserError(f"partial_rotary_factor = {share} must leave pairs of channels.")
         if kind not in _PARAMETERS:
-            raise UserError(f"RoPE scaling {kind!r} is not supported. {suggest(kind, _PARAMETERS)}")
+            raise Unsupported(f"RoPE scaling {kind!r} is unknown. {suggest(kind, _PARAMETERS)}")
         required, optional = _PARAMETERS[kind]
         if missing := [key for key in required if key not in scaling]:
             raise UserError(f"RoPE scaling {kind!r} needs {', '.join(missing)}.")
-        if unknown := sorted(scaling.keys() - {*required, *optional, TRAINED_LENGTH}):
-            raise UserError(f"RoPE scaling {kind!r} does not support {', '.join(unknown)}.")
+        if unknown := sorted(scaling.keys() - {*required, *optional, *_ALWAYS_ALLOWED}):
+            raise Unsupported(f"RoPE scaling {kind!r} does not support {', '.join(unknown)}.")
         for key in ("factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH):
             if not isinstance(value := scaling.get(key, 1), int | float) or value <= 0:
                 raise UserError(f"RoPE scaling needs a {key} above 0, and has {value!r}.")
@@ -95,6 +99,9 @@ class Rope:
         if self.kind == "longrope":
             factors = self.scaling["long_factor" if length > self._trained else "short_factor"]
             return [each / factor for each, factor in zip(plain, factors, strict=True)]
+        if self.kind == "proportional":
+            turning = int(self.scaling["partial_rotary_factor"] * self.head_dim // 2)
+            return [each / self._factor * (pair < turning) for pair, each in enumerate(plain)]
         shares = [self._slowed_share(pair, each) for pair, each in enumerate(plain)]
         return [f * (1 - s + s / self._factor) for f, s in zip(plain, shares, strict=True)]
 
@@ -111,6 +118,12 @@ class Rope:
             over, under = (over, under) if over and under else (1, 0)
             return float((1 + 0.1 * over * growth) / (1 + 0.1 * under * growth))
         return 1.0
+
+    @property
+    def latent_sharpening(self) -> float:
+        """What latent attention multiplies its softmax scale by, for all of its channels."""
+        strength: float = self.scaling.get("mscale_all_dim", 0)
+        return (1 + 0.1 * strength * math.log(max(self._factor, 1))) ** 2
 
     @property
     def _trained(self) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.spec.errors import UserError
-from paceline.spec.families import is_native, read_spec
+from paceline.spec.families import read_spec
 from paceline.spec.model.estimate import estimate_spec
 from paceline.spec.model.model import ModelSpec
 from paceline.spec.run.folder import MANIFEST, RunFolder
@@ -74,10 +74,12 @@ class ModelSource:
         }
 
 
-def locate_model(name: str, revision: str | None = None, *, weights: bool) -> ModelSource:
+def locate_model(
+    name: str, revision: str | None = None, *, weights: bool, implementation: str = "auto"
+) -> ModelSource:
     """Open a model folder, a run folder or a Hub name. Weights are fetched only on request."""
     name, revision, folder = _locate(name, revision)
-    config, spec = read_config(name, folder)
+    config, spec = read_config(name, folder, implementation)
     if weights and revision:
         _download(name, revision, _WEIGHT_FILES)
     return ModelSource(name, revision, folder, config, spec)
@@ -91,10 +93,22 @@ def locate_adapter(name: str) -> Path:
     return _download(name, revision, (ADAPTER_WEIGHTS,)) if revision else folder
 
 
+def is_adapter(name: str) -> bool:
+    """Whether this folder, run or Hub name is a LoRA adapter. False if it cannot be found."""
+    try:
+        return _holds_adapter(_locate(name, None)[2])
+    except UserError:
+        return False
+
+
+def _holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
+
+
 def locate_with_adapter(name: str) -> tuple[ModelSource, Path | None]:
     """A model without its weights; or if this names an adapter, its base and its folder."""
     name, revision, folder = _locate(name, None)
-    if (folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file():
+    if not _holds_adapter(folder):
         return ModelSource(name, revision, folder, *read_config(name, folder)), None
     config = read_json_object(folder / ADAPTER_CONFIG)
     try:
@@ -156,20 +170,25 @@ def fetch_config(name: str, revision: str | None = None) -> dict[str, Any]:
     return read_json_object(found)
 
 
-def read_config(name: str, folder: Path) -> tuple[dict[str, Any], ModelSpec]:
+def read_config(
+    name: str, folder: Path, implementation: str = "auto"
+) -> tuple[dict[str, Any], ModelSpec]:
     path = folder / "config.json"
     if not path.is_file():
         raise _no_config(name, folder)
     config = read_json_object(path)
-    return config, spec_of(name, config)
+    return config, spec_of(name, config, implementation=implementation)
 
 
-def spec_of(name: str, config: dict[str, Any], only_to_plan: bool = False) -> ModelSpec:
+def spec_of(
+    name: str, config: dict[str, Any], only_to_plan: bool = False, implementation: str = "auto"
+) -> ModelSpec:
     """`only_to_plan` estimates the spec of a model that Paceline's decoder cannot run."""
     try:
         with suppress(*_BAD_CONFIG if only_to_plan else ()):
-            if is_native(config) or not only_to_plan:
-                return read_spec(config)
+            spec = read_spec(config, implementation)
+            if spec.is_native or not only_to_plan:
+                return spec
         return estimate_spec(config, None)
     except _BAD_CONFIG as error:
         raise UserError(f"config.json of {name}: {error}") from None

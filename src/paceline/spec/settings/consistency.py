@@ -2,7 +2,8 @@
 
 from paceline.spec.cluster.layout import Layout
 from paceline.spec.errors import UserError, require_extra
-from paceline.spec.model.model import ModelSpec
+from paceline.spec.model.model import EMBEDDING, ModelSpec
+from paceline.spec.model.params import HEAD
 from paceline.spec.settings.sections import (
     OBJECTIVES,
     LoraSettings,
@@ -32,13 +33,20 @@ def require_trainable(settings: RunSettings, spec: ModelSpec) -> None:
         raise UserError("The lora settings have no effect without --lora-rank.")
     if refused := [name for name in lora.targets if name not in spec.lora_targets]:
         raise UserError(
-            f"lora.targets names {refused[0]}, but in this model{' with experts' * bool(spec.moe)} "
+            f"lora.targets names {refused[0]}, but in this model "
             f"only {', '.join(spec.lora_targets)} take adapters."
+        )
+    if {EMBEDDING, HEAD} & {*lora.targets} and lora.token_rows(spec.new_tokens):
+        raise UserError(
+            "A table cannot have both an adapter and trained rows. Drop embed_tokens and lm_head "
+            "from lora.targets, or the new or trained tokens."
         )
     if (most := max(lora.trained_tokens or [0])) >= spec.vocab_size:
         raise UserError(f"lora.trained_tokens has {most}, and the model has no such token.")
     if settings.training.balance_weight is not None and spec.moe is None:
         raise UserError("training.balance_weight needs a model with experts.")
+    if settings.training.bias_update_rate:
+        _require_biases_can_move(settings, spec)
     _require_suits_length(settings, spec)
 
 
@@ -69,6 +77,8 @@ def require_suits_step(settings: RunSettings, spec: ModelSpec) -> None:
     require_suits_precision(settings)
     if training.mlp_tile_tokens and spec.moe:
         raise UserError("training.mlp_tile_tokens needs a model without experts. Drop it.")
+    if training.cuda_graphs is True and spec.is_recurrent:
+        raise UserError("training.cuda_graphs cannot capture Gated DeltaNet's kernels. Drop it.")
     if training.cuda_graphs is True and settings.parallel.layout != "auto":
         layout = Layout.parse(settings.parallel.layout)
         if layout != Layout(dp=layout.dp):  # a graph holds no collective
@@ -85,6 +95,13 @@ def require_suits_precision(settings: RunSettings) -> None:
             "optimizer.weights_dtype = bf16 needs a model that computes in 16 bits. "
             "Add --precision bf16."
         )
+
+
+def _require_biases_can_move(settings: RunSettings, spec: ModelSpec) -> None:
+    if not (spec.moe and spec.moe.router.scoring == "sigmoid"):
+        raise UserError("training.bias_update_rate needs experts that are balanced by a bias.")
+    if settings.lora.rank or settings.training.rows != "replies":
+        raise UserError("training.bias_update_rate is for training all weights on the next token.")
 
 
 def _require_suits_length(settings: RunSettings, spec: ModelSpec) -> None:
@@ -130,13 +147,6 @@ def _require_suits_changes(settings: RunSettings) -> None:
         raise UserError(
             "An adapter has no config.json to carry model.rope and model.context. "
             "Add --set lora.merge=true."
-        )
-    if model.new_tokens and lora.rank and settings.training.rows != "replies":
-        raise UserError("Under LoRA, teach model.new_tokens in a run on the next token first.")
-    if lora.trained_tokens and settings.training.rows != "replies":
-        raise UserError(
-            f"The rows of lora.trained_tokens would move {settings.training.objective}'s reference "
-            "too. Start a new run from what `paceline export RUN --merge` makes."
         )
     if optimizer.name == "muon" and settings.training.offload_optimizer:
         raise UserError("training.offload_optimizer is for AdamW. Drop it, or optimizer.name.")
@@ -193,13 +203,8 @@ def require_changeable(model: ModelSettings, spec: ModelSpec) -> None:
 
 def _require_suits_fallback(settings: RunSettings, spec: ModelSpec) -> None:
     require_changeable(settings.model, spec)
-    if settings.training.is_rl:
-        raise UserError(
-            f"`paceline rl` samples on Paceline's own decoder, which does not implement "
-            f"{spec.family}. `paceline train` takes this model, with or without --objective dpo."
-        )
     asked = {
-        "--lora-rank": settings.lora.rank,
+        "lora.trained_tokens": settings.lora.trained_tokens,
         "optimizer.name=muon": settings.optimizer.name == "muon",
         "--precision fp8": settings.training.precision == "fp8",
         "training.cuda_graphs": settings.training.cuda_graphs is True,

@@ -113,6 +113,8 @@ class ModelSettings(Section):
     """A Hub name, a model folder, or the folder of a finished run."""
     revision: str | None = None
     """The Hub branch, tag or commit. By default the latest, which is then recorded."""
+    implementation: Literal["auto", "transformers"] = "auto"
+    """`transformers` trains on that library's modules, even if Paceline's decoder has the model."""
     from_scratch: bool = False
     """Take only the shape and the tokenizer, and start from random weights."""
     new_tokens: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
@@ -215,6 +217,9 @@ class TrainingSettings(Section):
     """Tokens in one forward pass; changes only speed and memory. By default, as planned."""
     balance_weight: float | None = Field(None, ge=0)
     """The weight of the experts' balancing loss. By default the config's `router_aux_loss_coef`."""
+    bias_update_rate: float | None = Field(None, ge=0)
+    """How far each step moves the biases by which DeepSeek's and GLM's routers balance their
+    experts. By default 0.001 from scratch, and otherwise 0."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between held-out losses. They are always taken at the start and the end."""
 
@@ -272,7 +277,12 @@ class LoraSettings(Section):
     alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     targets: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = ()
-    """The modules to adapt, such as `q_proj,v_proj`. By default all that can take LoRA."""
+    """The modules to adapt, such as `q_proj,v_proj`. By default the layers' dense matrices, or
+    attention's alone if all others are routed experts. `experts`, the router, `embed_tokens` and
+    `lm_head` are adapted only if named."""
+    adapter: str | None = None
+    """An adapter to start from, which also gives the other `lora` settings their defaults. An
+    adapter that is given as `model.name` becomes this, with its base as the model."""
     base_bits: Literal[4, 8] | None = None
     """Hold the blocks' frozen matrices in 4 bits (QLoRA) or 8. Lossy."""
     trained_tokens: tuple[Annotated[int, Field(ge=0)], ...] | None = None
