@@ -100,6 +100,7 @@ def test_the_engine_follows_transformers_with_pages_where_it_can(folder_of, tmp_
     assert second.cached_tokens == (0 if family in ("bloom", "mamba") else 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "mamba"])
 def test_dpo_and_rl_take_their_steps(folder_of, tmp_path, family):
     rows = [
@@ -227,6 +228,7 @@ def test_sizes_that_only_the_planner_needs_are_guessed():
     assert (shape.n_layers, shape.layers[0].ffn.width) == (2, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["auto", "transformers"])
 @pytest.mark.parametrize("row", ["qwen3.5", "gemma 3", "gemma 4 e2b"])
 def test_a_model_that_also_sees_keeps_its_class_and_its_vision_tower(tmp_path, row, implementation):

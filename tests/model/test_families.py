@@ -15,7 +15,7 @@ from paceline.spec.model.source import locate_model
 from paceline.spec.settings.sections import LoraSettings, OptimizerSettings
 from tests.support import oracle
 from tests.support.examples import document, unequal_documents
-from tests.support.families import ROWS
+from tests.support.families import ROWS, VARIED
 from tests.support.generation import (
     assert_follows,
     engine_for,
@@ -41,9 +41,10 @@ def folders(tiny):
     return {name: tiny(family, **config) for name, (family, config) in ROWS.items()}
 
 
-@pytest.fixture(params=ROWS)
-def folder(request, folders):
-    return folders[request.param]
+@pytest.fixture(params=[pytest.param(x, marks=[pytest.mark.slow] * (x in VARIED)) for x in ROWS])
+def folder(request, tiny):
+    family, config = ROWS[request.param]
+    return tiny(family, **config)
 
 
 @functools.cache
@@ -82,6 +83,7 @@ def test_each_family_has_a_row():
     assert {*TYPES} == FAMILIES.keys() - {"kimi_k2"}
 
 
+@pytest.mark.parametrize("folder", ROWS, indirect=True)
 def test_logits_and_gradients_equal_transformers(folder):
     assert locate_model(str(folder), weights=False).spec.is_native
     expected = oracle.logits(oracle.load(folder), EXAMPLES)
@@ -92,6 +94,7 @@ def test_logits_and_gradients_equal_transformers(folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_in_bf16_on_this_device_it_trains_and_generates_like_transformers(folder, device):
     """Its errors are held against those that transformers has in bf16."""
     setup, theirs = (
@@ -115,6 +118,7 @@ def test_in_bf16_on_this_device_it_trains_and_generates_like_transformers(folder
     assert errors[0].median() < 3 * errors[1].median()
 
 
+@pytest.mark.slow
 def test_recomputation_changes_no_gradient(folder):
     setup = Setup(folder, budget=999, tuning=Tuning(["block", "norms", "feed_forward", "block"]))
     assert_equal(folder, Rank(ALONE, setup).gradients(EXAMPLES)[2], expected_gradients(folder)[1])
@@ -167,9 +171,9 @@ def test_the_engine_follows_transformers_and_peft(folder, tmp_path):
     assert_follows(reference(folder, adapter), flat(engine_for(adapter).generate(some, sampling)))
 
 
-@pytest.mark.parametrize("row", [x for x in ROWS if x != "phi-4-mini"])  # whose context is short
-def test_greedy_tokens_are_the_same_past_the_window_and_after_a_cached_prefix(folders, row):
-    engine, model = engine_for(folders[row], batch_tokens=24), reference(folders[row])
+@pytest.mark.parametrize("folder", ["llama", "mistral", *VARIED], indirect=True)
+def test_greedy_tokens_are_the_same_past_the_window_and_after_a_cached_prefix(folder):
+    engine, model = engine_for(folder, batch_tokens=24), reference(folder)
     greedy, some = (
         api.Sampling(max_tokens=20, temperature=0, ignore_eos=True),
         prompts(9, 5, prefix=70),

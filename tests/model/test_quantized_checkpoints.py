@@ -98,6 +98,7 @@ def test_the_mxfp4_experts_of_gpt_oss(tiny, tmp_path):
     assert_follows(plain, flat(engine_for(folder).generate(prompts(9), sampling)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
 )

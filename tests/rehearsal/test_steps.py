@@ -24,7 +24,8 @@ from paceline.runtime.world import World
 from paceline.spec.settings.sections import LoraSettings, ModelSettings, RlSettings
 from paceline.train.trainer import Trainer
 from tests.support.examples import chat, write_chats, write_jsonl
-from tests.support.rehearsal import H100, NEWER, launches_of, settings_for, write_config
+from tests.support.families import VARIED
+from tests.support.rehearsal import H100, launches_of, settings_for, write_config
 from tests.support.training import Rank, Setup, settings
 
 EAGER = {"training__cuda_graphs": False}
@@ -91,7 +92,7 @@ def test_a_step_waits_once(tmp_path, model, cluster, values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", NEWER)
+@pytest.mark.parametrize("model", VARIED)
 @pytest.mark.parametrize(
     "values", [FP8, LORA | {"lora__base_bits": 4, "training__recompute": "full"}], ids=name
 )
@@ -160,7 +161,7 @@ def test_an_update_from_rewards_waits_once(tiny, objective):
 
 
 @pytest.mark.parametrize(
-    ("model", "bits"), [("windowed", None), ("experts", 4), *((x, None) for x in NEWER)]
+    ("model", "bits"), [("windowed", None), ("experts", 4), *((x, None) for x in VARIED)]
 )
 def test_a_decoding_step_waits_only_for_its_tokens(tmp_path, model, bits):
     _, shape = find_spec(ModelSettings(name=str(write_config(tmp_path, model))))

@@ -80,3 +80,6 @@ ROWS = {
     ),
 }
 """By name: the `model_type`, and the changes to `models.SHAPE`."""
+
+VARIED = [*ROWS][[*ROWS].index("smollm3") :]
+"""The rows whose layers are unlike Llama's."""

@@ -4,7 +4,7 @@ import json
 
 from paceline import api
 from paceline.planner.catalogue.clusters import load_cluster
-from tests.support.families import ROWS
+from tests.support.families import ROWS, VARIED
 from tests.support.models import SHAPE
 
 H100 = load_cluster("1xh100").device
@@ -15,10 +15,8 @@ CONFIGS = {
     "windowed": {"model_type": "mistral", "sliding_window": 7},
     "experts": {"model_type": "qwen3_moe", **_EXPERTS},
 }
-NEWER = [*ROWS][[*ROWS].index("smollm3") :]
-"""The families that differ from those in more than their numbers."""
 _WIDTHS = {"num_hidden_layers": 4, "moe_intermediate_size": 32}  # float8 needs multiples of 16
-CONFIGS |= {x: {"model_type": ROWS[x][0], **ROWS[x][1], **_WIDTHS} for x in NEWER}
+CONFIGS |= {x: {"model_type": ROWS[x][0], **ROWS[x][1], **_WIDTHS} for x in VARIED}
 
 
 def write_config(folder, model="dense", **changes):

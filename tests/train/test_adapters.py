@@ -44,6 +44,7 @@ def setup_for(tiny, row, **parallel):
     return Setup(tiny(ROWS[row][0], **ROWS[row][1]), lora, 999, parallel=parallel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", CASES)
 def test_peft_has_the_same_gradients_and_merges_and_generates_alike(tiny, tmp_path, row):
     from peft import PeftModel

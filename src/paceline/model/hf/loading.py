@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -16,10 +16,12 @@ from paceline.planner.cost.weights import with_parameters
 from paceline.spec.errors import UserError
 from paceline.spec.model.model import ModelSpec
 from paceline.spec.model.params import ParamSpec
+from paceline.spec.model.places import PEFT_PREFIX
 from paceline.spec.model.source import ModelSource
 
 # PEFT refuses an adapter on the `out_proj` of these, which their fused kernels would pass over.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_NOT_TEXT = re.compile(r"vision|visual|image|audio|vqmodel")
 
 
 def inspected(source: ModelSource) -> ModelSource:
@@ -46,6 +48,7 @@ def _inspect(config: str, experts: int) -> tuple[int, tuple[ParamSpec, ...]]:
     }
     uses = Counter(x for _, x in model.named_parameters(remove_duplicate=False))
     inside = {module for block in blocks_of(model) for module in block.modules()}
+    is_lost = _lost_by_peft(model)
     for path, module in model.named_modules():
         name, is_transposed = f"{path}.weight", type(module).__name__ == "Conv1D"
         if (
@@ -55,11 +58,25 @@ def _inspect(config: str, experts: int) -> tuple[int, tuple[ParamSpec, ...]]:
         ):
             continue
         shape, own = params[name].shape[:: -1 if is_transposed else 1], path.rpartition(".")[2]
-        is_refused = model.config.model_type in _MAMBAS and own == "out_proj"
+        is_refused = (model.config.model_type in _MAMBAS and own == "out_proj") or is_lost(path)
         is_router = shape[0] == experts and re.search(r"\b(gate|router)\b", path)
         if not (is_refused or is_router or stays_in_fp32(model, name)):
             params[name] = ParamSpec(name, shape, "matrix", is_transposed=is_transposed)
     return sum(each.numel() for each in model.parameters()), (*params.values(),)
+
+
+def _lost_by_peft(model: Any) -> Callable[[str], bool]:
+    """Whether PEFT would drop a module's adapter as it loads it, by renaming it like a weight."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
+
+    def is_lost(path: str) -> bool:
+        key = f"{PEFT_PREFIX}{path}.lora_A.weight"
+        return not key.endswith(rename_source_key(key, renamings, [])[0])
+
+    return is_lost
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -88,7 +105,8 @@ def is_sliced(tensor: Tensor) -> bool:
 
 def blocks_of(model: Any) -> list[nn.Module]:
     """The text decoder's layers: the members of its ModuleList that has the most parameters."""
-    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    modules = (x for name, x in model.named_modules() if not _NOT_TEXT.search(name))
+    lists = [each for each in modules if isinstance(each, nn.ModuleList)]
     return list(max(lists, key=lambda x: sum(p.numel() for p in x.parameters()), default=[]))
 
 
