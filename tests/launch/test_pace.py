@@ -178,8 +178,10 @@ def test_a_slow_node_is_left_out_and_returns_once_it_is_fit(commands):
     with sharing_cores_with(jobs[1].pid, count=4):
         decision = wait_for(commands, "node_left_out")
         smaller = wait_for(commands, "replanned", lambda e: e["devices"] == 1, decision["step"] - 1)
+        # One disturbed probe can let it back too soon. It must then be left out again, for longer.
+        *mistaken, decision = commands.folder.events("node_left_out")
         gain_of(commands, decision)
-        assert not commands.folder.events("node_returned")
+        assert len(commands.folder.events("node_returned")) == len(mistaken) <= 1
     wait_for(commands, "replanned", lambda e: e["devices"] == 2, smaller["step"])
     commands.wait_for_steps(2)
     assert smaller["step"] == decision["step"] and decision["lost_s"] >= decision["price_s"]

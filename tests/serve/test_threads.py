@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paceline import api
-from paceline.inference.adapters import AdapterCache
+from paceline.inference import adapters
 from paceline.runtime import cpu
 from paceline.serve.worker import EngineThread, Metrics
 from tests.support.generation import engine_for, save_adapter
@@ -49,8 +49,8 @@ def test_the_thread_that_loaded_the_model_keeps_no_team(tiny):
 
 
 def test_the_thread_that_read_an_adapter_keeps_no_team(tiny, tmp_path, monkeypatch):
-    real, teams = AdapterCache._factors, []
-    monkeypatch.setattr(AdapterCache, "_factors", lambda *x: teams.append(new_team()) or real(*x))
+    real, teams = adapters._merged, []
+    monkeypatch.setattr(adapters, "_merged", lambda *x: teams.append(new_team()) or real(*x))
     with engine_for(tiny()) as engine:
         engine.add_adapter("a", save_adapter(tiny(), tmp_path, 2, ["v_proj"]))
         engine.generate([[1]], api.Sampling(max_tokens=1), "a")

@@ -44,12 +44,18 @@ def decode(
         HEIGHT=height,
         BLOCK=block,
         TOKENS=min(max(_TILE_BYTES // (block * q.element_size()), _LEAST_FOR_DOT), 64),
-        **{"num_warps": 4} if block <= 256 else {"num_warps": 8, "num_stages": 1},
+        **{"num_warps": 4} if block <= 256 else _for_wide_heads(),
     )
     if count == 1 and sinks is None:
         return [out[0].to(q.dtype)]
     lse = lse if sinks is None else torch.cat([lse, sinks.expand(1, rows, heads)])
     return [(out * lse.softmax(0)[:count, :, :, None]).sum(0).to(q.dtype)]
+
+
+def _for_wide_heads() -> dict[str, int]:
+    """With 256 threads and no pipelining, the sums stay in registers on NVIDIA's GPUs and AMD's."""
+    warp_size = triton.runtime.driver.active.get_current_target().warp_size
+    return {"num_warps": 256 // warp_size, "num_stages": 1}
 
 
 @triton.jit(do_not_specialize=["window"])
